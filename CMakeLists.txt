@@ -1,0 +1,36 @@
+# Builds the CPU kernels. pip runs this through scikit-build-core; see pyproject.toml.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(headrace LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(SOURCES gpu_worker/engine/backends/csrc)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+# torch loads the same OpenMP runtime, so the two share one pool of threads.
+find_package(OpenMP REQUIRED)
+
+nanobind_add_module(_cpu_kernels NOMINSIZE ${SOURCES}/module.cpp)
+target_link_libraries(_cpu_kernels PRIVATE OpenMP::OpenMP_CXX)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${SOURCES}/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(_cpu_kernels PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx512 ${AVX512})
+  add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+endif()
+
+install(TARGETS _cpu_kernels LIBRARY DESTINATION gpu_worker/engine/backends)

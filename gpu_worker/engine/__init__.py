@@ -1,0 +1,1 @@
+"""Token ids in, token ids out. Depends on nothing else in Headrace."""

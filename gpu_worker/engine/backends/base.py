@@ -1,0 +1,60 @@
+"""What the decoder asks of a backend.
+
+A backend turns weights into callables, so it may store them however its kernels like. It also
+chooses the dtype of the activations, which are [rows, features] throughout.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.spec import ModelSpec
+
+Projection = Callable[[Tensor], Tensor]
+
+
+class Matrix(Protocol):
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x @ weight.T`"""
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """`weight[indices]`, so that tied embeddings are stored once."""
+
+
+class Norm(Protocol):
+    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+        """Add `update` to `residual` in place, and return the RMS-normalised sum."""
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+        """Rotate queries and keys, cache keys and values, and attend causally.
+
+        All of the batch is cached before any of it attends: one sequence may be reading a prefix
+        that another writes in the same step.
+        """
+
+
+class KVCache(Protocol):
+    def attention(self, batch: Batch) -> Attend:
+        """Do once for a step what all its layers would otherwise repeat."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # of the weights and the cache
+    page_size: int
+
+    def describe(self) -> str: ...
+
+    def matrix(self, weight: Tensor) -> Matrix: ...
+
+    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+        """`silu(x @ gate.T) * (x @ up.T)`"""
+
+    def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
+
+    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache: ...

@@ -1,0 +1,106 @@
+"""Plain torch, written to be read. Every other backend is tested against it."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.engine.backends.base import Attend, KVCache, Matrix, Norm, Projection
+from gpu_worker.engine.backends.host_memory import lazy_zeros
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.spec import ModelSpec
+
+
+class ReferenceBackend:
+    page_size = 16
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def describe(self) -> str:
+        instruction_set = torch.backends.cpu.get_cpu_capability().lower()
+        return f"device {self.device}, backend reference, instruction set {instruction_set}"
+
+    def matrix(self, weight: Tensor) -> Matrix:
+        return DenseMatrix(self._own(weight))
+
+    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+        gate_of, up_of = self.matrix(gate), self.matrix(up)
+        return lambda x: F.silu(gate_of(x)) * up_of(x)
+
+    def norm(self, weight: Tensor, epsilon: float) -> Norm:
+        return partial(_add_and_normalize, self._own(weight), epsilon)
+
+    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
+        shape = (spec.num_layers, 2, num_pages * self.page_size, spec.num_kv_heads, spec.head_dim)
+        return SlotCache(lazy_zeros(shape, self.dtype), self.page_size)
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype, copy=True)
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    weight: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.weight[indices]
+
+
+def _add_and_normalize(
+    weight: Tensor, epsilon: float, residual: Tensor, update: Tensor | None
+) -> Tensor:
+    if update is not None:
+        residual += update
+    return F.rms_norm(residual.float(), weight.shape, eps=epsilon).to(weight.dtype) * weight
+
+
+@dataclass(frozen=True)
+class SlotCache:
+    slots: Tensor  # [layer, keys or values, page * page_size + offset, kv_head, head_dim]
+    page_size: int
+
+    def attention(self, batch: Batch) -> Attend:
+        contexts, positions = [], []
+        row_ranges = list(pairwise(batch.query_starts.tolist()))
+        for (start, end), length, pages in zip(
+            row_ranges, batch.context_lengths.tolist(), batch.page_tables, strict=True
+        ):
+            seen = torch.arange(length, device=pages.device)
+            contexts.append(pages[seen // self.page_size] * self.page_size + seen % self.page_size)
+            positions.append(seen[length - (end - start) :])
+        new_slots = torch.cat([slots[new] for slots, new in zip(contexts, positions, strict=True)])
+
+        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+            keys, values = self.slots[layer]
+            _, kv_heads, head_dim = keys.shape
+            q, k, v = qkv.unflatten(-1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
+            angles = rotary[torch.cat(positions)]
+            q, keys[new_slots], values[new_slots] = _rotate(q, angles), _rotate(k, angles), v
+            mixed = [
+                _attend(q[start:end], keys[slots], values[slots], new)
+                for (start, end), slots, new in zip(row_ranges, contexts, positions, strict=True)
+            ]
+            return torch.cat(mixed).flatten(1)
+
+        return attend
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+    # torch's is_causal would align the mask with the first key, and ours follow a cached prefix.
+    visible = torch.arange(len(keys), device=keys.device) <= positions.unsqueeze(1)
+    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)

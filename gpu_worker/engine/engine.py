@@ -1,0 +1,50 @@
+"""One step of continuous batching: schedule, compute, sample."""
+
+import torch
+
+from gpu_worker.engine.backends.base import KVCache
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.models.decoder import Decoder
+from gpu_worker.engine.request import Output, Request
+from gpu_worker.engine.sampler import sample
+from gpu_worker.engine.scheduler import Scheduler
+
+
+class Engine:
+    def __init__(self, model: Decoder, cache: KVCache, scheduler: Scheduler) -> None:
+        self.model = model
+        self.cache = cache
+        self.scheduler = scheduler
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
+
+    def add(self, request: Request) -> None:
+        """Raises RequestError if the request can never run."""
+        if max(request.prompt, default=0) >= self.model.spec.vocab_size:
+            raise RequestError("invalid_prompt", "The prompt has a token that the model lacks.")
+        self.scheduler.add(request)
+
+    def abort(self, request_id: str) -> None:
+        self.scheduler.remove(request_id)
+
+    @torch.inference_mode()
+    def step(self) -> list[Output]:
+        if not (chunks := self.scheduler.schedule()):
+            return []
+        batch = Batch.of(chunks)
+        logits = self.model.forward(batch, self.cache.attention(batch))
+        tokens = sample(logits, [chunk.sequence for chunk in chunks if chunk.samples])
+        return self.scheduler.update(chunks, tokens)
+
+    def describe(self) -> str:
+        pool, backend = self.scheduler.pool, self.model.backend
+        tokens = pool.num_pages * pool.page_size
+        mebibytes = tokens * self.model.spec.kv_values_per_token * backend.dtype.itemsize / 2**20
+        return (
+            f"{backend.describe()}, dtype {str(backend.dtype).removeprefix('torch.')}, "
+            f"KV cache {mebibytes:,.0f} MiB ({tokens:,} tokens), "
+            f"context {self.scheduler.max_context:,}"
+        )

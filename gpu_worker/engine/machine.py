@@ -1,0 +1,59 @@
+"""The memory and cores that this process may really use, inside a container or not."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+# The limit, the usage, and the part of the usage that is reclaimable file cache: cgroup v2, v1.
+MEMORY_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """In bytes."""
+    free = _read_table(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for group in _control_groups(root, "memory"):
+        for limit_file, usage_file, cache_keys in MEMORY_FILES:
+            if limit := _read_numbers(group / limit_file):
+                (usage,) = _read_numbers(group / usage_file)
+                statistics = _read_table(group / "memory.stat")
+                free = min(free, limit[0] - usage + sum(statistics[key] for key in cache_keys))
+    return free
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0))
+    for group in _control_groups(root, "cpu"):
+        match _read_numbers(
+            *(group / f"cpu.{n}" for n in ("max", "cfs_quota_us", "cfs_period_us"))
+        ):
+            case [quota, period]:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of those above it, since each may set a limit."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _read_numbers(*files: Path) -> list[int]:
+    """Missing files and the spellings of "no limit" (`max`, `-1`) add nothing."""
+    words = (word for file in files if file.exists() for word in file.read_text().split())
+    return [int(word) for word in words if word.isdigit()]
+
+
+def _read_table(file: Path) -> dict[str, int]:
+    return {key: int(value) for key, value, *_ in map(str.split, file.read_text().splitlines())}

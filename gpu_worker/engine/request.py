@@ -1,0 +1,41 @@
+"""What goes into the engine, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How to choose each token. The defaults choose the likeliest."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen, so safe to share)
+    end_tokens: frozenset[int] = frozenset()
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One generated token."""
+
+    request_id: str
+    token: int
+    finish_reason: FinishReason | None
+    cached_tokens: int  # how much of the prompt came from the prefix cache

@@ -1,0 +1,135 @@
+"""Chooses the tokens of each step. Plain Python, so that it is tested without a model.
+
+Prefill, chunked prefill and decode are one thing here: a sequence has tokens that are not computed
+yet, and gets as many of them as the step's budget allows.
+"""
+
+from bisect import insort
+from itertools import count
+
+from gpu_worker.engine.block_pool import BlockPool, hash_page
+from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.request import Output, Request
+from gpu_worker.engine.sequence import Chunk, Sequence
+
+
+class Scheduler:
+    def __init__(
+        self, pool: BlockPool, *, max_batch_size: int, max_batch_tokens: int, max_context: int
+    ) -> None:
+        self.pool = pool
+        self.max_batch_size = max_batch_size
+        self.max_batch_tokens = max_batch_tokens
+        self.max_context = max_context
+        self.waiting: list[Sequence] = []  # by priority, then arrival
+        self.running: list[Sequence] = []  # in order of admission; only the last can be in prefill
+        self._sequences: dict[str, Sequence] = {}
+        self._arrivals = count()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences)
+
+    def add(self, request: Request) -> None:
+        """Queue a request. Its answer is cut short where the context or the cache ends."""
+        length, capacity = len(request.prompt), self.pool.num_pages * self.pool.page_size
+        if length == 0:
+            raise RequestError("invalid_prompt", "The prompt has no tokens.")
+        for limit, name in ((self.max_context, "context"), (capacity, "KV cache")):
+            if length >= limit:
+                raise RequestError(
+                    "context_length_exceeded",
+                    f"The prompt has {length} tokens, and the {name} holds {limit} "
+                    "including the answer.",
+                )
+        max_length = min(length + request.max_tokens, self.max_context, capacity)
+        sequence = Sequence(request, next(self._arrivals), max_length, list(request.prompt))
+        self._sequences[request.id] = sequence
+        self._enqueue(sequence)
+
+    def remove(self, request_id: str) -> None:
+        """Forget a request, if it is still here, and free its pages."""
+        if sequence := self._sequences.pop(request_id, None):
+            (self.running if sequence.pages else self.waiting).remove(sequence)
+            self.pool.release(sequence.pages)
+
+    def schedule(self) -> list[Chunk]:
+        """Plan a step. The caller must compute all of it and then call `update`."""
+        self._grow_running()
+        chunks, budget = [], self.max_batch_tokens
+        while budget > 0 and (len(chunks) < len(self.running) or self._admit_next()):
+            chunk = self._advance(self.running[len(chunks)], budget)
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
+        return chunks
+
+    def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
+        """Take one new token for each chunk that samples."""
+        outputs = []
+        sampled = (chunk.sequence for chunk in chunks if chunk.samples)
+        for sequence, token in zip(sampled, tokens, strict=True):
+            reason = sequence.append(token)
+            outputs.append(Output(sequence.request.id, token, reason, sequence.cached_tokens or 0))
+            if reason:
+                self.remove(sequence.request.id)
+        return outputs
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=lambda s: (s.request.priority, s.arrival))
+
+    def _grow_running(self) -> None:
+        """Give a page to each sequence that has filled its last, preempting others if need be.
+
+        The sequence that would be preempted last fits the pool alone, so some work always ends.
+        """
+        page_size = self.pool.page_size
+        for sequence in [s for s in self.running if len(s.tokens) > len(s.pages) * page_size]:
+            while sequence.pages and self.pool.num_free == 0:
+                self._preempt(
+                    max(self.running, key=lambda s: (s.request.priority, -s.computed_tokens))
+                )
+            if sequence.pages:
+                sequence.pages.append(self.pool.allocate())
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed_tokens = [], 0
+        self._enqueue(sequence)
+
+    def _admit_next(self) -> bool:
+        if not self.waiting or len(self.running) >= self.max_batch_size:
+            return False
+        sequence, pool = self.waiting[0], self.pool
+        # The last token is always computed, because the next one is sampled from it.
+        shared = pool.find_prefix(self._hash_pages(sequence, len(sequence.tokens) - 1))
+        num_pages = pool.pages_for(len(sequence.tokens))
+        # Without a spare page for each running sequence, this one would be preempted at once.
+        if num_pages - pool.count_held(shared) + len(self.running) > pool.num_free:
+            return False
+        pool.share(shared)
+        sequence.pages = shared + [pool.allocate() for _ in range(num_pages - len(shared))]
+        sequence.computed_tokens = len(shared) * pool.page_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed_tokens
+        self.running.append(self.waiting.pop(0))
+        return True
+
+    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
+        start = sequence.computed_tokens
+        end = sequence.computed_tokens = min(len(sequence.tokens), start + budget)
+        # Pages are offered before they are computed, so that requests which arrive together share
+        # them. Backends write all of a step's keys and values before they read any.
+        for index in range(start // self.pool.page_size, end // self.pool.page_size):
+            self.pool.cache(sequence.pages[index], self._hash_page(sequence, index))
+        return Chunk(sequence, start, end, samples=end == len(sequence.tokens))
+
+    def _hash_pages(self, sequence: Sequence, num_tokens: int) -> list[bytes]:
+        return [self._hash_page(sequence, i) for i in range(num_tokens // self.pool.page_size)]
+
+    def _hash_page(self, sequence: Sequence, index: int) -> bytes:
+        hashes, size = sequence.page_hashes, self.pool.page_size
+        if index == len(hashes):
+            previous = hashes[-1] if hashes else hash_page(sequence.request.cache_salt.encode(), [])
+            hashes.append(hash_page(previous, sequence.tokens[index * size : (index + 1) * size]))
+        return hashes[index]

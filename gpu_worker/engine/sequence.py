@@ -1,0 +1,37 @@
+"""A request while the engine works on it."""
+
+from dataclasses import dataclass, field
+
+from gpu_worker.engine.request import FinishReason, Request
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Request
+    arrival: int
+    max_length: int
+    tokens: list[int]  # the prompt, then what has been generated
+    computed_tokens: int = 0  # how many of `tokens` have their keys and values in `pages`
+    cached_tokens: int | None = None  # found in the prefix cache when first admitted
+    pages: list[int] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.request.end_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self.max_length else None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The tokens `start:end` of a sequence, to be computed in this step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool  # it reaches the sequence's last token, so a new one follows

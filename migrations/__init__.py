@@ -1,0 +1,1 @@
+"""Alembic revisions, and the functions that apply them."""
