@@ -1,1 +1,53 @@
-"""Alembic revisions, and the functions that apply them."""
+"""The database's revisions, and the two things that the commands do with them."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from jobs.database import Database
+from jobs.errors import ConfigurationError
+
+ADVISORY_LOCK = int.from_bytes(b"headrace")
+
+
+def upgrade(database: Database, revision: str = "head") -> None:
+    """All or nothing. Processes that start together take turns."""
+    with database.write() as connection:
+        if connection.dialect.name == "postgresql":
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(ADVISORY_LOCK)))
+        _known_revision(connection)
+        config = _config()
+        config.attributes["connection"] = connection
+        command.upgrade(config, revision)
+
+
+def require_current(database: Database) -> None:
+    with database.read() as connection:
+        if _known_revision(connection) != _scripts().get_current_head():
+            raise ConfigurationError(
+                f"The database at {database.name} is not up to date; run `headrace migrate`"
+            )
+
+
+def _known_revision(connection: sa.Connection) -> str | None:
+    revision = MigrationContext.configure(connection).get_current_revision()
+    if revision and revision not in {script.revision for script in _scripts().walk_revisions()}:
+        raise ConfigurationError(
+            f"The database is at revision {revision}, which is newer than this Headrace; "
+            "upgrade Headrace"
+        )
+    return revision
+
+
+def _scripts() -> ScriptDirectory:
+    return ScriptDirectory(Path(__file__).parent)
+
+
+def _config() -> Config:
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    return config

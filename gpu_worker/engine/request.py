@@ -25,7 +25,7 @@ class Request:
     id: str
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen, so safe to share)
+    sampling: Sampling = Sampling()
     end_tokens: frozenset[int] = frozenset()
     priority: int = 0  # lower goes first
     cache_salt: str = ""  # only requests with the same salt share cached prefixes

@@ -56,7 +56,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Plan a step. The caller must compute all of it and then call `update`."""
         self._grow_running()
-        chunks, budget = [], self.max_batch_tokens
+        chunks: list[Chunk] = []
+        budget = self.max_batch_tokens
         while budget > 0 and (len(chunks) < len(self.running) or self._admit_next()):
             chunk = self._advance(self.running[len(chunks)], budget)
             chunks.append(chunk)

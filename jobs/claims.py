@@ -1,0 +1,104 @@
+"""What a worker does with jobs: claim them, and finish or return them, always in groups."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.database import Database, now
+from jobs.job import Json, Priority
+from jobs.signals import Signals, Topic
+from jobs.states import Move
+from jobs.tables import RUNNING, jobs, moving
+
+
+class Attempt(NamedTuple):
+    """One run of a job. Only the latest may store a result."""
+
+    job_id: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    attempt: Attempt
+    tenant: str
+    endpoint: str
+    priority: Priority
+    body: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    attempt: Attempt
+    result: Json | None = None
+    error: Json | None = None
+
+    @property
+    def move(self) -> Move:
+        return Move.FAIL if self.error else Move.COMPLETE
+
+
+class Claims:
+    def __init__(self, database: Database, signals: Signals, worker_id: str) -> None:
+        self._database = database
+        self._signals = signals
+        self._worker_id = worker_id
+        self._mine = RUNNING & (jobs.c.worker_id == worker_id)
+
+    def claim(self, job_ids: list[str]) -> list[Claim]:
+        """Ids that are repeated, cancelled, expired or already taken drop out here."""
+        update = (
+            moving(Move.CLAIM)
+            .where(jobs.c.id.in_(job_ids))
+            .where(jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
+            .values(
+                worker_id=self._worker_id,
+                attempts=jobs.c.attempts + 1,
+                started_at=now(),
+                dispatched_at=None,
+            )
+            .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "priority", "body"])
+        )
+        with self._database.write() as connection:
+            rows = connection.execute(update).all()
+        self._signals.send(Topic.BACKLOG)
+        return [
+            Claim(Attempt(job_id, number), tenant, endpoint, Priority(priority), body)
+            for job_id, number, tenant, endpoint, priority, body in sorted(rows, key=lambda r: r.id)
+        ]
+
+    def finish(self, outcomes: list[Outcome]) -> None:
+        """The outcome of an attempt that is no longer this worker's is dropped."""
+        still_mine = sa.select(jobs.c.id, jobs.c.attempts).where(
+            self._mine, jobs.c.id.in_([outcome.attempt.job_id for outcome in outcomes])
+        )
+        with self._database.write() as connection:
+            held = {Attempt(*row) for row in connection.execute(still_mine.with_for_update())}
+            outcomes = [outcome for outcome in outcomes if outcome.attempt in held]
+            for move in {outcome.move for outcome in outcomes}:
+                connection.execute(
+                    moving(move).where(jobs.c.id == sa.bindparam("job_id")),
+                    [
+                        {"job_id": o.attempt.job_id, "result": o.result, "error": o.error}
+                        for o in outcomes
+                        if o.move is move
+                    ],
+                )
+        if outcomes:
+            self._signals.send(Topic.ENDED, [outcome.attempt.job_id for outcome in outcomes])
+
+    def held(self) -> set[Attempt]:
+        with self._database.read() as connection:
+            rows = connection.execute(sa.select(jobs.c.id, jobs.c.attempts).where(self._mine))
+            return {Attempt(*row) for row in rows}
+
+    def requeue(self, job_ids: list[str]) -> None:
+        with self._database.write() as connection:
+            connection.execute(requeueing().where(self._mine, jobs.c.id.in_(job_ids)))
+        self._signals.send(Topic.BACKLOG)
+
+
+def requeueing() -> sa.Update:
+    """A job that has started once has met its `expires_in`, so it cannot expire afterwards."""
+    return moving(Move.REQUEUE).values(worker_id=None, started_at=None, expires_at=None)

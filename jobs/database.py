@@ -1,0 +1,135 @@
+"""Connections to SQLite or PostgreSQL, and the little that differs between the two."""
+
+import contextlib
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from jobs.errors import ConfigurationError, DatabaseUnavailable, first_line
+
+POSTGRESQL_DEFAULTS = {
+    "connect_timeout": "5",
+    # Without these, a connection to a machine that has vanished hangs for hours.
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+}
+
+
+class now(FunctionElement[float]):
+    """Unix seconds on the database's clock: the one clock that all machines share."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+@compiles(now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', statement_timestamp())"
+
+
+@compiles(now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "round((julianday('now') - 2440587.5) * 86400, 3)"
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            parsed = sa.make_url(url)
+        except (sa.exc.ArgumentError, ValueError):
+            raise ConfigurationError("--database-url is not a URL") from None
+        self.name = parsed.set(query={}).render_as_string(hide_password=True)
+        self.file: Path | None = None
+        if parsed.get_backend_name() in ("postgresql", "postgres"):
+            self._engine = _open_postgresql(parsed)
+        elif parsed.get_backend_name() == "sqlite" and parsed.database not in (
+            None,
+            "",
+            ":memory:",
+        ):
+            self.file = Path(str(parsed.database))
+            self._engine = _open_sqlite(self.file)
+        else:
+            raise ConfigurationError("--database-url must be postgresql://… or sqlite:///FILE")
+        # SQLite has one writer. Our own threads queue here rather than in its sleeping retries.
+        self._write_turn = threading.Lock() if self.file else contextlib.nullcontext()
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Database":
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigurationError(f"Cannot use {folder} for data: {error.strerror}") from error
+        url = sa.URL.create("sqlite", database=str(folder.resolve() / "headrace.db"))
+        return cls(url.render_as_string())
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """Each statement stands alone."""
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except sa.exc.TimeoutError as error:
+            raise DatabaseUnavailable(f"The database at {self.name} is too busy") from error
+        except sa.exc.DBAPIError as error:
+            if isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
+                raise
+            reason = first_line(error.orig or error)
+            raise DatabaseUnavailable(
+                f"Cannot use the database at {self.name}: {reason}"
+            ) from error
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        """One transaction, on disk when the block ends."""
+        with self._write_turn, self.read() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
+            yield connection
+            connection.exec_driver_sql("COMMIT")  # else the pool rolls back
+
+    def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+        """An insert that has the `on_conflict_*` methods."""
+        return (sqlite if self.file else postgresql).insert(table)  # type: ignore[no-any-return]
+
+    def ping(self) -> None:
+        with self.read() as connection:
+            connection.execute(sa.select(1))
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _open_postgresql(url: sa.URL) -> sa.Engine:
+    url = url.set(drivername="postgresql+psycopg", query={**POSTGRESQL_DEFAULTS, **url.query})
+    return _open(url, pool_pre_ping=True, connect_args={"client_encoding": "utf8"})
+
+
+def _open_sqlite(file: Path) -> sa.Engine:
+    engine = _open(sa.URL.create("sqlite", database=str(file)), connect_args={"timeout": 30})
+
+    @sa.event.listens_for(engine, "connect")
+    def make_durable(connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+
+    return engine
+
+
+def _open(url: sa.URL, **options: Any) -> sa.Engine:
+    return sa.create_engine(
+        url,
+        isolation_level="AUTOCOMMIT",
+        hide_parameters=True,  # they hold prompts, and errors are logged
+        pool_size=8,
+        max_overflow=8,
+        pool_timeout=10,
+        **options,
+    )

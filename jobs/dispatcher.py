@@ -1,0 +1,84 @@
+"""Keeps a short window of job ids on the broker, and repairs what crashes leave behind.
+
+SQL owns every job, so the broker may lose or repeat any message. One dispatcher acts at a time,
+and if two ever do, the worst is a repeated message.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+
+from jobs.backlog import Backlog
+from jobs.broker import Broker, Queue
+from jobs.database import Database
+from jobs.errors import Unavailable
+from jobs.fleet import Fleet
+from jobs.job import Priority
+from jobs.lease import Lease
+from jobs.outage import Outage
+from jobs.signals import Signals, Topic
+
+log = logging.getLogger(__name__)
+
+WINDOW_PER_SLOT = 2
+TICK_SECONDS = 0.5
+
+
+class Dispatcher:
+    def __init__(
+        self, database: Database, broker: Broker, signals: Signals, lease_seconds: float
+    ) -> None:
+        self._backlog = Backlog(database)
+        self._fleet = Fleet(database)
+        self._lease = Lease(database, "dispatcher", lease_seconds)
+        self._broker = broker
+        self._signals = signals
+        self._suspected_lost: set[str] = set()
+
+    def run(self, stopping: threading.Event) -> None:
+        wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
+        self._signals.listen(Topic.BACKLOG, lambda _: wake.set())
+        while not stopping.is_set():
+            wake.clear()
+            leading = False
+            with outage:
+                if leading := self._lease.hold():
+                    if time.monotonic() >= repair_at:
+                        repair_at = time.monotonic() + TICK_SECONDS
+                        self.repair()
+                    self.top_up()
+            (wake if leading and not outage.ongoing else stopping).wait(TICK_SECONDS)
+        with contextlib.suppress(Unavailable):
+            self._lease.release()
+
+    def top_up(self) -> None:
+        dispatched = self._backlog.dispatched()
+        for model in self._fleet.models():
+            for queue in (Queue(model.name, priority) for priority in Priority):
+                room = WINDOW_PER_SLOT * model.slots - len(dispatched[queue])
+                if room > 0 and (job_ids := self._backlog.next_in(queue, room)):
+                    # Publish first: a crash in between repeats a message instead of losing one.
+                    self._broker.publish(queue, job_ids)
+                    self._signals.send(Topic.PUBLISHED, [model.name])
+                    self._backlog.mark(job_ids, dispatched=True)
+
+    def repair(self) -> None:
+        if count := self._backlog.requeue_orphans():
+            log.warning("Requeued %d jobs whose worker is gone", count)
+        while expired := self._backlog.expire():
+            self._signals.send(Topic.ENDED, expired)
+        self._recover_lost_messages()
+
+    def _recover_lost_messages(self) -> None:
+        """A queue that is shorter than it should be lacks its oldest ids.
+
+        So does one that a worker has just pulled from, so only an id missing twice counts as lost.
+        """
+        missing: set[str] = set()
+        for queue, job_ids in self._backlog.dispatched().items():
+            missing.update(job_ids[: max(0, len(job_ids) - self._broker.depth(queue))])
+        if lost := missing & self._suspected_lost:
+            log.info("Publishing %d jobs again that are missing from the broker", len(lost))
+            self._backlog.mark(list(lost), dispatched=False)
+        self._suspected_lost = missing - lost

@@ -1,0 +1,83 @@
+"""Which workers live, and which models are known."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from jobs.database import Database, now
+from jobs.errors import Refusal
+from jobs.tables import leases, models, workers
+
+ALIVE = workers.c.expires_at > now()
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    created_at: float
+    slots: int  # of its live workers together
+
+
+class Fleet:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def announce(self, model: str) -> None:
+        insert = self._database.insert(models).values(name=model, created_at=now())
+        with self._database.write() as connection:
+            connection.execute(insert.on_conflict_do_nothing())
+
+    def heartbeat(self, worker_id: str, model: str, slots: int, lease_seconds: float) -> None:
+        lease = {"expires_at": now() + lease_seconds}
+        insert = self._database.insert(workers).values(
+            id=worker_id, model=model, slots=slots, **lease
+        )
+        with self._database.write() as connection:
+            connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=lease))
+
+    def leave(self, worker_id: str) -> None:
+        with self._database.write() as connection:
+            connection.execute(workers.delete().where(workers.c.id == worker_id))
+
+    def reset(self, keep_models: Collection[str]) -> None:
+        """For a process that is the whole service: whatever ran before it is gone."""
+        with self._database.write() as connection:
+            connection.execute(workers.delete())
+            connection.execute(leases.delete())
+            connection.execute(models.delete().where(models.c.name.not_in(keep_models)))
+
+    def models(self) -> list[Model]:
+        with self._database.read() as connection:
+            return [Model(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
+
+    def resolve(self, requested: str | None, promised: Collection[str]) -> str:
+        """The model that a request means. `promised` ones count as served even with no worker."""
+        known = self.models()
+        names = [model.name for model in known]
+        listing = f"Known models: {', '.join(names) or 'none, since no worker has started yet'}."
+        if requested is None:
+            served = [m.name for m in known if m.slots or m.name in promised] or names
+            if len(served) == 1:
+                return served[0]
+            raise Refusal(
+                f"body.model is required unless exactly one model is served. {listing}",
+                code="missing_required_parameter",
+                param="body.model",
+            )
+        if requested not in names:
+            raise Refusal(
+                f"The model {requested[:200]!r} is not known. {listing}",
+                code="model_not_found",
+                param="body.model",
+                status=404,
+            )
+        return requested
+
+
+MODELS_WITH_SLOTS = (
+    sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
+    .outerjoin(workers, (workers.c.model == models.c.name) & ALIVE)
+    .group_by(models.c.name)
+    .order_by(models.c.name)
+)

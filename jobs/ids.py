@@ -1,0 +1,13 @@
+"""Ids that sort by the time they were made, so that one index gives both lookup and order."""
+
+import re
+import secrets
+import time
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def is_id(prefix: str, text: str) -> bool:
+    return re.fullmatch(f"{prefix}_[0-9a-f]{{32}}", text) is not None

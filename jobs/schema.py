@@ -1,0 +1,58 @@
+"""The rules that all request schemas share, and their errors as refusals."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from jobs.errors import Refusal
+from jobs.strict_json import Path, field_name
+
+
+class Schema(BaseModel):
+    """Null means "not given". A field that is neither declared nor listed below is refused."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    # Fields that cannot change the answer.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    # Fields that we do not support, with the values at which they ask for nothing.
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: value
+            for name, value in given.items()
+            if name not in cls.harmless and value not in (None, *cls.neutral.get(name, ()))
+        }
+
+    @classmethod
+    def read(cls, given: object, at: Path = ()) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            # A misspelt field is also a missing one, and the spelling is the cause.
+            fault = min(error.errors(include_url=False), key=lambda f: f["type"] == "missing")
+            raise refusal_for(fault, (*at, *fault["loc"])) from None
+
+
+def refusal_for(fault: Mapping[str, Any], path: Path) -> Refusal:
+    """Words one of pydantic's faults."""
+    name = field_name(path)
+    match fault["type"]:
+        case "missing":
+            code, message = "missing_required_parameter", f"{name} is required."
+        case "extra_forbidden":
+            code, message = "unsupported_parameter", f"{name} is not a supported parameter."
+        case "model_type" | "dict_type":
+            code, message = "invalid_value", f"{name} should be an object."
+        case _:
+            code, message = (
+                "invalid_value",
+                f"{name}: {fault['msg'].removeprefix('Value error, ')}.",
+            )
+    return Refusal(message, code=code, param=name)

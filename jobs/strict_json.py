@@ -1,0 +1,64 @@
+"""Reads users' JSON, and refuses what Python would accept but could not store or tokenise."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jobs.errors import Refusal
+from jobs.job import Json
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 64
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Path = tuple[str | int, ...]
+
+
+def read_object(raw: bytes, max_depth: int = MAX_DEPTH) -> Json:
+    try:
+        value = json.loads(raw)
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except ValueError as error:
+        raise Refusal(f"The request is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise Refusal("The request must be a JSON object.", code="invalid_json")
+    _check(value, (), max_depth)
+    return value
+
+
+def field_name(path: Path) -> str:
+    """As OpenAI writes it: `messages[0].content`."""
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)
+    return name.removeprefix(".").encode(errors="backslashreplace").decode()
+
+
+def _check(container: Json | list[Any], path: Path, max_depth: int) -> None:
+    if len(path) >= max_depth:
+        raise _too_deep(max_depth)
+    items: Iterable[tuple[str | int, Any]]
+    if isinstance(container, dict):
+        items = [*zip(container, container, strict=True), *container.items()]  # keys are text too
+    else:
+        items = enumerate(container)
+    for key, value in items:
+        if isinstance(value, str):
+            if not value.isascii() and LONE_SURROGATE.search(value):
+                raise _invalid((*path, key), "holds half of a surrogate pair, which is not text")
+        elif isinstance(value, dict | list):
+            _check(value, (*path, key), max_depth)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise _invalid((*path, key), "is not a finite number")
+
+
+def _invalid(path: Path, fault: str) -> Refusal:
+    return Refusal(f"{field_name(path)} {fault}.", code="invalid_value", param=field_name(path))
+
+
+def _too_deep(max_depth: int) -> Refusal:
+    return Refusal(
+        f"The request is nested more than {max_depth} deep (--max-json-depth).",
+        code="request_too_deep",
+    )

@@ -1,0 +1,110 @@
+"""The tables, as the newest revision in `migrations/` leaves them."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.database import now
+from jobs.states import Move, Status
+
+
+class JsonText(sa.TypeDecorator[Any]):
+    """JSON as ASCII text. PostgreSQL's jsonb and text both refuse a NUL character."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else json.dumps(value, separators=(",", ":"))
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+# Compared byte by byte, whatever the database's locale.
+Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+metadata = sa.MetaData()
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("endpoint", sa.Text, nullable=False),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("priority", sa.SmallInteger, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("worker_id", Id),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("dispatched_at", sa.Double),  # set while its id should be on the broker
+    sa.Column("started_at", sa.Double),
+    sa.Column("finished_at", sa.Double),
+    sa.Column("idempotency_key", sa.Text),  # hashed
+    sa.Column("fingerprint", sa.Text),  # of the request that first used the key
+    # The large columns come last, since SQLite reads a row from its start.
+    sa.Column("metadata", JsonText, nullable=False),
+    sa.Column("error", JsonText),
+    sa.Column("result", JsonText),
+    sa.Column("body", JsonText, nullable=False),
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("slots", sa.Integer, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+models = sa.Table(
+    "models",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("created_at", sa.Double, nullable=False),
+)
+
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("holder", Id, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+
+def has_status(*statuses: Status) -> sa.ColumnElement[bool]:
+    """Spelt out in the SQL, because a planner cannot match a parameter to a partial index."""
+    return sa.or_(*(jobs.c.status == sa.literal_column(f"'{status}'") for status in statuses))
+
+
+def moving(move: Move) -> sa.Update:
+    """The only way that a job changes state: an update guarded by the states it may leave."""
+    update = jobs.update().where(has_status(*move.sources)).values(status=move.target)
+    return update.values(finished_at=now()) if move.target.has_ended else update
+
+
+QUEUED = has_status(Status.QUEUED)
+RUNNING = has_status(Status.IN_PROGRESS)
+DISPATCHED = QUEUED & jobs.c.dispatched_at.is_not(None)
+EXPIRING = QUEUED & jobs.c.expires_at.is_not(None)
+KEYED = jobs.c.idempotency_key.is_not(None)
+
+
+def _partial_index(
+    name: str, where: sa.ColumnElement[bool], *columns: sa.Column[Any], unique: bool = False
+) -> None:
+    sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+
+
+sa.Index("jobs_by_tenant", jobs.c.tenant, jobs.c.id)
+sa.Index("jobs_by_status", jobs.c.tenant, jobs.c.status, jobs.c.id)
+_partial_index("jobs_by_key", KEYED, jobs.c.tenant, jobs.c.idempotency_key, unique=True)
+_partial_index("jobs_queued", QUEUED, jobs.c.model, jobs.c.priority, jobs.c.id)
+_partial_index("jobs_dispatched", DISPATCHED, jobs.c.dispatched_at)
+_partial_index("jobs_expiring", EXPIRING, jobs.c.expires_at)
+_partial_index("jobs_running", RUNNING, jobs.c.worker_id)
