@@ -1,0 +1,74 @@
+"""Every error leaves in OpenAI's envelope."""
+
+import logging
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from jobs.errors import Refusal, Unavailable
+from jobs.schema import refusal_for
+
+log = logging.getLogger(__name__)
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorEnvelope(BaseModel):
+    error: Error
+
+
+def error_response(
+    status: int,
+    code: str,
+    message: str,
+    param: str | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> JSONResponse:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    envelope = ErrorEnvelope(error=Error(message=message, type=kind, param=param, code=code))
+    return JSONResponse(envelope.model_dump(), status, headers)
+
+
+def try_later(code: str, message: str) -> JSONResponse:
+    return error_response(503, code, message, headers={"Retry-After": "2"})
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(Refusal)
+    async def refused(_: Request, error: Refusal) -> JSONResponse:
+        headers = {"x-should-retry": "false"}  # the openai client would retry a 409
+        return error_response(error.status, error.code, error.message, error.param, headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(request: Request, error: RequestValidationError) -> JSONResponse:
+        fault = error.errors()[0]
+        return await refused(request, refusal_for(fault, fault["loc"][1:]))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> JSONResponse:
+        code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        return error_response(error.status_code, code, message, headers=error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(_: Request, __: ClientDisconnect) -> JSONResponse:
+        return error_response(400, "incomplete_request", "The request was cut off.")
+
+    @app.exception_handler(Unavailable)
+    async def unavailable(_: Request, error: Unavailable) -> JSONResponse:
+        log.warning("%s", error)
+        return try_later("database_unavailable", "The database is unavailable. Try again shortly.")
+
+    @app.exception_handler(Exception)
+    async def crashed(_: Request, __: Exception) -> JSONResponse:
+        return error_response(500, "internal_error", "The server failed; its log has the cause.")

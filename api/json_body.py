@@ -1,0 +1,38 @@
+"""Reads a request's body as JSON, whatever its Content-Type, within the limits."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
+
+from api.service import TheService
+from jobs.errors import Refusal
+from jobs.job import Json
+from jobs.strict_json import read_object
+
+
+async def _read(request: Request, service: TheService) -> Json:
+    limit = service.limits.max_request_bytes
+    too_large = Refusal(
+        f"The request is larger than {limit:,} bytes (--max-request-bytes).",
+        code="request_too_large",
+        status=413,
+    )
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > limit:
+            raise too_large
+    return await run_in_threadpool(read_object, bytes(raw), service.limits.max_json_depth)
+
+
+JsonBody = Annotated[Json, Depends(_read)]
+
+
+def documented(schema: type[BaseModel], example: Json) -> dict[str, Any]:
+    """`openapi_extra` for a route that takes a `JsonBody`, which FastAPI cannot see into."""
+    content = {"schema": {"$ref": f"#/components/schemas/{schema.__name__}"}, "example": example}
+    return {"requestBody": {"required": True, "content": {"application/json": content}}}

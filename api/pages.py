@@ -1,0 +1,23 @@
+"""OpenAI's list object."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel
+
+Item = TypeVar("Item", bound=BaseModel)
+
+
+class Page(BaseModel, Generic[Item]):
+    object: Literal["list"] = "list"
+    data: list[Item]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+    @classmethod
+    def of(cls, found: Sequence[Any], limit: int) -> Self:
+        """`found` comes from asking for one more than `limit`."""
+        data = list(found[:limit])
+        first_id, last_id = (data[0].id, data[-1].id) if data else (None, None)
+        return cls(data=data, first_id=first_id, last_id=last_id, has_more=len(found) > limit)
