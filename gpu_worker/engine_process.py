@@ -1,0 +1,123 @@
+"""Runs the engine in a process of its own, and talks to it over a pipe.
+
+The worker's I/O then never holds the engine's GIL, and a fault in a kernel takes down only the
+engine.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Output, Request
+from gpu_worker.model_source import ModelSource
+
+if TYPE_CHECKING:
+    from gpu_worker.engine.engine import Engine
+
+
+@dataclass(frozen=True)
+class Ready:
+    folder: Path
+    max_context: int
+    description: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sent after each step."""
+
+    outputs: list[Output]
+    rejections: dict[str, RequestError]
+    num_running: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int | None
+
+
+EngineEvent = Ready | Report | Exited | SetupError
+
+
+class EngineProcess:
+    def __init__(
+        self, source: ModelSource, options: EngineOptions, on_event: Callable[[EngineEvent], None]
+    ) -> None:
+        # A fork would inherit locks held by our threads, and CUDA does not survive one.
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(theirs, source, options), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._reader = threading.Thread(target=self._read, args=(on_event,), daemon=True)
+        self._reader.start()
+
+    def send(self, requests: list[Request], aborts: list[str]) -> None:
+        with contextlib.suppress(OSError):  # it has died, and `Exited` is on its way
+            self._pipe.send((requests, aborts))
+
+    def stop(self) -> None:
+        self._process.kill()  # it holds nothing that is not also in SQL
+        self._reader.join()
+        self._pipe.close()
+
+    def _read(self, on_event: Callable[[EngineEvent], None]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                on_event(self._pipe.recv())
+        self._process.join()
+        on_event(Exited(self._process.exitcode))
+
+
+def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
+    # Ctrl-C and service managers signal the whole group. The worker decides when we end.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    from gpu_worker.engine.loading import load_engine
+    from gpu_worker.engine.models.spec import read_spec
+
+    try:
+        folder = source.fetch(check_config=read_spec)
+        engine = load_engine(folder, options)
+    except SetupError as error:
+        pipe.send(error)
+        return
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send(Ready(folder, engine.scheduler.max_context, engine.describe()))
+        while True:
+            rejections = _receive(pipe, engine)
+            pipe.send(Report(engine.step(), rejections, len(engine.scheduler.running)))
+
+
+def _receive(pipe: Connection, engine: "Engine") -> dict[str, RequestError]:
+    """Apply every message that has arrived. An idle engine waits for one."""
+    rejections = {}
+    if not engine.has_work:
+        pipe.poll(None)
+    while pipe.poll():
+        requests, aborts = pipe.recv()
+        for request in requests:
+            try:
+                engine.add(request)
+            except RequestError as error:
+                rejections[request.id] = error
+        for request_id in aborts:
+            engine.abort(request_id)
+    return rejections
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

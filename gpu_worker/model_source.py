@@ -1,0 +1,63 @@
+"""`--model [NAME=]SOURCE[@REVISION]`, and the folder that it stands for."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from gpu_worker.engine.errors import SetupError
+
+MAX_NAME_BYTES = 200  # it is part of a queue's name, and RabbitMQ allows 255
+FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # what jobs call it
+    location: str  # a folder, or a name on the Hugging Face Hub
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, source = "", text
+        if "=" in text and not _is_folder(text):
+            name, source = text.split("=", 1)
+        location, revision = source, None
+        if "@" in source and not _is_folder(source):
+            location, revision = source.rsplit("@", 1)
+        name = name or location
+        if not location or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+            raise SetupError(
+                f"--model should be [NAME=]SOURCE[@REVISION], with a NAME of at most "
+                f"{MAX_NAME_BYTES} bytes, not {text!r}"
+            )
+        return cls(name, location, revision)
+
+    def fetch(self, check_config: Callable[[Path], object]) -> Path:
+        """The model's folder. `check_config` can refuse a model before its weights are fetched."""
+        if _is_folder(self.location):
+            if self.revision:
+                raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
+            return Path(self.location).expanduser()
+
+        # Not at the top: the API parses model names too, and should stay small.
+        from huggingface_hub import hf_hub_download, snapshot_download
+
+        try:
+            config = hf_hub_download(self.location, "config.json", revision=self.revision)
+            check_config(Path(config).parent)
+            folder = snapshot_download(
+                self.location, revision=self.revision, allow_patterns=FILES, ignore_patterns="*/*"
+            )
+        except SetupError:
+            raise
+        except Exception as error:  # the hub, its HTTP client and the disk each have their own
+            raise SetupError(
+                f"{self.location} is not a folder, and cannot be fetched from Hugging Face: {error}"
+            ) from error
+        return Path(folder)
+
+
+def _is_folder(text: str) -> bool:
+    return bool(text) and os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112 (never raise)
