@@ -1,0 +1,76 @@
+"""The options that commands share."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gpu_worker.engine.options import BackendName, DtypeName, EngineOptions
+from jobs.strict_json import MAX_BYTES, MAX_DEPTH
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+
+
+@dataclass(frozen=True)
+class Storage:
+    data_dir: Annotated[Path, Option(help="The folder of the SQLite database.")] = (
+        DATA_HOME / "headrace"
+    )
+    database_url: Annotated[
+        str | None, Option(help="postgresql://USER:PASSWORD@HOST/NAME, in place of SQLite.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Queueing:
+    broker_url: Annotated[str, Option(help="redis://HOST, or memory:// within one process.")] = (
+        "memory://"
+    )
+    lease_seconds: Annotated[
+        float, Option(min=1, help="How long a part may be silent before others take its work.")
+    ] = 15
+
+
+@dataclass(frozen=True)
+class Http:
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000
+    max_request_bytes: Annotated[int, Option(min=1, help="The largest JSON request.")] = MAX_BYTES
+    max_json_depth: Annotated[int, Option(min=8, max=200, help="Its deepest nesting.")] = MAX_DEPTH
+
+
+@dataclass(frozen=True)
+class Inference:
+    device: Annotated[str, Option(help="auto or cpu.")] = EngineOptions.device
+    backend: Annotated[BackendName, Option(help="reference is plain torch, and slow.")] = (
+        EngineOptions.backend
+    )
+    dtype: Annotated[DtypeName, Option(help="Of the weights and the KV cache.")] = (
+        EngineOptions.dtype
+    )
+    max_batch_size: Annotated[int, Option(min=1, max=4096, help="Jobs that run at once.")] = (
+        EngineOptions.max_batch_size
+    )
+    max_batch_tokens: Annotated[int, Option(min=1, help="Tokens computed in one step.")] = (
+        EngineOptions.max_batch_tokens
+    )
+    max_context: Annotated[
+        int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
+    ] = None
+    kv_cache_mb: Annotated[
+        int | None, Option(min=1, help="In MiB.", show_default="a third of free memory")
+    ] = None
+    default_max_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="For a job that gives no max_tokens.",
+            show_default="chat: all that fits; text: 16",
+        ),
+    ] = None
+
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(**{f.name: getattr(self, f.name) for f in fields(EngineOptions)})
