@@ -1,0 +1,76 @@
+"""Times a workload through a new `headrace serve`, from the first submit to the last result.
+
+Loading and one warm-up job are outside the clock. Further options go to `headrace serve`.
+"""
+
+import argparse
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+
+from benchmarks.workload import WARM_UP, Body, figures, read_bodies
+
+
+@contextlib.contextmanager
+def serving(options: list[str]) -> Iterator[httpx.Client]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "headrace", "serve", "--port", str(port), *options]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([*command, "--data-dir", folder]) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False) as client,
+    ):
+        try:
+            while not _is_ready(client):
+                if server.poll() is not None:
+                    sys.exit(server.returncode)
+                time.sleep(0.2)
+            yield client
+        finally:
+            server.terminate()
+
+
+def _is_ready(client: httpx.Client) -> bool:
+    try:
+        return client.get("/readyz").is_success
+    except httpx.ConnectError:
+        return False
+
+
+def run(client: httpx.Client, bodies: list[Body]) -> int:
+    """Returns the number of tokens generated."""
+    jobs = [client.post("/v1/jobs", json={"body": b}).raise_for_status().json() for b in bodies]
+    tokens = 0
+    for job in jobs:
+        while job["finished_at"] is None:
+            job = client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
+        if job["status"] != "completed":
+            sys.exit(f"A job is {job['status']}: {job['error']}")
+        tokens += job["result"]["usage"]["completion_tokens"]
+    return tokens
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", type=Path)
+    arguments, options = parser.parse_known_args()
+    bodies = read_bodies(arguments.workload)
+    with serving(["--model", bodies[0]["model"], *options]) as client:
+        run(client, [WARM_UP])
+        start = time.perf_counter()
+        tokens = run(client, bodies)
+        seconds = time.perf_counter() - start
+    print(json.dumps(figures("service", arguments.workload, seconds, tokens)))
+
+
+if __name__ == "__main__":
+    main()
