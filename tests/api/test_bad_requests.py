@@ -1,0 +1,129 @@
+"""Each gets a 4xx in the envelope that names its cause, and makes no job."""
+
+import json
+
+import pytest
+
+from tests.support.client import chat
+
+TEXT = {"endpoint": "/v1/completions"}
+IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]
+
+
+@pytest.fixture
+def database_url(tmp_path):
+    return f"sqlite:///{tmp_path}/headrace.db"  # none of these reaches the database
+
+
+def error_of(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+def test_a_bad_field_is_named(client):
+    for body, fields, param in [
+        (None, {}, "body"),
+        ("hello", {}, "body"),
+        (chat(), {"priority": "urgent"}, "priority"),
+        (chat(), {"endpoint": "/v1/images"}, "endpoint"),
+        (chat(), {"expires_in": 0}, "expires_in"),
+        (chat(), {"metadata": {"big": "x" * 20_000}}, "metadata"),
+        ({}, {}, "body.messages"),
+        ({"messages": []}, {}, "body.messages"),
+        ({"messages": ["hi"]}, {}, "body.messages[0]"),
+        ({"messages": [{"role": "robot", "content": ""}]}, {}, "body.messages[0].role"),
+        (chat(5), {}, "body.messages[0].content"),
+        (chat(IMAGE), {}, "body.messages[0].content[0].type"),
+        (chat(temperature=2.1), {}, "body.temperature"),
+        (chat(temperature="1"), {}, "body.temperature"),
+        (chat(temperature=float("nan")), {}, "body.temperature"),
+        (chat(top_p=1.5), {}, "body.top_p"),
+        (chat(top_k=10**30), {}, "body.top_k"),
+        (chat(max_tokens=0), {}, "body.max_tokens"),
+        (chat(max_tokens=True), {}, "body.max_tokens"),
+        (chat(repetition_penalty=0), {}, "body.repetition_penalty"),
+        (chat(stop=["a", ""]), {}, "body.stop[1]"),
+        ({"prompt": ["a", "b"]}, TEXT, "body.prompt"),
+        (chat("\ud83d"), {}, "body.messages[0].content"),
+        (chat(stop=["\udc00"]), {}, "body.stop[0]"),
+        (chat(), {"metadata": {"\ud83d": 1}}, "metadata.\\ud83d"),
+    ]:
+        error = error_of(client.post_job(body, **fields))
+        assert error["param"] == param
+        assert param in error["message"]
+    assert client.get("/v1/jobs").json()["data"] == []
+
+
+def test_what_would_change_the_answer_is_refused_and_never_ignored(client):
+    for name, value in {
+        "n": 2,
+        "stream": True,
+        "logprobs": True,
+        "logit_bias": {"5": 1},
+        "tools": [{"type": "function"}],
+        "response_format": {"type": "json_object"},
+        "temprature": 0,
+    }.items():
+        error = error_of(client.post_job(chat(**{name: value})))
+        assert (error["code"], error["param"]) == ("unsupported_parameter", f"body.{name}")
+    assert (
+        error_of(client.post_job({"prompt": "", "logprobs": 0}, **TEXT))["param"] == "body.logprobs"
+    )
+
+
+def test_what_asks_for_nothing_is_accepted(client):
+    body = chat(n=1, stream=False, tools=[], stop=None, user="u", response_format={"type": "text"})
+    assert client.post_job(body).status_code == 202
+
+
+def test_a_body_that_is_not_a_json_object(client):
+    for content in (
+        b"",
+        b"{",
+        b"[1]",
+        b"null",
+        b"a=1",
+        b'{"a": "\xff"}',
+        b'{"a":' + b"9" * 5000 + b"}",
+    ):
+        assert error_of(client.post("/v1/jobs", content=content))["code"] == "invalid_json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_as_windows_saves_it(client, encoding):
+    text = json.dumps({"body": chat(), "metadata": {"é": "🙂"}}, ensure_ascii=False, indent=1)
+    response = client.post("/v1/jobs", content=text.replace("\n", "\r\n").encode(encoding))
+    assert response.json()["metadata"] == {"é": "🙂"}
+
+
+def test_nesting_is_limited(client):
+    def nested(depth):
+        value = "[" * (depth - 2) + "]" * (depth - 2)
+        return client.post(
+            "/v1/jobs", content=f'{{"body": {json.dumps(chat())}, "metadata": {{"x": {value}}}}}'
+        )
+
+    assert nested(64).status_code == 202
+    assert error_of(nested(65))["code"] == error_of(nested(100_000))["code"] == "request_too_deep"
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_size_is_limited(client, chunked):
+    content = json.dumps({"body": chat("x" * 8 * 2**20)}).encode()
+    response = client.post("/v1/jobs", content=iter([content]) if chunked else content)
+    assert "--max-request-bytes" in error_of(response, 413)["message"]
+
+
+def test_bad_query_parameters_and_routes(client):
+    for url, param in {
+        "/v1/jobs/job_1?wait=61": "wait",
+        "/v1/jobs/job_1?wait=nan": "wait",
+        "/v1/jobs?limit=0": "limit",
+        "/v1/jobs?status=done": "status",
+        "/v1/jobs?after=%00": "after",
+    }.items():
+        assert error_of(client.get(url))["param"] == param
+    assert error_of(client.get("/v1/nothing"), 404)["code"] == "unknown_url"
+    assert error_of(client.put("/v1/jobs"), 405)["code"] == "method_not_allowed"

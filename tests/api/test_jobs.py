@@ -1,0 +1,135 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from api import waiting
+from jobs.claims import Outcome
+from tests.support.client import chat
+
+
+def test_a_new_job(client):
+    response = client.post_job(chat(), priority="low", metadata={"run": "7"})
+    job = response.json()
+    assert response.status_code == 202
+    assert client.get(response.headers["Location"]).json() == job
+    assert job.pop("id").startswith("job_")
+    assert job.pop("created_at") > 1.7e9
+    assert job == {
+        "object": "job",
+        "endpoint": "/v1/chat/completions",
+        "model": "tiny",
+        "priority": "low",
+        "status": "queued",
+        "started_at": None,
+        "finished_at": None,
+        "attempts": 0,
+        "metadata": {"run": "7"},
+        "queue_position": 1,
+        "result": None,
+        "error": None,
+    }
+
+
+def test_the_queue_position_counts_higher_priorities_and_earlier_jobs(client):
+    jobs = [client.submit(chat(), priority=p) for p in ("low", "normal", "high", "normal")]
+    assert [client.job(job)["queue_position"] for job in jobs] == [4, 2, 1, 3]
+
+
+def test_a_long_poll_is_woken_by_the_end_of_its_job(client, queue, monkeypatch):
+    monkeypatch.setattr(waiting, "POLL_SECONDS", 600)  # only the signal can wake it
+    job, worker, has_read, read = (
+        client.submit(chat()),
+        queue.add_worker(),
+        threading.Event(),
+        queue.store.get,
+    )
+    (claim,) = worker.claim([job["id"]])
+    monkeypatch.setattr(queue.store, "get", lambda *key: (read(*key), has_read.set())[0])
+    with ThreadPoolExecutor() as threads:
+        poll = threads.submit(client.job, job, wait=60)
+        has_read.wait()
+        worker.finish([Outcome(claim.attempt, result={"answer": 42})])
+        assert poll.result(timeout=50)["result"] == {"answer": 42}
+
+
+def test_a_long_poll_that_runs_out_returns_the_job_as_it_stands(client):
+    job = client.submit(chat())
+    assert client.job(job, wait=0.05) == job
+
+
+def test_lists_page_newest_first_and_filter_by_status(client):
+    job_ids = [client.submit(chat())["id"] for _ in range(5)][::-1]
+    client.cancel({"id": job_ids[3]})
+    first = client.get("/v1/jobs?limit=3").json()
+    rest = client.get(f"/v1/jobs?limit=2&after={first['last_id']}").json()
+    assert [job["id"] for job in first["data"] + rest["data"]] == job_ids
+    assert (first["object"], first["has_more"], rest["has_more"]) == ("list", True, False)
+    assert [job["id"] for job in client.get("/v1/jobs?status=cancelled").json()["data"]] == [
+        job_ids[3]
+    ]
+    assert client.get("/v1/jobs?status=failed").json()["last_id"] is None
+
+
+def test_only_an_ended_job_can_be_deleted(client):
+    job = client.submit(chat())
+    url = f"/v1/jobs/{job['id']}"
+    assert client.delete(url).status_code == 409
+    cancelled = client.cancel(job)
+    assert cancelled["status"] == "cancelled"
+    assert client.cancel(job) == cancelled
+    assert client.delete(url).json() == {"id": job["id"], "object": "job", "deleted": True}
+    assert client.get(url).status_code == client.delete(url).status_code == 404
+
+
+def test_an_idempotency_key_makes_one_job_even_in_a_race(client):
+    key = {"Idempotency-Key": "order-1"}
+    with ThreadPoolExecutor(8) as threads:
+        jobs = list(threads.map(lambda _: client.submit(chat(), headers=key), range(8)))
+    reordered = client.submit(dict(reversed(chat().items())), headers=key, priority="normal")
+    assert {job["id"] for job in jobs} == {reordered["id"]}
+    assert len(client.get("/v1/jobs").json()["data"]) == 1
+
+    conflict = client.post_job(chat("Another"), headers=key)
+    assert (conflict.status_code, conflict.headers["x-should-retry"]) == (409, "false")
+
+
+def test_nul_is_stored_and_returned_whole(client, queue):
+    job = client.submit(chat("a\0b"), metadata={"k\0": "v\0"})
+    assert client.job(job)["metadata"] == {"k\0": "v\0"}
+    assert queue.add_worker().claim([job["id"]])[0].body == chat("a\0b")
+    assert client.get("/v1/jobs/job_%00").status_code == 404
+    assert client.post_job(chat(model="tiny\0")).status_code == 404
+
+
+def test_the_model_may_be_left_out_only_when_one_is_served(client, queue):
+    queue.fleet.announce("org/other")
+    assert client.post_job(chat()).json()["error"]["param"] == "body.model"
+    assert client.submit(chat(model="org/other"))["status"] == "queued"  # known, with no worker
+    queue.add_worker()
+    assert client.submit(chat())["model"] == "tiny"
+
+
+def test_an_unknown_model_is_a_404_that_lists_the_known(client):
+    response = client.post_job(chat(model="gpt-4o"))
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (404, "model_not_found")
+    assert "Known models: tiny." in error["message"]
+
+
+def test_the_stock_client_lists_models(client, queue):
+    queue.fleet.announce("org/other")
+    stock = openai.OpenAI(
+        base_url=f"{client.base_url}/v1", api_key="-", _strict_response_validation=True
+    )
+    assert [model.id for model in stock.models.list()] == ["org/other", "tiny"]
+    assert stock.models.retrieve("org/other").id == "org/other"
+    with pytest.raises(openai.NotFoundError):
+        stock.models.retrieve("none")
+
+
+def test_the_api_describes_its_request_bodies(client):
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    assert "priority" in schemas["Submission"]["properties"]
+    assert "min_p" in schemas["ChatBody"]["properties"]

@@ -1,0 +1,89 @@
+import contextlib
+import threading
+
+import pytest
+from hypothesis import settings
+
+import migrations
+from jobs.database import Database
+from tests.support.commands import Command
+from tests.support.queue import ManualQueue
+from tests.support.servers import PostgreSQL, Redis
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    redis_server.flush()
+    return redis_server.url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """Of an empty database."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/headrace.db"
+    return request.getfixturevalue("postgresql").new_database()
+
+
+@pytest.fixture
+def database(database_url):
+    with contextlib.closing(Database(database_url)) as database:
+        migrations.upgrade(database)
+        yield database
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support import tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model.save_weights(folder)
+    tiny_model.save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def headrace():
+    """Starts commands, and kills those that outlive the test."""
+    with contextlib.ExitStack() as started:
+        yield lambda *arguments, **options: started.enter_context(Command(*arguments, **options))
+
+
+@pytest.fixture
+def in_background():
+    """Runs parts in threads until the test ends."""
+    stopping, threads = threading.Event(), []
+
+    def start(*parts):
+        for part in parts:
+            threads.append(threading.Thread(target=part, args=(stopping,)))
+            threads[-1].start()
+
+    yield start
+    stopping.set()
+    for thread in threads:
+        thread.join()
+
+
+@pytest.fixture
+def queue(request, database):
+    """SQLite goes with the broker in memory, and PostgreSQL with Redis."""
+    broker_url = "memory://" if database.file else request.getfixturevalue("redis_url")
+    queue = ManualQueue(database, broker_url)
+    yield queue
+    queue.broker.close()

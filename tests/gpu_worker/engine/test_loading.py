@@ -1,0 +1,129 @@
+"""Checkpoints and configs as they are found in the wild."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from gpu_worker.engine import machine
+from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.loading import load_engine
+from gpu_worker.engine.options import EngineOptions
+from tests.support.engines import next_logits
+from tests.support.tiny_model import save_weights
+
+PROMPT = list(range(3, 103))
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def assert_equals_transformers(folder):
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = theirs(torch.tensor([PROMPT])).logits[:, -1]
+    for backend in ("reference", "cpu"):
+        ours = load_engine(folder, EngineOptions(backend=backend, dtype="float32")).model
+        torch.testing.assert_close(next_logits(ours, [PROMPT]), expected, atol=1e-4, rtol=1e-4)
+
+
+def edit_config(folder, *, without=None, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    config.pop(without, None)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tie_word_embeddings": False},
+        {"tie_word_embeddings": True},
+        {"max_shard_size": "100KB"},
+        {"head_dim": 32},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 123.0}},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
+        {"rope_parameters": {"rope_theta": 5e5, **LLAMA3_ROPE}},
+    ],
+    ids=str,
+)
+def test_variants_of_llama(tmp_path, options):
+    save_weights(tmp_path, **options)
+    assert_equals_transformers(tmp_path)
+
+
+def test_a_config_from_before_rope_parameters(tmp_path):
+    save_weights(tmp_path)
+    edit_config(tmp_path, without="rope_parameters", rope_theta=777.0, rope_scaling=LLAMA3_ROPE)
+    assert_equals_transformers(tmp_path)
+
+
+def test_a_tied_model_that_stores_its_head_as_well(tmp_path):
+    save_weights(tmp_path, tie_word_embeddings=True)
+    edit_weights(
+        tmp_path, lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"].clone()})
+    )
+    assert_equals_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: w.pop("lm_head.weight"), "no weight named lm_head.weight"),
+        (lambda w: w.update({"model.extra": torch.ones(1)}), "no use for 1 weights.*model.extra"),
+        (lambda w: w.update({"model.norm.weight": torch.ones(5)}), r"norm.weight is \[5\]"),
+    ],
+)
+def test_every_weight_is_accounted_for(tmp_path, change, message):
+    save_weights(tmp_path, tie_word_embeddings=False)
+    edit_weights(tmp_path, change)
+    with pytest.raises(SetupError, match=message):
+        load_engine(tmp_path, EngineOptions())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "architecture is GPT2LMHeadModel"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
+        ({"hidden_act": "gelu"}, "hidden_act is gelu"),
+        ({"quantization_config": {}}, "Quantised"),
+    ],
+)
+def test_what_cannot_be_computed_rightly_is_refused_by_name(tmp_path, changes, message):
+    save_weights(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(SetupError, match=message):
+        load_engine(tmp_path, EngineOptions())
+
+
+def test_a_truncated_checkpoint_is_refused(tmp_path):
+    save_weights(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(SetupError, match="Cannot read safetensors"):
+        load_engine(tmp_path, EngineOptions())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"max_context": 10**6}, "model allows 32768"), ({"kv_cache_mb": 10**9}, "MiB is free")],
+)
+def test_options_that_cannot_be_met_are_refused(tiny_model, options, message):
+    with pytest.raises(SetupError, match=message):
+        load_engine(tiny_model, EngineOptions(**options))
+
+
+def test_the_cache_is_sized_from_free_memory(tiny_model, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 30 * 2**20)
+    assert "KV cache 10 MiB" in load_engine(tiny_model, EngineOptions()).describe()

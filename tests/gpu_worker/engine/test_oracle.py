@@ -1,0 +1,107 @@
+"""A real model gives transformers' answers, however the engine batches the work."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from gpu_worker.engine.backends._cpu_kernels import instruction_sets
+from gpu_worker.engine.backends.cpu import CpuBackend
+from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.models.spec import read_spec
+from gpu_worker.engine.request import Request
+from gpu_worker.model_source import ModelSource
+from tests.support.engines import generate, load_model, new_engine, next_logits
+
+NEW_TOKENS = 24
+STORY = "The miller opened the gate, and the water ran down the channel to the wheel. "
+QUESTIONS = [
+    "Hi",
+    "Name three rivers.",
+    "What is 17 times 3?",
+    "Write a Python function that reverses a string.",
+    "Translate into French: the weather is cold today.",
+    "日本の首都はどこですか? 🙂",
+    "Why is the sky blue? Answer for a child of six, in two sentences.",
+    "List the planets, nearest to the sun first.",
+    *(
+        f"{STORY * count}Say what happened, in {count} words."
+        for count in (1, 2, 3, 4, 5, 7, 9, 12)
+    ),
+]
+BFLOAT16_TOLERANCE = 0.5  # a hundredth of the logits' span
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return ModelSource.parse("HuggingFaceTB/SmolLM2-135M-Instruct").fetch(read_spec)
+
+
+@pytest.fixture(scope="module")
+def prompts(folder):
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder, prompts):
+    """transformers' float32 tokens and first logits, one prompt at a time."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "eos_token_id": None}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    # Without a mask, generate would hide the chat's end-of-turn token, which is also its padding.
+    inputs = (torch.tensor([prompt]) for prompt in prompts)
+    runs = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in inputs]
+    tokens = [run.sequences[0, len(p) :].tolist() for run, p in zip(runs, prompts, strict=True)]
+    return tokens, torch.cat([run.logits[0] for run in runs])
+
+
+@pytest.fixture(scope="module", params=["reference", "cpu"])
+def model(request, folder):
+    if request.param == "cpu":
+        return load_model(folder, CpuBackend(torch.float32))
+    return load_model(folder, ReferenceBackend(torch.device("cpu"), torch.float32))
+
+
+def requests(prompts, *, sharing):
+    return [
+        Request(str(i), prompt, NEW_TOKENS, cache_salt="" if sharing else str(i))
+        for i, prompt in enumerate(prompts)
+    ]
+
+
+def test_one_batch_with_no_prefix_hits(model, prompts, oracle):
+    engine = new_engine(model)
+    tokens, cached = generate(engine, requests(prompts, sharing=False))
+    assert tokens == oracle[0]
+    assert not any(cached)
+    assert engine.scheduler.preemptions == 0
+
+
+def test_prefix_hits_within_a_step_and_from_earlier_requests(model, prompts, oracle):
+    engine = new_engine(model)
+    tokens, cached = generate(engine, requests(prompts, sharing=True))
+    assert tokens == oracle[0]
+    assert all(cached[1:])
+    tokens, cached = generate(engine, requests(prompts, sharing=True))
+    assert tokens == oracle[0]
+    assert cached == [(len(prompt) - 1) // 16 * 16 for prompt in prompts]
+
+
+def test_chunked_prefill(model, prompts, oracle):
+    tokens, _ = generate(new_engine(model, max_batch_tokens=37), requests(prompts, sharing=False))
+    assert tokens == oracle[0]
+
+
+@pytest.mark.parametrize("sharing", [False, True])
+def test_preemption(model, prompts, oracle, sharing):
+    engine = new_engine(model, num_pages=21, max_batch_tokens=100)
+    tokens, _ = generate(engine, requests(prompts, sharing=sharing))
+    assert tokens == oracle[0]
+    assert engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("instruction_set", list(instruction_sets()))
+def test_bfloat16_logits_stay_close(folder, prompts, oracle, instruction_set):
+    logits = next_logits(load_model(folder, CpuBackend(torch.bfloat16, instruction_set)), prompts)
+    assert (logits - oracle[1]).abs().max() < BFLOAT16_TOLERANCE

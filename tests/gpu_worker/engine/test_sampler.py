@@ -1,0 +1,82 @@
+from collections import Counter
+
+import pytest
+import torch
+from transformers import generation
+
+from gpu_worker.engine.backends.cpu import CpuBackend
+from gpu_worker.engine.request import Request, Sampling
+from gpu_worker.engine.sampler import distribution, sample
+from gpu_worker.engine.sequence import Sequence
+from tests.support.engines import generate, load_model, new_engine
+
+
+def sequence(prompt=(0,), generated=(), **sampling):
+    request = Request("id", list(prompt), 100, Sampling(**sampling))
+    return Sequence(request, 0, 100, [*prompt, *generated])
+
+
+def test_filters_keep_what_transformers_keeps():
+    settings = [
+        Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        for temperature in (0.5, 1.7)
+        for top_k in (0, 1, 20, 10**6)
+        for top_p in (0.0, 0.6, 1.0)
+        for min_p in (0.0, 0.1)
+    ]
+    logits = torch.randn(len(settings), 300, generator=torch.Generator().manual_seed(0))
+    ours = distribution(logits.clone(), settings)
+    for row, actual, s in zip(logits, ours, settings, strict=True):
+        warp = generation.LogitsProcessorList(
+            [
+                generation.TemperatureLogitsWarper(s.temperature),
+                generation.TopKLogitsWarper(s.top_k or 300),
+                generation.TopPLogitsWarper(s.top_p),
+                generation.MinPLogitsWarper(s.min_p),
+            ]
+        )
+        torch.testing.assert_close(actual / actual.sum(), warp(None, row[None])[0].softmax(-1))
+
+
+def test_draws_follow_the_distribution():
+    logits = torch.tensor([0.1, 0.5, 0.01, 0.39]).log().repeat(4000, 1)
+    counts = Counter(
+        sample(logits, [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)])
+    )
+    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
+        [0.1, 0.5, 0, 0.4], abs=0.03
+    )
+    assert counts[2] == 0
+
+
+@pytest.mark.parametrize(
+    ("penalty", "expected"),
+    [
+        ({"presence_penalty": 0.5}, [2, 1.5, -2.5, 2]),
+        ({"frequency_penalty": 0.5}, [2, 1, -2.5, 2]),
+        ({"repetition_penalty": 2}, [1, 1, -4, 2]),
+    ],
+)
+def test_penalties(penalty, expected):
+    logits = torch.tensor([[2.0, 2, -2, 2]] * 2)
+    sample(logits, [sequence(prompt=[0], generated=[1, 1, 2], **penalty), sequence(generated=[1])])
+    assert logits.tolist() == [expected, [2, 2, -2, 2]]
+
+
+def test_a_tiny_temperature_is_greedy():
+    logits = torch.tensor([[1.0, 30, 29]] * 2)
+    assert sample(logits, [sequence(temperature=1e-40), sequence(temperature=1e-4)]) == [1, 1]
+
+
+def test_a_seed_holds_beside_other_requests_and_through_preemption(tiny_model):
+    model = load_model(tiny_model, CpuBackend(torch.bfloat16))
+
+    def request(name, seed, priority=0):
+        return Request(name, [5, 6, 7], 60, Sampling(temperature=1, seed=seed), priority=priority)
+
+    (alone,), _ = generate(new_engine(model), [request("seeded", 42)])
+    crowded = new_engine(model, num_pages=9)
+    tokens, _ = generate(crowded, [request("a", 1), request("seeded", 42, 2), request("b", 2)])
+    assert crowded.scheduler.preemptions > 0
+    assert tokens[1] == alone
+    assert tokens[0] != alone

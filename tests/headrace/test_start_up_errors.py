@@ -1,0 +1,68 @@
+"""A command that cannot start says why in one line."""
+
+import json
+import socket
+
+import pytest
+
+from tests.support.servers import free_port
+
+
+@pytest.fixture
+def failure(headrace, tmp_path):
+    def run(*arguments):
+        command = headrace(*arguments, env={"HEADRACE_DATA_DIR": str(tmp_path / "data")})
+        assert command.wait() == 1
+        (line,) = [line for line in command.output.splitlines() if " INFO " not in line]
+        assert line.startswith("headrace: ")
+        return line
+
+    return run
+
+
+def test_a_busy_port(failure):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in failure("serve", "--port", port)
+
+
+@pytest.mark.parametrize("command", [["migrate"], ["serve", "--port", 0]], ids=lambda c: c[0])
+def test_an_unreachable_database(failure, command):
+    line = failure(*command, "--database-url", f"postgresql://me:secret@127.0.0.1:{free_port()}/x")
+    assert "Cannot use the database" in line
+    assert "secret" not in line
+
+
+def test_an_unreachable_broker(failure):
+    line = failure("serve", "--port", 0, "--broker-url", f"redis://:secret@127.0.0.1:{free_port()}")
+    assert "Cannot use the broker" in line
+    assert "secret" not in line
+
+
+def test_a_file_that_is_not_a_database(failure, tmp_path):
+    (tmp_path / "notes").write_text("Not a database. " * 100)
+    assert "not a database" in failure("migrate", "--database-url", f"sqlite:///{tmp_path}/notes")
+
+
+def test_a_kind_of_database_that_is_not_supported(failure):
+    assert "must be postgresql" in failure("migrate", "--database-url", "mysql://127.0.0.1/x")
+
+
+def test_a_part_of_a_cluster_needs_a_broker_and_a_migrated_database(failure, redis_url):
+    assert "needs a --broker-url" in failure("tasks")
+    assert "run `headrace migrate`" in failure("tasks", "--broker-url", redis_url)
+
+
+def test_an_unsupported_model(failure, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["MambaForCausalLM"]}))
+    assert "architecture is MambaForCausalLM" in failure("serve", "--port", 0, "--model", tmp_path)
+
+
+def test_a_folder_that_does_not_exist(failure, tmp_path):
+    assert "is not a folder" in failure("serve", "--port", 0, "--model", tmp_path / "missing")
+
+
+def test_a_second_server_on_one_data_folder(failure, headrace, tiny_model, tmp_path):
+    options = ("--port", 0, "--model", tiny_model, "--data-dir", tmp_path)
+    headrace("serve", *options).wait_for("Listening")
+    assert "Another Headrace is using" in failure("serve", *options)

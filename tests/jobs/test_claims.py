@@ -1,0 +1,66 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jobs.claims import Outcome
+from jobs.errors import Refusal
+from jobs.job import DEFAULT_TENANT
+
+
+def test_each_job_is_claimed_once_however_many_workers_ask(queue):
+    job_ids = [queue.submit() for _ in range(20)]
+    workers = [queue.add_worker() for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        groups = list(threads.map(lambda worker: worker.claim(job_ids * 2), workers))
+    assert sorted(claim.attempt for group in groups for claim in group) == [(i, 1) for i in job_ids]
+
+
+def test_results_and_errors_are_stored_together(queue):
+    worker = queue.add_worker()
+    good, bad = worker.claim([queue.submit(), queue.submit()])
+    error = {"code": "c", "message": "nul \0"}
+    worker.finish(
+        [Outcome(good.attempt, result={"text": "\0🙂"}), Outcome(bad.attempt, error=error)]
+    )
+    completed, failed = (queue.job(claim.attempt.job_id) for claim in (good, bad))
+    assert (completed.status, completed.result, completed.error) == (
+        "completed",
+        {"text": "\0🙂"},
+        None,
+    )
+    assert (failed.status, failed.result, failed.error) == ("failed", None, error)
+    assert completed.created_at <= completed.started_at <= completed.finished_at
+    assert worker.held() == set()
+
+
+def test_a_cancelled_job_is_neither_claimed_nor_finished(queue):
+    waiting, running, worker = queue.submit(), queue.submit(), queue.add_worker()
+    (claim,) = worker.claim([running])
+    for job_id in (waiting, running):
+        queue.store.cancel(DEFAULT_TENANT, job_id)
+    worker.finish([Outcome(claim.attempt, result={"late": True})])
+    assert worker.claim([waiting]) == []
+    assert (queue.job(running).status, queue.job(running).result) == ("cancelled", None)
+
+
+@pytest.mark.parametrize("same_worker", [False, True])
+def test_a_worker_that_wakes_after_its_lease_changes_nothing(queue, same_worker):
+    job_id, sleeper = queue.submit(), queue.add_worker(lease_seconds=-1)
+    (stale,) = sleeper.claim([job_id])
+    queue.dispatcher.repair()
+    successor = sleeper if same_worker else queue.add_worker()
+    (current,) = successor.claim([job_id])
+    sleeper.finish([Outcome(stale.attempt, result={"from": "stale"})])
+    assert queue.job(job_id).status == "in_progress"
+    successor.finish([Outcome(current.attempt, result={"from": "current"})])
+    successor.finish([Outcome(current.attempt, result={"from": "again"})])
+    assert (queue.job(job_id).result, queue.job(job_id).attempts) == ({"from": "current"}, 2)
+
+
+def test_tenants_share_neither_jobs_nor_keys(queue):
+    mine, theirs = queue.submit(key="k"), queue.submit(tenant="other", key="k")
+    assert [job.id for job in queue.store.newest(DEFAULT_TENANT, 10, None, None)] == [mine]
+    for action in (queue.store.get, queue.store.cancel, queue.store.delete):
+        with pytest.raises(Refusal, match="no job"):
+            action(DEFAULT_TENANT, theirs)
+    assert queue.store.get("other", theirs).status == "queued"

@@ -1,0 +1,57 @@
+"""A client of the jobs API."""
+
+import json
+
+import httpx
+
+from tests.support.waiting import eventually
+
+
+def chat(content="Hello", **body):
+    return {"messages": [{"role": "user", "content": content}], "temperature": 0, **body}
+
+
+def endless(**body):
+    """A body that runs for longer than any test waits before it cancels the job."""
+    return chat(ignore_eos=True, max_tokens=32_000, **body)
+
+
+def text_of(job):
+    assert job["status"] == "completed", job
+    (choice,) = job["result"]["choices"]
+    return choice["text"] if "text" in choice else choice["message"]["content"]
+
+
+class Client(httpx.Client):
+    def __init__(self, port):
+        super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False)
+
+    def post_job(self, body, headers=None, **fields):
+        # ASCII-escaped, so that a test can send half of a surrogate pair.
+        return self.post("/v1/jobs", content=json.dumps({"body": body, **fields}), headers=headers)
+
+    def submit(self, body, **fields):
+        response = self.post_job(body, **fields)
+        assert response.status_code == 202, response.text
+        return response.json()
+
+    def job(self, job, wait=0):
+        return self.get(f"/v1/jobs/{job['id']}", params={"wait": wait}).raise_for_status().json()
+
+    def ended(self, job):
+        return eventually(lambda: (now := self.job(job, wait=30))["finished_at"] and now)
+
+    def started(self, job):
+        return eventually(lambda: (now := self.job(job))["started_at"] and now)
+
+    def run(self, body, **fields):
+        return self.ended(self.submit(body, **fields))
+
+    def cancel(self, job):
+        return self.post(f"/v1/jobs/{job['id']}/cancel").raise_for_status().json()
+
+    def is_ready(self):
+        try:
+            return self.get("/readyz").is_success
+        except httpx.TransportError:
+            return False

@@ -1,0 +1,70 @@
+"""Runs `headrace` as real processes."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.client import Client
+from tests.support.waiting import eventually
+
+
+class Command:
+    def __init__(self, *arguments, env=None):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "headrace", *map(str, arguments)],
+            stdout=self._log,
+            stderr=self._log,
+            # Several engines share the test machine's few cores.
+            env=inherited | {"OMP_NUM_THREADS": "1"} | (env or {}),
+        )
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def wait_for(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return eventually(found)
+
+    def client(self):
+        """Once the server is ready."""
+        client = Client(int(self.wait_for(r"Listening on http://\S+:(\d+)")[1]))
+        eventually(lambda: client.is_ready() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+        return client
+
+    def engine(self):
+        children = psutil.Process(self.process.pid).children()
+        (engine,) = [c for c in children if "--multiprocessing-fork" in c.cmdline()]
+        return engine
+
+    def wait(self):
+        return self.process.wait(timeout=90)
+
+    def stop(self):
+        self.process.terminate()
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        print(self.output)  # shown if the test fails
+        self._log.close()

@@ -1,0 +1,64 @@
+"""Drives an engine directly."""
+
+from collections import defaultdict
+
+import torch
+
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.block_pool import BlockPool
+from gpu_worker.engine.engine import Engine
+from gpu_worker.engine.models.checkpoint import Checkpoint
+from gpu_worker.engine.models.decoder import Decoder
+from gpu_worker.engine.models.spec import read_spec
+from gpu_worker.engine.request import Request
+from gpu_worker.engine.scheduler import Scheduler
+
+MAX_CONTEXT = 1024
+
+
+class CountingScheduler(Scheduler):
+    preemptions = 0
+
+    def _preempt(self, sequence):
+        self.preemptions += 1
+        super()._preempt(sequence)
+
+
+def load_model(folder, backend):
+    with Checkpoint(folder) as checkpoint:
+        return Decoder(read_spec(folder), checkpoint, backend, MAX_CONTEXT)
+
+
+def new_engine(model, *, num_pages=256, max_batch_tokens=4096):
+    scheduler = CountingScheduler(
+        BlockPool(num_pages, model.backend.page_size),
+        max_batch_size=32,
+        max_batch_tokens=max_batch_tokens,
+        max_context=MAX_CONTEXT,
+    )
+    return Engine(model, model.backend.allocate_cache(model.spec, num_pages), scheduler)
+
+
+def generate(engine, requests):
+    """Each request's tokens, and how much of each prompt was cached."""
+    for request in requests:
+        engine.add(request)
+    tokens, cached = defaultdict(list), {}
+    while engine.has_work:
+        for output in engine.step():
+            tokens[output.request_id].append(output.token)
+            cached[output.request_id] = output.cached_tokens
+    return [tokens[r.id] for r in requests], [cached[r.id] for r in requests]
+
+
+@torch.inference_mode()
+def next_logits(model, prompts, max_batch_tokens=4096):
+    """The logits that follow each prompt, computed together."""
+    engine, rows = new_engine(model, max_batch_tokens=max_batch_tokens), []
+    for number, prompt in enumerate(prompts):
+        engine.add(Request(str(number), prompt, max_tokens=1))
+    while chunks := engine.scheduler.schedule():
+        batch = Batch.of(chunks)
+        rows.append(model.forward(batch, engine.cache.attention(batch)))
+        engine.scheduler.update(chunks, [0] * len(rows[-1]))
+    return torch.cat(rows)
