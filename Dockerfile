@@ -1,0 +1,22 @@
+FROM python:3.12-slim AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
+RUN python -m venv /opt/headrace
+ENV PATH=/opt/headrace/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /src
+# torch is most of the image, so it gets a layer that a change to the source leaves alone.
+COPY constraints.txt .
+RUN pip install --constraint constraints.txt torch
+COPY . .
+RUN pip install --constraint constraints.txt .
+
+FROM python:3.12-slim
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home headrace \
+    && install --directory --owner headrace /models /data
+COPY --from=build /opt/headrace /opt/headrace
+ENV PATH=/opt/headrace/bin:$PATH HF_HOME=/models HEADRACE_DATA_DIR=/data
+USER headrace
+EXPOSE 8000
+ENTRYPOINT ["headrace"]
+CMD ["serve", "--host", "0.0.0.0"]

@@ -1,0 +1,73 @@
+# A cluster on one machine: docker compose up --build
+# More workers: docker compose up --scale worker=2
+
+x-headrace: &headrace
+  build: .
+  init: true
+  restart: unless-stopped
+  environment:
+    HEADRACE_DATABASE_URL: postgresql://headrace:${POSTGRES_PASSWORD:-headrace}@postgres:5432/headrace
+    HEADRACE_BROKER_URL: redis://redis:6379
+    HEADRACE_MODEL: ${HEADRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+  depends_on:
+    migrate: { condition: service_completed_successfully }
+    redis: { condition: service_healthy }
+
+services:
+  postgres:
+    image: postgres:17
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: headrace
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-headrace}
+    volumes:
+      - database:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, because the image first starts a temporary server on its socket alone.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, headrace]
+      interval: 2s
+      retries: 30
+
+  redis:
+    image: redis:7
+    restart: unless-stopped
+    command: [redis-server, --save, ""]  # it holds nothing that is not also in PostgreSQL
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 2s
+      retries: 30
+
+  migrate:
+    <<: *headrace
+    command: [migrate]
+    restart: "no"
+    depends_on:
+      postgres: { condition: service_healthy }
+
+  api:
+    <<: *headrace
+    command: [api, --host, 0.0.0.0, --port, "8000"]
+    ports:
+      - 127.0.0.1:8000:8000
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:8000/readyz", timeout=4)
+      interval: 5s
+      start_period: 20s
+
+  tasks:
+    <<: *headrace
+    command: [tasks]
+
+  worker:
+    <<: *headrace
+    command: [worker]
+    volumes:
+      - models:/models
+
+volumes:
+  database:
+  models:

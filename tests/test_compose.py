@@ -1,0 +1,48 @@
+"""docker-compose.yml, without a Docker engine: its commands run here as local processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from tests.support.client import chat
+from tests.support.servers import free_port, program
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_services_own_commands_and_environment_answer_a_job(
+    headrace, postgresql, redis_url, tiny_model
+):
+    configuration = subprocess.check_output(
+        [program("docker-compose"), "config"],
+        cwd=ROOT,
+        env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": f"tiny={tiny_model}"},
+    )
+    services = yaml.safe_load(configuration)["services"]
+    login = services["postgres"]["environment"]
+    user, password = login["POSTGRES_USER"], login["POSTGRES_PASSWORD"]
+    # Only the addresses change. A misspelt one is left as it is, and its part fails to start.
+    addresses = {
+        f"postgresql://{user}:{password}@postgres:5432/{user}": postgresql.new_database(),
+        "redis://redis:6379": redis_url,
+        "0.0.0.0": "127.0.0.1",
+        "8000": str(free_port()),
+    }
+
+    def start(name):
+        command = [addresses.get(word, word) for word in services[name]["command"]]
+        env = {key: addresses.get(v, v) for key, v in services[name]["environment"].items()}
+        return headrace(*command, env=env)
+
+    assert start("migrate").wait() == 0
+    api, _, _ = map(start, ["api", "tasks", "worker"])
+    assert api.client().run(chat(max_tokens=5))["status"] == "completed"
+
+    *_, probe = services["api"]["healthcheck"]["test"]
+    check = [sys.executable, "-c", probe.replace("8000", addresses["8000"])]
+    assert subprocess.run(check, env={}).returncode == 0
+    api.stop()
+    assert subprocess.run(check, env={}, capture_output=True).returncode != 0
