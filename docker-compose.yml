@@ -1,6 +1,8 @@
 # A cluster on one machine: docker compose up --build
 # More workers: docker compose up --scale worker=2
 
+x-fetch: &fetch import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)
+
 x-headrace: &headrace
   build: .
   init: true
@@ -50,21 +52,25 @@ services:
     ports:
       - 127.0.0.1:8000:8000
     healthcheck:
-      test:
-        - CMD
-        - python
-        - -c
-        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:8000/readyz", timeout=4)
+      test: [CMD, python, -c, *fetch, "http://127.0.0.1:8000/readyz"]
       interval: 5s
       start_period: 20s
 
   tasks:
     <<: *headrace
-    command: [tasks]
+    command: [tasks, --health-port, "8001"]
+    healthcheck:
+      test: [CMD, python, -c, *fetch, "http://127.0.0.1:8001/readyz"]
+      interval: 5s
+      start_period: 20s
 
   worker:
     <<: *headrace
-    command: [worker]
+    command: [worker, --health-port, "8002"]
+    healthcheck:
+      test: [CMD, python, -c, *fetch, "http://127.0.0.1:8002/readyz"]
+      interval: 5s
+      start_period: 30m  # it may have a model to download
     volumes:
       - models:/models
 

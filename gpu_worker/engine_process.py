@@ -93,6 +93,9 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
     except SetupError as error:
         pipe.send(error)
         return
+    except Exception as error:  # a config can hold anything, and fail far from where it is read
+        pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
+        return
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(Ready(folder, engine.scheduler.max_context, engine.describe()))
         while True:

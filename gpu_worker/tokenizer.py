@@ -16,6 +16,11 @@ class Tokenizer:
             self.end_tokens = _end_tokens(folder, self._tokenizer.eos_token_id)
         except Exception as error:  # transformers and tokenizers raise many unrelated types
             raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        # With its vocabulary's file missing, transformers makes one of the special tokens alone.
+        if not self.decode(self._tokenizer.encode("a", add_special_tokens=False)):
+            raise SetupError(
+                f"The tokenizer in {folder} has no vocabulary; is tokenizer.json there?"
+            )
         self.max_context = max_context
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
 

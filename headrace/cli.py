@@ -9,8 +9,9 @@ import typer
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.model_source import ModelSource
+from headrace.listening import listen
 from headrace.option_groups import with_option_groups
-from headrace.options import DEFAULT_MODEL, Http, Inference, Queueing, Storage
+from headrace.options import DEFAULT_MODEL, Http, Inference, Probes, Queueing, Storage
 from jobs.errors import ConfigurationError, Unavailable
 
 MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder."
@@ -48,7 +49,6 @@ def serve(
     model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")] = [DEFAULT_MODEL],  # noqa: B006
 ) -> None:
     """Run the whole service in one command."""
-    from api.server import listen
     from headrace.process import Process
 
     sources = [ModelSource.parse(text) for text in model]
@@ -76,7 +76,6 @@ def api(
     ] = [],  # noqa: B006
 ) -> None:
     """Run a cluster's HTTP server."""
-    from api.server import listen
     from headrace.process import Process
 
     listener = listen(http.host, http.port)
@@ -92,6 +91,7 @@ def worker(
     storage: Storage,
     queueing: Queueing,
     inference: Inference,
+    probes: Probes,
     model: Annotated[str, typer.Option(help=MODEL_HELP)],
 ) -> None:
     """Run one of a cluster's workers."""
@@ -100,18 +100,20 @@ def worker(
     source = ModelSource.parse(model)
     process = Process(storage, queueing)
     process.join_cluster()
+    process.add_probes(probes)
     process.add_worker(source, inference)
     process.run()
 
 
 @app.command()
 @with_option_groups
-def tasks(storage: Storage, queueing: Queueing) -> None:
+def tasks(storage: Storage, queueing: Queueing, probes: Probes) -> None:
     """Run a cluster's dispatcher, which feeds the queues and recovers the jobs of dead workers."""
     from headrace.process import Process
 
     process = Process(storage, queueing)
     process.join_cluster()
+    process.add_probes(probes)
     process.add_dispatcher()
     process.run()
 

@@ -43,6 +43,14 @@ class Http:
 
 
 @dataclass(frozen=True)
+class Probes:
+    health_host: Annotated[str, Option(help="The address of --health-port.")] = "127.0.0.1"
+    health_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Answer /healthz and /readyz on this port.")
+    ] = None
+
+
+@dataclass(frozen=True)
 class Inference:
     device: Annotated[str, Option(help="auto or cpu.")] = EngineOptions.device
     backend: Annotated[BackendName, Option(help="reference is plain torch, and slow.")] = (

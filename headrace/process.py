@@ -1,18 +1,19 @@
 """Wires the parts together. `serve` adds all of them; a cluster's commands add one each."""
 
-import fcntl
 import ipaddress
 import logging
 import socket
 import threading
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import migrations
 from gpu_worker.model_source import ModelSource
-from headrace.options import Http, Inference, Queueing, Storage
+from headrace.listening import listen
+from headrace.options import Http, Inference, Probes, Queueing, Storage
+from headrace.probes import serve_probes
 from headrace.supervisor import Part, run_parts
+from jobs.backlog import Backlog
 from jobs.broker import Broker
 from jobs.database import Database
 from jobs.dispatcher import Dispatcher
@@ -47,20 +48,24 @@ class Process:
                 "This command is one part of a cluster, and needs a --broker-url such as "
                 "redis://localhost; `headrace serve` runs alone"
             )
-        migrations.require_current(self._database)
         try:
             self._ping_broker()
         except BrokerUnavailable:
             if needs_broker:
                 raise
+        migrations.require_current(self._database)
 
     def stand_alone(self, model_names: list[str]) -> None:
-        if self._database.file:
-            self._lock(self._database.file)
+        # A broker in memory reaches no other process, so no other may share the database.
+        is_alone = not self._new_broker().is_shared
+        if is_alone:
+            self._database.reserve()
         migrations.upgrade(self._database)
         self._ping_broker()
-        if self._database.file and not self._new_broker().is_shared:
+        if is_alone:
             Fleet(self._database).reset(keep_models=model_names)
+            for name in sorted(Backlog(self._database).models_awaited() - set(model_names)):
+                log.warning("Jobs wait for the model %r, and will run once it is served", name)
 
     def add_api(self, listener: socket.socket, http: Http, model_names: list[str]) -> None:
         from api.app import create_app
@@ -80,13 +85,18 @@ class Process:
                 max_request_bytes=http.max_request_bytes, max_json_depth=http.max_json_depth
             ),
             promised_models=model_names,
-            models_loaded=lambda: all(is_ready() for is_ready in self._readiness),
+            models_loaded=self._is_ready,
         )
         self._parts.append(partial(serve, create_app(service), listener))
         host, port, *_ = listener.getsockname()
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         if not ipaddress.ip_address(host).is_loopback:
             log.warning("There are no API keys: whoever can reach this port can read every job")
+
+    def add_probes(self, probes: Probes) -> None:
+        if probes.health_port:
+            listener = listen(probes.health_host, probes.health_port)
+            self._parts.append(partial(serve_probes, listener, self._is_ready))
 
     def add_dispatcher(self) -> None:
         dispatcher = Dispatcher(
@@ -116,6 +126,9 @@ class Process:
         finally:
             self._database.close()
 
+    def _is_ready(self) -> bool:
+        return all(is_ready() for is_ready in self._readiness)
+
     def _new_broker(self) -> Broker:
         return Broker(self._queueing.broker_url)
 
@@ -123,14 +136,3 @@ class Process:
         broker = self._new_broker()
         broker.ping()
         broker.close()
-
-    def _lock(self, database_file: Path) -> None:
-        try:
-            self._lock_file = Path(f"{database_file}.lock").open("w")  # noqa: SIM115 (held to the end)
-            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigurationError(
-                f"Another Headrace is using {database_file}; stop it, or choose another --data-dir"
-            ) from None
-        except OSError as error:
-            raise ConfigurationError(f"Cannot use {database_file}: {error.strerror}") from error

@@ -41,6 +41,12 @@ class Backlog:
         with self._database.read() as connection:
             return list(connection.scalars(query.order_by(jobs.c.id).limit(limit)))
 
+    def models_awaited(self) -> set[str]:
+        """Reads an index of the whole backlog, so it is for start-up alone."""
+        query = sa.union(*(sa.select(jobs.c.model).where(state) for state in (QUEUED, RUNNING)))
+        with self._database.read() as connection:
+            return set(connection.scalars(query))
+
     def mark(self, job_ids: list[str], *, dispatched: bool) -> None:
         update = jobs.update().where(_unlocked(QUEUED & jobs.c.id.in_(job_ids)))
         with self._database.write() as connection:

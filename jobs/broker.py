@@ -48,6 +48,8 @@ class Broker:
             )
         except ValueError:
             raise ConfigurationError("--broker-url is not a URL") from None
+        except TypeError as error:
+            raise ConfigurationError(f"--broker-url has an unknown option: {error}") from None
         self.url = url
         self._connection: kombu.Connection | None = None
         self._declared: set[Queue] = set()
@@ -80,7 +82,10 @@ class Broker:
 
     def ping(self) -> None:
         with self.connected() as connection:
-            connection.default_channel  # noqa: B018 (opening it is the check)
+            try:
+                connection.default_channel  # noqa: B018 (opening it is the check)
+            except (TypeError, ValueError) as error:
+                raise ConfigurationError(f"Cannot use --broker-url: {error}") from error
 
     def close(self) -> None:
         if self._connection is not None:

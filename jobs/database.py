@@ -1,6 +1,7 @@
 """Connections to SQLite or PostgreSQL, and the little that differs between the two."""
 
 import contextlib
+import fcntl
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from jobs.errors import ConfigurationError, DatabaseUnavailable, first_line
 
+RESERVATION_LOCK = int.from_bytes(b"hr-serve")
 POSTGRESQL_DEFAULTS = {
     "connect_timeout": "5",
     # Without these, a connection to a machine that has vanished hangs for hours.
@@ -50,15 +52,14 @@ class Database:
         self.file: Path | None = None
         if parsed.get_backend_name() in ("postgresql", "postgres"):
             self._engine = _open_postgresql(parsed)
-        elif parsed.get_backend_name() == "sqlite" and parsed.database not in (
-            None,
-            "",
-            ":memory:",
+        elif (
+            parsed.get_backend_name() == "sqlite" and (parsed.database or ":memory:") != ":memory:"
         ):
             self.file = Path(str(parsed.database))
             self._engine = _open_sqlite(self.file)
         else:
             raise ConfigurationError("--database-url must be postgresql://… or sqlite:///FILE")
+        self._reservation = contextlib.ExitStack()
         # SQLite has one writer. Our own threads queue here rather than in its sleeping retries.
         self._write_turn = threading.Lock() if self.file else contextlib.nullcontext()
 
@@ -103,7 +104,28 @@ class Database:
         with self.read() as connection:
             connection.execute(sa.select(1))
 
+    def reserve(self) -> None:
+        """Refuse this database to any other process that calls this, until `close`."""
+        if self.file:
+            try:
+                lock = self._reservation.enter_context(Path(f"{self.file}.lock").open("w"))  # noqa: SIM115
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                remedy = "choose another --data-dir"
+            except OSError as error:
+                raise ConfigurationError(f"Cannot use {self.file}: {error.strerror}") from error
+        else:
+            connection = self._reservation.enter_context(self.read())
+            if connection.scalar(sa.select(sa.func.pg_try_advisory_lock(RESERVATION_LOCK))):
+                return
+            remedy = "give both the same --broker-url"
+        raise ConfigurationError(
+            f"Another Headrace is using {self.file or self.name}; stop it, or {remedy}"
+        )
+
     def close(self) -> None:
+        self._reservation.close()
         self._engine.dispose()
 
 

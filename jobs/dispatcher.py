@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 WINDOW_PER_SLOT = 2
 TICK_SECONDS = 0.5
+REPAIR_SECONDS = 0.5
 
 
 class Dispatcher:
@@ -40,14 +41,15 @@ class Dispatcher:
         wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
         self._signals.listen(Topic.BACKLOG, lambda _: wake.set())
         while not stopping.is_set():
+            was_woken, leading = wake.is_set(), False
             wake.clear()
-            leading = False
             with outage:
                 if leading := self._lease.hold():
-                    if time.monotonic() >= repair_at:
-                        repair_at = time.monotonic() + TICK_SECONDS
+                    if is_due := time.monotonic() >= repair_at:
+                        repair_at = time.monotonic() + REPAIR_SECONDS
                         self.repair()
-                    self.top_up()
+                    if is_due or was_woken:
+                        self.top_up()
             (wake if leading and not outage.ongoing else stopping).wait(TICK_SECONDS)
         with contextlib.suppress(Unavailable):
             self._lease.release()

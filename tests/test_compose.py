@@ -1,6 +1,7 @@
 """docker-compose.yml, without a Docker engine: its commands run here as local processes."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ def test_the_services_own_commands_and_environment_answer_a_job(
         f"postgresql://{user}:{password}@postgres:5432/{user}": postgresql.new_database(),
         "redis://redis:6379": redis_url,
         "0.0.0.0": "127.0.0.1",
-        "8000": str(free_port()),
+        **{port: str(free_port()) for port in ("8000", "8001", "8002")},
     }
 
     def start(name):
@@ -37,12 +38,16 @@ def test_the_services_own_commands_and_environment_answer_a_job(
         env = {key: addresses.get(v, v) for key, v in services[name]["environment"].items()}
         return headrace(*command, env=env)
 
-    assert start("migrate").wait() == 0
-    api, _, _ = map(start, ["api", "tasks", "worker"])
-    assert api.client().run(chat(max_tokens=5))["status"] == "completed"
+    def is_healthy(name):
+        *_, script, url = services[name]["healthcheck"]["test"]
+        url = re.sub(r"\d{4}", lambda port: addresses[port[0]], url)
+        check = subprocess.run([sys.executable, "-c", script, url], env={}, capture_output=True)
+        return check.returncode == 0
 
-    *_, probe = services["api"]["healthcheck"]["test"]
-    check = [sys.executable, "-c", probe.replace("8000", addresses["8000"])]
-    assert subprocess.run(check, env={}).returncode == 0
-    api.stop()
-    assert subprocess.run(check, env={}, capture_output=True).returncode != 0
+    assert start("migrate").wait() == 0
+    parts = {name: start(name) for name in ("api", "tasks", "worker")}
+    assert parts["api"].client().run(chat(max_tokens=5))["status"] == "completed"
+    for name, part in parts.items():
+        assert is_healthy(name)
+        assert part.stop() == 0
+        assert not is_healthy(name)

@@ -4,9 +4,10 @@ from functools import partial
 import pytest
 
 from api.app import create_app
-from api.server import listen, serve
+from api.server import serve
 from api.service import Limits, Service
 from api.waiting import Endings
+from headrace.listening import listen
 from tests.support.client import Client
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpu_worker.answer import Answer
 from gpu_worker.detokenizer import Detokenizer
-from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.request import Output
 from gpu_worker.tokenizer import Tokenizer
 from jobs.claims import Attempt, Claim
@@ -105,6 +105,12 @@ def test_a_model_without_a_chat_template_says_so(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     with pytest.raises(RequestError, match="use /v1/completions"):
         begin(Tokenizer(tmp_path / "base", 500), chat())
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(SetupError, match="no vocabulary"):
+        Tokenizer(tmp_path, 100)
 
 
 def sentencepiece_like():

@@ -121,6 +121,10 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
     server.kill()
     eventually(lambda: has_ended(engine))
 
+    other = headrace("serve", "--port", 0, "--model", f"new={tiny_model}", "--data-dir", tmp_path)
+    other.wait_for("Jobs wait for the model 'tiny'")
+    other.stop()
+
     client = headrace(*command).client()
     assert client.job(done) == done
     eventually(lambda: client.job(running)["attempts"] == 3)  # without waiting for the lease

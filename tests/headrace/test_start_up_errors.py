@@ -1,6 +1,7 @@
 """A command that cannot start says why in one line."""
 
 import json
+import shutil
 import socket
 
 import pytest
@@ -62,7 +63,20 @@ def test_a_folder_that_does_not_exist(failure, tmp_path):
     assert "is not a folder" in failure("serve", "--port", 0, "--model", tmp_path / "missing")
 
 
-def test_a_second_server_on_one_data_folder(failure, headrace, tiny_model, tmp_path):
-    options = ("--port", 0, "--model", tiny_model, "--data-dir", tmp_path)
+@pytest.mark.parametrize("ending", ["?socket_timeout=3", "/abc"])
+def test_a_broker_url_that_cannot_be_used(failure, redis_url, ending):
+    assert "--broker-url" in failure("tasks", "--broker-url", redis_url + ending)
+
+
+def test_a_config_that_fails_only_once_it_is_used(failure, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] |= {"rope_theta": "10000"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert str(folder) in failure("serve", "--port", 0, "--model", folder)
+
+
+def test_a_second_server_on_one_database(failure, headrace, tiny_model, database_url):
+    options = ("--port", 0, "--model", tiny_model, "--database-url", database_url)
     headrace("serve", *options).wait_for("Listening")
     assert "Another Headrace is using" in failure("serve", *options)

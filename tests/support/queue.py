@@ -28,7 +28,7 @@ class ManualQueue:
             self.broker.pull(Queue(MODEL, priority), 10**6)
 
     def submit(self, tenant=DEFAULT_TENANT, key=None, **fields):
-        return self.store.create(tenant, Submission(body=chat(), **fields), MODEL, key).id
+        return self.store.create(tenant, Submission(**{"body": chat()} | fields), MODEL, key).id
 
     def job(self, job_id):
         return self.store.get(DEFAULT_TENANT, job_id)

@@ -1,0 +1,19 @@
+"""Opens a port. Called before anything slow, so that a busy one is reported at once."""
+
+import socket
+
+from jobs.errors import ConfigurationError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise ConfigurationError(
+            f"Cannot listen on {host}:{port}: {reason}; choose another host or port"
+        ) from error
+    # Inherited by each connection. Without it, a reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,32 @@
+"""`/healthz` and `/readyz` for the commands that have no API."""
+
+import socket
+import threading
+from collections.abc import Callable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def serve_probes(
+    listener: socket.socket, is_ready: Callable[[], bool], stopping: threading.Event
+) -> None:
+    class Probe(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            if self.path not in ("/healthz", "/readyz"):
+                self.send_response(HTTPStatus.NOT_FOUND)
+            elif self.path == "/readyz" and not is_ready():
+                self.send_response(HTTPStatus.SERVICE_UNAVAILABLE)
+            else:
+                self.send_response(HTTPStatus.OK)
+            self.end_headers()
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    with ThreadingHTTPServer(("", 0), Probe, bind_and_activate=False) as server:
+        server.socket.close()
+        server.socket, server.timeout = listener, 0.25
+        while not stopping.is_set():
+            server.handle_request()

@@ -1,0 +1,37 @@
+from gpu_worker import intake, worker
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.model_source import ModelSource
+from jobs import dispatcher
+from jobs.broker import Broker
+from jobs.signals import Signals
+from jobs.states import Status
+from tests.support.client import chat, endless
+from tests.support.queue import MODEL
+from tests.support.waiting import eventually
+
+
+def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
+    queue, tiny_model, in_background, monkeypatch
+):
+    """Each poll that would cover for a lost signal is put off for longer than the test waits."""
+    monkeypatch.setattr(worker, "RECONCILE_SECONDS", 600)
+    monkeypatch.setattr(intake, "POLL_SECONDS", 600)
+    monkeypatch.setattr(dispatcher, "REPAIR_SECONDS", 600)
+    url, signals = queue.broker.url, queue.signals
+    if queue.broker.is_shared:  # as on another machine
+        signals = Signals(url)
+        for end in (signals, queue.signals):
+            in_background(end.run_sender, end.run_receiver)
+    source, options = ModelSource(MODEL, str(tiny_model)), EngineOptions(max_batch_size=1)
+    running = worker.Worker(source, options, queue.database, Broker(url), signals, lease_seconds=60)
+    in_background(running.run, queue.dispatcher.run)
+    eventually(lambda: running.is_ready)
+
+    blocker = queue.submit(body=endless())
+    eventually(lambda: queue.job(blocker).status == Status.IN_PROGRESS)
+    behind = queue.submit(body=chat(max_tokens=2))
+    finished = []
+    monkeypatch.setattr(running._claims, "finish", finished.extend)
+    queue.store.cancel("default", blocker)
+    eventually(lambda: finished)
+    assert [outcome.attempt.job_id for outcome in finished] == [behind]
