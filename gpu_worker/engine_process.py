@@ -5,6 +5,7 @@ engine.
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -18,16 +19,20 @@ from typing import TYPE_CHECKING
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Output, Request
+from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource
 
 if TYPE_CHECKING:
     from gpu_worker.engine.engine import Engine
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Ready:
     folder: Path
     max_context: int
+    slots: int
     description: str
 
 
@@ -83,6 +88,7 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    log_to_stderr("gpu_worker")
 
     from gpu_worker.engine.loading import load_engine
     from gpu_worker.engine.models.spec import read_spec
@@ -96,11 +102,17 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
     except Exception as error:  # a config can hold anything, and fail far from where it is read
         pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
         return
-    with contextlib.suppress(EOFError, ConnectionError):
-        pipe.send(Ready(folder, engine.scheduler.max_context, engine.describe()))
+    scheduler = engine.scheduler
+    try:
+        pipe.send(Ready(folder, scheduler.max_context, scheduler.max_batch_size, engine.describe()))
         while True:
             rejections = _receive(pipe, engine)
-            pipe.send(Report(engine.step(), rejections, len(engine.scheduler.running)))
+            pipe.send(Report(engine.step(), rejections, len(scheduler.running)))
+    except (EOFError, ConnectionError):
+        pass  # the worker has gone
+    except Exception:  # out of memory, or a device fault, after which CUDA's clean-up can hang
+        log.exception("The engine failed")
+        os._exit(1)
 
 
 def _receive(pipe: Connection, engine: "Engine") -> dict[str, RequestError]:

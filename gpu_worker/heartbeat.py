@@ -13,13 +13,11 @@ BEATS_PER_LEASE = 5
 class Heartbeat:
     """It has its own thread, so that a slow broker or a long prompt cannot cost the lease."""
 
-    def __init__(
-        self, fleet: Fleet, worker_id: str, model: str, slots: int, lease_seconds: float
-    ) -> None:
+    def __init__(self, fleet: Fleet, worker_id: str, model: str, lease_seconds: float) -> None:
         self._fleet = fleet
         self._worker_id = worker_id
         self._model = model
-        self._slots = slots
+        self._slots = 0
         self._lease_seconds = lease_seconds
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -28,8 +26,9 @@ class Heartbeat:
     def has_started(self) -> bool:
         return self._thread.is_alive()
 
-    def start(self) -> None:
+    def start(self, slots: int) -> None:
         """Returns once the fleet knows the worker and its model."""
+        self._slots = slots
         self._fleet.announce(self._model)
         self._beat()
         self._thread.start()

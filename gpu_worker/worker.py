@@ -58,10 +58,8 @@ class Worker:
         self._start_engine = partial(EngineProcess, source, options, self._inbox.put)
         self._claims = Claims(database, signals, self.id)
         self._intake = Intake(broker, self._claims, source.name)
-        self._workload = Workload(options.max_batch_size)
-        self._heartbeat = Heartbeat(
-            Fleet(database), self.id, source.name, options.max_batch_size, lease_seconds
-        )
+        self._workload = Workload()
+        self._heartbeat = Heartbeat(Fleet(database), self.id, source.name, lease_seconds)
         self._signals = signals
         self._begin: Callable[[Claim], Answer] | None = None  # None while the engine loads
         self._reconcile_at = 0.0
@@ -111,7 +109,8 @@ class Worker:
             case Signal(Topic.ENDED, job_ids):
                 ended = set(job_ids)
                 self._workload.drop(a for a in self._workload.attempts if a.job_id in ended)
-            case Ready(folder, max_context, description):
+            case Ready(folder, max_context, slots, description):
+                self._workload.slots = slots
                 self._begin = partial(
                     Answer,
                     model=self._source.name,
@@ -142,7 +141,7 @@ class Worker:
 
     def _update_database(self) -> None:
         if self._begin and not self._heartbeat.has_started:
-            self._heartbeat.start()
+            self._heartbeat.start(self._workload.slots)
             self._signals.send(Topic.BACKLOG)
         if outcomes := self._workload.outcomes:
             self._claims.finish(outcomes)

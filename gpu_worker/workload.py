@@ -11,9 +11,9 @@ from jobs.errors import Refusal
 
 
 class Workload:
-    def __init__(self, slots: int) -> None:
+    def __init__(self) -> None:
         self.outcomes: list[Outcome] = []  # kept until the database has them
-        self._slots = slots
+        self.slots = 0  # until the engine says
         self._answers: dict[str, Answer] = {}
         self._num_running = 0
         self._new_requests: list[Request] = []
@@ -24,7 +24,7 @@ class Workload:
         """Free slots, but only a few at a time: a job that waits here is lost to other workers."""
         held = len(self._answers)
         waiting = max(0, held - self._num_running)
-        return min(self._slots - held, max(self._slots // 4, 4) - waiting)
+        return min(self.slots - held, max(self.slots // 4, 4) - waiting)
 
     @property
     def attempts(self) -> set[Attempt]:

@@ -1,6 +1,5 @@
 """The `headrace` command. Imports wait inside the commands, so that each loads only its parts."""
 
-import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource
 from headrace.listening import listen
 from headrace.option_groups import with_option_groups
@@ -59,8 +59,7 @@ def serve(
     process = Process(storage, queueing)
     process.stand_alone(names)
     process.add_dispatcher()
-    for source in sources:
-        process.add_worker(source, inference)
+    process.add_workers(sources, inference)
     process.add_api(listener, http, names)
     process.run()
 
@@ -131,9 +130,7 @@ def migrate(storage: Storage) -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    for package in ("api", "gpu_worker", "headrace", "jobs"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    log_to_stderr("api", "gpu_worker", "headrace", "jobs")
     try:
         app(prog_name="headrace")
     except (ConfigurationError, SetupError, Unavailable) as error:

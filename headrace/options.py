@@ -7,11 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from gpu_worker.engine.options import BackendName, DtypeName, EngineOptions
+from gpu_worker.engine.options import DEFAULT_LIMITS, BackendName, DtypeName, EngineOptions
 from jobs.strict_json import MAX_BYTES, MAX_DEPTH
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+CPU, GPU = DEFAULT_LIMITS["cpu"], DEFAULT_LIMITS["cuda"]
 
 
 @dataclass(frozen=True)
@@ -52,25 +53,45 @@ class Probes:
 
 @dataclass(frozen=True)
 class Inference:
-    device: Annotated[str, Option(help="auto or cpu.")] = EngineOptions.device
-    backend: Annotated[BackendName, Option(help="reference is plain torch, and slow.")] = (
-        EngineOptions.backend
-    )
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = EngineOptions.device
+    backend: Annotated[
+        BackendName, Option(help="The kernels. reference is plain torch, and slow.")
+    ] = EngineOptions.backend
     dtype: Annotated[DtypeName, Option(help="Of the weights and the KV cache.")] = (
         EngineOptions.dtype
     )
-    max_batch_size: Annotated[int, Option(min=1, max=4096, help="Jobs that run at once.")] = (
-        EngineOptions.max_batch_size
-    )
-    max_batch_tokens: Annotated[int, Option(min=1, help="Tokens computed in one step.")] = (
-        EngineOptions.max_batch_tokens
-    )
+    max_batch_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=4096,
+            help="Jobs that run at once.",
+            show_default=f"CPU: {CPU.sequences}; GPU: {GPU.sequences}",
+        ),
+    ] = None
+    max_batch_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Tokens computed in one step.",
+            show_default=f"CPU: {CPU.tokens}; GPU: {GPU.tokens}",
+        ),
+    ] = None
     max_context: Annotated[
         int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
     ] = None
     kv_cache_mb: Annotated[
-        int | None, Option(min=1, help="In MiB.", show_default="a third of free memory")
+        int | None,
+        Option(
+            min=1, help="In MiB.", show_default="CPU: a third of free memory; GPU: all that fits"
+        ),
     ] = None
+    gpu_memory_fraction: Annotated[
+        float, Option(min=0.01, max=1, help="The share of a GPU's memory to use.")
+    ] = EngineOptions.gpu_memory_fraction
+    cuda_graphs: Annotated[bool, Option(help="Replay decode steps from recordings.")] = (
+        EngineOptions.cuda_graphs
+    )
     default_max_tokens: Annotated[
         int | None,
         Option(

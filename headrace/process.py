@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import migrations
@@ -103,6 +104,16 @@ class Process:
             self._database, self._new_broker(), self._signals, self._queueing.lease_seconds
         )
         self._parts.append(dispatcher.run)
+
+    def add_workers(self, sources: list[ModelSource], inference: Inference) -> None:
+        """One for each model on each device. The models share a GPU's memory equally."""
+        from gpu_worker.engine.devices import devices_for
+
+        share = inference.gpu_memory_fraction / len(sources)
+        for device in devices_for(inference.engine_options()):
+            on_device = replace(inference, device=str(device), gpu_memory_fraction=share)
+            for source in sources:
+                self.add_worker(source, on_device)
 
     def add_worker(self, source: ModelSource, inference: Inference) -> None:
         from gpu_worker.worker import Worker  # brings in torch

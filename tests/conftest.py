@@ -1,7 +1,9 @@
 import contextlib
+import os
 import threading
 
 import pytest
+import torch
 from hypothesis import settings
 
 import migrations
@@ -12,6 +14,14 @@ from tests.support.servers import PostgreSQL, Redis
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("it needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session")

@@ -2,19 +2,19 @@
 
 import torch
 
-from gpu_worker.engine.backends.base import KVCache
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.errors import RequestError
-from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.request import Output, Request
+from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.sampler import sample
 from gpu_worker.engine.scheduler import Scheduler
+from gpu_worker.engine.sequence import sampling
 
 
 class Engine:
-    def __init__(self, model: Decoder, cache: KVCache, scheduler: Scheduler) -> None:
-        self.model = model
-        self.cache = cache
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.model = runner.model
+        self.runner = runner
         self.scheduler = scheduler
 
     @property
@@ -34,10 +34,8 @@ class Engine:
     def step(self) -> list[Output]:
         if not (chunks := self.scheduler.schedule()):
             return []
-        batch = Batch.of(chunks)
-        logits = self.model.forward(batch, self.cache.attention(batch))
-        tokens = sample(logits, [chunk.sequence for chunk in chunks if chunk.samples])
-        return self.scheduler.update(chunks, tokens)
+        logits = self.runner.forward(Batch.of(chunks, self.model.backend.device))
+        return self.scheduler.update(chunks, sample(logits, sampling(chunks)).tolist())
 
     def describe(self) -> str:
         pool, backend = self.scheduler.pool, self.model.backend
@@ -46,5 +44,5 @@ class Engine:
         return (
             f"{backend.describe()}, dtype {str(backend.dtype).removeprefix('torch.')}, "
             f"KV cache {mebibytes:,.0f} MiB ({tokens:,} tokens), "
-            f"context {self.scheduler.max_context:,}"
+            f"context {self.scheduler.max_context:,}{', CUDA graphs' if self.runner.graphs else ''}"
         )

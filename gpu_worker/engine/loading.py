@@ -5,61 +5,61 @@ from pathlib import Path
 import torch
 
 from gpu_worker.engine import machine
-from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.choice import choose_backend
 from gpu_worker.engine.block_pool import BlockPool
+from gpu_worker.engine.devices import devices_for
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.models.checkpoint import Checkpoint
+from gpu_worker.engine.memory import count_pages, require_room_for_model
+from gpu_worker.engine.models.checkpoint import Checkpoint, Weights
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.spec import ModelSpec, read_spec
-from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.options import DEFAULT_LIMITS, EngineOptions, StepLimits
+from gpu_worker.engine.overlap import OverlappedEngine
+from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
-
-MIB = 2**20
-# A CPU's memory is shared with the database, other workers and the page cache.
-CACHE_SHARE_OF_FREE_MEMORY = 1 / 3
 
 
 def load_engine(folder: Path, options: EngineOptions) -> Engine:
-    torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
     spec = read_spec(folder)
+    try:
+        with Checkpoint(folder) as checkpoint:
+            model = load_model(spec, checkpoint, options)
+        return build_engine(model, options)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            "The GPU ran out of memory while the engine started; lower --max-batch-tokens, "
+            "--max-batch-size or --gpu-memory-fraction, or choose a smaller model"
+        ) from error
+
+
+def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Decoder:
+    torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
     max_context = options.max_context or spec.max_context
     if max_context > spec.max_context:
         raise SetupError(f"--max-context is {max_context}; the model allows {spec.max_context}")
-    backend = choose_backend(options, spec)
-    _require_memory(spec.num_parameters * backend.dtype.itemsize, "The model")
-    with Checkpoint(folder) as checkpoint:
-        model = Decoder(spec, checkpoint, backend, max_context)
-    num_pages = _count_pages(spec, backend, options, max_context)
+    device = devices_for(options)[0]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton and graphs use the current one
+    backend = choose_backend(device, options, spec)
+    require_room_for_model(spec, backend, options)
+    return Decoder(spec, weights, backend, max_context)
+
+
+def build_engine(model: Decoder, options: EngineOptions) -> Engine:
+    backend = model.backend
+    default = DEFAULT_LIMITS[backend.device.type]
+    limits = StepLimits(
+        options.max_batch_size or default.sequences, options.max_batch_tokens or default.tokens
+    )
+    num_pages = count_pages(model, limits, options)
     scheduler = Scheduler(
         BlockPool(num_pages, backend.page_size),
-        max_batch_size=options.max_batch_size,
-        max_batch_tokens=options.max_batch_tokens,
-        max_context=max_context,
+        max_batch_size=limits.sequences,
+        max_batch_tokens=limits.tokens,
+        max_context=model.max_context,
     )
-    return Engine(model, backend.allocate_cache(spec, num_pages), scheduler)
-
-
-def _count_pages(
-    spec: ModelSpec, backend: Backend, options: EngineOptions, max_context: int
-) -> int:
-    page_bytes = backend.page_size * spec.kv_values_per_token * backend.dtype.itemsize
-    if options.kv_cache_mb:
-        _require_memory(options.kv_cache_mb * MIB, "--kv-cache-mb")
-        num_pages = options.kv_cache_mb * MIB // page_bytes
-    else:
-        affordable = int(machine.free_memory() * CACHE_SHARE_OF_FREE_MEMORY) // page_bytes
-        full_batch = options.max_batch_size * (max_context // backend.page_size + 2)
-        num_pages = min(affordable, full_batch)
-    if num_pages == 0:
-        raise SetupError(
-            f"The KV cache is smaller than one page ({page_bytes / MIB:.1f} MiB); "
-            "raise --kv-cache-mb"
-        )
-    return num_pages
-
-
-def _require_memory(needed: int, what: str) -> None:
-    if needed > (free := machine.free_memory()):
-        raise SetupError(f"{what} needs {needed // MIB:,} MiB, and {free // MIB:,} MiB is free")
+    if not backend.is_asynchronous:
+        return Engine(Runner(model, num_pages), scheduler)
+    graph_rows = limits.sequences if options.cuda_graphs else 0
+    return OverlappedEngine(Runner(model, num_pages, graph_rows), scheduler)

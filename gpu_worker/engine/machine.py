@@ -1,4 +1,4 @@
-"""The memory and cores that this process may really use, inside a container or not."""
+"""The memory, cores and driver that this process may really use, inside a container or not."""
 
 import math
 import os
@@ -37,6 +37,10 @@ def usable_cores(root: Path = Path("/")) -> int:
             case [quota, period]:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def has_nvidia_driver() -> bool:
+    return Path("/dev/nvidiactl").exists()
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-BackendName = Literal["auto", "cpu", "reference"]
-DtypeName = Literal["auto", "bfloat16", "float32"]
+BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +14,18 @@ class EngineOptions:
     device: str = "auto"
     backend: BackendName = "auto"
     dtype: DtypeName = "auto"
-    max_batch_size: int = 128
-    max_batch_tokens: int = 512
+    max_batch_size: int | None = None
+    max_batch_tokens: int | None = None
     max_context: int | None = None
     kv_cache_mb: int | None = None
+    gpu_memory_fraction: float = 0.9
+    cuda_graphs: bool = True
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    sequences: int
+    tokens: int
+
+
+DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192)}

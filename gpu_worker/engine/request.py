@@ -1,7 +1,7 @@
 """What goes into the engine, and what comes out."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
 
@@ -31,9 +31,8 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
-    """One generated token."""
+class Output(NamedTuple):
+    """One generated token. A tuple, since a GPU sends tens of thousands a second down a pipe."""
 
     request_id: str
     token: int

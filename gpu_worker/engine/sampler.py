@@ -1,6 +1,10 @@
-"""Turns a batch of logits into tokens: penalties, temperature, top-k, top-p, min-p, then a draw."""
+"""Turns a batch of logits into tokens: penalties, temperature, top-k, top-p, min-p, then a draw.
+
+It runs where the logits are, and reads nothing back from there.
+"""
 
 from collections import Counter
+from collections.abc import Iterable
 from hashlib import blake2b
 
 import numpy as np
@@ -9,23 +13,25 @@ from torch import Tensor
 
 from gpu_worker.engine.request import Sampling
 from gpu_worker.engine.sequence import Sequence
+from gpu_worker.engine.transfer import upload
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would only overflow
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
+def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """One token for each row of float32 logits, which are changed in place."""
-    for row, sequence in enumerate(sequences):
-        _penalize(logits, row, sequence)
-    # NumPy's argmax and sort are vectorised, and many times faster than torch's on a CPU.
-    tokens = torch.from_numpy(logits.numpy().argmax(-1))
+    _penalize_repetition(logits, sequences)
+    _penalize_frequency(logits, sequences)
+    tokens = _argmax(logits)
     rows = [i for i, s in enumerate(sequences) if s.request.sampling.temperature >= GREEDY_BELOW]
     if rows:
-        drawing = [sequences[row] for row in rows]
-        probabilities = distribution(logits[rows], [s.request.sampling for s in drawing])
-        draws = [uniform(s.request.sampling.seed, len(s.tokens)) for s in drawing]
-        tokens[rows] = _invert(probabilities, _column(draws))
-    return tokens.tolist()
+        drawing, index = [sequences[row] for row in rows], _indices(rows, logits)
+        probabilities = distribution(logits[index], [s.request.sampling for s in drawing])
+        draws = _column((uniform(s.request.sampling.seed, len(s.tokens)) for s in drawing), logits)
+        mass = _running_totals(probabilities)
+        # The first token whose total reaches its draw, so never one of probability 0.
+        tokens[index] = _first_reaching(mass, mass[:, -1:], draws).squeeze(-1)
+    return tokens
 
 
 def uniform(seed: int, position: int) -> float:
@@ -36,46 +42,89 @@ def uniform(seed: int, position: int) -> float:
 
 def distribution(logits: Tensor, settings: list[Sampling]) -> Tensor:
     """Each token's probability, or 0 where a filter drops it. Rows are not renormalised."""
-    probabilities = (logits / _column([s.temperature for s in settings])).softmax(-1)
+    probabilities = (logits / _column((s.temperature for s in settings), logits)).softmax(-1)
     rows = [i for i, s in enumerate(settings) if s.top_k or s.top_p < 1 or s.min_p]
     if rows:
-        filtered = probabilities[rows]
+        index = _indices(rows, logits)
+        filtered = probabilities[index]
         lowest = _lowest_kept(filtered, [settings[row] for row in rows])
-        probabilities[rows] = filtered.masked_fill_(filtered < lowest, 0)
+        probabilities[index] = filtered.masked_fill_(filtered < lowest, 0)
     return probabilities
 
 
 def _lowest_kept(probabilities: Tensor, settings: list[Sampling]) -> Tensor:
     vocab_size = probabilities.shape[-1]
-    ranked = torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)
-    mass = ranked.cumsum(-1)
-    last_of_top_k = torch.tensor([[min(s.top_k or vocab_size, vocab_size) - 1] for s in settings])
-    wanted_mass = mass.gather(-1, last_of_top_k) * _column([s.top_p for s in settings])
-    last_kept = torch.searchsorted(mass, wanted_mass).minimum(last_of_top_k)
-    return ranked.gather(-1, last_kept).maximum(
-        ranked[:, :1] * _column([s.min_p for s in settings])
-    )
+    ranked = _descending(probabilities)
+    mass = _running_totals(ranked.clone())
+    top_k = _indices((min(s.top_k or vocab_size, vocab_size) for s in settings), mass)
+    mass_of_top_k = mass.gather(-1, top_k.unsqueeze(-1) - 1)
+    last_kept = _first_reaching(mass, mass_of_top_k, _column((s.top_p for s in settings), mass))
+    floor = ranked[:, :1] * _column((s.min_p for s in settings), mass)
+    return ranked.gather(-1, last_kept).maximum(floor)
 
 
-def _invert(probabilities: Tensor, draws: Tensor) -> Tensor:
-    """The first token whose running total reaches its draw: never one of probability 0."""
-    mass = probabilities.cumsum_(-1)
-    tokens = torch.searchsorted(mass, draws * mass[:, -1:]).squeeze(-1)
-    return tokens.clamp_(max=mass.shape[-1] - 1)  # a row of NaNs must not fail its neighbours
+def _running_totals(probabilities: Tensor) -> Tensor:
+    """In fixed point: a GPU adds in no fixed order, and with floats a seed would not hold."""
+    return probabilities.mul_(2**30).int().cumsum_(-1)
 
 
-def _penalize(logits: Tensor, row: int, sequence: Sequence) -> None:
-    """Repetition counts the prompt, as in transformers; the other two do not, as in OpenAI's."""
-    settings = sequence.request.sampling
-    if (penalty := settings.repetition_penalty) != 1:
-        seen = torch.tensor(list(set(sequence.tokens)))
-        values = logits[row, seen]
-        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if (settings.presence_penalty or settings.frequency_penalty) and sequence.generated:
-        counts = Counter(sequence.generated)
-        frequency = torch.tensor(list(counts.values())) * settings.frequency_penalty
-        logits[row, list(counts)] -= frequency + settings.presence_penalty
+def _first_reaching(mass: Tensor, total: Tensor, share: Tensor) -> Tensor:
+    found = torch.searchsorted(mass, (total.double() * share).ceil().int())
+    return found.clamp_(max=mass.shape[-1] - 1)  # a row of NaNs must not fail its neighbours
 
 
-def _column(values: list[float]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32).unsqueeze(-1)
+def _penalize_repetition(logits: Tensor, sequences: list[Sequence]) -> None:
+    """It counts the prompt too, as in transformers."""
+    penalties = {
+        row: dict.fromkeys(sequence.tokens, penalty)
+        for row, sequence in enumerate(sequences)
+        if (penalty := sequence.request.sampling.repetition_penalty) != 1
+    }
+    if penalties:
+        places, factors = _scatter(penalties, logits)
+        values = logits[places]
+        logits[places] = torch.where(values > 0, values / factors, values * factors)
+
+
+def _penalize_frequency(logits: Tensor, sequences: list[Sequence]) -> None:
+    """These count the answer alone, as in OpenAI's."""
+    penalties = {}
+    for row, sequence in enumerate(sequences):
+        settings = sequence.request.sampling
+        if settings.presence_penalty or settings.frequency_penalty:
+            penalties[row] = {
+                token: settings.presence_penalty + count * settings.frequency_penalty
+                for token, count in Counter(sequence.generated).items()
+            }
+    if penalties:
+        places, amounts = _scatter(penalties, logits)
+        logits[places] -= amounts
+
+
+def _scatter(
+    by_row: dict[int, dict[int, float]], logits: Tensor
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The rows and tokens as an index into the logits, and the value for each."""
+    rows = upload(np.repeat(list(by_row), [len(row) for row in by_row.values()]), logits.device)
+    tokens = _indices((token for row in by_row.values() for token in row), logits)
+    values = _column((value for row in by_row.values() for value in row.values()), logits)
+    return (rows, tokens), values.squeeze(-1)
+
+
+# On a CPU, NumPy's argmax and sort are vectorised, and many times faster than torch's.
+def _argmax(logits: Tensor) -> Tensor:
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def _descending(values: Tensor) -> Tensor:
+    if values.is_cpu:
+        return torch.from_numpy(np.sort(values.numpy())).flip(-1)
+    return values.sort(descending=True).values
+
+
+def _indices(values: Iterable[int], beside: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.int64), beside.device)
+
+
+def _column(values: Iterable[float], beside: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.float32), beside.device).unsqueeze(-1)

@@ -10,7 +10,7 @@ from itertools import count
 from gpu_worker.engine.block_pool import BlockPool, hash_page
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Output, Request
-from gpu_worker.engine.sequence import Chunk, Sequence
+from gpu_worker.engine.sequence import Chunk, Sequence, sampling
 
 
 class Scheduler:
@@ -50,11 +50,19 @@ class Scheduler:
     def remove(self, request_id: str) -> None:
         """Forget a request, if it is still here, and free its pages."""
         if sequence := self._sequences.pop(request_id, None):
-            (self.running if sequence.pages else self.waiting).remove(sequence)
-            self.pool.release(sequence.pages)
+            if sequence.pages:
+                self._release(sequence)
+            elif sequence.length < sequence.max_length:
+                self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Plan a step. The caller must compute all of it and then call `update`."""
+        """Plan a step, which the caller must compute whole and then pass to `update`.
+
+        One more step may be planned before that. Steps are computed in order, so a page that one
+        still reads can be given away for the next.
+        """
+        for sequence in [s for s in self.running if s.length >= s.max_length]:
+            self._release(sequence)  # its last token is on its way
         self._grow_running()
         chunks: list[Chunk] = []
         budget = self.max_batch_tokens
@@ -67,8 +75,9 @@ class Scheduler:
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
         """Take one new token for each chunk that samples."""
         outputs = []
-        sampled = (chunk.sequence for chunk in chunks if chunk.samples)
-        for sequence, token in zip(sampled, tokens, strict=True):
+        for sequence, token in zip(sampling(chunks), tokens, strict=True):
+            if self._sequences.get(sequence.request.id) is not sequence:
+                continue  # it ended or was removed after this step was planned
             reason = sequence.append(token)
             outputs.append(Output(sequence.request.id, token, reason, sequence.cached_tokens or 0))
             if reason:
@@ -84,7 +93,7 @@ class Scheduler:
         The sequence that would be preempted last fits the pool alone, so some work always ends.
         """
         page_size = self.pool.page_size
-        for sequence in [s for s in self.running if len(s.tokens) > len(s.pages) * page_size]:
+        for sequence in [s for s in self.running if s.length > len(s.pages) * page_size]:
             while sequence.pages and self.pool.num_free == 0:
                 self._preempt(
                     max(self.running, key=lambda s: (s.request.priority, -s.computed_tokens))
@@ -93,18 +102,21 @@ class Scheduler:
                 sequence.pages.append(self.pool.allocate())
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._enqueue(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed_tokens = [], 0
-        self._enqueue(sequence)
 
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return False
         sequence, pool = self.waiting[0], self.pool
         # The last token is always computed, because the next one is sampled from it.
-        shared = pool.find_prefix(self._hash_pages(sequence, len(sequence.tokens) - 1))
-        num_pages = pool.pages_for(len(sequence.tokens))
+        shared = pool.find_prefix(self._hash_pages(sequence, sequence.length - 1))
+        num_pages = pool.pages_for(sequence.length)
         # Without a spare page for each running sequence, this one would be preempted at once.
         if num_pages - pool.count_held(shared) + len(self.running) > pool.num_free:
             return False
@@ -118,12 +130,16 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, budget: int) -> Chunk:
         start = sequence.computed_tokens
-        end = sequence.computed_tokens = min(len(sequence.tokens), start + budget)
+        end = sequence.computed_tokens = min(sequence.length, start + budget)
         # Pages are offered before they are computed, so that requests which arrive together share
-        # them. Backends write all of a step's keys and values before they read any.
-        for index in range(start // self.pool.page_size, end // self.pool.page_size):
+        # them. Backends write all of a step's keys and values before they read any. A page
+        # that ends in a pending token cannot be named yet, and is offered one step later.
+        first, known = max(start - 1, 0), min(end, len(sequence.tokens))
+        for index in range(first // self.pool.page_size, known // self.pool.page_size):
             self.pool.cache(sequence.pages[index], self._hash_page(sequence, index))
-        return Chunk(sequence, start, end, samples=end == len(sequence.tokens))
+        if samples := end == sequence.length:
+            sequence.pending += 1
+        return Chunk(sequence, start, end, samples)
 
     def _hash_pages(self, sequence: Sequence, num_tokens: int) -> list[bytes]:
         return [self._hash_page(sequence, i) for i in range(num_tokens // self.pool.page_size)]

@@ -11,10 +11,15 @@ class Sequence:
     arrival: int
     max_length: int
     tokens: list[int]  # the prompt, then what has been generated
-    computed_tokens: int = 0  # how many of `tokens` have their keys and values in `pages`
+    pending: int = 0  # further tokens that a step samples, and that are not known yet
+    computed_tokens: int = 0  # how many tokens have their keys and values in `pages`
     cached_tokens: int | None = None  # found in the prefix cache when first admitted
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
 
     @property
     def generated(self) -> list[int]:
@@ -22,6 +27,7 @@ class Sequence:
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
+        self.pending -= 1
         if token in self.request.end_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.max_length else None
@@ -35,3 +41,12 @@ class Chunk:
     start: int
     end: int
     samples: bool  # it reaches the sequence's last token, so a new one follows
+
+    @property
+    def ends_pending(self) -> bool:
+        return self.end > len(self.sequence.tokens)
+
+
+def sampling(chunks: list[Chunk]) -> list[Sequence]:
+    """The sequences that get a token from a step, in the order of its logits."""
+    return [chunk.sequence for chunk in chunks if chunk.samples]

@@ -24,7 +24,8 @@ def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_fo
 
 
 def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs(tiny_model):
-    tokenizer, workload = Tokenizer(tiny_model, 100), Workload(slots=10)
+    tokenizer, workload = Tokenizer(tiny_model, 100), Workload()
+    workload.slots = 10
 
     def fill():
         room = workload.room

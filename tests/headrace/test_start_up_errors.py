@@ -59,6 +59,19 @@ def test_an_unsupported_model(failure, tmp_path):
     assert "architecture is MambaForCausalLM" in failure("serve", "--port", 0, "--model", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        (("--device", "cuda"), "or use --device cpu"),
+        (("--backend", "triton"), "needs a GPU"),
+        (("--backend", "flash"), "needs a GPU"),
+    ],
+)
+def test_no_gpu_is_no_reason_to_use_the_cpu(failure, tiny_model, monkeypatch, options, advice):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert advice in failure("serve", "--port", 0, "--model", tiny_model, *options)
+
+
 def test_a_folder_that_does_not_exist(failure, tmp_path):
     assert "is not a folder" in failure("serve", "--port", 0, "--model", tmp_path / "missing")
 

@@ -17,12 +17,13 @@ class Command:
     def __init__(self, *arguments, env=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+        inherited.pop("TRITON_INTERPRET", None)
         self.process = subprocess.Popen(
             [sys.executable, "-m", "headrace", *map(str, arguments)],
             stdout=self._log,
             stderr=self._log,
             # Several engines share the test machine's few cores.
-            env=inherited | {"OMP_NUM_THREADS": "1"} | (env or {}),
+            env=inherited | {"OMP_NUM_THREADS": "1", "HEADRACE_DEVICE": "cpu"} | (env or {}),
         )
 
     @property

@@ -9,8 +9,9 @@ from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.models.checkpoint import Checkpoint
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.models.spec import read_spec
+from gpu_worker.engine.models.spec import ModelSpec, read_spec
 from gpu_worker.engine.request import Request
+from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
 
 MAX_CONTEXT = 1024
@@ -24,19 +25,36 @@ class CountingScheduler(Scheduler):
         super()._preempt(sequence)
 
 
+def spec_with_heads(heads, kv_heads, head_dim):
+    """Its other sizes are no powers of two, so that they end in the middle of a kernel's block."""
+    return ModelSpec(
+        vocab_size=259,
+        hidden_size=96,
+        intermediate_size=1040,
+        num_layers=1,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_context=MAX_CONTEXT,
+        norm_epsilon=1e-5,
+        rope={"rope_type": "default", "rope_theta": 1e4},
+        tied_embeddings=True,
+    )
+
+
 def load_model(folder, backend):
     with Checkpoint(folder) as checkpoint:
         return Decoder(read_spec(folder), checkpoint, backend, MAX_CONTEXT)
 
 
-def new_engine(model, *, num_pages=256, max_batch_tokens=4096):
+def new_engine(model, kind=Engine, *, num_pages=256, max_batch_tokens=4096, graph_rows=0):
     scheduler = CountingScheduler(
         BlockPool(num_pages, model.backend.page_size),
         max_batch_size=32,
         max_batch_tokens=max_batch_tokens,
         max_context=MAX_CONTEXT,
     )
-    return Engine(model, model.backend.allocate_cache(model.spec, num_pages), scheduler)
+    return kind(Runner(model, num_pages, graph_rows), scheduler)
 
 
 def generate(engine, requests):
@@ -58,7 +76,6 @@ def next_logits(model, prompts, max_batch_tokens=4096):
     for number, prompt in enumerate(prompts):
         engine.add(Request(str(number), prompt, max_tokens=1))
     while chunks := engine.scheduler.schedule():
-        batch = Batch.of(chunks)
-        rows.append(model.forward(batch, engine.cache.attention(batch)))
+        rows.append(engine.runner.forward(Batch.of(chunks, model.backend.device)))
         engine.scheduler.update(chunks, [0] * len(rows[-1]))
     return torch.cat(rows)

@@ -47,6 +47,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the weights and the cache
     page_size: int
+    is_asynchronous: bool  # its calls only queue work, so steps can be overlapped and recorded
 
     def describe(self) -> str: ...
 

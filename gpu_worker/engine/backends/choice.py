@@ -1,25 +1,113 @@
-"""Picks the backend. It never falls back to a slower one in silence."""
+"""Picks the backend. It never falls back to a slower one in silence, nor from a GPU to the CPU."""
+
+import logging
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 
+from gpu_worker.engine.backends.agreement import require_agreement
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.devices import why_no_gpu
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.options import EngineOptions
 
+log = logging.getLogger(__name__)
 
-def choose_backend(options: EngineOptions, spec: ModelSpec) -> Backend:
-    if options.device not in ("auto", "cpu"):
-        raise SetupError(f"--device {options.device} is not supported; use cpu")
-    dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
+AMPERE = (8, 0)
+
+
+def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec) -> Backend:
+    dtype = _choose_dtype(device, options)
     if options.backend == "reference":
-        # torch's own bfloat16 is slow on CPUs that have no instructions for it.
-        return ReferenceBackend(torch.device("cpu"), dtype or torch.float32)
-    return _cpu_backend(spec, dtype or torch.bfloat16)
+        return ReferenceBackend(device, dtype)
+    if options.backend in GPU_BACKENDS:
+        try:
+            return _checked(options.backend, device, dtype, spec)
+        except SetupError as error:
+            raise SetupError(f"{error}, or use --backend auto") from error
+    if device.type == "cpu" or options.backend == "cpu":
+        return _cpu(device, dtype, spec)
+    return best_gpu_backend(device, dtype, spec)
 
 
-def _cpu_backend(spec: ModelSpec, dtype: torch.dtype) -> Backend:
+def best_gpu_backend(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+    for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
+        try:
+            return _checked(name, device, dtype, spec)
+        except SetupError as error:
+            log.warning("%s. Taking the next backend.", error)
+    log.warning("No tuned backend can run. The reference backend is many times slower.")
+    return ReferenceBackend(device, dtype)
+
+
+def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
+        if options.dtype == "bfloat16":
+            raise SetupError(f"{device} is too old for bfloat16; use --dtype float16")
+        default = torch.float16
+    elif device.type == "cuda" or options.backend in ("auto", "cpu"):
+        default = torch.bfloat16
+    else:
+        default = torch.float32  # torch's own bfloat16 is slow on many CPUs
+    return default if options.dtype == "auto" else getattr(torch, options.dtype)
+
+
+def _checked(name: str, device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+    try:
+        backend = GPU_BACKENDS[name](device, dtype, spec)
+        require_agreement(backend, spec)
+    except SetupError as error:
+        raise SetupError(f"The {name} backend {error}") from error
+    except Exception as error:  # importing, compiling and launching each fail in their own ways
+        raise SetupError(
+            f"The {name} backend failed ({type(error).__name__}: {error}); "
+            "check that it matches this torch and that a C compiler is installed"
+        ) from error
+    return backend
+
+
+def _triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+    _require_triton(device, dtype)
+    from gpu_worker.engine.backends.gpu.backend import TritonBackend
+
+    return TritonBackend(device, dtype)
+
+
+def _flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+    _require_triton(device, dtype)
+    if not find_spec("flash_attn"):
+        raise SetupError("is not installed; run pip install --no-build-isolation flash-attn")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
+        raise SetupError("needs an Ampere GPU or a newer one; try --backend triton")
+    if dtype == torch.float32:
+        raise SetupError("cannot run float32; try --dtype bfloat16")
+    if spec.head_dim % 8 or spec.head_dim > 256:
+        raise SetupError(f"cannot run heads of size {spec.head_dim}; try --backend triton")
+    from gpu_worker.engine.backends.gpu.flash import FlashBackend
+
+    return FlashBackend(device, dtype)
+
+
+def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            cause = "drop --device cpu" if torch.cuda.device_count() else why_no_gpu()
+            raise SetupError(f"needs a GPU: {cause}")
+        if dtype == torch.bfloat16:
+            raise SetupError("cannot run bfloat16 in Triton's interpreter; try --dtype float16")
+    if not find_spec("triton"):
+        raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
+
+
+def _cpu(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+    if device.type != "cpu":
+        raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
+    if dtype == torch.float16:
+        raise SetupError("The cpu backend cannot run float16; use --dtype bfloat16")
     try:
         from gpu_worker.engine.backends.cpu import BLOCK, CpuBackend
     except ImportError as error:
@@ -33,3 +121,9 @@ def _cpu_backend(spec: ModelSpec, dtype: torch.dtype) -> Backend:
                 "use --backend reference"
             )
     return CpuBackend(dtype)
+
+
+GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], Backend]] = {
+    "flash": _flash,
+    "triton": _triton,
+}

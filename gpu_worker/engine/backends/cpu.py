@@ -22,6 +22,7 @@ BLOCK = 16
 class CpuBackend:
     device = torch.device("cpu")
     page_size = BLOCK
+    is_asynchronous = False
 
     def __init__(self, dtype: torch.dtype, instruction_set: str | None = None) -> None:
         available = instruction_sets()

@@ -16,14 +16,17 @@ from gpu_worker.engine.models.spec import ModelSpec
 
 class ReferenceBackend:
     page_size = 16
+    is_asynchronous = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
 
     def describe(self) -> str:
-        instruction_set = torch.backends.cpu.get_cpu_capability().lower()
-        return f"device {self.device}, backend reference, instruction set {instruction_set}"
+        description = f"device {self.device}, backend reference"
+        if self.device.type == "cpu":
+            description += f", instruction set {torch.backends.cpu.get_cpu_capability().lower()}"
+        return description
 
     def matrix(self, weight: Tensor) -> Matrix:
         return DenseMatrix(self._own(weight))
@@ -37,7 +40,9 @@ class ReferenceBackend:
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
         shape = (spec.num_layers, 2, num_pages * self.page_size, spec.num_kv_heads, spec.head_dim)
-        return SlotCache(lazy_zeros(shape, self.dtype), self.page_size)
+        if self.device.type == "cpu":
+            return SlotCache(lazy_zeros(shape, self.dtype), self.page_size)
+        return SlotCache(torch.zeros(shape, dtype=self.dtype, device=self.device), self.page_size)
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)

@@ -28,6 +28,7 @@ class Decoder:
     ) -> None:
         self.spec = spec
         self.backend = backend
+        self.max_context = max_context
         self.embedding, self.head = _load_embeddings(spec, weights, backend)
         self.layers = [_load_layer(spec, weights, backend, i) for i in range(spec.num_layers)]
         self.norm = backend.norm(
@@ -36,7 +37,7 @@ class Decoder:
         self.rotary = rotary_table(spec, max_context).to(backend.device)
 
     def forward(self, batch: Batch, attend: Attend) -> Tensor:
-        """Float32 logits for `batch.sampled_rows`."""
+        """The logits for `batch.sampled_rows`."""
         residual, update = self.embedding.rows(batch.token_ids), None
         for index, layer in enumerate(self.layers):
             mixed = attend(index, layer.qkv(layer.attention_norm(residual, update)), self.rotary)
@@ -44,7 +45,7 @@ class Decoder:
                 # The other rows have left their keys and values, and nothing more reads them.
                 mixed, residual = mixed[batch.sampled_rows], residual[batch.sampled_rows]
             update = layer.down(layer.gate_up(layer.mlp_norm(residual, layer.attention_out(mixed))))
-        return self.head(self.norm(residual, update)).float()
+        return self.head(self.norm(residual, update))
 
 
 def _load_embeddings(spec: ModelSpec, weights: Weights, backend: Backend) -> tuple[Matrix, Matrix]:

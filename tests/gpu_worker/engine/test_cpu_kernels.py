@@ -11,8 +11,7 @@ from gpu_worker.engine.backends.cpu import CpuBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.models.rope import rotary_table
-from gpu_worker.engine.models.spec import ModelSpec
-from tests.support.engines import load_model, next_logits
+from tests.support.engines import load_model, next_logits, spec_with_heads
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 
@@ -72,23 +71,14 @@ def test_norm_adds_in_place(backend, rows):
     ("heads", "kv_heads", "head_dim"), [(2, 2, 16), (9, 3, 64), (8, 1, 128), (14, 1, 48)]
 )
 def test_attention_over_scattered_pages(backend, heads, kv_heads, head_dim):
-    spec = ModelSpec(
-        **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "num_layers"), 1),
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        max_context=128,
-        norm_epsilon=0,
-        rope={"rope_type": "default", "rope_theta": 1e4},
-        tied_embeddings=True,
-    )
+    spec = spec_with_heads(heads, kv_heads, head_dim)
     rotary, tables = rotary_table(spec, 128), torch.randperm(32).int().view(4, 8)
     caches = backend.allocate_cache(spec, 32), REFERENCE.allocate_cache(spec, 32)
     lengths = torch.zeros(4, dtype=torch.int32)
     for new_tokens in ([1, 15, 16, 50], [1, 1, 1, 1], [30, 1, 17, 77]):
         lengths = lengths + torch.tensor(new_tokens).int()
         starts = torch.tensor([0, *new_tokens]).cumsum(0).int()
-        batch = Batch(torch.empty(0), starts, lengths, tables, torch.empty(0))
+        batch = Batch(torch.empty(0), starts, lengths, tables, torch.empty(0), new_tokens)
         qkv = torch.randn(sum(new_tokens), (heads + 2 * kv_heads) * head_dim)
         ours, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
         assert_close(backend, ours, expected)

@@ -41,7 +41,7 @@ def test_filters_keep_what_transformers_keeps():
 def test_draws_follow_the_distribution():
     logits = torch.tensor([0.1, 0.5, 0.01, 0.39]).log().repeat(4000, 1)
     counts = Counter(
-        sample(logits, [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)])
+        sample(logits, [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)]).tolist()
     )
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
         [0.1, 0.5, 0, 0.4], abs=0.03
@@ -65,7 +65,10 @@ def test_penalties(penalty, expected):
 
 def test_a_tiny_temperature_is_greedy():
     logits = torch.tensor([[1.0, 30, 29]] * 2)
-    assert sample(logits, [sequence(temperature=1e-40), sequence(temperature=1e-4)]) == [1, 1]
+    assert sample(logits, [sequence(temperature=1e-40), sequence(temperature=1e-4)]).tolist() == [
+        1,
+        1,
+    ]
 
 
 def test_a_seed_holds_beside_other_requests_and_through_preemption(tiny_model):

@@ -1,6 +1,7 @@
 """The scheduler and the block pool, against a cache that records what each slot holds."""
 
 from collections import Counter
+from itertools import starmap
 
 import pytest
 from hypothesis import event, given, settings
@@ -24,27 +25,37 @@ def new_scheduler(num_pages=16, max_batch_size=8, max_batch_tokens=64, max_conte
 
 
 class Simulation:
-    def __init__(self, scheduler):
+    def __init__(self, scheduler, steps_ahead=0):
         self.scheduler = scheduler
+        self.steps_ahead = steps_ahead
+        self.in_flight = []
         self.slots = {}
         self.outputs = []
 
     def step(self):
         scheduler = self.scheduler
         chunks = scheduler.schedule()
-        assert bool(chunks) == scheduler.has_work, "it stalled"
+        written = [self._slot(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
+        read = [(c.sequence, i, self._slot(c.sequence, i)) for c in chunks for i in range(c.end)]
+        self._collect()  # a device has these tokens by the time that it runs the new step
+        assert chunks or self.steps_ahead or not scheduler.has_work, "it stalled"
         assert len(chunks) <= scheduler.max_batch_size
         assert sum(c.end - c.start for c in chunks) <= scheduler.max_batch_tokens
-        written = [self._slot(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
-        assert len(written) == len(dict(written)), "two sequences wrote one slot"
-        self.slots.update(written)
-        for chunk in chunks:
-            for slot, content in (self._slot(chunk.sequence, i) for i in range(chunk.end)):
-                assert self.slots[slot] == content, "it would attend to another's context"
-        tokens = [sum(c.sequence.tokens) % 2 for c in chunks if c.samples]
-        self.outputs += scheduler.update(chunks, tokens)
+        assert len(written) == len(set(written)), "two sequences wrote one slot"
+        places = [(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
+        self.slots.update(zip(written, starmap(self._content, places), strict=True))
+        for sequence, position, slot in read:
+            assert self.slots[slot] == self._content(sequence, position), "another's context"
+        self.in_flight = chunks
+        if not self.steps_ahead:
+            self._collect()
         self.check_pages()
         return chunks
+
+    def _collect(self):
+        chunks, self.in_flight = self.in_flight, []
+        tokens = [sum(c.sequence.tokens) % 2 for c in chunks if c.samples]
+        self.outputs += self.scheduler.update(chunks, tokens)
 
     def check_pages(self):
         pool = self.scheduler.pool
@@ -55,14 +66,17 @@ class Simulation:
 
     def drain(self):
         for _ in range(5000):
-            if not self.step():
+            if not self.step() and not self.scheduler.has_work:
                 return
         pytest.fail("it never ends")
 
     @staticmethod
     def _slot(sequence, position):
-        content = (sequence.request.cache_salt, sequence.tokens[: position + 1])
-        return (sequence.pages[position // PAGE], position % PAGE), content
+        return sequence.pages[position // PAGE], position % PAGE
+
+    @staticmethod
+    def _content(sequence, position):
+        return sequence.request.cache_salt, sequence.tokens[: position + 1]
 
 
 arrivals = st.fixed_dictionaries(
@@ -79,6 +93,7 @@ arrivals = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.parametrize("steps_ahead", [0, 1])
 @settings(max_examples=300)
 @given(
     st.lists(arrivals, min_size=4, max_size=16),
@@ -87,10 +102,10 @@ arrivals = st.fixed_dictionaries(
     st.integers(1, 40),
 )
 def test_no_page_is_leaked_or_shared_wrongly_and_every_sequence_ends(
-    plan, num_pages, max_batch_size, max_batch_tokens
+    steps_ahead, plan, num_pages, max_batch_size, max_batch_tokens
 ):
     scheduler = new_scheduler(num_pages, max_batch_size, max_batch_tokens)
-    simulation, wanted = Simulation(scheduler), {}
+    simulation, wanted = Simulation(scheduler, steps_ahead), {}
     for number, item in enumerate(plan):
         prompt = item["stem"] + item["tail"]
         options = {"priority": item["priority"], "cache_salt": item["salt"]}

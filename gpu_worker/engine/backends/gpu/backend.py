@@ -1,0 +1,53 @@
+"""The Triton backend. Its matrix products are torch's, and so cuBLAS's."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gpu_worker.engine.backends.base import KVCache, Matrix, Norm, Projection
+from gpu_worker.engine.backends.gpu.attention import TiledAttention
+from gpu_worker.engine.backends.gpu.fused import add_and_normalize, silu_times_up
+from gpu_worker.engine.backends.gpu.pages import Mix, PagedCache, Rows
+from gpu_worker.engine.backends.reference import DenseMatrix
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.spec import ModelSpec
+
+
+class TritonBackend:
+    """On the CPU it runs in Triton's interpreter, which is slow and meant for tests."""
+
+    name = "triton"
+    page_size = 64  # what the attention kernel loads at once
+    is_asynchronous = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.multiprocessors, self._hardware = 1, "interpreted"
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            self.multiprocessors = card.multi_processor_count
+            self._hardware = f"{card.name}, sm_{card.major}{card.minor}"
+
+    def describe(self) -> str:
+        return f"device {self.device} ({self._hardware}), backend {self.name}"
+
+    def matrix(self, weight: Tensor) -> Matrix:
+        return DenseMatrix(weight.to(self.device, self.dtype, copy=True))
+
+    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+        gate_up = self.matrix(torch.cat([gate, up]))
+        return lambda x: silu_times_up(gate_up(x))
+
+    def norm(self, weight: Tensor, epsilon: float) -> Norm:
+        return partial(add_and_normalize, weight.to(self.device, self.dtype, copy=True), epsilon)
+
+    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
+        shape = (spec.num_layers, 2, num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)
+        # Zeros, because flash-attn may read the unused end of a page.
+        pages = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        return PagedCache(pages, partial(self._plan_attention, spec))
+
+    def _plan_attention(self, spec: ModelSpec, batch: Batch, rows: Rows) -> Mix:
+        return TiledAttention(spec, self.multiprocessors, batch, rows)

@@ -1,0 +1,65 @@
+"""The Triton backend, with flash-attn 2 for the attention itself.
+
+Its causal mask is aligned with the last key, as queries that follow a cached prefix need.
+"""
+
+import torch
+import torch.nn.functional as F
+from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from torch import Tensor
+
+from gpu_worker.engine.backends.gpu.backend import TritonBackend
+from gpu_worker.engine.backends.gpu.pages import Mix, Rows
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.spec import ModelSpec
+
+
+class FlashBackend(TritonBackend):
+    name = "flash"
+    page_size = 256  # the smallest that it takes
+
+    def _plan_attention(self, spec: ModelSpec, batch: Batch, rows: Rows) -> Mix:
+        decodes = batch.num_decodes
+        if decodes == len(batch.query_lengths):
+            return _decode(batch, decodes)
+        if decodes == 0:
+            return _prefill(batch, 0)
+        # Apart, since only a call with one query a sequence shares loads within a group of heads.
+        decode, prefill = _decode(batch, decodes), _prefill(batch, decodes)
+        return lambda queries, keys, values: torch.cat(
+            [decode(queries[:decodes], keys, values), prefill(queries[decodes:], keys, values)]
+        )
+
+
+def _decode(batch: Batch, count: int) -> Mix:
+    lengths, tables = batch.context_lengths[:count], batch.page_tables[:count]
+
+    def mix(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        mixed: Tensor = flash_attn_with_kvcache(
+            queries.unsqueeze(1), keys, values, cache_seqlens=lengths, block_table=tables
+        )
+        return mixed.squeeze(1)
+
+    return mix
+
+
+def _prefill(batch: Batch, first: int) -> Mix:
+    query_starts = batch.query_starts[first:] - first
+    key_starts = F.pad(batch.context_lengths[first:].cumsum(0, dtype=torch.int32), (1, 0))
+    tables, longest_query = batch.page_tables[first:], max(batch.query_lengths)
+
+    def mix(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        mixed: Tensor = flash_attn_varlen_func(
+            queries,
+            keys,
+            values,
+            cu_seqlens_q=query_starts,
+            cu_seqlens_k=key_starts,
+            max_seqlen_q=longest_query,
+            max_seqlen_k=tables.shape[1] * FlashBackend.page_size,
+            causal=True,
+            block_table=tables,
+        )
+        return mixed
+
+    return mix

@@ -1,0 +1,25 @@
+"""A model with its KV cache: turns a batch into logits."""
+
+from torch import Tensor
+
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.graphs import DecodeGraphs
+from gpu_worker.engine.models.decoder import Decoder
+
+
+class Runner:
+    def __init__(self, model: Decoder, num_pages: int, graph_rows: int = 0) -> None:
+        """Decode steps of up to `graph_rows` sequences are replayed from graphs."""
+        self.model = model
+        self._cache = model.backend.allocate_cache(model.spec, num_pages + bool(graph_rows))
+        self.graphs = None
+        if graph_rows:
+            self.graphs = DecodeGraphs(
+                model, self._cache, spare_page=num_pages, max_rows=graph_rows
+            )
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Float32 logits for `batch.sampled_rows`."""
+        if self.graphs and self.graphs.covers(batch):
+            return self.graphs.run(batch)
+        return self.model.forward(batch, self._cache.attention(batch)).float()

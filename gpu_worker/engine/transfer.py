@@ -1,0 +1,30 @@
+"""Copies between the host and a GPU that never wait for the work queued before them.
+
+They go through pinned memory, which torch pools and reuses only once a copy has ended. On a CPU
+nothing is copied.
+"""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class Download:
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait(self) -> list[int]:
+        """Waits for the copy alone, and not for what was queued after it."""
+        if self._copied:
+            self._copied.synchronize()
+        return self._copy.tolist()

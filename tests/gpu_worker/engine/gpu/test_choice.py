@@ -1,0 +1,139 @@
+"""Which device and backend the options lead to, and what is said when they cannot be had."""
+
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpu_worker.engine import machine
+from gpu_worker.engine.backends import choice
+from gpu_worker.engine.backends.choice import best_gpu_backend, choose_backend
+from gpu_worker.engine.backends.gpu import backend as triton_backend
+from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.options import EngineOptions
+from tests.support.engines import spec_with_heads
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+SPEC = spec_with_heads(2, 1, 16)
+
+
+@pytest.fixture(autouse=True)
+def short_check(monkeypatch):
+    """The interpreter takes seconds over the usual one."""
+    short = partial(choice.require_agreement, steps=((2, 3), (1, 1)))
+    monkeypatch.setattr(choice, "require_agreement", short)
+
+
+def pretend_gpus(monkeypatch, count, capability=(9, 0)):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "expected"),
+    [
+        (0, {}, ["cpu"]),
+        (2, {}, ["cuda:0", "cuda:1"]),
+        (2, {"device": "cuda"}, ["cuda:0", "cuda:1"]),
+        (2, {"device": "cuda:1"}, ["cuda:1"]),
+        (2, {"device": "cpu"}, ["cpu"]),
+        (2, {"backend": "cpu"}, ["cpu"]),
+    ],
+)
+def test_devices(monkeypatch, gpus, options, expected):
+    pretend_gpus(monkeypatch, gpus)
+    assert list(map(str, devices_for(EngineOptions(**options)))) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "name", "message"),
+    [
+        (0, "cuda:0", "or use --device cpu"),
+        (2, "cuda:2", "try cuda:0, cuda:1"),
+        (1, "gpu", "cuda:N"),
+    ],
+)
+def test_a_device_that_is_not_there(monkeypatch, gpus, name, message):
+    pretend_gpus(monkeypatch, gpus)
+    with pytest.raises(SetupError, match=message):
+        devices_for(EngineOptions(device=name))
+
+
+def test_a_gpu_that_torch_cannot_see_is_not_passed_over_in_silence(monkeypatch, caplog):
+    pretend_gpus(monkeypatch, 0)
+    monkeypatch.setattr(machine, "has_nvidia_driver", lambda: True)
+    assert devices_for(EngineOptions()) == [CPU]
+    assert "Running on the CPU, beside an NVIDIA driver" in caplog.text
+
+
+def test_flash_is_preferred_where_it_suits(flash_double, caplog):
+    assert best_gpu_backend(CPU, torch.float16, SPEC).name == "flash"
+    assert not caplog.text
+    assert best_gpu_backend(CPU, torch.float32, SPEC).name == "triton"
+    assert "The flash backend cannot run float32" in caplog.text
+
+
+def test_triton_is_the_default_without_flash(device, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    assert best_gpu_backend(device, torch.float16, SPEC).name == "triton"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda q, *_, **__: torch.zeros_like(q), "disagrees with the reference by 100.00%"),
+        (lambda q, *_, **__: q * torch.nan, "disagrees with the reference by nan%"),
+        (lambda *_, **__: 1 / 0, "failed .ZeroDivisionError"),
+    ],
+    ids=["wrong", "nan", "raises"],
+)
+def test_a_faulty_backend_is_passed_over_loudly_unless_it_was_named(
+    flash_double, monkeypatch, caplog, fault, message
+):
+    monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fault)
+    with pytest.raises(SetupError, match=f"The flash backend {message}.*--backend auto"):
+        choose_backend(CPU, EngineOptions(backend="flash", dtype="float16"), SPEC)
+    assert best_gpu_backend(CPU, torch.float16, SPEC).name == "triton"
+    assert "Taking the next backend" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"), [("add_and_normalize", "norm"), ("silu_times_up", "gated product")]
+)
+def test_the_last_resort_is_the_reference_on_the_same_device(
+    device, monkeypatch, caplog, kernel, name
+):
+    right = getattr(triton_backend, kernel)
+    monkeypatch.setattr(triton_backend, kernel, lambda *arguments: right(*arguments) * 1.01)
+    backend = best_gpu_backend(device, torch.float32, SPEC)
+    assert (type(backend), backend.device) == (ReferenceBackend, device)
+    assert f"by 1.00% in its {name}" in caplog.text
+    assert "No tuned backend can run" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "message"),
+    [
+        ((7, 5), {"backend": "flash"}, "needs an Ampere GPU.*try --backend triton"),
+        ((7, 5), {"dtype": "bfloat16"}, "too old for bfloat16; use --dtype float16"),
+        ((9, 0), {"backend": "flash", "dtype": "float32"}, "try --dtype bfloat16"),
+        ((9, 0), {"backend": "cpu"}, "cannot run on cuda:0"),
+    ],
+)
+def test_what_a_gpu_cannot_run(monkeypatch, capability, options, message):
+    pretend_gpus(monkeypatch, 1, capability)
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__spec__=True))
+    with pytest.raises(SetupError, match=message):
+        choose_backend(GPU, EngineOptions(**options), SPEC)
+
+
+def test_flash_by_name_when_it_is_not_installed(monkeypatch):
+    pretend_gpus(monkeypatch, 1)
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    with pytest.raises(SetupError, match=r"not installed; run pip install .* flash-attn"):
+        choose_backend(GPU, EngineOptions(backend="flash"), SPEC)

@@ -1,0 +1,31 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, on Ampere's and Ada's smaller cards
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.compile_kernels", str(capability)],
+        cwd=request.config.rootpath,
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+    )
+    kernels = json.loads(output)
+    assert {kernel["name"] for kernel in kernels} == {
+        "_add_and_normalize",
+        "_attend",
+        "_merge",
+        "_rotate_and_cache",
+        "_silu_times_up",
+    }
+    for kernel in kernels:
+        assert f".target sm_{capability}" in kernel["ptx"]
+        if capability == 80:
+            assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY
+        if kernel["name"] == "_attend":
+            assert ".f32.bf16.bf16" in kernel["ptx"], "its products miss the tensor cores"

@@ -1,0 +1,75 @@
+"""The flash-attn adapter, through a test double and against flash-attn's own signatures."""
+
+import ast
+import inspect
+import random
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpu_worker.engine.backends.choice import choose_backend
+from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.overlap import OverlappedEngine
+from gpu_worker.engine.request import Request
+from tests.support.engines import generate, load_model, new_engine, spec_with_heads
+from tests.support.servers import missing
+
+CPU = torch.device("cpu")
+FUNCTIONS = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
+
+
+def flash_backend():
+    options = EngineOptions(backend="flash", dtype="float16")
+    return choose_backend(CPU, options, spec_with_heads(6, 2, 16))
+
+
+def test_it_gives_the_references_tokens(flash_double, tiny_model):
+    choices = random.Random(0).choices
+    stem = choices(range(259), k=260)
+    prompts = [[7], stem[:254], stem + choices(range(259), k=3), stem + choices(range(259), k=9)]
+    requests = [Request(str(i), prompt, 7 - i) for i, prompt in enumerate(prompts)]
+    model = load_model(tiny_model, flash_backend())
+    engine = new_engine(model, OverlappedEngine, num_pages=12, max_batch_tokens=200, graph_rows=4)
+    reference = new_engine(load_model(tiny_model, ReferenceBackend(CPU, torch.float32)))
+
+    tokens, cached = generate(engine, requests)
+    assert tokens == generate(reference, requests)[0]
+    assert cached == [0, 0, 0, 256]
+
+
+@pytest.fixture
+def real_signatures(request):
+    """Read from its source, which cannot be imported without its CUDA extension."""
+    folders = [*sys.path, str(request.config.rootpath / "build/flash-attn")]
+    package = PathFinder.find_spec("flash_attn", folders) or missing("flash-attn's source")
+    source = Path(package.origin).with_name("flash_attn_interface.py").read_text()
+    definitions = {n.name: n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef)}
+
+    def signature(arguments):
+        for argument in arguments.args:
+            argument.annotation = None
+        return inspect.signature(eval(f"lambda {ast.unparse(arguments)}: None"))
+
+    return {name: signature(definitions[name].args) for name in FUNCTIONS}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_its_calls_mean_the_same_to_flash_attn(name, real_signatures, flash_double, monkeypatch):
+    calls, function = [], getattr(flash_double, name)
+
+    def recording(*arguments, **keywords):
+        calls.append((arguments, keywords))
+        return function(*arguments, **keywords)
+
+    monkeypatch.setattr(flash_double, name, recording)
+    flash_backend()  # its check at start makes each kind of call
+    real, double = real_signatures[name], inspect.signature(function)
+    assert calls
+    for arguments, keywords in calls:
+        theirs, ours = (each.bind(*arguments, **keywords).arguments for each in (real, double))
+        assert {k: id(v) for k, v in theirs.items()} == {k: id(v) for k, v in ours.items()}
+    assert real.parameters["causal"].default == double.parameters["causal"].default

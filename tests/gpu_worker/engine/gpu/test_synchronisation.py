@@ -1,0 +1,44 @@
+"""A step never reads from the device, except for the copy of the last step's tokens."""
+
+import pytest
+import torch
+import triton.runtime.interpreter
+
+from gpu_worker.engine import overlap
+from gpu_worker.engine.backends.gpu.backend import TritonBackend
+from gpu_worker.engine.request import Request, Sampling
+from tests.support.engines import generate, load_model, new_engine
+
+EVERYTHING = Sampling(
+    temperature=1, top_k=9, top_p=0.9, min_p=0.01, frequency_penalty=1, repetition_penalty=1.1
+)
+REQUESTS = [Request("a", [1] * 70, 4, EVERYTHING), Request("b", [2] * 90, 6), Request("c", [3], 9)]
+
+
+def engine_on(device, folder):
+    model = load_model(folder, TritonBackend(device, torch.float16))
+    return new_engine(model, overlap.OverlappedEngine, max_batch_tokens=64, graph_rows=4)
+
+
+def test_on_tensors_that_hold_no_values(interpreter, tiny_model, monkeypatch):
+    """On the meta device, whatever needs a tensor's values on the host raises."""
+
+    class Zeros:
+        def __init__(self, tokens):
+            self.wait = lambda: [0] * len(tokens)
+
+    monkeypatch.setattr(overlap, "Download", Zeros)
+    monkeypatch.setattr(triton.runtime.interpreter.InterpretedFunction, "run", lambda *_, **__: 0)
+    tokens, _ = generate(engine_on(torch.device("meta"), tiny_model), REQUESTS)
+    assert list(map(len, tokens)) == [4, 6, 9]
+
+
+@pytest.mark.gpu
+def test_by_torchs_own_alarm(device, tiny_model):
+    engine = engine_on(device, tiny_model)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        tokens, _ = generate(engine, REQUESTS)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert list(map(len, tokens)) == [4, 6, 9]

@@ -1,0 +1,46 @@
+"""Compiles, with no GPU, each kernel that the Triton backend launches for Llama 8B's shape.
+
+`python -m tests.support.compile_kernels 80` prints what was built for sm_80, as JSON. It needs a
+process of its own, since a kernel is defined either for the interpreter or for the compiler.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu.plan import LLAMA_8B
+from gpu_worker.engine.backends import agreement
+from gpu_worker.engine.backends.gpu.backend import TritonBackend
+
+
+def compile_launches(capability):
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(absent_gpu)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, **options):
+        kernel = run(function, *arguments, **options | {"warmup": True})
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    backend = TritonBackend(torch.device("cpu"), torch.bfloat16)
+    for backend.multiprocessors in (1, 132):  # decode whole, and split
+        list(agreement._results(backend, LLAMA_8B, agreement.STEPS, backend.dtype))
+    return compiled.values()
+
+
+if __name__ == "__main__":
+    facts = [
+        {"name": k.name, "shared_bytes": k.metadata.shared, "ptx": k.asm["ptx"]}
+        for k in compile_launches(int(sys.argv[1]))
+        if k.asm["cubin"]
+    ]
+    json.dump(facts, sys.stdout)

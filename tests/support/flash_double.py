@@ -1,0 +1,63 @@
+"""A test double of the two flash-attn 2 functions that we call, in plain torch.
+
+It refuses what their documentation and argument checks refuse, and takes only the arguments whose
+meaning it knows. It shows that we keep their contract, and nothing about their kernels.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False):
+    assert q.dim() == 4, "q is (batch, seqlen_q, heads, head_dim)"
+    _check_pages(q, k_cache, v_cache, block_table, batch=len(q))
+    _check_indices(cache_seqlens, len(q))
+    sequences = zip(q, cache_seqlens, block_table, strict=True)
+    return torch.stack([_attend(*each, k_cache, v_cache, causal) for each in sequences])
+
+
+def flash_attn_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal=False, block_table
+):
+    assert q.dim() == 3, "q is (total_q, heads, head_dim)"
+    batch = len(cu_seqlens_q) - 1
+    _check_pages(q, k, v, block_table, batch)
+    for starts, longest in ((cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)):
+        _check_indices(starts, batch + 1)
+        assert starts[0] == 0
+        assert type(longest) is int
+        assert starts.diff().max() <= longest
+    queries = q.split(cu_seqlens_q.diff().tolist())
+    sequences = zip(queries, cu_seqlens_k.diff(), block_table, strict=True)
+    return torch.cat([_attend(*each, k, v, causal) for each in sequences])
+
+
+def _check_pages(q, keys, values, block_table, batch):
+    num_pages, page_size, kv_heads, head_dim = keys.shape
+    assert batch > 0
+    assert q.dtype == keys.dtype == values.dtype
+    assert q.dtype in (torch.float16, torch.bfloat16)
+    assert values.shape == keys.shape
+    assert page_size % 256 == 0
+    assert q.shape[-1] == head_dim <= 256
+    assert head_dim % 8 == 0
+    assert q.shape[-2] % kv_heads == 0
+    assert all(tensor.stride(-1) == 1 for tensor in (q, keys, values, block_table))
+    assert (block_table.dtype, block_table.dim(), len(block_table)) == (torch.int32, 2, batch)
+    assert ((block_table >= 0) & (block_table < num_pages)).all()
+
+
+def _check_indices(tensor, length):
+    assert (tensor.dtype, tensor.shape) == (torch.int32, (length,))
+    assert tensor.is_contiguous()
+
+
+def _attend(queries, length, pages, keys, values, causal):
+    assert 0 < length <= len(pages) * keys.shape[1]
+    k, v = (cache[pages].flatten(0, 1)[:length] for cache in (keys, values))
+    visible = torch.ones(len(queries), length, dtype=torch.bool)
+    if causal:  # aligned to the bottom right corner
+        visible = visible.tril(length - len(queries))
+    q, k, v = (each.float().transpose(0, 1) for each in (queries, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    return mixed.transpose(0, 1).to(queries.dtype)
