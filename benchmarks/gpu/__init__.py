@@ -1,0 +1,1 @@
+"""Checks and times the GPU path: `python -m benchmarks.gpu`."""

@@ -1,0 +1,102 @@
+"""Checks a backend through the whole engine, against the reference.
+
+Two right engines part ways in 16 bits, at the first near tie. So the reference is fed our tokens,
+and each must be one that it too would choose, or nearly.
+"""
+
+import contextlib
+import gc
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.random_weights import RandomWeights
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.loading import build_engine, load_model
+from gpu_worker.engine.models.decoder import Decoder
+from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Request, Sampling
+from gpu_worker.engine.runner import Runner
+from gpu_worker.engine.sequence import Chunk, Sequence
+
+# In standard deviations of the logits. A token picked at random falls short by about 4.
+TOLERANCE = 0.5
+SHARED_PREFIX = 300  # more than any backend's page
+EVERY_FILTER = Sampling(
+    temperature=0.8, top_k=50, top_p=0.9, frequency_penalty=0.1, repetition_penalty=1.1
+)
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def random_model(spec: ModelSpec, options: EngineOptions) -> Decoder:
+    return load_model(spec, RandomWeights(devices_for(options)[0]), options)
+
+
+def check(plan: Plan, spec: ModelSpec, options: EngineOptions) -> str:
+    generator, vocabulary = random.Random(0), range(spec.vocab_size)
+    prefix = generator.choices(vocabulary, k=SHARED_PREFIX)
+    requests = [
+        Request(
+            str(number),
+            prefix * (number % 2 == 0) + generator.choices(vocabulary, k=generator.randint(1, 90)),
+            max_tokens=generator.randint(4, min(40, plan.longest)),
+        )
+        for number in range(plan.num_checked)
+    ]
+    answers = _generate(plan, spec, options, [*requests, Request("drawn", [1], 4, EVERY_FILTER)])
+    gc.collect()  # that engine has filled the GPU
+    reference = random_model(spec, replace(options, backend="reference"))
+    shortfall = torch.cat([shortfalls(reference, r.prompt, answers[r.id]) for r in requests])
+    summary = (
+        f"{int((shortfall == 0).sum())} of {len(shortfall)} tokens are the reference's choice; "
+        f"the worst is {shortfall.max():.2f} deviations below it"
+    )
+    if not shortfall.max() < TOLERANCE:
+        raise CheckFailed(summary)
+    return summary
+
+
+@torch.inference_mode()
+def shortfalls(reference: Decoder, prompt: list[int], answer: list[int]) -> torch.Tensor:
+    """How far each token's logit is below the highest."""
+    tokens, device = prompt + answer[:-1], reference.backend.device
+    pages = list(range(len(tokens) // reference.backend.page_size + 1))
+    sequence = Sequence(Request("", prompt, len(answer)), 0, len(tokens), tokens, pages=pages)
+    batch = Batch.of([Chunk(sequence, 0, len(tokens), samples=True)], device)
+    rows = torch.arange(len(prompt) - 1, len(tokens), device=device)
+    logits = Runner(reference, len(pages)).forward(replace(batch, sampled_rows=rows))
+    chosen = logits.gather(1, torch.tensor(answer, device=device).unsqueeze(1)).squeeze(1)
+    return (logits.amax(1) - chosen) / logits.std(1)
+
+
+def _generate(
+    plan: Plan, spec: ModelSpec, options: EngineOptions, requests: list[Request]
+) -> dict[str, list[int]]:
+    options = replace(options, max_batch_tokens=plan.checked_step)
+    engine, answers = build_engine(random_model(spec, options), options), defaultdict(list)
+    for request in requests:
+        engine.add(request)
+    with _refusing_to_wait(engine.model.backend.device):
+        while engine.has_work:
+            for output in engine.step():
+                answers[output.request_id].append(output.token)
+    return answers
+
+
+@contextlib.contextmanager
+def _refusing_to_wait(device: torch.device) -> Iterator[None]:
+    """Within it, torch raises at any call that makes the host wait for all the GPU's work."""
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    yield
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("default")

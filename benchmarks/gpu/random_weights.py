@@ -1,0 +1,23 @@
+"""Weights made on the device, so that a model of any shape needs no download."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+
+class RandomWeights:
+    """A weight depends on its name alone. Each product keeps its input's scale."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        return name != "lm_head.weight"  # asked only of tied models
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator, device=generator.device)
+        if len(shape) == 1:
+            return noise.mul_(0.1).add_(1).bfloat16()
+        return noise.div_(shape[1] ** 0.5).bfloat16()
