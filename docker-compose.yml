@@ -1,5 +1,6 @@
 # A cluster on one machine: docker compose up --build
 # More workers: docker compose up --scale worker=2
+# On an NVIDIA GPU: docker compose --profile gpu up --build --scale worker=0
 
 x-fetch: &fetch import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)
 
@@ -64,7 +65,7 @@ services:
       interval: 5s
       start_period: 20s
 
-  worker:
+  worker: &worker
     <<: *headrace
     command: [worker, --health-port, "8002"]
     healthcheck:
@@ -73,6 +74,16 @@ services:
       start_period: 30m  # it may have a model to download
     volumes:
       - models:/models
+
+  gpu-worker:
+    <<: *worker
+    profiles: [gpu]
+    build: { context: ., dockerfile: Dockerfile.gpu }
+    command: [worker, --health-port, "8002", --device, cuda]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
 
 volumes:
   database:

@@ -14,15 +14,28 @@ from tests.support.servers import free_port, program
 ROOT = Path(__file__).parents[1]
 
 
+def compose_services(model):
+    configuration = subprocess.check_output(
+        [program("docker-compose"), "--profile", "gpu", "config"],
+        cwd=ROOT,
+        env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": model},
+    )
+    return yaml.safe_load(configuration)["services"]
+
+
+def test_the_gpu_worker_is_a_worker_that_insists_on_a_gpu():
+    services = compose_services("tiny")
+    worker, on_gpu = services["worker"], services["gpu-worker"]
+    assert on_gpu["command"] == [*worker["command"], "--device", "cuda"]
+    assert on_gpu["environment"] == worker["environment"]
+    assert on_gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert (ROOT / on_gpu["build"]["dockerfile"]).exists()
+
+
 def test_the_services_own_commands_and_environment_answer_a_job(
     headrace, postgresql, redis_url, tiny_model
 ):
-    configuration = subprocess.check_output(
-        [program("docker-compose"), "config"],
-        cwd=ROOT,
-        env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": f"tiny={tiny_model}"},
-    )
-    services = yaml.safe_load(configuration)["services"]
+    services = compose_services(f"tiny={tiny_model}")
     login = services["postgres"]["environment"]
     user, password = login["POSTGRES_USER"], login["POSTGRES_PASSWORD"]
     # Only the addresses change. A misspelt one is left as it is, and its part fails to start.
