@@ -95,8 +95,8 @@ def _generate(
 @contextlib.contextmanager
 def _refusing_to_wait(device: torch.device) -> Iterator[None]:
     """Within it, torch raises at any call that makes the host wait for all the GPU's work."""
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    yield
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("default")
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield

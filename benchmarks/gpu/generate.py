@@ -14,6 +14,7 @@ from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.request import Request
 
 PROBED_STEPS = 4
+NEARLY = 0.97  # a size this close to the best is timed in its place if it is smaller, to save time
 
 
 @dataclass
@@ -32,13 +33,17 @@ class StepClock:
 
 def time_generate(plan: Plan, spec: ModelSpec) -> tuple[int, float]:
     """The best batch size that fits, and its tokens a second. Padding is not counted as output."""
+    # cuDNN's attention plans anew at each step's length, which would make the peer look slow.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model, backlog = _build(spec, devices_for(plan.options)[0]), plan.backlog(spec)
     _run(model, backlog[:1], plan.shortest, 2)
     expected = {}
     with contextlib.suppress(torch.OutOfMemoryError):
         for size in plan.generate_batch_sizes:
             expected[size] = _expected_rate(model, backlog[:size])
-    for size in sorted(expected, key=expected.__getitem__, reverse=True):
+    while expected:
+        size = min(s for s, rate in expected.items() if rate >= NEARLY * max(expected.values()))
+        del expected[size]
         with contextlib.suppress(torch.OutOfMemoryError):
             requests = backlog[:size]
             times = _run(model, requests, *_longest(requests))

@@ -1,6 +1,7 @@
 """Measures time, how busy a GPU is, and the most that it can do."""
 
 import contextlib
+import shutil
 import statistics
 import subprocess
 import time
@@ -49,7 +50,8 @@ def now(device: torch.device) -> float:
 @contextlib.contextmanager
 def measuring(device: torch.device) -> Iterator[Reading]:
     reading = Reading()
-    with _watching(device, reading) if device.type == "cuda" else contextlib.nullcontext():
+    can_watch = device.type == "cuda" and shutil.which("nvidia-smi")
+    with _watching(device, reading) if can_watch else contextlib.nullcontext():
         start = now(device)
         yield reading
         reading.seconds = now(device) - start

@@ -35,7 +35,7 @@ def report(plan: Plan, trials: Trials) -> None:
         for backend in backends
     ]
     for shape, spec, options in cases:
-        for graphs in (False, True):
+        for graphs in (False,) if options.backend == "reference" else (False, True):
             name = f"{shape} {options.backend}, graphs {'on' if graphs else 'off'}"
             trial = partial(check, plan, spec, replace(options, cuda_graphs=graphs))
             if summary := trials.run(name, trial):

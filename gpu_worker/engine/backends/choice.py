@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 AMPERE = (8, 0)
 
 
+class DeviceFault(SetupError):
+    """After one, nothing runs on that GPU in this process: there is no next backend to take."""
+
+
 def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec) -> Backend:
     dtype = _choose_dtype(device, options)
     if options.backend == "reference":
@@ -27,6 +31,8 @@ def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec
     if options.backend in GPU_BACKENDS:
         try:
             return _checked(options.backend, device, dtype, spec)
+        except DeviceFault:
+            raise
         except SetupError as error:
             raise SetupError(f"{error}, or use --backend auto") from error
     if device.type == "cpu" or options.backend == "cpu":
@@ -38,6 +44,8 @@ def best_gpu_backend(device: torch.device, dtype: torch.dtype, spec: ModelSpec) 
     for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
         try:
             return _checked(name, device, dtype, spec)
+        except DeviceFault:
+            raise
         except SetupError as error:
             log.warning("%s. Taking the next backend.", error)
     log.warning("No tuned backend can run. The reference backend is many times slower.")
@@ -62,6 +70,14 @@ def _checked(name: str, device: torch.device, dtype: torch.dtype, spec: ModelSpe
         require_agreement(backend, spec)
     except SetupError as error:
         raise SetupError(f"The {name} backend {error}") from error
+    except torch.OutOfMemoryError:
+        raise
+    except torch.AcceleratorError as error:
+        other = "triton" if name == "flash" else "reference"
+        cause = str(error).partition("\n")[0]
+        raise DeviceFault(
+            f"The {name} backend faulted the GPU ({cause}); try --backend {other}"
+        ) from error
     except Exception as error:  # importing, compiling and launching each fail in their own ways
         raise SetupError(
             f"The {name} backend failed ({type(error).__name__}: {error}); "

@@ -21,6 +21,8 @@ class ReferenceBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        # cuDNN plans anew for each length of context, which is to say at every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def describe(self) -> str:
         description = f"device {self.device}, backend reference"

@@ -2,8 +2,8 @@
 
 A program takes a tile, which is some of one sequence's tokens times all the query heads of one KV
 head, and walks that sequence's pages with a running softmax. So a group's heads share each load.
-Decode is a tile of one token. When there are too few of those to fill the GPU, each sequence's
-pages are split among several programs, whose results are then merged.
+Decode is a tile of one token. When those are too few to fill the GPU, or one is very long, each
+sequence's pages are split among several programs, whose results are then merged.
 """
 
 import math
@@ -23,7 +23,11 @@ from gpu_worker.engine.transfer import upload
 SMALLEST_SIDE = 16  # of a product on the tensor cores
 PREFILL_LANES = 64
 MOST_SPLITS = 32
-PROGRAMS_PER_MULTIPROCESSOR = 4
+PAGES_PER_PROGRAM = 64  # or one long sequence would keep a whole batch waiting
+PROGRAMS_PER_MULTIPROCESSOR = 3
+# Loading a page's number takes a stage of its own, so decode, which waits on memory, needs 5 to
+# have two pages on their way.
+PREFILL_STAGES, DECODE_STAGES = 3, 5
 
 
 class TiledAttention:
@@ -37,7 +41,9 @@ class TiledAttention:
         self._decode_lanes = _side(group)
         self._prefill_lanes = max(PREFILL_LANES, _side(group))
         wanted = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-        self._splits = min(triton.cdiv(wanted, max(decodes, 1) * spec.num_kv_heads), MOST_SPLITS)
+        to_fill = triton.cdiv(wanted, max(decodes, 1) * spec.num_kv_heads)
+        to_share = triton.cdiv(batch.page_tables.shape[1], PAGES_PER_PROGRAM)
+        self._splits = min(max(to_fill, to_share), MOST_SPLITS)
         self._first_rows = None
         if prefills := batch.query_lengths[decodes:]:
             spans = pairwise(accumulate(prefills, initial=decodes))
@@ -58,6 +64,7 @@ class TiledAttention:
             log_sums: Tensor | None = None,
         ) -> None:
             batch, rows, (tiles, splits) = self._batch, self._rows, grid
+            stages = DECODE_STAGES if first_rows is None else PREFILL_STAGES
             _attend[(tiles, kv_heads, splits)](
                 *(queries, keys, values, results, log_sums),
                 *(first_rows, rows.owners, rows.positions, batch.query_starts),
@@ -65,7 +72,7 @@ class TiledAttention:
                 *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim, page_size),
                 *(lanes, _side(head_dim)),
                 # Wider pages than this would not fit shared memory more than once.
-                num_stages=3 if head_dim * keys.itemsize <= 256 else 1,
+                num_stages=stages if head_dim * keys.itemsize <= 256 else 1,
             )
 
         decodes, splits = self._decodes, self._splits

@@ -103,6 +103,24 @@ def test_a_faulty_backend_is_passed_over_loudly_unless_it_was_named(
 
 
 @pytest.mark.parametrize(
+    ("fault", "raised", "message"),
+    [
+        (torch.AcceleratorError, SetupError, r"faulted the GPU \(cause\); try --backend triton$"),
+        (torch.OutOfMemoryError, torch.OutOfMemoryError, "cause"),
+    ],
+)
+def test_what_would_fail_the_next_backend_too_stops_the_start(
+    flash_double, monkeypatch, fault, raised, message
+):
+    def fail(*_, **__):
+        raise fault("cause\nadvice")
+
+    monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fail)
+    with pytest.raises(raised, match=message):
+        best_gpu_backend(CPU, torch.float16, SPEC)
+
+
+@pytest.mark.parametrize(
     ("kernel", "name"), [("add_and_normalize", "norm"), ("silu_times_up", "gated product")]
 )
 def test_the_last_resort_is_the_reference_on_the_same_device(

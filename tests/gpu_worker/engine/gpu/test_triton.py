@@ -66,4 +66,4 @@ def test_bfloat16_through_the_whole_engine(backend, cuda_graphs):
     if backend == "flash":
         pytest.importorskip("flash_attn")
     options = EngineOptions(backend=backend, cuda_graphs=cuda_graphs, gpu_memory_fraction=0.5)
-    check(FULL, LLAMA_06B, options)
+    assert "the reference's choice" in check(FULL, LLAMA_06B, options)
