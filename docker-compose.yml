@@ -12,6 +12,8 @@ x-headrace: &headrace
     HEADRACE_DATABASE_URL: postgresql://headrace:${POSTGRES_PASSWORD:-headrace}@postgres:5432/headrace
     HEADRACE_BROKER_URL: redis://redis:6379
     HEADRACE_MODEL: ${HEADRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+    HEADRACE_WEBHOOK_ALLOW: ${HEADRACE_WEBHOOK_ALLOW:-}
+    HEADRACE_WEBHOOK_SECRET: ${HEADRACE_WEBHOOK_SECRET:-}
   depends_on:
     migrate: { condition: service_completed_successfully }
     redis: { condition: service_healthy }

@@ -6,21 +6,28 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from api import health, jobs, models
+from api import batches, files, health, jobs, models, webhook_deliveries, webhook_endpoints
 from api.errors import ErrorEnvelope, handle_errors
 from api.service import Service
+from jobs.batches.request import BatchRequest, RetryRequest
 from jobs.bodies import BODIES
 from jobs.schema import Schema
 from jobs.submission import Submission
+from jobs.webhooks.request import EndpointChanges, EndpointRequest, RotationRequest, SampleRequest
+
+SCHEMAS: list[type[Schema]] = [
+    *BODIES.values(),
+    *(Submission, BatchRequest, RetryRequest),
+    *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
+]
 
 
 class App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Adds the schemas of the bodies that the routes read for themselves."""
         document = super().openapi()
-        schemas: list[type[Schema]] = [Submission, *BODIES.values()]
         _, found = models_json_schema(
-            [(schema, "validation") for schema in schemas],
+            [(schema, "validation") for schema in SCHEMAS],
             ref_template="#/components/schemas/{model}",
         )
         document["components"]["schemas"] |= found["$defs"]
@@ -36,6 +43,6 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     handle_errors(app)
-    for resource in (jobs, models, health):
+    for resource in (jobs, files, batches, webhook_endpoints, webhook_deliveries, models, health):
         app.include_router(resource.router)
     return app

@@ -2,16 +2,18 @@
 
 from dataclasses import fields
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from api.json_body import JsonBody, documented
-from api.pages import Page
-from api.service import Tenant, TheService
+from api.pages import Limit, Page
+from api.service import KeyHeader, Tenant, TheService
+from api.waiting import Wait
 from jobs.job import Job, Json
+from jobs.records import Key
 from jobs.states import Status
 from jobs.submission import Submission
 
@@ -36,6 +38,7 @@ class JobObject(BaseModel):
     started_at: float | None
     finished_at: float | None
     attempts: int
+    batch_id: str | None
     metadata: Json
     queue_position: int | None = Field(description="1 is next. Null in lists and once started.")
     result: Json | None = Field(description="The endpoint's own response object.")
@@ -60,52 +63,52 @@ def create_job(
     tenant: Tenant,
     given: JsonBody,
     response: Response,
-    idempotency_key: Annotated[str | None, Header()] = None,
+    key_header: KeyHeader = None,
 ) -> JobObject:
     """Queue a job. It is on disk before this answers."""
     submission = Submission.read(given)
-    body = submission.read_body()
+    body, key = submission.read_body(), Key.of(key_header, submission.fingerprint())
     # A retry gets its first job even if the models on offer have changed since.
-    job = service.store.replay(tenant, submission, idempotency_key)
-    if job is None:
-        model = service.fleet.resolve(body.model, service.promised_models)
-        job = service.store.create(tenant, submission, model, idempotency_key)
+    if (job := service.jobs.replay(tenant, key)) is None:
+        service.check_webhook_url(submission.webhook_url)
+        job = service.jobs.create(tenant, submission, service.catalog().resolve(body.model), key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
-    return JobObject.of(job, service.store.queue_position(job))
+    return JobObject.of(job, service.jobs.queue_position(job))
 
 
 @router.get("")
 def list_jobs(
     service: TheService,
     tenant: Tenant,
-    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    limit: Limit = 20,
     after: str | None = None,
     status: Status | None = None,
+    batch_id: str | None = None,
 ) -> Page[JobObject]:
-    """Newest first."""
-    found = service.store.newest(tenant, limit + 1, after, status)
+    """Newest first. A batch's lines are listed only with its `batch_id`."""
+    if batch_id:
+        service.batches.get(tenant, batch_id, "batch_id")
+    found = service.jobs.newest(tenant, limit + 1, after, status, batch_id)
     return Page[JobObject].of([JobObject.of(job) for job in found], limit)
 
 
 @router.get("/{job_id}")
-async def get_job(
-    service: TheService, tenant: Tenant, job_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0
-) -> JobObject:
+async def get_job(service: TheService, tenant: Tenant, job_id: str, wait: Wait = 0) -> JobObject:
     """With `wait`, answers as soon as the job ends, or after that many seconds."""
-    job = await service.endings.wait(job_id, partial(service.store.get, tenant, job_id), wait)
+    job = await service.endings.wait(job_id, partial(service.jobs.get, tenant, job_id), wait)
     if job.status != Status.QUEUED:
         return JobObject.of(job)
-    return JobObject.of(job, await run_in_threadpool(service.store.queue_position, job))
+    return JobObject.of(job, await run_in_threadpool(service.jobs.queue_position, job))
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(service: TheService, tenant: Tenant, job_id: str) -> JobObject:
     """Stop a job. One that has already ended is returned unchanged."""
-    return JobObject.of(service.store.cancel(tenant, job_id))
+    return JobObject.of(service.jobs.cancel(tenant, job_id))
 
 
 @router.delete("/{job_id}")
 def delete_job(service: TheService, tenant: Tenant, job_id: str) -> DeletedJob:
     """Erase a job that has ended, with its request and result."""
-    service.store.delete(tenant, job_id)
+    service.jobs.delete(tenant, job_id)
     return DeletedJob(id=job_id)

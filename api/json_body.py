@@ -26,7 +26,7 @@ async def _read(request: Request, service: TheService) -> Json:
         raw += chunk
         if len(raw) > limit:
             raise too_large
-    return await run_in_threadpool(read_object, bytes(raw), service.limits.max_json_depth)
+    return await run_in_threadpool(read_object, bytes(raw) or b"{}", service.limits.max_json_depth)
 
 
 JsonBody = Annotated[Json, Depends(_read)]

@@ -1,11 +1,13 @@
-"""OpenAI's list object."""
+"""OpenAI's list object, and its way with times."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
+from fastapi import Query
 from pydantic import BaseModel
 
 Item = TypeVar("Item", bound=BaseModel)
+Limit = Annotated[int, Query(ge=1, le=100)]
 
 
 class Page(BaseModel, Generic[Item]):
@@ -21,3 +23,7 @@ class Page(BaseModel, Generic[Item]):
         data = list(found[:limit])
         first_id, last_id = (data[0].id, data[-1].id) if data else (None, None)
         return cls(data=data, first_id=first_id, last_id=last_id, has_more=len(found) > limit)
+
+
+def whole_seconds(time: float | None) -> int | None:
+    return None if time is None else int(time)

@@ -1,34 +1,55 @@
 """What the routes work with."""
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Request
 
 from api.waiting import Endings
+from jobs.batches.store import BatchStore
 from jobs.database import Database
-from jobs.fleet import Fleet
+from jobs.files.store import FileStore
+from jobs.fleet import Catalog, Fleet
 from jobs.job import DEFAULT_TENANT
+from jobs.limits import Limits
+from jobs.signals import Signals
 from jobs.store import JobStore
-from jobs.strict_json import MAX_BYTES, MAX_DEPTH
+from jobs.webhooks.sender import Sender
+from jobs.webhooks.store import DeliveryLog, EndpointStore
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_request_bytes: int = MAX_BYTES
-    max_json_depth: int = MAX_DEPTH
-
-
-@dataclass(frozen=True, kw_only=True)
 class Service:
-    database: Database
-    store: JobStore
-    fleet: Fleet
-    endings: Endings
-    limits: Limits
-    promised_models: list[str]
-    models_loaded: Callable[[], bool]
+    def __init__(
+        self,
+        database: Database,
+        signals: Signals,
+        sender: Sender,
+        limits: Limits,
+        *,
+        stopping: threading.Event,
+        promised_models: list[str],
+        models_loaded: Callable[[], bool],
+    ) -> None:
+        self.database = database
+        self.limits = limits
+        self.models_loaded = models_loaded
+        self.jobs = JobStore(database, signals)
+        self.files = FileStore(database)
+        self.batches = BatchStore(database, signals)
+        self.endpoints = EndpointStore(database, sender)
+        self.deliveries = DeliveryLog(database, signals)
+        self.fleet = Fleet(database)
+        self.endings = Endings(signals, stopping)
+        self._guard = sender.guard
+        self._promised_models = promised_models
+
+    def catalog(self) -> Catalog:
+        return self.fleet.catalog(self._promised_models)
+
+    def check_webhook_url(self, url: str | None) -> None:
+        if url is not None:
+            self._guard.check_url(url, "webhook_url")
 
 
 async def _service(request: Request) -> Service:
@@ -42,3 +63,4 @@ async def _tenant() -> str:
 
 TheService = Annotated[Service, Depends(_service)]
 Tenant = Annotated[str, Depends(_tenant)]
+KeyHeader = Annotated[str | None, Header(alias="Idempotency-Key")]

@@ -5,13 +5,19 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Annotated, TypeVar
 
+from fastapi import Query
 from fastapi.concurrency import run_in_threadpool
 
+from jobs.batches.batch import Batch
 from jobs.job import Job
 from jobs.signals import Signals, Topic
 
 POLL_SECONDS = 2.0  # in case the signal is lost
+
+Wait = Annotated[float, Query(ge=0, le=60)]
+Work = TypeVar("Work", Job, Batch)
 
 
 class Endings:
@@ -20,8 +26,8 @@ class Endings:
         self._wakers: dict[str, set[Callable[[], object]]] = {}
         signals.listen(Topic.ENDED, self._wake)
 
-    async def wait(self, job_id: str, read: Callable[[], Job], seconds: float) -> Job:
-        """The job once it has ended, or as it stands when the time is up or the server stops."""
+    async def wait(self, work_id: str, read: Callable[[], Work], seconds: float) -> Work:
+        """It as it stands once it has ended, the time is up or the server stops."""
         loop, ended, deadline = (
             asyncio.get_running_loop(),
             asyncio.Event(),
@@ -32,23 +38,23 @@ class Endings:
             loop.call_soon_threadsafe(ended.set)
 
         # Registered before the first read, so that an ending cannot slip in between.
-        wakers = self._wakers.setdefault(job_id, set())
+        wakers = self._wakers.setdefault(work_id, set())
         wakers.add(waker)
         try:
             while True:
                 ended.clear()
-                job = await run_in_threadpool(read)
+                work = await run_in_threadpool(read)
                 remaining = deadline - time.monotonic()
-                if job.status.has_ended or remaining <= 0 or self._stopping.is_set():
-                    return job
+                if work.status.has_ended or remaining <= 0 or self._stopping.is_set():
+                    return work
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(ended.wait(), min(remaining, POLL_SECONDS))
         finally:
             wakers.remove(waker)
             if not wakers:
-                del self._wakers[job_id]
+                del self._wakers[work_id]
 
-    def _wake(self, job_ids: Sequence[str]) -> None:
-        for job_id in job_ids:
-            for waker in tuple(self._wakers.get(job_id, ())):
+    def _wake(self, ended_ids: Sequence[str]) -> None:
+        for work_id in ended_ids:
+            for waker in tuple(self._wakers.get(work_id, ())):
                 waker()

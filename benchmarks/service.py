@@ -19,22 +19,33 @@ import httpx
 from benchmarks.workload import WARM_UP, Body, figures, read_bodies
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def connect(port: int, server: subprocess.Popen[bytes]) -> Iterator[httpx.Client]:
+    """Once the server is ready."""
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False) as client:
+        while not _is_ready(client):
+            if server.poll() is not None:
+                sys.exit(server.returncode)
+            time.sleep(0.2)
+        yield client
+
+
 @contextlib.contextmanager
 def serving(options: list[str]) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "headrace", "serve", "--port", str(port), *options]
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen([*command, "--data-dir", folder]) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False) as client,
     ):
         try:
-            while not _is_ready(client):
-                if server.poll() is not None:
-                    sys.exit(server.returncode)
-                time.sleep(0.2)
-            yield client
+            with connect(port, server) as client:
+                yield client
         finally:
             server.terminate()
 

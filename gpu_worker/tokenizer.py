@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from gpu_worker.engine.errors import RequestError, SetupError
 from jobs.bodies import Message
 
 
 class Tokenizer:
     def __init__(self, folder: Path, max_context: int) -> None:
+        from transformers import AutoTokenizer  # not at the top, since it brings in torch
+
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.end_tokens = _end_tokens(folder, self._tokenizer.eos_token_id)

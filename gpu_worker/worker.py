@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from gpu_worker.answer import Answer
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine_process import EngineEvent, EngineProcess, Exited, Ready, Report
 from gpu_worker.heartbeat import Heartbeat
 from gpu_worker.intake import Intake
-from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
 from gpu_worker.workload import Workload
 from jobs.broker import Broker
@@ -39,27 +38,32 @@ class Signal:
     names: Sequence[str]
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    start_engine: Callable[[Callable[[EngineEvent], None]], EngineProcess]
+    load_tokenizer: Callable[[Path, int], Tokenizer]
+    default_max_tokens: int | None = None
+
+
 class Worker:
     def __init__(
         self,
-        source: ModelSource,
-        options: EngineOptions,
+        model: ServedModel,
         database: Database,
         broker: Broker,
         signals: Signals,
         *,
         lease_seconds: float,
-        default_max_tokens: int | None = None,
     ) -> None:
-        self.id = new_id("worker")
-        self._source = source
-        self._default_max_tokens = default_max_tokens
+        self.id = new_id("worker_")
+        self._model = model
         self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
-        self._start_engine = partial(EngineProcess, source, options, self._inbox.put)
+        self._start_engine = partial(model.start_engine, self._inbox.put)
         self._claims = Claims(database, signals, self.id)
-        self._intake = Intake(broker, self._claims, source.name)
+        self._intake = Intake(broker, self._claims, model.name)
         self._workload = Workload()
-        self._heartbeat = Heartbeat(Fleet(database), self.id, source.name, lease_seconds)
+        self._heartbeat = Heartbeat(Fleet(database), self.id, model.name, lease_seconds)
         self._signals = signals
         self._begin: Callable[[Claim], Answer] | None = None  # None while the engine loads
         self._reconcile_at = 0.0
@@ -71,7 +75,7 @@ class Worker:
         return self._begin is not None and self._heartbeat.has_started
 
     def run(self, stopping: threading.Event) -> None:
-        log.info("Loading %s", self._source.location)
+        log.info("Loading %s", self._model.name)
         self._engine, outage = self._start_engine(), Outage("Storing results")
         try:
             while not stopping.is_set():
@@ -104,7 +108,7 @@ class Worker:
         match event:
             case Report():
                 self._workload.apply(event)
-            case Signal(Topic.PUBLISHED, models) if self._source.name in models:
+            case Signal(Topic.PUBLISHED, models) if self._model.name in models:
                 self._intake.expect_jobs()
             case Signal(Topic.ENDED, job_ids):
                 ended = set(job_ids)
@@ -113,11 +117,11 @@ class Worker:
                 self._workload.slots = slots
                 self._begin = partial(
                     Answer,
-                    model=self._source.name,
-                    tokenizer=Tokenizer(folder, max_context),
-                    default_max_tokens=self._default_max_tokens,
+                    model=self._model.name,
+                    tokenizer=self._model.load_tokenizer(folder, max_context),
+                    default_max_tokens=self._model.default_max_tokens,
                 )
-                log.info("Serving %s: %s", self._source.name, description)
+                log.info("Serving %s: %s", self._model.name, description)
             case Exited(code):
                 self._restart_engine(code)
             case SetupError():

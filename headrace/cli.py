@@ -1,7 +1,9 @@
 """The `headrace` command. Imports wait inside the commands, so that each loads only its parts."""
 
+import json
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,10 +13,23 @@ from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource
 from headrace.listening import listen
 from headrace.option_groups import with_option_groups
-from headrace.options import DEFAULT_MODEL, Http, Inference, Probes, Queueing, Storage
+from headrace.options import (
+    DEFAULT_MODEL,
+    Http,
+    Inference,
+    InputLimits,
+    Keeping,
+    Probes,
+    Queueing,
+    RunTarget,
+    Storage,
+    Webhooks,
+)
 from jobs.errors import ConfigurationError, Unavailable
+from jobs.job import DEFAULT_TENANT
 
 MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder."
+EXPECTED_ERRORS = (ConfigurationError, SetupError, Unavailable)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +37,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+tenants = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(tenants, name="tenants", help="Look at tenants.")
 
 
 def _show_version(wanted: bool) -> None:
@@ -46,6 +63,9 @@ def serve(
     storage: Storage,
     queueing: Queueing,
     inference: Inference,
+    webhooks: Webhooks,
+    keeping: Keeping,
+    limits: InputLimits,
     model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")] = [DEFAULT_MODEL],  # noqa: B006
 ) -> None:
     """Run the whole service in one command."""
@@ -58,9 +78,9 @@ def serve(
     listener = listen(http.host, http.port)
     process = Process(storage, queueing)
     process.stand_alone(names)
-    process.add_dispatcher()
+    process.add_tasks(keeping, webhooks, limits)
     process.add_workers(sources, inference)
-    process.add_api(listener, http, names)
+    process.add_api(listener, webhooks, limits, names)
     process.run()
 
 
@@ -70,6 +90,8 @@ def api(
     http: Http,
     storage: Storage,
     queueing: Queueing,
+    webhooks: Webhooks,
+    limits: InputLimits,
     model: Annotated[
         list[str], typer.Option(help="A model to accept jobs for before a worker serves it.")
     ] = [],  # noqa: B006
@@ -80,7 +102,7 @@ def api(
     listener = listen(http.host, http.port)
     process = Process(storage, queueing)
     process.join_cluster(needs_broker=False)  # a job is accepted once SQL has it
-    process.add_api(listener, http, [ModelSource.parse(text).name for text in model])
+    process.add_api(listener, webhooks, limits, [ModelSource.parse(text).name for text in model])
     process.run()
 
 
@@ -106,15 +128,68 @@ def worker(
 
 @app.command()
 @with_option_groups
-def tasks(storage: Storage, queueing: Queueing, probes: Probes) -> None:
-    """Run a cluster's dispatcher, which feeds the queues and recovers the jobs of dead workers."""
+def tasks(
+    storage: Storage,
+    queueing: Queueing,
+    probes: Probes,
+    webhooks: Webhooks,
+    keeping: Keeping,
+    limits: InputLimits,
+) -> None:
+    """Run a cluster's dispatcher, and the Celery worker that reads batches and sends webhooks."""
     from headrace.process import Process
 
     process = Process(storage, queueing)
     process.join_cluster()
     process.add_probes(probes)
-    process.add_dispatcher()
+    process.add_tasks(keeping, webhooks, limits)
     process.run()
+
+
+@app.command()
+@with_option_groups
+def run(
+    file: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="An OpenAI batch file.")],
+    target: RunTarget,
+    inference: Inference,
+    limits: InputLimits,
+    output: Annotated[
+        Path | None, typer.Option(help="Gets a line for each request, in the same order.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Only validate the file.")] = False,
+) -> None:
+    """Run a batch file from start to end. After an interruption, the same command resumes.
+
+    The exit status is 0 if every line succeeded, 1 if any failed, and 2 if the file did not run.
+    """
+    from headrace.run.command import Exit, check_file, run_file
+
+    try:
+        if check:
+            raise typer.Exit(check_file(file, limits))
+        if output is None:
+            raise ConfigurationError("Give --output OUT.jsonl, or --check")
+        raise typer.Exit(run_file(file, output, target, inference, limits))
+    except (*EXPECTED_ERRORS, OSError) as error:
+        print(_one_line(error), file=sys.stderr)
+        raise typer.Exit(Exit.DID_NOT_RUN) from None
+
+
+@tenants.command("show")
+@with_option_groups
+def show_tenant(
+    name: Annotated[str, typer.Argument(help=f"There is one: {DEFAULT_TENANT}.")], storage: Storage
+) -> None:
+    """Print a tenant, with the secret that signs for its webhook_url, as JSON."""
+    import migrations
+    from headrace.process import open_database
+    from jobs.webhooks.signing import tenant_secret
+
+    if name != DEFAULT_TENANT:
+        raise ConfigurationError(f"There is no tenant {name!r}; there is only {DEFAULT_TENANT}")
+    database = open_database(storage)
+    migrations.require_current(database)
+    print(json.dumps({"name": name, "webhook_secret": tenant_secret(database, name)}))
 
 
 @app.command()
@@ -133,5 +208,9 @@ def main() -> None:
     log_to_stderr("api", "gpu_worker", "headrace", "jobs")
     try:
         app(prog_name="headrace")
-    except (ConfigurationError, SetupError, Unavailable) as error:
-        sys.exit(f"headrace: {' '.join(str(error).split())}")
+    except EXPECTED_ERRORS as error:
+        sys.exit(_one_line(error))
+
+
+def _one_line(error: Exception) -> str:
+    return f"headrace: {' '.join(str(error).split())}"

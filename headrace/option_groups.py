@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, get_args
 
+from typer.models import OptionInfo
+
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Also gives every option its environment variable."""
@@ -21,7 +23,8 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         )
     ]
     for option in options:
-        get_args(option.annotation)[1].envvar = f"HEADRACE_{option.name.upper()}"
+        if isinstance(declaration := get_args(option.annotation)[1], OptionInfo):
+            declaration.envvar = f"HEADRACE_{option.name.upper()}"
 
     @functools.wraps(command)
     def flat_command(**values: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from gpu_worker.engine.options import DEFAULT_LIMITS, BackendName, DtypeName, EngineOptions
-from jobs.strict_json import MAX_BYTES, MAX_DEPTH
+from jobs.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
@@ -39,8 +39,60 @@ class Queueing:
 class Http:
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000
-    max_request_bytes: Annotated[int, Option(min=1, help="The largest JSON request.")] = MAX_BYTES
-    max_json_depth: Annotated[int, Option(min=8, max=200, help="Its deepest nesting.")] = MAX_DEPTH
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputLimits(Limits):
+    max_request_bytes: Annotated[
+        int, Option(min=1, help="The largest JSON request, or line of a file.")
+    ] = Limits.max_request_bytes
+    max_json_depth: Annotated[int, Option(min=8, max=200, help="Its deepest nesting.")] = (
+        Limits.max_json_depth
+    )
+    max_file_bytes: Annotated[int, Option(min=1, help="The largest file.")] = Limits.max_file_bytes
+    max_batch_requests: Annotated[
+        int, Option(min=1, max=10**8, help="The most requests in one batch.")
+    ] = Limits.max_batch_requests
+    max_validation_errors: Annotated[
+        int, Option(min=1, max=10_000, help="The most faults reported for one file.")
+    ] = Limits.max_validation_errors
+
+
+@dataclass(frozen=True)
+class Webhooks:
+    webhook_secret: Annotated[
+        str | None,
+        Option(help="Signs the events sent to a webhook_url.", show_default="a random one"),
+    ] = None
+    webhook_allow: Annotated[
+        list[str] | None,
+        Option(metavar="CIDR", help="A private range that webhooks may go to. Repeatable."),
+    ] = None
+    webhook_timeout: Annotated[
+        float, Option(min=0.1, max=300, help="Seconds that a receiver has to answer.")
+    ] = 10
+
+
+@dataclass(frozen=True)
+class Keeping:
+    retention_days: Annotated[
+        float, Option(min=0, help="How long results, files and the delivery log are kept.")
+    ] = 30
+
+
+@dataclass(frozen=True)
+class RunTarget:
+    url: Annotated[str | None, Option(help="A service to run it on, in place of this machine.")] = (
+        None
+    )
+    api_key: Annotated[str | None, Option(help="Sent to --url.")] = None
+    model: Annotated[
+        str | None,
+        Option(help="In place of the lines' own: as for serve, or a name that --url knows."),
+    ] = None
+    data_dir: Annotated[
+        Path | None, Option(help="The folder of its database.", show_default="beside the output")
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Wires the parts together. `serve` adds all of them; a cluster's commands add one each."""
 
+import importlib
 import ipaddress
 import logging
 import socket
@@ -9,9 +10,12 @@ from dataclasses import replace
 from functools import partial
 
 import migrations
+from gpu_worker.engine_process import EngineProcess
 from gpu_worker.model_source import ModelSource
+from gpu_worker.tokenizer import Tokenizer
+from gpu_worker.worker import ServedModel, Worker
 from headrace.listening import listen
-from headrace.options import Http, Inference, Probes, Queueing, Storage
+from headrace.options import Inference, Keeping, Probes, Queueing, Storage, Webhooks
 from headrace.probes import serve_probes
 from headrace.supervisor import Part, run_parts
 from jobs.backlog import Backlog
@@ -20,8 +24,12 @@ from jobs.database import Database
 from jobs.dispatcher import Dispatcher
 from jobs.errors import BrokerUnavailable, ConfigurationError
 from jobs.fleet import Fleet
+from jobs.job import DEFAULT_TENANT
+from jobs.limits import Limits
 from jobs.signals import Signals
-from jobs.store import JobStore
+from jobs.webhooks.guard import Guard
+from jobs.webhooks.sender import Sender
+from jobs.webhooks.signing import set_tenant_secret
 
 log = logging.getLogger(__name__)
 
@@ -68,42 +76,50 @@ class Process:
             for name in sorted(Backlog(self._database).models_awaited() - set(model_names)):
                 log.warning("Jobs wait for the model %r, and will run once it is served", name)
 
-    def add_api(self, listener: socket.socket, http: Http, model_names: list[str]) -> None:
+    def add_api(
+        self, listener: socket.socket, webhooks: Webhooks, limits: Limits, model_names: list[str]
+    ) -> None:
         from api.app import create_app
         from api.server import serve
-        from api.service import Limits, Service
-        from api.waiting import Endings
+        from api.service import Service
 
-        fleet = Fleet(self._database)
-        for name in model_names:
-            fleet.announce(name)
         service = Service(
-            database=self._database,
-            store=JobStore(self._database, self._signals),
-            fleet=fleet,
-            endings=Endings(self._signals, self._stopping),
-            limits=Limits(
-                max_request_bytes=http.max_request_bytes, max_json_depth=http.max_json_depth
-            ),
+            self._database,
+            self._signals,
+            self._prepare_webhooks(webhooks),
+            limits,
+            stopping=self._stopping,
             promised_models=model_names,
             models_loaded=self._is_ready,
         )
+        for name in model_names:
+            service.fleet.announce(name)
         self._parts.append(partial(serve, create_app(service), listener))
-        host, port, *_ = listener.getsockname()
-        log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        if not ipaddress.ip_address(host).is_loopback:
-            log.warning("There are no API keys: whoever can reach this port can read every job")
+        if listener.family != socket.AF_UNIX:
+            host, port, *_ = listener.getsockname()
+            log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            if not ipaddress.ip_address(host).is_loopback:
+                log.warning("There are no API keys: whoever can reach this port can read every job")
 
     def add_probes(self, probes: Probes) -> None:
         if probes.health_port:
             listener = listen(probes.health_host, probes.health_port)
             self._parts.append(partial(serve_probes, listener, self._is_ready))
 
-    def add_dispatcher(self) -> None:
-        dispatcher = Dispatcher(
-            self._database, self._new_broker(), self._signals, self._queueing.lease_seconds
-        )
-        self._parts.append(dispatcher.run)
+    def add_tasks(self, keeping: Keeping, webhooks: Webhooks, limits: Limits) -> None:
+        from jobs.background.celery_app import CeleryApp
+        from jobs.background.chores import Chores
+        from jobs.background.scheduler import Scheduler
+
+        database, signals, lease = self._database, self._signals, self._queueing.lease_seconds
+        sender = self._prepare_webhooks(webhooks)
+        chores = Chores(database, signals, sender, limits, keeping.retention_days * 86_400)
+        celery = CeleryApp(self._queueing.broker_url, chores.tasks)
+        self._parts += [
+            Dispatcher(database, self._new_broker(), signals, lease).run,
+            Scheduler(database, signals, celery, chores, lease).run,
+            celery.run_worker,
+        ]
 
     def add_workers(self, sources: list[ModelSource], inference: Inference) -> None:
         """One for each model on each device. The models share a GPU's memory equally."""
@@ -116,26 +132,34 @@ class Process:
                 self.add_worker(source, on_device)
 
     def add_worker(self, source: ModelSource, inference: Inference) -> None:
-        from gpu_worker.worker import Worker  # brings in torch
+        # Now and not when the engine is ready, when the seconds that it takes would hold up jobs.
+        importlib.import_module("transformers.models.auto.tokenization_auto")
+        start_engine = partial(EngineProcess, source, inference.engine_options())
+        model = ServedModel(source.name, start_engine, Tokenizer, inference.default_max_tokens)
+        self.add_model(model)
 
+    def add_model(self, model: ServedModel) -> None:
         worker = Worker(
-            source,
-            inference.engine_options(),
+            model,
             self._database,
             self._new_broker(),
             self._signals,
             lease_seconds=self._queueing.lease_seconds,
-            default_max_tokens=inference.default_max_tokens,
         )
         self._parts.append(worker.run)
         self._readiness.append(lambda: worker.is_ready)
 
-    def run(self) -> None:
+    def run(self, *more: Part) -> None:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
         try:
-            run_parts(self._parts, self._stopping)
+            run_parts([*self._parts, *more], self._stopping)
         finally:
             self._database.close()
+
+    def _prepare_webhooks(self, webhooks: Webhooks) -> Sender:
+        if webhooks.webhook_secret is not None:
+            set_tenant_secret(self._database, DEFAULT_TENANT, webhooks.webhook_secret)
+        return Sender(Guard(webhooks.webhook_allow or ()), webhooks.webhook_timeout)
 
     def _is_ready(self) -> bool:
         return all(is_ready() for is_ready in self._readiness)

@@ -4,16 +4,22 @@ from collections import defaultdict
 
 import sqlalchemy as sa
 
+from jobs.batches.tables import feeds
 from jobs.broker import Queue
 from jobs.claims import requeueing
 from jobs.database import Database, now
+from jobs.ending import Ending, ending_jobs
 from jobs.fleet import ALIVE
 from jobs.job import Priority
+from jobs.signals import Signals
 from jobs.states import Move
-from jobs.tables import DISPATCHED, EXPIRING, QUEUED, RUNNING, jobs, moving, workers
+from jobs.tables import DISPATCHED, EXPIRING, IN_QUEUE, QUEUED, RUNNING, jobs, workers
 
 EXPIRY_GROUP = 1000
-EXPIRED = {"code": "expired", "message": "The job did not start within its expires_in."}
+EXPIRED = Ending(
+    Move.EXPIRE,
+    error={"code": "expired", "message": "The job did not start within its expires_in."},
+)
 
 
 class Backlog:
@@ -31,21 +37,25 @@ class Backlog:
                 found[Queue(model, Priority(priority))].append(job_id)
         return found
 
-    def next_in(self, queue: Queue, limit: int) -> list[str]:
-        query = sa.select(jobs.c.id).where(
-            QUEUED,
+    def dispatch(self, queue: Queue, limit: int) -> list[str]:
+        """Marks the next jobs as being on the broker."""
+        next_in_queue = sa.select(jobs.c.id).where(
+            IN_QUEUE,
             jobs.c.model == queue.model,
             jobs.c.priority == queue.priority.value,
             jobs.c.dispatched_at.is_(None),
         )
         with self._database.read() as connection:
-            return list(connection.scalars(query.order_by(jobs.c.id).limit(limit)))
+            job_ids = list(connection.scalars(next_in_queue.order_by(jobs.c.id).limit(limit)))
+        if job_ids:
+            self.mark(job_ids, dispatched=True)
+        return job_ids
 
     def models_awaited(self) -> set[str]:
         """Reads an index of the whole backlog, so it is for start-up alone."""
-        query = sa.union(*(sa.select(jobs.c.model).where(state) for state in (QUEUED, RUNNING)))
+        of_jobs = (sa.select(jobs.c.model).where(state) for state in (IN_QUEUE, RUNNING))
         with self._database.read() as connection:
-            return set(connection.scalars(query))
+            return set(connection.scalars(sa.union(*of_jobs, sa.select(feeds.c.model))))
 
     def mark(self, job_ids: list[str], *, dispatched: bool) -> None:
         update = jobs.update().where(_unlocked(QUEUED & jobs.c.id.in_(job_ids)))
@@ -59,11 +69,10 @@ class Backlog:
             connection.execute(workers.delete().where(~ALIVE))
             return connection.execute(requeueing().where(_unlocked(orphaned))).rowcount
 
-    def expire(self) -> list[str]:
+    def expire(self, signals: Signals) -> int:
         overdue = _unlocked(EXPIRING & (jobs.c.expires_at <= now()), limit=EXPIRY_GROUP)
-        update = moving(Move.EXPIRE).where(overdue).values(error=EXPIRED)
-        with self._database.write() as connection:
-            return list(connection.scalars(update.returning(jobs.c.id)))
+        with ending_jobs(self._database, signals) as transaction:
+            return transaction.end_all(overdue, EXPIRED)
 
 
 def _unlocked(where: sa.ColumnElement[bool], limit: int | None = None) -> sa.ColumnElement[bool]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.database import Database, now
+from jobs.ending import Ending, ending_jobs
 from jobs.job import Json, Priority
 from jobs.signals import Signals, Topic
 from jobs.states import Move
@@ -35,8 +36,8 @@ class Outcome:
     error: Json | None = None
 
     @property
-    def move(self) -> Move:
-        return Move.FAIL if self.error else Move.COMPLETE
+    def ending(self) -> Ending:
+        return Ending(Move.FAIL if self.error else Move.COMPLETE, self.result, self.error)
 
 
 class Claims:
@@ -70,23 +71,11 @@ class Claims:
 
     def finish(self, outcomes: list[Outcome]) -> None:
         """The outcome of an attempt that is no longer this worker's is dropped."""
-        still_mine = sa.select(jobs.c.id, jobs.c.attempts).where(
-            self._mine, jobs.c.id.in_([outcome.attempt.job_id for outcome in outcomes])
-        )
-        with self._database.write() as connection:
-            held = {Attempt(*row) for row in connection.execute(still_mine.with_for_update())}
-            outcomes = [outcome for outcome in outcomes if outcome.attempt in held]
-            for move in {outcome.move for outcome in outcomes}:
-                connection.execute(
-                    moving(move).where(jobs.c.id == sa.bindparam("job_id")),
-                    [
-                        {"job_id": o.attempt.job_id, "result": o.result, "error": o.error}
-                        for o in outcomes
-                        if o.move is move
-                    ],
-                )
-        if outcomes:
-            self._signals.send(Topic.ENDED, [outcome.attempt.job_id for outcome in outcomes])
+        endings = {outcome.attempt: outcome.ending for outcome in outcomes}
+        with ending_jobs(self._database, self._signals) as transaction:
+            mine = transaction.lock(self._mine & jobs.c.id.in_([a.job_id for a in endings]))
+            latest = ((job, endings.get(Attempt(job.id, job.attempts))) for job in mine)
+            transaction.end([(job, ending) for job, ending in latest if ending])
 
     def held(self) -> set[Attempt]:
         with self._database.read() as connection:

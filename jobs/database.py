@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psycopg
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
@@ -131,7 +132,15 @@ class Database:
 
 def _open_postgresql(url: sa.URL) -> sa.Engine:
     url = url.set(drivername="postgresql+psycopg", query={**POSTGRESQL_DEFAULTS, **url.query})
-    return _open(url, pool_pre_ping=True, connect_args={"client_encoding": "utf8"})
+    engine = _open(url, pool_pre_ping=True, connect_args={"client_encoding": "utf8"})
+
+    @sa.event.listens_for(engine, "connect")
+    def prefer_indexes(connection: psycopg.Connection[Any], _: object) -> None:
+        # Each query is written for an index. A table can grow a thousandfold between two updates
+        # of its statistics, and a plan made for the small one would then read all of the large.
+        connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
+
+    return engine
 
 
 def _open_sqlite(file: Path) -> sa.Engine:

@@ -10,6 +10,7 @@ import threading
 import time
 
 from jobs.backlog import Backlog
+from jobs.batches.feeds import Feeds
 from jobs.broker import Broker, Queue
 from jobs.database import Database
 from jobs.errors import Unavailable
@@ -31,6 +32,7 @@ class Dispatcher:
         self, database: Database, broker: Broker, signals: Signals, lease_seconds: float
     ) -> None:
         self._backlog = Backlog(database)
+        self._feeds = Feeds(database)
         self._fleet = Fleet(database)
         self._lease = Lease(database, "dispatcher", lease_seconds)
         self._broker = broker
@@ -55,21 +57,23 @@ class Dispatcher:
             self._lease.release()
 
     def top_up(self) -> None:
-        dispatched = self._backlog.dispatched()
+        dispatched, feeds = self._backlog.dispatched(), self._feeds.open()
         for model in self._fleet.models():
             for queue in (Queue(model.name, priority) for priority in Priority):
                 room = WINDOW_PER_SLOT * model.slots - len(dispatched[queue])
-                if room > 0 and (job_ids := self._backlog.next_in(queue, room)):
-                    # Publish first: a crash in between repeats a message instead of losing one.
+                job_ids = self._backlog.dispatch(queue, room) if room > 0 else []
+                for feed in feeds[queue]:  # batches fill what single jobs leave, oldest first
+                    if len(job_ids) < room:
+                        job_ids += self._feeds.release(feed, room - len(job_ids))
+                if job_ids:  # after a crash just here, `repair` finds them missing
                     self._broker.publish(queue, job_ids)
                     self._signals.send(Topic.PUBLISHED, [model.name])
-                    self._backlog.mark(job_ids, dispatched=True)
 
     def repair(self) -> None:
         if count := self._backlog.requeue_orphans():
             log.warning("Requeued %d jobs whose worker is gone", count)
-        while expired := self._backlog.expire():
-            self._signals.send(Topic.ENDED, expired)
+        while self._backlog.expire(self._signals):
+            pass
         self._recover_lost_messages()
 
     def _recover_lost_messages(self) -> None:

@@ -19,6 +19,31 @@ class Model:
     slots: int  # of its live workers together
 
 
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    names: list[str]
+    default: str | None
+
+    def resolve(self, requested: str | None, param: str = "body.model") -> str:
+        """The model that a request means."""
+        name = self.default if requested is None else requested
+        if name in self.names:
+            return name
+        known = f"Known models: {', '.join(self.names) or 'none, since no worker has started yet'}."
+        if name is None:
+            raise Refusal(
+                f"{param} is required unless exactly one model is served. {known}",
+                code="missing_required_parameter",
+                param=param,
+            )
+        raise Refusal(
+            f"The model {name[:200]!r} is not known. {known}",
+            code="model_not_found",
+            param=param,
+            status=404,
+        )
+
+
 class Fleet:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -51,28 +76,12 @@ class Fleet:
         with self._database.read() as connection:
             return [Model(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
 
-    def resolve(self, requested: str | None, promised: Collection[str]) -> str:
-        """The model that a request means. `promised` ones count as served even with no worker."""
+    def catalog(self, promised: Collection[str]) -> Catalog:
+        """`promised` models count as served even with no worker."""
         known = self.models()
         names = [model.name for model in known]
-        listing = f"Known models: {', '.join(names) or 'none, since no worker has started yet'}."
-        if requested is None:
-            served = [m.name for m in known if m.slots or m.name in promised] or names
-            if len(served) == 1:
-                return served[0]
-            raise Refusal(
-                f"body.model is required unless exactly one model is served. {listing}",
-                code="missing_required_parameter",
-                param="body.model",
-            )
-        if requested not in names:
-            raise Refusal(
-                f"The model {requested[:200]!r} is not known. {listing}",
-                code="model_not_found",
-                param="body.model",
-                status=404,
-            )
-        return requested
+        served = [model.name for model in known if model.slots or model.name in promised] or names
+        return Catalog(names, default=served[0] if len(served) == 1 else None)
 
 
 MODELS_WITH_SLOTS = (

@@ -6,8 +6,8 @@ import time
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}_{time.time_ns():016x}{secrets.token_hex(8)}"
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
 def is_id(prefix: str, text: str) -> bool:
-    return re.fullmatch(f"{prefix}_[0-9a-f]{{32}}", text) is not None
+    return re.fullmatch(f"{prefix}[0-9a-f]{{32}}", text) is not None

@@ -36,6 +36,7 @@ class Job:
     started_at: float | None
     finished_at: float | None
     attempts: int
+    batch_id: str | None
     metadata: Json
     result: Json | None
     error: Json | None

@@ -12,7 +12,7 @@ class Lease:
         self._database = database
         self._name = name
         self._seconds = seconds
-        self._holder = new_id("holder")
+        self._holder = new_id("holder_")
         self._renew_at = 0.0
 
     def hold(self) -> bool:

@@ -1,5 +1,7 @@
 """The rules that all request schemas share, and their errors as refusals."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -29,6 +31,11 @@ class Schema(BaseModel):
             for name, value in given.items()
             if name not in cls.harmless and value not in (None, *cls.neutral.get(name, ()))
         }
+
+    def fingerprint(self) -> str:
+        """Equal for requests that differ only in spacing, key order or spelt-out defaults."""
+        canonical = json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True)
+        return hashlib.sha256(canonical.encode()).hexdigest()
 
     @classmethod
     def read(cls, given: object, at: Path = ()) -> Self:

@@ -23,14 +23,15 @@ Listener = Callable[[Sequence[str]], None]
 class Topic(StrEnum):
     BACKLOG = "backlog"  # there may be something to dispatch
     PUBLISHED = "published"  # names a model whose queues have grown
-    ENDED = "ended"  # names jobs
+    ENDED = "ended"  # names jobs and batches
+    DUE = "due"  # there may be background work
 
 
 class Signals:
     """Reaches this process's listeners at once, and other processes through the broker's fanout."""
 
     def __init__(self, broker_url: str) -> None:
-        self._id = new_id("signals")
+        self._id = new_id("signals_")
         self._sender, self._receiver = Broker(broker_url), Broker(broker_url)
         self._listeners: dict[str, list[Listener]] = {topic: [] for topic in Topic}
         self._outgoing: queue.Queue[tuple[Topic, Sequence[str]]] = queue.Queue(maxsize=10_000)
@@ -59,7 +60,7 @@ class Signals:
         outage = Outage("Receiving signals")
         while not stopping.is_set():
             with outage, self._receiver.connected() as connection:
-                inbox = kombu.Queue(new_id("signals"), FANOUT, exclusive=True, auto_delete=True)
+                inbox = kombu.Queue(new_id("signals_"), FANOUT, exclusive=True, auto_delete=True)
                 consumer = kombu.Consumer(connection.default_channel, [inbox], no_ack=True)
                 consumer.accept = {"application/json"}
                 consumer.register_callback(lambda message, _: self._receive(message))

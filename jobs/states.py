@@ -25,6 +25,7 @@ class Move(Enum):
     FAIL = (Status.IN_PROGRESS,), Status.FAILED
     CANCEL = (Status.QUEUED, Status.IN_PROGRESS), Status.CANCELLED
     EXPIRE = (Status.QUEUED,), Status.EXPIRED
+    CUT_OFF = (Status.QUEUED, Status.IN_PROGRESS), Status.EXPIRED  # by its batch's deadline
 
     def __init__(self, sources: tuple[Status, ...], target: Status) -> None:
         self.sources = sources

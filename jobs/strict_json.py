@@ -9,23 +9,29 @@ from typing import Any
 from jobs.errors import Refusal
 from jobs.job import Json
 
-MAX_BYTES = 8 * 2**20
-MAX_DEPTH = 64
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Path = tuple[str | int, ...]
 
 
-def read_object(raw: bytes, max_depth: int = MAX_DEPTH) -> Json:
+class TooDeep(Refusal):
+    def __init__(self, max_depth: int) -> None:
+        super().__init__(
+            f"The request is nested more than {max_depth} deep (--max-json-depth).",
+            code="request_too_deep",
+        )
+
+
+def read_object(raw: bytes, max_depth: int) -> Json:
     try:
         value = json.loads(raw)
     except RecursionError:
-        raise _too_deep(max_depth) from None
+        raise TooDeep(max_depth) from None
     except ValueError as error:
         raise Refusal(f"The request is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(value, dict):
         raise Refusal("The request must be a JSON object.", code="invalid_json")
-    _check(value, (), max_depth)
+    check(value, (), max_depth)
     return value
 
 
@@ -35,9 +41,9 @@ def field_name(path: Path) -> str:
     return name.removeprefix(".").encode(errors="backslashreplace").decode()
 
 
-def _check(container: Json | list[Any], path: Path, max_depth: int) -> None:
+def check(container: Json | list[Any], path: Path, max_depth: int) -> None:
     if len(path) >= max_depth:
-        raise _too_deep(max_depth)
+        raise TooDeep(max_depth)
     items: Iterable[tuple[str | int, Any]]
     if isinstance(container, dict):
         items = [*zip(container, container, strict=True), *container.items()]  # keys are text too
@@ -48,17 +54,10 @@ def _check(container: Json | list[Any], path: Path, max_depth: int) -> None:
             if not value.isascii() and LONE_SURROGATE.search(value):
                 raise _invalid((*path, key), "holds half of a surrogate pair, which is not text")
         elif isinstance(value, dict | list):
-            _check(value, (*path, key), max_depth)
+            check(value, (*path, key), max_depth)
         elif isinstance(value, float) and not math.isfinite(value):
             raise _invalid((*path, key), "is not a finite number")
 
 
 def _invalid(path: Path, fault: str) -> Refusal:
     return Refusal(f"{field_name(path)} {fault}.", code="invalid_value", param=field_name(path))
-
-
-def _too_deep(max_depth: int) -> Refusal:
-    return Refusal(
-        f"The request is nested more than {max_depth} deep (--max-json-depth).",
-        code="request_too_deep",
-    )

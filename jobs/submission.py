@@ -1,6 +1,5 @@
 """What `POST /v1/jobs` takes."""
 
-import hashlib
 import json
 from typing import Annotated, Literal
 
@@ -20,17 +19,18 @@ def _small_enough(metadata: Json) -> Json:
     return metadata
 
 
+EndpointName = Literal["/v1/chat/completions", "/v1/completions"]
+PriorityName = Literal["high", "normal", "low"]
+Metadata = Annotated[Json, AfterValidator(_small_enough)]
+
+
 class Submission(Schema):
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"] = "/v1/chat/completions"
+    endpoint: EndpointName = "/v1/chat/completions"
     body: Json = Field(description="Exactly what that endpoint takes.")
-    priority: Literal["high", "normal", "low"] = "normal"
+    priority: PriorityName = "normal"
     expires_in: float | None = Field(None, gt=0, le=YEAR, description="Seconds that it may wait.")
-    metadata: Annotated[Json, AfterValidator(_small_enough)] = Field(default_factory=dict)
+    webhook_url: str | None = Field(None, description="Told when the job ends.")
+    metadata: Metadata = Field(default_factory=dict)
 
     def read_body(self) -> GenerationBody:
         return BODIES[self.endpoint].read(self.body, at=("body",))
-
-    def fingerprint(self) -> str:
-        """Equal for requests that differ only in spacing, key order or spelt-out defaults."""
-        canonical = json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True)
-        return hashlib.sha256(canonical.encode()).hexdigest()

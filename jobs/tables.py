@@ -1,4 +1,4 @@
-"""The tables, as the newest revision in `migrations/` leaves them."""
+"""The tables of jobs and workers, as the newest revision in `migrations/` leaves them."""
 
 import json
 from typing import Any
@@ -8,6 +8,12 @@ import sqlalchemy as sa
 from jobs.database import now
 from jobs.states import Move, Status
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
+
+def to_json(value: object) -> str:
+    return _ENCODER.encode(value)
+
 
 class JsonText(sa.TypeDecorator[Any]):
     """JSON as ASCII text. PostgreSQL's jsonb and text both refuse a NUL character."""
@@ -16,7 +22,7 @@ class JsonText(sa.TypeDecorator[Any]):
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
-        return None if value is None else json.dumps(value, separators=(",", ":"))
+        return None if value is None else to_json(value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         return None if value is None else json.loads(value)
@@ -27,24 +33,47 @@ Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 metadata = sa.MetaData()
 
-jobs = sa.Table(
+
+def partial_index(
+    name: str, where: sa.ColumnElement[bool], *columns: sa.Column[Any], unique: bool = False
+) -> None:
+    sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+
+
+def owned_table(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    """A table of things that tenants create."""
+    table = sa.Table(
+        name,
+        metadata,
+        sa.Column("id", Id, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("idempotency_key", sa.Text),  # hashed
+        sa.Column("fingerprint", sa.Text),  # of the request that first used the key
+        *columns,
+    )
+    key = table.c.idempotency_key
+    partial_index(f"{name}_by_key", key.is_not(None), table.c.tenant, key, unique=True)
+    return table
+
+
+jobs = owned_table(
     "jobs",
-    metadata,
-    sa.Column("id", Id, primary_key=True),
-    sa.Column("tenant", sa.Text, nullable=False),
     sa.Column("endpoint", sa.Text, nullable=False),
     sa.Column("model", sa.Text, nullable=False),
-    sa.Column("priority", sa.SmallInteger, nullable=False),
+    # Null while a batch holds its line back. Such a line is in no index but the primary key.
+    sa.Column("priority", sa.SmallInteger),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False, default=0),
     sa.Column("worker_id", Id),
-    sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double),
     sa.Column("dispatched_at", sa.Double),  # set while its id should be on the broker
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
-    sa.Column("idempotency_key", sa.Text),  # hashed
-    sa.Column("fingerprint", sa.Text),  # of the request that first used the key
+    sa.Column("batch_id", Id),
+    sa.Column("end_number", sa.Integer),  # 1 for the first line of its batch to end
+    sa.Column("custom_id", Id),  # as JSON
+    sa.Column("webhook_url", sa.Text),
     # The large columns come last, since SQLite reads a row from its start.
     sa.Column("metadata", JsonText, nullable=False),
     sa.Column("error", JsonText),
@@ -89,22 +118,18 @@ def moving(move: Move) -> sa.Update:
 
 
 QUEUED = has_status(Status.QUEUED)
+IN_QUEUE = QUEUED & jobs.c.priority.is_not(None)
 RUNNING = has_status(Status.IN_PROGRESS)
 DISPATCHED = QUEUED & jobs.c.dispatched_at.is_not(None)
 EXPIRING = QUEUED & jobs.c.expires_at.is_not(None)
-KEYED = jobs.c.idempotency_key.is_not(None)
+SINGLE = jobs.c.batch_id.is_(None)
+SINGLE_ENDED = SINGLE & jobs.c.finished_at.is_not(None)
 
-
-def _partial_index(
-    name: str, where: sa.ColumnElement[bool], *columns: sa.Column[Any], unique: bool = False
-) -> None:
-    sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
-
-
-sa.Index("jobs_by_tenant", jobs.c.tenant, jobs.c.id)
-sa.Index("jobs_by_status", jobs.c.tenant, jobs.c.status, jobs.c.id)
-_partial_index("jobs_by_key", KEYED, jobs.c.tenant, jobs.c.idempotency_key, unique=True)
-_partial_index("jobs_queued", QUEUED, jobs.c.model, jobs.c.priority, jobs.c.id)
-_partial_index("jobs_dispatched", DISPATCHED, jobs.c.dispatched_at)
-_partial_index("jobs_expiring", EXPIRING, jobs.c.expires_at)
-_partial_index("jobs_running", RUNNING, jobs.c.worker_id)
+partial_index("jobs_by_tenant", SINGLE, jobs.c.tenant, jobs.c.id)
+partial_index("jobs_by_status", SINGLE, jobs.c.tenant, jobs.c.status, jobs.c.id)
+partial_index("jobs_queued", IN_QUEUE, jobs.c.model, jobs.c.priority, jobs.c.id)
+partial_index("jobs_dispatched", DISPATCHED, jobs.c.dispatched_at)
+partial_index("jobs_expiring", EXPIRING, jobs.c.expires_at)
+partial_index("jobs_running", RUNNING, jobs.c.worker_id)
+partial_index("jobs_ended", SINGLE_ENDED, jobs.c.finished_at)
+partial_index("lines_ended", jobs.c.end_number.is_not(None), jobs.c.batch_id, jobs.c.end_number)

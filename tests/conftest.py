@@ -10,6 +10,7 @@ import migrations
 from jobs.database import Database
 from tests.support.commands import Command
 from tests.support.queue import ManualQueue
+from tests.support.receiver import Receiver
 from tests.support.servers import PostgreSQL, Redis
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -88,6 +89,13 @@ def in_background():
     stopping.set()
     for thread in threads:
         thread.join()
+
+
+@pytest.fixture
+def receivers():
+    """Starts webhook receivers on loopback."""
+    with contextlib.ExitStack() as started:
+        yield lambda **options: started.enter_context(Receiver(**options))
 
 
 @pytest.fixture

@@ -5,25 +5,53 @@ import pytest
 
 from api.app import create_app
 from api.server import serve
-from api.service import Limits, Service
-from api.waiting import Endings
+from api.service import Service
 from headrace.listening import listen
+from jobs.limits import Limits
+from jobs.webhooks.guard import Guard
+from jobs.webhooks.sender import Sender
+from tests.support.batches import Batches
 from tests.support.client import Client
 
 
 @pytest.fixture
-def client(queue, in_background):
-    """Of a real server with no worker behind it. The test plays that part through `queue`."""
-    service = Service(
-        database=queue.database,
-        store=queue.store,
-        fleet=queue.fleet,
-        endings=Endings(queue.signals, threading.Event()),
-        limits=Limits(),
+def limits():
+    return Limits()
+
+
+@pytest.fixture
+def sender():
+    return Sender(Guard(["127.0.0.1"]), timeout=60)
+
+
+@pytest.fixture
+def service(queue, sender, limits):
+    return Service(
+        queue.database,
+        queue.signals,
+        sender,
+        limits,
+        stopping=threading.Event(),
         promised_models=[],
         models_loaded=lambda: True,
     )
+
+
+@pytest.fixture
+def client(service, in_background):
+    """Of a real server with no worker behind it. The test plays that part through `queue`."""
     listener = listen("127.0.0.1", 0)
     with Client(listener.getsockname()[1]) as client:
         in_background(partial(serve, create_app(service), listener))
         yield client
+
+
+@pytest.fixture
+def stock(client):
+    with client.openai() as stock:
+        yield stock
+
+
+@pytest.fixture
+def batches(stock):
+    return Batches(stock)

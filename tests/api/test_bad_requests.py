@@ -80,7 +80,7 @@ def test_what_asks_for_nothing_is_accepted(client):
 
 def test_a_body_that_is_not_a_json_object(client):
     for content in (
-        b"",
+        b" ",
         b"{",
         b"[1]",
         b"null",

@@ -25,6 +25,7 @@ def test_a_new_job(client):
         "started_at": None,
         "finished_at": None,
         "attempts": 0,
+        "batch_id": None,
         "metadata": {"run": "7"},
         "queue_position": 1,
         "result": None,
@@ -37,19 +38,15 @@ def test_the_queue_position_counts_higher_priorities_and_earlier_jobs(client):
     assert [client.job(job)["queue_position"] for job in jobs] == [4, 2, 1, 3]
 
 
-def test_a_long_poll_is_woken_by_the_end_of_its_job(client, queue, monkeypatch):
+def test_a_long_poll_is_woken_by_the_end_of_its_job(client, service, queue, monkeypatch):
     monkeypatch.setattr(waiting, "POLL_SECONDS", 600)  # only the signal can wake it
-    job, worker, has_read, read = (
-        client.submit(chat()),
-        queue.add_worker(),
-        threading.Event(),
-        queue.store.get,
-    )
+    job, worker = client.submit(chat()), queue.add_worker()
+    has_read, read = threading.Event(), service.jobs.get
     (claim,) = worker.claim([job["id"]])
-    monkeypatch.setattr(queue.store, "get", lambda *key: (read(*key), has_read.set())[0])
+    monkeypatch.setattr(service.jobs, "get", lambda *key: (read(*key), has_read.set())[0])
     with ThreadPoolExecutor() as threads:
         poll = threads.submit(client.job, job, wait=60)
-        has_read.wait()
+        assert has_read.wait(60)
         worker.finish([Outcome(claim.attempt, result={"answer": 42})])
         assert poll.result(timeout=50)["result"] == {"answer": 42}
 

@@ -31,7 +31,7 @@ def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs(tiny_model):
         room = workload.room
         for _ in range(room):
             claim = Claim(
-                Attempt(new_id("job"), 1), "t", "/v1/completions", Priority.LOW, {"prompt": "x"}
+                Attempt(new_id("job_"), 1), "t", "/v1/completions", Priority.LOW, {"prompt": "x"}
             )
             workload.add(claim, lambda claim: Answer(claim, MODEL, tokenizer, None))
         return room

@@ -1,6 +1,10 @@
+from functools import partial
+
 from gpu_worker import intake, worker
 from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine_process import EngineProcess
 from gpu_worker.model_source import ModelSource
+from gpu_worker.tokenizer import Tokenizer
 from jobs import dispatcher
 from jobs.broker import Broker
 from jobs.signals import Signals
@@ -23,7 +27,8 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
         for end in (signals, queue.signals):
             in_background(end.run_sender, end.run_receiver)
     source, options = ModelSource(MODEL, str(tiny_model)), EngineOptions(max_batch_size=1)
-    running = worker.Worker(source, options, queue.database, Broker(url), signals, lease_seconds=60)
+    model = worker.ServedModel(MODEL, partial(EngineProcess, source, options), Tokenizer)
+    running = worker.Worker(model, queue.database, Broker(url), signals, lease_seconds=60)
     in_background(running.run, queue.dispatcher.run)
     eventually(lambda: running.is_ready)
 

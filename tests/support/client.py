@@ -3,6 +3,7 @@
 import json
 
 import httpx
+import openai
 
 from tests.support.waiting import eventually
 
@@ -49,6 +50,15 @@ class Client(httpx.Client):
 
     def cancel(self, job):
         return self.post(f"/v1/jobs/{job['id']}/cancel").raise_for_status().json()
+
+    def openai(self):
+        """The stock client, which here also checks each response against its own types."""
+        return openai.OpenAI(
+            base_url=str(self.base_url.join("/v1")),
+            api_key="unused",
+            max_retries=0,
+            _strict_response_validation=True,
+        )
 
     def is_ready(self):
         try:

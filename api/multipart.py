@@ -1,0 +1,107 @@
+"""Reads a form with one file as it arrives. FastAPI's own reader would spool it to disk first."""
+
+from collections.abc import AsyncIterator
+
+from fastapi import Request
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from jobs.errors import Refusal
+from jobs.job import Json
+
+MAX_OVERHEAD = 64 * 1024  # all that is not the file
+
+
+class FileForm:
+    def __init__(self, request: Request, max_file_bytes: int) -> None:
+        self.filename = ""
+        self._request = request
+        self._max_file_bytes = max_file_bytes
+        self._values: dict[str, bytearray] = {}
+        self._part = self._header_name = self._header_value = bytearray()
+        self._content = bytearray()
+        self._is_whole = False
+        kind, options = parse_options_header(request.headers.get("content-type"))
+        if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+            raise _malformed("send it as multipart/form-data, with the fields purpose and file")
+        self._boundary = options[b"boundary"]
+        self._check_size(int(request.headers.get("content-length", 0)) - MAX_OVERHEAD)
+
+    @property
+    def fields(self) -> Json:
+        """Those read so far, with `a[b]` as a field of the object `a`."""
+        found: Json = {}
+        for name, value in sorted(self._values.items()):
+            outer, bracket, inner = name.removesuffix("]").partition("[")
+            if bracket and isinstance(found.setdefault(outer, {}), dict):
+                found[outer][inner] = value.decode(errors="replace")
+            elif name != "file":
+                found[name] = value.decode(errors="replace")
+        return found
+
+    async def chunks(self, size: int) -> AsyncIterator[bytes]:
+        """The file's content, in chunks of that size but for the last."""
+        received = given = 0
+        try:
+            parser = self._parser()
+            async for data in self._request.stream():
+                parser.write(data)
+                received, file_bytes = received + len(data), given + len(self._content)
+                self._check_size(file_bytes)
+                if received - file_bytes > MAX_OVERHEAD:
+                    raise _malformed("the content must be in a field named file")
+                while len(self._content) >= size:
+                    yield bytes(self._content[:size])
+                    del self._content[:size]
+                    given += size
+        except FormParserError as error:
+            raise _malformed(str(error)) from None
+        if not self._is_whole:
+            raise _malformed("it ends before its last boundary")
+        if "file" not in self._values:
+            raise Refusal("file is required.", code="missing_required_parameter", param="file")
+        if self._content:
+            yield bytes(self._content)
+
+    def _parser(self) -> MultipartParser:
+        return MultipartParser(
+            self._boundary,
+            {
+                "on_header_begin": self._begin_header,
+                "on_header_field": lambda data, i, j: self._header_name.extend(data[i:j]),
+                "on_header_value": lambda data, i, j: self._header_value.extend(data[i:j]),
+                "on_header_end": self._end_header,
+                "on_part_begin": lambda: setattr(self, "_part", bytearray()),
+                "on_part_data": lambda data, i, j: self._part.extend(data[i:j]),
+                "on_end": lambda: setattr(self, "_is_whole", True),
+            },
+        )
+
+    def _begin_header(self) -> None:
+        self._header_name, self._header_value = bytearray(), bytearray()
+
+    def _end_header(self) -> None:
+        if self._header_name.lower() != b"content-disposition":
+            return
+        _, options = parse_options_header(bytes(self._header_value))
+        name = options.get(b"name", b"").decode(errors="replace")
+        if name in self._values:
+            raise _malformed(f"it has the field {name[:64]!r} twice")
+        if name == "file":
+            self.filename = options.get(b"filename", b"upload").decode(errors="replace")
+            self._part = self._content
+        self._values[name] = bytearray() if name == "file" else self._part
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_file_bytes:
+            raise Refusal(
+                f"The file is larger than {self._max_file_bytes:,} bytes (--max-file-bytes).",
+                code="file_too_large",
+                param="file",
+                status=413,
+            )
+
+
+def _malformed(cause: str) -> Refusal:
+    return Refusal(f"The form cannot be read: {cause}.", code="invalid_form")

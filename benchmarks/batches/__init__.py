@@ -1,0 +1,1 @@
+"""The service around the engine, timed with an engine that does nothing."""

@@ -1,0 +1,39 @@
+"""A Celery task for each job, with the prefork pool: the usual way to build such a service."""
+
+import os
+import subprocess
+import sys
+import time
+
+import celery
+import redis
+
+from benchmarks.workload import Body
+
+QUEUE = "headrace.benchmark"
+URL_VARIABLE = "BENCHMARK_BROKER_URL"
+
+app = celery.Celery(broker=os.environ.get(URL_VARIABLE))
+app.conf.update(task_default_queue=QUEUE, task_ignore_result=True)
+app.task(name="no_op")(lambda: None)
+
+
+def time_celery(broker_url: str, count: int) -> Body:
+    """The tasks are queued beforehand, and the clock starts when the first is taken."""
+    app.conf.broker_url = broker_url
+    for _ in range(count):
+        app.send_task("no_op", ignore_result=True)
+    command = [sys.executable, "-m", "celery", "-q", "-A", __name__, "worker", "--pool", "prefork"]
+    env = os.environ | {URL_VARIABLE: broker_url}
+    with redis.Redis.from_url(broker_url) as broker, subprocess.Popen(command, env=env) as worker:
+        try:
+            while broker.llen(QUEUE) == count and worker.poll() is None:
+                time.sleep(0.005)
+            start = time.perf_counter()
+            while broker.llen(QUEUE):
+                if worker.poll() is not None:
+                    raise RuntimeError("The Celery worker has ended")
+                time.sleep(0.05)
+            return {"celery_prefork_per_s": round(count / (time.perf_counter() - start))}
+        finally:
+            worker.terminate()

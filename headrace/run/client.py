@@ -1,0 +1,85 @@
+"""The few calls that a run makes to a service."""
+
+import contextlib
+import heapq
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+import httpx
+
+from jobs.errors import ConfigurationError, Unavailable, first_line
+from jobs.job import Json
+
+TIMEOUT = httpx.Timeout(120, connect=10)
+
+
+class ServiceClient:
+    def __init__(self, url: str, api_key: str | None = None, socket: str | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ConfigurationError("--url should be like http://localhost:8000")
+        try:
+            self._http = httpx.Client(
+                base_url=url.rstrip("/").removesuffix("/v1"),
+                headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+                transport=httpx.HTTPTransport(uds=socket, verify=False) if socket else None,
+                timeout=TIMEOUT,
+            )
+        except (httpx.InvalidURL, ValueError) as error:
+            raise ConfigurationError(f"Cannot use --url or --api-key: {error}") from error
+
+    def upload(self, name: str, file: IO[bytes], key: str) -> str:
+        form = {"data": {"purpose": "batch"}, "files": {"file": (name, file)}}
+        return str(self._json("POST", "/v1/files", headers={"Idempotency-Key": key}, **form)["id"])
+
+    def create_batch(self, request: Json, key: str) -> Json:
+        return self._json("POST", "/v1/batches", json=request, headers={"Idempotency-Key": key})
+
+    def batch(self, batch_id: str, wait: float = 0) -> Json:
+        return self._json("GET", f"/v1/batches/{batch_id}", params={"wait": wait})
+
+    def models(self) -> list[str]:
+        return [model["id"] for model in self._json("GET", "/v1/models")["data"]]
+
+    def results(self, batch: Json) -> Iterator[str]:
+        """Both files as one. A line starts with its id, and those rise with the input's lines."""
+        file_ids = filter(None, (batch["output_file_id"], batch["error_file_id"]))
+        return heapq.merge(*map(self._lines, file_ids))
+
+    def _lines(self, file_id: str) -> Iterator[str]:
+        with self._answer("GET", f"/v1/files/{file_id}/content") as response:
+            yield from response.iter_lines()
+
+    def _json(self, method: str, path: str, **options: Any) -> Json:
+        with self._answer(method, path, **options) as response:
+            return self._parse(response)
+
+    @contextlib.contextmanager
+    def _answer(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if response.is_server_error:
+                    raise Unavailable(f"The service answers {response.status_code}")
+                if not response.is_success:
+                    error = self._parse(response).get("error")
+                    message = error.get("message") if isinstance(error, dict) else None
+                    refused = Missing if response.status_code == 404 else ConfigurationError
+                    raise refused(message or f"The service answers {response.status_code}")
+                yield response
+        except httpx.HTTPError as error:
+            where = self._http.base_url.netloc.decode()
+            raise Unavailable(
+                f"Cannot reach the service at {where}: {first_line(error)}"
+            ) from error
+
+    def _parse(self, response: httpx.Response) -> Json:
+        try:
+            return dict(json.loads(response.read()))
+        except (TypeError, ValueError):
+            raise ConfigurationError(
+                f"--url answers {response.status_code}, and not as Headrace does"
+            ) from None
+
+
+class Missing(ConfigurationError):
+    """The service has no such thing."""

@@ -1,0 +1,71 @@
+"""Reads a batch file here, so that its faults are known before a model loads or a byte is sent."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobs.batches.lines import EMPTY, Fault, Line, mismatched, read_lines, repeated, too_many
+from jobs.bodies import BODIES
+from jobs.errors import ConfigurationError, Refusal
+from jobs.limits import Limits
+
+DEFAULT_ENDPOINT = "/v1/chat/completions"
+MODELS_NOTED = 10
+
+
+@dataclass
+class Survey:
+    digest: str
+    endpoint: str = ""
+    num_requests: int = 0
+    models: set[str] = field(default_factory=set)
+    faults: list[Fault] = field(default_factory=list)  # with any, nothing can run
+    num_refused: int = 0
+    refused: list[Fault] = field(default_factory=list)  # the first of the lines that would fail
+
+
+def survey_file(path: Path, limits: Limits) -> Survey:
+    try:
+        if path.exists() and not path.is_file():
+            raise ConfigurationError(f"{path} is not a plain file, which resuming needs")
+        with path.open("rb") as file:
+            survey = Survey(hashlib.file_digest(file, "sha256").hexdigest())
+            file.seek(0)
+            first_lines: dict[str, int] = {}
+            for item in read_lines(file, limits):
+                fault = (
+                    item if isinstance(item, Fault) else _note(survey, item, first_lines, limits)
+                )
+                if fault:
+                    survey.faults.append(fault)
+                    if fault.is_final or len(survey.faults) == limits.max_validation_errors:
+                        break
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}: {error.strerror}") from error
+    if not survey.num_requests and not survey.faults:
+        survey.faults.append(EMPTY)
+    return survey
+
+
+def _note(survey: Survey, line: Line, first_lines: dict[str, int], limits: Limits) -> Fault | None:
+    if survey.num_requests == limits.max_batch_requests:
+        return too_many(line.number, limits)
+    if line.endpoint not in (None, *BODIES):
+        message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(BODIES)}."
+        return Fault(line.number, "invalid_value", message, "url")
+    survey.endpoint = survey.endpoint or line.endpoint or DEFAULT_ENDPOINT
+    if fault := mismatched(line, survey.endpoint):
+        return fault
+    survey.num_requests += 1
+    if (first := first_lines.setdefault(line.custom_id, line.number)) != line.number:
+        return repeated(line.number, line.custom_id, first)
+    try:
+        model = line.read_body(survey.endpoint, limits).model
+    except Refusal as refusal:
+        survey.num_refused += 1
+        if len(survey.refused) < limits.max_validation_errors:
+            survey.refused.append(Fault(line.number, refusal.code, refusal.message, refusal.param))
+    else:
+        if model and len(survey.models) < MODELS_NOTED:
+            survey.models.add(model)
+    return None

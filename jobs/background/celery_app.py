@@ -1,0 +1,83 @@
+"""Celery, as a pool of threads in this process. It keeps no results and no schedule."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterable
+
+import celery
+import kombu
+from celery.worker import state
+
+from jobs.background.due import BATCHES_AT_ONCE, DELIVERIES_AT_ONCE
+from jobs.broker import TRANSPORT_OPTIONS, Broker
+from jobs.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+QUEUE = "headrace.tasks"
+THREADS = DELIVERIES_AT_ONCE + 2 * BATCHES_AT_ONCE  # each is started only when it is needed
+MEMORY_POLL_SECONDS = 0.04
+
+Task = Callable[..., None]
+
+
+class CeleryApp:
+    def __init__(self, broker_url: str, tasks: Iterable[Task]) -> None:
+        self._broker = Broker(broker_url)
+        self._sending = threading.Lock()
+        polling = {} if self._broker.is_shared else {"polling_interval": MEMORY_POLL_SECONDS}
+        url = f"{broker_url}localhost" if broker_url.endswith("://") else broker_url
+        self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
+        self._app.conf.update(
+            # Unlike broker_url, these two do not give way to another program's CELERY_BROKER_URL.
+            broker_read_url=url,
+            broker_write_url=url,
+            broker_transport_options=TRANSPORT_OPTIONS | polling,
+            broker_connection_max_retries=None,
+            broker_channel_error_retry=True,
+            task_default_queue=QUEUE,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            worker_enable_remote_control=False,
+        )
+        for task in (*tasks, _wake_up):
+            self._app.task(name=task.__name__, shared=False, lazy=False)(_logging_outages(task))
+
+    def send(self, task: Task, *arguments: object) -> None:
+        with self._sending, self._broker.connected() as connection:
+            producer = kombu.Producer(connection.default_channel, auto_declare=False)
+            self._app.send_task(task.__name__, arguments, producer=producer, ignore_result=True)
+
+    def run_worker(self, stopping: threading.Event) -> None:
+        def stop_when_told() -> None:
+            stopping.wait()
+            state.should_stop = 0
+            with contextlib.suppress(Unavailable):
+                self.send(_wake_up)
+
+        self._app.set_default()  # where the pool's threads look for it
+        state.should_stop = None
+        worker = self._app.WorkController(
+            pool_cls="threads",
+            concurrency=THREADS,
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+        threading.Thread(target=stop_when_told, daemon=True).start()
+        worker.start()
+
+
+def _wake_up() -> None:
+    """The worker looks at `should_stop` only between messages."""
+
+
+def _logging_outages(task: Task) -> Task:
+    def run(*arguments: object) -> None:
+        try:
+            task(*arguments)
+        except Unavailable as error:
+            log.warning("%s will run again. %s", task.__name__, error)
+
+    return run

@@ -1,0 +1,64 @@
+"""Chooses the batches and the deliveries whose turn it is."""
+
+from collections import Counter
+
+import sqlalchemy as sa
+
+from jobs.background.tickets import is_due
+from jobs.batches.tables import batches
+from jobs.database import Database, now
+from jobs.webhooks.tables import PENDING, deliveries
+
+BATCHES_AT_ONCE = 4
+DELIVERIES_AT_ONCE = 256
+PER_RECEIVER = 8
+
+
+def due_batches(database: Database) -> list[str]:
+    """A batch is due while a task has it, so both queries read only the few that are."""
+    leased = (batches.c.due_at <= now()) & (batches.c.leased_until > now())
+    waiting = sa.select(batches.c.id).where(is_due(batches)).order_by(batches.c.due_at)
+    with database.read() as connection:
+        if not (batch_ids := connection.scalars(waiting.limit(BATCHES_AT_ONCE)).all()):
+            return []
+        busy = connection.execute(sa.select(sa.func.count()).where(leased)).scalar_one()
+    return list(batch_ids[: max(0, BATCHES_AT_ONCE - busy)])
+
+
+def due_deliveries(database: Database) -> list[str]:
+    """A receiver gets a few connections, and only one once half of all are taken.
+
+    So those that hang cannot take the connections that the others need.
+    """
+    chosen: list[str] = []
+    with database.read() as connection:
+        if not (receivers := connection.scalars(DUE_RECEIVERS).all()):
+            return []
+        leased = sa.select(deliveries.c.receiver).where(deliveries.c.leased_until > now())
+        busy = Counter(connection.scalars(leased))
+        for receiver in receivers:
+            free = DELIVERIES_AT_ONCE - busy.total() - len(chosen)
+            share = PER_RECEIVER if free > DELIVERIES_AT_ONCE // 2 else 1
+            if (room := min(share - busy[receiver], free)) > 0:
+                query = sa.select(deliveries.c.id).filter_by(receiver=receiver)
+                query = query.where(is_due(deliveries)).order_by(deliveries.c.due_at)
+                chosen += connection.scalars(query.limit(room))
+    return chosen
+
+
+def _due_receivers() -> sa.Select[str]:
+    """Hops through the index from one receiver to the next, past a dead one's backlog."""
+    lowest = sa.select(sa.func.min(deliveries.c.receiver).label("name")).where(PENDING)
+    known = lowest.cte("receivers", recursive=True)
+    following = lowest.where(deliveries.c.receiver > known.c.name).scalar_subquery()
+    known = known.union_all(sa.select(following.correlate(known)).where(known.c.name.is_not(None)))
+    soonest = (
+        sa.select(sa.func.min(deliveries.c.due_at))
+        .where(PENDING, deliveries.c.receiver == known.c.name)
+        .scalar_subquery()
+    )
+    query = sa.select(known.c.name).where(soonest <= now()).order_by(soonest)
+    return query.limit(2 * DELIVERIES_AT_ONCE)  # at most half of these can be busy
+
+
+DUE_RECEIVERS = _due_receivers()

@@ -1,0 +1,72 @@
+"""Erases what has been deleted or kept long enough, in small groups."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.batches.output import in_file
+from jobs.batches.tables import UNJUDGED, batches, lines_of
+from jobs.bulk import delete_in_groups
+from jobs.database import Database, now
+from jobs.files.tables import files
+from jobs.files.upload import erase_upload
+from jobs.records import Condition
+from jobs.tables import SINGLE_ENDED, jobs
+from jobs.webhooks.tables import deliveries
+
+GROUP = 500
+READING = batches.c.due_at.is_not(None) & UNJUDGED  # the first half finds the index
+
+
+class Retention:
+    def __init__(self, database: Database, seconds: float) -> None:
+        self._database = database
+        self._long_ago = now() - seconds
+
+    def steps(self) -> Iterator[None]:
+        """Whatever names another thing is erased after it, so a crash strands nothing."""
+        yield from self._files(files.c.expires_at <= now())
+        yield from self._files(files.c.created_at <= self._long_ago)
+        yield from self._batches()
+        yield from self._rows(jobs, SINGLE_ENDED & (jobs.c.finished_at <= self._long_ago))
+        yield from self._rows(deliveries, deliveries.c.finished_at <= self._long_ago)
+
+    def _files(self, which: Condition) -> Iterator[None]:
+        being_read = sa.exists().where(
+            READING,
+            (batches.c.input_file_id == files.c.id) | (batches.c.retry_of == files.c.batch_id),
+        )
+        query = sa.select(files.c.id, files.c.batch_id, files.c.is_errors).where(which, ~being_read)
+        while found := self._first(query):
+            file_id, batch_id, is_errors = found
+            this = files.c.id == file_id
+            self._execute(files.update().where(this).values(expires_at=now(), idempotency_key=None))
+            if batch_id:
+                yield from delete_in_groups(self._database, jobs.c.id, in_file(batch_id, is_errors))
+            yield from erase_upload(self._database, file_id)
+            yield
+
+    def _batches(self) -> Iterator[None]:
+        retried = sa.select(batches.c.retry_of).where(READING, batches.c.retry_of.is_not(None))
+        query = sa.select(batches.c.id).where(
+            batches.c.finished_at <= self._long_ago, batches.c.id.not_in(retried.correlate(None))
+        )
+        while found := self._first(query):
+            yield from delete_in_groups(self._database, jobs.c.id, lines_of(found.id))
+            self._execute(batches.delete().where(batches.c.id == found.id))
+            yield
+
+    def _rows(self, table: sa.Table, which: Condition) -> Iterator[None]:
+        group = sa.select(table.c.id).where(which).limit(GROUP).correlate(None)
+        while self._first(group):
+            self._execute(table.delete().where(table.c.id.in_(group)))
+            yield
+
+    def _first(self, query: sa.Select[*tuple[Any, ...]]) -> sa.Row[*tuple[Any, ...]] | None:
+        with self._database.read() as connection:
+            return connection.execute(query.limit(1)).first()
+
+    def _execute(self, statement: sa.Executable) -> None:
+        with self._database.write() as connection:
+            connection.execute(statement)

@@ -1,0 +1,1 @@
+"""Batches: a file of requests, each of which runs as a job."""

@@ -1,0 +1,115 @@
+"""Reads a batch file.
+
+A fault in its structure is a `Fault`, and fails the whole file. A fault in a request leaves the
+line standing, to fail alone.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from jobs import strict_json
+from jobs.bodies import BODIES, GenerationBody
+from jobs.job import Json
+from jobs.limits import Limits
+from jobs.tables import to_json
+
+FORMAT = "The file must hold one JSON object a line, in UTF-8."
+MAX_CUSTOM_ID = 1024
+LINES_PER_REQUEST = 4  # blank lines are free, but not without end
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    custom_id: str  # as JSON, which is how it is stored and given back
+    endpoint: str | None
+    body: Json
+
+    def read_body(self, endpoint: str, limits: Limits) -> GenerationBody:
+        strict_json.check(self.body, ("body",), limits.max_json_depth)
+        return BODIES[endpoint].read(self.body, at=("body",))
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    line: int | None
+    code: str
+    message: str
+    param: str | None = None
+    is_final: bool = False  # nothing after it can be read
+
+    def as_json(self) -> Json:
+        return {"code": self.code, "message": self.message, "param": self.param, "line": self.line}
+
+
+EMPTY = Fault(None, "empty_file", f"The file holds no request. {FORMAT}")
+
+
+def repeated(number: int, custom_id: str, first: int) -> Fault:
+    message = f"The custom_id {custom_id[:100]} is already on line {first}."
+    return Fault(number, "duplicate_custom_id", message, "custom_id")
+
+
+def too_many(number: int, limits: Limits) -> Fault:
+    message = f"A batch takes {limits.max_batch_requests:,} requests (--max-batch-requests)."
+    return Fault(number, "too_many_requests", message, is_final=True)
+
+
+def mismatched(line: Line, endpoint: str) -> Fault | None:
+    if line.endpoint in (None, endpoint):
+        return None
+    message = f"The url is {line.endpoint!r:.100}, and the batch's endpoint is {endpoint}."
+    return Fault(line.number, "mismatched_endpoint", message, "url")
+
+
+def read_lines(file: IO[bytes], limits: Limits, number: int = 0) -> Iterator[Line | Fault]:
+    """`number` is that of the line before the file's position. Blank lines yield nothing."""
+    while raw := file.readline(limits.max_request_bytes + len(b"\r\n")):
+        number += 1
+        if number > LINES_PER_REQUEST * limits.max_batch_requests:
+            yield too_many(number, limits)
+        elif len(raw) > limits.max_request_bytes < len(raw.rstrip(b"\r\n")):
+            size = f"{limits.max_request_bytes:,} bytes (--max-request-bytes)"
+            message = f"The line is longer than {size}. {FORMAT}"
+            yield Fault(number, "line_too_long", message, is_final=True)
+        elif item := _parse(number, raw, limits):
+            yield item
+
+
+def _parse(number: int, raw: bytes, limits: Limits) -> Line | Fault | None:
+    try:
+        if not (text := raw.decode("utf-8-sig").strip()):
+            return None
+        return _line(number, json.loads(text))
+    except UnicodeDecodeError:
+        message = "The line is not UTF-8. Save the file as UTF-8, with one JSON object a line."
+        return Fault(number, "invalid_encoding", message, is_final=True)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        return Fault(number, "invalid_json_line", f"The line is not JSON: {cause}. {FORMAT}")
+    except ValueError:
+        return Fault(number, "invalid_json_line", "The line holds a number of too many digits.")
+    except RecursionError:
+        too_deep = strict_json.TooDeep(limits.max_json_depth)
+        return Fault(number, too_deep.code, too_deep.message)
+
+
+def _line(number: int, given: Any) -> Line | Fault:
+    if not isinstance(given, dict):
+        return Fault(number, "invalid_json_line", f"The line is not an object. {FORMAT}")
+    custom_id, method, url, body = map(given.get, ("custom_id", "method", "url", "body"))
+    if custom_id is None or body is None:
+        name = "custom_id" if custom_id is None else "body"
+        return Fault(number, "missing_required_parameter", f"{name} is required.", name)
+    if type(custom_id) not in (str, int) or len(str(custom_id)) > MAX_CUSTOM_ID:
+        wanted = f"a string of up to {MAX_CUSTOM_ID:,} characters, or an integer"
+        return Fault(number, "invalid_value", f"custom_id should be {wanted}.", "custom_id")
+    if method is not None and str(method).strip().upper() != "POST":
+        return Fault(number, "invalid_method", "method should be POST.", "method")
+    if not isinstance(body, dict):
+        return Fault(number, "invalid_value", "body should be an object.", "body")
+    body.pop("stream", None)  # an answer in a file is whole either way
+    endpoint = None if url is None else f"/{str(url).strip().strip('/')}"
+    return Line(number, to_json(custom_id), endpoint, body)

@@ -1,0 +1,101 @@
+"""The one way in which jobs end. A result, its batch's counts and its webhook commit together."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.batches.tally import Tally, finish_if_done
+from jobs.bulk import bulk_update
+from jobs.database import Database
+from jobs.job import Json
+from jobs.records import Condition
+from jobs.signals import Signals, Topic
+from jobs.states import Move
+from jobs.tables import has_status, jobs, moving, to_json
+from jobs.webhooks.outbox import Event, enqueue
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    move: Move
+    result: Json | None = None
+    error: Json | None = None
+
+
+class LockedJob(NamedTuple):
+    id: str
+    attempts: int
+    tenant: str
+    batch_id: str | None
+    custom_id: str
+    webhook_url: str | None
+
+
+class Transaction:
+    """Locks jobs before batches, and each in the order of their ids, so two never deadlock."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self.connection = connection
+        self.ended_ids: list[str] = []
+        self.has_events = False
+
+    def lock(self, which: Condition) -> list[LockedJob]:
+        query = sa.select(*jobs.c[LockedJob._fields]).where(which).order_by(jobs.c.id)
+        return [LockedJob(*row) for row in self.connection.execute(query.with_for_update())]
+
+    def end_all(self, which: Condition, ending: Ending) -> int:
+        """Ends those that the move applies to, and returns their number."""
+        locked = self.lock(which & has_status(*ending.move.sources))
+        self.end([(job, ending) for job in locked])
+        return len(locked)
+
+    def end(self, endings: Sequence[tuple[LockedJob, Ending]]) -> None:
+        tallies: dict[str, Tally] = defaultdict(Tally)
+        texts, events = {}, []
+        for job, ending in endings:
+            status = ending.move.target
+            texts[job.id] = result, error = _text(ending.result), _text(ending.error)
+            if job.batch_id:
+                usage = ending.result and ending.result.get("usage")
+                tallies[job.batch_id].add(job.id, job.custom_id, status, result, error, usage)
+            else:
+                events.append(Event(job.tenant, f"job.{status}", job.id, job.webhook_url))
+        end_numbers: dict[str, int] = {}
+        for batch_id in sorted(tallies):
+            end_numbers |= tallies[batch_id].commit_to(self.connection, batch_id)
+        for move in {ending.move for _, ending in endings}:
+            rows = [
+                (j.id, end_numbers.get(j.id), *texts[j.id]) for j, e in endings if e.move is move
+            ]
+            bulk_update(self.connection, moving(move), ("end_number", "result", "error"), rows)
+        self.ended_ids += texts
+        self.announce(events)
+        for batch_id, tally in tallies.items():
+            if tally.was_last:
+                self.finish_batch(batch_id)
+
+    def finish_batch(self, batch_id: str) -> None:
+        if event := finish_if_done(self.connection, batch_id):
+            self.ended_ids.append(batch_id)
+            self.announce([event])
+
+    def announce(self, events: Sequence[Event]) -> None:
+        self.has_events |= enqueue(self.connection, events)
+
+
+@contextlib.contextmanager
+def ending_jobs(database: Database, signals: Signals) -> Iterator[Transaction]:
+    with database.write() as connection:
+        yield (transaction := Transaction(connection))
+    if transaction.has_events:
+        signals.send(Topic.DUE)
+    if transaction.ended_ids:
+        signals.send(Topic.ENDED, transaction.ended_ids)
+
+
+def _text(value: Json | None) -> str | None:
+    return None if value is None else to_json(value)

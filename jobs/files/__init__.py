@@ -1,0 +1,1 @@
+"""Files, kept in the database so that no two parts need a disk in common."""

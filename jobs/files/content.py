@@ -1,0 +1,47 @@
+"""Reads an uploaded file, a chunk at a time."""
+
+import io
+from typing import IO, Any
+
+import sqlalchemy as sa
+
+from jobs.database import Database
+from jobs.files.tables import CHUNK_BYTES, file_chunks, files
+
+
+class ContentGone(Exception):
+    """The file was erased while it was being read."""
+
+
+def open_upload(database: Database, file_id: str, position: int = 0) -> IO[bytes]:
+    return io.BufferedReader(_Chunks(database, file_id, position), CHUNK_BYTES)
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, database: Database, file_id: str, position: int) -> None:
+        self._database = database
+        self._file_id = file_id
+        self._position = position
+        self._size = self._fetch(sa.select(files.c.size).where(files.c.id == file_id))
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        number, start = divmod(self._position, CHUNK_BYTES)
+        query = sa.select(file_chunks.c.content).filter_by(file_id=self._file_id, number=number)
+        part = memoryview(self._fetch(query))[start : start + len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _fetch(self, query: sa.Select[Any]) -> Any:
+        with self._database.read() as connection:
+            if (value := connection.scalar(query)) is None:
+                raise ContentGone(f"{self._file_id} was erased while it was being read")
+            return value

@@ -1,0 +1,75 @@
+"""Stores a file as it arrives. Nobody sees it until it is whole."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.bulk import delete_in_groups
+from jobs.database import Database, now
+from jobs.errors import Refusal
+from jobs.files.request import UploadRequest
+from jobs.files.tables import CHUNK_BYTES, FILE, UNEXPIRED, File, file_chunks, files
+from jobs.records import Key, Records
+
+STALLED_SECONDS = 600  # after which retention takes it for what a dead process left
+
+
+class Upload:
+    def __init__(self, database: Database, tenant: str) -> None:
+        self._database = database
+        self._records = Records(database, FILE)
+        self._tenant = tenant
+        self._id = self._records.create(
+            tenant, None, filename="", expires_at=now() + STALLED_SECONDS
+        ).id
+        self._hash = hashlib.sha256()
+        self._size = 0
+
+    def append(self, chunk: bytes) -> None:
+        """Each but the last must have CHUNK_BYTES."""
+        with self._database.write() as connection:
+            self._update(connection, expires_at=now() + STALLED_SECONDS)
+            row = {"file_id": self._id, "number": self._size // CHUNK_BYTES, "content": chunk}
+            connection.execute(file_chunks.insert(), row)
+        self._hash.update(chunk)
+        self._size += len(chunk)
+
+    def finish(self, filename: str, request: UploadRequest, key_header: str | None) -> File:
+        key = Key.of(key_header, self._hash.hexdigest() + request.fingerprint())
+        expiry = request.expires_after
+        try:
+            with self._database.write() as connection:
+                return self._update(
+                    connection,
+                    size=self._size,
+                    filename=filename,
+                    expires_at=expiry and files.c.created_at + expiry.seconds,
+                    idempotency_key=key and key.digest,
+                    fingerprint=key and key.fingerprint,
+                )
+        except sa.exc.IntegrityError:
+            if (first := self._records.replay(self._tenant, key)) is None:
+                return self.finish(filename, request, key_header)
+        self.discard()
+        return first
+
+    def discard(self) -> None:
+        for _ in erase_upload(self._database, self._id):
+            pass
+
+    def _update(self, connection: sa.Connection, **values: Any) -> File:
+        update = files.update().where(files.c.id == self._id, UNEXPIRED).values(**values)
+        if (row := connection.execute(update.returning(*FILE.columns)).first()) is None:
+            message = f"The upload stalled for {STALLED_SECONDS} seconds."
+            raise Refusal(message, code="upload_stalled", status=408)
+        return FILE.read(row)
+
+
+def erase_upload(database: Database, file_id: str) -> Iterator[None]:
+    yield from delete_in_groups(
+        database, file_chunks.c.number, file_chunks.c.file_id == file_id, 16
+    )
+    with database.write() as connection:
+        connection.execute(files.delete().where(files.c.id == file_id))

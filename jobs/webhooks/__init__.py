@@ -1,0 +1,1 @@
+"""Webhooks: events, where they go, and how they get there."""

@@ -1,0 +1,64 @@
+"""Events are stored in the transaction that causes them, so none is lost and none is premature."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import httpx
+import sqlalchemy as sa
+
+from jobs.database import now
+from jobs.ids import new_id
+from jobs.job import Json
+from jobs.webhooks.tables import DELIVERY, DeliveryStatus, deliveries, endpoints
+
+EventType = Literal[
+    "job.completed",
+    "job.failed",
+    "job.cancelled",
+    "job.expired",
+    "batch.completed",
+    "batch.failed",
+    "batch.cancelled",
+    "batch.expired",
+]
+
+
+class Event(NamedTuple):
+    tenant: str
+    type: str
+    subject_id: str
+    webhook_url: str | None
+
+
+def enqueue(connection: sa.Connection, events: Sequence[Event]) -> bool:
+    """Returns whether anyone is to be told."""
+    if rows := list(_deliveries(connection, events)) if events else []:
+        insert = deliveries.insert().values(
+            created_at=now(), due_at=now(), status=DeliveryStatus.PENDING, failures=0, attempts=[]
+        )
+        connection.execute(insert, rows)
+    return bool(rows)
+
+
+def _deliveries(connection: sa.Connection, events: Sequence[Event]) -> Iterator[Json]:
+    subscribers = defaultdict(list)
+    query = sa.select(*endpoints.c["id", "tenant", "url", "event_types"]).where(
+        endpoints.c.tenant.in_({event.tenant for event in events}), endpoints.c.enabled
+    )
+    for endpoint_id, tenant, url, event_types in connection.execute(query):
+        for event_type in set(event_types):
+            subscribers[tenant, event_type].append((endpoint_id, url))
+    for tenant, event_type, subject_id, own_url in events:
+        event_id = new_id("evt_")
+        for endpoint_id, url in subscribers[tenant, event_type] + [(None, own_url)] * bool(own_url):
+            yield {
+                "id": new_id(DELIVERY.prefix),
+                "tenant": tenant,
+                "event_id": event_id,
+                "event_type": event_type,
+                "subject_id": subject_id,
+                "endpoint_id": endpoint_id,
+                "url": url,
+                "receiver": endpoint_id or f"{tenant} {httpx.URL(url).netloc.decode():.300}",
+            }

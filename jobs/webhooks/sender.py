@@ -1,0 +1,103 @@
+"""One try at posting one event."""
+
+import asyncio
+import base64
+import contextlib
+import ssl
+import time
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+
+import httpx
+
+from jobs.errors import Refusal, first_line
+from jobs.tables import to_json
+from jobs.webhooks.guard import Guard
+from jobs.webhooks.signing import signed_headers
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    event_id: str
+    event_type: str
+    created_at: float
+    subject_id: str
+
+    def body(self) -> bytes:
+        event = {
+            "id": self.event_id,
+            "object": "event",
+            "type": self.event_type,
+            "created_at": int(self.created_at),
+            "data": {"id": self.subject_id},
+        }
+        return to_json(event).encode()
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status_code: int | None = None
+    error: str | None = None  # why there is no status
+    retry_after: float = 0
+
+
+class Sender:
+    def __init__(self, guard: Guard, timeout: float) -> None:
+        self.guard = guard
+        self.timeout = timeout
+        self._tls = ssl.create_default_context()
+
+    def send(self, url: str, message: Message, secrets: list[str]) -> Reply:
+        body, target = message.body(), httpx.URL(url)
+        headers = signed_headers(message.event_id, body, secrets) | {
+            "host": target.netloc.decode(),
+            "content-type": "application/json",
+            "user-agent": "Headrace",
+        }
+        try:
+            addresses = self.guard.addresses_for(target.raw_host.decode())
+            # httpx times each read alone, so a receiver that trickles would never time out.
+            post = self._post(target, addresses, headers, body)
+            response = asyncio.run(asyncio.wait_for(post, self.timeout))
+        except Refusal as refusal:
+            return Reply(error=refusal.message)
+        except (TimeoutError, httpx.TimeoutException):
+            return Reply(error=f"No answer in {self.timeout:g} seconds (--webhook-timeout).")
+        except (OSError, httpx.HTTPError) as error:
+            return Reply(error=first_line(error)[:200])
+        return Reply(
+            response.status_code, None, retry_after(response.headers.get("retry-after", ""))
+        )
+
+    async def _post(
+        self, url: httpx.URL, addresses: list[str], headers: dict[str, str], body: bytes
+    ) -> httpx.Response:
+        """The bare transport knows no proxies and no redirects. The answer's body is not read."""
+        if url.userinfo:
+            pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            headers = headers | {"authorization": f"Basic {pair}"}
+        extensions = {
+            "sni_hostname": url.raw_host.decode(),
+            "timeout": {"connect": self.timeout / min(len(addresses), 3)},
+        }
+        *first, last = (
+            httpx.Request(
+                "POST", url.copy_with(host=ip), headers=headers, content=body, extensions=extensions
+            )
+            for ip in addresses
+        )
+        async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
+            for request in first:
+                with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
+                    return await transport.handle_async_request(request)
+            return await transport.handle_async_request(last)
+
+
+def retry_after(header: str) -> float:
+    """Seconds from now, given either as such or as a date."""
+    if header.isascii() and header.isdigit():
+        return float(header)
+    try:
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0

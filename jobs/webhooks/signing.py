@@ -1,0 +1,65 @@
+"""Standard Webhooks' `v1` signatures, and the secrets that make them."""
+
+import base64
+import hmac
+import secrets
+import time
+
+import sqlalchemy as sa
+
+from jobs.database import Database
+from jobs.errors import ConfigurationError
+from jobs.webhooks.tables import tenants
+
+PREFIX = "whsec_"
+
+
+def new_secret() -> str:
+    return PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
+
+
+def signed_headers(event_id: str, body: bytes, signers: list[str]) -> dict[str, str]:
+    timestamp = str(int(time.time()))
+    message = f"{event_id}.{timestamp}.".encode() + body
+    digests = (hmac.digest(_key(secret), message, "sha256") for secret in signers)
+    return {
+        "webhook-id": event_id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": " ".join(f"v1,{base64.b64encode(d).decode()}" for d in digests),
+    }
+
+
+def tenant_secret(database: Database, tenant: str) -> str:
+    """Made when it is first needed."""
+    with database.read() as connection:
+        secret = connection.scalar(sa.select(tenants.c.webhook_secret).filter_by(name=tenant))
+    if secret:
+        return str(secret)
+    insert = database.insert(tenants).values(name=tenant, webhook_secret=new_secret())
+    with database.write() as connection:
+        connection.execute(insert.on_conflict_do_nothing())
+    return tenant_secret(database, tenant)
+
+
+def set_tenant_secret(database: Database, tenant: str, secret: str) -> None:
+    try:
+        is_usable = bool(_key(secret))
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise ConfigurationError(
+            f"--webhook-secret should be {PREFIX} and base64, as from "
+            f'`echo "{PREFIX}$(openssl rand -base64 32)"`'
+        )
+    insert = database.insert(tenants).values(name=tenant, webhook_secret=secret)
+    with database.write() as connection:
+        connection.execute(
+            insert.on_conflict_do_update(index_elements=["name"], set_={"webhook_secret": secret})
+        )
+
+
+def _key(secret: str) -> bytes:
+    """Without the prefix a secret is its own bytes, as the `openai` client has it."""
+    if secret.startswith(PREFIX):
+        return base64.b64decode(secret.removeprefix(PREFIX), validate=True)
+    return secret.encode()

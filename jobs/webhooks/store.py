@@ -1,0 +1,115 @@
+"""What a client does with webhook endpoints and with the log of deliveries."""
+
+import time
+from typing import Any
+
+from jobs.database import Database, now
+from jobs.errors import Refusal
+from jobs.ids import new_id
+from jobs.records import Key, Records
+from jobs.signals import Signals, Topic
+from jobs.webhooks.request import EndpointChanges, EndpointRequest
+from jobs.webhooks.sender import Message, Sender
+from jobs.webhooks.signing import new_secret
+from jobs.webhooks.tables import (
+    DELIVERY,
+    ENDPOINT,
+    Delivery,
+    DeliveryStatus,
+    Endpoint,
+    deliveries,
+    endpoints,
+)
+
+DAY = 86_400
+MAX_ENDPOINTS = 100  # each may add a row to the transaction that ends a job
+
+
+class EndpointStore:
+    def __init__(self, database: Database, sender: Sender) -> None:
+        self._database = database
+        self._sender = sender
+        self._records = Records(database, ENDPOINT)
+        self.get = self._records.get
+        self.newest = self._records.page
+
+    def create(self, tenant: str, request: EndpointRequest, key: Key | None) -> Endpoint:
+        if first := self._records.replay(tenant, key):
+            return first
+        self._sender.guard.check_url(request.url, "url")
+        if len(self.newest(tenant, MAX_ENDPOINTS, None)) == MAX_ENDPOINTS:
+            message = f"A tenant may have {MAX_ENDPOINTS} webhook endpoints."
+            raise Refusal(message, code="too_many_webhook_endpoints")
+        return self._records.create(
+            tenant, key, **request.model_dump(), updated_at=now(), enabled=True, secret=new_secret()
+        )
+
+    def update(self, tenant: str, endpoint_id: str, changes: EndpointChanges) -> Endpoint:
+        endpoint, given = self.get(tenant, endpoint_id), changes.model_dump(exclude_none=True)
+        if changes.url not in (None, endpoint.url):
+            self._sender.guard.check_url(given["url"], "url")
+            given.setdefault("enabled", True)
+        changed = {name: value for name, value in given.items() if value != getattr(endpoint, name)}
+        return self._change(tenant, endpoint_id, **changed) if changed else endpoint
+
+    def rotate_secret(self, tenant: str, endpoint_id: str, *, keep_old: bool) -> Endpoint:
+        return self._change(
+            tenant,
+            endpoint_id,
+            secret=new_secret(),
+            old_secret=endpoints.c.secret if keep_old else None,
+            old_secret_expires_at=now() + DAY,
+        )
+
+    def send_sample(self, tenant: str, endpoint_id: str, event_type: str) -> int:
+        """Returns the receiver's status. It is tried once, and not logged."""
+        endpoint = self.get(tenant, endpoint_id)
+        subject_id = f"{event_type.partition('.')[0]}_test"
+        message = Message(new_id("evt_"), event_type, time.time(), subject_id)
+        reply = self._sender.send(endpoint.url, message, endpoint.secrets)
+        if reply.status_code is None:
+            raise Refusal(f"The test event was not delivered: {reply.error}", code="webhook_failed")
+        return reply.status_code
+
+    def delete(self, tenant: str, endpoint_id: str) -> None:
+        self.get(tenant, endpoint_id)
+        with self._database.write() as connection:
+            connection.execute(endpoints.delete().where(ENDPOINT.the(tenant, endpoint_id)))
+
+    def _change(self, tenant: str, endpoint_id: str, **values: Any) -> Endpoint:
+        update = endpoints.update().where(ENDPOINT.the(tenant, endpoint_id))
+        with self._database.write() as connection:
+            connection.execute(update.values(**values, updated_at=now()))
+        return self.get(tenant, endpoint_id)
+
+
+class DeliveryLog:
+    def __init__(self, database: Database, signals: Signals) -> None:
+        self._database = database
+        self._signals = signals
+        self._endpoints = Records(database, ENDPOINT)
+        self._records = Records(database, DELIVERY)
+        self.get = self._records.get
+
+    def newest(
+        self, tenant: str, limit: int, after: str | None, status: DeliveryStatus | None
+    ) -> list[Delivery]:
+        filters = [deliveries.c.status == status] if status else []
+        return self._records.page(tenant, limit, after, *filters)
+
+    def replay(self, tenant: str, delivery_id: str) -> Delivery:
+        """Sends the same event again now, with all its tries before it."""
+        endpoint_id = self.get(tenant, delivery_id).endpoint_id
+        if endpoint_id and not self._endpoints.get(tenant, endpoint_id).enabled:
+            message = 'Its endpoint is disabled; update that with {"enabled": true} first.'
+            raise Refusal(message, code="webhook_endpoint_disabled", status=409)
+        update = deliveries.update().where(DELIVERY.the(tenant, delivery_id))
+        with self._database.write() as connection:
+            connection.execute(
+                update.values(status=DeliveryStatus.PENDING, failures=0, finished_at=None).values(
+                    due_at=now(), leased_until=None
+                )
+            )
+        replayed = self.get(tenant, delivery_id)
+        self._signals.send(Topic.DUE)
+        return replayed

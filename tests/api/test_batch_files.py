@@ -1,0 +1,170 @@
+"""Batch files as people really save them, and as they get them wrong."""
+
+import json
+
+import pytest
+
+from jobs.batches import ingest
+from jobs.batches.upkeep import Upkeep
+from jobs.limits import Limits
+from tests.support.batches import ids_of, jsonl, line, numbered
+
+LINES = numbered(3)
+CLEAN = jsonl(LINES)
+
+
+@pytest.fixture
+def run(batches, queue):
+    def run(content, limits=None):
+        batch = batches.create(content)
+        queue.step_batches(limits)
+        queue.answer(100)
+        return batches.now(batch)
+
+    return run
+
+
+def faults(batch):
+    assert (batch.status, batch.request_counts.total) == ("failed", 0)
+    assert batch.failed_at
+    return [(error.line, error.code) for error in batch.errors.data]
+
+
+def answers(batches, batch):
+    return [(o["custom_id"], o["response"]["body"]["text"]) for o in batches.files(batch)[0]]
+
+
+def test_the_ways_of_saving_a_file_give_the_same_result(run, batches):
+    expected = answers(batches, run(CLEAN))
+    assert len(expected) == 3
+    for content in [
+        b"\xef\xbb\xbf" + CLEAN,
+        b"".join(b"\xef\xbb\xbf" + text for text in CLEAN.splitlines(True)),  # files joined
+        CLEAN.replace(b"\n", b"\r\n"),
+        b"\n" + CLEAN.replace(b"\n", b"\n \t\r\n"),
+        CLEAN.rstrip(),
+        CLEAN.replace(b'"POST"', b'"post"'),
+        CLEAN.replace(b'completions"', b'completions/"'),
+        CLEAN.replace(b'"/v1', b'"v1'),
+        CLEAN.replace(b'"temperature"', b'"stream": true, "temperature"'),
+        jsonl({"custom_id": item["custom_id"], "body": item["body"], "note": 1} for item in LINES),
+    ]:
+        assert answers(batches, run(content)) == expected, content
+
+
+def test_a_file_in_another_form_gets_a_message_that_names_the_cause(run):
+    for content, words in [
+        (CLEAN.decode().encode("utf-16"), "Save the file as UTF-8"),
+        (CLEAN.decode().encode("utf-16-le"), "in UTF-8"),
+        (CLEAN.replace(b"Say", "Sé".encode("latin-1")), "Save the file as UTF-8"),
+        (json.dumps(LINES).encode(), "one JSON object a line"),
+        (json.dumps(LINES, indent=2).encode(), "one JSON object a line"),
+        (
+            "\n".join(json.dumps(item, indent=2) for item in LINES).encode(),
+            "one JSON object a line",
+        ),
+        (b"", "holds no request"),
+        (b"\n\n", "holds no request"),
+    ]:
+        batch = run(content)
+        assert faults(batch)
+        assert words in batch.errors.data[0].message
+
+
+def test_any_character_survives_in_a_prompt_and_in_an_id(run, batches, stock):
+    text = 'a\u2028b\u2029c\u0085d\0e🙂"\\N\t'
+    batch = run(
+        json.dumps(line(text, text), ensure_ascii=False).encode() + b"\n" + jsonl([line(7)])
+    )
+    assert answers(batches, batch) == [(text, text), (7, "Say 7")]
+    assert stock.files.content(batch.output_file_id).read().isascii()
+
+
+def test_faults_of_structure_are_given_by_line_and_nothing_runs(run, queue):
+    wrong = [
+        None,
+        [1],
+        LINES[0],
+        {"body": {}},
+        {"custom_id": "a"},
+        line("b") | {"method": "GET"},
+        line("c") | {"url": "/v1/completions"},
+        line("d") | {"body": "text"},
+        line(["e"]),
+    ]
+    batch = run(CLEAN + b"\n" + jsonl(wrong) + b"[" * 5000 + b'\n{"custom_id": "cut')
+    assert faults(batch) == [
+        (5, "invalid_json_line"),
+        (6, "invalid_json_line"),
+        (7, "duplicate_custom_id"),
+        (8, "missing_required_parameter"),
+        (9, "missing_required_parameter"),
+        (10, "invalid_method"),
+        (11, "mismatched_endpoint"),
+        (12, "invalid_value"),
+        (13, "invalid_value"),
+        (14, "request_too_deep"),
+        (15, "invalid_json_line"),
+    ]
+    assert "already on line 1" in batch.errors.data[2].message
+    assert queue.count_rows("jobs", "feeds") == [0, 0]
+
+
+def test_a_fault_in_one_request_fails_that_line_alone(run, batches):
+    bad = {
+        "body.temperature": line("hot", temperature=9),
+        "body.model": line("unknown", model="gpt-4o-mini"),
+        "body.messages[0].content": line("half \ud83d", "\ud83d"),
+        "body.top_p": line("nan", top_p=float("nan")),
+        "body.n": line("many", n=2),
+    }
+    batch = run([LINES[0], *bad.values(), LINES[1]])
+    output, errors = batches.files(batch)
+    assert (batch.status, ids_of(output)) == ("completed", ids_of(LINES[:2]))
+    assert ids_of(errors) == ids_of(bad.values())
+    assert [error["error"]["param"] for error in errors] == list(bad)
+    response = errors[0]["response"]
+    assert (response["status_code"], response["body"]["error"]["code"]) == (400, "invalid_value")
+    assert run(list(bad.values())).status == "completed"  # with nothing left to run
+
+
+def test_each_limit_is_named(run):
+    width = len(CLEAN.splitlines()[0])
+    at_the_limits = Limits(max_request_bytes=width, max_batch_requests=3)
+    assert run(CLEAN.replace(b"\n", b"\r\n"), at_the_limits).status == "completed"
+    for content, limits, number, option in [
+        (CLEAN, Limits(max_request_bytes=width - 1), 1, "--max-request-bytes"),
+        (CLEAN, Limits(max_batch_requests=2), 3, "--max-batch-requests"),
+        (b"\n" * 100, Limits(max_batch_requests=2), 9, "--max-batch-requests"),
+    ]:
+        (error,) = run(content, limits).errors.data
+        assert (error.line, option in error.message) == (number, True)
+    assert [number for number, _ in faults(run(b"null\n" * 500))] == list(range(1, 101))
+    assert len(faults(run([LINES[0]] * 500))) == 100
+
+
+def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
+    batches, queue, monkeypatch
+):
+    monkeypatch.setattr(ingest, "GROUP_LINES", 4)
+    lines = [line("bad", n=2), *numbered(20, content="x" * 150_000)]  # of several chunks
+    batch = batches.create(jsonl(lines).replace(b"\n", b"\n\n"))
+    upkeep = Upkeep(queue.database, queue.signals, Limits())
+    late = upkeep.steps(batch.id)
+    next(late)
+    for _ in range(3):
+        next(upkeep.steps(batch.id))
+    assert (list(late), queue.count_rows("jobs"), queue.answer(1)) == ([], [16], [])
+
+    queue.step_batches()
+    queue.answer(100)
+    output, errors = batches.files(batch)
+    assert ids_of(errors + output) == ids_of(lines)
+
+
+def test_a_file_that_vanishes_half_way_fails_its_batch(batches, queue):
+    batch = batches.create(numbered(20, content="x" * 150_000))
+    with queue.database.write() as connection:
+        connection.exec_driver_sql("DELETE FROM file_chunks WHERE number = 1")
+    queue.step_batches()
+    assert faults(batches.now(batch)) == [(None, "input_gone")]

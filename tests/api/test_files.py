@@ -1,0 +1,121 @@
+import random
+import socket
+
+import openai
+import pytest
+
+from jobs.files import upload
+from jobs.files.tables import CHUNK_BYTES
+from jobs.limits import Limits
+from tests.support.batches import numbered
+from tests.support.waiting import eventually
+
+TABLES = ("files", "file_chunks")
+FORM = {"Content-Type": "multipart/form-data; boundary=b"}
+PURPOSE = b'--b\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
+FILE = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\ntext\r\n'
+END = b"--b--\r\n"
+
+
+def store(stock, content=b"text", name="in.jsonl", **options):
+    return stock.files.create(file=(name, content), **{"purpose": "batch"} | options)
+
+
+def test_a_file_comes_back_byte_for_byte(stock):
+    for size in (0, 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 7):
+        content = random.Random(size).randbytes(size)
+        file = store(stock, content, "données 🙂.jsonl")
+        assert (file.bytes, file.filename, file.status) == (size, "données 🙂.jsonl", "processed")
+        assert stock.files.retrieve(file.id) == file
+        assert stock.files.content(file.id).read() == content
+
+
+def test_files_are_listed_in_pages_either_way_round(stock):
+    files = [store(stock) for _ in range(5)]
+    assert list(stock.files.list(limit=2)) == files[::-1]
+    assert list(stock.files.list(limit=2, order="asc", purpose="batch")) == files
+    assert list(stock.files.list(purpose="batch_output")) == []
+
+
+def test_a_deleted_file_is_hidden_at_once_and_then_erased(stock, queue):
+    kept, deleted = store(stock), store(stock)
+    assert stock.files.delete(deleted.id).deleted
+    for action in (stock.files.retrieve, stock.files.content, stock.files.delete):
+        with pytest.raises(openai.NotFoundError):
+            action(deleted.id)
+    assert list(stock.files.list()) == [kept]
+    queue.erase_expired()
+    assert queue.count_rows(*TABLES) == [1, 1]
+
+
+def test_a_file_can_be_given_a_life(stock):
+    file = store(stock, expires_after={"anchor": "created_at", "seconds": 3600})
+    assert file.expires_at == file.created_at + 3600
+
+
+def test_a_batch_outlives_its_input_file(stock, batches, queue):
+    batch = batches.create(numbered(3))
+    stock.files.delete(batch.input_file_id)
+    queue.erase_expired()
+    queue.step_batches()
+    queue.erase_expired()
+    assert len(queue.answer(3)) == 3
+    assert queue.count_rows("file_chunks") == [0]
+
+
+def test_an_upload_sent_again_with_its_key_is_stored_once(stock, queue):
+    key = {"extra_headers": {"Idempotency-Key": "k"}}
+    first = store(stock, **key)
+    assert store(stock, **key) == first
+    with pytest.raises(openai.ConflictError):
+        store(stock, b"other", **key)
+    assert queue.count_rows(*TABLES) == [1, 1]
+    stock.files.delete(first.id)
+    assert store(stock, **key).id != first.id
+
+
+def test_the_purpose_may_follow_the_file(client):
+    assert client.post("/v1/files", content=FILE + PURPOSE + END, headers=FORM).json()["bytes"] == 4
+
+
+@pytest.mark.parametrize("limits", [Limits(max_file_bytes=CHUNK_BYTES + 1)], ids=[""])
+def test_a_refused_upload_names_its_cause_and_leaves_nothing(client, stock, queue):
+    large = FILE.replace(b"text", bytes(CHUNK_BYTES + 2))
+    for content, headers, words in [
+        (b"{}", {}, "multipart/form-data"),
+        (b"nonsense", FORM, "cannot be read"),
+        (PURPOSE + FILE, FORM, "before its last boundary"),
+        (PURPOSE + END, FORM, "file is required"),
+        (FILE + END, FORM, "purpose is required"),
+        (PURPOSE.replace(b"batch", b"vision") + FILE + END, FORM, "should be 'batch'"),
+        (PURPOSE + FILE + FILE + END, FORM, "'file' twice"),
+        (PURPOSE.replace(b"batch", bytes(70_000)) + END, FORM, "a field named file"),
+        (PURPOSE + large + END, FORM, "--max-file-bytes"),
+        (iter([PURPOSE, large, END]), FORM, "--max-file-bytes"),
+    ]:
+        response = client.post("/v1/files", content=content, headers=headers)
+        assert response.is_client_error
+        assert words in response.json()["error"]["message"]
+    assert queue.count_rows(*TABLES) == [0, 0]
+    assert store(stock, bytes(CHUNK_BYTES + 1)).bytes == CHUNK_BYTES + 1
+
+
+def test_an_interrupted_upload_leaves_nothing(client, stock, queue):
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
+        connection.sendall(
+            b"POST /v1/files HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 9000000\r\n"
+            b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
+            + (PURPOSE + FILE + bytes(3 * CHUNK_BYTES))
+        )
+        eventually(lambda: queue.count_rows(*TABLES) == [1, 3])
+        assert list(stock.files.list()) == []
+    eventually(lambda: queue.count_rows(*TABLES) == [0, 0])
+
+
+def test_the_upload_of_a_process_that_died_is_erased(queue):
+    upload.Upload(queue.database, "default").append(b"x")
+    queue.erase_expired()
+    assert queue.count_rows(*TABLES) == [1, 1]
+    queue.let_time_pass("files", "expires_at", upload.STALLED_SECONDS + 1)
+    queue.erase_expired()
+    assert queue.count_rows(*TABLES) == [0, 0]

@@ -1,0 +1,40 @@
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.servers import Redis, free_port
+
+SECRET = "whsec_c2lnbnMgdGhlIHRlc3RzJyBldmVudHM="
+
+
+@pytest.fixture(params=["embedded", "cluster"])
+def service(request, headrace, tiny_model, tmp_path):
+    """The whole service as real processes. `tasks` is the one that runs the Celery worker."""
+    model = f"gpt-4o-mini={tiny_model}"
+    env = {
+        "HEADRACE_WEBHOOK_SECRET": SECRET,
+        "HEADRACE_WEBHOOK_ALLOW": "127.0.0.1",
+        "HEADRACE_WEBHOOK_TIMEOUT": "4",
+        "HEADRACE_LEASE_SECONDS": "3",
+        "HEADRACE_MAX_BATCH_SIZE": "4",
+        "HEADRACE_MODEL": model,
+        "HEADRACE_PORT": str(free_port()),
+    }
+    service = SimpleNamespace(secret=SECRET, env=env, redis=None)
+    with contextlib.ExitStack() as stack:
+        if request.param == "embedded":
+            env["HEADRACE_DATA_DIR"] = str(tmp_path / "data")
+            service.start_tasks = lambda: headrace("serve", env=env)
+            service.tasks = api = service.start_tasks()
+        else:
+            env["HEADRACE_DATABASE_URL"] = request.getfixturevalue("postgresql").new_database()
+            service.redis = stack.enter_context(Redis())
+            env["HEADRACE_BROKER_URL"] = service.redis.url
+            assert headrace("migrate", env=env).wait() == 0
+            service.start_tasks = lambda: headrace("tasks", env=env)
+            service.tasks, api = service.start_tasks(), headrace("api", env=env)
+            headrace("worker", env=env)
+        service.client = api.client()
+        service.stock = stack.enter_context(service.client.openai())
+        yield service

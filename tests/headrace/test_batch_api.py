@@ -1,0 +1,108 @@
+"""The stock `openai` client against real processes, a real Celery worker and a real transformer."""
+
+import json
+import subprocess
+import sys
+
+from openai.types.chat import ChatCompletion
+
+from tests.support.batches import Batches, ids_of, line, numbered
+from tests.support.client import chat, text_of
+from tests.support.servers import free_port
+from tests.support.waiting import eventually
+
+
+def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
+    stock, batches, receiver = service.stock, Batches(service.stock), receivers()
+    types = ["batch.completed", "batch.cancelled"]
+    endpoint = stock.webhooks.create(name="mine", url=receiver.url, event_types=types)
+    lines = numbered(12, model="gpt-4o-mini", max_tokens=8)
+    done = batches.ended(batches.create([line("long", "word " * 20_000), *lines]))
+    output, (error,) = batches.files(done)
+    assert (done.status, ids_of(output)) == ("completed", ids_of(lines))
+    assert (error["custom_id"], error["error"]["code"]) == ("long", "context_length_exceeded")
+    answers = [ChatCompletion.model_validate(item["response"]["body"]) for item in output]
+    assert answers[5].choices[0].message.content == text_of(service.client.run(lines[5]["body"]))
+    assert done.usage.total_tokens == sum(answer.usage.total_tokens for answer in answers)
+
+    if service.redis:
+        service.redis.flush()
+    endless = numbered(20, max_tokens=32_000, ignore_eos=True)
+    stopped = batches.create([line("short", max_tokens=2), *endless])
+    batches.once(stopped, lambda batch: batch.request_counts.completed)
+    stock.batches.cancel(stopped.id)
+    assert batches.ended(stopped).status == "cancelled"
+    assert list(map(ids_of, batches.files(stopped))) == [["short"], ids_of(endless)]
+    assert service.client.run(chat(max_tokens=2))["status"] == "completed"  # its slots are free
+
+    assert [batch.id for batch in stock.batches.list(limit=1)] == [stopped.id, done.id]
+    assert len(list(stock.files.list(limit=2))) == 6
+    events = [
+        stock.webhooks.unwrap(request.body, request.headers, secret=endpoint.signing_secret)
+        for request in receiver.wait_for(2)
+    ]
+    assert {event.type: event.data.id for event in events} == {
+        "batch.completed": done.id,
+        "batch.cancelled": stopped.id,
+    }
+    shown = headrace("tenants", "show", "default", env=service.env)
+    assert (shown.wait(), json.loads(shown.output)["webhook_secret"]) == (0, service.secret)
+    assert service.tasks.stop() == 0
+    assert "Traceback" not in service.tasks.output
+
+
+def test_every_event_arrives_after_the_receiver_was_down_and_tasks_was_killed(service, receivers):
+    client, port, hanging = service.client, free_port(), receivers(hangs=True)
+
+    def run_jobs(url, count):
+        jobs = [client.submit(chat(max_tokens=1), webhook_url=url) for _ in range(count)]
+        return {client.ended(job)["id"] for job in jobs}
+
+    def log(**params):
+        return client.get("/v1/webhook_deliveries", params={"limit": 100, **params}).json()["data"]
+
+    while_down = run_jobs(f"http://127.0.0.1:{port}/", 3)
+    eventually(lambda: all(delivery["attempts"] for delivery in log()))
+    in_flight = run_jobs(hanging.url, 12)
+    hanging.wait_for(8)
+    service.tasks.kill()
+
+    hanging.answering.set()
+    back = receivers(port=port)
+    service.start_tasks()
+    eventually(lambda: client.is_ready() and len(log(status="delivered")) == 15)
+    for receiver, job_ids in ((back, while_down), (hanging, in_flight)):
+        for request in receiver.received:
+            service.stock.webhooks.unwrap(request.body, request.headers, secret=service.secret)
+        assert {request.event["data"]["id"] for request in receiver.received} == job_ids
+        assert len({r.headers["webhook-id"] for r in receiver.received}) == len(job_ids)
+    assert len(hanging.received) > len(in_flight)  # those that were cut off came again
+
+
+def test_a_batch_outlives_a_kill_half_way(service):
+    batches, lines = Batches(service.stock), numbered(40, max_tokens=100, ignore_eos=True)
+    batch = batches.create(lines)
+    batches.once(batch, lambda batch: batch.request_counts.completed)
+    before = service.client.get(f"/v1/batches/{batch.id}/results").json()["data"]
+    service.tasks.kill()
+    service.start_tasks()
+    eventually(service.client.is_ready)
+    output, _ = batches.files(batches.ended(batch))
+    assert ids_of(output) == ids_of(lines)
+    assert before
+    assert all(item in output for item in before)
+
+
+def test_the_examples_run(headrace, tiny_model, tmp_path, request):
+    options = ("--model", f"gpt-4o-mini={tiny_model}", "--webhook-allow", "127.0.0.1")
+    client = headrace("serve", "--port", 0, "--data-dir", tmp_path, *options).client()
+    env = {"OPENAI_BASE_URL": str(client.base_url.join("/v1")), "OPENAI_API_KEY": "unused"}
+    for name, last_words in [
+        ("batch.py", "3 succeeded"),
+        ("live_results.py", "rhine: "),
+        ("webhook.py", "batch.completed"),
+    ]:
+        script = request.config.rootpath / "examples" / name
+        assert last_words in subprocess.check_output(
+            [sys.executable, script], env=env, cwd=tmp_path, timeout=90, text=True
+        )

@@ -1,0 +1,116 @@
+import json
+import re
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.batches import ids_of, jsonl, line, numbered
+from tests.support.servers import free_port
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def files(tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    return folder / "in.jsonl", folder / "out.jsonl"
+
+
+def read(output):
+    return [json.loads(text) for text in output.read_bytes().splitlines()]
+
+
+def test_from_file_to_file_with_no_server(headrace, tiny_model, files):
+    source, output = files
+    good = numbered(4, model=str(tiny_model), max_tokens=4)
+    lines = [*good[:2], line("bad", temperature=9), *good[2:]]
+    source.write_bytes(jsonl(lines))
+    run = headrace("run", source, "--output", output)
+    assert run.wait() == 1
+    assert "4 of 5 lines succeeded and 1 failed" in run.output
+    assert ids_of(read(output)) == ids_of(lines)
+    assert [item["response"]["status_code"] for item in read(output)] == [200, 200, 400, 200, 200]
+    assert sorted(source.parent.iterdir()) == [source, output]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_the_same_command_resumes_and_repeats_no_finished_line(headrace, tiny_model, files, how):
+    source, output = files
+    lines = numbered(30, model="gpt-4o-mini", max_tokens=150, ignore_eos=True, temperature=1)
+    source.write_bytes(jsonl(lines))
+    command = ("run", source, "--output", output, "--model", tiny_model, "--max-batch-size", 2)
+
+    def finished():
+        with closing(sqlite3.connect(f"{output}.headrace/headrace.db")) as database:
+            rows = database.execute("SELECT result FROM jobs WHERE status = 'completed'")
+            return [json.loads(result) for (result,) in rows]
+
+    first = headrace(*command)
+    first.wait_for("Serving")
+    eventually(finished)
+    first.process.send_signal(how)
+    assert first.wait() == (130 if how == signal.SIGINT else -how)
+    before = finished()
+    assert len(before) < len(lines)
+    assert not output.exists()
+
+    source.write_bytes(jsonl(lines[1:]))
+    changed = headrace(*command)
+    assert (changed.wait(), "another input" in changed.output) == (2, True)
+
+    source.write_bytes(jsonl(lines))
+    assert headrace(*command).wait() == 0
+    assert ids_of(read(output)) == ids_of(lines)
+    after = [item["response"]["body"] for item in read(output)]
+    assert all(answer in after for answer in before)  # they are random, so a repeat would differ
+
+
+def test_against_a_service(headrace, tiny_model, files, tmp_path):
+    source, output = files
+    client = headrace("serve", "--port", 0, "--data-dir", tmp_path, "--model", tiny_model).client()
+    source.write_bytes(jsonl(lines := numbered(8, max_tokens=1500, ignore_eos=True)))
+    command = ("run", source, "--output", output, "--url", client.base_url.join("/v1"))
+    first = headrace(*command)
+    eventually(lambda: client.get("/v1/batches").json()["data"])
+    first.kill()
+    assert headrace(*command).wait() == 0
+    assert ids_of(read(output)) == ids_of(lines)
+    assert len(client.get("/v1/batches").json()["data"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("lines", "status", "pattern"),
+    [
+        (numbered(2), 0, "2 requests, of which 0"),
+        ([line("a"), line("b", top_p=2)], 1, r"in.jsonl:2: body.top_p"),
+        ([line("a"), None, line("a")], 2, r":2: The line is not an object.*\n.*:3: .* on line 1"),
+        ([line("a") | {"url": "/v1/videos"}], 2, "should be /v1/chat/completions or"),
+        ([line("a", **{"\x1b[2J\n": 1})], 1, r"body.\\x1b\[2J\\n is not"),
+        ([], 2, "holds no request"),
+    ],
+)
+def test_check(headrace, files, lines, status, pattern):
+    files[0].write_bytes(jsonl(lines))
+    run = headrace("run", files[0], "--check")
+    assert run.wait() == status
+    assert re.search(pattern, run.output)
+
+
+def test_a_run_that_cannot_start_says_why_and_leaves_nothing(headrace, files, tmp_path):
+    source, output = files
+    source.write_bytes(jsonl([line("a", model="one"), line("b", model="two")]))
+    (empty := tmp_path / "empty").mkdir()
+    for arguments, words in [
+        ((output, "--output", source), "Cannot read"),
+        ((source,), "Give --output"),
+        ((source, "--output", source), "not the input"),
+        ((source, "--output", output), "choose one with --model"),
+        ((source, "--output", tmp_path / "no" / "out", "--model", empty), "No such file"),
+        ((source, "--output", output, "--model", empty), "config.json"),
+        ((source, "--output", output, "--url", f"http://127.0.0.1:{free_port()}"), "Cannot reach"),
+    ]:
+        run = headrace("run", *arguments)
+        assert run.wait() == 2
+        assert words in run.output.splitlines()[-1]
+        assert list(source.parent.iterdir()) == [source]

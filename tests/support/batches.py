@@ -1,0 +1,62 @@
+"""Batch files, and batches through the stock client."""
+
+import json
+
+from tests.support.client import chat
+from tests.support.waiting import eventually
+
+CHAT = "/v1/chat/completions"
+
+
+def line(custom_id, content=None, **body):
+    body = chat(f"Say {custom_id}" if content is None else content, **body)
+    return {"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}
+
+
+def numbered(count, **body):
+    return [line(f"request-{number}", **body) for number in range(1, count + 1)]
+
+
+def jsonl(lines):
+    return "".join(json.dumps(item) + "\n" for item in lines).encode()
+
+
+def ids_of(lines):
+    return [item["custom_id"] for item in lines]
+
+
+class Batches:
+    def __init__(self, stock):
+        self.stock = stock
+
+    def create(self, content, completion_window="24h", **extra):
+        content = content if isinstance(content, bytes) else jsonl(content)
+        file = self.stock.files.create(file=("in.jsonl", content), purpose="batch")
+        return self.stock.batches.create(
+            input_file_id=file.id,
+            endpoint=CHAT,
+            completion_window=completion_window,
+            extra_body=extra,
+        )
+
+    def now(self, batch):
+        return self.stock.batches.retrieve(batch.id)
+
+    def once(self, batch, condition):
+        return eventually(lambda: condition(now := self.now(batch)) and now)
+
+    def ended(self, batch):
+        return self.once(
+            batch, lambda b: b.status in ("completed", "failed", "cancelled", "expired")
+        )
+
+    def files(self, batch):
+        """The lines of its output file and of its error file, checked against its counts."""
+        batch, found = self.now(batch), []
+        for file_id in (batch.output_file_id, batch.error_file_id):
+            lines = self.stock.files.content(file_id).iter_lines() if file_id else []
+            found.append([json.loads(text) for text in lines])
+        counts = batch.request_counts
+        assert [len(lines) for lines in found] == [counts.completed, counts.failed]
+        assert len({json.dumps(i) for lines in found for i in ids_of(lines)}) == counts.total
+        return found
