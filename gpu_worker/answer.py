@@ -1,6 +1,6 @@
 """One claimed job on its way through the engine: from body to request, from tokens to response."""
 
-import secrets
+import random
 import time
 
 from gpu_worker.detokenizer import Detokenizer
@@ -86,5 +86,5 @@ def _sampling(body: GenerationBody) -> Sampling:
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         repetition_penalty=body.repetition_penalty,
-        seed=secrets.randbits(63) if body.seed is None else body.seed,
+        seed=random.getrandbits(63) if body.seed is None else body.seed,
     )

@@ -1,5 +1,6 @@
 """Wires the parts together. `serve` adds all of them; a cluster's commands add one each."""
 
+import gc
 import importlib
 import ipaddress
 import logging
@@ -151,6 +152,7 @@ class Process:
 
     def run(self, *more: Part) -> None:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
+        gc.freeze()  # or each full collection walks all that has been imported
         try:
             run_parts([*self._parts, *more], self._stopping)
         finally:

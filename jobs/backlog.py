@@ -1,11 +1,12 @@
 """The dispatcher's queries. Each reads a bounded number of rows, however long the backlog."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
 from jobs.batches.tables import feeds
-from jobs.broker import Queue
+from jobs.broker import Message, Queue
 from jobs.claims import requeueing
 from jobs.database import Database, now
 from jobs.ending import Ending, ending_jobs
@@ -21,35 +22,49 @@ EXPIRED = Ending(
     error={"code": "expired", "message": "The job did not start within its expires_in."},
 )
 
+# Built once, since building a query takes longer than running it.
+COUNT_DISPATCHED = (
+    sa.select(jobs.c.model, jobs.c.priority, sa.func.count())
+    .where(DISPATCHED)
+    .group_by(jobs.c.priority, jobs.c.model)
+)
+NEXT_IN_QUEUE = (
+    sa.select(jobs.c.id)
+    .where(IN_QUEUE, jobs.c.dispatched_at.is_(None))
+    .filter_by(model=sa.bindparam("model"), priority=sa.bindparam("priority"))
+    .order_by(jobs.c.id)
+    .limit(sa.bindparam("limit"))
+)
+
 
 class Backlog:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def dispatched(self) -> defaultdict[Queue, list[str]]:
-        """The ids that should be on the broker, in the order in which they went there."""
-        query = sa.select(jobs.c.model, jobs.c.priority, jobs.c.id).where(DISPATCHED)
-        found = defaultdict(list)
+    def count_dispatched(self) -> Counter[Queue]:
         with self._database.read() as connection:
-            for model, priority, job_id in connection.execute(
+            rows = connection.execute(COUNT_DISPATCHED)
+            return Counter({Queue(model, Priority(priority)): n for model, priority, n in rows})
+
+    def dispatched(self) -> dict[Queue, list[Message]]:
+        """What should be on the broker, in the order in which it went there."""
+        query = sa.select(*jobs.c["model", "priority", "message_id", "id"]).where(DISPATCHED)
+        found: dict[Queue, dict[str, Message]] = defaultdict(lambda: defaultdict(list))
+        with self._database.read() as connection:
+            for model, priority, message_id, job_id in connection.execute(
                 query.order_by(jobs.c.dispatched_at, jobs.c.id)
             ):
-                found[Queue(model, Priority(priority))].append(job_id)
-        return found
+                found[Queue(model, Priority(priority))][message_id].append(job_id)
+        return {queue: list(messages.values()) for queue, messages in found.items()}
 
-    def dispatch(self, queue: Queue, limit: int) -> list[str]:
-        """Marks the next jobs as being on the broker."""
-        next_in_queue = sa.select(jobs.c.id).where(
-            IN_QUEUE,
-            jobs.c.model == queue.model,
-            jobs.c.priority == queue.priority.value,
-            jobs.c.dispatched_at.is_(None),
-        )
+    def dispatch(self, queue: Queue, limit: int) -> list[Message]:
+        """Marks the next jobs as being on the broker, each in a message of its own."""
+        wanted = {"model": queue.model, "priority": queue.priority.value, "limit": limit}
         with self._database.read() as connection:
-            job_ids = list(connection.scalars(next_in_queue.order_by(jobs.c.id).limit(limit)))
+            job_ids = connection.scalars(NEXT_IN_QUEUE, wanted).all()
         if job_ids:
-            self.mark(job_ids, dispatched=True)
-        return job_ids
+            self._change(job_ids, dispatched_at=now(), message_id=jobs.c.id)
+        return [[job_id] for job_id in job_ids]
 
     def models_awaited(self) -> set[str]:
         """Reads an index of the whole backlog, so it is for start-up alone."""
@@ -57,10 +72,8 @@ class Backlog:
         with self._database.read() as connection:
             return set(connection.scalars(sa.union(*of_jobs, sa.select(feeds.c.model))))
 
-    def mark(self, job_ids: list[str], *, dispatched: bool) -> None:
-        update = jobs.update().where(_unlocked(QUEUED & jobs.c.id.in_(job_ids)))
-        with self._database.write() as connection:
-            connection.execute(update.values(dispatched_at=now() if dispatched else None))
+    def forget_dispatch(self, job_ids: Collection[str]) -> None:
+        self._change(job_ids, dispatched_at=None)
 
     def requeue_orphans(self) -> int:
         """Forget dead workers, and let their jobs run again."""
@@ -73,6 +86,11 @@ class Backlog:
         overdue = _unlocked(EXPIRING & (jobs.c.expires_at <= now()), limit=EXPIRY_GROUP)
         with ending_jobs(self._database, signals) as transaction:
             return transaction.end_all(overdue, EXPIRED)
+
+    def _change(self, job_ids: Collection[str], **values: object) -> None:
+        update = jobs.update().where(_unlocked(QUEUED & jobs.c.id.in_(job_ids)))
+        with self._database.write() as connection:
+            connection.execute(update.values(values))
 
 
 def _unlocked(where: sa.ColumnElement[bool], limit: int | None = None) -> sa.ColumnElement[bool]:

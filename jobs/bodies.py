@@ -48,7 +48,7 @@ class GenerationBody(Schema):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
         StopStrings, BeforeValidator(_as_list, json_schema_input_type=str | StopStrings)
-    ] = []  # noqa: RUF012 (pydantic copies defaults)
+    ] = Field(default_factory=list)
     ignore_eos: bool = False
 
     @property

@@ -24,6 +24,8 @@ TRANSPORT_OPTIONS = {
     "max_retries": 0,  # our own loops try again, and can be stopped while they do
 }
 
+Message = list[str]  # job ids
+
 
 class Queue(NamedTuple):
     model: str
@@ -59,21 +61,25 @@ class Broker:
         """Whether other processes can reach it."""
         return not self.url.startswith(IN_MEMORY)
 
-    def publish(self, queue: Queue, job_ids: list[str]) -> None:
+    def publish(self, queue: Queue, messages: list[Message]) -> None:
         with self._channel_for(queue) as channel:
             # The anonymous exchange needs no binding, which a flush of Redis would erase.
             producer = kombu.Producer(channel, routing_key=queue.name, auto_declare=False)
             with producer.batch():
-                for job_id in job_ids:
-                    producer.publish(job_id.encode(), content_type="text/plain", delivery_mode=1)
+                for job_ids in messages:
+                    body = " ".join(job_ids).encode()
+                    producer.publish(body, content_type="text/plain", delivery_mode=1)
 
     def pull(self, queue: Queue, limit: int) -> list[str]:
-        """Nothing is acknowledged: the claim in SQL is what counts."""
+        """Whole messages, so the last may pass the limit.
+
+        Nothing is acknowledged: the claim in SQL is what counts.
+        """
         job_ids: list[str] = []
         with self._channel_for(queue) as channel:
             while len(job_ids) < limit and (message := channel.basic_get(queue.name, no_ack=True)):
                 body = message.body
-                job_ids.append(body if isinstance(body, str) else body.decode())
+                job_ids += (body if isinstance(body, str) else body.decode()).split()
         return job_ids
 
     def depth(self, queue: Queue) -> int:

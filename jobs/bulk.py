@@ -5,15 +5,18 @@ from typing import Any
 
 import psycopg
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from jobs.database import Database
+from jobs.tables import JsonText
+
+Rows = Sequence[tuple[Any, ...]]
 
 
 def bulk_insert(
-    connection: sa.Connection,
-    table: sa.Table,
-    columns: Sequence[str],
-    rows: Sequence[tuple[Any, ...]],
+    connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Rows
 ) -> None:
     """The values go to the driver as they are, with no conversion and no defaults."""
     target = f"{table.name} ({', '.join(columns)})"
@@ -31,26 +34,61 @@ def bulk_insert(
         raise sa.exc.DBAPIError.instance("COPY", None, error, psycopg.Error) from error
 
 
-def bulk_update(
-    connection: sa.Connection,
-    update: sa.Update,
-    columns: Sequence[str],
-    rows: Sequence[tuple[Any, ...]],
-) -> None:
-    """Each row is an id, and then its columns' values as the driver takes them."""
-    table: Any = update.table
-    types = {name: table.c[name].type for name in ("id", *columns)}
-    types = {name: t if isinstance(t, sa.Integer) else sa.Text() for name, t in types.items()}
-    if connection.dialect.name == "sqlite":
-        given: Any = {name: sa.bindparam(f"new_{name}", type_=t) for name, t in types.items()}
-        parameters: Any = [{f"new_{n}": v for n, v in zip(types, row, strict=True)} for row in rows]
-    else:  # one statement, where a statement for each row would take three times as long
-        arrays = [sa.bindparam(f"new_{name}", type_=sa.ARRAY(t)) for name, t in types.items()]
-        given = sa.func.unnest(*arrays).table_valued(*types).render_derived("given").c
-        values = map(list, zip(*rows, strict=True))
-        parameters = {array.key: value for array, value in zip(arrays, values, strict=True)}
-    update = update.where(table.c.id == given["id"]).values({name: given[name] for name in columns})
-    connection.execute(update, parameters)
+class BulkUpdate:
+    """An update that gives each row values of its own, for columns of integers or of text.
+
+    A text is never empty and has no line break, which holds for ids and for our JSON.
+    """
+
+    def __init__(self, update: sa.Update, *columns: str) -> None:
+        table: Any = update.table
+        self._names = [f"new_{name}" for name in ("id", *columns)]
+
+        def assigning(row_id: Any, *values: Any) -> sa.Update:
+            return update.where(table.c.id == row_id).values(
+                {
+                    name: sa.cast(value, sa.Integer)
+                    if isinstance(table.c[name].type, sa.Integer)
+                    else sa.type_coerce(value, sa.Text)
+                    for name, value in zip(columns, values, strict=True)
+                }
+            )
+
+        parameters = [sa.bindparam(name, type_=sa.Text) for name in self._names]
+        self._one_row = assigning(*parameters)
+        # One statement, with a string for each column: psycopg takes longer to quote an array of
+        # texts than PostgreSQL takes to store them.
+        arrays = (sa.func.string_to_array(parameter, "\n", "") for parameter in parameters)
+        given = sa.func.unnest(*arrays).table_valued(*self._names).render_derived("given")
+        self._all_rows = assigning(*given.c)
+
+    def run(self, connection: sa.Connection, rows: Rows) -> None:
+        """Each row is an id, and then its values."""
+        if connection.dialect.name == "sqlite":
+            connection.execute(
+                self._one_row, [dict(zip(self._names, r, strict=True)) for r in rows]
+            )
+            return
+        columns = zip(*rows, strict=True)
+        texts = ("\n".join(["" if v is None else str(v) for v in column]) for column in columns)
+        connection.execute(self._all_rows, dict(zip(self._names, texts, strict=True)))
+
+
+class among(FunctionElement[bool]):
+    """`column IN (the list of that name)`, but prepared once for lists of any length."""
+
+    inherit_cache = True
+
+    def __init__(self, column: sa.Column[Any], name: str) -> None:
+        super().__init__(column, sa.bindparam(name, type_=JsonText))
+
+
+@compiles(among)
+def _among(element: among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    return f"{column} = ANY (ARRAY (SELECT json_array_elements_text(CAST ({values} AS json))))"
 
 
 def delete_in_groups(

@@ -1,16 +1,29 @@
 """What a worker does with jobs: claim them, and finish or return them, always in groups."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from jobs.bulk import among
 from jobs.database import Database, now
-from jobs.ending import Ending, ending_jobs
+from jobs.ending import Ending, ending_jobs, locking
 from jobs.job import Json, Priority
 from jobs.signals import Signals, Topic
 from jobs.states import Move
 from jobs.tables import RUNNING, jobs, moving
+
+CLAIM = (
+    moving(Move.CLAIM)
+    .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
+    .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
+    .values(started_at=now(), dispatched_at=None)
+    .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "priority", "body"])
+)
+LOCK_MINE = locking(
+    RUNNING & (jobs.c.worker_id == sa.bindparam("worker")) & among(jobs.c.id, "ids")
+)
 
 
 class Attempt(NamedTuple):
@@ -49,31 +62,20 @@ class Claims:
 
     def claim(self, job_ids: list[str]) -> list[Claim]:
         """Ids that are repeated, cancelled, expired or already taken drop out here."""
-        update = (
-            moving(Move.CLAIM)
-            .where(jobs.c.id.in_(job_ids))
-            .where(jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
-            .values(
-                worker_id=self._worker_id,
-                attempts=jobs.c.attempts + 1,
-                started_at=now(),
-                dispatched_at=None,
-            )
-            .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "priority", "body"])
-        )
         with self._database.write() as connection:
-            rows = connection.execute(update).all()
+            rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self._worker_id}).all()
         self._signals.send(Topic.BACKLOG)
         return [
             Claim(Attempt(job_id, number), tenant, endpoint, Priority(priority), body)
-            for job_id, number, tenant, endpoint, priority, body in sorted(rows, key=lambda r: r.id)
+            for job_id, number, tenant, endpoint, priority, body in sorted(rows, key=itemgetter(0))
         ]
 
     def finish(self, outcomes: list[Outcome]) -> None:
         """The outcome of an attempt that is no longer this worker's is dropped."""
         endings = {outcome.attempt: outcome.ending for outcome in outcomes}
+        job_ids = [attempt.job_id for attempt in endings]
         with ending_jobs(self._database, self._signals) as transaction:
-            mine = transaction.lock(self._mine & jobs.c.id.in_([a.job_id for a in endings]))
+            mine = transaction.lock(LOCK_MINE, ids=job_ids, worker=self._worker_id)
             latest = ((job, endings.get(Attempt(job.id, job.attempts))) for job in mine)
             transaction.end([(job, ending) for job, ending in latest if ending])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import select
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -132,7 +133,21 @@ class Database:
 
 def _open_postgresql(url: sa.URL) -> sa.Engine:
     url = url.set(drivername="postgresql+psycopg", query={**POSTGRESQL_DEFAULTS, **url.query})
-    engine = _open(url, pool_pre_ping=True, connect_args={"client_encoding": "utf8"})
+    engine = _open(url, connect_args={"client_encoding": "utf8"})
+
+    @sa.event.listens_for(engine, "checkout")
+    def replace_if_dropped(connection: psycopg.Connection[Any], *_: object) -> None:
+        # An idle connection has something to read only if the server has closed it. Unlike
+        # `pool_pre_ping`, this costs no round trip.
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
+        if poller.poll(0):
+            raise sa.exc.InvalidatePoolError
+
+    @sa.event.listens_for(engine, "before_cursor_execute", named=True)
+    def choose_format(cursor: psycopg.Cursor[Any], context: Any, **_: object) -> None:
+        if context.execution_options.get("binary"):  # else bytes travel as hexadecimal text
+            cursor.format = psycopg.pq.Format.BINARY
 
     @sa.event.listens_for(engine, "connect")
     def prefer_indexes(connection: psycopg.Connection[Any], _: object) -> None:

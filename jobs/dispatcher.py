@@ -8,13 +8,15 @@ import contextlib
 import logging
 import threading
 import time
+from collections import defaultdict
 
 from jobs.backlog import Backlog
-from jobs.batches.feeds import Feeds
-from jobs.broker import Broker, Queue
+from jobs.batches.feeds import Feed, Feeds
+from jobs.broker import Broker, Message, Queue
 from jobs.database import Database
 from jobs.errors import Unavailable
 from jobs.fleet import Fleet
+from jobs.grouping import Grouping
 from jobs.job import Priority
 from jobs.lease import Lease
 from jobs.outage import Outage
@@ -37,6 +39,7 @@ class Dispatcher:
         self._lease = Lease(database, "dispatcher", lease_seconds)
         self._broker = broker
         self._signals = signals
+        self._groupings: dict[Queue, Grouping] = defaultdict(Grouping)
         self._suspected_lost: set[str] = set()
 
     def run(self, stopping: threading.Event) -> None:
@@ -51,23 +54,24 @@ class Dispatcher:
                         repair_at = time.monotonic() + REPAIR_SECONDS
                         self.repair()
                     if is_due or was_woken:
-                        self.top_up()
+                        stopping.wait(self.top_up())
             (wake if leading and not outage.ongoing else stopping).wait(TICK_SECONDS)
         with contextlib.suppress(Unavailable):
             self._lease.release()
 
-    def top_up(self) -> None:
-        dispatched, feeds = self._backlog.dispatched(), self._feeds.open()
+    def top_up(self) -> float:
+        """Returns the seconds to wait before the next."""
+        rests = []
+        dispatched, feeds = self._backlog.count_dispatched(), self._feeds.open()
         for model in self._fleet.models():
             for queue in (Queue(model.name, priority) for priority in Priority):
-                room = WINDOW_PER_SLOT * model.slots - len(dispatched[queue])
-                job_ids = self._backlog.dispatch(queue, room) if room > 0 else []
-                for feed in feeds[queue]:  # batches fill what single jobs leave, oldest first
-                    if len(job_ids) < room:
-                        job_ids += self._feeds.release(feed, room - len(job_ids))
-                if job_ids:  # after a crash just here, `repair` finds them missing
-                    self._broker.publish(queue, job_ids)
+                room = WINDOW_PER_SLOT * model.slots - dispatched[queue]
+                if room > 0 and (messages := self._next(queue, feeds[queue], room, model.slots)):
+                    # After a crash just here, `repair` finds them missing.
+                    self._broker.publish(queue, messages)
                     self._signals.send(Topic.PUBLISHED, [model.name])
+                    rests.append(self._groupings[queue].rest(model.slots))
+        return min(rests, default=0)
 
     def repair(self) -> None:
         if count := self._backlog.requeue_orphans():
@@ -76,15 +80,25 @@ class Dispatcher:
             pass
         self._recover_lost_messages()
 
+    def _next(self, queue: Queue, feeds: list[Feed], room: int, slots: int) -> list[Message]:
+        """Batches fill what single jobs leave, the oldest first."""
+        messages, grouping = self._backlog.dispatch(queue, room), self._groupings[queue]
+        for feed in feeds:
+            if (left := room - sum(map(len, messages))) > 0:
+                released = self._feeds.release(feed, left, grouping.size(slots))
+                grouping.note_released(sum(map(len, released)))
+                messages += released
+        return messages
+
     def _recover_lost_messages(self) -> None:
-        """A queue that is shorter than it should be lacks its oldest ids.
+        """A queue that is shorter than it should be lacks its oldest messages.
 
         So does one that a worker has just pulled from, so only an id missing twice counts as lost.
         """
         missing: set[str] = set()
-        for queue, job_ids in self._backlog.dispatched().items():
-            missing.update(job_ids[: max(0, len(job_ids) - self._broker.depth(queue))])
+        for queue, messages in self._backlog.dispatched().items():
+            missing.update(*messages[: max(0, len(messages) - self._broker.depth(queue))])
         if lost := missing & self._suspected_lost:
             log.info("Publishing %d jobs again that are missing from the broker", len(lost))
-            self._backlog.mark(list(lost), dispatched=False)
+            self._backlog.forget_dispatch(lost)
         self._suspected_lost = missing - lost

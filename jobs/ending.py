@@ -9,7 +9,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.batches.tally import Tally, finish_if_done
-from jobs.bulk import bulk_update
+from jobs.bulk import BulkUpdate
 from jobs.database import Database
 from jobs.job import Json
 from jobs.records import Condition
@@ -17,6 +17,8 @@ from jobs.signals import Signals, Topic
 from jobs.states import Move
 from jobs.tables import has_status, jobs, moving, to_json
 from jobs.webhooks.outbox import Event, enqueue
+
+STORE = {move: BulkUpdate(moving(move), "end_number", "result", "error") for move in Move}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,10 @@ class LockedJob(NamedTuple):
     webhook_url: str | None
 
 
+def locking(which: Condition) -> sa.Executable:
+    return sa.select(*jobs.c[LockedJob._fields]).where(which).order_by(jobs.c.id).with_for_update()
+
+
 class Transaction:
     """Locks jobs before batches, and each in the order of their ids, so two never deadlock."""
 
@@ -43,13 +49,13 @@ class Transaction:
         self.ended_ids: list[str] = []
         self.has_events = False
 
-    def lock(self, which: Condition) -> list[LockedJob]:
-        query = sa.select(*jobs.c[LockedJob._fields]).where(which).order_by(jobs.c.id)
-        return [LockedJob(*row) for row in self.connection.execute(query.with_for_update())]
+    def lock(self, query: sa.Executable, **parameters: object) -> list[LockedJob]:
+        """The query is one from `locking`."""
+        return list(map(LockedJob._make, self.connection.execute(query, parameters).all()))
 
     def end_all(self, which: Condition, ending: Ending) -> int:
         """Ends those that the move applies to, and returns their number."""
-        locked = self.lock(which & has_status(*ending.move.sources))
+        locked = self.lock(locking(which & has_status(*ending.move.sources)))
         self.end([(job, ending) for job in locked])
         return len(locked)
 
@@ -71,7 +77,7 @@ class Transaction:
             rows = [
                 (j.id, end_numbers.get(j.id), *texts[j.id]) for j, e in endings if e.move is move
             ]
-            bulk_update(self.connection, moving(move), ("end_number", "result", "error"), rows)
+            STORE[move].run(self.connection, rows)
         self.ended_ids += texts
         self.announce(events)
         for batch_id, tally in tallies.items():

@@ -26,10 +26,11 @@ class Schema(BaseModel):
     def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        harmless, neutral = cls.harmless, cls.neutral
         return {
             name: value
             for name, value in given.items()
-            if name not in cls.harmless and value not in (None, *cls.neutral.get(name, ()))
+            if value is not None and name not in harmless and value not in neutral.get(name, ())
         }
 
     def fingerprint(self) -> str:

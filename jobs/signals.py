@@ -16,6 +16,7 @@ from jobs.outage import Outage
 
 FANOUT = kombu.Exchange("headrace.signals", type="fanout", durable=True, delivery_mode=1)
 PAUSE_SECONDS = 0.5
+MERGE_SECONDS = 0.015  # every process reads every message, so those that follow closely share one
 
 Listener = Callable[[Sequence[str]], None]
 
@@ -54,6 +55,7 @@ class Signals:
                 with outage, self._sender.connected() as connection:
                     producer = kombu.Producer(connection.default_channel, FANOUT, serializer="json")
                     producer.publish({"sender": self._id, "topics": topics})
+                stopping.wait(MERGE_SECONDS)
         self._sender.close()
 
     def run_receiver(self, stopping: threading.Event) -> None:

@@ -46,14 +46,16 @@ def check(container: Json | list[Any], path: Path, max_depth: int) -> None:
         raise TooDeep(max_depth)
     items: Iterable[tuple[str | int, Any]]
     if isinstance(container, dict):
-        items = [*zip(container, container, strict=True), *container.items()]  # keys are text too
+        items = container.items()
+        if not "".join(container).isascii():  # keys are text too
+            items = [*zip(container, container, strict=True), *items]
     else:
         items = enumerate(container)
     for key, value in items:
         if isinstance(value, str):
             if not value.isascii() and LONE_SURROGATE.search(value):
                 raise _invalid((*path, key), "holds half of a surrogate pair, which is not text")
-        elif isinstance(value, dict | list):
+        elif isinstance(value, (dict, list)):
             check(value, (*path, key), max_depth)
         elif isinstance(value, float) and not math.isfinite(value):
             raise _invalid((*path, key), "is not a finite number")

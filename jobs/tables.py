@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from jobs.database import now
 from jobs.states import Move, Status
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def to_json(value: object) -> str:
@@ -68,6 +68,7 @@ jobs = owned_table(
     sa.Column("worker_id", Id),
     sa.Column("expires_at", sa.Double),
     sa.Column("dispatched_at", sa.Double),  # set while its id should be on the broker
+    sa.Column("message_id", Id),  # the first of the ids that went there together with it
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("batch_id", Id),

@@ -34,9 +34,9 @@ def time_journey(cluster: Cluster, count: int) -> Body:
     times.append(time.perf_counter())
     request = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": ENDPOINT}
     batch = client.post("/v1/batches", json=request).raise_for_status().json()
-    for status in ("validating", "in_progress"):
+    for status, pause in (("validating", 0.1), ("in_progress", 0.25)):
         while batch["status"] == status:
-            time.sleep(0.1)
+            time.sleep(pause)
             start = time.perf_counter()
             batch = client.get(f"/v1/batches/{batch['id']}").raise_for_status().json()
             polls.append(time.perf_counter() - start)

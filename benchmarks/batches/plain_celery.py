@@ -15,12 +15,19 @@ URL_VARIABLE = "BENCHMARK_BROKER_URL"
 
 app = celery.Celery(broker=os.environ.get(URL_VARIABLE))
 app.conf.update(task_default_queue=QUEUE, task_ignore_result=True)
-app.task(name="no_op")(lambda: None)
+
+
+def no_op() -> None:
+    pass
+
+
+app.task(name="no_op")(no_op)
 
 
 def time_celery(broker_url: str, count: int) -> Body:
     """The tasks are queued beforehand, and the clock starts when the first is taken."""
     app.conf.broker_url = broker_url
+    app.control.purge()
     for _ in range(count):
         app.send_task("no_op", ignore_result=True)
     command = [sys.executable, "-m", "celery", "-q", "-A", __name__, "worker", "--pool", "prefork"]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.batches.batch import BatchStatus, line_number
-from jobs.batches.tables import batches, feeds, lines_of
-from jobs.broker import Queue
+from jobs.batches.batch import BatchStatus, line_id, line_number
+from jobs.batches.tables import LAST_LINE, batches, feeds
+from jobs.broker import Message, Queue
+from jobs.bulk import BulkUpdate
 from jobs.database import Database, now
 from jobs.job import Priority
 from jobs.tables import QUEUED, jobs
@@ -23,6 +24,18 @@ OPEN_FEEDS = (
     .where(batches.c.expires_at.is_(None) | (batches.c.expires_at > now()))
     .order_by(feeds.c.batch_id)
 )
+HELD_LINES = (
+    sa.select(jobs.c.id)
+    .where(jobs.c.id > sa.bindparam("after"), jobs.c.id <= sa.bindparam("through"))
+    .where(QUEUED, jobs.c.priority.is_(None), jobs.c.model == sa.bindparam("model"))
+    .order_by(jobs.c.id)
+    .limit(sa.bindparam("limit"))
+)
+RELEASE = BulkUpdate(
+    jobs.update().where(QUEUED).values(dispatched_at=now()), "priority", "message_id"
+)
+_THIS = (feeds.c.batch_id == sa.bindparam("of_batch")) & (feeds.c.model == sa.bindparam("of_model"))
+ADVANCE_FEED, CLOSE_FEED = feeds.update().where(_THIS), feeds.delete().where(_THIS)
 
 
 class Feed(NamedTuple):
@@ -43,26 +56,19 @@ class Feeds:
                 found[queue].append(Feed(queue, batch_id, last_line))
         return found
 
-    def release(self, feed: Feed, limit: int) -> list[str]:
+    def release(self, feed: Feed, limit: int, group: int) -> list[Message]:
         """Marks the next lines as being on the broker."""
-        model, priority = feed.queue
-        held = sa.select(jobs.c.id).where(
-            lines_of(feed.batch_id, feed.last_line),
-            QUEUED,
-            jobs.c.priority.is_(None),
-            jobs.c.model == model,
-        )
-        held = held.order_by(jobs.c.id).limit(limit).with_for_update().correlate(None)
-        update = jobs.update().where(jobs.c.id.in_(held)).returning(jobs.c.id)
-        this = (feeds.c.batch_id == feed.batch_id) & (feeds.c.model == model)
+        (model, priority), batch_id = feed.queue, feed.batch_id
+        first, last = line_id(batch_id, feed.last_line), line_id(batch_id, LAST_LINE)
+        wanted = {"after": first, "through": last, "model": model, "limit": limit}
+        this = {"of_batch": batch_id, "of_model": model}
         with self._database.write() as connection:
-            released = connection.scalars(
-                update.values(priority=priority.value, dispatched_at=now())
-            )
-            job_ids = sorted(released)
+            job_ids = list(connection.scalars(HELD_LINES, wanted))
+            messages = [job_ids[start : start + group] for start in range(0, len(job_ids), group)]
+            if rows := [(i, priority.value, ids[0]) for ids in messages for i in ids]:
+                RELEASE.run(connection, rows)
             if len(job_ids) < limit:
-                connection.execute(feeds.delete().where(this))
+                connection.execute(CLOSE_FEED, this)
             else:
-                last_line = line_number(job_ids[-1])
-                connection.execute(feeds.update().where(this).values(last_line=last_line))
-        return job_ids
+                connection.execute(ADVANCE_FEED, this | {"last_line": line_number(job_ids[-1])})
+        return messages

@@ -25,7 +25,7 @@ from jobs.signals import Signals
 from jobs.states import Status
 from jobs.tables import jobs, to_json
 
-GROUP_LINES = 2000
+GROUP_LINES = 4000
 GROUP_BYTES = 4 * 2**20
 COLUMNS = (
     *("id", "custom_id", "model", "body", "error"),

@@ -4,10 +4,11 @@ A fault in its structure is a `Fault`, and fails the whole file. A fault in a re
 line standing, to fail alone.
 """
 
+import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from jobs import strict_json
 from jobs.bodies import BODIES, GenerationBody
@@ -20,8 +21,7 @@ MAX_CUSTOM_ID = 1024
 LINES_PER_REQUEST = 4  # blank lines are free, but not without end
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
+class Line(NamedTuple):
     number: int
     custom_id: str  # as JSON, which is how it is stored and given back
     endpoint: str | None
@@ -80,7 +80,7 @@ def read_lines(file: IO[bytes], limits: Limits, number: int = 0) -> Iterator[Lin
 
 def _parse(number: int, raw: bytes, limits: Limits) -> Line | Fault | None:
     try:
-        if not (text := raw.decode("utf-8-sig").strip()):
+        if not (text := raw.removeprefix(codecs.BOM_UTF8).decode().strip()):
             return None
         return _line(number, json.loads(text))
     except UnicodeDecodeError:

@@ -35,6 +35,7 @@ class _Chunks(io.RawIOBase):
             return 0
         number, start = divmod(self._position, CHUNK_BYTES)
         query = sa.select(file_chunks.c.content).filter_by(file_id=self._file_id, number=number)
+        query = query.execution_options(binary=True)
         part = memoryview(self._fetch(query))[start : start + len(buffer)]
         buffer[: len(part)] = part
         self._position += len(part)

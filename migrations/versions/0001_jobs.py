@@ -25,6 +25,7 @@ def upgrade() -> None:
         sa.Column("worker_id", Id),
         sa.Column("expires_at", sa.Double),
         sa.Column("dispatched_at", sa.Double),
+        sa.Column("message_id", Id),
         sa.Column("started_at", sa.Double),
         sa.Column("finished_at", sa.Double),
         sa.Column("batch_id", Id),
