@@ -4,7 +4,9 @@ import openai
 import pytest
 
 from jobs.batches import upkeep
+from jobs.broker import Queue
 from jobs.claims import Outcome
+from jobs.grouping import Grouping
 from jobs.job import Priority
 from tests.support.batches import CHAT, ids_of, line, numbered
 from tests.support.client import chat
@@ -150,6 +152,23 @@ def test_a_single_job_does_not_wait_behind_a_whole_batch(batches, client, queue)
     queue.answer(1)
     single = client.submit(chat(), priority="low")
     assert single["id"] in [claim.attempt.job_id for claim in queue.answer(2)]
+
+
+def test_a_lost_message_of_several_lines_is_published_again(batches, queue, monkeypatch):
+    monkeypatch.setattr(Grouping, "size", lambda *_: 3)
+    low, batch = Queue(MODEL, Priority.LOW), batches.create(numbered(7))
+    queue.step_batches()
+    worker = queue.add_worker(slots=4)
+    queue.dispatcher.top_up()
+    assert queue.broker.depth(low) == 3
+    lost = queue.broker.pull(low, 1)
+    for _ in range(4):
+        queue.dispatcher.repair()
+        queue.dispatcher.top_up()
+    job_ids = queue.broker.pull(low, 100)
+    assert (len(lost), len(job_ids), job_ids[4:]) == (3, 7, lost)
+    worker.finish([Outcome(claim.attempt, echo(claim.body)) for claim in worker.claim(job_ids)])
+    assert counts(batches.now(batch)) == (7, 7, 0)
 
 
 def test_a_model_with_no_worker_does_not_hold_up_the_other_lines(batches, queue):
