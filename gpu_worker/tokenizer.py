@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and end tokens."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -23,6 +24,8 @@ class Tokenizer:
             )
         self.max_context = max_context
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        with contextlib.suppress(RequestError):  # compiles the template, ahead of the first job
+            self.encode_chat([Message.read({"role": "user", "content": ""})])
 
     def encode_text(self, text: str) -> list[int]:
         """With the model's BOS, unless the text brings its own."""

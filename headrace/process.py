@@ -47,7 +47,7 @@ class Process:
         self._signals = Signals(queueing.broker_url)
         self._database = open_database(storage)
         self._stopping = threading.Event()
-        self._parts: list[Part] = []
+        self._parts: list[Part] = [self._signals.wake_all_at_stop]
         self._readiness: list[Callable[[], bool]] = []
         if self._new_broker().is_shared:
             self._parts += [self._signals.run_sender, self._signals.run_receiver]
@@ -157,6 +157,7 @@ class Process:
             run_parts([*self._parts, *more], self._stopping)
         finally:
             self._database.close()
+            gc.freeze()  # and so would the interpreter's exit
 
     def _prepare_webhooks(self, webhooks: Webhooks) -> Sender:
         if webhooks.webhook_secret is not None:

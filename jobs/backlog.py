@@ -35,6 +35,14 @@ NEXT_IN_QUEUE = (
     .order_by(jobs.c.id)
     .limit(sa.bindparam("limit"))
 )
+ON_THE_BROKER = (
+    sa.select(*jobs.c["model", "priority", "message_id", "id"])
+    .where(DISPATCHED)
+    .order_by(jobs.c.dispatched_at, jobs.c.id)
+)
+ORPHANED = RUNNING & jobs.c.worker_id.not_in(sa.select(workers.c.id))
+OVERDUE = EXPIRING & (jobs.c.expires_at <= now())
+ANY_STRANDED = sa.select(sa.or_(*(sa.exists().where(w) for w in (~ALIVE, ORPHANED, OVERDUE))))
 
 
 class Backlog:
@@ -48,12 +56,9 @@ class Backlog:
 
     def dispatched(self) -> dict[Queue, list[Message]]:
         """What should be on the broker, in the order in which it went there."""
-        query = sa.select(*jobs.c["model", "priority", "message_id", "id"]).where(DISPATCHED)
         found: dict[Queue, dict[str, Message]] = defaultdict(lambda: defaultdict(list))
         with self._database.read() as connection:
-            for model, priority, message_id, job_id in connection.execute(
-                query.order_by(jobs.c.dispatched_at, jobs.c.id)
-            ):
+            for model, priority, message_id, job_id in connection.execute(ON_THE_BROKER):
                 found[Queue(model, Priority(priority))][message_id].append(job_id)
         return {queue: list(messages.values()) for queue, messages in found.items()}
 
@@ -75,17 +80,20 @@ class Backlog:
     def forget_dispatch(self, job_ids: Collection[str]) -> None:
         self._change(job_ids, dispatched_at=None)
 
+    def has_stranded(self) -> bool:
+        """Whether `requeue_orphans` or `expire` has work. It costs far less than they do."""
+        with self._database.read() as connection:
+            return bool(connection.scalar(ANY_STRANDED))
+
     def requeue_orphans(self) -> int:
         """Forget dead workers, and let their jobs run again."""
-        orphaned = RUNNING & jobs.c.worker_id.not_in(sa.select(workers.c.id))
         with self._database.write() as connection:
             connection.execute(workers.delete().where(~ALIVE))
-            return connection.execute(requeueing().where(_unlocked(orphaned))).rowcount
+            return connection.execute(requeueing().where(_unlocked(ORPHANED))).rowcount
 
     def expire(self, signals: Signals) -> int:
-        overdue = _unlocked(EXPIRING & (jobs.c.expires_at <= now()), limit=EXPIRY_GROUP)
         with ending_jobs(self._database, signals) as transaction:
-            return transaction.end_all(overdue, EXPIRED)
+            return transaction.end_all(_unlocked(OVERDUE, limit=EXPIRY_GROUP), EXPIRED)
 
     def _change(self, job_ids: Collection[str], **values: object) -> None:
         update = jobs.update().where(_unlocked(QUEUED & jobs.c.id.in_(job_ids)))

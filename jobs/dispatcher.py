@@ -74,10 +74,11 @@ class Dispatcher:
         return min(rests, default=0)
 
     def repair(self) -> None:
-        if count := self._backlog.requeue_orphans():
-            log.warning("Requeued %d jobs whose worker is gone", count)
-        while self._backlog.expire(self._signals):
-            pass
+        if self._backlog.has_stranded():
+            if count := self._backlog.requeue_orphans():
+                log.warning("Requeued %d jobs whose worker is gone", count)
+            while self._backlog.expire(self._signals):
+                pass
         self._recover_lost_messages()
 
     def _next(self, queue: Queue, feeds: list[Feed], room: int, slots: int) -> list[Message]:

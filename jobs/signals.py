@@ -48,6 +48,12 @@ class Signals:
             with contextlib.suppress(queue.Full):
                 self._outgoing.put_nowait((topic, names))
 
+    def wake_all_at_stop(self, stopping: threading.Event) -> None:
+        """So that no part of this process sleeps on until its next poll."""
+        stopping.wait()
+        for topic in Topic:
+            self._deliver(topic, ())
+
     def run_sender(self, stopping: threading.Event) -> None:
         outage = Outage("Sending signals")
         while not (stopping.is_set() and self._outgoing.empty()):

@@ -54,7 +54,8 @@ class CeleryApp:
             stopping.wait()
             state.should_stop = 0
             with contextlib.suppress(Unavailable):
-                self.send(_wake_up)
+                for _ in range(2):
+                    self.send(_wake_up)
 
         self._app.set_default()  # where the pool's threads look for it
         state.should_stop = None
@@ -70,7 +71,7 @@ class CeleryApp:
 
 
 def _wake_up() -> None:
-    """The worker looks at `should_stop` only between messages."""
+    """The worker looks at `should_stop` only between messages, and then waits for one more."""
 
 
 def _logging_outages(task: Task) -> Task:

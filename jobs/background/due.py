@@ -13,15 +13,20 @@ BATCHES_AT_ONCE = 4
 DELIVERIES_AT_ONCE = 256
 PER_RECEIVER = 8
 
+DUE_BATCHES = (
+    sa.select(batches.c.id).where(is_due(batches)).order_by(batches.c.due_at).limit(BATCHES_AT_ONCE)
+)
+COUNT_LEASED_BATCHES = sa.select(sa.func.count()).where(
+    batches.c.due_at <= now(), batches.c.leased_until > now()
+)
+
 
 def due_batches(database: Database) -> list[str]:
     """A batch is due while a task has it, so both queries read only the few that are."""
-    leased = (batches.c.due_at <= now()) & (batches.c.leased_until > now())
-    waiting = sa.select(batches.c.id).where(is_due(batches)).order_by(batches.c.due_at)
     with database.read() as connection:
-        if not (batch_ids := connection.scalars(waiting.limit(BATCHES_AT_ONCE)).all()):
+        if not (batch_ids := connection.scalars(DUE_BATCHES).all()):
             return []
-        busy = connection.execute(sa.select(sa.func.count()).where(leased)).scalar_one()
+        busy = connection.execute(COUNT_LEASED_BATCHES).scalar_one()
     return list(batch_ids[: max(0, BATCHES_AT_ONCE - busy)])
 
 
