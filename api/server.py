@@ -1,5 +1,6 @@
 """Serves the app on a socket until told to stop."""
 
+import asyncio
 import socket
 import threading
 
@@ -9,8 +10,11 @@ from fastapi import FastAPI
 
 def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> None:
     class Server(uvicorn.Server):
-        async def on_tick(self, counter: int) -> bool:
-            return await super().on_tick(counter) or stopping.is_set()
+        async def main_loop(self) -> None:
+            """uvicorn's own wakes ten times a second, and each time stalls an engine beside it."""
+            while not stopping.is_set():
+                await self.on_tick(0)  # renews the Date header
+                await asyncio.to_thread(stopping.wait, 1)
 
     config = uvicorn.Config(
         app,

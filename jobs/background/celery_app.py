@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 QUEUE = "headrace.tasks"
 THREADS = DELIVERIES_AT_ONCE + 2 * BATCHES_AT_ONCE  # each is started only when it is needed
-MEMORY_POLL_SECONDS = 0.04
+IN_MEMORY = "jobs.background.memory_transport:Transport"
 
 Task = Callable[..., None]
 
@@ -26,14 +26,14 @@ class CeleryApp:
     def __init__(self, broker_url: str, tasks: Iterable[Task]) -> None:
         self._broker = Broker(broker_url)
         self._sending = threading.Lock()
-        polling = {} if self._broker.is_shared else {"polling_interval": MEMORY_POLL_SECONDS}
         url = f"{broker_url}localhost" if broker_url.endswith("://") else broker_url
         self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
         self._app.conf.update(
             # Unlike broker_url, these two do not give way to another program's CELERY_BROKER_URL.
             broker_read_url=url,
             broker_write_url=url,
-            broker_transport_options=TRANSPORT_OPTIONS | polling,
+            broker_transport=None if self._broker.is_shared else IN_MEMORY,
+            broker_transport_options=TRANSPORT_OPTIONS,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
             task_default_queue=QUEUE,
