@@ -23,12 +23,13 @@ class Schema(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+    def _tidy(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         harmless, neutral = cls.harmless, cls.neutral
         return {
-            name: value
+            # A table with gaps saves its whole numbers as 40.0.
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given.items()
             if value is not None and name not in harmless and value not in neutral.get(name, ())
         }

@@ -47,6 +47,7 @@ def test_the_ways_of_saving_a_file_give_the_same_result(run, batches):
         CLEAN.replace(b'completions"', b'completions/"'),
         CLEAN.replace(b'"/v1', b'"v1'),
         CLEAN.replace(b'"temperature"', b'"stream": true, "temperature"'),
+        CLEAN.replace(b'"temperature"', b'"max_tokens": 40.0, "temperature"'),
         jsonl({"custom_id": item["custom_id"], "body": item["body"], "note": 1} for item in LINES),
     ]:
         assert answers(batches, run(content)) == expected, content
