@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
-.PHONY: serve test lint bench
+.PHONY: serve test lint bench chaos soak
 .DELETE_ON_ERROR:
 
 serve: $(INSTALLED)
@@ -20,6 +20,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 bench: $(INSTALLED) $(WORKLOAD)
 	$(BIN)/python -m benchmarks.service $(WORKLOAD) $(ARGS)

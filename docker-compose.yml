@@ -1,4 +1,4 @@
-# A cluster on one machine: docker compose up --build
+# A cluster on one machine: HEADRACE_ADMIN_KEY=$(openssl rand -hex 24) docker compose up --build
 # More workers: docker compose up --scale worker=2
 # On an NVIDIA GPU: docker compose --profile gpu up --build --scale worker=0
 
@@ -8,7 +8,7 @@ x-headrace: &headrace
   build: .
   init: true
   restart: unless-stopped
-  environment:
+  environment: &environment
     HEADRACE_DATABASE_URL: postgresql://headrace:${POSTGRES_PASSWORD:-headrace}@postgres:5432/headrace
     HEADRACE_BROKER_URL: redis://redis:6379
     HEADRACE_MODEL: ${HEADRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
@@ -52,6 +52,9 @@ services:
   api:
     <<: *headrace
     command: [api, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *environment
+      HEADRACE_ADMIN_KEY: ${HEADRACE_ADMIN_KEY:-} # needed until the database has a key
     ports:
       - 127.0.0.1:8000:8000
     healthcheck:

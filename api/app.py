@@ -3,12 +3,12 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from pydantic.json_schema import models_json_schema
 
-from api import batches, files, health, jobs, models, webhook_deliveries, webhook_endpoints
+from api import batches, files, health, jobs, models, webhook_deliveries, webhook_endpoints, workers
 from api.errors import ErrorEnvelope, handle_errors
-from api.service import Service
+from api.service import Service, identify
 from jobs.batches.request import BatchRequest, RetryRequest
 from jobs.bodies import BODIES
 from jobs.schema import Schema
@@ -43,6 +43,8 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     handle_errors(app)
-    for resource in (jobs, files, batches, webhook_endpoints, webhook_deliveries, models, health):
-        app.include_router(resource.router)
+    for resource in (jobs, files, batches, webhook_endpoints, webhook_deliveries, models, workers):
+        # It runs before a route's own dependencies, so a stranger's body is never read.
+        app.include_router(resource.router, dependencies=[Depends(identify)])
+    app.include_router(health.router)
     return app

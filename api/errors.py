@@ -10,10 +10,12 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from jobs.errors import Refusal, Unavailable
+from jobs.errors import DiskFull, Refusal, Unavailable
 from jobs.schema import refusal_for
 
 log = logging.getLogger(__name__)
+
+KINDS = {429: "rate_limit_error"}
 
 
 class Error(BaseModel):
@@ -34,7 +36,7 @@ def error_response(
     param: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> JSONResponse:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else KINDS.get(status, "invalid_request_error")
     envelope = ErrorEnvelope(error=Error(message=message, type=kind, param=param, code=code))
     return JSONResponse(envelope.model_dump(), status, headers)
 
@@ -47,6 +49,10 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> JSONResponse:
         headers = {"x-should-retry": "false"}  # the openai client would retry a 409
+        if error.retry_after:
+            headers = {"Retry-After": str(error.retry_after)}
+        elif error.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
         return error_response(error.status, error.code, error.message, error.param, headers)
 
     @app.exception_handler(RequestValidationError)
@@ -67,6 +73,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Unavailable)
     async def unavailable(_: Request, error: Unavailable) -> JSONResponse:
         log.warning("%s", error)
+        if isinstance(error, DiskFull):
+            return try_later("disk_full", "The database's disk is full. Nothing was stored.")
         return try_later("database_unavailable", "The database is unavailable. Try again shortly.")
 
     @app.exception_handler(Exception)

@@ -71,7 +71,9 @@ def create_job(
     # A retry gets its first job even if the models on offer have changed since.
     if (job := service.jobs.replay(tenant, key)) is None:
         service.check_webhook_url(submission.webhook_url)
-        job = service.jobs.create(tenant, submission, service.catalog().resolve(body.model), key)
+        model = service.catalog().resolve(body.model)
+        service.admission.admit(tenant)
+        job = service.jobs.create(tenant, submission, model, key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return JobObject.of(job, service.jobs.queue_position(job))
 

@@ -18,6 +18,7 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
 
     config = uvicorn.Config(
         app,
+        http="h11",  # httptools would buffer a request's head of any size
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import Depends, Header, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from api.access import Access, Caller
 from api.waiting import Endings
+from jobs.admission import Admission
 from jobs.batches.store import BatchStore
 from jobs.database import Database
+from jobs.errors import Refusal
 from jobs.files.store import FileStore
 from jobs.fleet import Catalog, Fleet
-from jobs.job import DEFAULT_TENANT
 from jobs.limits import Limits
 from jobs.signals import Signals
 from jobs.store import JobStore
@@ -27,12 +30,15 @@ class Service:
         sender: Sender,
         limits: Limits,
         *,
+        access: Access,
         stopping: threading.Event,
         promised_models: list[str],
         models_loaded: Callable[[], bool],
     ) -> None:
         self.database = database
+        self.access = access
         self.limits = limits
+        self.admission = Admission(database, limits.max_waiting_jobs)
         self.models_loaded = models_loaded
         self.jobs = JobStore(database, signals)
         self.files = FileStore(database)
@@ -57,10 +63,23 @@ async def _service(request: Request) -> Service:
     return service
 
 
-async def _tenant() -> str:
-    return DEFAULT_TENANT
-
-
 TheService = Annotated[Service, Depends(_service)]
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def identify(service: TheService, request: Request, bearer: Bearer) -> Caller:
+    return service.access.identify(bearer.credentials if bearer else None, request.headers)
+
+
+async def require_admin(caller: Annotated[Caller, Depends(identify)]) -> None:
+    if not caller.is_admin:
+        message = "This route needs a key made with `headrace keys create --admin`."
+        raise Refusal(message, code="admin_key_required", status=403)
+
+
+async def _tenant(caller: Annotated[Caller, Depends(identify)]) -> str:
+    return caller.tenant
+
+
 Tenant = Annotated[str, Depends(_tenant)]
 KeyHeader = Annotated[str | None, Header(alias="Idempotency-Key")]

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.workload import WARM_UP, Body, figures, read_bodies
-from gpu_worker.answer import Answer
+from gpu_worker.answer import Answer, LoadedModel
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.models.spec import read_spec
@@ -20,12 +20,12 @@ from jobs.claims import Attempt, Claim
 from jobs.job import DEFAULT_TENANT, Priority
 
 
-def run(engine: Engine, tokenizer: Tokenizer, bodies: list[Body]) -> int:
+def run(engine: Engine, model: LoadedModel, bodies: list[Body]) -> int:
     """Returns the number of tokens generated."""
     for number, body in enumerate(bodies):
         attempt = Attempt(str(number), 1)
         claim = Claim(attempt, DEFAULT_TENANT, "/v1/chat/completions", Priority.NORMAL, body)
-        engine.add(Answer(claim, "", tokenizer, default_max_tokens=None).request)
+        engine.add(Answer(claim, model).request)
     tokens = 0
     while engine.has_work:
         tokens += len(engine.step())
@@ -40,9 +40,10 @@ def main() -> None:
     folder = ModelSource.parse(bodies[0]["model"]).fetch(check_config=read_spec)
     engine = load_engine(folder, EngineOptions())
     tokenizer = Tokenizer(folder, engine.scheduler.max_context)
-    run(engine, tokenizer, [WARM_UP])
+    model = LoadedModel("", "", tokenizer, engine.scheduler.max_length)
+    run(engine, model, [WARM_UP])
     start = time.perf_counter()
-    tokens = run(engine, tokenizer, bodies)
+    tokens = run(engine, model, bodies)
     seconds = time.perf_counter() - start
     print(json.dumps(figures("engine", workload, seconds, tokens) | {"on": engine.describe()}))
 

@@ -2,13 +2,14 @@
 
 import random
 import time
+from dataclasses import dataclass
 
 from gpu_worker.detokenizer import Detokenizer
 from gpu_worker.endpoints import ENDPOINTS
 from gpu_worker.engine.request import FinishReason, Output, Request, Sampling
 from gpu_worker.tokenizer import Tokenizer
 from jobs.bodies import BODIES, GenerationBody
-from jobs.claims import Attempt, Claim
+from jobs.claims import Attempt, Checkpoint, Claim
 from jobs.job import Json
 
 
@@ -17,35 +18,59 @@ def request_id(attempt: Attempt) -> str:
     return f"{attempt.job_id}#{attempt.number}"
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    fingerprint: str
+    tokenizer: Tokenizer
+    max_length: int
+    default_max_tokens: int | None = None
+
+
 class Answer:
-    def __init__(
-        self, claim: Claim, model: str, tokenizer: Tokenizer, default_max_tokens: int | None
-    ) -> None:
+    def __init__(self, claim: Claim, model: LoadedModel) -> None:
         """Raises RequestError or Refusal if the job cannot run."""
-        body = BODIES[claim.endpoint].read(claim.body, at=("body",))
+        body, tokenizer = BODIES[claim.endpoint].read(claim.body, at=("body",)), model.tokenizer
         self._endpoint = endpoint = ENDPOINTS[claim.endpoint]
-        max_tokens = body.token_limit or default_max_tokens or endpoint.default_max_tokens
+        prompt = endpoint.prompt(body, tokenizer)
+        limit = body.token_limit or model.default_max_tokens or endpoint.default_max_tokens
+        max_tokens = min(limit or model.max_length, model.max_length - len(prompt))
+        saved = claim.checkpoint
+        if not (saved and saved.weights == model.fingerprint and len(saved.tokens) < max_tokens):
+            seed = random.getrandbits(63) if body.seed is None else body.seed
+            saved = Checkpoint(model.fingerprint, seed, [])
         self.attempt = claim.attempt
         self.request = Request(
             id=request_id(claim.attempt),
-            prompt=endpoint.prompt(body, tokenizer),
-            max_tokens=max_tokens or tokenizer.max_context,
-            sampling=_sampling(body),
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampling=_sampling(body, saved.seed),
             end_tokens=frozenset() if body.ignore_eos else tokenizer.end_tokens,
             priority=claim.priority.value,
             cache_salt=claim.tenant,
+            generated=saved.tokens,
         )
         self._model = model
         self._stops = body.stop
         self._detokenizer = Detokenizer(
-            tokenizer.decode, self.request.prompt if endpoint.continues_prompt else []
+            tokenizer.decode, prompt if endpoint.continues_prompt else []
         )
+        for token in saved.tokens:
+            self._detokenizer.append(token)
         self._text = ""
-        self._num_tokens = 0
+        self._tokens = list(saved.tokens)
+        self._num_saved = len(saved.tokens)
+
+    def take_checkpoint(self) -> Checkpoint | None:
+        """None if the last one still holds."""
+        if self._num_saved == len(self._tokens):
+            return None
+        self._num_saved = len(self._tokens)
+        return Checkpoint(self._model.fingerprint, self.request.sampling.seed, self._tokens.copy())
 
     def take(self, output: Output) -> Json | None:
         """Add a token. Returns the endpoint's response if that ends the answer."""
-        self._num_tokens += 1
+        self._tokens.append(output.token)
         reason = output.finish_reason
         if reason != "stop":  # an end token is counted, but is no part of the text
             self._detokenizer.append(output.token)
@@ -66,18 +91,19 @@ class Answer:
             "id": f"{self._endpoint.id_prefix}-{self.attempt.job_id.removeprefix('job_')}",
             "object": self._endpoint.object,
             "created": int(time.time()),
-            "model": self._model,
+            "model": self._model.name,
+            "system_fingerprint": self._model.fingerprint,
             "choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": reason}],
             "usage": {
                 "prompt_tokens": len(self.request.prompt),
-                "completion_tokens": self._num_tokens,
-                "total_tokens": len(self.request.prompt) + self._num_tokens,
+                "completion_tokens": len(self._tokens),
+                "total_tokens": len(self.request.prompt) + len(self._tokens),
                 "prompt_tokens_details": {"cached_tokens": cached_tokens},
             },
         }
 
 
-def _sampling(body: GenerationBody) -> Sampling:
+def _sampling(body: GenerationBody, seed: int) -> Sampling:
     return Sampling(
         temperature=body.temperature,
         top_k=max(body.top_k, 0),
@@ -86,5 +112,5 @@ def _sampling(body: GenerationBody) -> Sampling:
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         repetition_penalty=body.repetition_penalty,
-        seed=random.getrandbits(63) if body.seed is None else body.seed,
+        seed=seed,
     )

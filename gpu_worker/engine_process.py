@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Output, Request
+from gpu_worker.fingerprint import fingerprint
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource
 
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Ready:
     folder: Path
+    fingerprint: str
     max_context: int
+    max_length: int  # less than that, if the KV cache is small
     slots: int
     description: str
 
@@ -70,8 +73,12 @@ class EngineProcess:
         with contextlib.suppress(OSError):  # it has died, and `Exited` is on its way
             self._pipe.send((requests, aborts))
 
+    def kill(self) -> None:
+        """From any thread. `Exited` follows."""
+        self._process.kill()
+
     def stop(self) -> None:
-        self._process.kill()  # it holds nothing that is not also in SQL
+        self.kill()
         self._reader.join()
         self._pipe.close()
 
@@ -95,7 +102,7 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
 
     try:
         folder = source.fetch(check_config=read_spec)
-        engine = load_engine(folder, options)
+        engine, weights = load_engine(folder, options), fingerprint(folder)
     except SetupError as error:
         pipe.send(error)
         return
@@ -104,7 +111,8 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         return
     scheduler = engine.scheduler
     try:
-        pipe.send(Ready(folder, scheduler.max_context, scheduler.max_batch_size, engine.describe()))
+        limits = scheduler.max_context, scheduler.max_length, scheduler.max_batch_size
+        pipe.send(Ready(folder, weights, *limits, engine.describe()))
         while True:
             rejections = _receive(pipe, engine)
             pipe.send(Report(engine.step(), rejections, len(scheduler.running)))

@@ -1,36 +1,62 @@
-"""Tells the fleet that this worker lives. When it falls silent, its jobs run again elsewhere."""
+"""Renews a worker's lease while its work moves. Once it lapses, the jobs run again elsewhere."""
 
 import contextlib
+import logging
 import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from jobs.errors import Unavailable
-from jobs.fleet import Fleet
+from jobs.fleet import BEATS_PER_LEASE, Fleet
 from jobs.outage import Outage
 
-BEATS_PER_LEASE = 5
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """In seconds."""
+
+    lease: float = 15
+    stall: float = 120  # longer than the lease, since one step of a large model can be too
+    checkpoint: float = 5
+    grace: float = 5
 
 
 class Heartbeat:
-    """It has its own thread, so that a slow broker or a long prompt cannot cost the lease."""
+    """It has its own thread, so that a slow broker or a long step cannot cost the lease."""
 
-    def __init__(self, fleet: Fleet, worker_id: str, model: str, lease_seconds: float) -> None:
+    def __init__(
+        self, fleet: Fleet, worker_id: str, model: str, timing: Timing, on_stall: Callable[[], None]
+    ) -> None:
         self._fleet = fleet
         self._worker_id = worker_id
         self._model = model
         self._slots = 0
-        self._lease_seconds = lease_seconds
+        self._timing = timing
+        self._on_stall = on_stall
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
+        self.note_progress()
 
     @property
     def has_started(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def has_stalled(self) -> bool:
+        return time.monotonic() > self._stalls_at
+
+    def note_progress(self) -> None:
+        self._stalls_at = time.monotonic() + self._timing.stall
 
     def start(self, slots: int) -> None:
         """Returns once the fleet knows the worker and its model."""
         self._slots = slots
         self._fleet.announce(self._model)
         self._beat()
+        self.note_progress()
         self._thread.start()
 
     def stop(self) -> None:
@@ -41,10 +67,15 @@ class Heartbeat:
                 self._fleet.leave(self._worker_id)
 
     def _run(self) -> None:
-        outage = Outage("The heartbeat")
-        while not self._stopping.wait(self._lease_seconds / BEATS_PER_LEASE):
-            with outage:
-                self._beat()
+        outage, quiet_beats = Outage("The heartbeat"), 0
+        while not self._stopping.wait(self._timing.lease / BEATS_PER_LEASE):
+            quiet_beats = quiet_beats + 1 if self.has_stalled else 0
+            if quiet_beats == 0:
+                with outage:
+                    self._beat()
+            elif quiet_beats == 2:  # after one, the whole process may only have been paused
+                log.error("No step has ended in %g seconds (--stall-seconds)", self._timing.stall)
+                self._on_stall()
 
     def _beat(self) -> None:
-        self._fleet.heartbeat(self._worker_id, self._model, self._slots, self._lease_seconds)
+        self._fleet.heartbeat(self._worker_id, self._model, self._slots, self._timing.lease)

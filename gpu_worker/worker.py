@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gpu_worker.answer import Answer
+from gpu_worker.answer import LoadedModel
+from gpu_worker.bookkeeper import Bookkeeper
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine_process import EngineEvent, EngineProcess, Exited, Ready, Report
-from gpu_worker.heartbeat import Heartbeat
+from gpu_worker.heartbeat import Heartbeat, Timing
 from gpu_worker.intake import Intake
 from gpu_worker.tokenizer import Tokenizer
 from gpu_worker.workload import Workload
 from jobs.broker import Broker
-from jobs.claims import Claim, Claims
+from jobs.claims import Claims
 from jobs.database import Database
 from jobs.errors import Unavailable
 from jobs.fleet import Fleet
@@ -29,7 +30,6 @@ from jobs.signals import Signals, Topic
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.25
-RECONCILE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,56 +53,80 @@ class Worker:
         database: Database,
         broker: Broker,
         signals: Signals,
-        *,
-        lease_seconds: float,
+        timing: Timing,
     ) -> None:
         self.id = new_id("worker_")
         self._model = model
+        self._loaded: LoadedModel | None = None  # None while the engine loads
         self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
-        self._start_engine = partial(model.start_engine, self._inbox.put)
-        self._claims = Claims(database, signals, self.id)
-        self._intake = Intake(broker, self._claims, model.name)
+        claims = Claims(database, signals, self.id)
+        self._intake = Intake(broker, claims, model.name)
         self._workload = Workload()
-        self._heartbeat = Heartbeat(Fleet(database), self.id, model.name, lease_seconds)
+        self._bookkeeper = Bookkeeper(claims, self._workload, timing.checkpoint)
+        self._heartbeat = Heartbeat(
+            Fleet(database), self.id, model.name, timing, on_stall=lambda: self._engine.kill()
+        )
+        self._grace_seconds = timing.grace
+        self._outage = Outage("Storing results")
         self._signals = signals
-        self._begin: Callable[[Claim], Answer] | None = None  # None while the engine loads
-        self._reconcile_at = 0.0
         for topic in (Topic.PUBLISHED, Topic.ENDED):
             signals.listen(topic, partial(self._hear, topic))
 
     @property
     def is_ready(self) -> bool:
-        return self._begin is not None and self._heartbeat.has_started
+        heartbeat = self._heartbeat
+        return self._loaded is not None and heartbeat.has_started and not heartbeat.has_stalled
 
     def run(self, stopping: threading.Event) -> None:
         log.info("Loading %s", self._model.name)
-        self._engine, outage = self._start_engine(), Outage("Storing results")
+        self._engine: EngineProcess = self._model.start_engine(self._hear_engine)
         try:
             while not stopping.is_set():
-                self._handle_events(wait=0 if self._wants_jobs() else IDLE_SECONDS)
-                self._tell_engine()
-                with outage:
-                    self._update_database()
-                if outage.ongoing:
-                    stopping.wait(IDLE_SECONDS)
-                elif self._begin and self._wants_jobs():
-                    for claim in self._intake.take(self._workload.room):
-                        self._workload.add(claim, self._begin)
-                    self._tell_engine()
+                self._turn(wait=0 if self._wants_jobs() else IDLE_SECONDS)
+                if self._loaded and not stopping.is_set():
+                    self._feed_engine(self._loaded)
+            self._drain()
         finally:
             self._leave()
 
-    def _wants_jobs(self) -> bool:
-        return self.is_ready and self._workload.room > 0 and self._intake.is_due
-
-    def _hear(self, topic: Topic, names: Sequence[str]) -> None:
-        self._inbox.put(Signal(topic, names))
-
-    def _handle_events(self, wait: float) -> None:
+    def _turn(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             self._handle(self._inbox.get(timeout=wait))
         for _ in range(self._inbox.qsize()):
             self._handle(self._inbox.get())
+        self._tell_engine()
+        if self._workload.is_idle:
+            self._heartbeat.note_progress()
+        with self._outage:
+            if self._loaded and not self._heartbeat.has_started:
+                self._heartbeat.start(self._workload.slots)
+                self._signals.send(Topic.BACKLOG)
+            self._bookkeeper.update()
+        if self._outage.ongoing:
+            time.sleep(IDLE_SECONDS)
+
+    def _wants_jobs(self) -> bool:
+        has_room = self._workload.room > 0 and not self._outage.ongoing
+        return self.is_ready and has_room and self._intake.is_due
+
+    def _feed_engine(self, model: LoadedModel) -> None:
+        if self._wants_jobs():
+            for claim in self._intake.take(self._workload.room):
+                self._workload.add(claim, model)
+        self._workload.try_next_suspect(model)
+        self._tell_engine()
+
+    def _tell_engine(self) -> None:
+        requests, aborts = self._workload.take_messages()
+        if self._loaded and (requests or aborts):
+            self._engine.send(requests, aborts)
+
+    def _hear(self, topic: Topic, names: Sequence[str]) -> None:
+        self._inbox.put(Signal(topic, names))
+
+    def _hear_engine(self, event: EngineEvent) -> None:
+        self._heartbeat.note_progress()
+        self._inbox.put(event)
 
     def _handle(self, event: EngineEvent | Signal) -> None:
         match event:
@@ -113,63 +137,47 @@ class Worker:
             case Signal(Topic.ENDED, job_ids):
                 ended = set(job_ids)
                 self._workload.drop(a for a in self._workload.attempts if a.job_id in ended)
-            case Ready(folder, max_context, slots, description):
-                self._workload.slots = slots
-                self._begin = partial(
-                    Answer,
-                    model=self._model.name,
-                    tokenizer=self._model.load_tokenizer(folder, max_context),
-                    default_max_tokens=self._model.default_max_tokens,
-                )
-                log.info("Serving %s: %s", self._model.name, description)
+            case Ready():
+                self._begin_serving(event)
             case Exited(code):
                 self._restart_engine(code)
             case SetupError():
                 raise event
 
+    def _begin_serving(self, ready: Ready) -> None:
+        model = self._model
+        tokenizer = model.load_tokenizer(ready.folder, ready.max_context)
+        self._workload.slots = ready.slots
+        self._loaded = LoadedModel(
+            model.name, ready.fingerprint, tokenizer, ready.max_length, model.default_max_tokens
+        )
+        log.info("Serving %s: %s", model.name, ready.description)
+
     def _restart_engine(self, exit_code: int | None) -> None:
-        if self._begin is None:
+        if self._loaded is None:
             raise SetupError(f"The engine ended with status {exit_code} while it loaded the model")
         log.error(
             "The engine ended with status %s; requeueing its jobs and restarting it", exit_code
         )
-        self._workload.drop(self._workload.attempts)
-        self._begin, self._reconcile_at = None, 0.0
+        self._bookkeeper.give_up(has_crashed=True)
+        self._loaded = None
         self._engine.stop()
-        self._engine = self._start_engine()
+        self._engine = self._model.start_engine(self._hear_engine)
 
-    def _tell_engine(self) -> None:
-        requests, aborts = self._workload.take_messages()
-        if self._begin and (requests or aborts):
-            self._engine.send(requests, aborts)
-
-    def _update_database(self) -> None:
-        if self._begin and not self._heartbeat.has_started:
-            self._heartbeat.start(self._workload.slots)
-            self._signals.send(Topic.BACKLOG)
-        if outcomes := self._workload.outcomes:
-            self._claims.finish(outcomes)
-            outcomes.clear()
-        if time.monotonic() >= self._reconcile_at:
-            self._reconcile()
-            self._reconcile_at = time.monotonic() + RECONCILE_SECONDS
-
-    def _reconcile(self) -> None:
-        """SQL says which jobs are ours.
-
-        This catches a cancel whose signal was lost, a lease that ran out, a claim whose reply never
-        came, and the jobs of an engine that has died.
-        """
-        ours, known = self._claims.held(), self._workload.attempts
-        self._workload.drop(known - ours)
-        if abandoned := ours - known:
-            self._claims.requeue([attempt.job_id for attempt in abandoned])
+    def _drain(self) -> None:
+        deadline = time.monotonic() + self._grace_seconds
+        if self._grace_seconds and (count := len(self._workload.in_engine)):
+            log.info("Giving %d jobs %g seconds to finish", count, self._grace_seconds)
+        while (left := deadline - time.monotonic()) > 0 and (
+            self._workload.outcomes or not self._workload.is_idle
+        ):
+            self._turn(wait=min(left, IDLE_SECONDS))
 
     def _leave(self) -> None:
-        self._engine.stop()
-        self._workload.drop(self._workload.attempts)
-        self._begin, self._reconcile_at = None, 0.0
-        with contextlib.suppress(Unavailable):  # then the lease runs out, to the same effect
-            self._update_database()
+        self._loaded = None
+        self._bookkeeper.give_up(has_crashed=False)
+        with contextlib.suppress(Unavailable):  # then the lease runs out, and the jobs run again
+            self._bookkeeper.update()
         self._heartbeat.stop()
         self._intake.close()
+        self._engine.stop()

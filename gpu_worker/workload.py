@@ -1,13 +1,21 @@
 """The jobs that a worker holds, and what it has yet to tell its engine and the database."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from gpu_worker.answer import Answer, request_id
+from gpu_worker.answer import Answer, LoadedModel, request_id
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Request
 from gpu_worker.engine_process import Report
-from jobs.claims import Attempt, Claim, Outcome
+from jobs.claims import Attempt, Checkpoint, Claim, Outcome
 from jobs.errors import Refusal
+from jobs.job import ENGINE_CRASHED
+
+# Crashes in a row with no new token saved. The first is seldom a job's fault.
+SUSPECT_AFTER, FAIL_AFTER = 2, 5
+GIVEN_UP = (
+    f"The engine or its worker went down {FAIL_AFTER} times with this job, which was to run alone "
+    f"for the last {FAIL_AFTER - SUSPECT_AFTER}. The worker's log has the cause."
+)
 
 
 class Workload:
@@ -15,6 +23,8 @@ class Workload:
         self.outcomes: list[Outcome] = []  # kept until the database has them
         self.slots = 0  # until the engine says
         self._answers: dict[str, Answer] = {}
+        self._suspects: dict[Attempt, Claim] = {}  # each waits for an empty engine
+        self._is_isolating = False
         self._num_running = 0
         self._new_requests: list[Request] = []
         self._aborts: list[str] = []
@@ -22,24 +32,37 @@ class Workload:
     @property
     def room(self) -> int:
         """Free slots, but only a few at a time: a job that waits here is lost to other workers."""
+        if self._suspects or (self._is_isolating and self._answers):
+            return 0
         held = len(self._answers)
         waiting = max(0, held - self._num_running)
         return min(self.slots - held, max(self.slots // 4, 4) - waiting)
 
     @property
-    def attempts(self) -> set[Attempt]:
-        return {item.attempt for item in self._answers.values()} | {
-            o.attempt for o in self.outcomes
-        }
+    def in_engine(self) -> set[Attempt]:
+        return {answer.attempt for answer in self._answers.values()}
 
-    def add(self, claim: Claim, begin: Callable[[Claim], Answer]) -> None:
-        try:
-            answer = begin(claim)
-        except (RequestError, Refusal) as error:
-            self._fail(claim.attempt, error)
+    @property
+    def is_idle(self) -> bool:
+        return not self._answers
+
+    @property
+    def attempts(self) -> set[Attempt]:
+        return {*self.in_engine, *self._suspects, *(outcome.attempt for outcome in self.outcomes)}
+
+    def add(self, claim: Claim, model: LoadedModel) -> None:
+        if claim.crashes >= FAIL_AFTER:
+            self._fail(claim.attempt, RequestError(ENGINE_CRASHED, GIVEN_UP))
+        elif claim.crashes >= SUSPECT_AFTER:
+            self._suspects[claim.attempt] = claim
         else:
-            self._answers[answer.request.id] = answer
-            self._new_requests.append(answer.request)
+            self._is_isolating = False
+            self._begin(claim, model)
+
+    def try_next_suspect(self, model: LoadedModel) -> None:
+        while self._suspects and self.is_idle:
+            self._is_isolating = True
+            self._begin(self._suspects.pop(next(iter(self._suspects))), model)
 
     def apply(self, report: Report) -> None:
         self._num_running = report.num_running
@@ -55,15 +78,30 @@ class Workload:
                     self._aborts.append(output.request_id)
 
     def drop(self, attempts: Iterable[Attempt]) -> None:
-        for dropped_id in map(request_id, attempts):
-            if self._answers.pop(dropped_id, None):
-                self._aborts.append(dropped_id)
+        for attempt in attempts:
+            self._suspects.pop(attempt, None)
+            if self._answers.pop(request_id(attempt), None):
+                self._aborts.append(request_id(attempt))
+
+    def take_checkpoints(self) -> dict[Attempt, Checkpoint]:
+        """Of the answers that have grown since their last."""
+        taken = ((answer.attempt, answer.take_checkpoint()) for answer in self._answers.values())
+        return {attempt: checkpoint for attempt, checkpoint in taken if checkpoint}
 
     def take_messages(self) -> tuple[list[Request], list[str]]:
         """The requests to add to the engine, and the ids to abort."""
         messages = self._new_requests, self._aborts
         self._new_requests, self._aborts = [], []
         return messages
+
+    def _begin(self, claim: Claim, model: LoadedModel) -> None:
+        try:
+            answer = Answer(claim, model)
+        except (RequestError, Refusal) as error:
+            self._fail(claim.attempt, error)
+        else:
+            self._answers[answer.request.id] = answer
+            self._new_requests.append(answer.request)
 
     def _fail(self, attempt: Attempt, error: RequestError | Refusal) -> None:
         self.outcomes.append(Outcome(attempt, error={"code": error.code, "message": error.message}))

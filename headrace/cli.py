@@ -1,6 +1,5 @@
 """The `headrace` command. Imports wait inside the commands, so that each loads only its parts."""
 
-import json
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -11,22 +10,24 @@ import typer
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource
+from headrace import admin
 from headrace.listening import listen
 from headrace.option_groups import with_option_groups
 from headrace.options import (
     DEFAULT_MODEL,
+    Auth,
     Http,
     Inference,
     InputLimits,
     Keeping,
     Probes,
     Queueing,
+    Recovery,
     RunTarget,
     Storage,
     Webhooks,
 )
 from jobs.errors import ConfigurationError, Unavailable
-from jobs.job import DEFAULT_TENANT
 
 MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder."
 EXPECTED_ERRORS = (ConfigurationError, SetupError, Unavailable)
@@ -37,8 +38,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-tenants = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(tenants, name="tenants", help="Look at tenants.")
+app.add_typer(admin.keys, name="keys")
+app.add_typer(admin.tenants, name="tenants")
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,8 +61,10 @@ def headrace(
 @with_option_groups
 def serve(
     http: Http,
+    auth: Auth,
     storage: Storage,
     queueing: Queueing,
+    recovery: Recovery,
     inference: Inference,
     webhooks: Webhooks,
     keeping: Keeping,
@@ -76,11 +79,11 @@ def serve(
     if len(set(names)) < len(names):
         raise ConfigurationError("Two --model options have the same name")
     listener = listen(http.host, http.port)
-    process = Process(storage, queueing)
+    process = Process(storage, queueing, recovery)
     process.stand_alone(names)
+    process.add_api(listener, auth, webhooks, limits, names)
     process.add_tasks(keeping, webhooks, limits)
     process.add_workers(sources, inference)
-    process.add_api(listener, webhooks, limits, names)
     process.run()
 
 
@@ -88,6 +91,7 @@ def serve(
 @with_option_groups
 def api(
     http: Http,
+    auth: Auth,
     storage: Storage,
     queueing: Queueing,
     webhooks: Webhooks,
@@ -102,7 +106,8 @@ def api(
     listener = listen(http.host, http.port)
     process = Process(storage, queueing)
     process.join_cluster(needs_broker=False)  # a job is accepted once SQL has it
-    process.add_api(listener, webhooks, limits, [ModelSource.parse(text).name for text in model])
+    names = [ModelSource.parse(text).name for text in model]
+    process.add_api(listener, auth, webhooks, limits, names)
     process.run()
 
 
@@ -111,6 +116,7 @@ def api(
 def worker(
     storage: Storage,
     queueing: Queueing,
+    recovery: Recovery,
     inference: Inference,
     probes: Probes,
     model: Annotated[str, typer.Option(help=MODEL_HELP)],
@@ -119,7 +125,7 @@ def worker(
     from headrace.process import Process
 
     source = ModelSource.parse(model)
-    process = Process(storage, queueing)
+    process = Process(storage, queueing, recovery)
     process.join_cluster()
     process.add_probes(probes)
     process.add_worker(source, inference)
@@ -173,23 +179,6 @@ def run(
     except (*EXPECTED_ERRORS, OSError) as error:
         print(_one_line(error), file=sys.stderr)
         raise typer.Exit(Exit.DID_NOT_RUN) from None
-
-
-@tenants.command("show")
-@with_option_groups
-def show_tenant(
-    name: Annotated[str, typer.Argument(help=f"There is one: {DEFAULT_TENANT}.")], storage: Storage
-) -> None:
-    """Print a tenant, with the secret that signs for its webhook_url, as JSON."""
-    import migrations
-    from headrace.process import open_database
-    from jobs.webhooks.signing import tenant_secret
-
-    if name != DEFAULT_TENANT:
-        raise ConfigurationError(f"There is no tenant {name!r}; there is only {DEFAULT_TENANT}")
-    database = open_database(storage)
-    migrations.require_current(database)
-    print(json.dumps({"name": name, "webhook_secret": tenant_secret(database, name)}))
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from gpu_worker.engine.options import DEFAULT_LIMITS, BackendName, DtypeName, EngineOptions
+from gpu_worker.heartbeat import Timing
 from jobs.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -27,18 +28,53 @@ class Storage:
 
 @dataclass(frozen=True)
 class Queueing:
-    broker_url: Annotated[str, Option(help="redis://HOST, or memory:// within one process.")] = (
-        "memory://"
-    )
+    broker_url: Annotated[
+        str, Option(help="redis://HOST, amqp://USER:PASSWORD@HOST, or memory:// in one process.")
+    ] = "memory://"
     lease_seconds: Annotated[
         float, Option(min=1, help="How long a part may be silent before others take its work.")
-    ] = 15
+    ] = Timing.lease
+
+
+@dataclass(frozen=True)
+class Recovery:
+    checkpoint_seconds: Annotated[
+        float, Option(min=0.1, help="How often unfinished answers are saved.")
+    ] = Timing.checkpoint
+    stall_seconds: Annotated[
+        float, Option(min=1, help="How long one step may take before the engine counts as hung.")
+    ] = Timing.stall
+    grace_seconds: Annotated[
+        float, Option(min=0, help="How long running jobs get to finish after SIGTERM.")
+    ] = Timing.grace
+
+    def timing(self, lease_seconds: float) -> Timing:
+        return Timing(
+            lease=lease_seconds,
+            stall=self.stall_seconds,
+            checkpoint=self.checkpoint_seconds,
+            grace=self.grace_seconds,
+        )
 
 
 @dataclass(frozen=True)
 class Http:
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000
+
+
+@dataclass(frozen=True)
+class Auth:
+    admin_key: Annotated[
+        str | None, Option(help="Store this as an admin key of the default tenant.")
+    ] = None
+    no_auth: Annotated[
+        bool, Option("--no-auth", help="Listen beyond loopback though there is no API key.")
+    ] = False
+    allow_host: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A name to answer at while there is no key. Repeatable."),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +92,9 @@ class InputLimits(Limits):
     max_validation_errors: Annotated[
         int, Option(min=1, max=10_000, help="The most faults reported for one file.")
     ] = Limits.max_validation_errors
+    max_waiting_jobs: Annotated[
+        int, Option(min=1, help="The most queued jobs of one tenant, outside batches.")
+    ] = Limits.max_waiting_jobs
 
 
 @dataclass(frozen=True)

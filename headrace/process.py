@@ -16,7 +16,7 @@ from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
 from gpu_worker.worker import ServedModel, Worker
 from headrace.listening import listen
-from headrace.options import Inference, Keeping, Probes, Queueing, Storage, Webhooks
+from headrace.options import Auth, Inference, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
 from headrace.probes import serve_probes
 from headrace.supervisor import Part, run_parts
 from jobs.backlog import Backlog
@@ -26,6 +26,7 @@ from jobs.dispatcher import Dispatcher
 from jobs.errors import BrokerUnavailable, ConfigurationError
 from jobs.fleet import Fleet
 from jobs.job import DEFAULT_TENANT
+from jobs.keys import Keys
 from jobs.limits import Limits
 from jobs.signals import Signals
 from jobs.webhooks.guard import Guard
@@ -41,9 +42,27 @@ def open_database(storage: Storage) -> Database:
     return Database.in_folder(storage.data_dir.expanduser())
 
 
+def prepare_keys(keys: Keys, auth: Auth, address: str) -> None:
+    if auth.admin_key and keys.adopt_admin_key(auth.admin_key).revoked_at:
+        log.warning("--admin-key has been revoked, and stays so; choose another")
+    if keys.any_exists():
+        if auth.no_auth:
+            log.warning("--no-auth has no effect: once a key exists, every call needs one")
+    elif not ipaddress.ip_address(address).is_loopback:
+        if not auth.no_auth:
+            raise ConfigurationError(
+                f"There is no API key, so anyone who can reach {address} could read every job; "
+                "run `headrace keys create --tenant default`, or give --admin-key or --no-auth"
+            )
+        log.warning("There is no API key: whoever can reach this port can read every job")
+
+
 class Process:
-    def __init__(self, storage: Storage, queueing: Queueing) -> None:
+    def __init__(
+        self, storage: Storage, queueing: Queueing, recovery: Recovery | None = None
+    ) -> None:
         self._queueing = queueing
+        self._timing = (recovery or Recovery()).timing(queueing.lease_seconds)
         self._signals = Signals(queueing.broker_url)
         self._database = open_database(storage)
         self._stopping = threading.Event()
@@ -68,7 +87,7 @@ class Process:
     def stand_alone(self, model_names: list[str]) -> None:
         # A broker in memory reaches no other process, so no other may share the database.
         is_alone = not self._new_broker().is_shared
-        if is_alone:
+        if is_alone or self._database.file:
             self._database.reserve()
         migrations.upgrade(self._database)
         self._ping_broker()
@@ -78,17 +97,27 @@ class Process:
                 log.warning("Jobs wait for the model %r, and will run once it is served", name)
 
     def add_api(
-        self, listener: socket.socket, webhooks: Webhooks, limits: Limits, model_names: list[str]
+        self,
+        listener: socket.socket,
+        auth: Auth,
+        webhooks: Webhooks,
+        limits: Limits,
+        model_names: list[str],
     ) -> None:
+        from api.access import Access
         from api.app import create_app
         from api.server import serve
         from api.service import Service
 
+        keys, is_private = Keys(self._database), listener.family == socket.AF_UNIX
+        if not is_private:
+            prepare_keys(keys, auth, listener.getsockname()[0])
         service = Service(
             self._database,
             self._signals,
             self._prepare_webhooks(webhooks),
             limits,
+            access=Access(keys, auth.allow_host or (), is_private=is_private),
             stopping=self._stopping,
             promised_models=model_names,
             models_loaded=self._is_ready,
@@ -96,11 +125,9 @@ class Process:
         for name in model_names:
             service.fleet.announce(name)
         self._parts.append(partial(serve, create_app(service), listener))
-        if listener.family != socket.AF_UNIX:
+        if not is_private:
             host, port, *_ = listener.getsockname()
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            if not ipaddress.ip_address(host).is_loopback:
-                log.warning("There are no API keys: whoever can reach this port can read every job")
 
     def add_probes(self, probes: Probes) -> None:
         if probes.health_port:
@@ -140,13 +167,7 @@ class Process:
         self.add_model(model)
 
     def add_model(self, model: ServedModel) -> None:
-        worker = Worker(
-            model,
-            self._database,
-            self._new_broker(),
-            self._signals,
-            lease_seconds=self._queueing.lease_seconds,
-        )
+        worker = Worker(model, self._database, self._new_broker(), self._signals, self._timing)
         self._parts.append(worker.run)
         self._readiness.append(lambda: worker.is_ready)
 

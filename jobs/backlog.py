@@ -89,7 +89,8 @@ class Backlog:
         """Forget dead workers, and let their jobs run again."""
         with self._database.write() as connection:
             connection.execute(workers.delete().where(~ALIVE))
-            return connection.execute(requeueing().where(_unlocked(ORPHANED))).rowcount
+            requeue = requeueing(has_crashed=True).where(_unlocked(ORPHANED))
+            return connection.execute(requeue).rowcount
 
     def expire(self, signals: Signals) -> int:
         with ending_jobs(self._database, signals) as transaction:

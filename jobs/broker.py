@@ -1,6 +1,7 @@
 """A queue of job ids for each model and priority, through kombu."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ TRANSPORT_OPTIONS = {
     "write_timeout": TIMEOUT_SECONDS,
     "max_retries": 0,  # our own loops try again, and can be stopped while they do
 }
+
+JOB_ID = re.compile("job_[0-9a-f]{32}")
 
 Message = list[str]  # job ids
 
@@ -79,7 +82,7 @@ class Broker:
         with self._channel_for(queue) as channel:
             while len(job_ids) < limit and (message := channel.basic_get(queue.name, no_ack=True)):
                 body = message.body
-                job_ids += (body if isinstance(body, str) else body.decode()).split()
+                job_ids += JOB_ID.findall(body if isinstance(body, str) else body.decode("latin-1"))
         return job_ids
 
     def depth(self, queue: Queue) -> int:

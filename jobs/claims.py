@@ -1,29 +1,36 @@
 """What a worker does with jobs: claim them, and finish or return them, always in groups."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
-from jobs.bulk import among
+from jobs.bulk import BulkUpdate, among
 from jobs.database import Database, now
-from jobs.ending import Ending, ending_jobs, locking
+from jobs.ending import Ending, LockedJob, ending_jobs, locking
 from jobs.job import Json, Priority
 from jobs.signals import Signals, Topic
 from jobs.states import Move
-from jobs.tables import RUNNING, jobs, moving
+from jobs.tables import RUNNING, jobs, moving, to_json, workers
 
 CLAIM = (
     moving(Move.CLAIM)
     .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
+    .where(sa.exists().where(workers.c.id == sa.bindparam("worker")))
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
     .values(started_at=now(), dispatched_at=None)
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "priority", "body"])
+    .returning(*jobs.c["crashes", "checkpoint"])
 )
 LOCK_MINE = locking(
     RUNNING & (jobs.c.worker_id == sa.bindparam("worker")) & among(jobs.c.id, "ids")
 )
+HELD = sa.select(jobs.c.id, jobs.c.attempts).where(
+    RUNNING, jobs.c.worker_id == sa.bindparam("worker")
+)
+SAVE = BulkUpdate(jobs.update().values(crashes=0), "checkpoint")
 
 
 class Attempt(NamedTuple):
@@ -33,6 +40,14 @@ class Attempt(NamedTuple):
     number: int
 
 
+class Checkpoint(NamedTuple):
+    """An answer so far. It is stored as a JSON array, so fields may only be added at the end."""
+
+    weights: str  # their fingerprint
+    seed: int
+    tokens: list[int]
+
+
 @dataclass(frozen=True, slots=True)
 class Claim:
     attempt: Attempt
@@ -40,6 +55,14 @@ class Claim:
     endpoint: str
     priority: Priority
     body: Json
+    crashes: int = 0
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def read(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
+        job_id, number, tenant, endpoint, priority, body, crashes, saved = row
+        attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint(*saved)
+        return cls(attempt, tenant, endpoint, Priority(priority), body, crashes, checkpoint)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,38 +81,56 @@ class Claims:
         self._database = database
         self._signals = signals
         self._worker_id = worker_id
-        self._mine = RUNNING & (jobs.c.worker_id == worker_id)
 
     def claim(self, job_ids: list[str]) -> list[Claim]:
-        """Ids that are repeated, cancelled, expired or already taken drop out here."""
+        """Ids that are repeated, cancelled, expired or already taken drop out here.
+
+        So do all, while the worker counts as dead.
+        """
         with self._database.write() as connection:
             rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self._worker_id}).all()
         self._signals.send(Topic.BACKLOG)
-        return [
-            Claim(Attempt(job_id, number), tenant, endpoint, Priority(priority), body)
-            for job_id, number, tenant, endpoint, priority, body in sorted(rows, key=itemgetter(0))
-        ]
+        return [Claim.read(row) for row in sorted(rows, key=itemgetter(0))]
 
     def finish(self, outcomes: list[Outcome]) -> None:
-        """The outcome of an attempt that is no longer this worker's is dropped."""
         endings = {outcome.attempt: outcome.ending for outcome in outcomes}
-        job_ids = [attempt.job_id for attempt in endings]
         with ending_jobs(self._database, self._signals) as transaction:
-            mine = transaction.lock(LOCK_MINE, ids=job_ids, worker=self._worker_id)
-            latest = ((job, endings.get(Attempt(job.id, job.attempts))) for job in mine)
-            transaction.end([(job, ending) for job, ending in latest if ending])
+            mine = self._fence(transaction.connection, endings)
+            transaction.end([(job, endings[attempt]) for attempt, job in mine.items()])
+
+    def save(self, checkpoints: Mapping[Attempt, Checkpoint]) -> None:
+        with self._database.write() as connection:
+            if mine := self._fence(connection, checkpoints):
+                SAVE.run(connection, [(a.job_id, to_json(checkpoints[a])) for a in mine])
+
+    def requeue(self, attempts: Collection[Attempt], *, has_crashed: bool) -> None:
+        with self._database.write() as connection:
+            job_ids = [attempt.job_id for attempt in self._fence(connection, attempts)]
+            update = requeueing(has_crashed=has_crashed).where(among(jobs.c.id, "ids"))
+            connection.execute(update, {"ids": job_ids})
+        self._signals.send(Topic.BACKLOG)
 
     def held(self) -> set[Attempt]:
         with self._database.read() as connection:
-            rows = connection.execute(sa.select(jobs.c.id, jobs.c.attempts).where(self._mine))
-            return {Attempt(*row) for row in rows}
+            return {Attempt(*row) for row in connection.execute(HELD, {"worker": self._worker_id})}
 
-    def requeue(self, job_ids: list[str]) -> None:
-        with self._database.write() as connection:
-            connection.execute(requeueing().where(self._mine, jobs.c.id.in_(job_ids)))
-        self._signals.send(Topic.BACKLOG)
+    def _fence(
+        self, connection: sa.Connection, attempts: Collection[Attempt]
+    ) -> dict[Attempt, LockedJob]:
+        """Locks those that are still this worker's. No other may change anything."""
+        wanted = {"ids": [attempt.job_id for attempt in attempts], "worker": self._worker_id}
+        locked = map(LockedJob._make, connection.execute(LOCK_MINE, wanted).all())
+        latest = ((Attempt(job.id, job.attempts), job) for job in locked)
+        return {attempt: job for attempt, job in latest if attempt in attempts}
 
 
-def requeueing() -> sa.Update:
-    """A job that has started once has met its `expires_in`, so it cannot expire afterwards."""
-    return moving(Move.REQUEUE).values(worker_id=None, started_at=None, expires_at=None)
+def requeueing(*, has_crashed: bool) -> sa.Update:
+    """A job that has started once has met its `expires_in`, so it cannot expire afterwards.
+
+    An attempt that is handed back is not counted. Its number can be used again, since only the
+    worker that gave it up has ever held it.
+    """
+    update = moving(Move.REQUEUE).values(worker_id=None, started_at=None, expires_at=None)
+    if has_crashed:
+        return update.values(crashes=jobs.c.crashes + 1)
+    return update.values(attempts=jobs.c.attempts - 1)

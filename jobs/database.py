@@ -15,7 +15,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from jobs.errors import ConfigurationError, DatabaseUnavailable, first_line
+from jobs.errors import ConfigurationError, DatabaseUnavailable, DiskFull, first_line
 
 RESERVATION_LOCK = int.from_bytes(b"hr-serve")
 POSTGRESQL_DEFAULTS = {
@@ -24,6 +24,19 @@ POSTGRESQL_DEFAULTS = {
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "tcp_user_timeout": "30000",
+}
+POSTGRESQL_SETTINGS = {
+    # Each query is written for an index. A table can grow a thousandfold between two updates of its
+    # statistics, and a plan made for the small one would then read all of the large.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",
+    # A part that freezes or vanishes within a transaction must not keep its locks.
+    "idle_in_transaction_session_timeout": "10s",
+    "tcp_keepalives_idle": "10s",
+    "tcp_keepalives_interval": "5s",
+    "tcp_user_timeout": "30s",
+    "lock_timeout": "20s",
 }
 
 
@@ -85,6 +98,8 @@ class Database:
         except sa.exc.DBAPIError as error:
             if isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
                 raise
+            if _is_disk_full(error.orig):
+                raise DiskFull(f"The disk of the database at {self.name} is full") from error
             reason = first_line(error.orig or error)
             raise DatabaseUnavailable(
                 f"Cannot use the database at {self.name}: {reason}"
@@ -131,6 +146,11 @@ class Database:
         self._engine.dispose()
 
 
+def _is_disk_full(error: BaseException | None) -> bool:
+    code = getattr(error, "sqlite_errorcode", None)
+    return code == sqlite3.SQLITE_FULL or isinstance(error, psycopg.errors.DiskFull)
+
+
 def _open_postgresql(url: sa.URL) -> sa.Engine:
     url = url.set(drivername="postgresql+psycopg", query={**POSTGRESQL_DEFAULTS, **url.query})
     engine = _open(url, connect_args={"client_encoding": "utf8"})
@@ -150,10 +170,8 @@ def _open_postgresql(url: sa.URL) -> sa.Engine:
             cursor.format = psycopg.pq.Format.BINARY
 
     @sa.event.listens_for(engine, "connect")
-    def prefer_indexes(connection: psycopg.Connection[Any], _: object) -> None:
-        # Each query is written for an index. A table can grow a thousandfold between two updates
-        # of its statistics, and a plan made for the small one would then read all of the large.
-        connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
+    def configure(connection: psycopg.Connection[Any], _: object) -> None:
+        connection.execute(";".join(f"SET {k} = '{v}'" for k, v in POSTGRESQL_SETTINGS.items()))
 
     return engine
 

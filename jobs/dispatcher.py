@@ -7,15 +7,15 @@ and if two ever do, the worst is a repeated message.
 import contextlib
 import logging
 import threading
-import time
 from collections import defaultdict
+from time import monotonic
 
 from jobs.backlog import Backlog
 from jobs.batches.feeds import Feed, Feeds
 from jobs.broker import Broker, Message, Queue
 from jobs.database import Database
 from jobs.errors import Unavailable
-from jobs.fleet import Fleet
+from jobs.fleet import BEATS_PER_LEASE, Fleet
 from jobs.grouping import Grouping
 from jobs.job import Priority
 from jobs.lease import Lease
@@ -41,6 +41,8 @@ class Dispatcher:
         self._signals = signals
         self._groupings: dict[Queue, Grouping] = defaultdict(Grouping)
         self._suspected_lost: set[str] = set()
+        self._lease_seconds = lease_seconds
+        self._database_seen_at = self._patient_until = 0.0
 
     def run(self, stopping: threading.Event) -> None:
         wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
@@ -50,8 +52,8 @@ class Dispatcher:
             wake.clear()
             with outage:
                 if leading := self._lease.hold():
-                    if is_due := time.monotonic() >= repair_at:
-                        repair_at = time.monotonic() + REPAIR_SECONDS
+                    if is_due := monotonic() >= repair_at:
+                        repair_at = monotonic() + REPAIR_SECONDS
                         self.repair()
                     if is_due or was_woken:
                         stopping.wait(self.top_up())
@@ -74,12 +76,22 @@ class Dispatcher:
         return min(rests, default=0)
 
     def repair(self) -> None:
-        if self._backlog.has_stranded():
-            if count := self._backlog.requeue_orphans():
+        has_stranded = self._backlog.has_stranded()
+        is_patient = self._is_patient()
+        if has_stranded:
+            if not is_patient and (count := self._backlog.requeue_orphans()):
                 log.warning("Requeued %d jobs whose worker is gone", count)
             while self._backlog.expire(self._signals):
                 pass
         self._recover_lost_messages()
+
+    def _is_patient(self) -> bool:
+        """While the database was away no worker could renew its lease, so each gets time to."""
+        now, two_beats = monotonic(), 2 * self._lease_seconds / BEATS_PER_LEASE
+        if self._database_seen_at and now - self._database_seen_at > two_beats + 2 * TICK_SECONDS:
+            self._patient_until = now + two_beats
+        self._database_seen_at = now
+        return now < self._patient_until
 
     def _next(self, queue: Queue, feeds: list[Feed], room: int, slots: int) -> list[Message]:
         """Batches fill what single jobs leave, the oldest first."""

@@ -49,14 +49,10 @@ class Transaction:
         self.ended_ids: list[str] = []
         self.has_events = False
 
-    def lock(self, query: sa.Executable, **parameters: object) -> list[LockedJob]:
-        """The query is one from `locking`."""
-        return list(map(LockedJob._make, self.connection.execute(query, parameters).all()))
-
     def end_all(self, which: Condition, ending: Ending) -> int:
         """Ends those that the move applies to, and returns their number."""
-        locked = self.lock(locking(which & has_status(*ending.move.sources)))
-        self.end([(job, ending) for job in locked])
+        locked = self.connection.execute(locking(which & has_status(*ending.move.sources))).all()
+        self.end([(LockedJob(*row), ending) for row in locked])
         return len(locked)
 
     def end(self, endings: Sequence[tuple[LockedJob, Ending]]) -> None:

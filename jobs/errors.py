@@ -2,16 +2,23 @@
 
 
 class Refusal(Exception):
-    """A request that we will not carry out, and that sending again will not help."""
+    """A request that we will not carry out. Without `retry_after`, sending it again is no help."""
 
     def __init__(
-        self, message: str, *, code: str, param: str | None = None, status: int = 400
+        self,
+        message: str,
+        *,
+        code: str,
+        param: str | None = None,
+        status: int = 400,
+        retry_after: int | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
         self.param = param
         self.status = status
+        self.retry_after = retry_after
 
 
 class ConfigurationError(Exception):
@@ -23,6 +30,10 @@ class Unavailable(Exception):
 
 
 class DatabaseUnavailable(Unavailable):
+    pass
+
+
+class DiskFull(DatabaseUnavailable):
     pass
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from jobs.database import Database, now
 from jobs.errors import Refusal
-from jobs.tables import leases, models, workers
+from jobs.tables import RUNNING, jobs, leases, models, workers
 
+BEATS_PER_LEASE = 5
 ALIVE = workers.c.expires_at > now()
 
 
@@ -17,6 +19,13 @@ class Model:
     name: str
     created_at: float
     slots: int  # of its live workers together
+
+
+class LiveWorker(NamedTuple):
+    id: str
+    model: str
+    slots: int
+    running: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +84,13 @@ class Fleet:
     def models(self) -> list[Model]:
         with self._database.read() as connection:
             return [Model(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
+
+    def workers(self) -> list[LiveWorker]:
+        running = sa.select(sa.func.count()).where(RUNNING, jobs.c.worker_id == workers.c.id)
+        query = sa.select(*workers.c["id", "model", "slots"], running.scalar_subquery())
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(ALIVE).order_by(workers.c.id))
+            return list(map(LiveWorker._make, rows))
 
     def catalog(self, promised: Collection[str]) -> Catalog:
         """`promised` models count as served even with no worker."""

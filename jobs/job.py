@@ -9,6 +9,7 @@ from jobs.states import Status
 Json = dict[str, Any]
 
 DEFAULT_TENANT = "default"
+ENGINE_CRASHED = "engine_crashed"  # the one cause of failure that is no fault in the request
 
 
 class Priority(IntEnum):

@@ -10,3 +10,4 @@ class Limits:
     max_file_bytes: int = 8 * 2**30
     max_batch_requests: int = 1_000_000
     max_validation_errors: int = 100
+    max_waiting_jobs: int = 100_000  # of one tenant, outside batches

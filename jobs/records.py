@@ -56,6 +56,10 @@ class Kind(Generic[Record]):
         pairs = zip(fields(self._record), row, strict=False)
         return self._record(*(f.type(v) if isinstance(f.type, EnumType) else v for f, v in pairs))
 
+    def not_found(self, param: str | None) -> Refusal:
+        code = f"{self.noun.replace(' ', '_')}_not_found"
+        return Refusal(f"There is no {self.noun} with this id.", code=code, param=param, status=404)
+
     def the(self, tenant: str, record_id: str) -> Condition:
         if not is_id(self.prefix, record_id):
             return sa.false()
@@ -74,12 +78,7 @@ class Records(Generic[Record]):
             query = sa.select(*kind.columns).where(kind.the(tenant, record_id))
             row = connection.execute(query).first()
         if row is None:
-            raise Refusal(
-                f"There is no {kind.noun} with this id.",
-                code=f"{kind.noun.replace(' ', '_')}_not_found",
-                param=param,
-                status=404,
-            )
+            raise kind.not_found(param)
         return kind.read(row)
 
     def page(
@@ -95,9 +94,7 @@ class Records(Generic[Record]):
             kind.table.c.tenant == tenant, kind.visible, *filters
         )
         if after:
-            if not is_id(kind.prefix, after):
-                message = f"after should be the id of a {kind.noun}."
-                raise Refusal(message, code="invalid_value", param="after")
+            self._check_cursor(tenant, after)
             query = query.where(ids > after if oldest_first else ids < after)
         query = query.order_by(ids if oldest_first else ids.desc()).limit(limit)
         with self._database.read() as connection:
@@ -136,3 +133,13 @@ class Records(Generic[Record]):
                 status=409,
             )
         return self._kind.read(row) if row else None
+
+    def _check_cursor(self, tenant: str, after: str) -> None:
+        """One that has been erased still marks its place, so a client can delete as it pages."""
+        if not is_id(self._kind.prefix, after):
+            message = f"after should be the id of a {self._kind.noun}."
+            raise Refusal(message, code="invalid_value", param="after")
+        with self._database.read() as connection:
+            owner = connection.scalar(sa.select(self._table.c.tenant).filter_by(id=after))
+        if owner not in (None, tenant):
+            raise self._kind.not_found("after")

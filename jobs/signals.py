@@ -71,6 +71,7 @@ class Signals:
                 inbox = kombu.Queue(new_id("signals_"), FANOUT, exclusive=True, auto_delete=True)
                 consumer = kombu.Consumer(connection.default_channel, [inbox], no_ack=True)
                 consumer.accept = {"application/json"}
+                consumer.on_decode_error = lambda *_: None
                 consumer.register_callback(lambda message, _: self._receive(message))
                 consumer.consume()
                 outage.ongoing = False

@@ -80,6 +80,8 @@ jobs = owned_table(
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
     sa.Column("body", JsonText, nullable=False),
+    sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),  # since its checkpoint
+    sa.Column("checkpoint", JsonText),
 )
 
 workers = sa.Table(
@@ -115,7 +117,9 @@ def has_status(*statuses: Status) -> sa.ColumnElement[bool]:
 def moving(move: Move) -> sa.Update:
     """The only way that a job changes state: an update guarded by the states it may leave."""
     update = jobs.update().where(has_status(*move.sources)).values(status=move.target)
-    return update.values(finished_at=now()) if move.target.has_ended else update
+    if move.target.has_ended:
+        return update.values(finished_at=now(), checkpoint=sa.null())
+    return update
 
 
 QUEUED = has_status(Status.QUEUED)

@@ -1,4 +1,4 @@
-"""The database's revisions, and the two things that the commands do with them."""
+"""The database's revisions, and what the commands do with them."""
 
 from pathlib import Path
 
@@ -18,11 +18,17 @@ def upgrade(database: Database, revision: str = "head") -> None:
     """All or nothing. Processes that start together take turns."""
     with database.write() as connection:
         if connection.dialect.name == "postgresql":
+            connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(ADVISORY_LOCK)))
         _known_revision(connection)
         config = _config()
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
+
+
+def is_empty(database: Database) -> bool:
+    with database.read() as connection:
+        return _known_revision(connection) is None
 
 
 def require_current(database: Database) -> None:

@@ -11,13 +11,17 @@ from jobs.database import Database
 from tests.support.commands import Command
 from tests.support.queue import ManualQueue
 from tests.support.receiver import Receiver
-from tests.support.servers import PostgreSQL, Redis
+from tests.support.servers import PostgreSQL, RabbitMQ, Redis
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-examples", type=int, default=15, help="Schemathesis's, for each route")
 
 
 def pytest_runtest_setup(item):
@@ -43,10 +47,31 @@ def redis_url(redis_server):
     return redis_server.url
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
-def database_url(request, tmp_path):
+@pytest.fixture(scope="session")
+def rabbitmq_server():
+    with RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture(params=["embedded", "redis", "rabbitmq"])
+def setup(request):
+    """SQLite goes with the broker in memory, and PostgreSQL with each of the others."""
+    return request.param
+
+
+@pytest.fixture
+def broker(request, setup):
+    """An empty server, or None."""
+    if setup == "embedded":
+        return None
+    (server := request.getfixturevalue(f"{setup}_server")).flush()
+    return server
+
+
+@pytest.fixture
+def database_url(request, setup, tmp_path):
     """Of an empty database."""
-    if request.param == "sqlite":
+    if setup == "embedded":
         return f"sqlite:///{tmp_path}/headrace.db"
     return request.getfixturevalue("postgresql").new_database()
 
@@ -99,9 +124,7 @@ def receivers():
 
 
 @pytest.fixture
-def queue(request, database):
-    """SQLite goes with the broker in memory, and PostgreSQL with Redis."""
-    broker_url = "memory://" if database.file else request.getfixturevalue("redis_url")
-    queue = ManualQueue(database, broker_url)
+def queue(database, broker):
+    queue = ManualQueue(database, broker.url if broker else "memory://")
     yield queue
     queue.broker.close()

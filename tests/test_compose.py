@@ -12,13 +12,14 @@ from tests.support.client import chat
 from tests.support.servers import free_port, program
 
 ROOT = Path(__file__).parents[1]
+KEY = "the-first-key-of-this-cluster"
 
 
 def compose_services(model):
     configuration = subprocess.check_output(
         [program("docker-compose"), "--profile", "gpu", "config"],
         cwd=ROOT,
-        env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": model},
+        env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": model, "HEADRACE_ADMIN_KEY": KEY},
     )
     return yaml.safe_load(configuration)["services"]
 
@@ -59,7 +60,8 @@ def test_the_services_own_commands_and_environment_answer_a_job(
 
     assert start("migrate").wait() == 0
     parts = {name: start(name) for name in ("api", "tasks", "worker")}
-    assert parts["api"].client().run(chat(max_tokens=5))["status"] == "completed"
+    assert parts["api"].client().get("/v1/jobs").status_code == 401
+    assert parts["api"].client(KEY).run(chat(max_tokens=5))["status"] == "completed"
     for name, part in parts.items():
         assert is_healthy(name)
         assert part.stop() == 0

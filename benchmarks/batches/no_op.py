@@ -20,7 +20,7 @@ MODEL = "no-op"
 class NoOpEngine(EngineProcess):
     def __init__(self, on_event: Callable[[EngineEvent], None]) -> None:
         self._on_event = on_event
-        on_event(Ready(Path(), 8192, DEFAULT_LIMITS["cuda"].sequences, "no engine"))
+        on_event(Ready(Path(), "none", 8192, 8192, DEFAULT_LIMITS["cuda"].sequences, "no engine"))
 
     def send(self, requests: list[Request], aborts: list[str]) -> None:
         self._on_event(Report([Output(r.id, 0, "length", 0) for r in requests], {}, 0))

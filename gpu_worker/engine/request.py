@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
@@ -29,6 +29,7 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     priority: int = 0  # lower goes first
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    generated: list[int] = field(default_factory=list)  # the start of an answer to go on with
 
 
 class Output(NamedTuple):

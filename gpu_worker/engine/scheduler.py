@@ -30,9 +30,14 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._sequences)
 
+    @property
+    def max_length(self) -> int:
+        return min(self.max_context, self.pool.num_pages * self.pool.page_size)
+
     def add(self, request: Request) -> None:
         """Queue a request. Its answer is cut short where the context or the cache ends."""
-        length, capacity = len(request.prompt), self.pool.num_pages * self.pool.page_size
+        tokens = request.prompt + request.generated
+        length, capacity = len(tokens), self.pool.num_pages * self.pool.page_size
         if length == 0:
             raise RequestError("invalid_prompt", "The prompt has no tokens.")
         for limit, name in ((self.max_context, "context"), (capacity, "KV cache")):
@@ -42,8 +47,8 @@ class Scheduler:
                     f"The prompt has {length} tokens, and the {name} holds {limit} "
                     "including the answer.",
                 )
-        max_length = min(length + request.max_tokens, self.max_context, capacity)
-        sequence = Sequence(request, next(self._arrivals), max_length, list(request.prompt))
+        max_length = min(len(request.prompt) + request.max_tokens, self.max_length)
+        sequence = Sequence(request, next(self._arrivals), max_length, tokens)
         self._sequences[request.id] = sequence
         self._enqueue(sequence)
 
@@ -124,7 +129,7 @@ class Scheduler:
         sequence.pages = shared + [pool.allocate() for _ in range(num_pages - len(shared))]
         sequence.computed_tokens = len(shared) * pool.page_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed_tokens
+            sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
         self.running.append(self.waiting.pop(0))
         return True
 

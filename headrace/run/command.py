@@ -13,9 +13,11 @@ from gpu_worker.model_source import ModelSource
 from headrace.listening import listen_on_file
 from headrace.options import (
     DEFAULT_MODEL,
+    Auth,
     Inference,
     Keeping,
     Queueing,
+    Recovery,
     RunTarget,
     Storage,
     Webhooks,
@@ -102,11 +104,11 @@ def _run_here(
     """The whole service, with its API on a socket that only this user can reach."""
     from headrace.process import Process
 
-    process = Process(storage, Queueing())
+    process = Process(storage, Queueing(), Recovery(stall_seconds=math.inf, grace_seconds=0))
     process.stand_alone([source.name])
     process.add_tasks(Keeping(retention_days=math.inf), Webhooks(), limits)
     process.add_workers([source], inference)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/api"
-        process.add_api(listen_on_file(path), Webhooks(), limits, [source.name])
+        process.add_api(listen_on_file(path), Auth(), Webhooks(), limits, [source.name])
         process.run(partial(run.follow, ServiceClient("http://localhost", socket=path)))

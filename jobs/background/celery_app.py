@@ -36,6 +36,7 @@ class CeleryApp:
             broker_transport_options=TRANSPORT_OPTIONS,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
+            accept_content=["json"],
             task_default_queue=QUEUE,
             task_ignore_result=True,
             task_publish_retry=False,

@@ -52,7 +52,7 @@ def repeated(number: int, custom_id: str, first: int) -> Fault:
     return Fault(number, "duplicate_custom_id", message, "custom_id")
 
 
-def too_many(number: int, limits: Limits) -> Fault:
+def too_many(number: int | None, limits: Limits) -> Fault:
     message = f"A batch takes {limits.max_batch_requests:,} requests (--max-batch-requests)."
     return Fault(number, "too_many_requests", message, is_final=True)
 

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from jobs.batches.batch import Batch, line_number
 from jobs.batches.tables import lines_of
 from jobs.database import Database
+from jobs.job import ENGINE_CRASHED
 from jobs.records import Condition
 from jobs.states import Status
 from jobs.tables import has_status, jobs, to_json
@@ -19,6 +20,7 @@ from jobs.tables import has_status, jobs, to_json
 GROUP = 256
 SUCCEEDED = has_status(Status.COMPLETED)
 CANCELLED = to_json({"code": "batch_cancelled", "message": "The request was cancelled."})
+OUR_FAULT, THEIR_FAULT = (500, "server_error"), (400, "invalid_request_error")
 
 # The stored JSON is ASCII, and goes into a line without being parsed.
 _PARTS = [
@@ -34,9 +36,10 @@ def render(job_id: str, custom_id: str, status: str, result: str | None, error: 
         response, error = "null", error or CANCELLED
     if status == Status.FAILED:
         # OpenAI gives a refused request as a response, and scripts look there or in `error`.
-        cause = {"type": "invalid_request_error", "param": None} | json.loads(str(error))
-        body = to_json({"error": cause})
-        response = f'{{"status_code":400,"request_id":"{job_id}","body":{body}}}'
+        cause = json.loads(str(error))
+        code, kind = OUR_FAULT if cause["code"] == ENGINE_CRASHED else THEIR_FAULT
+        body = to_json({"error": {"type": kind, "param": None} | cause})
+        response = f'{{"status_code":{code},"request_id":"{job_id}","body":{body}}}'
     return (
         f'{{"id":"batch_req_{job_id.removeprefix("job_")}","custom_id":{custom_id},'
         f'"response":{response},"error":{error or "null"}}}\n'

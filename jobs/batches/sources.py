@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from jobs.batches.batch import Batch, line_number
-from jobs.batches.lines import Fault, Line, read_lines
+from jobs.batches.lines import Fault, Line, read_lines, too_many
 from jobs.batches.output import in_file
 from jobs.batches.tables import batches
 from jobs.database import Database
 from jobs.files.content import ContentGone, open_upload
+from jobs.files.tables import files
 from jobs.limits import Limits
 from jobs.tables import jobs
 
@@ -28,6 +29,10 @@ def unread_lines(database: Database, batch: Batch, limits: Limits) -> Source:
 
 
 def _lines_of_file(database: Database, batch: Batch, limits: Limits) -> Source:
+    with database.read() as connection:
+        count = connection.scalar(sa.select(files.c.min_lines).filter_by(id=batch.input_file_id))
+    if (count or 0) > limits.max_batch_requests:
+        yield too_many(None, limits), batch.bytes_read
     try:
         file = open_upload(database, batch.input_file_id, batch.bytes_read)
         for item in read_lines(file, limits, batch.lines_read):

@@ -18,6 +18,7 @@ files = owned_table(
     sa.Column("batch_id", Id),
     sa.Column("is_errors", sa.Boolean, nullable=False, default=False),
     sa.Column("filename", JsonText, nullable=False),
+    sa.Column("min_lines", sa.BigInteger),  # it has at least this many that are not blank
 )
 sa.Index("files_by_tenant", files.c.tenant, files.c.id)
 sa.Index("files_by_age", files.c.created_at)

@@ -25,7 +25,8 @@ class Upload:
             tenant, None, filename="", expires_at=now() + STALLED_SECONDS
         ).id
         self._hash = hashlib.sha256()
-        self._size = 0
+        self._size = self._min_lines = 0
+        self._tail = b""
 
     def append(self, chunk: bytes) -> None:
         """Each but the last must have CHUNK_BYTES."""
@@ -35,6 +36,8 @@ class Upload:
             connection.execute(file_chunks.insert(), row)
         self._hash.update(chunk)
         self._size += len(chunk)
+        self._min_lines += _count_ends(self._tail + chunk) - _count_ends(self._tail)
+        self._tail = chunk[-2:]
 
     def finish(self, filename: str, request: UploadRequest, key_header: str | None) -> File:
         key = Key.of(key_header, self._hash.hexdigest() + request.fingerprint())
@@ -44,6 +47,7 @@ class Upload:
                 return self._update(
                     connection,
                     size=self._size,
+                    min_lines=self._min_lines + self._tail.endswith(b"}"),
                     filename=filename,
                     expires_at=expiry and files.c.created_at + expiry.seconds,
                     idempotency_key=key and key.digest,
@@ -65,6 +69,11 @@ class Upload:
             message = f"The upload stalled for {STALLED_SECONDS} seconds."
             raise Refusal(message, code="upload_stalled", status=408)
         return FILE.read(row)
+
+
+def _count_ends(text: bytes) -> int:
+    """So that a file with too many requests is refused without being read."""
+    return text.count(b"}\n") + (text.count(b"}\r\n") if b"\r" in text else 0)
 
 
 def erase_upload(database: Database, file_id: str) -> Iterator[None]:

@@ -3,10 +3,12 @@ from functools import partial
 
 import pytest
 
+from api.access import Access
 from api.app import create_app
 from api.server import serve
 from api.service import Service
 from headrace.listening import listen
+from jobs.keys import Keys
 from jobs.limits import Limits
 from jobs.webhooks.guard import Guard
 from jobs.webhooks.sender import Sender
@@ -31,6 +33,7 @@ def service(queue, sender, limits):
         queue.signals,
         sender,
         limits,
+        access=Access(Keys(queue.database), ["llm.example"]),
         stopping=threading.Event(),
         promised_models=[],
         models_loaded=lambda: True,
@@ -38,11 +41,16 @@ def service(queue, sender, limits):
 
 
 @pytest.fixture
-def client(service, in_background):
+def app(service):
+    return create_app(service)
+
+
+@pytest.fixture
+def client(app, in_background):
     """Of a real server with no worker behind it. The test plays that part through `queue`."""
     listener = listen("127.0.0.1", 0)
     with Client(listener.getsockname()[1]) as client:
-        in_background(partial(serve, create_app(service), listener))
+        in_background(partial(serve, app, listener))
         yield client
 
 

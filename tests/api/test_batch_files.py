@@ -135,7 +135,8 @@ def test_each_limit_is_named(run):
     assert run(CLEAN.replace(b"\n", b"\r\n"), at_the_limits).status == "completed"
     for content, limits, number, option in [
         (CLEAN, Limits(max_request_bytes=width - 1), 1, "--max-request-bytes"),
-        (CLEAN, Limits(max_batch_requests=2), 3, "--max-batch-requests"),
+        (CLEAN.rstrip(), Limits(max_batch_requests=2), None, "--max-batch-requests"),  # at once
+        (CLEAN.replace(b"\n", b" \n"), Limits(max_batch_requests=2), 3, "--max-batch-requests"),
         (b"\n" * 100, Limits(max_batch_requests=2), 9, "--max-batch-requests"),
     ]:
         (error,) = run(content, limits).errors.data

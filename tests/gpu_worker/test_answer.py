@@ -1,21 +1,23 @@
 """From a body to a prompt, and from tokens to a response, with real tokenizers."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_worker.answer import Answer
+from gpu_worker.answer import Answer, LoadedModel
 from gpu_worker.detokenizer import Detokenizer
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.request import Output
+from gpu_worker.fingerprint import fingerprint
 from gpu_worker.tokenizer import Tokenizer
-from jobs.claims import Attempt, Claim
+from jobs.claims import Attempt, Checkpoint, Claim
 from jobs.job import Priority
 from tests.support.client import chat
-from tests.support.tiny_model import BOS, END_OF_TURN, EOS
+from tests.support.tiny_model import BOS, END_OF_TURN, EOS, save_weights
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +25,10 @@ def tokenizer(tiny_model):
     return Tokenizer(tiny_model, max_context=500)
 
 
-def begin(tokenizer, body, default_max_tokens=None):
+def begin(tokenizer, body, default_max_tokens=None, checkpoint=None):
     endpoint = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-    claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Priority.NORMAL, body)
-    return Answer(claim, "tiny", tokenizer, default_max_tokens)
+    claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Priority.NORMAL, body, 0, checkpoint)
+    return Answer(claim, LoadedModel("tiny", "fp_1", tokenizer, 500, default_max_tokens))
 
 
 def respond(tokenizer, body, text, *, end_token=None):
@@ -83,7 +85,7 @@ def test_text_parts_are_the_same_as_the_string(tokenizer):
         (chat(max_completion_tokens=7), 99, 7),
         (chat(max_tokens=8), 99, 8),
         (chat(max_tokens=None), 99, 99),
-        (chat(), None, 500),
+        (chat(), None, 500 - len("_user: Hello_assistant: ")),
         ({"prompt": "x"}, None, 16),
     ],
 )
@@ -151,3 +153,33 @@ def test_an_answer_continues_its_prompt_whole(tokenizer, prompt, answer):
 def test_any_tokens_read_as_if_decoded_at_once(tokenizer, tokens):
     detokenizer = Detokenizer(tokenizer.decode, continues=[])
     assert read_piece_by_piece(detokenizer, tokens) == tokenizer.decode(tokens)
+
+
+def test_an_answer_goes_on_from_its_checkpoint_within_a_character_and_a_stop_string(tokenizer):
+    body, tokens = {"prompt": "x", "stop": "🙂!"}, tokenizer.encode_text("a🙂!")[1:]
+    first = begin(tokenizer, body)
+    for token in tokens[:3]:
+        first.take(Output(first.request.id, token, None, 0))
+    second = begin(tokenizer, body, checkpoint=first.take_checkpoint())
+    assert (first.take_checkpoint(), second.take_checkpoint()) == (None, None)
+    assert second.request == replace(first.request, generated=tokens[:3])  # with the same seed
+    *_, response = (second.take(Output(second.request.id, t, None, 0)) for t in tokens[3:])
+    assert (response["choices"][0]["text"], response["usage"]["completion_tokens"]) == ("a", 6)
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    [Checkpoint("fp_other", 1, [9]), Checkpoint("fp_1", 1, [9] * 498)],
+    ids=["other weights", "no room to go on"],
+)
+def test_a_checkpoint_that_does_not_suit_the_worker_is_left_out(tokenizer, checkpoint):
+    body = {"prompt": "x", "max_tokens": 1000}
+    assert begin(tokenizer, body, checkpoint=checkpoint).request.generated == []
+
+
+def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    assert fingerprint(copy) == fingerprint(tiny_model)
+    save_weights(copy, initializer_range=0.1)
+    shutil.copy(tiny_model / "config.json", copy)
+    assert fingerprint(copy) != fingerprint(tiny_model)

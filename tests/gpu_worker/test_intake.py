@@ -1,4 +1,4 @@
-from gpu_worker.answer import Answer
+from gpu_worker.answer import LoadedModel
 from gpu_worker.engine_process import Report
 from gpu_worker.intake import Intake
 from gpu_worker.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_fo
 
 
 def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs(tiny_model):
-    tokenizer, workload = Tokenizer(tiny_model, 100), Workload()
+    model, workload = LoadedModel(MODEL, "fp_1", Tokenizer(tiny_model, 100), 100), Workload()
     workload.slots = 10
 
     def fill():
@@ -33,7 +33,7 @@ def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs(tiny_model):
             claim = Claim(
                 Attempt(new_id("job_"), 1), "t", "/v1/completions", Priority.LOW, {"prompt": "x"}
             )
-            workload.add(claim, lambda claim: Answer(claim, MODEL, tokenizer, None))
+            workload.add(claim, model)
         return room
 
     taken = []

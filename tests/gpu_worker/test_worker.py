@@ -1,8 +1,9 @@
 from functools import partial
 
-from gpu_worker import intake, worker
+from gpu_worker import bookkeeper, intake, worker
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine_process import EngineProcess
+from gpu_worker.heartbeat import Timing
 from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
 from jobs import dispatcher
@@ -18,7 +19,7 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     queue, tiny_model, in_background, monkeypatch
 ):
     """Each poll that would cover for a lost signal is put off for longer than the test waits."""
-    monkeypatch.setattr(worker, "RECONCILE_SECONDS", 600)
+    monkeypatch.setattr(bookkeeper, "RECONCILE_SECONDS", 600)
     monkeypatch.setattr(intake, "POLL_SECONDS", 600)
     monkeypatch.setattr(dispatcher, "REPAIR_SECONDS", 600)
     url, signals = queue.broker.url, queue.signals
@@ -28,7 +29,7 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
             in_background(end.run_sender, end.run_receiver)
     source, options = ModelSource(MODEL, str(tiny_model)), EngineOptions(max_batch_size=1)
     model = worker.ServedModel(MODEL, partial(EngineProcess, source, options), Tokenizer)
-    running = worker.Worker(model, queue.database, Broker(url), signals, lease_seconds=60)
+    running = worker.Worker(model, queue.database, Broker(url), signals, Timing(lease=60, grace=0))
     in_background(running.run, queue.dispatcher.run)
     eventually(lambda: running.is_ready)
 
@@ -36,7 +37,7 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     eventually(lambda: queue.job(blocker).status == Status.IN_PROGRESS)
     behind = queue.submit(body=chat(max_tokens=2))
     finished = []
-    monkeypatch.setattr(running._claims, "finish", finished.extend)
+    monkeypatch.setattr(running._bookkeeper._claims, "finish", finished.extend)
     queue.store.cancel("default", blocker)
     eventually(lambda: finished)
     assert [outcome.attempt.job_id for outcome in finished] == [behind]

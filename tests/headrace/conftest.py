@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.servers import Redis, free_port
+from tests.support.servers import free_port
 
 SECRET = "whsec_c2lnbnMgdGhlIHRlc3RzJyBldmVudHM="
 
 
-@pytest.fixture(params=["embedded", "cluster"])
-def service(request, headrace, tiny_model, tmp_path):
+@pytest.fixture
+def service(database_url, broker, headrace, tiny_model, tmp_path):
     """The whole service as real processes. `tasks` is the one that runs the Celery worker."""
     model = f"gpt-4o-mini={tiny_model}"
     env = {
@@ -21,16 +21,15 @@ def service(request, headrace, tiny_model, tmp_path):
         "HEADRACE_MODEL": model,
         "HEADRACE_PORT": str(free_port()),
     }
-    service = SimpleNamespace(secret=SECRET, env=env, redis=None)
+    service = SimpleNamespace(secret=SECRET, env=env, broker=broker)
     with contextlib.ExitStack() as stack:
-        if request.param == "embedded":
+        if broker is None:
             env["HEADRACE_DATA_DIR"] = str(tmp_path / "data")
             service.start_tasks = lambda: headrace("serve", env=env)
             service.tasks = api = service.start_tasks()
         else:
-            env["HEADRACE_DATABASE_URL"] = request.getfixturevalue("postgresql").new_database()
-            service.redis = stack.enter_context(Redis())
-            env["HEADRACE_BROKER_URL"] = service.redis.url
+            env["HEADRACE_DATABASE_URL"] = database_url
+            env["HEADRACE_BROKER_URL"] = broker.url
             assert headrace("migrate", env=env).wait() == 0
             service.start_tasks = lambda: headrace("tasks", env=env)
             service.tasks, api = service.start_tasks(), headrace("api", env=env)

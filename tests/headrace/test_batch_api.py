@@ -25,8 +25,8 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     assert answers[5].choices[0].message.content == text_of(service.client.run(lines[5]["body"]))
     assert done.usage.total_tokens == sum(answer.usage.total_tokens for answer in answers)
 
-    if service.redis:
-        service.redis.flush()
+    if service.broker:
+        service.broker.flush()
     endless = numbered(20, max_tokens=32_000, ignore_eos=True)
     stopped = batches.create([line("short", max_tokens=2), *endless])
     batches.once(stopped, lambda batch: batch.request_counts.completed)

@@ -1,4 +1,4 @@
-"""`api`, `tasks` and two workers as real processes, on PostgreSQL and Redis."""
+"""`api`, `tasks` and two workers as real processes, on PostgreSQL and each broker."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,18 +7,18 @@ import psycopg
 import pytest
 
 from tests.support.client import chat, endless, text_of
-from tests.support.servers import PostgreSQL, Redis
+from tests.support.servers import BROKERS, PostgreSQL
 from tests.support.waiting import eventually
 
 SLOTS = 2
 
 
-@pytest.fixture
-def cluster(headrace, tiny_model):
-    with PostgreSQL() as postgresql, Redis() as redis:
+@pytest.fixture(params=BROKERS)
+def cluster(request, headrace, tiny_model):
+    with PostgreSQL() as postgresql, BROKERS[request.param]() as broker:
         env = {
             "HEADRACE_DATABASE_URL": postgresql.url(),
-            "HEADRACE_BROKER_URL": redis.url,
+            "HEADRACE_BROKER_URL": broker.url,
             "HEADRACE_LEASE_SECONDS": "5",
         }
 
@@ -63,20 +63,23 @@ def test_two_workers_share_the_work_and_every_job_outlives_one_of_them(cluster):
 
 def test_work_goes_on_after_the_broker_and_the_database_come_back(cluster):
     client = cluster.client
-    cluster.add_workers(1)
+    (worker,) = cluster.add_workers(1)
     blockers = [client.started(client.submit(endless())) for _ in range(SLOTS)]
     published = client.submit(chat(max_tokens=5))
 
-    cluster.redis.stop()
+    cluster.broker.stop()
     accepted_meanwhile = client.submit(chat(max_tokens=5))
     for blocker in blockers:
         client.cancel(blocker)  # with no signal to carry it
-    cluster.redis.start()
+    cluster.broker.start()
     assert text_of(client.ended(published)) == text_of(client.ended(accepted_meanwhile))
 
+    running = client.started(client.submit(chat(max_tokens=3000, ignore_eos=True)))
     cluster.postgresql.stop()
     refused = client.post_job(chat())
     assert (refused.status_code, refused.headers["Retry-After"]) == (503, "2")
     assert (client.get("/healthz").status_code, client.get("/readyz").status_code) == (200, 503)
+    worker.wait_for("Storing results is waiting")
     cluster.postgresql.start()
+    assert client.ended(running)["attempts"] == 1
     assert client.run(chat(max_tokens=5))["status"] == "completed"

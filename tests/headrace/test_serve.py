@@ -1,6 +1,5 @@
 """`headrace serve` as a real process, with a real model."""
 
-import psutil
 import pytest
 import torch
 from openai.types import Completion
@@ -9,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.client import chat, endless, text_of
 from tests.support.commands import Command
+from tests.support.servers import has_ended
 from tests.support.waiting import eventually
 
 ONE_SLOT = ("--max-batch-size", 1, "--dtype", "float32")
@@ -116,7 +116,7 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
     assert "Traceback" not in server.output
 
     client = (server := headrace(*command)).client()
-    eventually(lambda: client.job(running)["attempts"] == 2)
+    assert client.started(running)["attempts"] == 1  # the first was handed back
     engine = server.engine()
     server.kill()
     eventually(lambda: has_ended(engine))
@@ -127,16 +127,9 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
 
     client = headrace(*command).client()
     assert client.job(done) == done
-    eventually(lambda: client.job(running)["attempts"] == 3)  # without waiting for the lease
+    eventually(lambda: client.job(running)["attempts"] == 2)  # without waiting for the lease
     client.cancel(running)
     assert text_of(client.ended(waiting)) == text_of(done)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_two_models_are_served_side_by_side(headrace, tiny_model, tmp_path):

@@ -34,8 +34,10 @@ def test_an_unreachable_database(failure, command):
     assert "secret" not in line
 
 
-def test_an_unreachable_broker(failure):
-    line = failure("serve", "--port", 0, "--broker-url", f"redis://:secret@127.0.0.1:{free_port()}")
+@pytest.mark.parametrize("scheme", ["redis", "amqp"])
+def test_an_unreachable_broker(failure, scheme):
+    url = f"{scheme}://me:secret@127.0.0.1:{free_port()}"
+    line = failure("serve", "--port", 0, "--broker-url", url)
     assert "Cannot use the broker" in line
     assert "secret" not in line
 
@@ -89,6 +91,7 @@ def test_a_config_that_fails_only_once_it_is_used(failure, tiny_model, tmp_path)
     assert str(folder) in failure("serve", "--port", 0, "--model", folder)
 
 
+@pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
 def test_a_second_server_on_one_database(failure, headrace, tiny_model, database_url):
     options = ("--port", 0, "--model", tiny_model, "--database-url", database_url)
     headrace("serve", *options).wait_for("Listening")

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobs.claims import Outcome
+from jobs.claims import Checkpoint, Outcome
 from jobs.errors import Refusal
 from jobs.job import DEFAULT_TENANT
 
@@ -49,6 +49,7 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(queue, same_worker)
     (stale,) = sleeper.claim([job_id])
     queue.dispatcher.repair()
     successor = sleeper if same_worker else queue.add_worker()
+    queue.fleet.heartbeat(sleeper._worker_id, "tiny", 1, 600)
     (current,) = successor.claim([job_id])
     sleeper.finish([Outcome(stale.attempt, result={"from": "stale"})])
     assert queue.job(job_id).status == "in_progress"
@@ -64,3 +65,32 @@ def test_tenants_share_neither_jobs_nor_keys(queue):
         with pytest.raises(Refusal, match="no job"):
             action(DEFAULT_TENANT, theirs)
     assert queue.store.get("other", theirs).status == "queued"
+
+
+def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
+    job_id, sleeper = queue.submit(), queue.add_worker(lease_seconds=-1)
+    saved = Checkpoint("fp_1", 2**64 - 1, [5, 0, 7])
+    (stale,) = sleeper.claim([job_id])
+    sleeper.save({stale.attempt: saved})
+    queue.dispatcher.repair()
+    assert sleeper.claim([job_id]) == []  # until its heartbeat is heard again
+
+    successor = queue.add_worker()
+    (current,) = successor.claim([job_id])
+    sleeper.save({stale.attempt: Checkpoint("fp_1", 1, [9])})
+    sleeper.requeue([stale.attempt], has_crashed=True)
+    successor.requeue([current.attempt], has_crashed=False)
+    assert queue.job(job_id).attempts == 1
+    assert successor.claim([job_id]) == [current]
+    assert (current.checkpoint, current.crashes) == (saved, 1)
+
+
+def test_crashes_count_from_the_last_checkpoint(queue):
+    job_id, worker, seen = queue.submit(), queue.add_worker(), []
+    for has_progressed in (False, False, True, False):
+        (claim,) = worker.claim([job_id])
+        seen.append(claim.crashes)
+        if has_progressed:
+            worker.save({claim.attempt: Checkpoint("fp_1", 1, [9])})
+        worker.requeue([claim.attempt], has_crashed=True)
+    assert seen == [0, 1, 2, 1]

@@ -1,11 +1,16 @@
-from jobs.signals import Signals, Topic
-from tests.support.servers import Redis
+import kombu
+import pytest
+
+from jobs.broker import Broker
+from jobs.signals import FANOUT, Signals, Topic
+from tests.support.servers import BROKERS
 from tests.support.waiting import eventually
 
 
-def test_signals_cross_processes_and_survive_a_restart_of_redis(in_background):
-    with Redis() as redis:
-        here, there, heard_here, heard_there = Signals(redis.url), Signals(redis.url), [], []
+@pytest.mark.parametrize("name", BROKERS)
+def test_signals_cross_processes_and_survive_junk_and_a_restart(in_background, name):
+    with BROKERS[name]() as broker:
+        here, there, heard_here, heard_there = Signals(broker.url), Signals(broker.url), [], []
         here.listen(Topic.ENDED, heard_here.extend)
         there.listen(Topic.ENDED, heard_there.extend)
         in_background(here.run_sender, here.run_receiver, there.run_receiver)
@@ -17,8 +22,11 @@ def test_signals_cross_processes_and_survive_a_restart_of_redis(in_background):
             return name in heard_there
 
         eventually(lambda: arrives("before"))
-        redis.stop()
+        with Broker(broker.url).connected() as connection:
+            kombu.Producer(connection.default_channel, FANOUT).publish({}, serializer="pickle")
+        eventually(lambda: arrives("behind a pickle"))
+        broker.stop()
         arrives("during")
-        redis.start()
+        broker.start()
         eventually(lambda: arrives("after"))
         assert heard_here == sent  # each once, with no echo

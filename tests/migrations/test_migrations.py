@@ -6,7 +6,11 @@ from alembic.runtime.migration import MigrationContext
 import migrations
 from jobs.database import Database
 from jobs.errors import ConfigurationError
+from jobs.ids import new_id
 from jobs.tables import metadata
+from tests.support.queue import ManualQueue
+
+pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
 
 
 def test_the_revisions_build_what_the_tables_describe(database):
@@ -38,3 +42,23 @@ def test_a_transaction_that_fails_leaves_nothing(database):
         fail_half_way()
     with database.read() as connection:
         assert not sa.inspect(connection).has_table("half")
+
+
+def test_processes_that_start_at_once_migrate_once(headrace, database_url):
+    commands = [headrace("migrate", "--database-url", database_url) for _ in range(4)]
+    assert [command.wait() for command in commands] == [0] * 4
+    migrations.require_current(Database(database_url))
+
+
+def test_a_job_of_an_earlier_revision_runs(database_url):
+    database, job_id = Database(database_url), new_id("job_")
+    migrations.upgrade(database, "0001")
+    with database.write() as connection:
+        connection.exec_driver_sql(f"""
+            INSERT INTO jobs (
+                id, tenant, created_at, endpoint, model, priority, status, attempts, metadata, body)
+            VALUES ('{job_id}', 't', 1, '/v1/completions', 'tiny', 1, 'queued', 0, '{{}}', '[7]')
+        """)
+    migrations.upgrade(database)
+    (claim,) = ManualQueue(database, "memory://").add_worker().claim([job_id])
+    assert (claim.body, claim.crashes, claim.checkpoint) == ([7], 0, None)

@@ -24,8 +24,11 @@ def text_of(job):
 
 
 class Client(httpx.Client):
-    def __init__(self, port):
+    def __init__(self, port, key=None):
         super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False)
+        if key:
+            self.headers["Authorization"] = f"Bearer {key}"
+        self.key = key
 
     def post_job(self, body, headers=None, **fields):
         # ASCII-escaped, so that a test can send half of a surrogate pair.
@@ -55,7 +58,7 @@ class Client(httpx.Client):
         """The stock client, which here also checks each response against its own types."""
         return openai.OpenAI(
             base_url=str(self.base_url.join("/v1")),
-            api_key="unused",
+            api_key=self.key or "unused",
             max_retries=0,
             _strict_response_validation=True,
         )

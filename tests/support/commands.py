@@ -12,18 +12,23 @@ import psutil
 from tests.support.client import Client
 from tests.support.waiting import eventually
 
+DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # several engines share the test machine's few cores
+    "HEADRACE_DEVICE": "cpu",
+    "HEADRACE_GRACE_SECONDS": "0",
+}
+
 
 class Command:
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, module="headrace"):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         inherited.pop("TRITON_INTERPRET", None)
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "headrace", *map(str, arguments)],
+            [sys.executable, "-m", module, *map(str, arguments)],
             stdout=self._log,
             stderr=self._log,
-            # Several engines share the test machine's few cores.
-            env=inherited | {"OMP_NUM_THREADS": "1", "HEADRACE_DEVICE": "cpu"} | (env or {}),
+            env=inherited | DEFAULTS | (env or {}),
         )
 
     @property
@@ -39,9 +44,9 @@ class Command:
 
         return eventually(found)
 
-    def client(self):
+    def client(self, key=None):
         """Once the server is ready."""
-        client = Client(int(self.wait_for(r"Listening on http://\S+:(\d+)")[1]))
+        client = Client(int(self.wait_for(r"Listening on http://\S+:(\d+)")[1]), key)
         eventually(lambda: client.is_ready() or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
         return client
@@ -62,10 +67,18 @@ class Command:
         self.process.kill()
         self.process.wait()
 
+    def close(self):
+        self.kill()
+        self._log.close()
+
+    def kill_with_engine(self):
+        engine = self.engine()
+        self.kill()
+        engine.kill()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.kill()
-        print(self.output)  # shown if the test fails
-        self._log.close()
+        print(self.output, end="")  # shown if the test fails
+        self.close()

@@ -1,5 +1,6 @@
-"""Throwaway PostgreSQL and Redis servers on free loopback ports."""
+"""Throwaway PostgreSQL, Redis and RabbitMQ servers on free loopback ports."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -9,10 +10,15 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import amqp
+import psutil
 import psycopg
 import pytest
 import redis
 
+from jobs.background import celery_app
+from jobs.broker import Queue
+from jobs.job import Priority
 from tests.support.waiting import eventually
 
 
@@ -22,8 +28,9 @@ def free_port():
 
 
 def program(name):
-    # Debian keeps PostgreSQL's programs off the path.
-    folders = [os.environ["PATH"], *sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")))]
+    # Debian keeps PostgreSQL's programs off the path, and wraps RabbitMQ's for its own node.
+    folders = ["/usr/lib/rabbitmq/bin", os.environ["PATH"]]
+    folders += [*sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")))]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
     return missing(name)
@@ -33,9 +40,16 @@ def missing(name):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     stop_signal = signal.SIGTERM
-    user = None
+    user = env = None
 
     def __init__(self):
         self.port = free_port()
@@ -45,13 +59,29 @@ class Server:
     def start(self):
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
-                self.command(), stdout=log, stderr=log, cwd=self.folder, user=self.user
+                self.command(),
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                user=self.user,
+                env=self.env,
             )
         eventually(self._is_up)
 
     def stop(self):
         self.process.send_signal(self.stop_signal)
         self.process.wait()
+
+    def kill(self):
+        """As a loss of power would."""
+        main = psutil.Process(self.process.pid)
+        main.suspend()  # or it might start another child
+        family = [main, *main.children(recursive=True)]
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        eventually(lambda: all(map(has_ended, family)))
 
     def __enter__(self):
         self.start()
@@ -65,7 +95,7 @@ class Server:
         assert self.process.poll() is None, (self.folder / "log").read_text()
         try:
             self.ping()
-        except (psycopg.OperationalError, redis.ConnectionError):
+        except (psycopg.OperationalError, redis.ConnectionError, OSError, amqp.AMQPError):
             return False
         return True
 
@@ -121,3 +151,59 @@ class Redis(Server):
     def flush(self):
         with redis.Redis.from_url(self.url) as client:
             client.flushall()
+
+
+class RabbitMQ(Server):
+    """A node that shares nothing with any other on the machine, not even Erlang's port mapper."""
+
+    def __init__(self):
+        self._program, self._mapper_program = program("rabbitmq-server"), program("epmd")
+        super().__init__()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}"
+        (self.folder / "plugins").write_text("[].")
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": self.folder,
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(free_port()),
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+            "RABBITMQ_NODE_PORT": str(self.port),
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none "
+            "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_MNESIA_BASE": self.folder / "data",
+            "RABBITMQ_LOG_BASE": self.folder / "logs",
+            "RABBITMQ_CONF_ENV_FILE": self.folder / "none",
+            "RABBITMQ_CONFIG_FILE": self.folder / "none",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": self.folder / "plugins",
+        }
+
+    def __enter__(self):
+        self._mapper = subprocess.Popen([self._mapper_program], env=self.env)
+        return super().__enter__()
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._mapper.kill()
+        self._mapper.wait()
+
+    stop = Server.kill  # a clean stop takes seconds, and proves less
+
+    def command(self):
+        return [self._program]
+
+    def ping(self):
+        with amqp.Connection(f"127.0.0.1:{self.port}"):
+            pass
+
+    def flush(self, models=("tiny", "gpt-4o-mini", "other")):
+        """AMQP cannot list the queues."""
+        queues = [Queue(model, priority).name for model in models for priority in Priority]
+        with amqp.Connection(f"127.0.0.1:{self.port}") as connection:
+            channel = connection.channel()
+            for name in (*queues, celery_app.QUEUE):
+                channel.queue_delete(name)
+
+
+BROKERS = {"redis": Redis, "rabbitmq": RabbitMQ}

@@ -1,0 +1,29 @@
+"""/v1/workers"""
+
+from typing import Literal
+
+from fastapi import APIRouter, Depends
+from pydantic import BaseModel
+
+from api.service import TheService, require_admin
+
+router = APIRouter(prefix="/v1/workers", tags=["Operating"], dependencies=[Depends(require_admin)])
+
+
+class WorkerObject(BaseModel):
+    id: str
+    object: Literal["worker"] = "worker"
+    model: str
+    slots: int
+    running: int
+
+
+class WorkerList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[WorkerObject]
+
+
+@router.get("")
+def list_workers(service: TheService) -> WorkerList:
+    """Those that hold a lease. It needs an admin key."""
+    return WorkerList(data=[WorkerObject(**worker._asdict()) for worker in service.fleet.workers()])

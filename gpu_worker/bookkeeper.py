@@ -1,0 +1,55 @@
+"""Keeps SQL in step with a worker's jobs. What cannot be written now is kept for the next try."""
+
+import time
+
+from gpu_worker.workload import Workload
+from jobs.claims import Attempt, Checkpoint, Claims
+
+RECONCILE_SECONDS = 2.0
+
+
+class Bookkeeper:
+    def __init__(self, claims: Claims, workload: Workload, checkpoint_seconds: float) -> None:
+        self._claims = claims
+        self._workload = workload
+        self._checkpoint_seconds = checkpoint_seconds
+        self._checkpoints: dict[Attempt, Checkpoint] = {}
+        self._crashed: set[Attempt] = set()
+        self._checkpoint_at = self._reconcile_at = 0.0
+
+    def give_up(self, *, has_crashed: bool) -> None:
+        """The engine has gone. The next update saves every token, and requeues the jobs."""
+        workload = self._workload
+        self._checkpoints |= workload.take_checkpoints()
+        if has_crashed:
+            self._crashed |= workload.in_engine
+        workload.drop(workload.attempts)
+        self._reconcile_at = 0.0
+
+    def update(self) -> None:
+        if outcomes := self._workload.outcomes:
+            self._claims.finish(outcomes)
+            outcomes.clear()
+        if time.monotonic() >= self._checkpoint_at:
+            self._checkpoints |= self._workload.take_checkpoints()
+            self._checkpoint_at = time.monotonic() + self._checkpoint_seconds
+        if self._checkpoints:
+            self._claims.save(self._checkpoints)
+            self._checkpoints.clear()
+        if self._crashed:
+            self._claims.requeue(self._crashed, has_crashed=True)
+            self._crashed.clear()
+        if time.monotonic() >= self._reconcile_at:
+            self._reconcile()
+            self._reconcile_at = time.monotonic() + RECONCILE_SECONDS
+
+    def _reconcile(self) -> None:
+        """SQL says which jobs are ours.
+
+        This catches a cancel whose signal was lost, a lease that ran out, a claim whose reply never
+        came, and the jobs that were given up.
+        """
+        ours, known = self._claims.held(), self._workload.attempts
+        self._workload.drop(known - ours)
+        if abandoned := ours - known:
+            self._claims.requeue(abandoned, has_crashed=False)

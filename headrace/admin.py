@@ -1,0 +1,93 @@
+"""`headrace keys` and `headrace tenants`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from headrace.option_groups import with_option_groups
+from headrace.options import Storage
+from jobs.errors import ConfigurationError
+from jobs.job import DEFAULT_TENANT
+
+if TYPE_CHECKING:
+    from jobs.database import Database
+
+keys = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Manage API keys.")
+tenants = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at tenants.")
+
+
+@keys.command("create")
+@with_option_groups
+def create_key(
+    storage: Storage,
+    tenant: Annotated[str, typer.Option(help="Whose jobs it reaches. A new name is a new tenant.")],
+    admin: Annotated[bool, typer.Option("--admin", help="Also the operator's routes.")] = False,
+) -> None:
+    """Print a new key. It cannot be shown again, and from now on every call needs a key."""
+    from jobs.keys import Keys
+
+    database = _open(storage, may_be_new=True)
+    print(Keys(database).create(tenant, is_admin=admin))
+    print(f"A key for {tenant}, stored in {database.file or database.name}", file=sys.stderr)
+
+
+@keys.command("list")
+@with_option_groups
+def list_keys(storage: Storage) -> None:
+    """Print each key's id, tenant and last characters, as a line of JSON."""
+    from jobs.keys import Keys
+
+    for key in Keys(_open(storage)).all():
+        print(json.dumps(asdict(key)))
+
+
+@keys.command("revoke")
+@with_option_groups
+def revoke_key(
+    key: Annotated[str, typer.Argument(help="Its id, or the key itself.")], storage: Storage
+) -> None:
+    """Refuse a key from the next request on. Its tenant's jobs go on."""
+    from jobs.keys import Keys
+
+    revoked = Keys(_open(storage)).revoke(key)
+    print(f"Revoked {revoked.id} of {revoked.tenant}")
+
+
+@tenants.command("list")
+@with_option_groups
+def list_tenants(storage: Storage) -> None:
+    """Print each tenant as a line of JSON."""
+    from jobs.keys import Keys
+
+    for name in Keys(_open(storage)).tenants():
+        print(json.dumps({"name": name}))
+
+
+@tenants.command("show")
+@with_option_groups
+def show_tenant(
+    name: Annotated[str, typer.Argument(help=f"{DEFAULT_TENANT}, or a key's tenant.")],
+    storage: Storage,
+) -> None:
+    """Print a tenant, with the secret that signs for its webhook_url, as JSON."""
+    from jobs.keys import Keys
+    from jobs.webhooks.signing import tenant_secret
+
+    database = _open(storage)
+    if name not in Keys(database).tenants():
+        raise ConfigurationError(f"There is no tenant {name!r}; see `headrace tenants list`")
+    print(json.dumps({"name": name, "webhook_secret": tenant_secret(database, name)}))
+
+
+def _open(storage: Storage, *, may_be_new: bool = False) -> "Database":
+    import migrations
+    from headrace.process import open_database
+
+    database = open_database(storage)
+    if may_be_new and migrations.is_empty(database):
+        migrations.upgrade(database)
+    migrations.require_current(database)
+    return database

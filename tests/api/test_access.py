@@ -1,0 +1,137 @@
+"""Every route, as a stranger, a former user, another tenant and a web page would try it."""
+
+import re
+
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from jobs.keys import Keys
+from tests.support.batches import CHAT, Batches, numbered
+from tests.support.client import Client, chat
+
+OPEN = {"/healthz", "/readyz", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
+HOOK = {"name": "n", "url": "http://127.0.0.1:9/", "event_types": ["job.cancelled"]}
+LISTS = {
+    "/v1/jobs": "job_id",
+    "/v1/files": "file_id",
+    "/v1/batches": "batch_id",
+    "/v1/webhook_endpoints": "endpoint_id",
+    "/v1/webhook_deliveries": "delivery_id",
+}
+
+
+@pytest.fixture
+def keys(queue):
+    return Keys(queue.database)
+
+
+@pytest.fixture
+def client_of(client, keys):
+    return lambda tenant, **options: Client(client.base_url.port, keys.create(tenant, **options))
+
+
+@pytest.fixture
+def routes(app):
+    """From the router itself, so that a route left out of the schema is tried too."""
+    found = {(m, r.path_format) for r in iter_route_contexts(app.routes) for m in r.methods}
+    assert len(found) > 30
+    return sorted((method, path) for method, path in found if path not in OPEN)
+
+
+def one_of_everything(client, queue):
+    """Their ids, by the name that each has in a path."""
+    batch = Batches(client.openai()).create(numbered(2))
+    queue.step_batches()
+    queue.answer(2)
+    endpoint = client.post("/v1/webhook_endpoints", json=HOOK).json()
+    job = client.cancel(client.submit(chat()))
+    (delivery,) = client.get("/v1/webhook_deliveries").json()["data"]
+    return {
+        "job_id": job["id"],
+        "file_id": batch.input_file_id,
+        "batch_id": batch.id,
+        "endpoint_id": endpoint["id"],
+        "delivery_id": delivery["id"],
+    }
+
+
+def everything_seen_by(client):
+    return {path: client.get(path).json()["data"] for path in LISTS}
+
+
+def test_every_route_refuses_no_key_a_wrong_key_and_a_revoked_key(client_of, keys, queue, routes):
+    owner, former = client_of("acme"), client_of("acme", is_admin=True)
+    ids, port = one_of_everything(owner, queue) | {"name": "tiny"}, owner.base_url.port
+    keys.revoke(former.key)
+    before = everything_seen_by(owner)
+    for stranger in (Client(port), Client(port, owner.key[:-1]), former):
+        for method, path in routes:
+            response = stranger.request(method, path.format(**ids), content="not even JSON")
+            assert response.status_code == 401, (method, path)
+            assert response.headers["WWW-Authenticate"] == "Bearer"
+        assert all(stranger.get(path).is_success for path in OPEN)
+    assert everything_seen_by(owner) == before
+
+
+def test_another_tenants_id_is_a_404_on_every_route(client_of, queue, routes):
+    owner, other = client_of("acme"), client_of("rival", is_admin=True)
+    ids = one_of_everything(owner, queue)
+    before = everything_seen_by(owner)
+    line, output = owner.get("/v1/jobs", params={"batch_id": ids["batch_id"]}), before["/v1/files"]
+    derived = ids | {"job_id": line.json()["first_id"], "file_id": output[0]["id"]}
+    for method, path in (route for route in routes if "_id}" in route[1]):
+        body = {"event_type": "job.failed"} if path.endswith("/test") else {}
+        for names in (ids, derived):
+            theirs = path.format(**names)
+            nobodys = re.sub("[0-9a-f]{32}", "0" * 32, theirs)
+            answers = [other.request(method, url, json=body) for url in (theirs, nobodys)]
+            assert [answer.status_code for answer in answers] == [404, 404], (method, path)
+            assert answers[0].text == answers[1].text
+
+    for path, name in LISTS.items():
+        assert other.get(path, params={"after": ids[name]}).status_code == 404
+    assert other.get("/v1/jobs", params={"batch_id": ids["batch_id"]}).status_code == 404
+    from_their_file = {"input_file_id": ids["file_id"], "endpoint": CHAT}
+    assert other.post("/v1/batches", json=from_their_file).status_code == 404
+    assert everything_seen_by(other) == {path: [] for path in LISTS}
+    other.cancel(other.submit(chat()))  # an event that the owner's endpoint must not get
+    assert everything_seen_by(owner) == before
+
+
+def test_tenants_have_their_own_idempotency_keys(client_of):
+    clients = [client_of(tenant) for tenant in ("acme", "rival", "acme")]
+    ids = [client.submit(chat(), headers={"Idempotency-Key": "k"})["id"] for client in clients]
+    assert ids[0] == ids[2] != ids[1]
+
+
+def test_operators_routes_need_an_admin_key(client, client_of):
+    assert client.get("/v1/workers").status_code == 200  # while there is no key
+    assert client_of("acme").get("/v1/workers").json()["error"]["code"] == "admin_key_required"
+    assert client_of("acme", is_admin=True).get("/v1/workers").status_code == 200
+
+
+def test_revoking_the_last_key_does_not_open_the_service(client, keys):
+    keys.revoke(keys.create("acme"))
+    assert client.get("/v1/jobs").status_code == 401
+
+
+def test_no_web_page_can_use_an_open_service(client, client_of, routes):
+    own = client.base_url.netloc.decode()
+    for headers in [
+        {},
+        {"Origin": f"http://{own}"},
+        *({"Host": host} for host in ("localhost:80", "[::1]:80", "api", "LLM.example:80")),
+    ]:
+        assert client.get("/v1/jobs", headers=headers).status_code == 200, headers
+    foreign = [
+        {"Origin": "http://page.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Host": "page.example", "Origin": "http://page.example"},
+        {"Host": "127.0.0.1.page.example"},
+    ]
+    for headers in foreign:
+        for method, path in routes:
+            assert client.request(method, path, headers=headers).status_code == 403, (path, headers)
+    with_key = client_of("acme")  # which no page has
+    assert all(with_key.get("/v1/jobs", headers=headers).is_success for headers in foreign)

@@ -1,0 +1,96 @@
+"""Too many jobs, too long a head, and too little disk."""
+
+import contextlib
+import socket
+
+import pytest
+import sqlalchemy as sa
+
+from jobs import admission
+from jobs.limits import Limits
+from tests.support.batches import numbered
+from tests.support.client import chat
+
+
+@pytest.fixture
+def limits():
+    return Limits(max_waiting_jobs=3)
+
+
+def test_a_tenant_may_have_only_so_many_jobs_waiting(client, batches, queue, monkeypatch):
+    monkeypatch.setattr(admission, "RECOUNT_SECONDS", 600)
+    batches.create(numbered(5))
+    queue.step_batches()
+    for _ in range(5):
+        queue.submit(tenant="other")
+    for _ in range(5):
+        client.cancel(client.submit(chat()))
+
+    first = client.submit(chat(), headers={"Idempotency-Key": "k"})
+    *accepted, refused = (client.post_job(chat()) for _ in range(3))
+    assert [response.status_code for response in (*accepted, refused)] == [202, 202, 429]
+    assert "--max-waiting-jobs" in refused.json()["error"]["message"]
+    assert (refused.headers["Retry-After"], refused.headers.get("x-should-retry")) == ("10", None)
+    assert client.submit(chat(), headers={"Idempotency-Key": "k"})["id"] == first["id"]
+
+
+def test_room_that_others_make_or_take_is_seen_at_the_next_count(client, queue, monkeypatch):
+    monkeypatch.setattr(admission, "RECOUNT_SECONDS", 0)
+    first = client.submit(chat())
+    queue.submit(), queue.submit()
+    assert client.post_job(chat()).status_code == 429
+    client.cancel(first)
+    assert client.post_job(chat()).status_code == 202
+
+
+@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /",
+        b"GET /healthz HTTP/1.1\r\nName: ",
+        b"POST /v1/jobs HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nTrailer: ",
+    ],
+)
+def test_a_head_without_end_is_cut_off(client, start):
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as connection:
+        connection.sendall(start)
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"x" * 2**26)
+
+
+@contextlib.contextmanager
+def full_disk(database):
+    """Each database's own error, once a row needs a megabyte."""
+    if database.file:
+
+        def limit_pages(connection, *_):
+            connection.execute(f"PRAGMA max_page_count = {2**20 // 4096}")
+
+        sa.event.listen(database._engine, "checkout", limit_pages)
+        yield
+        sa.event.remove(database._engine, "checkout", limit_pages)
+        database._engine.dispose()
+        return
+    with database.write() as connection:
+        connection.exec_driver_sql("""
+            CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                IF length(NEW::text) > 1e6 THEN RAISE disk_full; END IF; RETURN NEW; END $$;
+            CREATE TRIGGER a BEFORE INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION no_room();
+            CREATE TRIGGER b BEFORE INSERT ON file_chunks FOR EACH ROW EXECUTE FUNCTION no_room()
+        """)
+    yield
+    with database.write() as connection:
+        connection.exec_driver_sql("DROP FUNCTION no_room CASCADE")
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_half_written(client, queue):
+    text = "x" * 3 * 2**20
+    with full_disk(queue.database):
+        for response in (
+            client.post_job(chat(text)),
+            client.post("/v1/files", data={"purpose": "batch"}, files={"file": text.encode()}),
+        ):
+            assert (response.status_code, response.json()["error"]["code"]) == (503, "disk_full")
+    assert queue.count_rows("jobs", "files", "file_chunks") == [0, 0, 0]
+    assert client.post_job(chat(text)).status_code == 202

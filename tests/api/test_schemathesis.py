@@ -1,0 +1,64 @@
+"""Requests generated from the service's own schema, valid and not."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from schemathesis.checks import not_a_server_error
+
+from jobs.webhooks.sender import Reply
+from tests.support.batches import numbered
+from tests.support.client import chat
+
+
+class NoNetwork:
+    """A generated URL may be anyone's, so no event is ever sent."""
+
+    def __init__(self, sender):
+        self.guard = sender.guard
+
+    def send(self, *_):
+        return Reply(error="This test sends nothing.")
+
+
+@pytest.fixture
+def sender(sender):
+    return NoNetwork(sender)
+
+
+@pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+def test_no_request_gets_a_5xx(app, client, batches, queue, request):
+    batch = batches.create(numbered(2))
+    queue.step_batches()
+    queue.answer(2)  # or a long poll would wait for it
+    hook = {"name": "n", "url": "http://127.0.0.1:9/", "event_types": ["job.cancelled"]}
+    real = {
+        "endpoint_id": client.post("/v1/webhook_endpoints", json=hook).json()["id"],
+        "job_id": client.cancel(client.submit(chat()))["id"],
+        "delivery_id": client.get("/v1/webhook_deliveries").json()["first_id"],
+        "batch_id": batch.id,
+        "file_id": batch.input_file_id,
+    }
+    schema, statuses = schemathesis.openapi.from_dict(app.openapi()), set()
+    operations = [result.ok() for result in schema.get_all_operations()]
+
+    for operation in sorted(operations, key=lambda operation: operation.method == "delete"):
+
+        @settings(
+            max_examples=request.config.getoption("fuzz_examples"),
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(
+            case=st.one_of(operation.as_strategy(mode) for mode in schemathesis.GenerationMode),
+            exists=st.booleans(),
+        )
+        def attempt(case, exists):
+            if exists and case.path_parameters:
+                case.path_parameters = {k: real.get(k, v) for k, v in case.path_parameters.items()}
+            response = case.call(base_url=str(client.base_url))
+            case.validate_response(response, checks=[not_a_server_error])
+            statuses.add(response.status_code)
+
+        attempt()
+    assert {200, 400, 404} <= statuses

@@ -1,0 +1,67 @@
+"""Holds what the API says at the end against what it accepted and said before."""
+
+from collections import Counter, defaultdict
+
+from tests.chaos.user import BODIES
+from tests.support.client import text_of
+
+
+class Checker:
+    def __init__(self, user):
+        self._user = user
+        self._texts = {}
+        self.problems = defaultdict(list)
+        self.counts = Counter()
+
+    def check(self, events):
+        user = self._user
+        for accepted, path, check_one in (
+            (user.jobs, "/v1/jobs", self._check_single_job),
+            (user.batches, "/v1/batches", self._check_batch),
+        ):
+            found = {item["id"]: item for item in user.each(path)}
+            for its_id in found.keys() | accepted.keys():
+                self._expect(its_id in found, "lost", its_id)
+                self._expect(its_id in accepted, "created twice", its_id)
+                if its_id in found and its_id in accepted:
+                    self._expect(its_id in user.first_seen, "stuck", its_id)
+                if its_id in found and its_id in accepted and its_id in user.first_seen:
+                    item, kinds = found[its_id], [event["type"] for event in events[its_id]]
+                    self._expect(item == user.first_seen[its_id], "changed", its_id)
+                    self._expect(kinds == [f"{item['object']}.{item['status']}"], "webhook", its_id)
+                    check_one(item, accepted[its_id])
+        return self
+
+    def _check_single_job(self, job, number):
+        self._check_job(job, number, may_be_cancelled=job["id"] in self._user.cancelled)
+
+    def _check_job(self, job, number, may_be_cancelled):
+        self.counts[job["status"]] += 1
+        self.counts["run again"] += job["attempts"] > 1
+        if job["status"] != "completed":
+            is_fine = job["status"] == "cancelled" and may_be_cancelled
+            return self._expect(is_fine, "did not complete", (job["id"], job["error"]))
+        result, text = job["result"], text_of(job)
+        self._expect(result["attempt"] == job["attempts"], "from a stale attempt", job["id"])
+        self._expect(self._texts.setdefault(number, text) == text, "another text", job["id"])
+        is_counted_once = result["usage"]["completion_tokens"] == BODIES[number]["max_tokens"]
+        return self._expect(is_counted_once, "usage", job["id"])
+
+    def _check_batch(self, batch, numbers):
+        user, batch_id = self._user, batch["id"]
+        output, errors = (user.lines_of(batch[f"{name}_file_id"]) for name in ("output", "error"))
+        counts = {"total": len(numbers), "completed": len(output), "failed": len(errors)}
+        custom_ids = sorted(line["custom_id"] for line in output + errors)
+        tokens = sum(BODIES[numbers[line["custom_id"]]]["max_tokens"] for line in output)
+        self._expect(custom_ids == list(range(len(numbers))), "lost", batch_id)
+        self._expect(batch["request_counts"] == counts, "counts", batch_id)
+        self._expect(batch["usage"]["output_tokens"] == tokens, "usage", batch_id)
+        for line in output + errors:
+            self._expect(line == user.first_seen.get(line["id"]), "changed", line["id"])
+        lines = user.each("/v1/jobs", batch_id=batch_id)
+        for job, number in zip(lines, reversed(numbers), strict=False):
+            self._check_job(job, number, may_be_cancelled=batch_id in user.cancelled)
+
+    def _expect(self, condition, problem, subject):
+        if not condition:
+            self.problems[problem].append(subject)

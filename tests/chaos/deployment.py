@@ -1,0 +1,104 @@
+"""The whole service as real processes, each started again when it ends."""
+
+import contextlib
+import re
+import tempfile
+import threading
+
+from tests.chaos.proxy import Proxy
+from tests.support import tiny_model
+from tests.support.commands import Command
+from tests.support.servers import BROKERS, PostgreSQL, free_port
+
+SETUPS = ("embedded", *BROKERS)
+KEY = "the-admin-key-of-this-test"
+SECRET = "signs the events of this test"
+# A command that cannot start says so and ends, as it should.
+REFUSED_TO_START = re.compile(r"^headrace: (Cannot use the|The engine ended .* loaded)", re.M)
+
+
+class Part:
+    def __init__(self, name, env):
+        self.name, self.crashes = name, []
+        self.command = Command(name, env=env, module="tests.chaos.part")
+        self._env = env
+
+    def restart_if_ended(self):
+        if (status := self.command.process.poll()) is not None:
+            output = self.command.output
+            if "Traceback" in output if status <= 0 else not REFUSED_TO_START.search(output):
+                self.crashes.append(f"{self.name} ended with {status}: {output[-3000:]}")
+            self.command.close()
+            self.command = Command(self.name, env=self._env, module="tests.chaos.part")
+
+
+class Deployment:
+    """Every connection, but for a webhook's, passes through one of `proxies`."""
+
+    def __init__(self, setup, settings):
+        self.setup, self.parts, self.proxies = setup, [], {}
+        self._settings = settings
+        self._stack = contextlib.ExitStack()
+
+    def named(self, name):
+        return [part for part in self.parts if part.name in (name, "serve")]
+
+    def __enter__(self):
+        with self._stack as stack:
+            folder, port = stack.enter_context(tempfile.TemporaryDirectory()), free_port()
+            tiny_model.save_weights(folder)
+            tiny_model.save_tokenizer(folder)
+            self.proxies["client"] = stack.enter_context(Proxy(port))
+            env = self._settings | {
+                "HEADRACE_MODEL": f"tiny={folder}",
+                "HEADRACE_DTYPE": "float32",
+                "HEADRACE_PORT": str(port),
+                "HEADRACE_DATA_DIR": f"{folder}/data",
+                "HEADRACE_ADMIN_KEY": KEY,
+                "HEADRACE_WEBHOOK_SECRET": SECRET,
+                "HEADRACE_WEBHOOK_ALLOW": "127.0.0.1",
+            }
+            names = ["serve"]
+            if self.setup != "embedded":
+                env |= self._start_servers(stack)
+                with Command("migrate", env=env) as migration:
+                    assert migration.wait() == 0
+                names = ["api", "tasks", "tasks", "worker", "worker"]
+            for name in names:
+                self.parts.append(part := Part(name, env))
+                stack.callback(lambda part=part: part.command.close())
+            stack.enter_context(self._supervising())
+            for part in self.named("worker"):
+                part.command.wait_for("Serving tiny")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def _start_servers(self, stack):
+        self.database = stack.enter_context(PostgreSQL())
+        self.broker = stack.enter_context(BROKERS[self.setup]())
+        env = {}
+        for name, server, url in (
+            ("database", self.database, self.database.url()),
+            ("broker", self.broker, self.broker.url),
+        ):
+            proxy = self.proxies[name] = stack.enter_context(Proxy(server.port))
+            env[f"HEADRACE_{name.upper()}_URL"] = url.replace(str(server.port), str(proxy.port))
+        return env
+
+    @contextlib.contextmanager
+    def _supervising(self):
+        def supervise():
+            while not stopping.wait(0.2):
+                for part in self.parts:
+                    part.restart_if_ended()
+
+        stopping = threading.Event()
+        (thread := threading.Thread(target=supervise)).start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()

@@ -1,0 +1,94 @@
+"""One set-up, under one schedule of faults."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import openai
+
+from tests.chaos.checker import Checker
+from tests.chaos.deployment import KEY, SECRET, Deployment
+from tests.chaos.faults import SHORTENED, Faults
+from tests.chaos.user import User
+from tests.support.client import Client
+from tests.support.receiver import Receiver
+from tests.support.waiting import eventually
+
+JOBS_PER_FAULT = 100
+
+
+def run_trial(setup, schedule, seed, without="", patience=90):
+    """A job is stuck if nothing at all has ended for `patience` seconds."""
+    with Deployment(setup, SHORTENED | {"WITHOUT": without}) as deployment, Receiver() as receiver:
+        user = User(Client(deployment.proxies["client"].port, KEY), receiver.url)
+        faults, work, hits = Faults(deployment, Random(seed)), Random(seed), 0
+        with watching(user), ThreadPoolExecutor(1) as submitter:
+            for fault in schedule:
+                submitted = submitter.submit(user.submit, JOBS_PER_FAULT, work)
+                hits += wait_until_busy(user)
+                faults.inflict(fault)
+                submitted.result()
+        faults.wait_for_thaws()
+        wait_while_shrinking(lambda: len(user.look()) and -len(user.first_seen), patience)
+        pending = {"status": "pending", "path": "/v1/webhook_deliveries"}
+        wait_while_shrinking(lambda: len(list(user.each(**pending))), patience)
+
+        checker = Checker(user).check(events_by_subject(receiver))
+        checker.counts["faults that met running jobs"] = hits
+        if crashes := [crash for part in deployment.parts for crash in part.crashes]:
+            checker.problems["crashed"] = crashes
+        return checker
+
+
+@contextlib.contextmanager
+def watching(user):
+    def watch():
+        while not stopping.wait(0.5):
+            user.look()
+
+    stopping = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        watcher = thread.submit(watch)
+        try:
+            yield
+        finally:
+            stopping.set()
+        watcher.result()
+
+
+def wait_until_busy(user):
+    """Until a worker is seen to finish one job and hold others, so that a fault meets real work."""
+    with contextlib.suppress(AssertionError):
+        seen = len(user.first_seen)
+        return eventually(
+            lambda: (
+                len(user.first_seen) > seen
+                and any(worker["running"] for worker in user.get("/v1/workers")["data"])
+            ),
+            seconds=20,
+            pause=0.1,
+        )
+    return False
+
+
+def wait_while_shrinking(measure, patience):
+    """Until it is 0, or has not changed for that long."""
+    last, deadline = None, None
+    while value := measure():
+        if value != last:
+            last, deadline = value, time.monotonic() + patience
+        elif time.monotonic() > deadline:
+            return
+        time.sleep(0.5)
+
+
+def events_by_subject(receiver):
+    """An event may arrive twice, but then with the same id."""
+    events, webhooks = defaultdict(dict), openai.OpenAI(api_key="unused").webhooks
+    for request in receiver.received:
+        webhooks.verify_signature(request.body, request.headers, secret=SECRET, tolerance=86_400)
+        events[request.event["data"]["id"]][request.headers["webhook-id"]] = request.event
+    return defaultdict(list, {subject: list(found.values()) for subject, found in events.items()})

@@ -1,0 +1,123 @@
+"""Faults that other queues are known to stumble over, with each broker."""
+
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import kombu
+import pytest
+
+from jobs import database as databases
+from jobs import dispatcher
+from jobs.background.due import due_deliveries
+from jobs.background.tickets import lease
+from jobs.broker import Broker
+from jobs.claims import Outcome
+from jobs.dispatcher import Dispatcher
+from jobs.errors import DatabaseUnavailable
+from jobs.outage import Outage
+from jobs.webhooks.tables import deliveries
+from tests.support.queue import NORMAL
+from tests.support.waiting import eventually
+
+SHARED = pytest.mark.parametrize("setup", ["redis", "rabbitmq"], indirect=True)
+
+
+def tick(queue, times=1):
+    for _ in range(times):
+        with Outage("The test"):
+            queue.dispatcher.repair()
+            queue.dispatcher.top_up()
+
+
+@SHARED
+def test_work_goes_on_after_the_broker_is_flushed(queue, broker):
+    before, worker = queue.submit(), queue.add_worker()
+    tick(queue)
+    broker.flush()
+    after, claimed = queue.submit(), set()
+
+    def take():
+        tick(queue)
+        with Outage("The test"):
+            claimed.update(c.attempt for c in worker.claim(queue.broker.pull(NORMAL, 9)))
+        return claimed == {(before, 1), (after, 1)}
+
+    eventually(take)
+
+
+def test_a_job_that_outlasts_every_timeout_runs_once(queue):
+    job_id, worker = queue.submit(expires_in=60), queue.add_worker()
+    tick(queue)
+    (claim,) = worker.claim(queue.broker.pull(NORMAL, 9))
+    queue.broker.close()  # at which a broker would deliver an unacknowledged message again
+    queue.let_time_pass("jobs", "created_at started_at expires_at", 30 * 86_400)
+    tick(queue, 3)
+    assert queue.broker.pull(NORMAL, 9) == []
+    worker.finish([Outcome(claim.attempt, result={})])
+    assert (queue.job(job_id).status, queue.job(job_id).attempts) == ("completed", 1)
+
+
+def test_two_copies_of_the_periodic_parts_do_nothing_twice(queue):
+    url = "http://127.0.0.1:9/"
+    orphan, _ = queue.submit(), queue.submit(expires_in=1e-9, webhook_url=url)
+    queue.add_worker(lease_seconds=-1).claim([orphan])
+    worker, together = queue.add_worker(), threading.Barrier(2)
+
+    def act(_):  # as if both held the dispatcher's lease
+        copy = Dispatcher(queue.database, Broker(queue.broker.url), queue.signals, 60)
+        together.wait()
+        copy.repair()
+        copy.top_up()
+        together.wait()
+        due = due_deliveries(queue.database)
+        together.wait()
+        return lease(queue.database, deliveries, due, 60)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert sorted(map(len, threads.map(act, range(2)))) == [0, 1]
+    tick(queue)
+    (claim,) = worker.claim(queue.broker.pull(NORMAL, 9))
+    assert (claim.attempt, claim.crashes) == ((orphan, 2), 1)
+
+
+def test_after_an_outage_workers_get_time_to_renew_their_leases(queue, monkeypatch):
+    job_id, clock = queue.submit(), [time.monotonic()]
+    monkeypatch.setattr(dispatcher, "monotonic", lambda: clock[0])
+    queue.add_worker(lease_seconds=60).claim([job_id])
+    queue.dispatcher.repair()
+    queue.let_time_pass("workers", "expires_at", 100)
+    statuses = []
+    for seconds in (100, 20, 20):
+        clock[0] += seconds
+        queue.dispatcher.repair()
+        statuses.append(queue.job(job_id).status)
+    assert statuses == ["in_progress", "in_progress", "queued"]
+
+
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+def test_a_part_that_freezes_in_a_transaction_loses_its_locks(queue, database_url, monkeypatch):
+    monkeypatch.setitem(databases.POSTGRESQL_SETTINGS, "idle_in_transaction_session_timeout", "1s")
+    job_id, frozen = queue.submit(), databases.Database(database_url)
+
+    def freeze_while_the_job_is_cancelled():
+        with frozen.write() as connection:
+            connection.exec_driver_sql("UPDATE jobs SET status = 'completed'")
+            queue.store.cancel("default", job_id)
+
+    with pytest.raises(DatabaseUnavailable):
+        freeze_while_the_job_is_cancelled()
+    assert queue.job(job_id).status == "cancelled"
+
+
+def test_only_ids_are_read_from_a_message(queue):
+    with queue.broker.connected() as connection:
+        queue.broker.depth(NORMAL)
+        kombu.Producer(connection.default_channel, routing_key=NORMAL.name).publish(
+            pickle.dumps(print), content_type="application/x-python-serialize"
+        )
+    job_id = queue.submit()
+    queue.add_worker()
+    tick(queue)
+    assert eventually(lambda: queue.broker.pull(NORMAL, 9)) == [job_id]
