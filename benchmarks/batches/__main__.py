@@ -7,10 +7,11 @@ may be using the Redis database.
 import argparse
 import json
 
+from benchmarks.batches import no_op
 from benchmarks.batches.bare_sql import time_bare_sql
-from benchmarks.batches.cluster import running, scratch_database
 from benchmarks.batches.journey import time_journey
 from benchmarks.batches.plain_celery import time_celery
+from benchmarks.cluster import running, scratch_database
 from benchmarks.webhooks import time_webhooks
 
 CELERY_TASKS = 10_000
@@ -26,7 +27,8 @@ def main() -> None:
     for count in arguments.lines:
         with scratch_database(server) as url:
             figures = time_bare_sql(url, count)
-        with running(server, broker) as cluster:
+        with running(server, broker, no_op.MODEL) as cluster:
+            cluster.start("worker", no_op.__name__)
             figures |= time_webhooks(cluster.client)
             print(json.dumps(time_journey(cluster, count) | figures), flush=True)
     print(json.dumps(time_celery(broker, CELERY_TASKS)))

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from itertools import pairwise
 
-from benchmarks.batches.cluster import Cluster
 from benchmarks.batches.no_op import MODEL
+from benchmarks.cluster import Cluster
 from benchmarks.workload import WORDS, Body
 
 LINE_BYTES = 1000

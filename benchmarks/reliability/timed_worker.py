@@ -1,0 +1,51 @@
+"""The `headrace` command. At its end it prints the CPU time that checkpoints took after loading."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from gpu_worker.worker import Worker
+from gpu_worker.workload import Workload
+from headrace.cli import main
+from jobs.claims import Claims
+
+seconds: Counter[str] = Counter()
+
+
+def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        start, result = time.thread_time(), method(*arguments)
+        seconds.update({"checkpoints": time.thread_time() - start})
+        return result
+
+    return run
+
+
+def cpu_seconds() -> dict[str, Any]:
+    engine = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+    return {"worker": time.process_time(), "engine": engine}
+
+
+def begin_serving(*arguments: Any, begin: Any = Worker._begin_serving) -> None:
+    begin(*arguments)
+    seconds.subtract(cpu_seconds())
+
+
+def report(_: Worker) -> None:
+    seconds.update(cpu_seconds())
+    print(json.dumps({f"{name}_cpu_seconds": round(value, 4) for name, value in seconds.items()}))
+
+
+if __name__ == "__main__":
+    for owner, name, replacement in (
+        (Claims, "save", timed(Claims.save)),
+        (Workload, "take_checkpoints", timed(Workload.take_checkpoints)),
+        (Worker, "_begin_serving", begin_serving),
+        (Worker, "_drain", report),
+    ):
+        setattr(owner, name, replacement)
+    main()

@@ -1,0 +1,66 @@
+"""Runs many jobs through a cluster with no faults, and fails if any process's memory grows."""
+
+import argparse
+import json
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from tests.chaos.deployment import KEY, SETUPS, Deployment
+from tests.support.batches import Batches, line
+from tests.support.client import Client, chat
+from tests.support.receiver import Receiver
+
+ROUND, SAMPLES = 1000, 10
+TOLERANCE_MIB = 8  # from the second sample, when pools and caches have filled
+
+
+def run_round(client, batches, receiver, threads):
+    """Half are a batch's lines, and every tenth of the rest sends a webhook."""
+
+    def submit(number):
+        webhook_url = None if number % 10 else receiver.url
+        return client.submit(chat(uuid.uuid4().hex, max_tokens=4), webhook_url=webhook_url)
+
+    batch = batches.create([line(n, uuid.uuid4().hex, max_tokens=4) for n in range(ROUND // 2)])
+    jobs = list(threads.map(submit, range(ROUND // 2)))
+    assert all(client.ended(job)["status"] == "completed" for job in jobs[::10])
+    assert len(batches.files(batches.ended(batch))[0]) == ROUND // 2
+
+
+def resident_mib(deployment):
+    processes = {}
+    for number, part in enumerate(deployment.parts):
+        processes[f"{part.name} {number}"] = psutil.Process(part.command.process.pid)
+        if part in deployment.named("worker"):
+            processes[f"engine {number}"] = part.command.engine()
+    return {f"{n} ({p.pid})": p.memory_info().rss // 2**20 for n, p in processes.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.soak", description=__doc__)
+    parser.add_argument("--setup", choices=SETUPS, default="redis")
+    parser.add_argument("--jobs", type=int, default=200_000)
+    arguments, samples = parser.parse_args(), []
+    rounds = max(1, arguments.jobs // ROUND // SAMPLES)
+    with (
+        Deployment(arguments.setup, {"HEADRACE_KV_CACHE_MB": "16"}) as deployment,
+        Receiver() as receiver,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        client = Client(deployment.proxies["client"].port, KEY)
+        batches = Batches(client.openai())
+        for number in range(1, SAMPLES + 1):
+            for _ in range(rounds):
+                run_round(client, batches, receiver, threads)
+            samples.append(resident_mib(deployment))
+            print(json.dumps({"jobs": number * rounds * ROUND, **samples[-1]}), flush=True)
+    # A process that was restarted has another id in its name, and so counts as grown.
+    grown = [n for n, mib in samples[-1].items() if mib > samples[1].get(n, 0) + TOLERANCE_MIB]
+    sys.exit(f"These have grown: {', '.join(grown)}" if grown else 0)
+
+
+if __name__ == "__main__":
+    main()
