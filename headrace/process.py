@@ -134,7 +134,9 @@ class Process:
             listener = listen(probes.health_host, probes.health_port)
             self._parts.append(partial(serve_probes, listener, self._is_ready))
 
-    def add_tasks(self, keeping: Keeping, webhooks: Webhooks, limits: Limits) -> None:
+    def add_tasks(
+        self, keeping: Keeping, webhooks: Webhooks, limits: Limits, *, sends_webhooks: bool = True
+    ) -> None:
         from jobs.background.celery_app import CeleryApp
         from jobs.background.chores import Chores
         from jobs.background.scheduler import Scheduler
@@ -145,7 +147,7 @@ class Process:
         celery = CeleryApp(self._queueing.broker_url, chores.tasks)
         self._parts += [
             Dispatcher(database, self._new_broker(), signals, lease).run,
-            Scheduler(database, signals, celery, chores, lease).run,
+            Scheduler(database, signals, celery, chores, lease, sends_webhooks=sends_webhooks).run,
             celery.run_worker,
         ]
 

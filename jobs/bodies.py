@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, FailFast, Field
 
 from jobs.schema import Schema
 
@@ -11,7 +11,7 @@ TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=16)
+    list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=16, fail_fast=True)
 ]
 
 
@@ -70,7 +70,9 @@ class Message(Schema):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])
+        list[TextPart],
+        FailFast(),
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
     ]
     name: str | None = None
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -27,12 +28,16 @@ class Schema(BaseModel):
         if not isinstance(given, dict):
             return given
         harmless, neutral = cls.harmless, cls.neutral
-        return {
+        tidy = {
             # A table with gaps saves its whole numbers as 40.0.
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given.items()
             if value is not None and name not in harmless and value not in neutral.get(name, ())
         }
+        if len(tidy) > (known := len(cls.model_fields)):
+            # Among these is an unknown name. An error for each of a million would take a gigabyte.
+            return dict(islice(tidy.items(), known + 1))
+        return tidy
 
     def fingerprint(self) -> str:
         """Equal for requests that differ only in spacing, key order or spelt-out defaults."""

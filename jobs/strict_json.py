@@ -4,12 +4,16 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from jobs.errors import Refusal
 from jobs.job import Json
 
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+STRING = re.compile(rb'"[^"]*"?')
+BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")  # +1 and -1
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 Path = tuple[str | int, ...]
 
@@ -23,6 +27,8 @@ class TooDeep(Refusal):
 
 
 def read_object(raw: bytes, max_depth: int) -> Json:
+    if raw.count(b"[") + raw.count(b"{") > max_depth and nesting(raw) > max_depth:
+        raise TooDeep(max_depth)
     try:
         value = json.loads(raw)
     except RecursionError:
@@ -33,6 +39,13 @@ def read_object(raw: bytes, max_depth: int) -> Json:
         raise Refusal("The request must be a JSON object.", code="invalid_json")
     check(value, (), max_depth)
     return value
+
+
+def nesting(raw: bytes) -> int:
+    """Found without parsing, since parsed values can take 25 times the memory of their text."""
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(BRACKETS_AS_STEPS, NOT_STRUCTURE).replace(b'""', b"")
+    return max(accumulate(memoryview(STRING.sub(b"", marks)).cast("b")), default=0)
 
 
 def field_name(path: Path) -> str:

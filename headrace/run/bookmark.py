@@ -1,6 +1,7 @@
 """The folder beside the output that lets the same command resume."""
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -17,12 +18,16 @@ class Bookmark:
         """`task` is all that must be the same for a run to be the same one."""
         self.folder = output.with_name(f"{output.name}.headrace")
         self._file = self.folder / "run.json"
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        try:  # the lock lasts as long as the process
+            fcntl.flock(os.open(self.folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigurationError(f"Another run is writing to {output}") from None
         self.is_resumed = self._file.exists()
         if self.is_resumed:
             self._state = json.loads(self._file.read_bytes())
         else:
             self._state = {"task": task, "key": secrets.token_hex(16), "batch_id": None}
-            self.folder.mkdir(mode=0o700, exist_ok=True)
         if changed := [name for name in task if self._state["task"].get(name) != task[name]]:
             raise ConfigurationError(
                 f"An unfinished run with another {' and '.join(changed)} writes to {output}; "

@@ -72,14 +72,19 @@ def run_file(
         else:
             client = ServiceClient(str(target.url), target.api_key)
             run_parts([partial(run.follow, client)], threading.Event())
-    except (ConfigurationError, SetupError, Unavailable):
+    except (ConfigurationError, SetupError, Unavailable) as error:
         # A run that could never start must not stand in the way of the mended command.
         if not bookmark.is_resumed and not (run.has_results if source else bookmark.batch_id):
             bookmark.remove()
+        if isinstance(error, SetupError) and survey.models and not target.model:
+            raise SetupError(
+                f"{error} (the lines name it; --model runs them on another)"
+            ) from error
         raise
     if run.batch is None:
-        going_on = " The service goes on with it." if target.url else ""
-        say(f"Stopped.{going_on} The same command resumes.")
+        say("Stopped. The same command resumes.")
+        if target.url and bookmark.batch_id:
+            say(f"The service goes on, unless you POST /v1/batches/{bookmark.batch_id}/cancel")
         return Exit.INTERRUPTED
     bookmark.remove()
     if run.batch["errors"]:
@@ -101,12 +106,15 @@ def _choose_model(survey: Survey, given: str | None) -> ModelSource:
 def _run_here(
     run: Run, source: ModelSource, storage: Storage, inference: Inference, limits: Limits
 ) -> None:
-    """The whole service, with its API on a socket that only this user can reach."""
+    """The whole service, with its API on a socket that only this user can reach.
+
+    In a folder that `serve` has used, it erases nothing and leaves the webhooks for `serve`.
+    """
     from headrace.process import Process
 
     process = Process(storage, Queueing(), Recovery(stall_seconds=math.inf, grace_seconds=0))
     process.stand_alone([source.name])
-    process.add_tasks(Keeping(retention_days=math.inf), Webhooks(), limits)
+    process.add_tasks(Keeping(retention_days=math.inf), Webhooks(), limits, sends_webhooks=False)
     process.add_workers([source], inference)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/api"

@@ -4,12 +4,20 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobs.batches.lines import EMPTY, Fault, Line, mismatched, read_lines, repeated, too_many
+from jobs.batches.lines import (
+    EMPTY,
+    FINAL_FAULTS,
+    Fault,
+    Line,
+    mismatched,
+    read_lines,
+    repeated,
+    too_many,
+)
 from jobs.bodies import BODIES
 from jobs.errors import ConfigurationError, Refusal
 from jobs.limits import Limits
 
-DEFAULT_ENDPOINT = "/v1/chat/completions"
 MODELS_NOTED = 10
 
 
@@ -31,14 +39,15 @@ def survey_file(path: Path, limits: Limits) -> Survey:
         with path.open("rb") as file:
             survey = Survey(hashlib.file_digest(file, "sha256").hexdigest())
             file.seek(0)
-            first_lines: dict[str, int] = {}
+            first_lines: dict[bytes, int] = {}
             for item in read_lines(file, limits):
                 fault = (
                     item if isinstance(item, Fault) else _note(survey, item, first_lines, limits)
                 )
                 if fault:
                     survey.faults.append(fault)
-                    if fault.is_final or len(survey.faults) == limits.max_validation_errors:
+                    is_full = len(survey.faults) == limits.max_validation_errors
+                    if is_full or fault.code in FINAL_FAULTS:
                         break
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}") from error
@@ -47,17 +56,24 @@ def survey_file(path: Path, limits: Limits) -> Survey:
     return survey
 
 
-def _note(survey: Survey, line: Line, first_lines: dict[str, int], limits: Limits) -> Fault | None:
+def _likely_endpoint(line: Line) -> str:
+    return "/v1/completions" if "prompt" in line.body else "/v1/chat/completions"
+
+
+def _note(
+    survey: Survey, line: Line, first_lines: dict[bytes, int], limits: Limits
+) -> Fault | None:
     if survey.num_requests == limits.max_batch_requests:
         return too_many(line.number, limits)
     if line.endpoint not in (None, *BODIES):
         message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(BODIES)}."
         return Fault(line.number, "invalid_value", message, "url")
-    survey.endpoint = survey.endpoint or line.endpoint or DEFAULT_ENDPOINT
+    survey.endpoint = survey.endpoint or line.endpoint or _likely_endpoint(line)
     if fault := mismatched(line, survey.endpoint):
         return fault
     survey.num_requests += 1
-    if (first := first_lines.setdefault(line.custom_id, line.number)) != line.number:
+    short_id = hashlib.blake2b(line.custom_id.encode(), digest_size=16).digest()
+    if (first := first_lines.setdefault(short_id, line.number)) != line.number:
         return repeated(line.number, line.custom_id, first)
     try:
         model = line.read_body(survey.endpoint, limits).model

@@ -25,11 +25,14 @@ class Scheduler:
         celery: CeleryApp,
         chores: Chores,
         lease_seconds: float,
+        *,
+        sends_webhooks: bool = True,
     ) -> None:
         self._database = database
         self._celery = celery
         self._chores = chores
         self._lease_seconds = lease_seconds
+        self._sends_webhooks = sends_webhooks
         self._wake = threading.Event()
         self._retention_at = 0.0
         signals.listen(Topic.DUE, lambda _: self._wake.set())
@@ -44,12 +47,13 @@ class Scheduler:
 
     def _send_what_is_due(self) -> None:
         database, chores = self._database, self._chores
-        for table, choose, task, seconds in (
-            (deliveries, due_deliveries, chores.deliver_webhook, chores.delivery_seconds),
-            (batches, due_batches, chores.advance_batch, TURN_SECONDS),
-        ):
-            for ticket in lease(database, table, choose(database), seconds + self._lease_seconds):
-                self._celery.send(task, *ticket)
+        if self._sends_webhooks:
+            seconds = chores.delivery_seconds + self._lease_seconds
+            for ticket in lease(database, deliveries, due_deliveries(database), seconds):
+                self._celery.send(chores.deliver_webhook, *ticket)
+        seconds = TURN_SECONDS + self._lease_seconds
+        for ticket in lease(database, batches, due_batches(database), seconds):
+            self._celery.send(chores.advance_batch, *ticket)
         if time.monotonic() >= self._retention_at:
             self._celery.send(chores.erase_expired)
             self._retention_at = time.monotonic() + RETENTION_SECONDS

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.batches.batch import Batch, line_id
-from jobs.batches.lines import Line, mismatched, too_many
+from jobs.batches.lines import FINAL_FAULTS, Line, mismatched, too_many
 from jobs.batches.sources import Source, unread_lines
 from jobs.batches.tables import UNJUDGED, batches, feeds
 from jobs.batches.tally import Tally
@@ -73,7 +73,7 @@ class Ingestion:
 
     def _read_group(self, source: Source, start: tuple[int, int]) -> Group:
         group, limits = Group(start, start), self._limits
-        for item, bytes_read in source:
+        for item, bytes_read in () if self._has_seen_enough() else source:
             if isinstance(item, Line):
                 if self._total == limits.max_batch_requests:
                     item = too_many(item.number, limits)
@@ -85,12 +85,16 @@ class Ingestion:
             else:
                 self._errors.append(item.as_json())
                 group.end = bytes_read, item.line or group.end[1]
-                if item.is_final or len(self._errors) >= limits.max_validation_errors:
+                if self._has_seen_enough():
                     break
             if len(group.rows) == GROUP_LINES or bytes_read - start[0] >= GROUP_BYTES:
                 return group
         group.is_last = True
         return group
+
+    def _has_seen_enough(self) -> bool:
+        is_stuck = bool(self._errors) and self._errors[-1]["code"] in FINAL_FAULTS
+        return is_stuck or len(self._errors) >= self._limits.max_validation_errors
 
     def _row(self, line: Line) -> Row:
         batch, model, error = self._batch, "", None

@@ -19,6 +19,8 @@ from jobs.tables import to_json
 FORMAT = "The file must hold one JSON object a line, in UTF-8."
 MAX_CUSTOM_ID = 1024
 LINES_PER_REQUEST = 4  # blank lines are free, but not without end
+# The codes of the faults after which nothing can be read.
+FINAL_FAULTS = ("too_many_requests", "line_too_long", "invalid_encoding", "input_gone")
 
 
 class Line(NamedTuple):
@@ -38,7 +40,6 @@ class Fault:
     code: str
     message: str
     param: str | None = None
-    is_final: bool = False  # nothing after it can be read
 
     def as_json(self) -> Json:
         return {"code": self.code, "message": self.message, "param": self.param, "line": self.line}
@@ -54,7 +55,7 @@ def repeated(number: int, custom_id: str, first: int) -> Fault:
 
 def too_many(number: int | None, limits: Limits) -> Fault:
     message = f"A batch takes {limits.max_batch_requests:,} requests (--max-batch-requests)."
-    return Fault(number, "too_many_requests", message, is_final=True)
+    return Fault(number, "too_many_requests", message)
 
 
 def mismatched(line: Line, endpoint: str) -> Fault | None:
@@ -73,7 +74,7 @@ def read_lines(file: IO[bytes], limits: Limits, number: int = 0) -> Iterator[Lin
         elif len(raw) > limits.max_request_bytes < len(raw.rstrip(b"\r\n")):
             size = f"{limits.max_request_bytes:,} bytes (--max-request-bytes)"
             message = f"The line is longer than {size}. {FORMAT}"
-            yield Fault(number, "line_too_long", message, is_final=True)
+            yield Fault(number, "line_too_long", message)
         elif item := _parse(number, raw, limits):
             yield item
 
@@ -85,7 +86,7 @@ def _parse(number: int, raw: bytes, limits: Limits) -> Line | Fault | None:
         return _line(number, json.loads(text))
     except UnicodeDecodeError:
         message = "The line is not UTF-8. Save the file as UTF-8, with one JSON object a line."
-        return Fault(number, "invalid_encoding", message, is_final=True)
+        return Fault(number, "invalid_encoding", message)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
         return Fault(number, "invalid_json_line", f"The line is not JSON: {cause}. {FORMAT}")
@@ -111,5 +112,10 @@ def _line(number: int, given: Any) -> Line | Fault:
     if not isinstance(body, dict):
         return Fault(number, "invalid_value", "body should be an object.", "body")
     body.pop("stream", None)  # an answer in a file is whole either way
-    endpoint = None if url is None else f"/{str(url).strip().strip('/')}"
-    return Line(number, to_json(custom_id), endpoint, body)
+    return Line(number, to_json(custom_id), None if url is None else _endpoint(str(url)), body)
+
+
+def _endpoint(url: str) -> str:
+    """What is no endpoint stays as it was typed, to be quoted."""
+    path = f"/{url.strip().strip('/')}"
+    return path if path in BODIES else url

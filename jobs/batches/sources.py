@@ -16,7 +16,7 @@ from jobs.limits import Limits
 from jobs.tables import jobs
 
 GROUP = 16  # a body can be megabytes
-GONE = Fault(None, "input_gone", "The input was erased before it had been read.", is_final=True)
+GONE = Fault(None, "input_gone", "The input was erased before it had been read.")
 
 # Each item comes with the number of bytes that have been read with it.
 Source = Iterator[tuple[Line | Fault, int]]

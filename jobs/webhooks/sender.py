@@ -5,6 +5,7 @@ import base64
 import contextlib
 import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
@@ -55,9 +56,8 @@ class Sender:
             "user-agent": "Headrace",
         }
         try:
-            addresses = self.guard.addresses_for(target.raw_host.decode())
             # httpx times each read alone, so a receiver that trickles would never time out.
-            post = self._post(target, addresses, headers, body)
+            post = self._post(target, headers, body)
             response = asyncio.run(asyncio.wait_for(post, self.timeout))
         except Refusal as refusal:
             return Reply(error=refusal.message)
@@ -69,10 +69,16 @@ class Sender:
             response.status_code, None, retry_after(response.headers.get("retry-after", ""))
         )
 
-    async def _post(
-        self, url: httpx.URL, addresses: list[str], headers: dict[str, str], body: bytes
-    ) -> httpx.Response:
+    async def _look_up(self, host: str) -> list[str]:
+        # Not in the loop's own executor, which `asyncio.run` would wait for after a timeout.
+        thread = ThreadPoolExecutor(1)
+        lookup = thread.submit(self.guard.addresses_for, host)
+        thread.shutdown(wait=False)
+        return await asyncio.wrap_future(lookup)
+
+    async def _post(self, url: httpx.URL, headers: dict[str, str], body: bytes) -> httpx.Response:
         """The bare transport knows no proxies and no redirects. The answer's body is not read."""
+        addresses = await self._look_up(url.raw_host.decode())
         if url.userinfo:
             pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             headers = headers | {"authorization": f"Basic {pair}"}

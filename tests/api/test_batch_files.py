@@ -164,6 +164,25 @@ def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
     assert ids_of(errors + output) == ids_of(lines)
 
 
+@pytest.mark.parametrize(
+    ("content", "limits", "expected"),
+    [
+        (b"x" * 1000 + b"\n" + CLEAN, Limits(max_request_bytes=600), [(1, "line_too_long")]),
+        (CLEAN, Limits(max_batch_requests=2), [(None, "too_many_requests")]),
+    ],
+    ids=["long line", "many lines"],
+)
+def test_a_crash_before_the_verdict_invents_no_fault(
+    batches, queue, monkeypatch, content, limits, expected
+):
+    batch = batches.create(content)
+    with monkeypatch.context() as crashing:
+        crashing.setattr(ingest, "conclude", lambda *_: None)
+        list(Upkeep(queue.database, queue.signals, limits).steps(batch.id))
+    queue.step_batches(limits)
+    assert faults(batches.now(batch)) == expected
+
+
 def test_a_file_that_vanishes_half_way_fails_its_batch(batches, queue):
     batch = batches.create(numbered(20, content="x" * 150_000))
     with queue.database.write() as connection:

@@ -21,7 +21,7 @@ def finish_unfenced(claims, outcomes, finish=Claims.finish):
     finish(claims, outcomes)
     with claims._database.write() as connection:
         for outcome in outcomes:
-            update = jobs.update().filter_by(id=outcome.attempt.job_id)
+            update = jobs.update().filter_by(id=outcome.attempt.job_id, batch_id=None)
             connection.execute(update.values(result=outcome.result))
 
 

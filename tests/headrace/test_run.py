@@ -6,6 +6,8 @@ from contextlib import closing
 
 import pytest
 
+from jobs.job import Priority
+from jobs.webhooks.tables import deliveries
 from tests.support.batches import ids_of, jsonl, line, numbered
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
@@ -73,10 +75,36 @@ def test_against_a_service(headrace, tiny_model, files, tmp_path):
     command = ("run", source, "--output", output, "--url", client.base_url.join("/v1"))
     first = headrace(*command)
     eventually(lambda: client.get("/v1/batches").json()["data"])
+    first.process.send_signal(signal.SIGSTOP)
+    second = headrace(*command)
+    assert (second.wait(), "Another run is writing" in second.output) == (2, True)
     first.kill()
     assert headrace(*command).wait() == 0
     assert ids_of(read(output)) == ids_of(lines)
     assert len(client.get("/v1/batches").json()["data"]) == 1
+
+
+@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+def test_in_a_services_folder_it_leaves_the_webhooks_alone(
+    headrace, tiny_model, files, queue, receivers
+):
+    source, output = files
+    queue.submit(webhook_url=receivers().url)
+    queue.answer(1, Priority.NORMAL)
+    source.write_bytes(jsonl(numbered(1, max_tokens=1)))
+    options = "--model", tiny_model, "--data-dir", queue.database.file.parent
+    assert headrace("run", source, "--output", output, *options).wait() == 0
+    with queue.database.read() as connection:
+        assert connection.execute(deliveries.select()).one().attempts == []
+
+
+def test_a_model_that_the_lines_name_and_that_cannot_load_points_to_the_option(
+    headrace, files, tmp_path
+):
+    source, output = files
+    source.write_bytes(jsonl(numbered(1, model=str(tmp_path))))
+    run = headrace("run", source, "--output", output)
+    assert (run.wait(), "--model runs them on another" in run.output) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +115,8 @@ def test_against_a_service(headrace, tiny_model, files, tmp_path):
         ([line("a"), None, line("a")], 2, r":2: The line is not an object.*\n.*:3: .* on line 1"),
         ([line("a") | {"url": "/v1/videos"}], 2, "should be /v1/chat/completions or"),
         ([line("a", **{"\x1b[2J\n": 1})], 1, r"body.\\x1b\[2J\\n is not"),
+        ([line("a") | {"url": "https://a.invalid/"}], 2, "The url is 'https://a.invalid/'"),
+        ([{"custom_id": 1, "body": {"prompt": "Once"}}], 0, "1 requests, of which 0"),
         ([], 2, "holds no request"),
     ],
 )

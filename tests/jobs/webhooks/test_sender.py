@@ -3,6 +3,7 @@
 import base64
 import ssl
 import subprocess
+import threading
 import time
 from email.utils import formatdate
 
@@ -54,6 +55,19 @@ def test_an_answer_without_end_does_not_hold_the_sender(receivers, start, expect
     receiver.answer = trickle
     reply = send(receiver.url, timeout=0.5 if expected else 60)
     assert expected in reply.error if expected else reply == Reply(200)
+
+
+def test_a_lookup_without_end_does_not_hold_the_sender():
+    released = threading.Event()
+
+    def hang(_):
+        released.wait(60)
+        return []
+
+    sender = Sender(Guard(resolver=hang), timeout=0.1)
+    reply = sender.send("http://a.invalid/", Message("evt_1", "job.completed", 0, "job_1"), ["s"])
+    released.set()
+    assert "--webhook-timeout" in reply.error
 
 
 def test_the_certificate_must_be_for_the_name(receivers, tmp_path, monkeypatch):
