@@ -61,6 +61,11 @@ class Answer:
         self._tokens = list(saved.tokens)
         self._num_saved = len(saved.tokens)
 
+    @property
+    def num_new_tokens(self) -> int:
+        """Of this attempt."""
+        return len(self._tokens) - len(self.request.generated)
+
     def take_checkpoint(self) -> Checkpoint | None:
         """None if the last one still holds."""
         if self._num_saved == len(self._tokens):

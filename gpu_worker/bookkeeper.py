@@ -14,34 +14,44 @@ class Bookkeeper:
         self._workload = workload
         self._checkpoint_seconds = checkpoint_seconds
         self._checkpoints: dict[Attempt, Checkpoint] = {}
+        self._steady: set[Attempt] = set()
         self._crashed: set[Attempt] = set()
         self._checkpoint_at = self._reconcile_at = 0.0
 
     def give_up(self, *, has_crashed: bool) -> None:
         """The engine has gone. The next update saves every token, and requeues the jobs."""
         workload = self._workload
-        self._checkpoints |= workload.take_checkpoints()
+        self._take_checkpoints()
         if has_crashed:
             self._crashed |= workload.in_engine
         workload.drop(workload.attempts)
         self._reconcile_at = 0.0
+
+    def settle(self) -> None:
+        """Afterwards this worker holds no job but those that its workload has yet to finish."""
+        self._reconcile_at = 0.0
+        self.update()
 
     def update(self) -> None:
         if outcomes := self._workload.outcomes:
             self._claims.finish(outcomes)
             outcomes.clear()
         if time.monotonic() >= self._checkpoint_at:
-            self._checkpoints |= self._workload.take_checkpoints()
+            self._take_checkpoints()
             self._checkpoint_at = time.monotonic() + self._checkpoint_seconds
         if self._checkpoints:
-            self._claims.save(self._checkpoints)
-            self._checkpoints.clear()
+            self._claims.save(self._checkpoints, self._steady)
+            self._checkpoints, self._steady = {}, set()
         if self._crashed:
             self._claims.requeue(self._crashed, has_crashed=True)
             self._crashed.clear()
         if time.monotonic() >= self._reconcile_at:
             self._reconcile()
             self._reconcile_at = time.monotonic() + RECONCILE_SECONDS
+
+    def _take_checkpoints(self) -> None:
+        self._checkpoints |= self._workload.take_checkpoints()
+        self._steady |= self._workload.steady
 
     def _reconcile(self) -> None:
         """SQL says which jobs are ours.

@@ -54,7 +54,6 @@ class Heartbeat:
     def start(self, slots: int) -> None:
         """Returns once the fleet knows the worker and its model."""
         self._slots = slots
-        self._fleet.announce(self._model)
         self._beat()
         self.note_progress()
         self._thread.start()

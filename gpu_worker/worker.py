@@ -86,6 +86,7 @@ class Worker:
                 if self._loaded and not stopping.is_set():
                     self._feed_engine(self._loaded)
             self._drain()
+            self._hand_back()  # not after an error, which a job may have caused
         finally:
             self._leave()
 
@@ -113,7 +114,10 @@ class Worker:
         if self._wants_jobs():
             for claim in self._intake.take(self._workload.room):
                 self._workload.add(claim, model)
-        self._workload.try_next_suspect(model)
+        if self._workload.can_try_suspect:
+            with self._outage:
+                self._bookkeeper.settle()  # it may take the whole worker down, and must fall alone
+                self._workload.try_suspect(model)
         self._tell_engine()
 
     def _tell_engine(self) -> None:
@@ -173,11 +177,13 @@ class Worker:
         ):
             self._turn(wait=min(left, IDLE_SECONDS))
 
-    def _leave(self) -> None:
-        self._loaded = None
+    def _hand_back(self) -> None:
         self._bookkeeper.give_up(has_crashed=False)
         with contextlib.suppress(Unavailable):  # then the lease runs out, and the jobs run again
             self._bookkeeper.update()
+
+    def _leave(self) -> None:
+        self._loaded = None
         self._heartbeat.stop()
         self._intake.close()
         self._engine.stop()

@@ -10,8 +10,9 @@ from jobs.claims import Attempt, Checkpoint, Claim, Outcome
 from jobs.errors import Refusal
 from jobs.job import ENGINE_CRASHED
 
-# Crashes in a row with no new token saved. The first is seldom a job's fault.
+# Crashes since the job last ran steadily. The first is seldom a job's fault.
 SUSPECT_AFTER, FAIL_AFTER = 2, 5
+STEADY_TOKENS = 16  # more than the one that even a job that fails in decode gets from each prefill
 GIVEN_UP = (
     f"The engine or its worker went down {FAIL_AFTER} times with this job, which was to run alone "
     f"for the last {FAIL_AFTER - SUSPECT_AFTER}. The worker's log has the cause."
@@ -23,7 +24,7 @@ class Workload:
         self.outcomes: list[Outcome] = []  # kept until the database has them
         self.slots = 0  # until the engine says
         self._answers: dict[str, Answer] = {}
-        self._suspects: dict[Attempt, Claim] = {}  # each waits for an empty engine
+        self._suspect: Claim | None = None  # it waits for an empty engine
         self._is_isolating = False
         self._num_running = 0
         self._new_requests: list[Request] = []
@@ -32,7 +33,7 @@ class Workload:
     @property
     def room(self) -> int:
         """Free slots, but only a few at a time: a job that waits here is lost to other workers."""
-        if self._suspects or (self._is_isolating and self._answers):
+        if self._suspect or (self._is_isolating and self._answers):
             return 0
         held = len(self._answers)
         waiting = max(0, held - self._num_running)
@@ -48,21 +49,30 @@ class Workload:
 
     @property
     def attempts(self) -> set[Attempt]:
-        return {*self.in_engine, *self._suspects, *(outcome.attempt for outcome in self.outcomes)}
+        waiting = [self._suspect.attempt] if self._suspect else []
+        return {*self.in_engine, *waiting, *(outcome.attempt for outcome in self.outcomes)}
+
+    @property
+    def steady(self) -> set[Attempt]:
+        return {a.attempt for a in self._answers.values() if a.num_new_tokens >= STEADY_TOKENS}
+
+    @property
+    def can_try_suspect(self) -> bool:
+        return self._suspect is not None and self.is_idle
 
     def add(self, claim: Claim, model: LoadedModel) -> None:
         if claim.crashes >= FAIL_AFTER:
             self._fail(claim.attempt, RequestError(ENGINE_CRASHED, GIVEN_UP))
         elif claim.crashes >= SUSPECT_AFTER:
-            self._suspects[claim.attempt] = claim
+            self._suspect = self._suspect or claim  # the bookkeeper hands the others back
         else:
             self._is_isolating = False
             self._begin(claim, model)
 
-    def try_next_suspect(self, model: LoadedModel) -> None:
-        while self._suspects and self.is_idle:
-            self._is_isolating = True
-            self._begin(self._suspects.pop(next(iter(self._suspects))), model)
+    def try_suspect(self, model: LoadedModel) -> None:
+        if claim := self._suspect:
+            self._suspect, self._is_isolating = None, True
+            self._begin(claim, model)
 
     def apply(self, report: Report) -> None:
         self._num_running = report.num_running
@@ -79,7 +89,8 @@ class Workload:
 
     def drop(self, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
-            self._suspects.pop(attempt, None)
+            if self._suspect and self._suspect.attempt == attempt:
+                self._suspect = None
             if self._answers.pop(request_id(attempt), None):
                 self._aborts.append(request_id(attempt))
 

@@ -86,6 +86,8 @@ def _open(storage: Storage, *, may_be_new: bool = False) -> "Database":
     import migrations
     from headrace.process import open_database
 
+    if not (may_be_new or storage.database_url or storage.data_dir.expanduser().is_dir()):
+        raise ConfigurationError(f"There is no {storage.data_dir}; give the service's --data-dir")
     database = open_database(storage)
     if may_be_new and migrations.is_empty(database):
         migrations.upgrade(database)

@@ -85,10 +85,11 @@ class Backlog:
         with self._database.read() as connection:
             return bool(connection.scalar(ANY_STRANDED))
 
-    def requeue_orphans(self) -> int:
-        """Forget dead workers, and let their jobs run again."""
+    def requeue_orphans(self, *, spare_silent: bool) -> int:
+        """Lets the jobs of workers that have left or fallen silent run again."""
         with self._database.write() as connection:
-            connection.execute(workers.delete().where(~ALIVE))
+            if not spare_silent:
+                connection.execute(workers.delete().where(~ALIVE))
             requeue = requeueing(has_crashed=True).where(_unlocked(ORPHANED))
             return connection.execute(requeue).rowcount
 

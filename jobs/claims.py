@@ -30,7 +30,8 @@ LOCK_MINE = locking(
 HELD = sa.select(jobs.c.id, jobs.c.attempts).where(
     RUNNING, jobs.c.worker_id == sa.bindparam("worker")
 )
-SAVE = BulkUpdate(jobs.update().values(crashes=0), "checkpoint")
+SAVE = BulkUpdate(jobs.update(), "checkpoint")
+SAVE_AND_ACQUIT = BulkUpdate(jobs.update().values(crashes=0), "checkpoint")
 
 
 class Attempt(NamedTuple):
@@ -98,10 +99,15 @@ class Claims:
             mine = self._fence(transaction.connection, endings)
             transaction.end([(job, endings[attempt]) for attempt, job in mine.items()])
 
-    def save(self, checkpoints: Mapping[Attempt, Checkpoint]) -> None:
+    def save(
+        self, checkpoints: Mapping[Attempt, Checkpoint], steady: Collection[Attempt] = ()
+    ) -> None:
+        """The earlier crashes of those that are `steady` no longer count against them."""
         with self._database.write() as connection:
-            if mine := self._fence(connection, checkpoints):
-                SAVE.run(connection, [(a.job_id, to_json(checkpoints[a])) for a in mine])
+            mine = self._fence(connection, checkpoints).keys()
+            for update, attempts in ((SAVE, mine - steady), (SAVE_AND_ACQUIT, mine & steady)):
+                if rows := [(a.job_id, to_json(checkpoints[a])) for a in attempts]:
+                    update.run(connection, rows)
 
     def requeue(self, attempts: Collection[Attempt], *, has_crashed: bool) -> None:
         with self._database.write() as connection:

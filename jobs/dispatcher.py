@@ -6,6 +6,7 @@ and if two ever do, the worst is a repeated message.
 
 import contextlib
 import logging
+import math
 import threading
 from collections import defaultdict
 from time import monotonic
@@ -47,6 +48,7 @@ class Dispatcher:
     def run(self, stopping: threading.Event) -> None:
         wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
         self._signals.listen(Topic.BACKLOG, lambda _: wake.set())
+        self._database_seen_at = -math.inf  # a copy that first leads may do so after an outage
         while not stopping.is_set():
             was_woken, leading = wake.is_set(), False
             wake.clear()
@@ -79,7 +81,7 @@ class Dispatcher:
         has_stranded = self._backlog.has_stranded()
         is_patient = self._is_patient()
         if has_stranded:
-            if not is_patient and (count := self._backlog.requeue_orphans()):
+            if count := self._backlog.requeue_orphans(spare_silent=is_patient):
                 log.warning("Requeued %d jobs whose worker is gone", count)
             while self._backlog.expire(self._signals):
                 pass

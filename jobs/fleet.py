@@ -58,9 +58,8 @@ class Fleet:
         self._database = database
 
     def announce(self, model: str) -> None:
-        insert = self._database.insert(models).values(name=model, created_at=now())
         with self._database.write() as connection:
-            connection.execute(insert.on_conflict_do_nothing())
+            self._announce(connection, model)
 
     def heartbeat(self, worker_id: str, model: str, slots: int, lease_seconds: float) -> None:
         lease = {"expires_at": now() + lease_seconds}
@@ -69,6 +68,7 @@ class Fleet:
         )
         with self._database.write() as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=lease))
+            self._announce(connection, model)  # each time, in case a stray `serve` has reset all
 
     def leave(self, worker_id: str) -> None:
         with self._database.write() as connection:
@@ -98,6 +98,10 @@ class Fleet:
         names = [model.name for model in known]
         served = [model.name for model in known if model.slots or model.name in promised] or names
         return Catalog(names, default=served[0] if len(served) == 1 else None)
+
+    def _announce(self, connection: sa.Connection, model: str) -> None:
+        insert = self._database.insert(models).values(name=model, created_at=now())
+        connection.execute(insert.on_conflict_do_nothing())
 
 
 MODELS_WITH_SLOTS = (

@@ -16,6 +16,10 @@ from tests.support.servers import PostgreSQL, RabbitMQ, Redis
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# Tests run side by side, and threads that wait for a busy core slow each other many times over.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
 

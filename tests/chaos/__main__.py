@@ -12,7 +12,7 @@ from tests.chaos.trial import run_trial
 
 # Without each safeguard, these faults must bring about this problem.
 SABOTAGE = {
-    "fencing": (["freeze worker"] * 4, "from a stale attempt"),
+    "fencing": (["freeze worker"] * 12, "from a stale attempt"),
     "repair": (["kill worker", "flush broker"], "stuck"),
 }
 

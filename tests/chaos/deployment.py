@@ -4,6 +4,7 @@ import contextlib
 import re
 import tempfile
 import threading
+from pathlib import Path
 
 from tests.chaos.proxy import Proxy
 from tests.support import tiny_model
@@ -15,6 +16,9 @@ KEY = "the-admin-key-of-this-test"
 SECRET = "signs the events of this test"
 # A command that cannot start says so and ends, as it should.
 REFUSED_TO_START = re.compile(r"^headrace: (Cannot use the|The engine ended .* loaded)", re.M)
+# Celery logs tracebacks of its own as it reconnects.
+ROOT = re.escape(str(Path(__file__).parents[2]))
+OUR_TRACEBACK = re.compile(f'File "{ROOT}/(api|gpu_worker|headrace|jobs)/')
 
 
 class Part:
@@ -26,7 +30,7 @@ class Part:
     def restart_if_ended(self):
         if (status := self.command.process.poll()) is not None:
             output = self.command.output
-            if "Traceback" in output if status <= 0 else not REFUSED_TO_START.search(output):
+            if OUR_TRACEBACK.search(output) if status <= 0 else not REFUSED_TO_START.search(output):
                 self.crashes.append(f"{self.name} ended with {status}: {output[-3000:]}")
             self.command.close()
             self.command = Command(self.name, env=self._env, module="tests.chaos.part")

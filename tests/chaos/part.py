@@ -10,26 +10,26 @@ from gpu_worker.workload import Workload
 from headrace.cli import main
 from jobs.claims import Claims
 from jobs.dispatcher import Dispatcher
-from jobs.tables import jobs
+from jobs.ending import LockedJob, locking
+from jobs.tables import RUNNING, jobs
 
 
 def stamped(answer, *arguments, response=Answer._response):
     return response(answer, *arguments) | {"attempt": answer.attempt.number}
 
 
-def finish_unfenced(claims, outcomes, finish=Claims.finish):
-    finish(claims, outcomes)
-    with claims._database.write() as connection:
-        for outcome in outcomes:
-            update = jobs.update().filter_by(id=outcome.attempt.job_id, batch_id=None)
-            connection.execute(update.values(result=outcome.result))
+def no_fence(_, connection, attempts):
+    """Any attempt may change a running job, whoever holds it."""
+    by_id = {attempt.job_id: attempt for attempt in attempts}
+    rows = connection.execute(locking(RUNNING & jobs.c.id.in_(by_id)))
+    return {by_id[row.id]: LockedJob(*row) for row in rows}
 
 
 if __name__ == "__main__":
     Answer._response = stamped
     match os.environ.get("WITHOUT"):
         case "fencing":
-            Claims.finish, Workload.drop = finish_unfenced, lambda *_: None
+            Claims._fence, Workload.drop = no_fence, lambda *_: None
         case "repair":
             Dispatcher.repair = lambda _: None
     main()

@@ -11,3 +11,4 @@ def test_no_job_is_lost_under_one_fault_of_each_kind():
         checker.counts["completed"] + checker.counts["cancelled"] == len(CLUSTER) * JOBS_PER_FAULT
     )
     assert checker.counts["run again"]
+    assert checker.counts["faults that met running jobs"]

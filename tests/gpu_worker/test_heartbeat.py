@@ -6,9 +6,7 @@ from tests.support.waiting import eventually
 
 
 def test_a_stalled_worker_loses_its_lease_though_its_process_lives(queue):
-    stalled = (
-        threading.Event()
-    )  # and nothing is done about it, as if the engine could not be killed
+    stalled = threading.Event()  # nothing is done about it, as if the engine could not be killed
     heartbeat = Heartbeat(queue.fleet, "w", MODEL, Timing(lease=0.5, stall=0.2), stalled.set)
     heartbeat.start(slots=1)
     eventually(lambda: stalled.is_set() and not queue.fleet.workers())

@@ -1,6 +1,10 @@
+import threading
 from functools import partial
 
+import pytest
+
 from gpu_worker import bookkeeper, intake, worker
+from gpu_worker.answer import Answer
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine_process import EngineProcess
 from gpu_worker.heartbeat import Timing
@@ -15,6 +19,28 @@ from tests.support.queue import MODEL
 from tests.support.waiting import eventually
 
 
+def new_worker(queue, folder, signals, slots):
+    source, options = ModelSource(MODEL, str(folder)), EngineOptions(max_batch_size=slots)
+    model = worker.ServedModel(MODEL, partial(EngineProcess, source, options), Tokenizer)
+    broker, timing = Broker(queue.broker.url), Timing(lease=60, grace=0)
+    return worker.Worker(model, queue.database, broker, signals, timing)
+
+
+@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+def test_a_suspect_that_takes_its_whole_worker_down_is_the_only_one_charged(
+    queue, tiny_model, in_background, monkeypatch
+):
+    suspects, earlier = [queue.submit() for _ in range(3)], queue.add_worker()
+    for _ in range(2):
+        earlier.requeue([c.attempt for c in earlier.claim(suspects)], has_crashed=True)
+    in_background(queue.dispatcher.run)
+    monkeypatch.setattr(Answer, "take", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        new_worker(queue, tiny_model, queue.signals, slots=4).run(threading.Event())
+    eventually(lambda: all(queue.job(job_id).status == Status.QUEUED for job_id in suspects))
+    assert [claim.crashes for claim in earlier.claim(suspects)] == [3, 2, 2]
+
+
 def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     queue, tiny_model, in_background, monkeypatch
 ):
@@ -27,9 +53,7 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
         signals = Signals(url)
         for end in (signals, queue.signals):
             in_background(end.run_sender, end.run_receiver)
-    source, options = ModelSource(MODEL, str(tiny_model)), EngineOptions(max_batch_size=1)
-    model = worker.ServedModel(MODEL, partial(EngineProcess, source, options), Tokenizer)
-    running = worker.Worker(model, queue.database, Broker(url), signals, Timing(lease=60, grace=0))
+    running = new_worker(queue, tiny_model, signals, slots=1)
     in_background(running.run, queue.dispatcher.run)
     eventually(lambda: running.is_ready)
 

@@ -47,6 +47,11 @@ def test_a_file_that_is_not_a_database(failure, tmp_path):
     assert "not a database" in failure("migrate", "--database-url", f"sqlite:///{tmp_path}/notes")
 
 
+def test_a_mistyped_data_folder_is_not_made(failure, tmp_path):
+    assert "--data-dir" in failure("keys", "list", "--data-dir", tmp_path / "typo")
+    assert not (tmp_path / "typo").exists()
+
+
 def test_a_kind_of_database_that_is_not_supported(failure):
     assert "must be postgresql" in failure("migrate", "--database-url", "mysql://127.0.0.1/x")
 

@@ -85,12 +85,12 @@ def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
     assert (current.checkpoint, current.crashes) == (saved, 1)
 
 
-def test_crashes_count_from_the_last_checkpoint(queue):
+def test_crashes_count_from_the_last_steady_run(queue):
     job_id, worker, seen = queue.submit(), queue.add_worker(), []
-    for has_progressed in (False, False, True, False):
+    for is_steady in (False, False, True, False):
         (claim,) = worker.claim([job_id])
         seen.append(claim.crashes)
-        if has_progressed:
-            worker.save({claim.attempt: Checkpoint("fp_1", 1, [9])})
+        steady = [claim.attempt] if is_steady else []
+        worker.save({claim.attempt: Checkpoint("fp_1", 1, [9])}, steady)
         worker.requeue([claim.attempt], has_crashed=True)
     assert seen == [0, 1, 2, 1]

@@ -96,6 +96,23 @@ def test_after_an_outage_workers_get_time_to_renew_their_leases(queue, monkeypat
     assert statuses == ["in_progress", "in_progress", "queued"]
 
 
+def test_a_dispatcher_that_has_just_started_gives_them_time_too(queue, in_background):
+    silent, orphan = queue.submit(), queue.submit()
+    gone = queue.add_worker()
+    gone.claim([orphan])
+    queue.fleet.leave(gone._worker_id)
+    queue.add_worker(lease_seconds=-1).claim([silent])
+    in_background(Dispatcher(queue.database, Broker(queue.broker.url), queue.signals, 600).run)
+    eventually(lambda: queue.job(orphan).status == "queued")
+    assert queue.job(silent).status == "in_progress"
+
+
+def test_a_heartbeat_makes_a_forgotten_model_known_again(queue):
+    queue.fleet.reset(keep_models=[])
+    queue.add_worker()
+    assert [model.name for model in queue.fleet.models()] == [NORMAL.model]
+
+
 @pytest.mark.parametrize("setup", ["redis"], indirect=True)
 def test_a_part_that_freezes_in_a_transaction_loses_its_locks(queue, database_url, monkeypatch):
     monkeypatch.setitem(databases.POSTGRESQL_SETTINGS, "idle_in_transaction_session_timeout", "1s")

@@ -3,7 +3,7 @@
 from jobs.background.due import due_batches
 from jobs.background.retention import Retention
 from jobs.batches.upkeep import Upkeep
-from jobs.broker import Broker, Queue
+from jobs.broker import TRANSPORT_OPTIONS, Broker, Queue
 from jobs.claims import Claims, Outcome
 from jobs.dispatcher import Dispatcher
 from jobs.fleet import Fleet
@@ -34,6 +34,8 @@ class ManualQueue:
         self.database = database
         self.signals = Signals(broker_url)
         self.broker = Broker(broker_url)
+        # RabbitMQ shows a message a moment after it is sent, and a test's next step looks at once.
+        self.broker._template.transport_options = TRANSPORT_OPTIONS | {"confirm_publish": True}
         self.store = JobStore(database, self.signals)
         self.fleet = Fleet(database)
         self.dispatcher = Dispatcher(database, self.broker, self.signals, lease_seconds=60)

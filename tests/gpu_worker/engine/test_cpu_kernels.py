@@ -22,7 +22,9 @@ REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 )
 def backend(request):
     torch.manual_seed(0)
-    return CpuBackend(getattr(torch, request.param[1]), request.param[0])
+    torch.set_num_threads(2)
+    yield CpuBackend(getattr(torch, request.param[1]), request.param[0])
+    torch.set_num_threads(1)
 
 
 def assert_close(backend, actual, expected):
