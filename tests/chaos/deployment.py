@@ -77,7 +77,9 @@ class Deployment:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        for part in self.parts if failure else ():
+            print(f"--- {part.name}", *part.crashes[:2], part.command.output[-3000:], sep="\n")
         self._stack.close()
 
     def _start_servers(self, stack):

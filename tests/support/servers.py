@@ -21,10 +21,15 @@ from jobs.broker import Queue
 from jobs.job import Priority
 from tests.support.waiting import eventually
 
+# Below the ports that the kernel hands out, or another socket could take one before it is used.
+# Processes that run side by side start far apart.
+PORTS = (10_000 + number % 22_000 for number in itertools.count(os.getpid() * 997))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def program(name):
