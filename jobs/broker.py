@@ -105,7 +105,7 @@ class Broker:
     @contextlib.contextmanager
     def connected(self) -> Iterator[kombu.Connection]:
         connection = self._connection = self._connection or self._template.clone()
-        failures = (OSError, kombu.exceptions.OperationalError)
+        failures = (OSError, kombu.exceptions.KombuError)
         try:
             yield connection
         except (*failures, *connection.connection_errors, *connection.channel_errors) as error:

@@ -91,7 +91,7 @@ class Database:
     def read(self) -> Iterator[sa.Connection]:
         """Each statement stands alone."""
         try:
-            with self._engine.connect() as connection:
+            with self._connect() as connection:
                 yield connection
         except sa.exc.TimeoutError as error:
             raise DatabaseUnavailable(f"The database at {self.name} is too busy") from error
@@ -144,6 +144,12 @@ class Database:
     def close(self) -> None:
         self._reservation.close()
         self._engine.dispose()
+
+    def _connect(self) -> sa.Connection:
+        try:
+            return self._engine.connect()
+        except sa.exc.InvalidRequestError as error:  # the pool's replacement was dropped too
+            raise DatabaseUnavailable(f"Cannot use the database at {self.name}: {error}") from error
 
 
 def _is_disk_full(error: BaseException | None) -> bool:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import kombu
 import pytest
+import sqlalchemy as sa
 
 from jobs import database as databases
 from jobs import dispatcher
@@ -15,9 +16,10 @@ from jobs.background.tickets import lease
 from jobs.broker import Broker
 from jobs.claims import Outcome
 from jobs.dispatcher import Dispatcher
-from jobs.errors import DatabaseUnavailable
+from jobs.errors import BrokerUnavailable, DatabaseUnavailable
 from jobs.outage import Outage
 from jobs.webhooks.tables import deliveries
+from tests.chaos.proxy import Proxy
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
 
@@ -126,6 +128,24 @@ def test_a_part_that_freezes_in_a_transaction_loses_its_locks(queue, database_ur
     with pytest.raises(DatabaseUnavailable):
         freeze_while_the_job_is_cancelled()
     assert queue.job(job_id).status == "cancelled"
+
+
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+def test_connections_that_drop_as_fast_as_they_are_made_are_an_outage(database):
+    @sa.event.listens_for(database._engine, "checkout")
+    def dropped(*_):
+        raise sa.exc.InvalidatePoolError
+
+    with pytest.raises(DatabaseUnavailable):
+        database.ping()
+
+
+def test_a_broker_that_goes_between_two_publishes_is_an_outage(redis_server):
+    with Proxy(redis_server.port) as proxy:
+        broker = Broker(f"redis://127.0.0.1:{proxy.port}")
+        broker.publish(NORMAL, [["first"]])
+    with pytest.raises(BrokerUnavailable):
+        broker.publish(NORMAL, [["second"]])
 
 
 def test_only_ids_are_read_from_a_message(queue):

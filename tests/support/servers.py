@@ -27,7 +27,8 @@ PORTS = (10_000 + number % 22_000 for number in itertools.count(os.getpid() * 99
 
 
 def free_port():
-    for port in PORTS:
+    while True:
+        port = next(PORTS)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 
