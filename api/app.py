@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from api import batches, files, health, jobs, models, webhook_deliveries, webhook_endpoints, workers
 from api.errors import ErrorEnvelope, handle_errors
 from api.service import Service, identify
-from jobs.batches.request import BatchRequest, RetryRequest
+from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest
 from jobs.bodies import BODIES
 from jobs.schema import Schema
 from jobs.submission import Submission
@@ -17,7 +17,7 @@ from jobs.webhooks.request import EndpointChanges, EndpointRequest, RotationRequ
 
 SCHEMAS: list[type[Schema]] = [
     *BODIES.values(),
-    *(Submission, BatchRequest, RetryRequest),
+    *(Submission, BatchRequest, BatchChanges, RetryRequest),
     *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
 ]
 

@@ -41,6 +41,8 @@ class BatchObject(BaseModel):
     endpoint: str
     model: str | None
     priority: str
+    paused: bool
+    cache: bool
     status: BatchStatus
     input_file_id: str
     retry_of: str | None
@@ -52,6 +54,7 @@ class BatchObject(BaseModel):
     usage: Usage
     created_at: int
     expires_at: int | None
+    estimated_finish_at: int | None
     in_progress_at: int | None
     cancelling_at: int | None
     finalizing_at: int | None
@@ -62,7 +65,7 @@ class BatchObject(BaseModel):
     metadata: Json | None
 
     @classmethod
-    def of(cls, batch: Batch) -> Self:
+    def of(cls, batch: Batch, estimated_finish_at: float | None = None) -> Self:
         values = {name: getattr(batch, name) for name in cls.model_fields if hasattr(batch, name)}
         finalizing_at = {
             BatchStatus.COMPLETED: batch.finished_at,
@@ -71,7 +74,9 @@ class BatchObject(BaseModel):
         }
         times = {name: value for name, value in values.items() if name.endswith("_at")}
         times.update(
-            in_progress_at=batch.validated_at, finalizing_at=finalizing_at.get(batch.status)
+            in_progress_at=batch.validated_at,
+            finalizing_at=finalizing_at.get(batch.status),
+            estimated_finish_at=estimated_finish_at,
         )
         if batch.status.has_ended:
             times[f"{batch.status}_at"] = batch.finished_at

@@ -4,15 +4,17 @@ from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from api.batch_object import BatchObject
 from api.json_body import JsonBody, documented
 from api.pages import Limit, Page
-from api.service import KeyHeader, Tenant, TheService
+from api.service import KeyHeader, Service, Tenant, TheService
 from api.waiting import Wait
 from jobs.batches.output import read_results
-from jobs.batches.request import BatchRequest, RetryRequest
+from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest
+from jobs.batches.store import Origin
 from jobs.job import Json
 from jobs.records import Key
 
@@ -37,7 +39,7 @@ def create_batch(
     key = Key.of(key_header, request.fingerprint())
     if (batch := service.batches.replay(tenant, key)) is None:
         service.check_webhook_url(request.webhook_url)
-        batch = service.batches.create(tenant, request, service.catalog(), key)
+        batch = service.batches.create(_origin(service, tenant, key), request)
     return BatchObject.of(batch)
 
 
@@ -56,7 +58,17 @@ async def get_batch(
 ) -> BatchObject:
     """With `wait`, answers as soon as the batch ends, or after that many seconds."""
     read = partial(service.batches.get, tenant, batch_id)
-    return BatchObject.of(await service.endings.wait(batch_id, read, wait))
+    batch = await service.endings.wait(batch_id, read, wait)
+    return BatchObject.of(batch, await run_in_threadpool(service.forecast.of_batch, batch))
+
+
+@router.post("/{batch_id}", openapi_extra=documented(BatchChanges, {"paused": True}))
+def change_batch(
+    service: TheService, tenant: Tenant, batch_id: str, given: JsonBody
+) -> BatchObject:
+    """Pause or resume it, or give it another priority or completion window."""
+    changes, terms = BatchChanges.read(given), service.tenants.terms(tenant)
+    return BatchObject.of(service.batches.change(tenant, batch_id, changes, terms))
 
 
 @router.get("/{batch_id}/results", response_model=Results)
@@ -101,5 +113,9 @@ def retry_batch(
     key = Key.of(key_header, f"{changes.fingerprint()} {batch_id!a}")
     if (batch := service.batches.replay(tenant, key)) is None:
         service.check_webhook_url(changes.webhook_url)
-        batch = service.batches.retry(tenant, batch_id, changes, service.catalog(), key)
+        batch = service.batches.retry(_origin(service, tenant, key), batch_id, changes)
     return BatchObject.of(batch)
+
+
+def _origin(service: Service, tenant: str, key: Key | None) -> Origin:
+    return Origin(tenant, service.charge_request(tenant), service.catalog(), key)

@@ -12,10 +12,11 @@ from api.json_body import JsonBody, documented
 from api.pages import Limit, Page
 from api.service import KeyHeader, Tenant, TheService
 from api.waiting import Wait
+from jobs.forecast import UNKNOWN, Prospect
 from jobs.job import Job, Json
 from jobs.records import Key
 from jobs.states import Status
-from jobs.submission import Submission
+from jobs.submission import NewJob, Submission
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -41,13 +42,14 @@ class JobObject(BaseModel):
     batch_id: str | None
     metadata: Json
     queue_position: int | None = Field(description="1 is next. Null in lists and once started.")
+    estimated_finish_at: float | None = Field(description="Null in lists, and until measured.")
     result: Json | None = Field(description="The endpoint's own response object.")
     error: JobError | None
 
     @classmethod
-    def of(cls, job: Job, queue_position: int | None = None) -> Self:
+    def of(cls, job: Job, prospect: Prospect = UNKNOWN) -> Self:
         values = {field.name: getattr(job, field.name) for field in fields(job)}
-        values.update(priority=job.priority.label, queue_position=queue_position)
+        values.update(prospect._asdict(), priority=job.priority.label)
         return cls(**values)
 
 
@@ -71,11 +73,11 @@ def create_job(
     # A retry gets its first job even if the models on offer have changed since.
     if (job := service.jobs.replay(tenant, key)) is None:
         service.check_webhook_url(submission.webhook_url)
-        model = service.catalog().resolve(body.model)
-        service.admission.admit(tenant)
-        job = service.jobs.create(tenant, submission, model, key)
+        new = NewJob.of(submission, body, tenant, service.charge_request(tenant), service.catalog())
+        service.admission.admit(new)
+        job = service.jobs.create(new, key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
-    return JobObject.of(job, service.jobs.queue_position(job))
+    return JobObject.of(job, service.forecast.of_job(job))
 
 
 @router.get("")
@@ -98,9 +100,9 @@ def list_jobs(
 async def get_job(service: TheService, tenant: Tenant, job_id: str, wait: Wait = 0) -> JobObject:
     """With `wait`, answers as soon as the job ends, or after that many seconds."""
     job = await service.endings.wait(job_id, partial(service.jobs.get, tenant, job_id), wait)
-    if job.status != Status.QUEUED:
+    if job.status.has_ended:
         return JobObject.of(job)
-    return JobObject.of(job, await run_in_threadpool(service.jobs.queue_position, job))
+    return JobObject.of(job, await run_in_threadpool(service.forecast.of_job, job))
 
 
 @router.post("/{job_id}/cancel")

@@ -11,13 +11,18 @@ from api.access import Access, Caller
 from api.waiting import Endings
 from jobs.admission import Admission
 from jobs.batches.store import BatchStore
+from jobs.census import Census
 from jobs.database import Database
 from jobs.errors import Refusal
 from jobs.files.store import FileStore
 from jobs.fleet import Catalog, Fleet
+from jobs.forecast import Forecast
 from jobs.limits import Limits
+from jobs.policies.order import Order
+from jobs.policies.terms import Terms
 from jobs.signals import Signals
 from jobs.store import JobStore
+from jobs.tenants import Tenants
 from jobs.webhooks.sender import Sender
 from jobs.webhooks.store import DeliveryLog, EndpointStore
 
@@ -34,15 +39,19 @@ class Service:
         stopping: threading.Event,
         promised_models: list[str],
         models_loaded: Callable[[], bool],
+        order: Order = Order.ARRIVAL,
     ) -> None:
         self.database = database
         self.access = access
         self.limits = limits
-        self.admission = Admission(database, limits.max_waiting_jobs)
+        census = Census(database)
+        self.admission = Admission(database, census, limits)
+        self.forecast = Forecast(database, census)
+        self.tenants = Tenants(database)
         self.models_loaded = models_loaded
-        self.jobs = JobStore(database, signals)
+        self.jobs = JobStore(database, signals, order)
         self.files = FileStore(database)
-        self.batches = BatchStore(database, signals)
+        self.batches = BatchStore(database, signals, order)
         self.endpoints = EndpointStore(database, sender)
         self.deliveries = DeliveryLog(database, signals)
         self.fleet = Fleet(database)
@@ -52,6 +61,13 @@ class Service:
 
     def catalog(self) -> Catalog:
         return self.fleet.catalog(self._promised_models)
+
+    def charge_request(self, tenant: str) -> Terms:
+        """Counts a new job or batch against the tenant's rate."""
+        terms = self.tenants.terms(tenant)
+        if terms.requests_per_minute:
+            self.tenants.charge_request(tenant, terms.requests_per_minute)
+        return terms
 
     def check_webhook_url(self, url: str | None) -> None:
         if url is not None:

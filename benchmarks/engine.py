@@ -17,14 +17,14 @@ from gpu_worker.engine.options import EngineOptions
 from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
 from jobs.claims import Attempt, Claim
-from jobs.job import DEFAULT_TENANT, Priority
+from jobs.job import DEFAULT_TENANT, Tier
 
 
 def run(engine: Engine, model: LoadedModel, bodies: list[Body]) -> int:
     """Returns the number of tokens generated."""
     for number, body in enumerate(bodies):
         attempt = Attempt(str(number), 1)
-        claim = Claim(attempt, DEFAULT_TENANT, "/v1/chat/completions", Priority.NORMAL, body)
+        claim = Claim(attempt, DEFAULT_TENANT, "/v1/chat/completions", Tier.NORMAL, body)
         engine.add(Answer(claim, model).request)
     tokens = 0
     while engine.has_work:

@@ -26,6 +26,11 @@ class LoadedModel:
     max_length: int
     default_max_tokens: int | None = None
 
+    @property
+    def revision(self) -> str:
+        """All that decides an answer, beside its request."""
+        return f"{self.fingerprint} {self.max_length} {self.default_max_tokens}"
+
 
 class Answer:
     def __init__(self, claim: Claim, model: LoadedModel) -> None:
@@ -39,14 +44,15 @@ class Answer:
         if not (saved and saved.weights == model.fingerprint and len(saved.tokens) < max_tokens):
             seed = random.getrandbits(63) if body.seed is None else body.seed
             saved = Checkpoint(model.fingerprint, seed, [])
-        self.attempt = claim.attempt
+        self.attempt, self.tier = claim.attempt, claim.tier
+        self.estimated_tokens = claim.estimated_tokens
         self.request = Request(
             id=request_id(claim.attempt),
             prompt=prompt,
             max_tokens=max_tokens,
             sampling=_sampling(body, saved.seed),
             end_tokens=frozenset() if body.ignore_eos else tokenizer.end_tokens,
-            priority=claim.priority.value,
+            priority=claim.tier.value,
             cache_salt=claim.tenant,
             generated=saved.tokens,
         )

@@ -10,8 +10,10 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,8 +46,10 @@ class Report:
     """Sent after each step."""
 
     outputs: list[Output]
-    rejections: dict[str, RequestError]
-    num_running: int
+    rejections: dict[str, RequestError] = field(default_factory=dict)
+    running: Counter[int] = field(default_factory=Counter)  # by priority
+    tokens: int = 0  # computed in it
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -111,11 +115,10 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         return
     scheduler = engine.scheduler
     try:
-        limits = scheduler.max_context, scheduler.max_length, scheduler.max_batch_size
+        limits = scheduler.max_context, scheduler.max_length, scheduler.limits.sequences
         pipe.send(Ready(folder, weights, *limits, engine.describe()))
         while True:
-            rejections = _receive(pipe, engine)
-            pipe.send(Report(engine.step(), rejections, len(scheduler.running)))
+            pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
     except (EOFError, ConnectionError):
         pass  # the worker has gone
     except Exception:  # out of memory, or a device fault, after which CUDA's clean-up can hang
@@ -123,11 +126,29 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         os._exit(1)
 
 
+def _step(pipe: Connection, engine: "Engine", max_wait: float) -> Report:
+    rejections = {} if engine.has_work else _gather(pipe, engine, max_wait)
+    start, scheduler = time.monotonic(), engine.scheduler
+    rejections |= _receive(pipe, engine)
+    outputs, running = engine.step(), Counter(s.priority for s in scheduler.running)
+    tokens = scheduler.turns.spent.total()
+    return Report(outputs, rejections, running, tokens, time.monotonic() - start)
+
+
+def _gather(pipe: Connection, engine: "Engine", max_wait: float) -> dict[str, RequestError]:
+    """An idle engine waits for a message, and then a little for more."""
+    pipe.poll(None)
+    deadline, rejections = time.monotonic() + max_wait, _receive(pipe, engine)
+    while engine.has_work and engine.scheduler.could_take_more:
+        if (left := deadline - time.monotonic()) <= 0 or not pipe.poll(left):
+            break
+        rejections |= _receive(pipe, engine)
+    return rejections
+
+
 def _receive(pipe: Connection, engine: "Engine") -> dict[str, RequestError]:
-    """Apply every message that has arrived. An idle engine waits for one."""
+    """Apply every message that has arrived."""
     rejections = {}
-    if not engine.has_work:
-        pipe.poll(None)
     while pipe.poll():
         requests, aborts = pipe.recv()
         for request in requests:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jobs.errors import Unavailable
-from jobs.fleet import BEATS_PER_LEASE, Fleet
+from jobs.fleet import BEATS_PER_LEASE, Fleet, Offer
 from jobs.outage import Outage
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,16 @@ class Heartbeat:
     """It has its own thread, so that a slow broker or a long step cannot cost the lease."""
 
     def __init__(
-        self, fleet: Fleet, worker_id: str, model: str, timing: Timing, on_stall: Callable[[], None]
+        self,
+        fleet: Fleet,
+        worker_id: str,
+        offer: Callable[[], Offer],
+        timing: Timing,
+        on_stall: Callable[[], None],
     ) -> None:
         self._fleet = fleet
         self._worker_id = worker_id
-        self._model = model
-        self._slots = 0
+        self._offer = offer
         self._timing = timing
         self._on_stall = on_stall
         self._stopping = threading.Event()
@@ -51,9 +55,8 @@ class Heartbeat:
     def note_progress(self) -> None:
         self._stalls_at = time.monotonic() + self._timing.stall
 
-    def start(self, slots: int) -> None:
+    def start(self) -> None:
         """Returns once the fleet knows the worker and its model."""
-        self._slots = slots
         self._beat()
         self.note_progress()
         self._thread.start()
@@ -77,4 +80,4 @@ class Heartbeat:
                 self._on_stall()
 
     def _beat(self) -> None:
-        self._fleet.heartbeat(self._worker_id, self._model, self._slots, self._timing.lease)
+        self._fleet.heartbeat(self._worker_id, self._offer(), self._timing.lease)

@@ -22,7 +22,7 @@ from jobs.broker import Broker
 from jobs.claims import Claims
 from jobs.database import Database
 from jobs.errors import Unavailable
-from jobs.fleet import Fleet
+from jobs.fleet import Fleet, Offer
 from jobs.ids import new_id
 from jobs.outage import Outage
 from jobs.signals import Signals, Topic
@@ -58,13 +58,14 @@ class Worker:
         self.id = new_id("worker_")
         self._model = model
         self._loaded: LoadedModel | None = None  # None while the engine loads
+        self._revision = ""
         self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
         claims = Claims(database, signals, self.id)
         self._intake = Intake(broker, claims, model.name)
         self._workload = Workload()
         self._bookkeeper = Bookkeeper(claims, self._workload, timing.checkpoint)
         self._heartbeat = Heartbeat(
-            Fleet(database), self.id, model.name, timing, on_stall=lambda: self._engine.kill()
+            Fleet(database), self.id, self._offer, timing, on_stall=lambda: self._engine.kill()
         )
         self._grace_seconds = timing.grace
         self._outage = Outage("Storing results")
@@ -91,8 +92,11 @@ class Worker:
             self._leave()
 
     def _turn(self, wait: float) -> None:
+        start, was_idle = time.monotonic(), self._workload.is_idle
         with contextlib.suppress(queue.Empty):
             self._handle(self._inbox.get(timeout=wait))
+        if was_idle:
+            self._workload.meter.note_idle(time.monotonic() - start)
         for _ in range(self._inbox.qsize()):
             self._handle(self._inbox.get())
         self._tell_engine()
@@ -100,15 +104,19 @@ class Worker:
             self._heartbeat.note_progress()
         with self._outage:
             if self._loaded and not self._heartbeat.has_started:
-                self._heartbeat.start(self._workload.slots)
+                self._heartbeat.start()
                 self._signals.send(Topic.BACKLOG)
             self._bookkeeper.update()
         if self._outage.ongoing:
             time.sleep(IDLE_SECONDS)
 
     def _wants_jobs(self) -> bool:
-        has_room = self._workload.room > 0 and not self._outage.ongoing
-        return self.is_ready and has_room and self._intake.is_due
+        is_able = self.is_ready and not self._outage.ongoing
+        return is_able and self._intake.is_due(self._workload.room)
+
+    def _offer(self) -> Offer:
+        workload = self._workload
+        return Offer(self._model.name, workload.slots, self._revision, workload.meter.rates)
 
     def _feed_engine(self, model: LoadedModel) -> None:
         if self._wants_jobs():
@@ -136,8 +144,8 @@ class Worker:
         match event:
             case Report():
                 self._workload.apply(event)
-            case Signal(Topic.PUBLISHED, models) if self._model.name in models:
-                self._intake.expect_jobs()
+            case Signal(Topic.PUBLISHED, queue_names):
+                self._intake.expect_jobs(queue_names)
             case Signal(Topic.ENDED, job_ids):
                 ended = set(job_ids)
                 self._workload.drop(a for a in self._workload.attempts if a.job_id in ended)
@@ -155,6 +163,7 @@ class Worker:
         self._loaded = LoadedModel(
             model.name, ready.fingerprint, tokenizer, ready.max_length, model.default_max_tokens
         )
+        self._revision = self._loaded.revision
         log.info("Serving %s: %s", model.name, ready.description)
 
     def _restart_engine(self, exit_code: int | None) -> None:

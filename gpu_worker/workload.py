@@ -1,14 +1,17 @@
 """The jobs that a worker holds, and what it has yet to tell its engine and the database."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from gpu_worker.answer import Answer, LoadedModel, request_id
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Request
 from gpu_worker.engine_process import Report
+from gpu_worker.meter import Meter
+from gpu_worker.room import Room
 from jobs.claims import Attempt, Checkpoint, Claim, Outcome
 from jobs.errors import Refusal
-from jobs.job import ENGINE_CRASHED
+from jobs.job import ENGINE_CRASHED, Json, Tier
 
 # Crashes since the job last ran steadily. The first is seldom a job's fault.
 SUSPECT_AFTER, FAIL_AFTER = 2, 5
@@ -23,21 +26,19 @@ class Workload:
     def __init__(self) -> None:
         self.outcomes: list[Outcome] = []  # kept until the database has them
         self.slots = 0  # until the engine says
+        self.meter = Meter()
         self._answers: dict[str, Answer] = {}
         self._suspect: Claim | None = None  # it waits for an empty engine
         self._is_isolating = False
-        self._num_running = 0
+        self._running: Counter[int] = Counter()
         self._new_requests: list[Request] = []
         self._aborts: list[str] = []
 
     @property
-    def room(self) -> int:
-        """Free slots, but only a few at a time: a job that waits here is lost to other workers."""
+    def room(self) -> Room:
         if self._suspect or (self._is_isolating and self._answers):
-            return 0
-        held = len(self._answers)
-        waiting = max(0, held - self._num_running)
-        return min(self.slots - held, max(self.slots // 4, 4) - waiting)
+            return Room(slots=0)
+        return Room(self.slots, Counter(a.tier for a in self._answers.values()), self._running)
 
     @property
     def in_engine(self) -> set[Attempt]:
@@ -75,17 +76,18 @@ class Workload:
             self._begin(claim, model)
 
     def apply(self, report: Report) -> None:
-        self._num_running = report.num_running
+        self._running, tokens = report.running, Counter[Tier]()
         for rejected_id, error in report.rejections.items():
             if answer := self._answers.pop(rejected_id, None):
                 self._fail(answer.attempt, error)
         for output in report.outputs:
-            answer = self._answers.get(output.request_id)
-            if answer and (response := answer.take(output)):
-                self.outcomes.append(Outcome(answer.attempt, result=response))
-                del self._answers[output.request_id]
-                if output.finish_reason is None:  # a stop string, which the engine cannot see
-                    self._aborts.append(output.request_id)
+            if answer := self._answers.get(output.request_id):
+                tokens[answer.tier] += (
+                    1 if answer.num_new_tokens else 1 + len(answer.request.prompt)
+                )
+                if response := answer.take(output):
+                    self._finish(answer, response, is_over=output.finish_reason is not None)
+        self.meter.note_step(report.seconds, tokens)
 
     def drop(self, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
@@ -113,6 +115,13 @@ class Workload:
         else:
             self._answers[answer.request.id] = answer
             self._new_requests.append(answer.request)
+
+    def _finish(self, answer: Answer, response: Json, *, is_over: bool) -> None:
+        self.outcomes.append(Outcome(answer.attempt, result=response))
+        self.meter.note_finished(answer.estimated_tokens, response["usage"]["total_tokens"])
+        del self._answers[answer.request.id]
+        if not is_over:  # a stop string, which the engine cannot see
+            self._aborts.append(answer.request.id)
 
     def _fail(self, attempt: Attempt, error: RequestError | Refusal) -> None:
         self.outcomes.append(Outcome(attempt, error={"code": error.code, "message": error.message}))

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from headrace.option_groups import with_option_groups
-from headrace.options import Storage
+from headrace.options import Storage, TenantChanges
 from jobs.errors import ConfigurationError
-from jobs.job import DEFAULT_TENANT
+from jobs.job import DEFAULT_TENANT, Json
+from jobs.policies.terms import overbooking
 
 if TYPE_CHECKING:
     from jobs.database import Database
 
 keys = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Manage API keys.")
-tenants = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at tenants.")
+tenants = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Manage tenants.")
+
+TenantName = Annotated[str, typer.Argument(help=f"{DEFAULT_TENANT}, or a key's tenant.")]
 
 
 @keys.command("create")
@@ -59,27 +62,58 @@ def revoke_key(
 @tenants.command("list")
 @with_option_groups
 def list_tenants(storage: Storage) -> None:
-    """Print each tenant as a line of JSON."""
-    from jobs.keys import Keys
-
-    for name in Keys(_open(storage)).tenants():
-        print(json.dumps({"name": name}))
+    """Print each tenant and its terms as a line of JSON."""
+    database = _open(storage)
+    for name in _tenant_names(database):
+        print(json.dumps(_describe(database, name)))
 
 
 @tenants.command("show")
 @with_option_groups
-def show_tenant(
-    name: Annotated[str, typer.Argument(help=f"{DEFAULT_TENANT}, or a key's tenant.")],
-    storage: Storage,
-) -> None:
+def show_tenant(name: TenantName, storage: Storage) -> None:
     """Print a tenant, with the secret that signs for its webhook_url, as JSON."""
-    from jobs.keys import Keys
     from jobs.webhooks.signing import tenant_secret
 
     database = _open(storage)
-    if name not in Keys(database).tenants():
+    if name not in _tenant_names(database):
         raise ConfigurationError(f"There is no tenant {name!r}; see `headrace tenants list`")
-    print(json.dumps({"name": name, "webhook_secret": tenant_secret(database, name)}))
+    print(json.dumps(_describe(database, name) | {"webhook_secret": tenant_secret(database, name)}))
+
+
+@tenants.command("set")
+@with_option_groups
+def set_tenant(name: TenantName, storage: Storage, changes: TenantChanges) -> None:
+    """Change a tenant's terms, on a running service too, and print them."""
+    from jobs.fleet import Fleet
+    from jobs.keys import Keys
+    from jobs.tenants import Tenants, check_name
+    from jobs.webhooks.signing import set_tenant_secret
+
+    check_name(name)
+    terms, database = changes.terms(), _open(storage, may_be_new=True)
+    if changes.webhook_secret is not None:
+        set_tenant_secret(database, name, changes.webhook_secret)
+    Tenants(database).change(name, **terms)
+    print(json.dumps(_describe(database, name)))
+    if name not in Keys(database).tenants():
+        print(f"Warning: {name} has no key yet", file=sys.stderr)
+    for model in Fleet(database).models():
+        if warning := overbooking(Tenants(database).unusual_terms(), model.name, model.slots):
+            print(f"Warning: {warning}", file=sys.stderr)
+
+
+def _tenant_names(database: "Database") -> list[str]:
+    from jobs.keys import Keys
+    from jobs.tenants import Tenants
+
+    return sorted({*Keys(database).tenants(), *Tenants(database).names()})
+
+
+def _describe(database: "Database", name: str) -> Json:
+    from jobs.tenants import Tenants
+
+    terms = Tenants(database).terms(name)
+    return {"name": name, **asdict(terms), "max_priority": terms.max_priority.label}
 
 
 def _open(storage: Storage, *, may_be_new: bool = False) -> "Database":

@@ -20,6 +20,7 @@ from headrace.options import (
     Inference,
     InputLimits,
     Keeping,
+    Ordering,
     Probes,
     Queueing,
     Recovery,
@@ -69,6 +70,7 @@ def serve(
     webhooks: Webhooks,
     keeping: Keeping,
     limits: InputLimits,
+    ordering: Ordering,
     model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")] = [DEFAULT_MODEL],  # noqa: B006
 ) -> None:
     """Run the whole service in one command."""
@@ -81,7 +83,7 @@ def serve(
     listener = listen(http.host, http.port)
     process = Process(storage, queueing, recovery)
     process.stand_alone(names)
-    process.add_api(listener, auth, webhooks, limits, names)
+    process.add_api(listener, auth, webhooks, limits, names, ordering.order)
     process.add_tasks(keeping, webhooks, limits)
     process.add_workers(sources, inference)
     process.run()
@@ -96,6 +98,7 @@ def api(
     queueing: Queueing,
     webhooks: Webhooks,
     limits: InputLimits,
+    ordering: Ordering,
     model: Annotated[
         list[str], typer.Option(help="A model to accept jobs for before a worker serves it.")
     ] = [],  # noqa: B006
@@ -107,7 +110,7 @@ def api(
     process = Process(storage, queueing)
     process.join_cluster(needs_broker=False)  # a job is accepted once SQL has it
     names = [ModelSource.parse(text).name for text in model]
-    process.add_api(listener, auth, webhooks, limits, names)
+    process.add_api(listener, auth, webhooks, limits, names, ordering.order)
     process.run()
 
 

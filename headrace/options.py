@@ -1,15 +1,20 @@
 """The options that commands share."""
 
+import math
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from gpu_worker.engine.options import DEFAULT_LIMITS, BackendName, DtypeName, EngineOptions
 from gpu_worker.heartbeat import Timing
+from jobs.errors import ConfigurationError
+from jobs.job import Priority
 from jobs.limits import Limits
+from jobs.policies.order import Order
+from jobs.policies.terms import Terms
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
@@ -95,6 +100,17 @@ class InputLimits(Limits):
     max_waiting_jobs: Annotated[
         int, Option(min=1, help="The most queued jobs of one tenant, outside batches.")
     ] = Limits.max_waiting_jobs
+    max_queue_seconds: Annotated[
+        float | None, Option(min=0, help="Refuse a job that is expected to wait longer.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Ordering:
+    order: Annotated[
+        Order,
+        Option(help="Of a tenant's work within a priority. With shortest, waiting counts too."),
+    ] = Order.ARRIVAL
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,10 @@ class Inference:
             show_default=f"CPU: {CPU.tokens}; GPU: {GPU.tokens}",
         ),
     ] = None
+    max_wait_ms: Annotated[
+        float,
+        Option(min=0, max=10_000, help="How long an idle engine gathers jobs before it starts."),
+    ] = EngineOptions.max_wait_ms
     max_context: Annotated[
         int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
     ] = None
@@ -194,3 +214,37 @@ class Inference:
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**{f.name: getattr(self, f.name) for f in fields(EngineOptions)})
+
+
+@dataclass(frozen=True)
+class TenantChanges:
+    weight: Annotated[
+        float | None, Option(min=0.001, max=10**6, help="Its share of a priority; 1 at first.")
+    ] = None
+    max_running: Annotated[
+        int | None, Option(min=0, max=10**9, help="The most jobs that run at once; 0 for no cap.")
+    ] = None
+    reserved_slots: Annotated[
+        int | None, Option(min=0, max=10**9, help="On each model. Others borrow them until wanted.")
+    ] = None
+    requests_per_minute: Annotated[
+        float | None, Option(min=0, max=10**9, help="New jobs and batches; 0 for no limit.")
+    ] = None
+    max_priority: Annotated[
+        Literal["high", "normal", "low"] | None, Option(help="The highest that it may use.")
+    ] = None
+    webhook_secret: Annotated[
+        str | None, Option(help="Signs the events sent to a webhook_url.")
+    ] = None
+
+    def terms(self) -> dict[str, Any]:
+        """Those that were given."""
+        given = {
+            f.name: value for f in fields(Terms) if (value := getattr(self, f.name)) is not None
+        }
+        if any(isinstance(value, float) and math.isnan(value) for value in given.values()):
+            raise ConfigurationError("A weight or a rate should be a number")
+        if self.max_priority:
+            given["max_priority"] = Priority.named(self.max_priority).value
+        limits = ("max_running", "requests_per_minute")
+        return given | {name: None for name in limits if given.get(name) == 0}

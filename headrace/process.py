@@ -19,15 +19,16 @@ from headrace.listening import listen
 from headrace.options import Auth, Inference, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
 from headrace.probes import serve_probes
 from headrace.supervisor import Part, run_parts
-from jobs.backlog import Backlog
 from jobs.broker import Broker
 from jobs.database import Database
-from jobs.dispatcher import Dispatcher
+from jobs.dispatch.backlog import Backlog
+from jobs.dispatch.dispatcher import Dispatcher
 from jobs.errors import BrokerUnavailable, ConfigurationError
 from jobs.fleet import Fleet
 from jobs.job import DEFAULT_TENANT
 from jobs.keys import Keys
 from jobs.limits import Limits
+from jobs.policies.order import Order
 from jobs.signals import Signals
 from jobs.webhooks.guard import Guard
 from jobs.webhooks.sender import Sender
@@ -103,6 +104,7 @@ class Process:
         webhooks: Webhooks,
         limits: Limits,
         model_names: list[str],
+        order: Order = Order.ARRIVAL,
     ) -> None:
         from api.access import Access
         from api.app import create_app
@@ -121,6 +123,7 @@ class Process:
             stopping=self._stopping,
             promised_models=model_names,
             models_loaded=self._is_ready,
+            order=order,
         )
         for name in model_names:
             service.fleet.announce(name)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
+from jobs.policies.estimate import Estimate
 from jobs.schema import Schema
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
@@ -55,6 +56,19 @@ class GenerationBody(Schema):
     def token_limit(self) -> int | None:
         return self.max_tokens
 
+    @property
+    def text(self) -> str:
+        """Stands in for the prompt where there is no tokenizer."""
+        raise NotImplementedError
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.of(self.text, self.token_limit)
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.temperature == 0 or self.seed is not None
+
 
 class TextPart(Schema):
     type: Literal["text"]
@@ -95,6 +109,10 @@ class ChatBody(GenerationBody):
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def text(self) -> str:
+        return "".join([f"{m.role}: {part.text}" for m in self.messages for part in m.content])
+
 
 class CompletionBody(GenerationBody):
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
@@ -105,6 +123,10 @@ class CompletionBody(GenerationBody):
     }
 
     prompt: str
+
+    @property
+    def text(self) -> str:
+        return self.prompt
 
 
 BODIES: dict[str, type[GenerationBody]] = {

@@ -1,4 +1,4 @@
-"""A queue of job ids for each model and priority, through kombu."""
+"""A queue of job ids for each model and tier, through kombu."""
 
 import contextlib
 import re
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import kombu
 
 from jobs.errors import BrokerUnavailable, ConfigurationError, first_line
-from jobs.job import Priority
+from jobs.job import Tier
 
 IN_MEMORY = "memory://"
 SCHEMES = ("memory", "redis", "rediss", "amqp", "amqps")
 TIMEOUT_SECONDS = 5
 TRANSPORT_OPTIONS = {
     "global_keyprefix": "headrace:",
-    # Message priorities differ from broker to broker, so each priority is a queue of its own.
+    # Message priorities differ from broker to broker, so each tier is a queue of its own.
     "priority_steps": [0],
     # Sockets have no timeout by default.
     "socket_connect_timeout": TIMEOUT_SECONDS,
@@ -32,11 +32,11 @@ Message = list[str]  # job ids
 
 class Queue(NamedTuple):
     model: str
-    priority: Priority
+    tier: Tier
 
     @property
     def name(self) -> str:
-        return f"jobs.{self.priority.label}.{self.model}"
+        return f"jobs.{self.tier.name.lower()}.{self.model}"
 
 
 class Broker:

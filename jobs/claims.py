@@ -1,28 +1,34 @@
 """What a worker does with jobs: claim them, and finish or return them, always in groups."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
+from jobs.batches.feeds import MAY_RUN
+from jobs.batches.tables import batches
 from jobs.bulk import BulkUpdate, among
 from jobs.database import Database, now
 from jobs.ending import Ending, LockedJob, ending_jobs, locking
-from jobs.job import Json, Priority
+from jobs.job import Json, Tier
 from jobs.signals import Signals, Topic
 from jobs.states import Move
-from jobs.tables import RUNNING, jobs, moving, to_json, workers
+from jobs.tables import RUNNING, SINGLE, jobs, moving, to_json, workers
 
+_ME = sa.select(workers.c.revision).where(
+    workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
+)
+_BATCH_MAY_RUN = sa.exists().where(batches.c.id == jobs.c.batch_id, MAY_RUN)
 CLAIM = (
     moving(Move.CLAIM)
     .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
-    .where(sa.exists().where(workers.c.id == sa.bindparam("worker")))
+    .where(_ME.exists(), SINGLE | (jobs.c.tier.is_not(None) & _BATCH_MAY_RUN))
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
-    .values(started_at=now(), dispatched_at=None)
-    .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "priority", "body"])
-    .returning(*jobs.c["crashes", "checkpoint"])
+    .values(started_at=now(), dispatched_at=None, revision=_ME.scalar_subquery())
+    .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
+    .returning(*jobs.c["crashes", "checkpoint", "tokens"])
 )
 LOCK_MINE = locking(
     RUNNING & (jobs.c.worker_id == sa.bindparam("worker")) & among(jobs.c.id, "ids")
@@ -54,16 +60,17 @@ class Claim:
     attempt: Attempt
     tenant: str
     endpoint: str
-    priority: Priority
+    tier: Tier
     body: Json
     crashes: int = 0
     checkpoint: Checkpoint | None = None
+    estimated_tokens: int = 0
 
     @classmethod
     def read(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
-        job_id, number, tenant, endpoint, priority, body, crashes, saved = row
+        job_id, number, tenant, endpoint, tier, body, crashes, saved, tokens = row
         attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint(*saved)
-        return cls(attempt, tenant, endpoint, Priority(priority), body, crashes, checkpoint)
+        return cls(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,20 +91,27 @@ class Claims:
         self._worker_id = worker_id
 
     def claim(self, job_ids: list[str]) -> list[Claim]:
-        """Ids that are repeated, cancelled, expired or already taken drop out here.
+        """Ids that are repeated, cancelled, expired, paused, moved or already taken drop out here.
 
         So do all, while the worker counts as dead.
         """
         with self._database.write() as connection:
             rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self._worker_id}).all()
         self._signals.send(Topic.BACKLOG)
-        return [Claim.read(row) for row in sorted(rows, key=itemgetter(0))]
+        by_id = {row.id: row for row in rows}
+        return [Claim.read(by_id[job_id]) for job_id in dict.fromkeys(job_ids) if job_id in by_id]
 
     def finish(self, outcomes: list[Outcome]) -> None:
         endings = {outcome.attempt: outcome.ending for outcome in outcomes}
         with ending_jobs(self._database, self._signals) as transaction:
             mine = self._fence(transaction.connection, endings)
-            transaction.end([(job, endings[attempt]) for attempt, job in mine.items()])
+            transaction.end(ended := [(job, endings[attempt]) for attempt, job in mine.items()])
+        estimated, used = Counter[str](), Counter[str]()
+        for job, ending in ended:
+            if usage := ending.result and ending.result.get("usage"):
+                estimated[job.tenant] += job.tokens
+                used[job.tenant] += usage["prompt_tokens"] + usage["completion_tokens"]
+        self._signals.send(Topic.USED, [f"{name} {estimated[name]} {used[name]}" for name in used])
 
     def save(
         self, checkpoints: Mapping[Attempt, Checkpoint], steady: Collection[Attempt] = ()

@@ -35,6 +35,7 @@ class LockedJob(NamedTuple):
     batch_id: str | None
     custom_id: str
     webhook_url: str | None
+    tokens: int
 
 
 def locking(which: Condition) -> sa.Executable:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -19,6 +19,23 @@ class Model:
     name: str
     created_at: float
     slots: int  # of its live workers together
+    workers: int
+
+
+class Rates(NamedTuple):
+    """Of one worker, in estimated tokens a second."""
+
+    while_busy: float
+    recent: list[float]  # for each tier, with idle time counted
+
+
+class Offer(NamedTuple):
+    """What a worker tells the fleet of itself."""
+
+    model: str
+    slots: int
+    revision: str = ""
+    rates: Rates | None = None
 
 
 class LiveWorker(NamedTuple):
@@ -61,8 +78,11 @@ class Fleet:
         with self._database.write() as connection:
             self._announce(connection, model)
 
-    def heartbeat(self, worker_id: str, model: str, slots: int, lease_seconds: float) -> None:
-        lease = {"expires_at": now() + lease_seconds}
+    def heartbeat(self, worker_id: str, offer: Offer, lease_seconds: float) -> None:
+        model, slots, revision, rates = offer
+        lease: dict[str, Any] = {"expires_at": now() + lease_seconds, "revision": revision}
+        if rates:
+            lease.update(rate=rates.while_busy, recent_rates=rates.recent)
         insert = self._database.insert(workers).values(
             id=worker_id, model=model, slots=slots, **lease
         )
@@ -106,6 +126,7 @@ class Fleet:
 
 MODELS_WITH_SLOTS = (
     sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
+    .add_columns(sa.func.count(workers.c.id))
     .outerjoin(workers, (workers.c.model == models.c.name) & ALIVE)
     .group_by(models.c.name)
     .order_by(models.c.name)

@@ -23,12 +23,30 @@ class Priority(IntEnum):
     def label(self) -> str:
         return self.name.lower()
 
+    @classmethod
+    def named(cls, label: str) -> "Priority":
+        return cls[label.upper()]
+
+    @property
+    def tier(self) -> "Tier":
+        return Tier[self.name]
+
+
+class Tier(IntEnum):
+    """The queue that a job is sent to, and its priority in the engine. The numbers are stored."""
+
+    HIGH = 0
+    RESERVED = 1  # normal and low jobs within their tenant's reserved slots
+    NORMAL = 2
+    LOW = 3
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A job as its client sees it. Times are Unix seconds on the database's clock."""
+    """Times are Unix seconds on the database's clock. `tables.py` explains the fields."""
 
     id: str
+    tenant: str
     endpoint: str
     model: str
     priority: Priority
@@ -41,3 +59,7 @@ class Job:
     metadata: Json
     result: Json | None
     error: Json | None
+    tokens: int
+    place: float | None
+    tier: int | None
+    dispatched_at: float | None

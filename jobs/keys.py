@@ -12,8 +12,8 @@ from jobs.errors import ConfigurationError
 from jobs.ids import new_id
 from jobs.job import DEFAULT_TENANT
 from jobs.tables import Id, metadata
+from jobs.tenants import check_name
 
-TENANT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 CHOSEN_KEY = re.compile(r"[!-~]{16,256}")
 
 api_keys = sa.Table(
@@ -49,10 +49,7 @@ class Keys:
         self._any_seen = False
 
     def create(self, tenant: str, *, is_admin: bool = False) -> str:
-        if not TENANT_NAME.fullmatch(tenant):
-            raise ConfigurationError(
-                "--tenant should be up to 64 letters, digits and _.@-, and start with no sign"
-            )
+        check_name(tenant)
         self._store(secret := f"hr-{secrets.token_hex(24)}", tenant, is_admin)
         return secret
 

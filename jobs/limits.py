@@ -11,3 +11,4 @@ class Limits:
     max_batch_requests: int = 1_000_000
     max_validation_errors: int = 100
     max_waiting_jobs: int = 100_000  # of one tenant, outside batches
+    max_queue_seconds: float | None = None  # that a new job is expected to wait

@@ -23,8 +23,9 @@ Listener = Callable[[Sequence[str]], None]
 
 class Topic(StrEnum):
     BACKLOG = "backlog"  # there may be something to dispatch
-    PUBLISHED = "published"  # names a model whose queues have grown
+    PUBLISHED = "published"  # names queues that have grown
     ENDED = "ended"  # names jobs and batches
+    USED = "used"  # "TENANT ESTIMATED USED", in tokens, for jobs that have completed
     DUE = "due"  # there may be background work
 
 

@@ -22,6 +22,7 @@ class Move(Enum):
     CLAIM = (Status.QUEUED,), Status.IN_PROGRESS
     REQUEUE = (Status.IN_PROGRESS,), Status.QUEUED
     COMPLETE = (Status.IN_PROGRESS,), Status.COMPLETED
+    REUSE = (Status.QUEUED,), Status.COMPLETED  # the result of an identical job
     FAIL = (Status.IN_PROGRESS,), Status.FAILED
     CANCEL = (Status.QUEUED, Status.IN_PROGRESS), Status.CANCELLED
     EXPIRE = (Status.QUEUED,), Status.EXPIRED

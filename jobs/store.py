@@ -3,17 +3,18 @@
 import sqlalchemy as sa
 
 from jobs.batches.tables import batches, lines_of
+from jobs.cache import ResponseCache
 from jobs.database import Database, now
 from jobs.ending import Ending, ending_jobs
 from jobs.errors import Refusal
-from jobs.job import Job, Priority
+from jobs.job import Job
+from jobs.policies.order import Neighbour, Order, place_for
 from jobs.records import Key, Kind, Records
 from jobs.signals import Signals, Topic
 from jobs.states import Move, Status
-from jobs.submission import Submission
-from jobs.tables import IN_QUEUE, SINGLE, has_status, jobs
+from jobs.submission import NewJob
+from jobs.tables import HAS_PREFIX, IN_LANE, SINGLE, WAITING_SINGLE, has_status, jobs
 
-MAX_QUEUE_POSITION = 1000  # counting further would make polling slower as the backlog grows
 CANCELLED = Ending(Move.CANCEL)
 
 # Spelt out, since SQLAlchemy cannot correlate a subquery with the table of an INSERT.
@@ -28,45 +29,57 @@ JOB = Kind(
 )
 
 
+_NEIGHBOURS = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)
+_BY_PREFIX, _PREFIX = _NEIGHBOURS.where(HAS_PREFIX), sa.bindparam("prefix", type_=sa.Text)
+PREVIOUS = _NEIGHBOURS.where(jobs.c.place <= now() + sa.bindparam("handicap")).order_by(
+    jobs.c.place.desc(), jobs.c.id.desc()
+)
+NEAREST = (
+    _BY_PREFIX.where(jobs.c.prefix <= _PREFIX).order_by(jobs.c.prefix.desc(), jobs.c.place.desc()),
+    _BY_PREFIX.where(jobs.c.prefix > _PREFIX).order_by(jobs.c.prefix, jobs.c.place),
+)
+SURROUNDINGS = sa.union_all(
+    *(
+        sa.select(sa.literal(query is PREVIOUS), now(), *query.subquery().c)
+        for query in (PREVIOUS, *NEAREST)
+    )
+)
+
+
 class JobStore:
-    def __init__(self, database: Database, signals: Signals) -> None:
+    def __init__(self, database: Database, signals: Signals, order: Order = Order.ARRIVAL) -> None:
         self._database = database
         self._signals = signals
+        self._order = order
+        self._cache = ResponseCache(database, signals)
         self._records = Records(database, JOB)
         self.get = self._records.get
         self.replay = self._records.replay
 
-    def create(self, tenant: str, submission: Submission, model: str, key: Key | None) -> Job:
+    def create(self, new: NewJob, key: Key | None) -> Job:
+        given, (model, priority, tenant) = new.submission, new.lane
         job = self._records.create(
             tenant,
             key,
-            endpoint=submission.endpoint,
+            endpoint=given.endpoint,
             model=model,
-            priority=Priority[submission.priority.upper()].value,
+            priority=priority.value,
+            tier=priority.tier.value,
+            place=self._place(new),
             status=Status.QUEUED,
-            expires_at=now() + submission.expires_in if submission.expires_in else None,
-            webhook_url=submission.webhook_url,
-            metadata=submission.metadata,
-            body=submission.body,
+            expires_at=now() + given.expires_in if given.expires_in else None,
+            fallback=new.fallback,
+            fallback_at=now() + new.fallback.seconds if new.fallback else None,
+            digest=new.digest,
+            webhook_url=given.webhook_url,
+            metadata=given.metadata,
+            body=given.body,
+            **new.estimate._asdict(),
         )
+        if new.digest and self._cache.answer(model, {job.id: new.digest}):
+            return self.get(tenant, job.id)
         self._signals.send(Topic.BACKLOG)
         return job
-
-    def queue_position(self, job: Job) -> int | None:
-        """1 for the job that is next."""
-        if job.status != Status.QUEUED or job.batch_id:
-            return None
-        order = (jobs.c.priority, jobs.c.id)
-        ahead = (
-            sa.select(jobs.c.id)
-            .where(IN_QUEUE, jobs.c.model == job.model)
-            .where(sa.tuple_(*order) < (job.priority.value, job.id))
-            .order_by(*order)
-            .limit(MAX_QUEUE_POSITION - 1)
-        )
-        with self._database.read() as connection:
-            count = sa.select(sa.func.count()).select_from(ahead.subquery())
-            return connection.execute(count).scalar_one() + 1
 
     def newest(
         self,
@@ -104,3 +117,16 @@ class JobStore:
             )
         with self._database.write() as connection:
             connection.execute(jobs.delete().where(JOB.the(tenant, job_id)))
+
+    def _place(self, new: NewJob) -> float | sa.ColumnElement[float]:
+        (tokens, prefix), rows = new.estimate, []
+        handicap = self._order.handicap(tokens)
+        if prefix:
+            wanted = new.lane.as_parameters() | {"prefix": prefix, "handicap": handicap}
+            with self._database.read() as connection:
+                rows = list(connection.execute(SURROUNDINGS, wanted))
+        if not rows:
+            return now() + handicap
+        previous = next((other for is_previous, _, other, _ in rows if is_previous), "")
+        neighbours = [Neighbour(*row[2:]) for row in rows]
+        return place_for(prefix, rows[0][1] + handicap, previous, neighbours)

@@ -1,4 +1,4 @@
-"""The tables of jobs and workers, as the newest revision in `migrations/` leaves them."""
+"""The tables of jobs, workers and tenants, as the newest revision in `migrations/` leaves them."""
 
 import json
 from typing import Any
@@ -40,6 +40,10 @@ def partial_index(
     sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
+def filled(name: str, kind: Any, default: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=default)
+
+
 def owned_table(name: str, *columns: sa.Column[Any]) -> sa.Table:
     """A table of things that tenants create."""
     table = sa.Table(
@@ -61,8 +65,7 @@ jobs = owned_table(
     "jobs",
     sa.Column("endpoint", sa.Text, nullable=False),
     sa.Column("model", sa.Text, nullable=False),
-    # Null while a batch holds its line back. Such a line is in no index but the primary key.
-    sa.Column("priority", sa.SmallInteger),
+    sa.Column("priority", sa.SmallInteger),  # null for a line, which has its batch's
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False, default=0),
     sa.Column("worker_id", Id),
@@ -75,13 +78,22 @@ jobs = owned_table(
     sa.Column("end_number", sa.Integer),  # 1 for the first line of its batch to end
     sa.Column("custom_id", Id),  # as JSON
     sa.Column("webhook_url", sa.Text),
-    # The large columns come last, since SQLite reads a row from its start.
+    # The large columns come late, since SQLite reads a row from its start.
     sa.Column("metadata", JsonText, nullable=False),
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
     sa.Column("body", JsonText, nullable=False),
-    sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),  # since its checkpoint
+    filled("crashes", sa.Integer, "0"),  # since its checkpoint
     sa.Column("checkpoint", JsonText),
+    filled("tokens", sa.Integer, "256"),  # these two are its `Estimate`
+    filled("prefix", Id, ""),
+    sa.Column("place", sa.Double),  # in the order of its lane; null for a line
+    sa.Column("tier", sa.SmallInteger),  # null while a batch holds its line back
+    sa.Column("fallback_at", sa.Double),
+    sa.Column("fallback", JsonText),
+    sa.Column("digest", Id),  # of its request, if it uses the response cache
+    sa.Column("revision", sa.Text),  # that of the worker that took it
+    sa.Column("twin_id", Id),  # an identical line, whose result it waits for
 )
 
 workers = sa.Table(
@@ -91,6 +103,22 @@ workers = sa.Table(
     sa.Column("model", sa.Text, nullable=False),
     sa.Column("slots", sa.Integer, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
+    filled("revision", sa.Text, ""),  # workers with the same one give the same answers
+    filled("rate", sa.Double, "0"),  # these two are its `Rates`
+    sa.Column("recent_rates", JsonText),
+)
+
+tenants = sa.Table(
+    "tenants",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("webhook_secret", sa.Text, nullable=False),  # signs for a job's own `webhook_url`
+    filled("weight", sa.Double, "1"),
+    sa.Column("max_running", sa.Integer),
+    filled("reserved_slots", sa.Integer, "0"),
+    sa.Column("requests_per_minute", sa.Double),
+    filled("max_priority", sa.SmallInteger, "0"),
+    filled("paid_until", sa.Double, "0"),  # by the requests that it has made
 )
 
 models = sa.Table(
@@ -123,16 +151,36 @@ def moving(move: Move) -> sa.Update:
 
 
 QUEUED = has_status(Status.QUEUED)
-IN_QUEUE = QUEUED & jobs.c.priority.is_not(None)
 RUNNING = has_status(Status.IN_PROGRESS)
 DISPATCHED = QUEUED & jobs.c.dispatched_at.is_not(None)
 EXPIRING = QUEUED & jobs.c.expires_at.is_not(None)
 SINGLE = jobs.c.batch_id.is_(None)
 SINGLE_ENDED = SINGLE & jobs.c.finished_at.is_not(None)
+WAITING = QUEUED & jobs.c.dispatched_at.is_(None)
+WAITING_SINGLE = WAITING & SINGLE
+WAITING_LINE = WAITING & jobs.c.batch_id.is_not(None) & jobs.c.twin_id.is_(None)
+HAS_PREFIX = jobs.c.prefix != sa.literal_column("''")
+PARKED = QUEUED & jobs.c.twin_id.is_not(None)
+FALLING_BACK = QUEUED & jobs.c.fallback_at.is_not(None)
+CACHE_SOURCE = jobs.c.digest.is_not(None) & jobs.c.message_id.is_not(None)
+
+LANE = jobs.c.model, jobs.c.priority, jobs.c.tenant
+IN_LANE = sa.and_(*(column == sa.bindparam(column.name) for column in LANE))
 
 partial_index("jobs_by_tenant", SINGLE, jobs.c.tenant, jobs.c.id)
 partial_index("jobs_by_status", SINGLE, jobs.c.tenant, jobs.c.status, jobs.c.id)
-partial_index("jobs_queued", IN_QUEUE, jobs.c.model, jobs.c.priority, jobs.c.id)
+partial_index("jobs_waiting", WAITING_SINGLE, *LANE, *jobs.c["place", "id", "tokens"])
+partial_index("jobs_by_prefix", WAITING_SINGLE & HAS_PREFIX, *LANE, *jobs.c["prefix", "place"])
+partial_index(
+    "jobs_by_deadline",
+    WAITING_SINGLE & jobs.c.expires_at.is_not(None),
+    *LANE,
+    *jobs.c["expires_at", "id", "tokens"],
+)
+partial_index("lines_waiting", WAITING_LINE, *jobs.c["batch_id", "model", "prefix", "id"])
+partial_index("lines_parked", PARKED, jobs.c.twin_id)
+partial_index("jobs_falling_back", FALLING_BACK, jobs.c.fallback_at)
+partial_index("jobs_by_digest", CACHE_SOURCE, jobs.c.digest, jobs.c.revision)
 partial_index("jobs_dispatched", DISPATCHED, jobs.c.dispatched_at)
 partial_index("jobs_expiring", EXPIRING, jobs.c.expires_at)
 partial_index("jobs_running", RUNNING, jobs.c.worker_id)

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 import threading
 
@@ -7,6 +8,7 @@ import torch
 from hypothesis import settings
 
 import migrations
+from jobs import census
 from jobs.database import Database
 from tests.support.commands import Command
 from tests.support.queue import ManualQueue
@@ -132,3 +134,10 @@ def queue(database, broker):
     queue = ManualQueue(database, broker.url if broker else "memory://")
     yield queue
     queue.broker.close()
+
+
+@pytest.fixture
+def fresh_counts(monkeypatch):
+    """Each estimate counts the backlog anew."""
+    monkeypatch.setattr(census, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(census, "DUTY", math.inf)

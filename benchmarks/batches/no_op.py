@@ -23,7 +23,7 @@ class NoOpEngine(EngineProcess):
         on_event(Ready(Path(), "none", 8192, 8192, DEFAULT_LIMITS["cuda"].sequences, "no engine"))
 
     def send(self, requests: list[Request], aborts: list[str]) -> None:
-        self._on_event(Report([Output(r.id, 0, "length", 0) for r in requests], {}, 0))
+        self._on_event(Report([Output(r.id, 0, "length", 0) for r in requests]))
 
     def stop(self) -> None:
         pass

@@ -35,7 +35,7 @@ class Batch:
             token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
             if chunk.ends_pending:
                 token_ids.append(0)
-        query_lengths = [chunk.end - chunk.start for chunk in chunks]
+        query_lengths = [chunk.size for chunk in chunks]
         ends = list(accumulate(query_lengths))
 
         def tensor(values: ArrayLike) -> Tensor:

@@ -50,15 +50,12 @@ def build_engine(model: Decoder, options: EngineOptions) -> Engine:
     backend = model.backend
     default = DEFAULT_LIMITS[backend.device.type]
     limits = StepLimits(
-        options.max_batch_size or default.sequences, options.max_batch_tokens or default.tokens
+        options.max_batch_size or default.sequences,
+        options.max_batch_tokens or default.tokens,
+        default.beside_urgent,
     )
     num_pages = count_pages(model, limits, options)
-    scheduler = Scheduler(
-        BlockPool(num_pages, backend.page_size),
-        max_batch_size=limits.sequences,
-        max_batch_tokens=limits.tokens,
-        max_context=model.max_context,
-    )
+    scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)
     if not backend.is_asynchronous:
         return Engine(Runner(model, num_pages), scheduler)
     graph_rows = limits.sequences if options.cuda_graphs else 0

@@ -17,6 +17,7 @@ class EngineOptions:
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     max_context: int | None = None
+    max_wait_ms: float = 0
     kv_cache_mb: int | None = None
     gpu_memory_fraction: float = 0.9
     cuda_graphs: bool = True
@@ -26,6 +27,7 @@ class EngineOptions:
 class StepLimits:
     sequences: int
     tokens: int
+    beside_urgent: int = 8  # other tokens in a step with urgent ones: few enough to cost little
 
 
-DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192)}
+DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192, 128)}

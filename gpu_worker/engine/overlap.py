@@ -33,7 +33,7 @@ class StepInFlight:
         source_of = {sequence: row for row, sequence in enumerate(sampling(self.chunks))}
         moves, end = [], 0
         for chunk in chunks:
-            end += chunk.end - chunk.start
+            end += chunk.size
             if chunk.ends_pending:
                 moves.append((source_of[chunk.sequence], end - 1))
         if moves:

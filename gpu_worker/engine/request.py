@@ -27,7 +27,7 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     end_tokens: frozenset[int] = frozenset()
-    priority: int = 0  # lower goes first
+    priority: int = 0  # lower goes first, and steps shrink for 0
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     generated: list[int] = field(default_factory=list)  # the start of an answer to go on with
 

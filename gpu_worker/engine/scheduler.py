@@ -5,30 +5,50 @@ yet, and gets as many of them as the step's budget allows.
 """
 
 from bisect import insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import count
 
-from gpu_worker.engine.block_pool import BlockPool, hash_page
+from gpu_worker.engine import paging
+from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Output, Request
 from gpu_worker.engine.sequence import Chunk, Sequence, sampling
+from gpu_worker.engine.turns import URGENT, Turns
+
+
+@dataclass
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    short_of_pages: list[int] = field(default_factory=list)  # priorities
 
 
 class Scheduler:
-    def __init__(
-        self, pool: BlockPool, *, max_batch_size: int, max_batch_tokens: int, max_context: int
-    ) -> None:
+    def __init__(self, pool: BlockPool, limits: StepLimits, max_context: int) -> None:
         self.pool = pool
-        self.max_batch_size = max_batch_size
-        self.max_batch_tokens = max_batch_tokens
+        self.limits = limits
         self.max_context = max_context
+        self.turns = Turns(limits.tokens, limits.beside_urgent)
         self.waiting: list[Sequence] = []  # by priority, then arrival
-        self.running: list[Sequence] = []  # in order of admission; only the last can be in prefill
+        # Those with pages, in order of admission. One that loses its place in the step to a higher
+        # priority keeps them for as long as it can.
+        self.running: list[Sequence] = []
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
 
     @property
     def has_work(self) -> bool:
         return bool(self._sequences)
+
+    @property
+    def could_take_more(self) -> bool:
+        """Whether a first step would have room to spare, and nothing in it is urgent."""
+        waiting, limits = self.waiting, self.limits
+        is_full = (
+            len(waiting) >= limits.sequences or sum(s.length for s in waiting) >= limits.tokens
+        )
+        return not is_full and all(s.priority != URGENT for s in waiting)
 
     @property
     def max_length(self) -> int:
@@ -69,13 +89,16 @@ class Scheduler:
         for sequence in [s for s in self.running if s.length >= s.max_length]:
             self._release(sequence)  # its last token is on its way
         self._grow_running()
-        chunks: list[Chunk] = []
-        budget = self.max_batch_tokens
-        while budget > 0 and (len(chunks) < len(self.running) or self._admit_next()):
-            chunk = self._advance(self.running[len(chunks)], budget)
-            chunks.append(chunk)
-            budget -= chunk.end - chunk.start
-        return chunks
+        plan, turns = Plan(), self.turns
+        for priority in turns.begin_step({s.priority for s in self.running + self.waiting}):
+            line, budget = self._line(priority, plan), turns.budget(priority)
+            while budget > 0 and len(plan.chunks) < self.limits.sequences:
+                if (next_in_line := next(line, None)) is None:
+                    break
+                plan.chunks.append(chunk := self._advance(next_in_line, budget))
+                turns.spent[priority] += chunk.size
+                budget -= chunk.size
+        return sorted(plan.chunks, key=lambda chunk: chunk.size > 1)  # backends want decodes first
 
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
         """Take one new token for each chunk that samples."""
@@ -89,8 +112,53 @@ class Scheduler:
                 self.remove(sequence.request.id)
         return outputs
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda s: (s.request.priority, s.arrival))
+    def _line(self, priority: int, plan: Plan) -> Iterator[Sequence]:
+        """Those that run, and then those that wait, each admitted as it is asked for."""
+        yield from [s for s in self.running if s.priority == priority]
+        if any(self._leaves_pages_to(other, priority) for other in plan.short_of_pages):
+            return
+        for sequence in [s for s in self.waiting if s.priority == priority]:
+            if not self._make_room(sequence, plan):
+                plan.short_of_pages.append(priority)
+                return
+            self._admit(sequence)
+            yield sequence
+
+    def _leaves_pages_to(self, other: int, priority: int) -> bool:
+        """Any priority does to a higher, and the lowest that runs does to an overdue one."""
+        return other < priority or priority == max((s.priority for s in self.running), default=None)
+
+    def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
+        """Takes pages from lower priorities, if those can be enough."""
+
+        def shortfall() -> int:
+            # Without a spare page for each running sequence, this one would be preempted at once.
+            return paging.shortfall(self.pool, sequence) + len(self.running)
+
+        if shortfall() <= 0:
+            return True
+        planned = {chunk.sequence for chunk in plan.chunks}
+        is_first = all(s.priority != sequence.priority for s in self.running)
+        lower = [s for s in self.running if s.priority > sequence.priority and s not in planned]
+        victims = sorted((s for s in lower if is_first or not s.was_overdue), key=_dispensability)
+        while 0 < shortfall() <= sum(len(s.pages) + 1 for s in victims):
+            self._preempt(victims.pop())
+        return shortfall() <= 0
+
+    def _admit(self, sequence: Sequence) -> None:
+        is_first = all(s.priority != sequence.priority for s in self.running)
+        sequence.was_overdue = self.turns.is_overdue(sequence.priority) and is_first
+        paging.give_pages(self.pool, sequence)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+
+    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
+        start = sequence.computed_tokens
+        end = sequence.computed_tokens = min(sequence.length, start + budget)
+        paging.offer_pages(self.pool, sequence, start, end)
+        if samples := end == sequence.length:
+            sequence.pending += 1
+        return Chunk(sequence, start, end, samples)
 
     def _grow_running(self) -> None:
         """Give a page to each sequence that has filled its last, preempting others if need be.
@@ -100,9 +168,7 @@ class Scheduler:
         page_size = self.pool.page_size
         for sequence in [s for s in self.running if s.length > len(s.pages) * page_size]:
             while sequence.pages and self.pool.num_free == 0:
-                self._preempt(
-                    max(self.running, key=lambda s: (s.request.priority, -s.computed_tokens))
-                )
+                self._preempt(max(self.running, key=_dispensability))
             if sequence.pages:
                 sequence.pages.append(self.pool.allocate())
 
@@ -110,48 +176,15 @@ class Scheduler:
         self._release(sequence)
         self._enqueue(sequence)
 
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=lambda s: (s.priority, s.arrival))
+
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed_tokens = [], 0
 
-    def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_batch_size:
-            return False
-        sequence, pool = self.waiting[0], self.pool
-        # The last token is always computed, because the next one is sampled from it.
-        shared = pool.find_prefix(self._hash_pages(sequence, sequence.length - 1))
-        num_pages = pool.pages_for(sequence.length)
-        # Without a spare page for each running sequence, this one would be preempted at once.
-        if num_pages - pool.count_held(shared) + len(self.running) > pool.num_free:
-            return False
-        pool.share(shared)
-        sequence.pages = shared + [pool.allocate() for _ in range(num_pages - len(shared))]
-        sequence.computed_tokens = len(shared) * pool.page_size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
-        self.running.append(self.waiting.pop(0))
-        return True
 
-    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.computed_tokens
-        end = sequence.computed_tokens = min(sequence.length, start + budget)
-        # Pages are offered before they are computed, so that requests which arrive together share
-        # them. Backends write all of a step's keys and values before they read any. A page
-        # that ends in a pending token cannot be named yet, and is offered one step later.
-        first, known = max(start - 1, 0), min(end, len(sequence.tokens))
-        for index in range(first // self.pool.page_size, known // self.pool.page_size):
-            self.pool.cache(sequence.pages[index], self._hash_page(sequence, index))
-        if samples := end == sequence.length:
-            sequence.pending += 1
-        return Chunk(sequence, start, end, samples)
-
-    def _hash_pages(self, sequence: Sequence, num_tokens: int) -> list[bytes]:
-        return [self._hash_page(sequence, i) for i in range(num_tokens // self.pool.page_size)]
-
-    def _hash_page(self, sequence: Sequence, index: int) -> bytes:
-        hashes, size = sequence.page_hashes, self.pool.page_size
-        if index == len(hashes):
-            previous = hashes[-1] if hashes else hash_page(sequence.request.cache_salt.encode(), [])
-            hashes.append(hash_page(previous, sequence.tokens[index * size : (index + 1) * size]))
-        return hashes[index]
+def _dispensability(sequence: Sequence) -> tuple[bool, int, int]:
+    """The lowest priority with the least work done is the first to lose its pages."""
+    return not sequence.was_overdue, sequence.priority, -sequence.computed_tokens

@@ -14,8 +14,13 @@ class Sequence:
     pending: int = 0  # further tokens that a step samples, and that are not known yet
     computed_tokens: int = 0  # how many tokens have their keys and values in `pages`
     cached_tokens: int | None = None  # found in the prefix cache when first admitted
+    was_overdue: bool = False  # when admitted, so it keeps its pages where others would lose them
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def priority(self) -> int:
+        return self.request.priority
 
     @property
     def length(self) -> int:
@@ -41,6 +46,10 @@ class Chunk:
     start: int
     end: int
     samples: bool  # it reaches the sequence's last token, so a new one follows
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
     @property
     def ends_pending(self) -> bool:

@@ -65,6 +65,9 @@ class Batch:
     webhook_url: str | None
     errors: list[Json]
     metadata: Json | None
+    place: float
+    paused: bool
+    cache: bool
 
 
 def line_id(batch_id: str, number: int) -> str:

@@ -17,6 +17,7 @@ from jobs.batches.tables import UNJUDGED, batches, feeds
 from jobs.batches.tally import Tally
 from jobs.batches.verdict import conclude
 from jobs.bulk import bulk_insert
+from jobs.cache import digest_of
 from jobs.database import Database
 from jobs.errors import Refusal
 from jobs.fleet import Catalog, Fleet
@@ -28,7 +29,7 @@ from jobs.tables import jobs, to_json
 GROUP_LINES = 4000
 GROUP_BYTES = 4 * 2**20
 COLUMNS = (
-    *("id", "custom_id", "model", "body", "error"),
+    *("id", "custom_id", "model", "body", "error", "tokens", "prefix", "digest"),
     *("status", "finished_at", "end_number"),
     *("tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
 )
@@ -39,7 +40,10 @@ class Row(NamedTuple):
     custom_id: str
     model: str
     body: str
-    error: str | None
+    error: str | None = None
+    tokens: int = 0
+    prefix: str = ""
+    digest: str | None = None
 
 
 @dataclass
@@ -97,13 +101,16 @@ class Ingestion:
         return is_stuck or len(self._errors) >= self._limits.max_validation_errors
 
     def _row(self, line: Line) -> Row:
-        batch, model, error = self._batch, "", None
+        batch, text = self._batch, to_json(line.body)
+        job_id = line_id(batch.id, line.number)
         try:
             body = line.read_body(batch.endpoint, self._limits)
             model = batch.model_override or self._catalog.resolve(body.model)
         except Refusal as fault:
             error = to_json({"code": fault.code, "message": fault.message, "param": fault.param})
-        return Row(line_id(batch.id, line.number), line.custom_id, model, to_json(line.body), error)
+            return Row(job_id, line.custom_id, "", text, error)
+        digest = digest_of(batch.tenant, batch.endpoint, body) if batch.cache else None
+        return Row(job_id, line.custom_id, model, text, None, *body.estimate, digest)
 
     def _store(self, group: Group) -> bool:
         batch, (bytes_read, lines_read) = self._batch, group.end
@@ -135,5 +142,10 @@ class Ingestion:
             connection, jobs, COLUMNS, [r + states.get(r.id, queued) + shared for r in rows]
         )
         for model in {row.model for row in rows if not row.error}:
-            feed = self._database.insert(feeds).values(batch_id=batch.id, model=model, last_line=0)
-            connection.execute(feed.on_conflict_do_nothing())
+            sizes = [row.tokens for row in rows if row.model == model]
+            more = {"lines": len(sizes), "tokens": sum(sizes)}
+            feed = self._database.insert(feeds).values(batch_id=batch.id, model=model, **more)
+            sums = {name: feeds.c[name] + count for name, count in more.items()}
+            connection.execute(
+                feed.on_conflict_do_update(index_elements=feeds.primary_key, set_=sums)
+            )

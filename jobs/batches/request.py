@@ -1,9 +1,9 @@
-"""What `POST /v1/batches` and a retry take."""
+"""What `POST /v1/batches`, a retry and a change take."""
 
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from jobs.files.request import ExpiresAfter
 from jobs.schema import Schema
@@ -35,6 +35,7 @@ class BatchRequest(Schema):
     endpoint: EndpointName
     completion_window: CompletionWindow = "24h"
     priority: PriorityName = "low"
+    cache: bool = Field(False, description="Reuse the results of identical requests.")
     model: str | None = None
     webhook_url: str | None = None
     metadata: Metadata | None = None
@@ -46,6 +47,15 @@ class RetryRequest(Schema):
 
     completion_window: CompletionWindow | None = None
     priority: PriorityName | None = None
+    cache: bool | None = None
     model: str | None = None
     webhook_url: str | None = None
     metadata: Metadata | None = None
+
+
+class BatchChanges(Schema):
+    """What is left out stays as it is."""
+
+    completion_window: CompletionWindow | None = Field(None, description="From its creation.")
+    priority: PriorityName | None = None
+    paused: bool | None = None

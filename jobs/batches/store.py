@@ -1,21 +1,38 @@
 """What a client does with batches."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
 
 from jobs.batches.batch import Batch, BatchStatus
-from jobs.batches.request import BatchRequest, RetryRequest, window_seconds
+from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest, window_seconds
 from jobs.batches.tables import BATCH, batches
 from jobs.database import Database, now
 from jobs.errors import Refusal
 from jobs.files.tables import FILE
 from jobs.fleet import Catalog
 from jobs.job import Priority
+from jobs.policies.estimate import BYTES_PER_TOKEN
+from jobs.policies.order import Order
+from jobs.policies.terms import Terms
 from jobs.records import Key, Records
 from jobs.signals import Signals, Topic
 
+IS_OPEN = batches.c.status.in_((BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS))
+
+
+class Origin(NamedTuple):
+    """What a new batch needs to know of the call that creates it."""
+
+    tenant: str
+    terms: Terms
+    catalog: Catalog
+    key: Key | None
+
 
 class BatchStore:
-    def __init__(self, database: Database, signals: Signals) -> None:
+    def __init__(self, database: Database, signals: Signals, order: Order = Order.ARRIVAL) -> None:
+        self._order = order
         self._database = database
         self._signals = signals
         self._files = Records(database, FILE)
@@ -24,42 +41,67 @@ class BatchStore:
         self.newest = self._records.page
         self.replay = self._records.replay
 
-    def create(
-        self, tenant: str, request: BatchRequest, catalog: Catalog, key: Key | None
-    ) -> Batch:
-        if self._files.get(tenant, request.input_file_id, "input_file_id").batch_id:
+    def create(self, origin: Origin, request: BatchRequest) -> Batch:
+        file = self._files.get(origin.tenant, request.input_file_id, "input_file_id")
+        if file.batch_id:
             raise Refusal(
                 "This file is the output of a batch. To run its failures again, retry that batch.",
                 code="invalid_value",
                 param="input_file_id",
             )
         expiry = request.output_expires_after
-        return self._start(tenant, request, catalog, key, output_seconds=expiry and expiry.seconds)
+        handicap = self._order.handicap(file.size // BYTES_PER_TOKEN)
+        return self._start(origin, request, handicap, output_seconds=expiry and expiry.seconds)
 
-    def retry(
-        self, tenant: str, batch_id: str, changes: RetryRequest, catalog: Catalog, key: Key | None
-    ) -> Batch:
-        first = self.get(tenant, batch_id)
+    def retry(self, origin: Origin, batch_id: str, changes: RetryRequest) -> Batch:
+        first = self.get(origin.tenant, batch_id)
         if hindrance := self._why_no_retry(first):
             raise Refusal(hindrance, code="batch_not_retryable", status=409)
         inherited = {
             "input_file_id": first.input_file_id,
             "endpoint": first.endpoint,
             "completion_window": first.completion_window,
-            "priority": first.priority.label,
+            "priority": origin.terms.priority(None, first.priority).label,
+            "cache": first.cache,
             "model": first.model_override,
             "webhook_url": first.webhook_url,
             "metadata": first.metadata,
         }
         request = BatchRequest.read(inherited | changes.model_dump(exclude_none=True))
+        handicap = (first.place - first.created_at) * first.failed / first.total
         return self._start(
-            tenant, request, catalog, key, retry_of=first.id, output_seconds=first.output_seconds
+            origin, request, handicap, retry_of=first.id, output_seconds=first.output_seconds
         )
+
+    def change(self, tenant: str, batch_id: str, changes: BatchChanges, terms: Terms) -> Batch:
+        """It touches one row. The dispatcher takes back the few lines that are on the broker."""
+        values: dict[str, Any] = changes.model_dump(exclude_none=True)
+        if changes.priority:
+            values["priority"] = terms.priority(changes.priority, Priority.LOW).value
+        may_change = IS_OPEN & _is_to_come(batches.c.expires_at)
+        update = batches.update().where(BATCH.the(tenant, batch_id), may_change)
+        if changes.completion_window:
+            seconds = window_seconds(changes.completion_window)
+            deadline = sa.null() if seconds is None else batches.c.created_at + seconds
+            due_at = sa.case((batches.c.validated_at.is_(None), batches.c.due_at), else_=deadline)
+            values.update(expires_at=deadline, due_at=due_at)
+            update = update if seconds is None else update.where(_is_to_come(deadline))
+        with self._database.write() as connection:
+            has_changed = not values or connection.execute(update.values(values)).rowcount
+            is_open = connection.scalar(sa.select(may_change).where(BATCH.the(tenant, batch_id)))
+        batch = self.get(tenant, batch_id)
+        if not is_open:
+            message = "The batch has ended, been cancelled or passed its deadline."
+            raise Refusal(message, code="batch_not_changeable", status=409)
+        if not has_changed:
+            message = "completion_window counts from the batch's creation, and would be over."
+            raise Refusal(message, code="invalid_value", param="completion_window")
+        self._signals.send(Topic.BACKLOG)
+        return batch
 
     def cancel(self, tenant: str, batch_id: str) -> Batch:
         """No more lines are released from here on. A background task ends those that remain."""
-        is_open = batches.c.status.in_((BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS))
-        update = batches.update().where(BATCH.the(tenant, batch_id), is_open)
+        update = batches.update().where(BATCH.the(tenant, batch_id), IS_OPEN)
         with self._database.write() as connection:
             connection.execute(
                 update.values(status=BatchStatus.CANCELLING, cancelling_at=now(), due_at=now())
@@ -81,9 +123,8 @@ class BatchStore:
             return "The batch's error file is gone, and its lines with it."
         return None
 
-    def _start(
-        self, tenant: str, request: BatchRequest, catalog: Catalog, key: Key | None, **more: Any
-    ) -> Batch:
+    def _start(self, origin: Origin, request: BatchRequest, handicap: float, **more: Any) -> Batch:
+        tenant, terms, catalog, key = origin
         seconds = window_seconds(request.completion_window)
         override = None if request.model is None else catalog.resolve(request.model, "model")
         batch = self._records.create(
@@ -93,7 +134,9 @@ class BatchStore:
             input_file_id=request.input_file_id,
             model_override=override,
             default_model=catalog.default,
-            priority=Priority[request.priority.upper()].value,
+            priority=terms.priority(request.priority, Priority.LOW).value,
+            place=now() + handicap,
+            cache=request.cache,
             status=BatchStatus.VALIDATING,
             completion_window=request.completion_window,
             expires_at=None if seconds is None else now() + seconds,
@@ -105,3 +148,7 @@ class BatchStore:
         )
         self._signals.send(Topic.DUE)
         return batch
+
+
+def _is_to_come(deadline: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+    return deadline.is_(None) | (deadline > now())

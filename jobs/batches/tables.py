@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from jobs.batches.batch import LINE_DIGITS, Batch, line_id
 from jobs.records import Condition, Kind
-from jobs.tables import Id, JsonText, jobs, metadata, owned_table, partial_index
+from jobs.tables import Id, JsonText, filled, jobs, metadata, owned_table, partial_index
 
 LAST_LINE = 16**LINE_DIGITS - 1
 
@@ -41,18 +41,22 @@ batches = owned_table(
     sa.Column("webhook_url", sa.Text),
     sa.Column("errors", JsonText, nullable=False),
     sa.Column("metadata", JsonText),
+    filled("place", sa.Double, "0"),  # in the order of its lane, as if it were one job
+    filled("paused", sa.Boolean, sa.false()),
+    filled("cache", sa.Boolean, sa.false()),
 )
 sa.Index("batches_by_tenant", batches.c.tenant, batches.c.id)
 partial_index("batches_due", batches.c.due_at.is_not(None), batches.c.due_at)
 partial_index("batches_ended", batches.c.finished_at.is_not(None), batches.c.finished_at)
 
-# For each model that a batch still has lines to release for, the last that it has released.
+# What an unfinished batch holds for each of its models.
 feeds = sa.Table(
     "feeds",
     metadata,
     sa.Column("batch_id", Id, primary_key=True),
     sa.Column("model", sa.Text, primary_key=True),
-    sa.Column("last_line", sa.BigInteger, nullable=False),
+    sa.Column("lines", sa.BigInteger, nullable=False),
+    sa.Column("tokens", sa.BigInteger, nullable=False),  # as estimated
 )
 
 BATCH = Kind("batch", "batch_", batches, Batch)

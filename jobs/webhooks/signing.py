@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from jobs.database import Database
 from jobs.errors import ConfigurationError
-from jobs.webhooks.tables import tenants
+from jobs.tables import tenants
 
 PREFIX = "whsec_"
 

@@ -10,13 +10,6 @@ from jobs.job import Json
 from jobs.records import Kind
 from jobs.tables import Id, JsonText, metadata, owned_table, partial_index
 
-tenants = sa.Table(
-    "tenants",
-    metadata,
-    sa.Column("name", sa.Text, primary_key=True),
-    sa.Column("webhook_secret", sa.Text, nullable=False),  # signs for a job's own `webhook_url`
-)
-
 endpoints = owned_table(
     "webhook_endpoints",
     sa.Column("updated_at", sa.Double, nullable=False),

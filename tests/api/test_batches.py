@@ -6,8 +6,8 @@ import pytest
 from jobs.batches import upkeep
 from jobs.broker import Queue
 from jobs.claims import Outcome
-from jobs.grouping import Grouping
-from jobs.job import Priority
+from jobs.job import Tier
+from jobs.policies.window import Window
 from tests.support.batches import CHAT, ids_of, line, numbered
 from tests.support.client import chat
 from tests.support.queue import MODEL, echo
@@ -126,7 +126,7 @@ def test_a_retry_runs_the_lines_that_did_not_succeed(batches, client, stock, que
     stock.files.delete(batches.now(first).error_file_id)
     queue.erase_expired()  # which must wait for it
     queue.step_batches()
-    queue.answer(9, Priority.HIGH)
+    queue.answer(9, Tier.HIGH)
     assert (second.retry_of, second.metadata) == (first.id, {"a": "b"})
     assert texts(batches.files(second)[0]) == ["Say late", "Say request-2", "Say request-3"]
     assert "Every line" in retry(second).json()["error"]["message"]
@@ -146,19 +146,11 @@ def test_lines_are_jobs_that_belong_to_their_batch(batches, client, queue):
     assert (batches.now(batch).status, counts(batches.now(batch))) == ("completed", (2, 1, 1))
 
 
-def test_a_single_job_does_not_wait_behind_a_whole_batch(batches, client, queue):
-    batches.create(numbered(50))
-    queue.step_batches()
-    queue.answer(1)
-    single = client.submit(chat(), priority="low")
-    assert single["id"] in [claim.attempt.job_id for claim in queue.answer(2)]
-
-
 def test_a_lost_message_of_several_lines_is_published_again(batches, queue, monkeypatch):
-    monkeypatch.setattr(Grouping, "size", lambda *_: 3)
-    low, batch = Queue(MODEL, Priority.LOW), batches.create(numbered(7))
+    monkeypatch.setattr(Window, "group", 3)
+    low, batch = Queue(MODEL, Tier.LOW), batches.create(numbered(7))
     queue.step_batches()
-    worker = queue.add_worker(slots=4)
+    worker = queue.add_worker(slots=32)
     queue.dispatcher.top_up()
     assert queue.broker.depth(low) == 3
     lost = queue.broker.pull(low, 1)

@@ -28,6 +28,7 @@ def test_a_new_job(client):
         "batch_id": None,
         "metadata": {"run": "7"},
         "queue_position": 1,
+        "estimated_finish_at": None,
         "result": None,
         "error": None,
     }

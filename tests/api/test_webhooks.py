@@ -9,7 +9,7 @@ import standardwebhooks
 from jobs.background import due
 from jobs.background.tickets import lease
 from jobs.ending import Transaction
-from jobs.job import Priority
+from jobs.job import Tier
 from jobs.webhooks import courier
 from jobs.webhooks.signing import tenant_secret
 from jobs.webhooks.tables import deliveries
@@ -62,7 +62,7 @@ def test_each_way_of_ending_is_told_to_the_webhook_url(
     queue.let_time_pass("batches", "expires_at", 3601)
     queue.step_batches()
     queue.dispatcher.repair()
-    queue.answer(1, Priority.NORMAL)
+    queue.answer(1, Tier.NORMAL)
     queue.answer(3)
     deliver()
 
@@ -82,7 +82,7 @@ def test_a_result_and_its_event_are_stored_together_or_not_at_all(client, queue,
     job = client.submit(chat(), webhook_url="http://127.0.0.1:1/")
     monkeypatch.setattr(Transaction, "announce", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        queue.answer(1, Priority.NORMAL)
+        queue.answer(1, Tier.NORMAL)
     assert (client.job(job)["status"], log(client)) == ("in_progress", [])
 
 

@@ -9,7 +9,7 @@ from gpu_worker.answer import Answer
 from gpu_worker.workload import Workload
 from headrace.cli import main
 from jobs.claims import Claims
-from jobs.dispatcher import Dispatcher
+from jobs.dispatch.dispatcher import Dispatcher
 from jobs.ending import LockedJob, locking
 from jobs.tables import RUNNING, jobs
 

@@ -15,7 +15,7 @@ from gpu_worker.engine.request import Output
 from gpu_worker.fingerprint import fingerprint
 from gpu_worker.tokenizer import Tokenizer
 from jobs.claims import Attempt, Checkpoint, Claim
-from jobs.job import Priority
+from jobs.job import Tier
 from tests.support.client import chat
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, save_weights
 
@@ -27,7 +27,7 @@ def tokenizer(tiny_model):
 
 def begin(tokenizer, body, default_max_tokens=None, checkpoint=None):
     endpoint = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-    claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Priority.NORMAL, body, 0, checkpoint)
+    claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Tier.NORMAL, body, 0, checkpoint)
     return Answer(claim, LoadedModel("tiny", "fp_1", tokenizer, 500, default_max_tokens))
 
 

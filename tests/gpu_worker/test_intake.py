@@ -1,12 +1,9 @@
-from gpu_worker.answer import LoadedModel
-from gpu_worker.engine_process import Report
+from collections import Counter
+
 from gpu_worker.intake import Intake
-from gpu_worker.tokenizer import Tokenizer
-from gpu_worker.workload import Workload
-from jobs.claims import Attempt, Claim
-from jobs.ids import new_id
-from jobs.job import Priority
-from tests.support.queue import MODEL
+from gpu_worker.room import Room, SmallShare
+from jobs.job import Tier
+from tests.support.queue import MODEL, NORMAL
 
 
 def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_for(queue):
@@ -16,28 +13,33 @@ def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_fo
     claims = queue.add_worker()
     queue.dispatcher.top_up()
     intake = Intake(queue.broker, claims, MODEL)
-    taken = [{claim.attempt.job_id for claim in intake.take(room)} for room in (1, 1, 5)]
-    assert taken == [{high}, {first}, {second, low}]
-    assert not intake.is_due
-    intake.expect_jobs()
-    assert intake.is_due
+    taken = [[claim.attempt.job_id for claim in intake.take(Room(slots))] for slots in (1, 1, 5)]
+    assert taken == [[high], [first], [second, low]]
+    assert not intake.is_due(Room(5))
+    intake.expect_jobs([NORMAL.name])
+    assert intake.is_due(Room(5))
 
 
-def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs(tiny_model):
-    model, workload = LoadedModel(MODEL, "fp_1", Tokenizer(tiny_model, 100), 100), Workload()
-    workload.slots = 10
-
-    def fill():
-        room = workload.room
-        for _ in range(room):
-            claim = Claim(
-                Attempt(new_id("job_"), 1), "t", "/v1/completions", Priority.LOW, {"prompt": "x"}
-            )
-            workload.add(claim, model)
-        return room
-
-    taken = []
-    for num_running in (0, 0, 4, 4, 8, 10):
-        workload.apply(Report([], {}, num_running))
-        taken.append(fill())
+def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs():
+    room, taken = Room(slots=10), []
+    for running in (0, 0, 4, 4, 8, 10):
+        room = Room(10, room.held, Counter({Tier.LOW: running}))
+        taken.append(room.free(Tier.LOW))
+        room = room.after(Tier.LOW, taken[-1])
     assert taken == [4, 0, 4, 0, 2, 0]
+
+
+def test_a_full_worker_has_room_for_higher_tiers():
+    held = Counter({Tier.RESERVED: 1, Tier.NORMAL: 2})
+    assert [Room(3, held, held).free(tier) for tier in Tier] == [3, 2, 0, 0]
+
+
+def test_low_is_owed_one_job_for_sixteen_that_overtake_it():
+    share, room, owed = SmallShare(), Room(slots=32), []
+    for _ in range(4):
+        share.note(Tier.NORMAL, 15)
+        owed.append(share.owed(Tier.LOW, room))
+    assert owed == [0, 1, 2, 2]  # and it holds no more than that share of the slots
+    assert share.owed(Tier.LOW, room.after(Tier.LOW, 2)) == 0
+    share.note(Tier.LOW, 0)
+    assert share.owed(Tier.LOW, room) == 0

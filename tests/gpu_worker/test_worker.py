@@ -10,8 +10,8 @@ from gpu_worker.engine_process import EngineProcess
 from gpu_worker.heartbeat import Timing
 from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
-from jobs import dispatcher
 from jobs.broker import Broker
+from jobs.dispatch import dispatcher
 from jobs.signals import Signals
 from jobs.states import Status
 from tests.support.client import chat, endless

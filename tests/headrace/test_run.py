@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from jobs.job import Priority
+from jobs.job import Tier
 from jobs.webhooks.tables import deliveries
 from tests.support.batches import ids_of, jsonl, line, numbered
 from tests.support.servers import free_port
@@ -90,7 +90,7 @@ def test_in_a_services_folder_it_leaves_the_webhooks_alone(
 ):
     source, output = files
     queue.submit(webhook_url=receivers().url)
-    queue.answer(1, Priority.NORMAL)
+    queue.answer(1, Tier.NORMAL)
     source.write_bytes(jsonl(numbered(1, max_tokens=1)))
     options = "--model", tiny_model, "--data-dir", queue.database.file.parent
     assert headrace("run", source, "--output", output, *options).wait() == 0

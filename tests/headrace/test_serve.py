@@ -92,10 +92,12 @@ def test_a_job_that_cannot_run_fails_alone(client, content, code, cause):
 
 def test_a_cancel_frees_the_slot_for_the_highest_priority(client):
     blocker = client.started(client.submit(endless()))
-    jobs = [client.submit(chat(max_tokens=20), priority=p) for p in ("low", "normal", "high")]
+    low, normal, high = (
+        client.submit(chat(max_tokens=20), priority=p) for p in ("low", "normal", "high")
+    )
+    client.ended(high)  # it needs no free slot
     assert client.cancel(blocker)["status"] == "cancelled"
-    low, normal, high = (client.ended(job)["started_at"] for job in jobs)
-    assert high < normal < low
+    assert client.ended(normal)["started_at"] < client.ended(low)["started_at"]
 
 
 def test_an_engine_that_dies_is_replaced_and_its_job_runs_again(server, client):

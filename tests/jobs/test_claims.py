@@ -4,6 +4,7 @@ import pytest
 
 from jobs.claims import Checkpoint, Outcome
 from jobs.errors import Refusal
+from jobs.fleet import Offer
 from jobs.job import DEFAULT_TENANT
 
 
@@ -49,7 +50,7 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(queue, same_worker)
     (stale,) = sleeper.claim([job_id])
     queue.dispatcher.repair()
     successor = sleeper if same_worker else queue.add_worker()
-    queue.fleet.heartbeat(sleeper._worker_id, "tiny", 1, 600)
+    queue.fleet.heartbeat(sleeper._worker_id, Offer("tiny", 1), 600)
     (current,) = successor.claim([job_id])
     sleeper.finish([Outcome(stale.attempt, result={"from": "stale"})])
     assert queue.job(job_id).status == "in_progress"

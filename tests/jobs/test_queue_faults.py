@@ -10,12 +10,12 @@ import pytest
 import sqlalchemy as sa
 
 from jobs import database as databases
-from jobs import dispatcher
 from jobs.background.due import due_deliveries
 from jobs.background.tickets import lease
 from jobs.broker import Broker
 from jobs.claims import Outcome
-from jobs.dispatcher import Dispatcher
+from jobs.dispatch import dispatcher
+from jobs.dispatch.dispatcher import Dispatcher
 from jobs.errors import BrokerUnavailable, DatabaseUnavailable
 from jobs.outage import Outage
 from jobs.webhooks.tables import deliveries

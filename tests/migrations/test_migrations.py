@@ -1,13 +1,19 @@
+import json
+
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 import migrations
+from jobs.batches.batch import line_id
+from jobs.batches.store import BatchStore
 from jobs.database import Database
 from jobs.errors import ConfigurationError
 from jobs.ids import new_id
+from jobs.job import Tier
 from jobs.tables import metadata
+from tests.support.client import chat
 from tests.support.queue import ManualQueue
 
 pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
@@ -62,3 +68,36 @@ def test_a_job_of_an_earlier_revision_runs(database_url):
     migrations.upgrade(database)
     (claim,) = ManualQueue(database, "memory://").add_worker().claim([job_id])
     assert (claim.body, claim.crashes, claim.checkpoint) == ([7], 0, None)
+
+
+def test_a_batch_that_was_half_run_at_an_earlier_revision_finishes(database_url):
+    database, batch_id = Database(database_url), new_id("batch_")
+    migrations.upgrade(database, "0004")
+    counters = "bytes_read, lines_read, lines_swept, completed, failed, output_bytes, error_bytes"
+    with database.write() as connection:
+        connection.exec_driver_sql(f"""
+            INSERT INTO batches (
+                id, tenant, created_at, validated_at, endpoint, input_file_id, priority, status,
+                completion_window, errors, total, input_tokens, cached_tokens, output_tokens,
+                {counters})
+            VALUES ('{batch_id}', 't', 1, 2, 'e', 'f', 2, 'in_progress', 'none', '[]',
+                3{", 0" * 10})
+        """)
+        # One held back, one that was on the broker, and one whose worker is gone.
+        states = ("NULL, NULL, 'queued'", "2, 3, 'queued'", "2, NULL, 'in_progress'")
+        for number, state in enumerate(states, 1):
+            job_id = line_id(batch_id, number)
+            connection.exec_driver_sql(f"""
+                INSERT INTO jobs (
+                    id, message_id, worker_id, batch_id, custom_id, priority, dispatched_at, status,
+                    tenant, created_at, endpoint, model, attempts, metadata, body)
+                VALUES ('{job_id}', '{job_id}', 'gone', '{batch_id}', '{number}', {state},
+                    't', 1, 'e', 'tiny', 0, '{{}}', '{json.dumps(chat())}')
+            """)
+    migrations.upgrade(database)
+    queue = ManualQueue(database, "memory://")
+    worker = queue.add_worker()
+    for _ in range(2):
+        queue.dispatcher.repair()
+    assert len(queue.drain(worker, Tier.LOW)) == 3
+    assert BatchStore(database, queue.signals).get("t", batch_id).status == "completed"

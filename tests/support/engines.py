@@ -10,6 +10,7 @@ from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.models.checkpoint import Checkpoint
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.spec import ModelSpec, read_spec
+from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Request
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
@@ -48,12 +49,8 @@ def load_model(folder, backend):
 
 
 def new_engine(model, kind=Engine, *, num_pages=256, max_batch_tokens=4096, graph_rows=0):
-    scheduler = CountingScheduler(
-        BlockPool(num_pages, model.backend.page_size),
-        max_batch_size=32,
-        max_batch_tokens=max_batch_tokens,
-        max_context=MAX_CONTEXT,
-    )
+    pool = BlockPool(num_pages, model.backend.page_size)
+    scheduler = CountingScheduler(pool, StepLimits(32, max_batch_tokens), MAX_CONTEXT)
     return kind(Runner(model, num_pages, graph_rows), scheduler)
 
 

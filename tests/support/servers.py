@@ -18,7 +18,7 @@ import redis
 
 from jobs.background import celery_app
 from jobs.broker import Queue
-from jobs.job import Priority
+from jobs.job import Tier
 from tests.support.waiting import eventually
 
 # Below the ports that the kernel hands out, or another socket could take one before it is used.
@@ -205,7 +205,7 @@ class RabbitMQ(Server):
 
     def flush(self, models=("tiny", "gpt-4o-mini", "other")):
         """AMQP cannot list the queues."""
-        queues = [Queue(model, priority).name for model in models for priority in Priority]
+        queues = [Queue(model, tier).name for model in models for tier in Tier]
         with amqp.Connection(f"127.0.0.1:{self.port}") as connection:
             channel = connection.channel()
             for name in (*queues, celery_app.QUEUE):

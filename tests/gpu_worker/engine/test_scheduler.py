@@ -1,83 +1,12 @@
-"""The scheduler and the block pool, against a cache that records what each slot holds."""
-
-from collections import Counter
-from itertools import starmap
+"""The scheduler and the block pool."""
 
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Request
-from tests.support.engines import CountingScheduler
-
-PAGE = 4
-
-
-def new_scheduler(num_pages=16, max_batch_size=8, max_batch_tokens=64, max_context=1000):
-    return CountingScheduler(
-        BlockPool(num_pages, PAGE),
-        max_batch_size=max_batch_size,
-        max_batch_tokens=max_batch_tokens,
-        max_context=max_context,
-    )
-
-
-class Simulation:
-    def __init__(self, scheduler, steps_ahead=0):
-        self.scheduler = scheduler
-        self.steps_ahead = steps_ahead
-        self.in_flight = []
-        self.slots = {}
-        self.outputs = []
-
-    def step(self):
-        scheduler = self.scheduler
-        chunks = scheduler.schedule()
-        written = [self._slot(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
-        read = [(c.sequence, i, self._slot(c.sequence, i)) for c in chunks for i in range(c.end)]
-        self._collect()  # a device has these tokens by the time that it runs the new step
-        assert chunks or self.steps_ahead or not scheduler.has_work, "it stalled"
-        assert len(chunks) <= scheduler.max_batch_size
-        assert sum(c.end - c.start for c in chunks) <= scheduler.max_batch_tokens
-        assert len(written) == len(set(written)), "two sequences wrote one slot"
-        places = [(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
-        self.slots.update(zip(written, starmap(self._content, places), strict=True))
-        for sequence, position, slot in read:
-            assert self.slots[slot] == self._content(sequence, position), "another's context"
-        self.in_flight = chunks
-        if not self.steps_ahead:
-            self._collect()
-        self.check_pages()
-        return chunks
-
-    def _collect(self):
-        chunks, self.in_flight = self.in_flight, []
-        tokens = [sum(c.sequence.tokens) % 2 for c in chunks if c.samples]
-        self.outputs += self.scheduler.update(chunks, tokens)
-
-    def check_pages(self):
-        pool = self.scheduler.pool
-        holders = Counter(page for s in self.scheduler.running for page in s.pages)
-        assert pool._references == [holders[page] for page in range(pool.num_pages)]
-        assert sorted([*holders, *pool._blank, *pool._evictable]) == list(range(pool.num_pages))
-        assert not any(sequence.pages for sequence in self.scheduler.waiting)
-
-    def drain(self):
-        for _ in range(5000):
-            if not self.step() and not self.scheduler.has_work:
-                return
-        pytest.fail("it never ends")
-
-    @staticmethod
-    def _slot(sequence, position):
-        return sequence.pages[position // PAGE], position % PAGE
-
-    @staticmethod
-    def _content(sequence, position):
-        return sequence.request.cache_salt, sequence.tokens[: position + 1]
-
+from tests.support.simulation import PAGE, Simulation, new_scheduler
 
 arrivals = st.fixed_dictionaries(
     {

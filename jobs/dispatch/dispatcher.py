@@ -8,24 +8,22 @@ import contextlib
 import logging
 import math
 import threading
-from collections import defaultdict
 from time import monotonic
 
-from jobs.backlog import Backlog
-from jobs.batches.feeds import Feed, Feeds
-from jobs.broker import Broker, Message, Queue
+from jobs.broker import Broker
 from jobs.database import Database
+from jobs.dispatch.backlog import Backlog
+from jobs.dispatch.fallbacks import fall_back
+from jobs.dispatch.filler import Filler
+from jobs.dispatch.twins import Twins
 from jobs.errors import Unavailable
-from jobs.fleet import BEATS_PER_LEASE, Fleet
-from jobs.grouping import Grouping
-from jobs.job import Priority
+from jobs.fleet import BEATS_PER_LEASE
 from jobs.lease import Lease
 from jobs.outage import Outage
 from jobs.signals import Signals, Topic
 
 log = logging.getLogger(__name__)
 
-WINDOW_PER_SLOT = 2
 TICK_SECONDS = 0.5
 REPAIR_SECONDS = 0.5
 
@@ -35,12 +33,12 @@ class Dispatcher:
         self, database: Database, broker: Broker, signals: Signals, lease_seconds: float
     ) -> None:
         self._backlog = Backlog(database)
-        self._feeds = Feeds(database)
-        self._fleet = Fleet(database)
+        self._database = database
+        self._filler = Filler(database, broker, signals)
+        self.top_up = self._filler.top_up
         self._lease = Lease(database, "dispatcher", lease_seconds)
         self._broker = broker
         self._signals = signals
-        self._groupings: dict[Queue, Grouping] = defaultdict(Grouping)
         self._suspected_lost: set[str] = set()
         self._lease_seconds = lease_seconds
         self._database_seen_at = self._patient_until = 0.0
@@ -48,6 +46,9 @@ class Dispatcher:
     def run(self, stopping: threading.Event) -> None:
         wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
         self._signals.listen(Topic.BACKLOG, lambda _: wake.set())
+        self._signals.listen(
+            Topic.ENDED, lambda _: wake.set() if self._filler.counts_running else None
+        )
         self._database_seen_at = -math.inf  # a copy that first leads may do so after an outage
         while not stopping.is_set():
             was_woken, leading = wake.is_set(), False
@@ -63,20 +64,6 @@ class Dispatcher:
         with contextlib.suppress(Unavailable):
             self._lease.release()
 
-    def top_up(self) -> float:
-        """Returns the seconds to wait before the next."""
-        rests = []
-        dispatched, feeds = self._backlog.count_dispatched(), self._feeds.open()
-        for model in self._fleet.models():
-            for queue in (Queue(model.name, priority) for priority in Priority):
-                room = WINDOW_PER_SLOT * model.slots - dispatched[queue]
-                if room > 0 and (messages := self._next(queue, feeds[queue], room, model.slots)):
-                    # After a crash just here, `repair` finds them missing.
-                    self._broker.publish(queue, messages)
-                    self._signals.send(Topic.PUBLISHED, [model.name])
-                    rests.append(self._groupings[queue].rest(model.slots))
-        return min(rests, default=0)
-
     def repair(self) -> None:
         has_stranded = self._backlog.has_stranded()
         is_patient = self._is_patient()
@@ -85,6 +72,8 @@ class Dispatcher:
                 log.warning("Requeued %d jobs whose worker is gone", count)
             while self._backlog.expire(self._signals):
                 pass
+        fall_back(self._database)
+        Twins(self._database).wake()
         self._recover_lost_messages()
 
     def _is_patient(self) -> bool:
@@ -94,16 +83,6 @@ class Dispatcher:
             self._patient_until = now + two_beats
         self._database_seen_at = now
         return now < self._patient_until
-
-    def _next(self, queue: Queue, feeds: list[Feed], room: int, slots: int) -> list[Message]:
-        """Batches fill what single jobs leave, the oldest first."""
-        messages, grouping = self._backlog.dispatch(queue, room), self._groupings[queue]
-        for feed in feeds:
-            if (left := room - sum(map(len, messages))) > 0:
-                released = self._feeds.release(feed, left, grouping.size(slots))
-                grouping.note_released(sum(map(len, released)))
-                messages += released
-        return messages
 
     def _recover_lost_messages(self) -> None:
         """A queue that is shorter than it should be lacks its oldest messages.

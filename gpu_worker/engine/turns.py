@@ -1,0 +1,39 @@
+"""Shares the tokens of each step among priorities.
+
+Higher goes first, and beside urgent work the rest get only a few tokens, so that its steps are
+short. A priority that has been passed over for long enough goes first for one step.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+
+URGENT = 0
+PATIENCE = 16  # steps
+
+
+class Turns:
+    def __init__(self, max_tokens: int, beside_urgent: int) -> None:
+        self._max_tokens = max_tokens
+        self._beside_urgent = beside_urgent
+        self._passed_over: dict[int, int] = {}  # steps in a row, for each priority that has work
+        self._last_step_tokens = 0
+        self.spent: Counter[int] = Counter()  # in this step
+
+    def begin_step(self, priorities: Collection[int]) -> list[int]:
+        """The order in which they are served."""
+        self._passed_over = {
+            p: 0 if self.spent[p] else self._passed_over.get(p, -1) + 1 for p in priorities
+        }
+        self._last_step_tokens, self.spent = self.spent.total(), Counter()
+        return sorted(priorities, key=lambda p: (not self.is_overdue(p), p))
+
+    def is_overdue(self, priority: int) -> bool:
+        return self._passed_over[priority] >= PATIENCE
+
+    def budget(self, priority: int) -> int:
+        left = self._max_tokens - self.spent.total()
+        if priority == URGENT or URGENT not in self._passed_over:
+            return left
+        # An overdue step may be as long as those that it has sat out.
+        share = max(self._beside_urgent, self._last_step_tokens if self.is_overdue(priority) else 0)
+        return min(left, share - (self.spent.total() - self.spent[URGENT]))

@@ -1,0 +1,62 @@
+"""The response cache: a job that asks is answered from the stored result of an identical one."""
+
+import hashlib
+import json
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from jobs.bodies import GenerationBody
+from jobs.bulk import among
+from jobs.database import Database
+from jobs.ending import Ending, LockedJob, ending_jobs, locking
+from jobs.fleet import ALIVE
+from jobs.job import Json
+from jobs.signals import Signals
+from jobs.states import Move, Status
+from jobs.tables import CACHE_SOURCE, QUEUED, has_status, jobs, workers
+
+_SERVED = sa.select(workers.c.revision).where(ALIVE, workers.c.model == sa.bindparam("model"))
+STORED = (
+    sa.select(jobs.c.id, jobs.c.result)
+    .where(CACHE_SOURCE, jobs.c.digest == sa.bindparam("digest"), has_status(Status.COMPLETED))
+    .where(jobs.c.revision.in_(_SERVED))
+    .limit(1)
+)
+LOCK_QUEUED = locking(QUEUED & among(jobs.c.id, "ids"))
+
+
+def digest_of(tenant: str, endpoint: str, body: GenerationBody) -> str | None:
+    """None for a request that may get another answer each time."""
+    if not body.is_deterministic:
+        return None
+    request = body.model_dump(exclude_defaults=True, exclude={"model"})
+    return hashlib.sha256(json.dumps([tenant, endpoint, request]).encode()).hexdigest()
+
+
+class ResponseCache:
+    def __init__(self, database: Database, signals: Signals) -> None:
+        self._database = database
+        self._signals = signals
+
+    def answer(self, model: str, digests: dict[str, str]) -> Collection[str]:
+        """Takes each job's digest by its id, and returns the ids for which there was a result."""
+        with self._database.read() as connection:
+            stored = {
+                digest: connection.execute(STORED, {"model": model, "digest": digest}).first()
+                for digest in set(digests.values())
+            }
+        hits = {job_id: row for job_id, digest in digests.items() if (row := stored[digest])}
+        if hits:
+            with ending_jobs(self._database, self._signals) as transaction:
+                rows = transaction.connection.execute(LOCK_QUEUED, {"ids": list(hits)}).all()
+                results = {row.id: _copy(row.id, model, *hits[row.id]) for row in rows}
+                transaction.end([(LockedJob(*r), Ending(Move.REUSE, results[r.id])) for r in rows])
+        return hits.keys()
+
+
+def _copy(job_id: str, model: str, source_id: str, result: Json) -> Json:
+    own_id = result["id"].replace(source_id.removeprefix("job_"), job_id.removeprefix("job_"))
+    usage = result["usage"]
+    usage = usage | {"prompt_tokens_details": {"cached_tokens": usage["prompt_tokens"]}}
+    return result | {"id": own_id, "model": model, "usage": usage, "cached": True}

@@ -1,0 +1,74 @@
+"""Adds up the backlog, for estimates. That reads every waiting single job, so a count is kept."""
+
+import threading
+from collections import defaultdict
+from time import monotonic
+
+import sqlalchemy as sa
+
+from jobs.batches.feeds import open_feeds
+from jobs.database import Database, now
+from jobs.fleet import ALIVE
+from jobs.job import Priority, Tier
+from jobs.policies.outlook import Lane, Load, Outlook, Stretch
+from jobs.tables import DISPATCHED, LANE, RUNNING, WAITING_SINGLE, jobs, workers
+from jobs.tenants import Tenants
+
+FRESH_SECONDS = 0.25
+DUTY = 1 / 20  # the most of a process's time that counting takes
+
+LOAD = sa.func.count(), sa.func.coalesce(sa.func.sum(jobs.c.tokens), 0)
+SINGLES = (
+    sa.select(*LANE, *LOAD, sa.func.min(jobs.c.place), sa.func.max(jobs.c.place))
+    .where(WAITING_SINGLE)
+    .group_by(*LANE)
+)
+ON_BROKER, IN_WORKERS = (
+    sa.select(jobs.c.model, jobs.c.tier, *LOAD).where(state).group_by(jobs.c.tier, jobs.c.model)
+    for state in (DISPATCHED, RUNNING)
+)
+WORKERS = sa.select(*workers.c["model", "slots", "rate", "recent_rates"]).where(ALIVE)
+
+
+class Census:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._outlooks: dict[str, Outlook] = {}
+        self._stale_at = self._clock_offset = 0.0
+        self._counting = threading.Lock()
+
+    def outlook(self, model: str) -> Outlook:
+        """While one thread counts, the others make do with the last count."""
+        if monotonic() >= self._stale_at and self._counting.acquire(not self._stale_at):
+            try:
+                start, self._outlooks = monotonic(), self._count()
+                self._stale_at = monotonic() + max(FRESH_SECONDS, (monotonic() - start) / DUTY)
+            finally:
+                self._counting.release()
+        outlook = self._outlooks.setdefault(model, Outlook(now=0))
+        outlook.now = monotonic() + self._clock_offset
+        return outlook
+
+    def _count(self) -> dict[str, Outlook]:
+        terms = Tenants(self._database).unusual_terms()
+        found: dict[str, Outlook] = defaultdict(lambda: Outlook(now=0, terms=terms))
+        with self._database.read() as connection:
+            self._clock_offset = connection.execute(sa.select(now())).scalar_one() - monotonic()
+            for model, priority, tenant, count, tokens, *places in connection.execute(SINGLES):
+                lane = Lane(model, Priority(priority), tenant)
+                found[model].add(lane, Stretch(Load(count, tokens), *places))
+            for feed in open_feeds(connection):
+                found[feed.lane.model].add(feed.lane, feed.stretch)
+            for model, tier, count, tokens in connection.execute(ON_BROKER):
+                found[model].on_broker[Tier(tier)] = Load(count, tokens)
+            for model, tier, count, _ in connection.execute(IN_WORKERS):
+                found[model].running[Tier(tier)] = count
+            fleet = connection.execute(WORKERS).all()
+        for model in {worker.model for worker in fleet}:
+            outlook, own = found[model], [worker for worker in fleet if worker.model == model]
+            outlook.slots = sum(worker.slots for worker in own)
+            if measured := [worker for worker in own if worker.rate]:  # the others are like these
+                per_slot = sum(w.rate for w in measured) / sum(w.slots for w in measured)
+                outlook.rate = per_slot * outlook.slots
+                outlook.recent_rates = {t: sum(w.recent_rates[t] for w in measured) for t in Tier}
+        return dict(found)

@@ -1,0 +1,1 @@
+"""The rules of scheduling. They read no database and no clock."""

@@ -1,0 +1,80 @@
+"""Each tenant's terms, and the request rate that all API processes hold it to together."""
+
+import math
+import re
+from dataclasses import fields
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.database import Database, now
+from jobs.errors import ConfigurationError, Refusal
+from jobs.job import Priority
+from jobs.policies.terms import DEFAULT_TERMS, Terms
+from jobs.tables import tenants
+from jobs.webhooks.signing import tenant_secret
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+MINUTE = 60
+
+_TERMS = [tenants.c[field.name] for field in fields(Terms)]
+ONE = sa.select(*_TERMS).where(tenants.c.name == sa.bindparam("tenant"))
+UNUSUAL = sa.select(*_TERMS, tenants.c.name).where(
+    sa.or_(*(column.is_distinct_from(getattr(DEFAULT_TERMS, column.name)) for column in _TERMS))
+)
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise ConfigurationError(
+            "A tenant's name should be up to 64 letters, digits and _.@-, and start with no sign"
+        )
+
+
+class Tenants:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def names(self) -> set[str]:
+        with self._database.read() as connection:
+            return set(connection.scalars(sa.select(tenants.c.name)))
+
+    def terms(self, tenant: str) -> Terms:
+        with self._database.read() as connection:
+            row = connection.execute(ONE, {"tenant": tenant}).first()
+        return _read(row) if row else DEFAULT_TERMS
+
+    def unusual_terms(self) -> dict[str, Terms]:
+        with self._database.read() as connection:
+            return {row.name: _read(row) for row in connection.execute(UNUSUAL)}
+
+    def change(self, tenant: str, **terms: Any) -> None:
+        check_name(tenant)
+        tenant_secret(self._database, tenant)  # makes its row
+        if "requests_per_minute" in terms:
+            terms["paid_until"] = 0
+        if terms:
+            with self._database.write() as connection:
+                connection.execute(tenants.update().filter_by(name=tenant).values(terms))
+
+    def charge_request(self, tenant: str, per_minute: float) -> None:
+        """Each request costs its part of a minute, and a tenant may be a minute in debt."""
+        cost, paid_until = MINUTE / per_minute, tenants.c.paid_until
+        excess = paid_until - now() - max(MINUTE - cost, 0)
+        charge = tenants.update().where(tenants.c.name == tenant, excess <= 0)
+        start = sa.case((paid_until > now(), paid_until), else_=now())
+        with self._database.write() as connection:
+            if connection.execute(charge.values(paid_until=start + cost)).rowcount:
+                return
+            seconds = connection.scalar(sa.select(excess).where(tenants.c.name == tenant))
+        raise Refusal(
+            f"Your tenant may create {per_minute:g} jobs and batches a minute.",
+            code="rate_limit_exceeded",
+            status=429,
+            retry_after=max(1, math.ceil(seconds or 0)),
+        )
+
+
+def _read(row: sa.Row[*tuple[Any, ...]]) -> Terms:
+    values = {column.name: value for column, value in zip(_TERMS, row, strict=False)}
+    return Terms(**values | {"max_priority": Priority(row.max_priority)})

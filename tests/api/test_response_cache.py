@@ -1,0 +1,74 @@
+import pytest
+
+from jobs.claims import Outcome
+from jobs.job import Tier
+from tests.support.batches import line
+from tests.support.client import chat
+from tests.support.queue import prompts
+
+pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+
+
+def test_an_identical_request_is_answered_at_once_and_marked(client, queue):
+    first = client.submit(chat("a", max_tokens=5), cache=True)
+    queue.drain(queue.add_worker())
+    again = client.submit(chat("a", model="tiny", max_tokens=5.0, top_p=1, user="u"), cache=True)
+    assert (again["status"], again["attempts"]) == ("completed", 0)
+    assert (again["result"]["text"], again["result"]["cached"]) == ("a", True)
+    assert again["result"]["usage"]["prompt_tokens_details"] == {"cached_tokens": 3}
+    assert "cached" not in client.job(first)["result"]
+
+
+def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
+    sampled = chat("a", temperature=1)
+    first = client.submit(chat("a"), cache=True)
+    client.submit(sampled, cache=True), client.submit(sampled | {"seed": 1}, cache=True)
+    queue.drain(worker := queue.add_worker())
+
+    def hits(body, tenant="default", cache=True):
+        job_id = queue.submit(tenant, body=body, cache=cache)
+        return queue.store.cancel(tenant, job_id).status == "completed"
+
+    assert hits(chat("a"))
+    assert hits(sampled | {"seed": 1})
+    assert not any(map(hits, (chat("b"), chat("a", max_tokens=5), sampled, sampled | {"seed": 2})))
+    assert not hits(chat("a"), cache=False)
+    assert not hits(chat("a"), tenant="other")
+    client.delete(f"/v1/jobs/{first['id']}")
+    assert not hits(chat("a"))
+    queue.fleet.leave(worker._worker_id)
+    queue.add_worker(revision="2")
+    assert not hits(sampled | {"seed": 1})
+
+
+def run(queue, worker):
+    done = []
+    for _ in range(20):
+        done += queue.drain(worker, Tier.LOW)
+        queue.dispatcher.repair()
+    return sorted(prompts(done))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_identical_lines_run_once_if_their_batch_asks(batches, queue, cache):
+    texts = "abababcabababab"
+    batch = batches.create([line(n, text) for n, text in enumerate(texts)], cache=cache)
+    queue.step_batches()
+    assert run(queue, queue.add_worker(slots=32)) == sorted(set(texts) if cache else texts)
+    output, _ = batches.files(batch)
+    bodies = [item["response"]["body"] for item in output]
+    assert "".join(body["text"] for body in bodies) == texts
+    assert sum("cached" in body for body in bodies) == (12 if cache else 0)
+
+
+@pytest.mark.parametrize(("fate", "runs"), [("cancelled", 1), ("failed", 3)])
+def test_lines_that_wait_for_a_twin_outlive_its_end(batches, queue, fate, runs):
+    batch = batches.create([line(n, "same") for n in range(4)], cache=True)
+    queue.step_batches()
+    worker, (first,) = queue.take(4)
+    if fate == "cancelled":
+        queue.store.cancel("default", first.attempt.job_id)
+    else:
+        worker.finish([Outcome(first.attempt, error={"code": "c", "message": "m"})])
+    assert len(run(queue, worker)) == runs
+    assert [len(lines) for lines in batches.files(batch)] == [3, 1]

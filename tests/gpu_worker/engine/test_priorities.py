@@ -1,0 +1,110 @@
+from collections import Counter
+from itertools import count
+
+import pytest
+
+from gpu_worker.engine.request import Request
+from gpu_worker.engine.turns import PATIENCE, URGENT, Turns
+from tests.support.simulation import Simulation, new_scheduler
+
+NORMAL, LOW = 2, 3
+
+
+def sizes(chunks):
+    return {chunk.sequence.request.id: chunk.size for chunk in chunks}
+
+
+def tokens_of(simulation, request_id):
+    return [output.token for output in simulation.outputs if output.request_id == request_id]
+
+
+def test_urgent_work_leaves_the_others_a_few_tokens_between_them():
+    turns = Turns(max_tokens=100, beside_urgent=8)
+    assert turns.begin_step({LOW, URGENT, NORMAL}) == [URGENT, NORMAL, LOW]
+    assert turns.budget(URGENT) == 100
+    turns.spent.update({URGENT: 30, NORMAL: 5})
+    assert turns.budget(LOW) == 3
+    turns.begin_step({LOW, NORMAL})
+    assert turns.budget(LOW) == 100
+
+
+def test_a_priority_that_is_always_passed_over_gets_one_step_in_seventeen():
+    turns, total = Turns(max_tokens=100, beside_urgent=8), Counter()
+    for _ in range(10 * (PATIENCE + 1)):
+        for priority in turns.begin_step({URGENT, LOW}):
+            turns.spent[priority] += turns.budget(priority)
+        total += turns.spent
+    assert total == {URGENT: 16_000, LOW: 1_000}
+
+
+def test_an_urgent_request_is_in_the_next_step_of_a_full_engine():
+    simulation = Simulation(scheduler := new_scheduler(num_pages=200, max_batch_size=4))
+    for name in "abc":
+        scheduler.add(Request(name, [1], 50, priority=LOW))
+    scheduler.add(Request("long", [2] * 300, 50, priority=LOW))
+    simulation.step()
+    scheduler.add(Request("urgent", [3] * 9, 2))
+    assert [sizes(simulation.step()) for _ in range(3)] == [
+        {"urgent": 9, "a": 1, "b": 1},
+        {"urgent": 1, "a": 1, "b": 1},
+        {"a": 1, "b": 1, "c": 1, "long": 61},
+    ]
+    assert scheduler.preemptions == 0  # those that sat out kept their pages
+
+
+def test_normal_work_takes_places_from_low_and_steps_stay_whole():
+    simulation = Simulation(scheduler := new_scheduler(num_pages=200, max_batch_size=2))
+    for name in "ab":
+        scheduler.add(Request(name, [1], 50, priority=LOW))
+    simulation.step()
+    scheduler.add(Request("normal", [3] * 63, 2, priority=NORMAL))
+    assert sizes(simulation.step()) == {"normal": 63, "a": 1}
+
+
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_work_that_loses_its_pages_to_urgent_work_loses_no_tokens(steps_ahead):
+    answers = []
+    for is_disturbed in (False, True):
+        simulation = Simulation(scheduler := new_scheduler(num_pages=10), steps_ahead)
+        scheduler.add(Request("low", [1] * 21, 18, priority=LOW))
+        for _ in range(8):
+            simulation.step()
+        if is_disturbed:
+            scheduler.add(Request("urgent", [2] * 30, 4))
+            assert sizes(simulation.step()) == {"urgent": 30}
+        simulation.drain()
+        assert scheduler.preemptions == is_disturbed
+        answers.append(tokens_of(simulation, "low"))
+    assert answers[0] == answers[1]
+    assert len(answers[0]) == 18
+
+
+@pytest.mark.parametrize("flood", [URGENT, NORMAL])
+@pytest.mark.parametrize(
+    "limits",
+    [{"max_batch_size": 1}, {"max_batch_tokens": 3}, {"num_pages": 16}],
+    ids=["places", "tokens", "pages"],
+)
+def test_low_work_ends_under_an_endless_flood(flood, limits):
+    simulation = Simulation(scheduler := new_scheduler(**{"num_pages": 200} | limits))
+    scheduler.add(Request("low", [1] * 25, 5, priority=LOW))
+    numbers = count(2)
+    for _ in range(40 * PATIENCE):
+        while len(scheduler.waiting) < 10:
+            number = next(numbers)
+            scheduler.add(Request(str(number), [number] * 9, 3 + number % 5, priority=flood))
+        simulation.step()
+    assert len(tokens_of(simulation, "low")) == 5
+
+
+def test_an_idle_engine_gathers_until_a_step_is_full_or_something_is_urgent():
+    def could_take_more(*requests):
+        scheduler = new_scheduler(num_pages=100, max_batch_size=3, max_batch_tokens=64)
+        for number, (length, priority) in enumerate(requests):
+            scheduler.add(Request(str(number), [1] * length, 1, priority=priority))
+        return scheduler.could_take_more
+
+    assert could_take_more((30, LOW), (33, NORMAL))
+    assert not could_take_more((30, LOW), (34, NORMAL))
+    assert not could_take_more((1, LOW), (1, LOW), (1, LOW))
+    assert not could_take_more((1, LOW), (1, URGENT))

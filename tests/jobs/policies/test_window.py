@@ -1,0 +1,25 @@
+import pytest
+
+from jobs.policies.window import Pace, Window
+
+
+@pytest.mark.parametrize(
+    ("slots", "pace", "size", "group"),
+    [
+        pytest.param(1, 0, 2, 1, id="one slot"),
+        pytest.param(256, 40, 64, 1, id="a slow fleet"),
+        pytest.param(256, 500, 250, 10, id="a fast fleet"),
+        pytest.param(256, 10_000, 512, 32, id="the fastest"),
+        pytest.param(16, 6_000, 32, 2, id="fast with few slots"),
+    ],
+)
+def test_the_window_and_its_groups_grow_with_the_pace(slots, pace, size, group):
+    window = Window(slots, pace)
+    assert (window.size, window.group, window.rest > 0) == (size, group, group > 1)
+
+
+def test_the_pace_is_that_of_the_last_second_after_the_window_was_filled():
+    pace = Pace()
+    for now, count in ((0.0, 512), (0.3, 5), (0.6, 7)):
+        pace.note(now, count)
+    assert [pace.at(0.9), pace.at(2.0)] == [12, 0]
