@@ -1,5 +1,7 @@
 """Adds up the backlog, for estimates. That reads every waiting single job, so a count is kept."""
 
+import contextlib
+import math
 import threading
 from collections import defaultdict
 from time import monotonic
@@ -8,6 +10,7 @@ import sqlalchemy as sa
 
 from jobs.batches.feeds import open_feeds
 from jobs.database import Database, now
+from jobs.errors import Unavailable
 from jobs.fleet import ALIVE
 from jobs.job import Priority, Tier
 from jobs.policies.outlook import Lane, Load, Outlook, Stretch
@@ -34,20 +37,30 @@ class Census:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._outlooks: dict[str, Outlook] = {}
-        self._stale_at = self._clock_offset = 0.0
+        self._counted_at, self._took, self._clock_offset = -math.inf, 0.0, 0.0
         self._counting = threading.Lock()
 
     def outlook(self, model: str) -> Outlook:
-        """While one thread counts, the others make do with the last count."""
-        if monotonic() >= self._stale_at and self._counting.acquire(not self._stale_at):
-            try:
-                start, self._outlooks = monotonic(), self._count()
-                self._stale_at = monotonic() + max(FRESH_SECONDS, (monotonic() - start) / DUTY)
-            finally:
-                self._counting.release()
+        """A slow count is taken in the background, while callers make do with the last."""
+        age, period = monotonic() - self._counted_at, max(FRESH_SECONDS, self._took / DUTY)
+        if age > 2 * period or (age >= period and period == FRESH_SECONDS):
+            self._recount()
+        elif age >= period and not self._counting.locked():
+            threading.Thread(target=self._try_recount, daemon=True).start()
         outlook = self._outlooks.setdefault(model, Outlook(now=0))
         outlook.now = monotonic() + self._clock_offset
         return outlook
+
+    def _try_recount(self) -> None:
+        with contextlib.suppress(Unavailable):
+            self._recount()
+
+    def _recount(self) -> None:
+        asked_at = monotonic()
+        with self._counting:
+            if self._counted_at < asked_at:  # else another thread has just done it
+                start, self._outlooks = monotonic(), self._count()
+                self._counted_at, self._took = monotonic(), monotonic() - start
 
     def _count(self) -> dict[str, Outlook]:
         terms = Tenants(self._database).unusual_terms()

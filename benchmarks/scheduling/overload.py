@@ -1,0 +1,58 @@
+"""Jobs with a deadline arrive at random, three times as fast as a new service can finish them."""
+
+import random
+import statistics
+import time
+from itertools import islice
+
+from benchmarks.scheduling.stage import Stage, endlessly, load_backlog, staged
+from benchmarks.workload import Body
+from jobs.job import DEFAULT_TENANT, Priority
+from jobs.tables import jobs
+
+EXPIRES_IN = 30
+SETTLE_SECONDS, MEASURE_SECONDS = 60, 120
+
+
+def measure(bodies: list[Body]) -> Body:
+    options, generator = ("--model", bodies[0]["model"]), random.Random(0)
+    with staged(*options) as stage:
+        backlog = islice(endlessly(bodies), 10_000)
+        load_backlog(stage.database, DEFAULT_TENANT, Priority.NORMAL, backlog)
+        time.sleep(SETTLE_SECONDS + MEASURE_SECONDS)
+        peak_jobs, peak_tokens = _lately_completed(stage)
+    with staged(*options) as stage:
+        start, due, retry_after = time.time(), 0.0, []
+        for body in endlessly(bodies):
+            if (
+                due := due + generator.expovariate(3 * peak_jobs)
+            ) > SETTLE_SECONDS + MEASURE_SECONDS:
+                break
+            time.sleep(max(0, start + due - time.time()))
+            response = stage.client.post("/v1/jobs", json={"body": body, "expires_in": EXPIRES_IN})
+            if response.status_code == 429:
+                retry_after.append(int(response.headers["Retry-After"]))
+            else:
+                response.raise_for_status()
+        jobs_per_s, tokens_per_s = _lately_completed(stage)
+        time.sleep(EXPIRES_IN + 2)
+        accepted = stage.jobs()
+    waits = [job.started_at - job.created_at for job in accepted if job.started_at]
+    return {
+        "peak_jobs_per_s": round(peak_jobs, 2),
+        "offered_jobs_per_s": round((len(accepted) + len(retry_after)) / due, 2),
+        "completed_jobs_per_s": round(jobs_per_s, 2),
+        "completed_tokens_over_peak": round(tokens_per_s / peak_tokens, 3),
+        "accepted": len(accepted),
+        "started_in_time": sum(wait <= EXPIRES_IN for wait in waits),
+        "median_wait_s": round(statistics.median(waits), 1),
+        "longest_wait_s": round(max(waits), 1),
+        "median_retry_after_s": statistics.median(retry_after),
+    }
+
+
+def _lately_completed(stage: Stage) -> tuple[float, float]:
+    """Jobs and tokens a second."""
+    done = stage.jobs(jobs.c.finished_at > time.time() - MEASURE_SECONDS)
+    tokens = [job.result["usage"]["total_tokens"] for job in done if job.result]
+    return len(tokens) / MEASURE_SECONDS, sum(tokens) / MEASURE_SECONDS

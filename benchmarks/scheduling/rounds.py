@@ -1,0 +1,56 @@
+"""Rounds of dispatch over 1,000 tenants. Between two, a worker with no engine finishes 64 jobs."""
+
+import contextlib
+import statistics
+import time
+
+import migrations
+from benchmarks.cluster import scratch_database
+from benchmarks.scheduling.stage import load_backlog
+from benchmarks.workload import WARM_UP, Body
+from jobs.broker import Broker, Queue
+from jobs.claims import Claims, Outcome
+from jobs.database import Database
+from jobs.dispatch.dispatcher import Dispatcher
+from jobs.fleet import Fleet, Offer, Rates
+from jobs.ids import new_id
+from jobs.job import Priority, Tier
+from jobs.signals import Signals
+
+TENANTS, SLOTS, TAKEN, ROUNDS = 1000, 256, 64, 300
+
+
+def measure(server_url: str, broker_url: str) -> Body:
+    figures = {}
+    for size in (100_000, 1_000_000):
+        with scratch_database(server_url) as url, contextlib.closing(Database(url)) as database:
+            migrations.upgrade(database)
+            seconds = _time_rounds(database, broker_url, size)
+        for average in (statistics.median, statistics.fmean, max):
+            figures[f"{average.__name__}_ms_at_{size}"] = round(average(seconds) * 1000, 1)
+    return figures
+
+
+def _time_rounds(database: Database, broker_url: str, size: int) -> list[float]:
+    """Every tenth tenant's jobs have deadlines."""
+    model, worker_id = new_id("no-op-"), new_id("worker_")
+    bodies = [WARM_UP | {"model": model}] * (size // TENANTS)
+    for number in range(TENANTS):
+        expires_in = None if number % 10 else 86_400
+        load_backlog(database, f"tenant-{number}", Priority.NORMAL, bodies, expires_in)
+    with database.read() as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE")  # as would have happened while they came
+    broker, signals, queue = Broker(broker_url), Signals("memory://"), Queue(model, Tier.NORMAL)
+    Fleet(database).heartbeat(worker_id, Offer(model, SLOTS, "", Rates(10_000, [0] * 4)), 3600)
+    dispatcher = Dispatcher(database, broker, signals, lease_seconds=60)
+    claims, seconds = Claims(database, signals, worker_id), []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        dispatcher.repair()
+        dispatcher.top_up()
+        seconds.append(time.perf_counter() - start)
+        if len(taken := claims.claim(broker.pull(queue, TAKEN))) < TAKEN:
+            raise RuntimeError(f"A round left only {len(taken)} jobs to take")
+        claims.finish([Outcome(claim.attempt, result={}) for claim in taken])
+    broker.pull(queue, size)
+    return seconds

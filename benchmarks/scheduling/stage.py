@@ -1,0 +1,102 @@
+"""A traced service, and a backlog that is put straight into its database."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from benchmarks.service import connect, free_port
+from benchmarks.workload import Body
+from jobs.bodies import ChatBody
+from jobs.bulk import bulk_insert
+from jobs.database import Database
+from jobs.ids import new_id
+from jobs.job import Priority
+from jobs.tables import jobs, to_json
+
+ENDPOINT = "/v1/chat/completions"
+COLUMNS = (
+    *("id", "tenant", "model", "priority", "tier", "created_at", "place", "expires_at"),
+    *("body", "tokens", "prefix", "endpoint", "status", "attempts", "metadata"),
+)
+
+
+class Step(NamedTuple):
+    ended_at: float
+    seconds: float
+    tokens: int  # computed in it
+    running: int
+    first_tokens: list[str]  # the high jobs that got theirs
+    by_tenant: dict[str, int]  # each prompt counts whole, with its first token
+
+
+class Stage:
+    def __init__(self, stack: contextlib.ExitStack, options: Sequence[str], **env: str) -> None:
+        folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
+        self._stack, self._options, self._trace = stack, options, folder / "trace"
+        url = env.get("HEADRACE_DATABASE_URL", f"sqlite:///{folder}/headrace.db")
+        self._env = os.environ | env | {"TRACE": str(self._trace), "HEADRACE_DATABASE_URL": url}
+        server = self.start("serve", "--port", str(port))
+        self.client = stack.enter_context(connect(port, server))
+        self.database = stack.enter_context(contextlib.closing(Database(url)))
+
+    def start(self, *command: str) -> subprocess.Popen[bytes]:
+        program = [sys.executable, "-m", "benchmarks.scheduling.traced"]
+        arguments = [*program, *command, *self._options, "--grace-seconds", "0"]
+        process = self._stack.enter_context(subprocess.Popen(arguments, env=self._env))
+        self._stack.callback(process.terminate)
+        return process
+
+    def steps(self, start: float = 0, end: float = float("inf")) -> list[Step]:
+        *whole, _ = self._trace.read_text().split("\n")
+        return [s for line in whole if start <= (s := Step(*json.loads(line))).ended_at < end]
+
+    def jobs(self, *where: sa.ColumnElement[bool]) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+        with self.database.read() as connection:
+            return connection.execute(sa.select(jobs).where(*where)).all()
+
+
+@contextlib.contextmanager
+def staged(*options: str, **env: str) -> Iterator[Stage]:
+    with contextlib.ExitStack() as stack:
+        yield Stage(stack, options, **env)
+
+
+def endlessly(bodies: list[Body], first: int = 0) -> Iterator[Body]:
+    """Each starts with its own number, so that no prompt is ever found in the cache."""
+    for number, body in zip(count(first), cycle(bodies)):
+        opening, *rest = body["messages"]
+        yield body | {"messages": [opening | {"content": f"{number} {opening['content']}"}, *rest]}
+
+
+def load_backlog(
+    database: Database,
+    tenant: str,
+    priority: Priority,
+    bodies: Iterable[Body],
+    expires_in: float | None = None,
+) -> None:
+    """As if each had been submitted, which for so many would take longer than the scenario."""
+    rows = []
+    for body in bodies:
+        now, estimate = time.time(), ChatBody.read(body).estimate
+        lane = tenant, body["model"], priority.value, priority.tier.value
+        times = now, now, expires_in and now + expires_in
+        rest = to_json(body), *estimate, ENDPOINT, "queued", 0, "{}"
+        rows.append((new_id("job_"), *lane, *times, *rest))
+    with database.write() as connection:
+        bulk_insert(connection, jobs, COLUMNS, rows)
+
+
+def p95(values: Iterable[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
