@@ -17,6 +17,7 @@ from jobs.submission import NewJob
 from jobs.tables import IN_LANE, QUEUED, SINGLE, WAITING_SINGLE, jobs
 
 RECOUNT_SECONDS = 1.0  # for this long, what other processes accept goes unseen
+FASTEST_SUBMITS = 5000  # a second; far from its limit, a tenant is counted less often
 UNMEASURED_RETRY_SECONDS = 10
 LOW_SHARE = 0.9  # of a tenant's limit, so that low jobs are the first to be refused
 
@@ -58,7 +59,7 @@ class Admission:
             reason = "which is past its expires_in"
             self._check_wait(job, seconds, "deadline_unreachable", reason, jumps=True)
         self._count_in(job)
-        self._census.outlook(job.lane.model).note(job.lane, Load(1, job.estimate.tokens))
+        self._census.note(job.lane, Load(1, job.estimate.tokens))
 
     def _check_wait(
         self, job: NewJob, allowed: float, code: str, reason: str, *, jumps: bool = False
@@ -94,7 +95,8 @@ class Admission:
         if count is None or count.is_in_doubt(limit):
             with self._database.read() as connection:
                 waiting = connection.execute(COUNT_WAITING, {"tenant": tenant}).scalar_one()
-            count = self._counts[tenant] = Count(waiting, time.monotonic() + RECOUNT_SECONDS)
+            seconds = RECOUNT_SECONDS * max(1, (limit * LOW_SHARE - waiting) / FASTEST_SUBMITS)
+            count = self._counts[tenant] = Count(waiting, time.monotonic() + seconds)
         with self._lock:
             if (excess := count.waiting + count.admitted_since + 1 - limit) <= 0:
                 count.admitted_since += 1

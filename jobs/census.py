@@ -51,6 +51,11 @@ class Census:
         outlook.now = monotonic() + self._clock_offset
         return outlook
 
+    def note(self, lane: Lane, load: Load) -> None:
+        """Of work that has come since the last count."""
+        if outlook := self._outlooks.get(lane.model):
+            outlook.note(lane, load)
+
     def _try_recount(self) -> None:
         with contextlib.suppress(Unavailable):
             self._recount()

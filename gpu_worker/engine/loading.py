@@ -52,7 +52,7 @@ def build_engine(model: Decoder, options: EngineOptions) -> Engine:
     limits = StepLimits(
         options.max_batch_size or default.sequences,
         options.max_batch_tokens or default.tokens,
-        default.beside_urgent,
+        default.urgent_tokens,
     )
     num_pages = count_pages(model, limits, options)
     scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)

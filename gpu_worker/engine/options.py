@@ -27,7 +27,7 @@ class EngineOptions:
 class StepLimits:
     sequences: int
     tokens: int
-    beside_urgent: int = 8  # other tokens in a step with urgent ones: few enough to cost little
+    urgent_tokens: int = 8  # a step of this many takes little longer than a step of one
 
 
 DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192, 128)}

@@ -29,7 +29,7 @@ class Scheduler:
         self.pool = pool
         self.limits = limits
         self.max_context = max_context
-        self.turns = Turns(limits.tokens, limits.beside_urgent)
+        self.turns = Turns(limits.tokens, limits.urgent_tokens)
         self.waiting: list[Sequence] = []  # by priority, then arrival
         # Those with pages, in order of admission. One that loses its place in the step to a higher
         # priority keeps them for as long as it can.

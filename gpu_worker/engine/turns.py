@@ -1,7 +1,7 @@
 """Shares the tokens of each step among priorities.
 
-Higher goes first, and beside urgent work the rest get only a few tokens, so that its steps are
-short. A priority that has been passed over for long enough goes first for one step.
+Higher goes first. A step with urgent work is kept short: the rest only fill it up to a few tokens.
+A priority that has been passed over for long enough goes first for one step.
 """
 
 from collections import Counter
@@ -12,9 +12,9 @@ PATIENCE = 16  # steps
 
 
 class Turns:
-    def __init__(self, max_tokens: int, beside_urgent: int) -> None:
+    def __init__(self, max_tokens: int, urgent_tokens: int) -> None:
         self._max_tokens = max_tokens
-        self._beside_urgent = beside_urgent
+        self._urgent_tokens = urgent_tokens
         self._passed_over: dict[int, int] = {}  # steps in a row, for each priority that has work
         self._last_step_tokens = 0
         self.spent: Counter[int] = Counter()  # in this step
@@ -35,5 +35,5 @@ class Turns:
         if priority == URGENT or URGENT not in self._passed_over:
             return left
         # An overdue step may be as long as those that it has sat out.
-        share = max(self._beside_urgent, self._last_step_tokens if self.is_overdue(priority) else 0)
-        return min(left, share - (self.spent.total() - self.spent[URGENT]))
+        share = max(self._urgent_tokens, self._last_step_tokens if self.is_overdue(priority) else 0)
+        return min(left, share - self.spent.total())

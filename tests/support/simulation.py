@@ -13,7 +13,7 @@ PAGE = 4
 
 
 def new_scheduler(num_pages=16, max_batch_size=8, max_batch_tokens=64, max_context=1000):
-    limits = StepLimits(max_batch_size, max_batch_tokens, beside_urgent=2)
+    limits = StepLimits(max_batch_size, max_batch_tokens, urgent_tokens=2)
     return CountingScheduler(BlockPool(num_pages, PAGE), limits, max_context)
 
 

@@ -18,21 +18,21 @@ def tokens_of(simulation, request_id):
     return [output.token for output in simulation.outputs if output.request_id == request_id]
 
 
-def test_urgent_work_leaves_the_others_a_few_tokens_between_them():
-    turns = Turns(max_tokens=100, beside_urgent=8)
+def test_urgent_work_lets_the_others_fill_only_a_short_step():
+    turns = Turns(max_tokens=100, urgent_tokens=8)
     assert turns.begin_step({LOW, URGENT, NORMAL}) == [URGENT, NORMAL, LOW]
     assert turns.budget(URGENT) == 100
-    turns.spent.update({URGENT: 30, NORMAL: 5})
+    turns.spent.update({URGENT: 2, NORMAL: 3})
     assert turns.budget(LOW) == 3
     turns.begin_step({LOW, NORMAL})
     assert turns.budget(LOW) == 100
 
 
 def test_a_priority_that_is_always_passed_over_gets_one_step_in_seventeen():
-    turns, total = Turns(max_tokens=100, beside_urgent=8), Counter()
+    turns, total = Turns(max_tokens=100, urgent_tokens=8), Counter()
     for _ in range(10 * (PATIENCE + 1)):
         for priority in turns.begin_step({URGENT, LOW}):
-            turns.spent[priority] += turns.budget(priority)
+            turns.spent[priority] += max(0, turns.budget(priority))
         total += turns.spent
     assert total == {URGENT: 16_000, LOW: 1_000}
 
@@ -45,8 +45,8 @@ def test_an_urgent_request_is_in_the_next_step_of_a_full_engine():
     simulation.step()
     scheduler.add(Request("urgent", [3] * 9, 2))
     assert [sizes(simulation.step()) for _ in range(3)] == [
-        {"urgent": 9, "a": 1, "b": 1},
-        {"urgent": 1, "a": 1, "b": 1},
+        {"urgent": 9},
+        {"urgent": 1, "a": 1},
         {"a": 1, "b": 1, "c": 1, "long": 61},
     ]
     assert scheduler.preemptions == 0  # those that sat out kept their pages
