@@ -95,8 +95,8 @@ class Admission:
         if count is None or count.is_in_doubt(limit):
             with self._database.read() as connection:
                 waiting = connection.execute(COUNT_WAITING, {"tenant": tenant}).scalar_one()
-            seconds = RECOUNT_SECONDS * max(1, (limit * LOW_SHARE - waiting) / FASTEST_SUBMITS)
-            count = self._counts[tenant] = Count(waiting, time.monotonic() + seconds)
+            period = RECOUNT_SECONDS * max(1, (limit * LOW_SHARE - waiting) / FASTEST_SUBMITS)
+            count = self._counts[tenant] = Count(waiting, time.monotonic() + period)
         with self._lock:
             if (excess := count.waiting + count.admitted_since + 1 - limit) <= 0:
                 count.admitted_since += 1
