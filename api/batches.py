@@ -118,4 +118,5 @@ def retry_batch(
 
 
 def _origin(service: Service, tenant: str, key: Key | None) -> Origin:
-    return Origin(tenant, service.charge_request(tenant), service.catalog(), key)
+    service.tenants.charge_request(tenant, terms := service.tenants.terms(tenant))
+    return Origin(tenant, terms, service.catalog(), key)

@@ -73,8 +73,9 @@ def create_job(
     # A retry gets its first job even if the models on offer have changed since.
     if (job := service.jobs.replay(tenant, key)) is None:
         service.check_webhook_url(submission.webhook_url)
-        new = NewJob.of(submission, body, tenant, service.charge_request(tenant), service.catalog())
-        service.admission.admit(new)
+        terms = service.tenants.terms(tenant)
+        new = NewJob.of(submission, body, tenant, terms, service.catalog())
+        service.admission.admit(new, terms)
         job = service.jobs.create(new, key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return JobObject.of(job, service.forecast.of_job(job))

@@ -19,7 +19,6 @@ from jobs.fleet import Catalog, Fleet
 from jobs.forecast import Forecast
 from jobs.limits import Limits
 from jobs.policies.order import Order
-from jobs.policies.terms import Terms
 from jobs.signals import Signals
 from jobs.store import JobStore
 from jobs.tenants import Tenants
@@ -61,13 +60,6 @@ class Service:
 
     def catalog(self) -> Catalog:
         return self.fleet.catalog(self._promised_models)
-
-    def charge_request(self, tenant: str) -> Terms:
-        """Counts a new job or batch against the tenant's rate."""
-        terms = self.tenants.terms(tenant)
-        if terms.requests_per_minute:
-            self.tenants.charge_request(tenant, terms.requests_per_minute)
-        return terms
 
     def check_webhook_url(self, url: str | None) -> None:
         if url is not None:

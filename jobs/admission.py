@@ -13,8 +13,10 @@ from jobs.errors import Refusal
 from jobs.job import Priority
 from jobs.limits import Limits
 from jobs.policies.outlook import Lane, Load
+from jobs.policies.terms import Terms
 from jobs.submission import NewJob
 from jobs.tables import IN_LANE, QUEUED, SINGLE, WAITING_SINGLE, jobs
+from jobs.tenants import Tenants
 
 RECOUNT_SECONDS = 1.0  # for this long, what other processes accept goes unseen
 FASTEST_SUBMITS = 5000  # a second; far from its limit, a tenant is counted less often
@@ -51,7 +53,7 @@ class Admission:
         self._counts: dict[str, Count] = {}
         self._lock = threading.Lock()
 
-    def admit(self, job: NewJob) -> None:
+    def admit(self, job: NewJob, terms: Terms) -> None:
         if (limit := self._limits.max_queue_seconds) is not None:
             reason = f"and this service takes none that would wait over {limit:g} s"
             self._check_wait(job, limit, "overloaded", f"{reason} (--max-queue-seconds)")
@@ -59,6 +61,7 @@ class Admission:
             reason = "which is past its expires_in"
             self._check_wait(job, seconds, "deadline_unreachable", reason, jumps=True)
         self._count_in(job)
+        Tenants(self._database).charge_request(job.lane.tenant, terms)
         self._census.note(job.lane, Load(1, job.estimate.tokens))
 
     def _check_wait(
@@ -69,6 +72,8 @@ class Admission:
         waits = []
         for number, model in enumerate(models):
             outlook, lane = self._census.outlook(model), job.lane._replace(model=model)
+            if number and not outlook.slots:
+                continue
             wait = outlook.safe_wait(lane, outlook.all_of(lane), job.estimate.tokens)
             if wait and wait > allowed and jumps:
                 wait = outlook.safe_wait(lane, self._due_sooner(lane, allowed), job.estimate.tokens)

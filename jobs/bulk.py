@@ -1,4 +1,4 @@
-"""Writes many rows at once, in the way that each database does fastest."""
+"""Reads and writes many rows at once, in the way that each database does fastest."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -107,3 +107,12 @@ def delete_in_groups(
             connection.execute(key.table.delete().where(where, key.in_(keys)))
         remaining = where & (key > keys[-1])
         yield
+
+
+def distinct_values(column: sa.Column[Any], where: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    """Hops through an index from one value to the next, however many rows have each."""
+    first = sa.select(column).where(where).order_by(column).limit(1)
+    known = sa.select(first.correlate(None).scalar_subquery().label("value")).cte(recursive=True)
+    following = first.where(column > known.c.value).correlate(known).scalar_subquery()
+    known = known.union_all(sa.select(following).where(known.c.value.is_not(None)))
+    return sa.select(known.c.value).where(known.c.value.is_not(None))

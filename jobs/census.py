@@ -40,10 +40,10 @@ class Census:
         self._counted_at, self._took, self._clock_offset = -math.inf, 0.0, 0.0
         self._counting = threading.Lock()
 
-    def outlook(self, model: str) -> Outlook:
+    def outlook(self, model: str, *, may_be_old: bool = False) -> Outlook:
         """A slow count is taken in the background, while callers make do with the last."""
         age, period = monotonic() - self._counted_at, max(FRESH_SECONDS, self._took / DUTY)
-        if age > 2 * period or (age >= period and period == FRESH_SECONDS):
+        if age >= period and (period == FRESH_SECONDS or (age > 2 * period and not may_be_old)):
             self._recount()
         elif age >= period and not self._counting.locked():
             threading.Thread(target=self._try_recount, daemon=True).start()

@@ -24,7 +24,7 @@ _BATCH_MAY_RUN = sa.exists().where(batches.c.id == jobs.c.batch_id, MAY_RUN)
 CLAIM = (
     moving(Move.CLAIM)
     .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
-    .where(_ME.exists(), SINGLE | (jobs.c.tier.is_not(None) & _BATCH_MAY_RUN))
+    .where(_ME.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
     .values(started_at=now(), dispatched_at=None, revision=_ME.scalar_subquery())
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
@@ -146,11 +146,13 @@ class Claims:
 
 def requeueing(*, has_crashed: bool) -> sa.Update:
     """A job that has started once has met its `expires_in`, so it cannot expire afterwards.
+    Nor has it waited for its model while it ran.
 
     An attempt that is handed back is not counted. Its number can be used again, since only the
     worker that gave it up has ever held it.
     """
     update = moving(Move.REQUEUE).values(worker_id=None, started_at=None, expires_at=None)
+    update = update.values(fallback_at=jobs.c.fallback_at + now() - jobs.c.started_at)
     if has_crashed:
         return update.values(crashes=jobs.c.crashes + 1)
     return update.values(attempts=jobs.c.attempts - 1)

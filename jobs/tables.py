@@ -88,7 +88,7 @@ jobs = owned_table(
     filled("tokens", sa.Integer, "256"),  # these two are its `Estimate`
     filled("prefix", Id, ""),
     sa.Column("place", sa.Double),  # in the order of its lane; null for a line
-    sa.Column("tier", sa.SmallInteger),  # null while a batch holds its line back
+    sa.Column("tier", sa.SmallInteger),  # null while it is held back from the workers
     sa.Column("fallback_at", sa.Double),
     sa.Column("fallback", JsonText),
     sa.Column("digest", Id),  # of its request, if it uses the response cache

@@ -57,8 +57,10 @@ class Tenants:
             with self._database.write() as connection:
                 connection.execute(tenants.update().filter_by(name=tenant).values(terms))
 
-    def charge_request(self, tenant: str, per_minute: float) -> None:
+    def charge_request(self, tenant: str, terms: Terms) -> None:
         """Each request costs its part of a minute, and a tenant may be a minute in debt."""
+        if not (per_minute := terms.requests_per_minute):
+            return
         cost, paid_until = MINUTE / per_minute, tenants.c.paid_until
         excess = paid_until - now() - max(MINUTE - cost, 0)
         charge = tenants.update().where(tenants.c.name == tenant, excess <= 0)

@@ -15,7 +15,7 @@ from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Output, Request
 from gpu_worker.engine.sequence import Chunk, Sequence, sampling
-from gpu_worker.engine.turns import URGENT, Turns
+from gpu_worker.engine.turns import PATIENCE, URGENT, Turns
 
 
 @dataclass
@@ -114,19 +114,23 @@ class Scheduler:
 
     def _line(self, priority: int, plan: Plan) -> Iterator[Sequence]:
         """Those that run, and then those that wait, each admitted as it is asked for."""
-        yield from [s for s in self.running if s.priority == priority]
-        if any(self._leaves_pages_to(other, priority) for other in plan.short_of_pages):
-            return
-        for sequence in [s for s in self.waiting if s.priority == priority]:
-            if not self._make_room(sequence, plan):
+        line = [s for s in self.running + self.waiting if s.priority == priority]
+        for sequence in self.turns.short_first(line) if priority == URGENT else line:
+            if sequence.pages:
+                yield sequence
+            elif any(self._leaves_pages_to(other, priority) for other in plan.short_of_pages):
+                continue
+            elif self._make_room(sequence, plan):
+                self._admit(sequence)
+                yield sequence
+            else:
                 plan.short_of_pages.append(priority)
-                return
-            self._admit(sequence)
-            yield sequence
 
     def _leaves_pages_to(self, other: int, priority: int) -> bool:
         """Any priority does to a higher, and the lowest that runs does to an overdue one."""
-        return other < priority or priority == max((s.priority for s in self.running), default=None)
+        return other <= priority or priority == max(
+            (s.priority for s in self.running), default=None
+        )
 
     def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
         """Takes pages from lower priorities, if those can be enough."""
@@ -138,16 +142,16 @@ class Scheduler:
         if shortfall() <= 0:
             return True
         planned = {chunk.sequence for chunk in plan.chunks}
-        is_first = all(s.priority != sequence.priority for s in self.running)
         lower = [s for s in self.running if s.priority > sequence.priority and s not in planned]
-        victims = sorted((s for s in lower if is_first or not s.was_overdue), key=_dispensability)
+        victims = sorted((s for s in lower if not s.is_safe), key=_dispensability)
         while 0 < shortfall() <= sum(len(s.pages) + 1 for s in victims):
             self._preempt(victims.pop())
         return shortfall() <= 0
 
     def _admit(self, sequence: Sequence) -> None:
         is_first = all(s.priority != sequence.priority for s in self.running)
-        sequence.was_overdue = self.turns.is_overdue(sequence.priority) and is_first
+        if is_first and self.turns.is_overdue(sequence.priority):
+            sequence.safe_until = sequence.length + PATIENCE  # or its turn might yield no token
         paging.give_pages(self.pool, sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -187,4 +191,4 @@ class Scheduler:
 
 def _dispensability(sequence: Sequence) -> tuple[bool, int, int]:
     """The lowest priority with the least work done is the first to lose its pages."""
-    return not sequence.was_overdue, sequence.priority, -sequence.computed_tokens
+    return not sequence.is_safe, sequence.priority, -sequence.computed_tokens

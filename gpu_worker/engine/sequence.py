@@ -14,7 +14,7 @@ class Sequence:
     pending: int = 0  # further tokens that a step samples, and that are not known yet
     computed_tokens: int = 0  # how many tokens have their keys and values in `pages`
     cached_tokens: int | None = None  # found in the prefix cache when first admitted
-    was_overdue: bool = False  # when admitted, so it keeps its pages where others would lose them
+    safe_until: int = 0  # the length up to which no admission may take its pages
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
 
@@ -25,6 +25,10 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending
+
+    @property
+    def is_safe(self) -> bool:
+        return self.length < self.safe_until
 
     @property
     def generated(self) -> list[int]:

@@ -7,6 +7,8 @@ A priority that has been passed over for long enough goes first for one step.
 from collections import Counter
 from collections.abc import Collection
 
+from gpu_worker.engine.sequence import Sequence
+
 URGENT = 0
 PATIENCE = 16  # steps
 
@@ -25,15 +27,28 @@ class Turns:
             p: 0 if self.spent[p] else self._passed_over.get(p, -1) + 1 for p in priorities
         }
         self._last_step_tokens, self.spent = self.spent.total(), Counter()
-        return sorted(priorities, key=lambda p: (not self.is_overdue(p), p))
+        return sorted(priorities, key=lambda p: (-self._passed_over[p] * self.is_overdue(p), p))
 
     def is_overdue(self, priority: int) -> bool:
         return self._passed_over[priority] >= PATIENCE
 
     def budget(self, priority: int) -> int:
         left = self._max_tokens - self.spent.total()
-        if priority == URGENT or URGENT not in self._passed_over:
+        if priority == URGENT:
             return left
-        # An overdue step may be as long as those that it has sat out.
-        share = max(self._urgent_tokens, self._last_step_tokens if self.is_overdue(priority) else 0)
-        return min(left, share - self.spent.total())
+        if self.is_overdue(priority) and URGENT in self._passed_over:
+            # Its step may be as long as those that it has sat out.
+            longest = max(self._urgent_tokens, self._last_step_tokens)
+            return min(left, longest - self.spent.total())
+        return min(left, self._urgent_tokens - self.spent.total()) if self.spent[URGENT] else left
+
+    def short_first(self, line: list[Sequence]) -> list[Sequence]:
+        """Those that fit in half a step together pass the long prefills, which get the rest."""
+        short, long, room = [], [], self._max_tokens // 2
+        for sequence in line:
+            if (size := sequence.length - sequence.computed_tokens) <= room:
+                short.append(sequence)
+                room -= size
+            else:
+                long.append(sequence)
+        return short + long

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from jobs.background.tickets import is_due
 from jobs.batches.tables import batches
+from jobs.bulk import distinct_values
 from jobs.database import Database, now
 from jobs.webhooks.tables import PENDING, deliveries
 
@@ -52,17 +53,14 @@ def due_deliveries(database: Database) -> list[str]:
 
 
 def _due_receivers() -> sa.Select[str]:
-    """Hops through the index from one receiver to the next, past a dead one's backlog."""
-    lowest = sa.select(sa.func.min(deliveries.c.receiver).label("name")).where(PENDING)
-    known = lowest.cte("receivers", recursive=True)
-    following = lowest.where(deliveries.c.receiver > known.c.name).scalar_subquery()
-    known = known.union_all(sa.select(following.correlate(known)).where(known.c.name.is_not(None)))
+    """A dead one's backlog is not read."""
+    known = distinct_values(deliveries.c.receiver, PENDING).subquery()
     soonest = (
         sa.select(sa.func.min(deliveries.c.due_at))
-        .where(PENDING, deliveries.c.receiver == known.c.name)
+        .where(PENDING, deliveries.c.receiver == known.c.value)
         .scalar_subquery()
     )
-    query = sa.select(known.c.name).where(soonest <= now()).order_by(soonest)
+    query = sa.select(known.c.value).where(soonest <= now()).order_by(soonest)
     return query.limit(2 * DELIVERIES_AT_ONCE)  # at most half of these can be busy
 
 

@@ -94,9 +94,9 @@ class Backlog:
                 DISPATCH.run(connection, [(i, tier.value, ids[0]) for ids in kept for i in ids])
         return kept
 
-    def recall(self, batch_id: str, tier: Tier) -> None:
-        """Their messages stay on the broker, but a line with no tier cannot be claimed."""
-        which = DISPATCHED & (jobs.c.batch_id == batch_id) & (jobs.c.tier == tier.value)
+    def recall(self, flight: Flight) -> None:
+        """Their messages stay on the broker, but a job with no tier cannot be claimed."""
+        which = sa.and_(DISPATCHED, *(column == getattr(flight, column.name) for column in _FLIGHT))
         self._change(which, dispatched_at=None, tier=None)
 
     def models_awaited(self) -> set[str]:

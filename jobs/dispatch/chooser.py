@@ -62,16 +62,11 @@ class Chooser:
     def window(self, model: Model, tier: Tier, now: float) -> Window:
         return Window(model.slots, self._paces[tier].at(now))
 
-    def choose(self, model: Model, round_: Round) -> dict[Tier, list[Group]]:
-        chosen: dict[Tier, list[Group]] = defaultdict(list)
-        for priority in Priority:
-            taken: set[str] = set()
-            for tier, group in self._reserved(model, priority, round_):
-                chosen[tier].append(group)
-                taken.update(job.id for job in group)
-            if groups := self._shared(model, priority, round_, taken):
-                chosen[priority.tier] += groups
-        return chosen
+    def choose(self, model: Model, priority: Priority, round_: Round) -> list[tuple[Tier, Group]]:
+        reserved = list(self._reserved(model, priority, round_))
+        taken = {job.id for _, group in reserved for job in group}
+        shared = self._shared(model, priority, round_, taken)
+        return reserved + [(priority.tier, group) for group in shared]
 
     def _reserved(
         self, model: Model, priority: Priority, round_: Round
@@ -123,7 +118,7 @@ class Chooser:
             return iter(())
         feeds, horizon = round_.feeds.get(lane, []), None
         if round_.lanes.soonest_deadline(lane, feeds):
-            horizon = self._census.outlook(lane.model).risk_horizon(lane)
+            horizon = self._census.outlook(lane.model, may_be_old=True).risk_horizon(lane)
         line = round_.lanes.read(lane, feeds, horizon, page)
         return islice((job for job in line if job.id not in taken), allowance)
 

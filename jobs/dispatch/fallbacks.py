@@ -12,6 +12,7 @@ from jobs.tables import FALLING_BACK, jobs
 
 GROUP = 1000
 RECHECK_SECONDS = 5  # for one that has nowhere to go yet
+LAST_RECHECK_SECONDS = 120  # for one that moves only if the workers of its last model go
 
 DUE = (
     sa.select(jobs.c.id, jobs.c.model, jobs.c.fallback)
@@ -32,7 +33,8 @@ def fall_back(database: Database) -> None:
         fallback = Fallback(*stored)
         model = fallback.next_model(current, served)
         if model == current:
-            moves[None, RECHECK_SECONDS].append(job_id)
+            is_settled = current == fallback.models[-1] and current in served
+            moves[None, LAST_RECHECK_SECONDS if is_settled else RECHECK_SECONDS].append(job_id)
         else:
             moves[model, fallback.seconds].append(job_id)
     for (target, seconds), job_ids in moves.items():

@@ -1,8 +1,9 @@
 """One round of dispatch: see what is in flight, choose what follows, and publish it."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import product
 from time import monotonic
 
 from jobs.batches.feeds import Feed, open_feeds
@@ -16,8 +17,8 @@ from jobs.dispatch.lanes import Bookmark, Lanes
 from jobs.dispatch.twins import Twins
 from jobs.fleet import Fleet, Model
 from jobs.job import Tier
-from jobs.policies.fairness import Calibration
-from jobs.policies.terms import Terms, overbooking
+from jobs.policies.fairness import Calibration, claim_order
+from jobs.policies.terms import DEFAULT_TERMS, Terms, overbooking
 from jobs.signals import Signals, Topic
 from jobs.tenants import Tenants
 
@@ -37,43 +38,65 @@ class Filler:
         self._choosers: dict[str, Chooser] = defaultdict(lambda: Chooser(census, self._calibration))
         self._bookmarks: dict[tuple[str, str], Bookmark] = {}
         self._rewind_at = 0.0
+        self._fruitful_rounds = 0
         self._warnings: set[str] = set()
         self.counts_running = False  # then the end of a job can let another go
         signals.listen(Topic.USED, self._learn)
 
     def top_up(self) -> float:
         """Returns the seconds to wait before the next."""
-        models = [model for model in Fleet(self._database).models() if model.slots]
+        models = {model.name: model for model in Fleet(self._database).models() if model.slots}
         terms, now = Tenants(self._database).unusual_terms(), monotonic()
-        self._warn(models, terms)
+        self._warn(models.values(), terms)
         self.counts_running = any(t.max_running or t.reserved_slots for t in terms.values())
         if now >= self._rewind_at:
             self._bookmarks, self._rewind_at = {}, now + REWIND_SECONDS
         flights = self._backlog.in_flight(with_running=self.counts_running)
         with self._database.read() as connection:
             feeds = open_feeds(connection)
-        flights = [f for f in self._recall(flights, feeds) if f.model in {m.name for m in models}]
+        flights = list(self._recall(flights, feeds, models, terms))
         with self._database.read() as connection:
             round_ = Round(now, Lanes(connection, self._bookmarks), terms, feeds, flights)
-            chosen = {model: self._choosers[model.name].choose(model, round_) for model in models}
+            chosen = self._choose(list(models.values()), round_)
         rests = []
-        for model, tiers in chosen.items():
-            for tier, groups in tiers.items():
-                self._publish(Queue(model.name, tier), groups)
-                rests.append(self._choosers[model.name].window(model, tier, now).rest)
+        for queue in sorted(chosen):
+            self._publish(queue, chosen[queue])
+            chooser = self._choosers[queue.model]
+            rests.append(chooser.window(models[queue.model], queue.tier, now).rest)
         return min(rests, default=0)
 
-    def _recall(self, flights: list[Flight], feeds: list[Feed]) -> Iterable[Flight]:
-        """Takes back the lines of a batch that has stopped or changed its priority."""
+    def _choose(self, models: list[Model], round_: Round) -> dict[Queue, list[Group]]:
+        """The models take turns to go first, since a tenant's cap is for all of them."""
+        chosen, in_turn = defaultdict(list), deque(models)
+        in_turn.rotate(self._fruitful_rounds)
+        for priority, model in product(claim_order(self._fruitful_rounds), in_turn):
+            for tier, group in self._choosers[model.name].choose(model, priority, round_):
+                chosen[Queue(model.name, tier)].append(group)
+        self._fruitful_rounds += bool(chosen)
+        return chosen
+
+    def _recall(
+        self,
+        flights: list[Flight],
+        feeds: list[Feed],
+        served: Container[str],
+        terms: Mapping[str, Terms],
+    ) -> Iterable[Flight]:
+        """Yields those that stay in flight.
+
+        It takes back the lines of a batch that has stopped or changed its priority, and the jobs
+        that use up a cap while their model has no worker.
+        """
         tiers = {feed.batch_id: feed.lane.priority.tier for feed in feeds}
         for flight in flights:
-            tier = tiers.get(flight.batch_id or "")
+            tier = tiers.get(flight.batch_id) if flight.batch_id else flight.tier
             is_current = tier is not None and flight.tier in (tier, min(tier, Tier.RESERVED))
-            if flight.batch_id and not flight.is_running and not is_current:
-                self._backlog.recall(flight.batch_id, flight.tier)
-                self._bookmarks.pop((flight.batch_id, flight.model), None)
-            else:
+            is_capped = terms.get(flight.tenant, DEFAULT_TERMS).max_running
+            if flight.is_running or (is_current and (flight.model in served or not is_capped)):
                 yield flight
+            else:
+                self._backlog.recall(flight)
+                self._bookmarks = {}
 
     def _publish(self, queue: Queue, groups: list[Group]) -> None:
         jobs, spared = [job for group in groups for job in group], set[str]()
@@ -92,7 +115,7 @@ class Filler:
         for tenant, estimated, used in map(str.split, usages):
             self._calibration.note(tenant, int(estimated), int(used))
 
-    def _warn(self, models: list[Model], terms: Mapping[str, Terms]) -> None:
+    def _warn(self, models: Iterable[Model], terms: Mapping[str, Terms]) -> None:
         warnings = {text for m in models if (text := overbooking(terms, m.name, m.slots))}
         for text in warnings - self._warnings:
             log.warning("%s", text)

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from jobs.batches.feeds import Feed
+from jobs.bulk import distinct_values
 from jobs.database import now
 from jobs.job import Json, Priority
 from jobs.policies.messages import MOST_FOR_A_PREFIX, Candidate
@@ -49,22 +50,8 @@ IN_ITS_PLACE = (
     .order_by(jobs.c.id)
     .limit(MOST_FOR_A_PREFIX)
 )
-
-
-def _tenants_waiting() -> sa.Executable:
-    """Hops through the index from one tenant to the next, however long their backlogs."""
-    in_queue = (jobs.c.model == sa.bindparam("model")) & (
-        jobs.c.priority == sa.bindparam("priority")
-    )
-    first = sa.select(jobs.c.tenant.label("name")).where(WAITING_SINGLE, in_queue)
-    first = first.order_by(jobs.c.tenant).limit(1)
-    known = sa.select(first.scalar_subquery().label("name")).cte("known", recursive=True)
-    following = first.where(jobs.c.tenant > known.c.name).correlate(known).scalar_subquery()
-    known = known.union_all(sa.select(following).where(known.c.name.is_not(None)))
-    return sa.select(known.c.name).where(known.c.name.is_not(None))
-
-
-TENANTS_WAITING = _tenants_waiting()
+_IN_QUEUE = (jobs.c.model == sa.bindparam("model")) & (jobs.c.priority == sa.bindparam("priority"))
+TENANTS_WAITING = distinct_values(jobs.c.tenant, WAITING_SINGLE & _IN_QUEUE)
 SOONEST_DEADLINE = (
     sa.select(jobs.c.expires_at)
     .where(_SINGLES, jobs.c.expires_at.is_not(None))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
-from jobs.bulk import BulkUpdate, among
+from jobs.bulk import BulkUpdate, among, distinct_values
 from jobs.database import Database
 from jobs.dispatch.backlog import LOCK_WAITING, unlocked
 from jobs.policies.messages import Candidate
@@ -18,13 +18,9 @@ IN_FLIGHT = sa.select(jobs.c.batch_id, jobs.c.digest, jobs.c.id).where(
 )
 PARK = BulkUpdate(jobs.update(), "twin_id")
 
-_twin = jobs.alias("twin")
-_ITS_TWIN = sa.exists().where(_twin.c.id == jobs.c.twin_id)
-_IS_OVER = PARKED & ~_ITS_TWIN.where(_twin.c.finished_at.is_(None))
-ANY_TO_WAKE = sa.select(sa.exists().where(_IS_OVER))
-# A request that has failed once would fail for each in turn, so they all go their own way.
-_DIGEST = sa.case((~_ITS_TWIN.where(_twin.c.status == Status.FAILED), jobs.c.digest))
-WAKE = jobs.update().where(unlocked(_IS_OVER, WAKE_GROUP)).values(twin_id=None, digest=_DIGEST)
+_AWAITED = distinct_values(jobs.c.twin_id, PARKED).subquery()
+_ITS_STATUS = sa.select(jobs.c.status).where(jobs.c.id == _AWAITED.c.value).scalar_subquery()
+AWAITED = sa.select(_AWAITED.c.value, _ITS_STATUS)
 
 
 class Twins:
@@ -48,7 +44,12 @@ class Twins:
 
     def wake(self) -> None:
         with self._database.read() as connection:
-            if not connection.scalar(ANY_TO_WAKE):
-                return
-        with self._database.write() as connection:
-            connection.execute(WAKE)
+            twins = connection.execute(AWAITED).all()
+        failed = [twin_id for twin_id, status in twins if status == Status.FAILED]
+        if over := [twin_id for twin_id, status in twins if not status or Status(status).has_ended]:
+            wake = jobs.update().where(unlocked(PARKED & among(jobs.c.twin_id, "over"), WAKE_GROUP))
+            # A request that has failed once would fail for each in turn, so all go their own way.
+            digest = sa.case((among(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
+            with self._database.write() as connection:
+                update = wake.values(twin_id=None, digest=digest)
+                connection.execute(update, {"over": over, "failed": failed})

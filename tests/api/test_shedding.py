@@ -46,9 +46,11 @@ def test_only_what_would_go_before_a_job_counts_against_its_deadline(client, bac
 
 def test_a_job_is_taken_if_its_fallback_could_start_it_in_time(client, queue, backlog):
     backlog(10, priority="high")
-    queue.add_worker(model=SPARE, rate=10)
+    queue.fleet.announce(SPARE)
     options = {"expires_in": 60, "fallback_models": [SPARE]}
     body = JOB | {"model": "tiny"}
+    assert client.post_job(body, **options, fallback_after=0).status_code == 429  # no worker yet
+    queue.add_worker(model=SPARE, rate=10)
     statuses = [client.post_job(body, **options, fallback_after=s).status_code for s in (30, 90)]
     assert statuses == [202, 429]
 
@@ -81,7 +83,8 @@ def test_near_a_tenants_limit_low_is_refused_first(client, backlog):
 
 def test_a_request_rate_is_shared_by_all_processes_and_a_replay_is_free(client, batches, queue):
     queue.tenants.change("default", requests_per_minute=3)
-    queue.tenants.charge_request("default", 3)  # as another API process would
+    queue.tenants.charge_request("default", queue.tenants.terms("default"))  # as another API would
+    assert client.post_job(chat(model="unknown")).status_code == 404  # which costs nothing
     batches.create(numbered(1))
     client.submit(chat(), headers=(key := {"Idempotency-Key": "k"}))
     refused = client.post_job(chat())

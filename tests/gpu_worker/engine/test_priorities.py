@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import count
+from random import Random
 
 import pytest
 
@@ -108,3 +109,26 @@ def test_an_idle_engine_gathers_until_a_step_is_full_or_something_is_urgent():
     assert not could_take_more((30, LOW), (34, NORMAL))
     assert not could_take_more((1, LOW), (1, LOW), (1, LOW))
     assert not could_take_more((1, LOW), (1, URGENT))
+
+
+def test_a_short_urgent_request_passes_a_long_urgent_prefill():
+    simulation = Simulation(scheduler := new_scheduler(num_pages=200))
+    scheduler.add(Request("long", [1] * 500, 1))
+    simulation.step()
+    scheduler.add(Request("short", [2] * 9, 1))
+    assert sizes(simulation.step()) == {"short": 9, "long": 55}
+
+
+@pytest.mark.parametrize("floods", [[URGENT], [1, NORMAL], [URGENT, 1, NORMAL]], ids=str)
+@pytest.mark.parametrize("seed", range(5))
+def test_low_work_ends_though_it_seldom_fits_beside_the_floods(floods, seed):
+    simulation, generator = Simulation(scheduler := new_scheduler(num_pages=32)), Random(seed)
+    scheduler.add(Request("low", [1] * generator.randint(60, 100), 20, priority=LOW))
+    for number in range(2, 3000):
+        for priority in set(floods) - {s.priority for s in scheduler.waiting}:
+            prompt, limit = [number] * generator.randint(5, 80), generator.randint(2, 30)
+            scheduler.add(Request(f"{number} {priority}", prompt, limit, priority=priority))
+        simulation.step()
+        if len(tokens_of(simulation, "low")) == 20:
+            return
+    pytest.fail("it starved")

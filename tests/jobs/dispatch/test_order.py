@@ -142,3 +142,38 @@ def test_a_job_does_not_fall_back_to_a_model_with_no_worker(queue, monkeypatch):
     queue.add_worker(model=SPARE)
     queue.dispatcher.repair()
     assert queue.job(job_id).model == SPARE
+
+
+def test_time_spent_running_does_not_bring_a_fallback_nearer(queue):
+    job_id = queue.submit(fallback_models=[SPARE], fallback_after=100)
+    worker, _ = queue.add_worker(), queue.add_worker(model=SPARE)
+    (claim,) = worker.claim([job_id])
+    queue.let_time_pass("jobs", "fallback_at started_at", 1000)
+    worker.requeue([claim.attempt], has_crashed=False)
+    queue.dispatcher.repair()
+    assert queue.job(job_id).model == MODEL
+
+
+def test_a_cap_goes_to_the_highest_priority_on_any_model_and_now_and_then_to_the_lowest(queue):
+    queue.tenants.change("default", max_running=1)
+    workers = {model: queue.add_worker(model=model) for model in (MODEL, SPARE)}
+    queue.submit(body=chat(model=SPARE), priority="low")
+    for _ in range(30):
+        queue.submit(priority="high")
+    order = []
+    while len(order) < 31:
+        for model, tier in ((MODEL, Tier.HIGH), (SPARE, Tier.LOW)):
+            order += [claim.tier for claim in queue.drain(workers[model], tier, model, limit=1)]
+    assert 5 < order.index(Tier.LOW) < 25
+
+
+def test_jobs_for_a_model_with_no_worker_neither_hold_a_cap_nor_pass_it_later(queue):
+    queue.tenants.change("default", max_running=1)
+    queue.submit(body=chat(model=SPARE))
+    gone = queue.add_worker(model=SPARE)
+    queue.dispatcher.top_up()
+    queue.fleet.leave(gone._worker_id)
+    queue.submit()
+    assert len(take_all(queue, queue.add_worker())) == 1
+    (job_id,) = queue.broker.pull(Queue(SPARE, Tier.NORMAL), 9)
+    assert queue.add_worker(model=SPARE).claim([job_id]) == []
