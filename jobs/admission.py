@@ -74,9 +74,9 @@ class Admission:
             outlook, lane = self._census.outlook(model), job.lane._replace(model=model)
             if number and not outlook.slots:
                 continue
-            wait = outlook.safe_wait(lane, outlook.all_of(lane), job.estimate.tokens)
+            wait = outlook.safe_wait(lane, outlook.all_of(lane))
             if wait and wait > allowed and jumps:
-                wait = outlook.safe_wait(lane, self._due_sooner(lane, allowed), job.estimate.tokens)
+                wait = outlook.safe_wait(lane, self._due_sooner(lane, allowed))
             waits.append(number * seconds_each + (wait or 0))
             if waits[-1] <= allowed:
                 return

@@ -118,7 +118,7 @@ class Scheduler:
         for sequence in self.turns.short_first(line) if priority == URGENT else line:
             if sequence.pages:
                 yield sequence
-            elif any(self._leaves_pages_to(other, priority) for other in plan.short_of_pages):
+            elif plan.short_of_pages and not self._may_pass(priority, plan):
                 continue
             elif self._make_room(sequence, plan):
                 self._admit(sequence)
@@ -126,11 +126,13 @@ class Scheduler:
             else:
                 plan.short_of_pages.append(priority)
 
-    def _leaves_pages_to(self, other: int, priority: int) -> bool:
-        """Any priority does to a higher, and the lowest that runs does to an overdue one."""
-        return other <= priority or priority == max(
-            (s.priority for s in self.running), default=None
-        )
+    def _may_pass(self, priority: int, plan: Plan) -> bool:
+        """Pages that come free are kept for the first that lacked them.
+
+        Only urgent work passes an overdue priority, and only while it is not alone in the way.
+        """
+        is_in_the_way = {s.priority for s in self.running} == {URGENT}
+        return priority == URGENT and URGENT not in plan.short_of_pages and not is_in_the_way
 
     def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
         """Takes pages from lower priorities, if those can be enough."""

@@ -98,13 +98,12 @@ class Outlook:
         if not self.rate:
             return None
         tiers = [tier for tier in Tier if tier <= lane.priority.tier]
-        on_broker = sum((self.on_broker.get(tier, NOTHING) for tier in tiers), NOTHING)
-        ahead, terms = on_broker + self.rivals(lane, own) + own, self._terms(lane)
+        ahead, terms = self._ahead(lane, own), self._terms(lane)
         # Free slots are no help if jobs wait all the same, as they do for pages or for prefill.
         free = min(
             self.slots - sum(self.running[tier] for tier in tiers), math.ceil(self.slots / 4)
         )
-        if not on_broker.jobs and ahead.jobs < free:
+        if not self._on_broker(lane).jobs and ahead.jobs < free:
             return 0
         taken_above = sum(self.recent_rates.get(tier, 0) for tier in tiers[:-1])
         left_over = max(self.rate - taken_above, self.rate * LEAST_SHARE)
@@ -115,12 +114,11 @@ class Outlook:
             seconds = min(seconds, own.tokens / self._rate_of(terms.reserved_slots))
         return seconds
 
-    def safe_wait(self, lane: Lane, own: Load, tokens: int) -> float | None:
+    def safe_wait(self, lane: Lane, own: Load) -> float | None:
         """A wait that is seldom passed, though slots come free unevenly."""
         if not (seconds := self.wait(lane, own)):
             return seconds
-        per_job = tokens / self.rate
-        return CAUTION * seconds + 2 * math.sqrt(seconds * min(per_job, seconds))
+        return seconds * (CAUTION + 2 / math.sqrt(max(1, self._ahead(lane, own).jobs)))
 
     def duration(self, tokens: int) -> float | None:
         """Of one job among those that run."""
@@ -132,6 +130,12 @@ class Outlook:
         if seconds is None:
             return self.now + UNMEASURED_RISK_SECONDS
         return self.now + RISK_FACTOR * seconds + RISK_SECONDS
+
+    def _ahead(self, lane: Lane, own: Load) -> Load:
+        return self._on_broker(lane) + self.rivals(lane, own) + own
+
+    def _on_broker(self, lane: Lane) -> Load:
+        return sum((n for tier, n in self.on_broker.items() if tier <= lane.priority.tier), NOTHING)
 
     def _rate_of(self, slots: int) -> float:
         return self.rate * slots / max(self.running.total(), slots)

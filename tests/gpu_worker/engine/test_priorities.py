@@ -123,7 +123,7 @@ def test_a_short_urgent_request_passes_a_long_urgent_prefill():
 @pytest.mark.parametrize("seed", range(5))
 def test_low_work_ends_though_it_seldom_fits_beside_the_floods(floods, seed):
     simulation, generator = Simulation(scheduler := new_scheduler(num_pages=32)), Random(seed)
-    scheduler.add(Request("low", [1] * generator.randint(60, 100), 20, priority=LOW))
+    scheduler.add(Request("low", [1] * generator.randint(90, 104), 20, priority=LOW))
     for number in range(2, 3000):
         for priority in set(floods) - {s.priority for s in scheduler.waiting}:
             prompt, limit = [number] * generator.randint(5, 80), generator.randint(2, 30)

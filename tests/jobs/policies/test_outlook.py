@@ -19,7 +19,7 @@ def full(**more):
 
 def test_nothing_is_promised_before_a_rate_is_measured():
     outlook = full(rate=0)
-    assert (outlook.wait(MINE, TEN), outlook.safe_wait(MINE, TEN, 100)) == (None, None)
+    assert (outlook.wait(MINE, TEN), outlook.safe_wait(MINE, TEN)) == (None, None)
 
 
 def test_higher_priorities_count_whole_and_lower_ones_not_at_all():
