@@ -70,6 +70,7 @@ class Dispatcher:
         if has_stranded:
             if count := self._backlog.requeue_orphans(spare_silent=is_patient):
                 log.warning("Requeued %d jobs whose worker is gone", count)
+                self._filler.rewind()
             while self._backlog.expire(self._signals):
                 pass
         fall_back(self._database)
@@ -95,4 +96,5 @@ class Dispatcher:
         if lost := missing & self._suspected_lost:
             log.info("Publishing %d jobs again that are missing from the broker", len(lost))
             self._backlog.forget_dispatch(lost)
+            self._filler.rewind()
         self._suspected_lost = missing - lost

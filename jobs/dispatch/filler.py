@@ -24,7 +24,7 @@ from jobs.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
-REWIND_SECONDS = 2.0  # for this long, a line that has come back can lie before its feed's bookmark
+REWIND_SECONDS = 2.0  # for this long, a line that a worker has handed back can go unseen
 
 
 class Filler:
@@ -50,7 +50,7 @@ class Filler:
         self._warn(models.values(), terms)
         self.counts_running = any(t.max_running or t.reserved_slots for t in terms.values())
         if now >= self._rewind_at:
-            self._bookmarks, self._rewind_at = {}, now + REWIND_SECONDS
+            self.rewind()
         flights = self._backlog.in_flight(with_running=self.counts_running)
         with self._database.read() as connection:
             feeds = open_feeds(connection)
@@ -64,6 +64,10 @@ class Filler:
             chooser = self._choosers[queue.model]
             rests.append(chooser.window(models[queue.model], queue.tier, now).rest)
         return min(rests, default=0)
+
+    def rewind(self) -> None:
+        """So that lines which have come back are found."""
+        self._bookmarks, self._rewind_at = {}, monotonic() + REWIND_SECONDS
 
     def _choose(self, models: list[Model], round_: Round) -> dict[Queue, list[Group]]:
         """The models take turns to go first, since a tenant's cap is for all of them."""
@@ -96,7 +100,7 @@ class Filler:
                 yield flight
             else:
                 self._backlog.recall(flight)
-                self._bookmarks = {}
+                self.rewind()
 
     def _publish(self, queue: Queue, groups: list[Group]) -> None:
         jobs, spared = [job for group in groups for job in group], set[str]()

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from jobs.broker import Queue
+from jobs.dispatch import filler
 from jobs.job import Tier
 from tests.support.batches import line, numbered
 from tests.support.client import chat
@@ -139,3 +140,17 @@ def test_estimates_follow_the_measured_rate_and_what_is_ahead(
         None,
         11,
     )
+
+
+@pytest.mark.parametrize("mishap", ["lost", "orphaned"])
+def test_lines_that_a_repair_brings_back_go_before_the_rest(start, queue, monkeypatch, mishap):
+    monkeypatch.setattr(filler, "REWIND_SECONDS", 600)
+    start(numbered(30))
+    worker = queue.add_worker()
+    queue.dispatcher.top_up()
+    first = queue.broker.pull(LOW, 100)
+    if mishap == "orphaned":
+        queue.add_worker(lease_seconds=-1).claim(first)
+    for _ in range(2):
+        queue.dispatcher.repair()
+    assert [claim.attempt.job_id for claim in queue.drain(worker, Tier.LOW, limit=4)] == first
