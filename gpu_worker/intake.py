@@ -1,5 +1,6 @@
 """Takes jobs from the broker, the highest tier first."""
 
+import math
 import time
 from collections.abc import Collection
 
@@ -10,35 +11,48 @@ from jobs.job import Tier
 from jobs.outage import Outage
 
 POLL_SECONDS = 1.0  # in case a signal is lost
+HEAD_START_SECONDS = 0.05  # for a worker that holds a job's prefix
 
 
 class Intake:
-    def __init__(self, broker: Broker, claims: Claims, model: str) -> None:
+    def __init__(self, broker: Broker, claims: Claims, model: str, worker_id: str) -> None:
         self._broker = broker
         self._claims = claims
+        self._worker_id = worker_id
         self._queues = [Queue(model, tier) for tier in Tier]
         self._outage = Outage("Taking jobs")
         self._share = SmallShare()
         # A queue that was lately seen empty is left alone, to spare the broker a visit each step.
         self._look_at = dict.fromkeys(self._queues, 0.0)
+        self._steered: dict[str, list[str]] = {}  # job ids, by the name of their queue
 
-    def expect_jobs(self, queue_names: Collection[str]) -> None:
-        self._look_at |= {queue: 0.0 for queue in self._queues if queue.name in queue_names}
+    def expect_jobs(self, queue_names: Collection[str], delay: float = 0) -> None:
+        for queue in self._queues:
+            if queue.name in queue_names:
+                self._look_at[queue] = min(self._look_at[queue], time.monotonic() + delay)
 
-    def is_due(self, room: Room) -> bool:
-        return any(self._wanted(queue, room) for queue in self._queues)
+    def follow(self, hints: Collection[str]) -> None:
+        """Those of `Topic.STEERED`."""
+        for hint in hints:
+            worker_id, job_ids, queue_name = hint.split(maxsplit=2)
+            self.expect_jobs([queue_name], HEAD_START_SECONDS)
+            if worker_id == self._worker_id:
+                self._steered.setdefault(queue_name, []).extend(job_ids.split(","))
+
+    def seconds_until_due(self, room: Room) -> float:
+        wanting = (queue for queue in self._queues if self._wanted(queue, room))
+        times = (0 if queue.name in self._steered else self._look_at[queue] for queue in wanting)
+        return max(0, min(times, default=math.inf) - time.monotonic())
 
     def take(self, room: Room) -> list[Claim]:
         """Ids that are pulled and then not claimed are published again by the dispatcher."""
         job_ids: list[str] = []
+        steered, self._steered = self._steered, {}
         with self._outage:
             for queue in self._queues:
                 if wanted := self._wanted(queue, room):
-                    pulled = self._broker.pull(queue, wanted)
-                    if len(pulled) < wanted:
-                        self._look_at[queue] = time.monotonic() + POLL_SECONDS
-                    self._share.note(queue.tier, len(pulled))
-                    room, job_ids = room.after(queue.tier, len(pulled)), job_ids + pulled
+                    taken = steered.get(queue.name) or self._pull(queue, wanted)
+                    room, job_ids = room.after(queue.tier, len(taken)), job_ids + taken
             return self._claims.claim(job_ids) if job_ids else []
         self._look_at = dict.fromkeys(self._queues, time.monotonic() + POLL_SECONDS)
         return []
@@ -46,7 +60,14 @@ class Intake:
     def close(self) -> None:
         self._broker.close()
 
-    def _wanted(self, queue: Queue, room: Room) -> int:
+    def _pull(self, queue: Queue, wanted: int) -> list[str]:
         if time.monotonic() < self._look_at[queue]:
-            return 0
+            return []
+        pulled = self._broker.pull(queue, wanted)
+        if len(pulled) < wanted:
+            self._look_at[queue] = time.monotonic() + POLL_SECONDS
+        self._share.note(queue.tier, len(pulled))
+        return pulled
+
+    def _wanted(self, queue: Queue, room: Room) -> int:
         return max(room.free(queue.tier), self._share.owed(queue.tier, room))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -61,7 +62,7 @@ class Worker:
         self._revision = ""
         self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
         claims = Claims(database, signals, self.id)
-        self._intake = Intake(broker, claims, model.name)
+        self._intake = Intake(broker, claims, model.name, self.id)
         self._workload = Workload()
         self._bookkeeper = Bookkeeper(claims, self._workload, timing.checkpoint)
         self._heartbeat = Heartbeat(
@@ -70,7 +71,7 @@ class Worker:
         self._grace_seconds = timing.grace
         self._outage = Outage("Storing results")
         self._signals = signals
-        for topic in (Topic.PUBLISHED, Topic.ENDED):
+        for topic in (Topic.PUBLISHED, Topic.STEERED, Topic.ENDED):
             signals.listen(topic, partial(self._hear, topic))
 
     @property
@@ -83,7 +84,7 @@ class Worker:
         self._engine: EngineProcess = self._model.start_engine(self._hear_engine)
         try:
             while not stopping.is_set():
-                self._turn(wait=0 if self._wants_jobs() else IDLE_SECONDS)
+                self._turn(wait=min(self._seconds_until_intake(), IDLE_SECONDS))
                 if self._loaded and not stopping.is_set():
                     self._feed_engine(self._loaded)
             self._drain()
@@ -110,16 +111,16 @@ class Worker:
         if self._outage.ongoing:
             time.sleep(IDLE_SECONDS)
 
-    def _wants_jobs(self) -> bool:
+    def _seconds_until_intake(self) -> float:
         is_able = self.is_ready and not self._outage.ongoing
-        return is_able and self._intake.is_due(self._workload.room)
+        return self._intake.seconds_until_due(self._workload.room) if is_able else math.inf
 
     def _offer(self) -> Offer:
         workload = self._workload
         return Offer(self._model.name, workload.slots, self._revision, workload.meter.rates)
 
     def _feed_engine(self, model: LoadedModel) -> None:
-        if self._wants_jobs():
+        if self._seconds_until_intake() == 0:
             for claim in self._intake.take(self._workload.room):
                 self._workload.add(claim, model)
         if self._workload.can_try_suspect:
@@ -146,6 +147,8 @@ class Worker:
                 self._workload.apply(event)
             case Signal(Topic.PUBLISHED, queue_names):
                 self._intake.expect_jobs(queue_names)
+            case Signal(Topic.STEERED, hints):
+                self._intake.follow(hints)
             case Signal(Topic.ENDED, job_ids):
                 ended = set(job_ids)
                 self._workload.drop(a for a in self._workload.attempts if a.job_id in ended)

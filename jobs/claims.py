@@ -28,7 +28,7 @@ CLAIM = (
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
     .values(started_at=now(), dispatched_at=None, revision=_ME.scalar_subquery())
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
-    .returning(*jobs.c["crashes", "checkpoint", "tokens"])
+    .returning(*jobs.c["crashes", "checkpoint", "tokens", "prefix", "model"])
 )
 LOCK_MINE = locking(
     RUNNING & (jobs.c.worker_id == sa.bindparam("worker")) & among(jobs.c.id, "ids")
@@ -68,7 +68,7 @@ class Claim:
 
     @classmethod
     def read(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
-        job_id, number, tenant, endpoint, tier, body, crashes, saved, tokens = row
+        job_id, number, tenant, endpoint, tier, body, crashes, saved, tokens, *_ = row
         attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint(*saved)
         return cls(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens)
 
@@ -97,6 +97,8 @@ class Claims:
         """
         with self._database.write() as connection:
             rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self._worker_id}).all()
+        if held := {f"{self._worker_id} {r.tenant} {r.prefix} {r.model}" for r in rows if r.prefix}:
+            self._signals.send(Topic.CLAIMED, list(held))
         self._signals.send(Topic.BACKLOG)
         by_id = {row.id: row for row in rows}
         return [Claim.read(by_id[job_id]) for job_id in dict.fromkeys(job_ids) if job_id in by_id]

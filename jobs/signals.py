@@ -24,6 +24,8 @@ Listener = Callable[[Sequence[str]], None]
 class Topic(StrEnum):
     BACKLOG = "backlog"  # there may be something to dispatch
     PUBLISHED = "published"  # names queues that have grown
+    STEERED = "steered"  # "WORKER ID,ID QUEUE": it has grown, and that worker is to claim first
+    CLAIMED = "claimed"  # "WORKER TENANT PREFIX MODEL", for the prefixes that a worker now holds
     ENDED = "ended"  # names jobs and batches
     USED = "used"  # "TENANT ESTIMATED USED", in tokens, for jobs that have completed
     DUE = "due"  # there may be background work

@@ -1,12 +1,18 @@
-"""A shuffled batch of 200 long prefixes with 10 jobs each, on a cache that holds 10 of them."""
+"""A shuffled batch of 200 long prefixes with 10 jobs each, on a cache that holds 10 of them.
 
+Then single jobs that come one at a time to two workers, with 12 prefixes among them.
+"""
+
+import contextlib
 import json
 import random
 import tempfile
 import time
+from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+import httpx
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.cluster import scratch_database
@@ -16,38 +22,55 @@ from gpu_worker.tokenizer import Tokenizer
 from jobs.bodies import ChatBody
 
 PREFIXES, EACH, ANSWER = 200, 10, 8
+TRICKLED_PREFIXES = 12  # more than one cache holds, and fewer than two do
 PREFIX_WORDS = 1000
 CACHE_MB = 5  # 10,240 tokens of the model below
 
 
 def measure(server_url: str, broker_url: str) -> Body:
-    bodies, figures = _bodies(), {}
+    cases = {
+        "batch_on_1": (_run_as_batch, 1, _bodies(PREFIXES)),
+        "batch_on_2": (_run_as_batch, 2, _bodies(PREFIXES)),
+        "one_at_a_time_on_2": (_run_in_turn, 2, _bodies(TRICKLED_PREFIXES)),
+    }
+    figures = {}
     with tempfile.TemporaryDirectory() as folder:
         _save_tiny_model(Path(folder))
-        unique = _unique_tokens(Tokenizer(Path(folder), 2048), bodies)
-        options = "--model", f"tiny={folder}", "--kv-cache-mb", str(CACHE_MB)
-        for workers, without in ((1, ""), (2, ""), (1, "1"), (2, "1")):
-            env = {"HEADRACE_BROKER_URL": broker_url, "OMP_NUM_THREADS": "1"}
-            with (
-                scratch_database(server_url) as url,
-                staged(
-                    *options, HEADRACE_DATABASE_URL=url, WITHOUT_PREFIXES=without, **env
-                ) as stage,
-            ):
-                computed = _prompt_tokens_computed(stage, bodies, workers)
-            order = "arrival" if without else "prefix"
-            figures[f"{order}_order_on_{workers}"] = round(computed / unique, 3)
-    return {"unique_prompt_tokens": unique, **figures}
+        for name, (run, workers, bodies) in cases.items():
+            unique = _unique_tokens(Tokenizer(Path(folder), 2048), bodies)
+            for order, without in (("prefix", ""), ("arrival", "1")):
+                env = {"HEADRACE_BROKER_URL": broker_url, "WITHOUT_PREFIXES": without}
+                with _fleet(workers, folder, server_url, env) as stage:
+                    run(stage.client, bodies)
+                    tokens = sum(step.tokens for step in stage.steps())
+                prompt_tokens = tokens - len(bodies) * (ANSWER - 1)
+                figures[f"{name}_by_{order}"] = round(prompt_tokens / unique, 3)
+    return figures
 
 
-def _bodies() -> list[Body]:
+@contextlib.contextmanager
+def _fleet(workers: int, folder: str, server_url: str, env: dict[str, str]) -> Iterator[Stage]:
+    """The worker within `serve` hears of every job first, so it is given another model's name."""
+    env = env | {"HEADRACE_MODEL": f"unused={folder}", "OMP_NUM_THREADS": "1"}
+    with (
+        scratch_database(server_url) as url,
+        staged("--kv-cache-mb", str(CACHE_MB), HEADRACE_DATABASE_URL=url, **env) as stage,
+    ):
+        for _ in range(workers):
+            stage.start("worker", "--model", f"tiny={folder}")
+        while len(stage.client.get("/v1/workers").json()["data"]) <= workers:
+            time.sleep(0.5)
+        yield stage
+
+
+def _bodies(count: int) -> list[Body]:
     generator, words = random.Random(0), WORDS.split()
 
     def turn(role: str, length: int) -> Body:
         return {"role": role, "content": " ".join(generator.choices(words, k=length))}
 
-    options = {"max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
-    prefixes = [turn("system", PREFIX_WORDS) for _ in range(PREFIXES)]
+    options = {"model": "tiny", "max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
+    prefixes = [turn("system", PREFIX_WORDS) for _ in range(count)]
     bodies = [{"messages": [p, turn("user", 20)], **options} for p in prefixes for _ in range(EACH)]
     generator.shuffle(bodies)
     return bodies
@@ -67,12 +90,7 @@ def _unique_tokens(tokenizer: Tokenizer, bodies: list[Body]) -> int:
     return sum(map(len, prompts)) - sum(map(sum, shared))
 
 
-def _prompt_tokens_computed(stage: Stage, bodies: list[Body], workers: int) -> int:
-    client = stage.client
-    for _ in range(workers - 1):
-        stage.start("worker")
-    while len(client.get("/v1/workers").json()["data"]) < workers:
-        time.sleep(0.5)
+def _run_as_batch(client: httpx.Client, bodies: list[Body]) -> None:
     file = "".join(f"{json.dumps({'custom_id': n, 'body': b})}\n" for n, b in enumerate(bodies))
     upload = client.post("/v1/files", data={"purpose": "batch"}, files={"file": file.encode()})
     request = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": ENDPOINT}
@@ -81,4 +99,10 @@ def _prompt_tokens_computed(stage: Stage, bodies: list[Body], workers: int) -> i
         batch = client.get(f"/v1/batches/{batch['id']}?wait=60").raise_for_status().json()
     if batch["request_counts"]["completed"] != len(bodies):
         raise RuntimeError(f"The batch went wrong: {batch}")
-    return sum(step.tokens for step in stage.steps()) - len(bodies) * (ANSWER - 1)
+
+
+def _run_in_turn(client: httpx.Client, bodies: list[Body]) -> None:
+    for body in bodies:
+        job = client.post("/v1/jobs", json={"body": body}).raise_for_status().json()
+        if client.get(f"/v1/jobs/{job['id']}?wait=60").json()["status"] != "completed":
+            raise RuntimeError(f"Job {job['id']} did not complete")

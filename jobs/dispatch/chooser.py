@@ -51,6 +51,13 @@ class Round:
         cap = self.terms_of(tenant).max_running
         return None if cap is None else max(0, cap - self.in_flight[tenant])
 
+    def may_steer(self, model: Model, tier: Tier) -> bool:
+        """Only into an empty queue, so that a steered job overtakes none.
+
+        Nor can its spent message then hide a lost one from the repair for long.
+        """
+        return model.workers > 1 and tier != Tier.HIGH and not self.on_broker[model.name, tier]
+
 
 class Chooser:
     def __init__(self, census: Census, calibration: Calibration) -> None:

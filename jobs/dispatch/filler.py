@@ -14,6 +14,7 @@ from jobs.database import Database
 from jobs.dispatch.backlog import Backlog, Flight
 from jobs.dispatch.chooser import Chooser, Group, Round
 from jobs.dispatch.lanes import Bookmark, Lanes
+from jobs.dispatch.steering import Steering
 from jobs.dispatch.twins import Twins
 from jobs.fleet import Fleet, Model
 from jobs.job import Tier
@@ -34,6 +35,7 @@ class Filler:
         self._signals = signals
         self._backlog = Backlog(database)
         self._cache, self._twins = ResponseCache(database, signals), Twins(database)
+        self._steering = Steering(database, signals)
         census, self._calibration = Census(database), Calibration()
         self._choosers: dict[str, Chooser] = defaultdict(lambda: Chooser(census, self._calibration))
         self._bookmarks: dict[tuple[str, str], Bookmark] = {}
@@ -60,9 +62,9 @@ class Filler:
             chosen = self._choose(list(models.values()), round_)
         rests = []
         for queue in sorted(chosen):
-            self._publish(queue, chosen[queue])
-            chooser = self._choosers[queue.model]
-            rests.append(chooser.window(models[queue.model], queue.tier, now).rest)
+            model = models[queue.model]
+            self._publish(queue, chosen[queue], steer=round_.may_steer(model, queue.tier))
+            rests.append(self._choosers[model.name].window(model, queue.tier, now).rest)
         return min(rests, default=0)
 
     def rewind(self) -> None:
@@ -102,7 +104,7 @@ class Filler:
                 self._backlog.recall(flight)
                 self.rewind()
 
-    def _publish(self, queue: Queue, groups: list[Group]) -> None:
+    def _publish(self, queue: Queue, groups: list[Group], *, steer: bool) -> None:
         jobs, spared = [job for group in groups for job in group], set[str]()
         self._bookmarks |= {(j.batch_id, queue.model): (j.prefix, j.id) for j in jobs if j.batch_id}
         if digests := {job.id: job.digest for job in jobs if job.digest}:
@@ -113,7 +115,10 @@ class Filler:
         kept = ([job.id for job in group if job.id not in spared] for group in groups)
         if messages := self._backlog.dispatch(queue.tier, list(kept)):
             self._broker.publish(queue, messages)  # after a crash here, `repair` finds them lost
-            self._signals.send(Topic.PUBLISHED, [queue.name])
+            if steer and (hints := self._steering.hints(queue, messages, {j.id: j for j in jobs})):
+                self._signals.send(Topic.STEERED, hints)
+            else:
+                self._signals.send(Topic.PUBLISHED, [queue.name])
 
     def _learn(self, usages: Sequence[str]) -> None:
         for tenant, estimated, used in map(str.split, usages):

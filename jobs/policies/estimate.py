@@ -28,6 +28,11 @@ class Estimate(NamedTuple):
         return cls(len(text) // BYTES_PER_TOKEN + answer, "".join(hashes))
 
 
+def starts_of(prefix: str) -> list[str]:
+    """The key itself, and then those of its prompt's ever shorter starts."""
+    return [prefix[:end] for end in range(len(prefix), 0, -DIGITS)]
+
+
 def shared_tokens(prefix: str, other: str) -> int:
     """At least this many start both prompts."""
     levels = min(len(prefix), len(other)) // DIGITS

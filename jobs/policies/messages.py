@@ -15,6 +15,7 @@ class Candidate(NamedTuple):
     prefix: str
     digest: str | None  # if it may be answered from the response cache
     batch_id: str | None
+    tenant: str
 
 
 def cut(line: Iterator[Candidate], least: int, most: int) -> Iterator[list[Candidate]]:

@@ -12,12 +12,12 @@ def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_fo
     )
     claims = queue.add_worker()
     queue.dispatcher.top_up()
-    intake = Intake(queue.broker, claims, MODEL)
+    intake = Intake(queue.broker, claims, MODEL, claims._worker_id)
     taken = [[claim.attempt.job_id for claim in intake.take(Room(slots))] for slots in (1, 1, 5)]
     assert taken == [[high], [first], [second, low]]
-    assert not intake.is_due(Room(5))
+    assert intake.seconds_until_due(Room(5)) > 0
     intake.expect_jobs([NORMAL.name])
-    assert intake.is_due(Room(5))
+    assert intake.seconds_until_due(Room(5)) == 0
 
 
 def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs():

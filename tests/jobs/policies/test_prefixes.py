@@ -16,7 +16,7 @@ def key(text):
 
 
 def sizes(prompts, least=1, most=16, answer=8):
-    jobs = [Candidate(str(n), *Estimate.of(p, answer), None, None) for n, p in enumerate(prompts)]
+    jobs = [Candidate("", *Estimate.of(p, answer), None, None, "tenant") for p in prompts]
     return [len(message) for message in cut(iter(jobs), least, most)]
 
 

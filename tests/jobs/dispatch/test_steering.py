@@ -1,0 +1,82 @@
+"""Which of two workers gets a job. The one without the prefix always looks first."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from gpu_worker import intake
+from gpu_worker.room import Room
+from jobs.signals import Topic
+from tests.support.client import chat
+from tests.support.queue import MODEL, NORMAL
+
+SLOTS = 64
+DOCUMENT = "document " * 200
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(intake, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def intakes(queue, clock):
+    """The second has run DOCUMENT, and both have seen the queues empty since."""
+    pair = []
+    for claims in (queue.add_worker(SLOTS), queue.add_worker(SLOTS)):
+        pair.append(intake.Intake(queue.broker, claims, MODEL, claims._worker_id))
+        queue.signals.listen(Topic.PUBLISHED, pair[-1].expect_jobs)
+        queue.signals.listen(Topic.STEERED, pair[-1].follow)
+    ask(queue)
+    assert counts(pair[::-1]) == [1, 0]
+    return pair
+
+
+def ask(queue, text=DOCUMENT, **options):
+    queue.submit(body=chat(text, max_tokens=4), **options)
+    queue.dispatcher.top_up()
+
+
+def counts(intakes):
+    return [len(each.take(Room(SLOTS))) for each in intakes]
+
+
+def test_a_job_goes_to_the_worker_that_holds_its_prefix_and_runs_once(queue, intakes, clock):
+    ask(queue, f"{DOCUMENT} Why?")
+    waits = [each.seconds_until_due(Room(SLOTS)) for each in intakes]
+    assert waits == pytest.approx([intake.HEAD_START_SECONDS, 0])
+    assert counts(intakes) == [0, 1]
+    clock.now += intake.HEAD_START_SECONDS
+    assert counts(intakes) == [0, 0]
+    assert queue.broker.depth(NORMAL) == 0
+
+
+def test_another_worker_takes_what_the_holder_leaves(queue, intakes, clock):
+    ask(queue)
+    clock.now += intake.HEAD_START_SECONDS
+    assert counts(intakes) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"text": "other " * 300}, {"tenant": "other"}, {"priority": "high"}], ids=min
+)
+def test_another_prefix_another_tenant_and_urgent_work_wait_for_nobody(queue, intakes, options):
+    ask(queue, **options)
+    assert counts(intakes) == [1, 0]
+
+
+def test_a_job_is_not_steered_past_one_that_waits(queue, intakes):
+    ask(queue, "short")
+    ask(queue)
+    assert len(intakes[1].take(Room(1))) == 1
+    assert [claim.body for claim in intakes[0].take(Room(1))] == [chat(DOCUMENT, max_tokens=4)]
+
+
+def test_a_stream_of_one_prefix_spreads(queue, intakes):
+    taken = []
+    for _ in range(16):
+        ask(queue)
+        taken.append(counts(intakes))
+    assert taken == [[0, 1]] * 15 + [[1, 0]]
