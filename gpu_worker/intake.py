@@ -24,12 +24,16 @@ class Intake:
         self._share = SmallShare()
         # A queue that was lately seen empty is left alone, to spare the broker a visit each step.
         self._look_at = dict.fromkeys(self._queues, 0.0)
+        self._seen_empty: set[Queue] = set()
         self._steered: dict[str, list[str]] = {}  # job ids, by the name of their queue
 
     def expect_jobs(self, queue_names: Collection[str], delay: float = 0) -> None:
         for queue in self._queues:
             if queue.name in queue_names:
                 self._look_at[queue] = min(self._look_at[queue], time.monotonic() + delay)
+                if queue in self._seen_empty:
+                    self._seen_empty.remove(queue)
+                    self._share.note(queue.tier, 0)  # it had nothing to overtake until now
 
     def follow(self, hints: Collection[str]) -> None:
         """Those of `Topic.STEERED`."""
@@ -66,6 +70,7 @@ class Intake:
         pulled = self._broker.pull(queue, wanted)
         if len(pulled) < wanted:
             self._look_at[queue] = time.monotonic() + POLL_SECONDS
+            self._seen_empty.add(queue)
         self._share.note(queue.tier, len(pulled))
         return pulled
 

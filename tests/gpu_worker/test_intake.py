@@ -3,6 +3,7 @@ from collections import Counter
 from gpu_worker.intake import Intake
 from gpu_worker.room import Room, SmallShare
 from jobs.job import Tier
+from jobs.signals import Topic
 from tests.support.queue import MODEL, NORMAL
 
 
@@ -43,3 +44,22 @@ def test_low_is_owed_one_job_for_sixteen_that_overtake_it():
     assert share.owed(Tier.LOW, room.after(Tier.LOW, 2)) == 0
     share.note(Tier.LOW, 0)
     assert share.owed(Tier.LOW, room) == 0
+
+
+def test_low_is_owed_nothing_for_jobs_that_ran_before_it_came(queue):
+    claims = queue.add_worker(slots=64)
+    intake, full = Intake(queue.broker, claims, MODEL, ""), Room(1, Counter({Tier.NORMAL: 1}))
+    queue.signals.listen(Topic.PUBLISHED, intake.expect_jobs)
+
+    def taken(room, *priorities):
+        for priority in priorities:
+            queue.submit(priority=priority)
+        queue.dispatcher.top_up()
+        return [claim.tier for claim in intake.take(room)]
+
+    assert taken(Room(1)) == []
+    for _ in range(15):
+        assert taken(Room(1), "normal") == [Tier.NORMAL]
+    assert taken(full, "low", "high") == [Tier.HIGH]
+    overtaking = [tier for _ in range(15) for tier in taken(full, "low", "high")]
+    assert overtaking == [Tier.HIGH] * 15 + [Tier.LOW]
