@@ -2,10 +2,11 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Collection
 
 from gpu_worker.room import Room, SmallShare
-from jobs.broker import Broker, Queue
+from jobs.broker import Broker, Message, Queue
 from jobs.claims import Claim, Claims
 from jobs.job import Tier
 from jobs.outage import Outage
@@ -25,7 +26,7 @@ class Intake:
         # A queue that was lately seen empty is left alone, to spare the broker a visit each step.
         self._look_at = dict.fromkeys(self._queues, 0.0)
         self._seen_empty: set[Queue] = set()
-        self._steered: dict[str, list[str]] = {}  # job ids, by the name of their queue
+        self._steered: dict[str, list[Message]] = {}  # by the name of their queue
 
     def expect_jobs(self, queue_names: Collection[str], delay: float = 0) -> None:
         for queue in self._queues:
@@ -41,7 +42,7 @@ class Intake:
             worker_id, job_ids, queue_name = hint.split(maxsplit=2)
             self.expect_jobs([queue_name], HEAD_START_SECONDS)
             if worker_id == self._worker_id:
-                self._steered.setdefault(queue_name, []).extend(job_ids.split(","))
+                self._steered.setdefault(queue_name, []).append(job_ids.split(","))
 
     def seconds_until_due(self, room: Room) -> float:
         wanting = (queue for queue in self._queues if self._wanted(queue, room))
@@ -55,9 +56,10 @@ class Intake:
         with self._outage:
             for queue in self._queues:
                 if wanted := self._wanted(queue, room):
-                    taken = steered.get(queue.name) or self._pull(queue, wanted)
+                    hinted = _leading(steered.get(queue.name, []), wanted)
+                    taken = hinted or self._pull(queue, wanted)
                     room, job_ids = room.after(queue.tier, len(taken)), job_ids + taken
-            return self._claims.claim(job_ids) if job_ids else []
+            return self._claim(job_ids) if job_ids else []
         self._look_at = dict.fromkeys(self._queues, time.monotonic() + POLL_SECONDS)
         return []
 
@@ -71,8 +73,26 @@ class Intake:
         if len(pulled) < wanted:
             self._look_at[queue] = time.monotonic() + POLL_SECONDS
             self._seen_empty.add(queue)
-        self._share.note(queue.tier, len(pulled))
+            self._share.note(queue.tier, 0)
+        else:
+            self._seen_empty.discard(queue)
         return pulled
+
+    def _claim(self, job_ids: list[str]) -> list[Claim]:
+        """Only claims count toward a share: an id may be cancelled, or taken already."""
+        claims = self._claims.claim(job_ids)
+        for tier, count in sorted(Counter(claim.tier for claim in claims).items()):
+            self._share.note(tier, count)
+        return claims
 
     def _wanted(self, queue: Queue, room: Room) -> int:
         return max(room.free(queue.tier), self._share.owed(queue.tier, room))
+
+
+def _leading(messages: list[Message], wanted: int) -> list[str]:
+    """Whole messages, as from the broker."""
+    job_ids: list[str] = []
+    for message in messages:
+        if len(job_ids) < wanted:
+            job_ids += message
+    return job_ids

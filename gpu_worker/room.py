@@ -36,7 +36,7 @@ class SmallShare:
         self._overtaken: Counter[Tier] = Counter()
 
     def note(self, tier: Tier, taken: int) -> None:
-        """Of each visit to a queue."""
+        """Of the jobs taken from a queue, or none if it was empty."""
         self._overtaken[tier] = 0
         self._overtaken.update({lower: taken for lower in Tier if lower > tier})
 

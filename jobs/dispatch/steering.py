@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from jobs.broker import Message, Queue
 from jobs.database import Database
 from jobs.fleet import Fleet
-from jobs.policies.holders import REMEMBERED, Holders, Seats, can_take
+from jobs.policies.holders import Holders, Seats, can_take
 from jobs.policies.messages import Candidate
 from jobs.signals import Signals, Topic
+
+MOST_UNREAD = 1_000  # claims; a round stands still while they are read
 
 
 class Steering:
@@ -20,24 +22,25 @@ class Steering:
         self._fleet = Fleet(database)
         self._holders = Holders()
         # Read only when needed, which is never with one worker or behind a backlog.
-        self._unread: deque[str] = deque(maxlen=REMEMBERED)
+        self._unread: deque[str] = deque(maxlen=MOST_UNREAD)
         signals.listen(Topic.CLAIMED, self._unread.extend)
 
     def hints(
         self, queue: Queue, messages: list[Message], jobs: Mapping[str, Candidate]
     ) -> list[str]:
-        """For `Topic.STEERED`."""
+        """For `Topic.STEERED`. All or none, since the head start holds up the whole queue."""
         self._read_claims()
-        held = [
-            (holder, message)
-            for message, first in ((message, jobs[message[0]]) for message in messages)
-            if (holder := self._holders.find((queue.model, first.tenant), first.prefix))
-        ]
-        fleet, hints = self._seats(queue.model) if held else {}, []
-        for holder, message in held:
-            if can_take(holder, len(message), fleet):
-                fleet[holder] = Seats(fleet[holder].slots, fleet[holder].taken + len(message))
-                hints.append(f"{holder} {','.join(message)} {queue.name}")
+        firsts = (jobs[message[0]] for message in messages)
+        found = (self._holders.find((queue.model, job.tenant), job.prefix) for job in firsts)
+        holders = list(filter(None, found))
+        if len(holders) < len(messages):
+            return []
+        fleet, hints = self._seats(queue.model), []
+        for holder, message in zip(holders, messages, strict=True):
+            if not can_take(holder, len(message), fleet):
+                return []
+            fleet[holder] = Seats(fleet[holder].slots, fleet[holder].taken + len(message))
+            hints.append(f"{holder} {','.join(message)} {queue.name}")
         return hints
 
     def _read_claims(self) -> None:

@@ -62,4 +62,18 @@ def test_low_is_owed_nothing_for_jobs_that_ran_before_it_came(queue):
         assert taken(Room(1), "normal") == [Tier.NORMAL]
     assert taken(full, "low", "high") == [Tier.HIGH]
     overtaking = [tier for _ in range(15) for tier in taken(full, "low", "high")]
-    assert overtaking == [Tier.HIGH] * 15 + [Tier.LOW]
+    assert overtaking == [Tier.HIGH] * 15
+    assert taken(full) == [Tier.LOW]
+
+
+def test_ids_that_cannot_be_claimed_do_not_use_up_the_share_of_low(queue):
+    claims = queue.add_worker(slots=64)
+    intake, full = Intake(queue.broker, claims, MODEL, ""), Room(1, Counter({Tier.NORMAL: 1}))
+    job_ids = []
+    for priority in ["low"] * 3 + ["high"] * 16:
+        job_ids.append(queue.submit(priority=priority))
+        queue.dispatcher.top_up()
+    for job_id in job_ids[:2]:
+        queue.store.cancel("default", job_id)
+    taken = [claim for _ in range(19) for claim in intake.take(full)]
+    assert [claim.tier for claim in taken] == [Tier.HIGH] * 16 + [Tier.LOW]

@@ -12,7 +12,7 @@ from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
 from jobs.broker import Broker
 from jobs.dispatch import dispatcher
-from jobs.signals import Signals
+from jobs.signals import Signals, Topic
 from jobs.states import Status
 from tests.support.client import chat, endless
 from tests.support.queue import MODEL
@@ -65,3 +65,25 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     queue.store.cancel("default", blocker)
     eventually(lambda: finished)
     assert [outcome.attempt.job_id for outcome in finished] == [behind]
+
+
+@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
+    queue, tiny_model, in_background, monkeypatch
+):
+    monkeypatch.setattr(intake, "POLL_SECONDS", 600)
+    monkeypatch.setattr(intake, "HEAD_START_SECONDS", 600)
+    monkeypatch.setattr(dispatcher, "REPAIR_SECONDS", 600)
+    queue.add_worker()  # a lone worker gets no hints
+    hints, holder = [], new_worker(queue, tiny_model, queue.signals, slots=1)
+    queue.signals.listen(Topic.STEERED, hints.extend)
+    in_background(holder.run, queue.dispatcher.run)
+    eventually(lambda: holder.is_ready)
+
+    def run():
+        job_id = queue.submit(body=chat("document " * 40, max_tokens=2))
+        eventually(lambda: queue.job(job_id).status == Status.COMPLETED)
+        return job_id
+
+    _, second = run(), run()
+    assert [hint.split()[:2] for hint in hints] == [[holder.id, second]]

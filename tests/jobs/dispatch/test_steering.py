@@ -74,6 +74,22 @@ def test_a_job_is_not_steered_past_one_that_waits(queue, intakes):
     assert [claim.body for claim in intakes[0].take(Room(1))] == [chat(DOCUMENT, max_tokens=4)]
 
 
+def test_a_job_that_goes_out_beside_a_held_prefix_waits_for_nobody(queue, intakes):
+    queue.submit(body=chat("short", max_tokens=4), tenant="other")
+    ask(queue)
+    assert counts(intakes) == [2, 0]
+
+
+def test_the_holder_takes_no_more_than_it_has_room_for(queue, intakes, clock):
+    for _ in range(3):  # long answers, so each is a message of its own
+        queue.submit(body=chat(DOCUMENT, max_tokens=4000))
+    queue.dispatcher.top_up()
+    assert counts(intakes[:1]) == [0]
+    assert len(intakes[1].take(Room(1))) == 1
+    clock.now += intake.HEAD_START_SECONDS
+    assert counts(intakes) == [2, 0]
+
+
 def test_a_stream_of_one_prefix_spreads(queue, intakes):
     taken = []
     for _ in range(16):
