@@ -46,9 +46,10 @@ class ModelSource:
 
         try:
             config = hf_hub_download(self.location, "config.json", revision=self.revision)
-            check_config(Path(config).parent)
+            check_config(snapshot := Path(config).parent)
+            # The folder is named for its commit. A branch, looked up again, may lead elsewhere.
             folder = snapshot_download(
-                self.location, revision=self.revision, allow_patterns=FILES, ignore_patterns="*/*"
+                self.location, revision=snapshot.name, allow_patterns=FILES, ignore_patterns="*/*"
             )
         except SetupError:
             raise

@@ -1,7 +1,49 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
 import pytest
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.model_source import ModelSource
+
+FIRST, LATER = "a" * 40, "b" * 40
+FILES = ["config.json", "model.safetensors"]
+
+
+class MovingHub(BaseHTTPRequestHandler):
+    """`main` is FIRST for its files and LATER for the API. Each file holds its commit."""
+
+    def do_HEAD(self):
+        commit = LATER if LATER in self.path else FIRST
+        body = commit.encode()
+        if "/revision/" in self.path:
+            body = json.dumps({"id": "a/b", "sha": LATER}).encode()
+        elif "/tree/" in self.path:
+            tree = [{"type": "file", "path": f, "oid": commit, "size": len(body)} for f in FILES]
+            body = json.dumps(tree).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body + Path(self.path).name.encode()).hexdigest())
+        self.send_header("X-Repo-Commit", commit)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+
+@pytest.fixture
+def hub_url():
+    with ThreadingHTTPServer(("127.0.0.1", 0), MovingHub) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -26,3 +68,13 @@ def test_a_folder_may_have_the_separators_in_its_name(tmp_path):
 def test_nonsense_is_refused(text):
     with pytest.raises(SetupError, match="--model should be"):
         ModelSource.parse(text)
+
+
+def test_the_weights_are_of_the_commit_whose_config_was_checked_and_open_offline(hub_url, tmp_path):
+    script = "from gpu_worker.model_source import *; print(ModelSource('', 'a/b').fetch(print))"
+    for offline in ("0", "1"):  # the hub's client reads its settings on import
+        env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
+        output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | env)
+        checked, fetched = output.decode().splitlines()
+        assert fetched == checked
+        assert [Path(fetched, name).read_text() for name in FILES] == [FIRST, FIRST]
