@@ -13,7 +13,13 @@ find_package(nanobind CONFIG REQUIRED)
 # torch loads the same OpenMP runtime, so the two share one pool of threads.
 find_package(OpenMP REQUIRED)
 
-nanobind_add_module(_cpu_kernels NOMINSIZE ${SOURCES}/module.cpp)
+option(SANITIZE "Build for AddressSanitizer, as `make sanitize` does" OFF)
+if(SANITIZE)
+  add_compile_options(-fsanitize=address -g1)
+  add_link_options(-fsanitize=address)
+endif()
+
+nanobind_add_module(_cpu_kernels NOMINSIZE NOSTRIP ${SOURCES}/module.cpp)
 target_link_libraries(_cpu_kernels PRIVATE OpenMP::OpenMP_CXX)
 
 function(add_instruction_set name)
@@ -30,7 +36,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_instruction_set(avx2 ${AVX2})
   add_instruction_set(avx512 ${AVX512})
-  add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+  add_instruction_set(avx512_vnni ${AVX512} -mavx512vnni)
+  add_instruction_set(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
 endif()
 
 install(TARGETS _cpu_kernels LIBRARY DESTINATION gpu_worker/engine/backends)

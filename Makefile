@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
-.PHONY: serve test lint bench chaos soak
+.PHONY: serve test sanitize lint bench chaos soak
 .DELETE_ON_ERROR:
 
 serve: $(INSTALLED)
@@ -14,6 +14,12 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# libstdc++ too, or the sanitizer cannot follow an exception. Python never frees all that it holds.
+sanitize: $(INSTALLED) build/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture sys \
+	  tests/gpu_worker/engine/cpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,12 +34,15 @@ soak: $(INSTALLED)
 	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 bench: $(INSTALLED) $(WORKLOAD)
-	$(BIN)/python -m benchmarks.service $(WORKLOAD) $(ARGS)
-	$(BIN)/python -m benchmarks.engine $(WORKLOAD)
+	$(BIN)/python -m benchmarks.backlog $(WORKLOAD) $(ARGS)
 
 build/example.jsonl: benchmarks/workload.py | $(INSTALLED)
 	mkdir -p build
 	$(BIN)/python -m benchmarks.workload > $@
+
+build/sanitized: $(KERNELS) | $(INSTALLED)
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --config-settings cmake.define.SANITIZE=ON .
 
 $(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

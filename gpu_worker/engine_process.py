@@ -5,6 +5,7 @@ engine.
 """
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -106,13 +107,16 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
 
     try:
         folder = source.fetch(check_config=read_spec)
-        engine, weights = load_engine(folder, options), fingerprint(folder)
+        draft = ModelSource.parse(options.draft_model) if options.draft_model else None
+        engine = load_engine(folder, options, draft.fetch(read_spec) if draft else None)
+        weights = fingerprint(folder, options.quantize)
     except SetupError as error:
         pipe.send(error)
         return
     except Exception as error:  # a config can hold anything, and fail far from where it is read
         pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
         return
+    gc.freeze()  # or a full collection, which walks all of torch, would stall a step
     scheduler = engine.scheduler
     try:
         limits = scheduler.max_context, scheduler.max_length, scheduler.limits.sequences

@@ -3,13 +3,15 @@
 import hashlib
 from pathlib import Path
 
+from gpu_worker.engine.options import Quantization
+
 DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # Training changes nearly every value of a matrix that it touches, so samples are enough.
 SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
 
 
-def fingerprint(folder: Path) -> str:
-    digest = hashlib.sha256()
+def fingerprint(folder: Path, quantize: Quantization = "none") -> str:
+    digest = hashlib.sha256(b"" if quantize == "none" else quantize.encode())
     for file in (folder / name for name in DESCRIPTIONS):
         digest.update(file.read_bytes() if file.exists() else b"")
     for file in sorted(folder.glob("*.safetensors")):

@@ -8,7 +8,13 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from gpu_worker.engine.options import DEFAULT_LIMITS, BackendName, DtypeName, EngineOptions
+from gpu_worker.engine.options import (
+    DEFAULT_LIMITS,
+    BackendName,
+    DtypeName,
+    EngineOptions,
+    Quantization,
+)
 from gpu_worker.heartbeat import Timing
 from jobs.errors import ConfigurationError
 from jobs.job import Priority
@@ -167,6 +173,17 @@ class Inference:
     dtype: Annotated[DtypeName, Option(help="Of the weights and the KV cache.")] = (
         EngineOptions.dtype
     )
+    quantize: Annotated[
+        Quantization, Option(help="int8 halves the weights' memory, and changes some answers.")
+    ] = EngineOptions.quantize
+    prompt_lookup: Annotated[
+        bool | None,
+        Option(help="Guess tokens from the text so far.", show_default="CPU: on; GPU: off"),
+    ] = None
+    draft_model: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="A smaller model of the same family, to guess tokens."),
+    ] = None
     max_batch_size: Annotated[
         int | None,
         Option(

@@ -29,24 +29,25 @@ class Batch:
     def of(cls, chunks: list[Chunk], device: torch.device) -> Self:
         """A token that is still pending is left as 0, for the caller to fill in."""
         token_ids: list[int] = []
+        sampled_rows: list[int] = []
         page_tables = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
         for table, chunk in zip(page_tables, chunks, strict=True):
             table[: len(chunk.sequence.pages)] = chunk.sequence.pages
             token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
-            if chunk.ends_pending:
-                token_ids.append(0)
+            token_ids += (0,) if chunk.ends_pending else chunk.guesses
+            if chunk.samples:
+                sampled_rows += range(len(token_ids) - len(chunk.guesses) - 1, len(token_ids))
         query_lengths = [chunk.size for chunk in chunks]
-        ends = list(accumulate(query_lengths))
 
         def tensor(values: ArrayLike) -> Tensor:
             return upload(np.asarray(values, np.int32), device)
 
         return cls(
             token_ids=tensor(token_ids),
-            query_starts=tensor([0, *ends]),
+            query_starts=tensor([0, *accumulate(query_lengths)]),
             context_lengths=tensor([chunk.end for chunk in chunks]),
             page_tables=tensor(page_tables),
-            sampled_rows=tensor([e - 1 for e, c in zip(ends, chunks, strict=True) if c.samples]),
+            sampled_rows=tensor(sampled_rows),
             query_lengths=query_lengths,
         )
 

@@ -44,8 +44,9 @@ class DecodeGraphs:
         }
 
     def covers(self, batch: Batch) -> bool:
-        """True if every row samples, and so every sequence has one row."""
-        return len(batch.sampled_rows) == len(batch.token_ids) <= self._sizes[-1]
+        """True if every sequence has one row, which samples."""
+        rows = len(batch.token_ids)
+        return len(batch.query_lengths) == len(batch.sampled_rows) == rows <= self._sizes[-1]
 
     def run(self, batch: Batch) -> Tensor:
         """The logits, which the next run overwrites."""

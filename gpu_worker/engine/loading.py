@@ -1,5 +1,6 @@
 """Builds an engine that fits the model, the options and the machine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,14 +19,20 @@ from gpu_worker.engine.options import DEFAULT_LIMITS, EngineOptions, StepLimits
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
+from gpu_worker.engine.speculation.draft import DraftModel
+from gpu_worker.engine.speculation.lookup import PromptLookup
+from gpu_worker.engine.speculation.speculator import Guesser, Speculator
+
+DRAFT_GRAPH_ROWS = 8
 
 
-def load_engine(folder: Path, options: EngineOptions) -> Engine:
+def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None = None) -> Engine:
     spec = read_spec(folder)
     try:
         with Checkpoint(folder) as checkpoint:
             model = load_model(spec, checkpoint, options)
-        return build_engine(model, options)
+        draft = _load_draft(draft_folder, model, options) if draft_folder else None
+        return build_engine(model, options, draft)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             "The GPU ran out of memory while the engine started; lower --max-batch-tokens, "
@@ -46,7 +53,7 @@ def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Dec
     return Decoder(spec, weights, backend, max_context)
 
 
-def build_engine(model: Decoder, options: EngineOptions) -> Engine:
+def build_engine(model: Decoder, options: EngineOptions, draft: Decoder | None = None) -> Engine:
     backend = model.backend
     default = DEFAULT_LIMITS[backend.device.type]
     limits = StepLimits(
@@ -54,9 +61,33 @@ def build_engine(model: Decoder, options: EngineOptions) -> Engine:
         options.max_batch_tokens or default.tokens,
         default.urgent_tokens,
     )
-    num_pages = count_pages(model, limits, options)
+    num_pages = count_pages(model, limits, options, draft)
     scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)
-    if not backend.is_asynchronous:
-        return Engine(Runner(model, num_pages), scheduler)
-    graph_rows = limits.sequences if options.cuda_graphs else 0
-    return OverlappedEngine(Runner(model, num_pages, graph_rows), scheduler)
+    graph_rows = limits.sequences if backend.is_asynchronous and options.cuda_graphs else 0
+    runner = Runner(model, num_pages, graph_rows)
+    guessers: list[Guesser] = []
+    if options.prompt_lookup or (options.prompt_lookup is None and not backend.is_asynchronous):
+        guessers.append(PromptLookup())
+    if draft:
+        page_size = draft.backend.page_size
+        pool = BlockPool(-(-num_pages * backend.page_size // page_size), page_size)
+        cost = draft.spec.num_parameters / model.spec.num_parameters
+        draft_runner = Runner(draft, pool.num_pages, min(graph_rows, DRAFT_GRAPH_ROWS))
+        guessers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
+    if guessers:  # they need each step's tokens before the next is planned, so nothing overlaps
+        return Engine(runner, scheduler, Speculator(scheduler, guessers))
+    return (OverlappedEngine if backend.is_asynchronous else Engine)(runner, scheduler)
+
+
+def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder:
+    spec = read_spec(folder)
+    if spec.vocab_size != model.spec.vocab_size:
+        raise SetupError(
+            f"--draft-model has a vocabulary of {spec.vocab_size:,} tokens, and the model one of "
+            f"{model.spec.vocab_size:,}; choose a smaller model of the same family"
+        )
+    if spec.num_parameters >= model.spec.num_parameters:
+        raise SetupError("--draft-model is no smaller than the model, so it could save no time")
+    options = replace(options, max_context=min(model.max_context, spec.max_context))
+    with Checkpoint(folder) as checkpoint:
+        return load_model(spec, checkpoint, options)

@@ -14,7 +14,6 @@ from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.sampler import sample
 from gpu_worker.engine.sequence import Chunk, Sequence
 
 MIB = 2**20
@@ -44,7 +43,7 @@ class GpuMemory:
 
 
 def require_room_for_model(spec: ModelSpec, backend: Backend, options: EngineOptions) -> None:
-    needed = spec.num_parameters * backend.dtype.itemsize
+    needed = spec.num_parameters * backend.weight_dtype.itemsize
     if backend.device.type == "cpu":
         _require(needed, machine.free_memory(), "The model", "choose a smaller model")
     else:
@@ -56,7 +55,10 @@ def require_room_for_model(spec: ModelSpec, backend: Backend, options: EngineOpt
         _require(needed, memory.room(options.gpu_memory_fraction), "The model", advice)
 
 
-def count_pages(model: Decoder, limits: StepLimits, options: EngineOptions) -> int:
+def count_pages(
+    model: Decoder, limits: StepLimits, options: EngineOptions, draft: Decoder | None = None
+) -> int:
+    """A draft model's cache holds as many tokens, within the same memory."""
     backend = model.backend
     if backend.device.type == "cpu":
         room = machine.free_memory()
@@ -65,7 +67,8 @@ def count_pages(model: Decoder, limits: StepLimits, options: EngineOptions) -> i
     else:
         room = default = _gpu_room_beside_a_step(model, limits, options)
         advice = "raise --kv-cache-mb or --gpu-memory-fraction, or lower --max-batch-tokens"
-    page_bytes = backend.page_size * model.spec.kv_values_per_token * backend.dtype.itemsize
+    values = model.spec.kv_values_per_token + (draft.spec.kv_values_per_token if draft else 0)
+    page_bytes = backend.page_size * values * backend.dtype.itemsize
     if options.kv_cache_mb:
         _require(options.kv_cache_mb * MIB, room, "--kv-cache-mb", "lower it")
         num_pages = options.kv_cache_mb * MIB // page_bytes
@@ -88,7 +91,8 @@ def run_largest_step(model: Decoder, limits: StepLimits) -> None:
     pages = [0] * -(-length // model.backend.page_size)
     sequence = Sequence(request, 0, length + 1, request.prompt, pages=pages)
     batch = Batch.of([Chunk(sequence, 0, length, samples=True)] * count, model.backend.device)
-    sample(Runner(model, num_pages=1).forward(batch), [sequence] * count)
+    runner = Runner(model, num_pages=1)
+    runner.sample(runner.forward(batch), [sequence] * count)
 
 
 def _gpu_room_beside_a_step(model: Decoder, limits: StepLimits, options: EngineOptions) -> int:

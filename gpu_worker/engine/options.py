@@ -5,6 +5,7 @@ from typing import Literal
 
 BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+Quantization = Literal["none", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +15,7 @@ class EngineOptions:
     device: str = "auto"
     backend: BackendName = "auto"
     dtype: DtypeName = "auto"
+    quantize: Quantization = "none"
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     max_context: int | None = None
@@ -21,6 +23,8 @@ class EngineOptions:
     kv_cache_mb: int | None = None
     gpu_memory_fraction: float = 0.9
     cuda_graphs: bool = True
+    prompt_lookup: bool | None = None
+    draft_model: str | None = None  # as --model takes it
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from torch import Tensor
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.request import Output
-from gpu_worker.engine.sampler import sample
 from gpu_worker.engine.sequence import Chunk, sampling
 from gpu_worker.engine.transfer import Download, upload
 
@@ -55,7 +54,7 @@ class OverlappedEngine(Engine):
             earlier.fill_pending(batch, chunks)
         logits = self.runner.forward(batch)
         outputs = self._collect(earlier)  # before sampling, whose penalties count these tokens
-        tokens = sample(logits, sampling(chunks))
+        tokens = self.runner.sample(logits, sampling(chunks))
         self._in_flight = StepInFlight(chunks, tokens, Download(tokens))
         return outputs
 

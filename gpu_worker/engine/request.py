@@ -19,6 +19,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5  # a smaller one would only overflow
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

@@ -1,10 +1,12 @@
-"""A model with its KV cache: turns a batch into logits."""
+"""A model with its KV cache: turns a batch into logits, and logits into tokens."""
 
 from torch import Tensor
 
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.graphs import DecodeGraphs
 from gpu_worker.engine.models.decoder import Decoder
+from gpu_worker.engine.sampler import sample
+from gpu_worker.engine.sequence import Sequence
 
 
 class Runner:
@@ -12,6 +14,7 @@ class Runner:
         """Decode steps of up to `graph_rows` sequences are replayed from graphs."""
         self.model = model
         self._cache = model.backend.allocate_cache(model.spec, num_pages + bool(graph_rows))
+        self._forward = model.backend.record(self._compute)
         self.graphs = None
         if graph_rows:
             self.graphs = DecodeGraphs(
@@ -19,7 +22,13 @@ class Runner:
             )
 
     def forward(self, batch: Batch) -> Tensor:
-        """Float32 logits for `batch.sampled_rows`."""
+        """Float32 logits for `batch.sampled_rows`, which the next call may overwrite."""
         if self.graphs and self.graphs.covers(batch):
             return self.graphs.run(batch)
-        return self.model.forward(batch, self._cache.attention(batch)).float()
+        return self._forward(batch).float()
+
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        return sample(logits, sequences, self.model.backend.choose)
+
+    def _compute(self, batch: Batch) -> Tensor:
+        return self.model.forward(batch, self._cache.attention(batch))

@@ -4,7 +4,7 @@ It runs where the logits are, and reads nothing back from there.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import blake2b
 
 import numpy as np
@@ -15,22 +15,29 @@ from gpu_worker.engine.request import Sampling
 from gpu_worker.engine.sequence import Sequence
 from gpu_worker.engine.transfer import upload
 
-GREEDY_BELOW = 1e-5  # a smaller temperature would only overflow
+Choose = Callable[[Tensor, list[Sampling], list[float]], Tensor]
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def sample(logits: Tensor, sequences: list[Sequence], choose: Choose) -> Tensor:
     """One token for each row of float32 logits, which are changed in place."""
     _penalize_repetition(logits, sequences)
     _penalize_frequency(logits, sequences)
-    tokens = _argmax(logits)
-    rows = [i for i, s in enumerate(sequences) if s.request.sampling.temperature >= GREEDY_BELOW]
-    if rows:
-        drawing, index = [sequences[row] for row in rows], _indices(rows, logits)
-        probabilities = distribution(logits[index], [s.request.sampling for s in drawing])
-        draws = _column((uniform(s.request.sampling.seed, len(s.tokens)) for s in drawing), logits)
-        mass = _running_totals(probabilities)
-        # The first token whose total reaches its draw, so never one of probability 0.
-        tokens[index] = _first_reaching(mass, mass[:, -1:], draws).squeeze(-1)
+    settings = [sequence.request.sampling for sequence in sequences]
+    draws = [
+        1 if setting.is_greedy else uniform(setting.seed, len(sequence.tokens))
+        for setting, sequence in zip(settings, sequences, strict=True)
+    ]
+    return choose(logits, settings, draws)
+
+
+def choose(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+    """In each row, the first token whose running total of probability reaches the draw."""
+    tokens = logits.argmax(-1)
+    if rows := [row for row, setting in enumerate(settings) if not setting.is_greedy]:
+        index = _indices(rows, logits)
+        mass = _running_totals(distribution(logits[index], [settings[row] for row in rows]))
+        shares = _column((draws[row] for row in rows), logits)
+        tokens[index] = _first_reaching(mass, mass[:, -1:], shares).squeeze(-1)
     return tokens
 
 
@@ -54,7 +61,7 @@ def distribution(logits: Tensor, settings: list[Sampling]) -> Tensor:
 
 def _lowest_kept(probabilities: Tensor, settings: list[Sampling]) -> Tensor:
     vocab_size = probabilities.shape[-1]
-    ranked = _descending(probabilities)
+    ranked = probabilities.sort(descending=True).values
     mass = _running_totals(ranked.clone())
     top_k = _indices((min(s.top_k or vocab_size, vocab_size) for s in settings), mass)
     mass_of_top_k = mass.gather(-1, top_k.unsqueeze(-1) - 1)
@@ -109,17 +116,6 @@ def _scatter(
     tokens = _indices((token for row in by_row.values() for token in row), logits)
     values = _column((value for row in by_row.values() for value in row.values()), logits)
     return (rows, tokens), values.squeeze(-1)
-
-
-# On a CPU, NumPy's argmax and sort are vectorised, and many times faster than torch's.
-def _argmax(logits: Tensor) -> Tensor:
-    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-
-
-def _descending(values: Tensor) -> Tensor:
-    if values.is_cpu:
-        return torch.from_numpy(np.sort(values.numpy())).flip(-1)
-    return values.sort(descending=True).values
 
 
 def _indices(values: Iterable[int], beside: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ yet, and gets as many of them as the step's budget allows.
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from gpu_worker.engine import paging
 from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Output, Request
-from gpu_worker.engine.sequence import Chunk, Sequence, sampling
+from gpu_worker.engine.sequence import Chunk, Sequence
 from gpu_worker.engine.turns import PATIENCE, URGENT, Turns
 
 
@@ -100,17 +100,36 @@ class Scheduler:
                 budget -= chunk.size
         return sorted(plan.chunks, key=lambda chunk: chunk.size > 1)  # backends want decodes first
 
+    def reserve(self, sequence: Sequence, guesses: int) -> int:
+        """How many of them fit after a sequence's chunk. They take only pages that are spare."""
+        pool, known = self.pool, len(sequence.tokens)
+        end = min(known + guesses, sequence.max_length - 1)
+        while len(sequence.pages) < pool.pages_for(end) and pool.num_free > len(self.running):
+            sequence.pages.append(pool.allocate())
+        return min(end, len(sequence.pages) * pool.page_size) - known
+
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
-        """Take one new token for each chunk that samples."""
-        outputs = []
-        for sequence, token in zip(sampling(chunks), tokens, strict=True):
-            if self._sequences.get(sequence.request.id) is not sequence:
-                continue  # it ended or was removed after this step was planned
+        """Take the token that each row of the step's logits gave."""
+        outputs: list[Output] = []
+        rest = iter(tokens)
+        for chunk in chunks:
+            if chunk.samples:
+                outputs += self._accept(chunk, list(islice(rest, 1 + len(chunk.guesses))))
+        return outputs
+
+    def _accept(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
+        """The first token, and one more for each guess that is right."""
+        sequence = chunk.sequence
+        if self._sequences.get(sequence.request.id) is not sequence:
+            return  # it ended or was removed after this step was planned
+        for token, guess in zip(tokens, (*chunk.guesses, None), strict=True):
             reason = sequence.append(token)
-            outputs.append(Output(sequence.request.id, token, reason, sequence.cached_tokens or 0))
+            yield Output(sequence.request.id, token, reason, sequence.cached_tokens or 0)
             if reason:
                 self.remove(sequence.request.id)
-        return outputs
+            if reason or token != guess:
+                return
+            self._advance(sequence, 1)  # as a guess, it has been computed already
 
     def _line(self, priority: int, plan: Plan) -> Iterator[Sequence]:
         """Those that run, and then those that wait, each admitted as it is asked for."""

@@ -1,11 +1,11 @@
 """A request while the engine works on it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpu_worker.engine.request import FinishReason, Request
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: Request
     arrival: int
@@ -50,6 +50,7 @@ class Chunk:
     start: int
     end: int
     samples: bool  # it reaches the sequence's last token, so a new one follows
+    guesses: tuple[int, ...] = ()  # they stand for its last tokens, and a new one follows each
 
     @property
     def size(self) -> int:
@@ -57,9 +58,15 @@ class Chunk:
 
     @property
     def ends_pending(self) -> bool:
-        return self.end > len(self.sequence.tokens)
+        return self.end - len(self.guesses) > len(self.sequence.tokens)
 
 
 def sampling(chunks: list[Chunk]) -> list[Sequence]:
-    """The sequences that get a token from a step, in the order of its logits."""
-    return [chunk.sequence for chunk in chunks if chunk.samples]
+    """What each row of a step's logits follows: a sequence, or a copy that ends in guesses."""
+    rows = []
+    for chunk in chunks:
+        if chunk.samples:
+            rows.append(sequence := chunk.sequence)
+            for guess in chunk.guesses:
+                rows.append(sequence := replace(sequence, tokens=[*sequence.tokens, guess]))
+    return rows

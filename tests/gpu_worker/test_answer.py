@@ -179,7 +179,7 @@ def test_a_checkpoint_that_does_not_suit_the_worker_is_left_out(tokenizer, check
 
 def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model, tmp_path / "copy")
-    assert fingerprint(copy) == fingerprint(tiny_model)
+    assert fingerprint(copy) == fingerprint(tiny_model) != fingerprint(tiny_model, "int8")
     save_weights(copy, initializer_range=0.1)
     shutil.copy(tiny_model / "config.json", copy)
     assert fingerprint(copy) != fingerprint(tiny_model)

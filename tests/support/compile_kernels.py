@@ -31,8 +31,9 @@ def compile_launches(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    backend = TritonBackend(torch.device("cpu"), torch.bfloat16)
-    for backend.multiprocessors in (1, 132):  # decode whole, and split
+    for multiprocessors, weight_dtype in ((1, None), (132, torch.int8)):  # decode whole, and split
+        backend = TritonBackend(torch.device("cpu"), torch.bfloat16, weight_dtype)
+        backend.multiprocessors = multiprocessors
         list(agreement._results(backend, LLAMA_8B, agreement.STEPS, backend.dtype))
     return compiled.values()
 

@@ -11,11 +11,17 @@ from gpu_worker.engine.models.checkpoint import Checkpoint
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.spec import ModelSpec, read_spec
 from gpu_worker.engine.options import StepLimits
-from gpu_worker.engine.request import Request
+from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
 
 MAX_CONTEXT = 1024
+SETTINGS = [
+    {},
+    {"temperature": 1, "top_p": 0.9},
+    {"temperature": 0.7, "frequency_penalty": 1.5},
+    {"repetition_penalty": 1.5},
+]
 
 
 class CountingScheduler(Scheduler):
@@ -43,6 +49,12 @@ def spec_with_heads(heads, kv_heads, head_dim):
     )
 
 
+def batch_of(new_tokens, lengths, tables):
+    """For attention alone."""
+    starts, none = torch.tensor([0, *new_tokens]).cumsum(0).int(), torch.empty(0, dtype=torch.int32)
+    return Batch(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)
+
+
 def load_model(folder, backend):
     with Checkpoint(folder) as checkpoint:
         return Decoder(read_spec(folder), checkpoint, backend, MAX_CONTEXT)
@@ -66,6 +78,37 @@ def generate(engine, requests):
     return [tokens[r.id] for r in requests], [cached[r.id] for r in requests]
 
 
+def some_requests(generator):
+    stems = [generator.choices(range(259), k=length) for length in (0, 16, 40)]
+    return [
+        Request(
+            str(number),
+            generator.choice(stems) + generator.choices(range(259), k=generator.randint(1, 30)),
+            max_tokens=generator.choice([1, 2, 20, 60, 60]),
+            sampling=Sampling(seed=number, **generator.choice(SETTINGS)),
+            end_tokens=frozenset(generator.sample(range(259), generator.choice([0, 12]))),
+            priority=generator.randint(0, 1),
+        )
+        for number in range(24)
+    ]
+
+
+def run_arrivals(engine, requests, cancel_after):
+    """One request arrives at each step. Some are cancelled once they have so many tokens."""
+    arriving, answers = list(requests), defaultdict(list)
+    while arriving or engine.has_work:
+        if arriving:
+            engine.add(arriving.pop())
+        for output in engine.step():
+            answer, limit = answers[output.request_id], cancel_after.get(output.request_id)
+            if len(answer) != limit:  # one step can bring several tokens
+                answer.append((output.token, output.finish_reason))
+            if len(answer) == limit:
+                engine.abort(output.request_id)
+    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
+    return answers
+
+
 @torch.inference_mode()
 def next_logits(model, prompts, max_batch_tokens=4096):
     """The logits that follow each prompt, computed together."""
@@ -73,6 +116,6 @@ def next_logits(model, prompts, max_batch_tokens=4096):
     for number, prompt in enumerate(prompts):
         engine.add(Request(str(number), prompt, max_tokens=1))
     while chunks := engine.scheduler.schedule():
-        rows.append(engine.runner.forward(Batch.of(chunks, model.backend.device)))
+        rows.append(engine.runner.forward(Batch.of(chunks, model.backend.device)).clone())
         engine.scheduler.update(chunks, [0] * len(rows[-1]))
     return torch.cat(rows)

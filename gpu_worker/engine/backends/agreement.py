@@ -25,7 +25,8 @@ Noise = Callable[..., Tensor]
 @torch.inference_mode()
 def require_agreement(backend: Backend, spec: ModelSpec, steps: Steps = STEPS) -> None:
     spec = replace(spec, num_layers=1)
-    reference = ReferenceBackend(backend.device, torch.float32)
+    quantized = torch.int8 if backend.weight_dtype == torch.int8 else None
+    reference = ReferenceBackend(backend.device, torch.float32, quantized)
     results = (_results(each, spec, steps, backend.dtype) for each in (backend, reference))
     for (kernel, actual), (_, expected) in zip(*results, strict=True):
         error = ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
@@ -51,7 +52,9 @@ def _results(
     yield "norm", norm(residual, noise(3, hidden))
     yield "residual", residual
     gate, up = (noise(spec.intermediate_size, 64) / 8 for _ in range(2))
-    yield "gated product", backend.gated(gate, up)(noise(3, 64))
+    gated = backend.gated(gate, up)
+    for rows in (3, 70):
+        yield "gated product", gated(noise(rows, 64))
     for mixed in _attention_results(backend, spec, steps, noise):
         yield "attention", mixed.view(-1, spec.head_dim)
 

@@ -1,7 +1,8 @@
 """What the decoder asks of a backend.
 
 A backend turns weights into callables, so it may store them however its kernels like. It also
-chooses the dtype of the activations, which are [rows, features] throughout.
+chooses the dtype of the activations, which are [rows, features] throughout. Only the residual may
+be read more than once: a backend may reuse or never make any other result.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from torch import Tensor
 
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.request import Sampling
 
 Projection = Callable[[Tensor], Tensor]
+Forward = Callable[[Batch], Tensor]
 
 
 class Matrix(Protocol):
@@ -45,7 +48,8 @@ class KVCache(Protocol):
 
 class Backend(Protocol):
     device: torch.device
-    dtype: torch.dtype  # of the weights and the cache
+    dtype: torch.dtype  # of the cache
+    weight_dtype: torch.dtype
     page_size: int
     is_asynchronous: bool  # its calls only queue work, so steps can be overlapped and recorded
 
@@ -58,4 +62,13 @@ class Backend(Protocol):
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, for a batch's sampled rows."""
+
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache: ...
+
+    def record(self, forward: Forward) -> Forward:
+        """The same function, but perhaps faster. Each call may overwrite the last one's result."""
+
+    def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+        """As `sampler.choose` does."""

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
+from gpu_worker.engine import machine
 from gpu_worker.engine.backends.agreement import require_agreement
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 AMPERE = (8, 0)
 
+BackendClass = Callable[[torch.device, torch.dtype, torch.dtype | None], Backend]
+
 
 class DeviceFault(SetupError):
     """After one, nothing runs on that GPU in this process: there is no next backend to take."""
@@ -26,30 +29,33 @@ class DeviceFault(SetupError):
 
 def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec) -> Backend:
     dtype = _choose_dtype(device, options)
+    quantized = torch.int8 if options.quantize == "int8" else None
     if options.backend == "reference":
-        return ReferenceBackend(device, dtype)
+        return ReferenceBackend(device, dtype, quantized)
     if options.backend in GPU_BACKENDS:
         try:
-            return _checked(options.backend, device, dtype, spec)
+            return _checked(options.backend, device, dtype, spec, quantized)
         except DeviceFault:
             raise
         except SetupError as error:
             raise SetupError(f"{error}, or use --backend auto") from error
     if device.type == "cpu" or options.backend == "cpu":
-        return _cpu(device, dtype, spec)
-    return best_gpu_backend(device, dtype, spec)
+        return _cpu(device, dtype, spec, quantized, is_dtype_free=options.dtype == "auto")
+    return best_gpu_backend(device, dtype, spec, quantized)
 
 
-def best_gpu_backend(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+def best_gpu_backend(
+    device: torch.device, dtype: torch.dtype, spec: ModelSpec, quantized: torch.dtype | None = None
+) -> Backend:
     for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
         try:
-            return _checked(name, device, dtype, spec)
+            return _checked(name, device, dtype, spec, quantized)
         except DeviceFault:
             raise
         except SetupError as error:
             log.warning("%s. Taking the next backend.", error)
     log.warning("No tuned backend can run. The reference backend is many times slower.")
-    return ReferenceBackend(device, dtype)
+    return ReferenceBackend(device, dtype, quantized)
 
 
 def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
@@ -64,9 +70,15 @@ def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
     return default if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
-def _checked(name: str, device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+def _checked(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    spec: ModelSpec,
+    quantized: torch.dtype | None,
+) -> Backend:
     try:
-        backend = GPU_BACKENDS[name](device, dtype, spec)
+        backend = GPU_BACKENDS[name](device, dtype, spec)(device, dtype, quantized)
         require_agreement(backend, spec)
     except SetupError as error:
         raise SetupError(f"The {name} backend {error}") from error
@@ -86,14 +98,14 @@ def _checked(name: str, device: torch.device, dtype: torch.dtype, spec: ModelSpe
     return backend
 
 
-def _triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+def _triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
     _require_triton(device, dtype)
     from gpu_worker.engine.backends.gpu.backend import TritonBackend
 
-    return TritonBackend(device, dtype)
+    return TritonBackend
 
 
-def _flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+def _flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
     _require_triton(device, dtype)
     if not find_spec("flash_attn"):
         raise SetupError("is not installed; run pip install --no-build-isolation flash-attn")
@@ -105,7 +117,7 @@ def _flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend
         raise SetupError(f"cannot run heads of size {spec.head_dim}; try --backend triton")
     from gpu_worker.engine.backends.gpu.flash import FlashBackend
 
-    return FlashBackend(device, dtype)
+    return FlashBackend
 
 
 def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
@@ -119,27 +131,38 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
         raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
 
 
-def _cpu(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> Backend:
+def _cpu(
+    device: torch.device,
+    dtype: torch.dtype,
+    spec: ModelSpec,
+    quantized: torch.dtype | None,
+    *,
+    is_dtype_free: bool,
+) -> Backend:
     if device.type != "cpu":
         raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
     if dtype == torch.float16:
         raise SetupError("The cpu backend cannot run float16; use --dtype bfloat16")
     try:
-        from gpu_worker.engine.backends.cpu import BLOCK, CpuBackend
+        from gpu_worker.engine.backends.cpu.backend import CpuBackend, fastest_16_bits
     except ImportError as error:
         raise SetupError(
             f"The CPU kernels did not load ({error}); reinstall, or use --backend reference"
         ) from error
     for name in ("hidden_size", "intermediate_size", "head_dim"):
-        if getattr(spec, name) % BLOCK:
+        if getattr(spec, name) % CpuBackend.page_size:
             raise SetupError(
-                f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
+                f"The cpu backend needs a {name} that is a multiple of {CpuBackend.page_size}; "
                 "use --backend reference"
             )
-    return CpuBackend(dtype)
+    weight_dtype = quantized or (fastest_16_bits() if is_dtype_free else dtype)
+    backend = CpuBackend(dtype, weight_dtype=weight_dtype)
+    if machine.has_amx():
+        backend.try_torch(spec.hidden_size)
+    return backend
 
 
-GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], Backend]] = {
+GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], BackendClass]] = {
     "flash": _flash,
     "triton": _triton,
 }

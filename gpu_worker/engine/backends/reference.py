@@ -3,24 +3,50 @@
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.engine.backends.base import Attend, KVCache, Matrix, Norm, Projection
+from gpu_worker.engine import sampler
+from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Matrix, Norm, Projection
 from gpu_worker.engine.backends.host_memory import lazy_zeros
+from gpu_worker.engine.backends.quantization import to_int8
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.models.spec import ModelSpec
 
 
-class ReferenceBackend:
+class TorchBackend:
+    """What is the same for every backend whose activations are ordinary tensors."""
+
+    choose = staticmethod(sampler.choose)
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.weight_dtype = weight_dtype or dtype
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def record(self, forward: Forward) -> Forward:
+        return forward
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype, copy=True)
+
+
+class ReferenceBackend(TorchBackend):
     page_size = 16
     is_asynchronous = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, weight_dtype)
         # cuDNN plans anew for each length of context, which is to say at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -31,6 +57,8 @@ class ReferenceBackend:
         return description
 
     def matrix(self, weight: Tensor) -> Matrix:
+        if self.weight_dtype == torch.int8:
+            return Int8Matrix.of(weight, self.device, self.dtype)
         return DenseMatrix(self._own(weight))
 
     def gated(self, gate: Tensor, up: Tensor) -> Projection:
@@ -46,9 +74,6 @@ class ReferenceBackend:
             return SlotCache(lazy_zeros(shape, self.dtype), self.page_size)
         return SlotCache(torch.zeros(shape, dtype=self.dtype, device=self.device), self.page_size)
 
-    def _own(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype, copy=True)
-
 
 @dataclass(frozen=True)
 class DenseMatrix:
@@ -59,6 +84,24 @@ class DenseMatrix:
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.weight[indices]
+
+
+@dataclass(frozen=True)
+class Int8Matrix:
+    values: Tensor
+    scales: Tensor
+    dtype: torch.dtype  # of the activations
+
+    @classmethod
+    def of(cls, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Self:
+        values, scales = to_int8(weight)
+        return cls(values.to(device), scales.to(device), dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.rows(slice(None)))
+
+    def rows(self, indices: Tensor | slice) -> Tensor:
+        return (self.values[indices] * self.scales[indices].unsqueeze(1)).to(self.dtype)
 
 
 def _add_and_normalize(

@@ -43,7 +43,8 @@ class Decoder:
             mixed = attend(index, layer.qkv(layer.attention_norm(residual, update)), self.rotary)
             if layer is self.layers[-1]:
                 # The other rows have left their keys and values, and nothing more reads them.
-                mixed, residual = mixed[batch.sampled_rows], residual[batch.sampled_rows]
+                mixed = self.backend.select(mixed, batch.sampled_rows)
+                residual = self.backend.select(residual, batch.sampled_rows)
             update = layer.down(layer.gate_up(layer.mlp_norm(residual, layer.attention_out(mixed))))
         return self.head(self.norm(residual, update))
 

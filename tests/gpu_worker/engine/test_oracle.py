@@ -1,14 +1,18 @@
 """A real model gives transformers' answers, however the engine batches the work."""
 
+from itertools import chain
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpu_worker.engine.backends._cpu_kernels import instruction_sets
-from gpu_worker.engine.backends.cpu import CpuBackend
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.models.spec import read_spec
 from gpu_worker.engine.request import Request
+from gpu_worker.engine.speculation.lookup import PromptLookup
+from gpu_worker.engine.speculation.speculator import Speculator
 from gpu_worker.model_source import ModelSource
 from tests.support.engines import generate, load_model, new_engine, next_logits
 
@@ -101,7 +105,27 @@ def test_preemption(model, prompts, oracle, sharing):
     assert engine.scheduler.preemptions > 0
 
 
-@pytest.mark.parametrize("instruction_set", list(instruction_sets()))
-def test_bfloat16_logits_stay_close(folder, prompts, oracle, instruction_set):
-    logits = next_logits(load_model(folder, CpuBackend(torch.bfloat16, instruction_set)), prompts)
+def test_prompt_lookup(model, prompts, oracle):
+    engine, steps = new_engine(model), []
+    engine.speculator = Speculator(engine.scheduler, [PromptLookup()])
+    for request in requests(prompts, sharing=True)[-4:]:
+        engine.add(request)
+        steps += iter(engine.step, [])
+    assert [output.token for step in steps for output in step] == list(chain(*oracle[0][-4:]))
+    assert len(steps) < 4 * NEW_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("instruction_set", "weight_dtype"),
+    [*((name, torch.bfloat16) for name in instruction_sets()), (None, torch.int16)],
+)
+def test_16_bit_logits_stay_close(folder, prompts, oracle, instruction_set, weight_dtype):
+    backend = CpuBackend(torch.bfloat16, instruction_set, weight_dtype)
+    logits = next_logits(load_model(folder, backend), prompts)
     assert (logits - oracle[1]).abs().max() < BFLOAT16_TOLERANCE
+
+
+def test_int8_keeps_the_distribution_close(folder, prompts, oracle):
+    backend = CpuBackend(torch.bfloat16, weight_dtype=torch.int8)
+    ours, theirs = next_logits(load_model(folder, backend), prompts), oracle[1].softmax(-1)
+    assert torch.nn.functional.kl_div(ours.log_softmax(-1), theirs, reduction="batchmean") < 0.02

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import generation
 
-from gpu_worker.engine.backends.cpu import CpuBackend
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.sampler import distribution, sample
+from gpu_worker.engine.sampler import choose, distribution, sample
 from gpu_worker.engine.sequence import Sequence
 from tests.support.engines import generate, load_model, new_engine
 
@@ -41,7 +41,9 @@ def test_filters_keep_what_transformers_keeps():
 def test_draws_follow_the_distribution():
     logits = torch.tensor([0.1, 0.5, 0.01, 0.39]).log().repeat(4000, 1)
     counts = Counter(
-        sample(logits, [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)]).tolist()
+        sample(
+            logits, [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)], choose
+        ).tolist()
     )
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
         [0.1, 0.5, 0, 0.4], abs=0.03
@@ -59,16 +61,18 @@ def test_draws_follow_the_distribution():
 )
 def test_penalties(penalty, expected):
     logits = torch.tensor([[2.0, 2, -2, 2]] * 2)
-    sample(logits, [sequence(prompt=[0], generated=[1, 1, 2], **penalty), sequence(generated=[1])])
+    sample(
+        logits,
+        [sequence(prompt=[0], generated=[1, 1, 2], **penalty), sequence(generated=[1])],
+        choose,
+    )
     assert logits.tolist() == [expected, [2, 2, -2, 2]]
 
 
 def test_a_tiny_temperature_is_greedy():
     logits = torch.tensor([[1.0, 30, 29]] * 2)
-    assert sample(logits, [sequence(temperature=1e-40), sequence(temperature=1e-4)]).tolist() == [
-        1,
-        1,
-    ]
+    sequences = [sequence(temperature=1e-40), sequence(temperature=1e-4)]
+    assert sample(logits, sequences, choose).tolist() == [1, 1]
 
 
 def test_a_seed_holds_beside_other_requests_and_through_preemption(tiny_model):

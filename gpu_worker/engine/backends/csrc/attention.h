@@ -1,180 +1,261 @@
 // Paged attention that reads keys and values where they lie.
 //
-// The rows of a tile are (token, query head) pairs that share one KV head, so each load serves a
-// whole group of heads in decoding, and several tokens as well in prefill.
+// The rows of a tile are (token, query head) pairs that read the same pages of one KV head. So each
+// load serves a whole group of heads, several tokens of a prefill, or several sequences that have a
+// prefix in common.
 #pragma once
 
-#include <omp.h>
-
+#include "team.h"
 #include "tile.h"
 
 namespace headrace {
 namespace {
 
-// One KV head of one sequence. A page's keys are blocks of [dimension][token], and its values are
-// blocks of [token][dimension].
+// One row's attention over some segments, not yet divided by its total.
+struct Partial {
+  float peak, total;
+  alignas(64) float mixed[];
+
+  static Index bytes(Index head_dim) { return sizeof(Partial) + head_dim * sizeof(float); }
+
+  // Never inlined, so that it rounds alike wherever it is called from.
+  __attribute__((noinline)) void fold(const Partial& next, Index head_dim) {
+    const float higher = peak > next.peak ? peak : next.peak;
+    const Floats shrink = exp(Floats{peak - higher, next.peak - higher});
+    for (Index i = 0; i < head_dim; i += kLanes)
+      store(mixed + i, load(mixed + i) * shrink[0] + load(next.mixed + i) * shrink[1]);
+    peak = higher, total = total * shrink[0] + next.total * shrink[1];
+  }
+};
+
+struct Partials {
+  std::byte* memory;
+  Index stride;
+
+  Partial& operator[](Index row) const { return *reinterpret_cast<Partial*>(memory + row * stride); }
+  Partials from(Index row) const { return {memory + row * stride, stride}; }
+};
+
+// A page's keys are blocks of [dimension][token], and its values are blocks of [token][dimension].
 template <class T>
-struct PagedHead {
-  const Attention<T>& op;
-  const Span& span;
-  Index kv_head;
+struct KvHead {
+  const Attention& op;
+  const Itinerary& plan;
+  const Index kv_head, head_dim = op.head_dim, fan = op.heads / op.kv_heads;
+  const Index area = head_dim * kBlock;
 
-  Index area() const { return op.head_dim * kBlock; }
   T* keys(Index page) const {
-    return op.cache + (span.pages[page] * op.kv_heads + kv_head) * 2 * area();
+    return static_cast<T*>(op.cache) + (page * op.kv_heads + kv_head) * 2 * area;
   }
-  T* values(Index page) const { return keys(page) + area(); }
-  const float* input(Index token, Index head) const {
-    return op.qkv + ((span.first_row + token) * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+  const float* input(const Token& token, Index head) const {
+    return op.qkv + (token.row * (op.heads + 2 * op.kv_heads) + head) * head_dim;
   }
 
-  void rotate(float* __restrict to, Index token, Index head, float scale) const {
-    const Index half = op.head_dim / 2;
-    const float* from = input(token, head);
-    const float* cos = op.rotary + (span.first_position + token) * op.head_dim;
+  void rotate(float* __restrict to, const Token& token, Index head) const {
+    const Index half = head_dim / 2;
+    const float *from = input(token, head), *cos = op.rotary + token.position * head_dim;
     const float* sin = cos + half;
     for (Index i = 0; i < half; ++i) {
-      to[i] = (from[i] * cos[i] - from[half + i] * sin[i]) * scale;
-      to[half + i] = (from[half + i] * cos[i] + from[i] * sin[i]) * scale;
+      to[i] = from[i] * cos[i] - from[half + i] * sin[i];
+      to[half + i] = from[half + i] * cos[i] + from[i] * sin[i];
+    }
+  }
+
+  void append(const Token& token) const {
+    float key[kMaxHeadDim];
+    rotate(key, token, op.heads + kv_head);
+    const float* value = input(token, op.heads + op.kv_heads + kv_head);
+    T* page = keys(token.pages[token.position / kBlock]);
+    const Index slot = token.position % kBlock;
+    for (Index first = 0; first < head_dim; first += kBlock) {
+      UNROLLED for (Index i = 0; i < kBlock; ++i) {
+        narrow(page + first * kBlock + block_offset<T>(i, slot), key[first + i]);
+        narrow(page + area + first * kBlock + block_offset<T>(slot, i), value[first + i]);
+      }
+    }
+  }
+
+  // As [block][row][16], for all the rows of a group.
+  __attribute__((noinline)) void pack_queries(Operand<T>* to, Index first, Index tokens) const {
+    for (Index row = 0; row < tokens * fan; ++row) {
+      float query[kMaxHeadDim];
+      rotate(query, plan.tokens[first + row / fan], kv_head * fan + row % fan);
+      pack_row(to, kGroupTokens * fan, row, query, head_dim, 1.f / __builtin_sqrtf(head_dim));
+    }
+  }
+
+  // Finds the pages that a visit reads, and returns how many. The last is repeated after that.
+  Index find_pages(const void** found, const Visit& visit) const {
+    const Token* last = plan.tokens + visit.first_token;
+    for (const Token* token = last; token < plan.tokens + visit.first_token + visit.tokens; ++token)
+      if (token->position > last->position) last = token;
+    for (Index page = 0; page < kSegmentPages; ++page)
+      found[page] =
+          keys(last->pages[min(visit.segment * kSegmentPages + page, last->position / kBlock)]);
+    return min(last->position / kBlock + 1 - visit.segment * kSegmentPages, kSegmentPages);
+  }
+
+  // scores[page][row][16] = queries · keys. It writes a page too many if `count` is odd.
+  void score(Index rows, const Operand<T>* queries, const void* const* pages, Index count,
+             float* scores, Lookahead& ahead) const {
+    for (Index page = 0; page < count; page += 2) {
+      const Index gap = static_cast<const T*>(pages[page + 1]) - static_cast<const T*>(pages[page]);
+      multiply<T>({.rows = rows, .slices = head_dim / kBlock,
+                   .x = queries, .x_step = kGroupTokens * fan * kBlock,
+                   .base = pages + page, .offset_step = kBlockArea, .to_right_block = gap,
+                   .out = scores + page * rows * kBlock, .out_step = kBlock,
+                   .to_right_out = rows * kBlock},
+                  ahead);
+    }
+  }
+
+  // Turns one row's scores into weights on its first `visible` tokens.
+  static void exponentiate(float* scores, Operand<T>* weights, Index stride, Index count,
+                           Index visible, Partial& partial) {
+    for (Index token = visible; token < count * kBlock; ++token)
+      scores[token / kBlock * stride + token % kBlock] = -kInfinity;
+
+    Floats peaks = load(scores), total = {};
+    for (Index at = 0; at < count * stride; at += stride)
+      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
+        peaks = max(peaks, load(scores + at + lane));
+    const float peak = max_of(peaks);
+    for (Index at = 0; at < count * stride; at += stride) {
+      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes) {
+        const Floats weight = exp(load(scores + at + lane) - peak);
+        store(weights + at + lane, weight);
+        total += weight;
+      }
+    }
+    partial.peak = peak, partial.total = sum_of(total);
+  }
+
+  // mixed = weights · values. An odd last block is paired with itself.
+  void mix(Index rows, const Operand<T>* weights, const void* const* pages, Index count,
+           Partials out, Lookahead& ahead) const {
+    for (Index left = 0; left < head_dim; left += kStrip) {
+      const Index gap = left + kBlock < head_dim ? kBlock : 0;
+      multiply<T>({.rows = rows, .slices = count,
+                   .x = weights, .x_step = rows * kBlock,
+                   .base = pages, .base_step = 1, .offset = area + left * kBlock,
+                   .to_right_block = gap * kBlock,
+                   .out = out[0].mixed + left, .out_step = out.stride / Index(sizeof(float)),
+                   .to_right_out = gap},
+                  ahead);
+    }
+  }
+
+  void attend(Index index, const Operand<T>* queries, Partials out) const {
+    const Visit& visit = plan.visits[index];
+    const Index all_rows = visit.tokens * fan, height = even_share(all_rows, kTileRows);
+    const void *pages[kSegmentPages], *next_pages[kSegmentPages];
+    const Index passes = ceil_div(all_rows, height) * passes_for(height);
+    const Index slices = passes * find_pages(pages, visit) * head_dim / kBlock;
+    const KvHead next_head{op, plan, (kv_head + (index + 1) / plan.visit_count) % op.kv_heads};
+    const Index next = next_head.find_pages(next_pages, plan.visits[(index + 1) % plan.visit_count]);
+    Lookahead ahead(next_pages, next, 2 * area * sizeof(T), slices);
+    for (Index first = 0; first < all_rows; first += height) {
+      const Index rows = min(height, all_rows - first);
+      Index visible[kTileRows], count = 0;
+      for (Index row = 0; row < rows; ++row) {
+        const Token& token = plan.tokens[visit.first_token + (first + row) / fan];
+        visible[row] = min(token.position + 1 - visit.segment * kSegment, kSegment);
+        count = max(count, ceil_div(visible[row], kBlock));
+      }
+      alignas(64) float scores[kTileRows * kSegment];
+      alignas(64) Operand<T> weights[kTileRows * kSegment];
+      score(rows, queries + first * kBlock, pages, count, scores, ahead);
+      for (Index row = 0; row < rows; ++row)
+        exponentiate(scores + row * kBlock, weights + row * kBlock, rows * kBlock, count,
+                     visible[row], out[first + row]);
+      mix(rows, weights, pages, count, out.from(first), ahead);
+    }
+  }
+
+  // Folds the results of a group's visits, which result_of(visit) gives, into its rows of `out`.
+  template <class ResultOf>
+  void gather(const Group& group, Partials totals, ResultOf result_of) const {
+    for (Index index = group.first_visit; index < group.first_visit + group.visits; ++index) {
+      const Visit& visit = plan.visits[index];
+      const Partials results = result_of(index);
+      const Partials so_far = totals.from((visit.first_token - group.first_token) * fan);
+      if (visit.segment == 0)
+        __builtin_memcpy(so_far.memory, results.memory, visit.tokens * fan * results.stride);
+      else
+        for (Index row = 0; row < visit.tokens * fan; ++row) so_far[row].fold(results[row], head_dim);
+    }
+    for (Index row = 0; row < group.tokens * fan; ++row) {
+      const Token& token = plan.tokens[group.first_token + row / fan];
+      float* out = op.out + (token.row * op.heads + kv_head * fan + row % fan) * head_dim;
+      for (Index i = 0; i < head_dim; i += kLanes)
+        store(out + i, load(totals[row].mixed + i) * (1.f / totals[row].total));
     }
   }
 };
 
 template <class T>
-void append_span(const PagedHead<T>& head) {
-  const Attention<T>& op = head.op;
-  for (Index token = 0; token < head.span.tokens; ++token) {
-    const Index position = head.span.first_position + token, slot = position % kBlock;
-    float key[kMaxHeadDim];
-    head.rotate(key, token, op.heads + head.kv_head, 1.f);
-    const float* value = head.input(token, op.heads + op.kv_heads + head.kv_head);
-    T *keys = head.keys(position / kBlock), *values = head.values(position / kBlock);
-    for (Index first = 0; first < op.head_dim; first += kBlock) {
-      UNROLLED for (Index i = 0; i < kBlock; ++i) {
-        narrow(keys + first * kBlock + block_offset<T>(i, slot), key[first + i]);
-        narrow(values + first * kBlock + block_offset<T>(slot, i), value[first + i]);
-      }
-    }
+void attend_all(const Attention& op, const Itinerary& plan, Team& team) {
+  const Index fan = op.heads / op.kv_heads, rows = kGroupTokens * fan;
+  const Index stride = Partial::bytes(op.head_dim), groups = plan.group_count;
+  const Partials totals{workspace(Workspace::own, 3 * rows * stride), stride};
+  const Partials results = totals.from(rows);
+  auto* queries = reinterpret_cast<Operand<T>*>(results.from(rows).memory);
+
+  if (op.kv_heads * groups >= 2 * team.size) {
+    meet(team);
+    return share(team, op.kv_heads * groups, [&](Index item) {
+      const KvHead<T> head{op, plan, item / groups};
+      const Group& group = plan.groups[item % groups];
+      head.pack_queries(queries, group.first_token, group.tokens);
+      head.gather(group, totals, [&](Index visit) {
+        const Index skipped = (plan.visits[visit].first_token - group.first_token) * fan;
+        head.attend(visit, queries + skipped * kBlock, results);
+        return results;
+      });
+    });
   }
+
+  // Too few groups to keep the threads busy, as with one long sequence: they share the visits.
+  const Visit& last = plan.visits[plan.visit_count - 1];
+  const Index rows_a_head = (last.tokens_before + last.tokens) * fan;
+  const Partials all{meet_over(team, op.kv_heads * rows_a_head * stride), stride};
+  const auto results_of = [&](Index kv_head, Index visit) {
+    return all.from(kv_head * rows_a_head + plan.visits[visit].tokens_before * fan);
+  };
+  share(team, op.kv_heads * plan.visit_count, [&](Index item) {
+    const KvHead<T> head{op, plan, item / plan.visit_count};
+    const Index visit = item % plan.visit_count;
+    head.pack_queries(queries, plan.visits[visit].first_token, plan.visits[visit].tokens);
+    head.attend(visit, queries, results_of(head.kv_head, visit));
+  });
+  meet(team);
+  share(team, op.kv_heads * groups, [&](Index item) {
+    const KvHead<T> head{op, plan, item / groups};
+    head.gather(plan.groups[item % groups], totals,
+                [&](Index visit) { return results_of(head.kv_head, visit); });
+  });
 }
 
-// scores[page][row][16] = queries · keys. It writes a page too many if `pages` is odd.
-template <Index Rows, class T>
-void score(const PagedHead<T>& head, const Operand<T>* queries, Index pages, float* scores) {
-  const auto keys = [&](Index page) { return head.keys(min(page, pages - 1)); };
-  for (Index page = 0; page < pages; page += 2) {
-    const T *left = keys(page), *right = keys(page + 1);
-    for (Index lane = 0; lane < kBlock; lane += kLanes) {
-      Tile<Rows> sums;
-      for (Index block = 0; block < head.op.head_dim / kBlock; ++block) {
-        const Index at = block * kBlockArea + block_offset<T>(0, lane);
-        if (lane == 0) {
-          prefetch(keys(page + 2) + at, kBlockArea * sizeof(T));
-          prefetch(keys(page + 3) + at, kBlockArea * sizeof(T));
-          prefetch(left + head.area() + at, kBlockArea * sizeof(T));
-          prefetch(right + head.area() + at, kBlockArea * sizeof(T));
-        }
-        sums.add(queries + block * Rows * kBlock, left + at, right + at);
-      }
-      UNROLLED for (Index row = 0; row < Rows; ++row) {
-        store(scores + (page * Rows + row) * kBlock + lane, sums.left[row]);
-        store(scores + ((page + 1) * Rows + row) * kBlock + lane, sums.right[row]);
-      }
-    }
-  }
-}
-
-// Turns one row's scores into weights on its first `visible` tokens, and returns their sum.
-template <class O>
-float exponentiate(float* scores, O* weights, Index page_stride, Index pages, Index visible) {
-  for (Index token = visible; token < pages * kBlock; ++token)
-    scores[token / kBlock * page_stride + token % kBlock] = -__builtin_inff();
-
-  Floats peaks = load(scores), total = {};
-  for (Index at = 0; at < pages * page_stride; at += page_stride)
-    UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
-      peaks = max(peaks, load(scores + at + lane));
-  const float peak = max_of(peaks);
-  for (Index at = 0; at < pages * page_stride; at += page_stride) {
-    UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes) {
-      const Floats weight = exp(load(scores + at + lane) - peak);
-      store(weights + at + lane, weight);
-      total += weight;
-    }
-  }
-  return sum_of(total);
-}
-
-// outs[row] = weights · values * scales[row]. An odd last block is paired with itself.
-template <Index Rows, class T>
-void mix(const PagedHead<T>& head, const Operand<T>* weights, Index pages, const float* scales,
-         float* const* outs) {
-  for (Index left = 0; left < head.op.head_dim; left += 2 * kBlock) {
-    const Index right = min(left + kBlock, head.op.head_dim - kBlock);
-    for (Index lane = 0; lane < kBlock; lane += kLanes) {
-      Tile<Rows> sums;
-      for (Index page = 0; page < pages; ++page) {
-        const T* values = head.values(page) + block_offset<T>(0, lane);
-        sums.add(weights + page * Rows * kBlock, values + left * kBlock, values + right * kBlock);
-      }
-      UNROLLED for (Index row = 0; row < Rows; ++row) {
-        store(outs[row] + left + lane, sums.left[row] * scales[row]);
-        store(outs[row] + right + lane, sums.right[row] * scales[row]);
-      }
-    }
-  }
-}
-
+// All appends end before any read begins: a sequence may use a prefix that another writes in this
+// very step.
 template <class T>
-void attend_span(const PagedHead<T>& head, float* scores, Operand<T>* weights) {
-  const Attention<T>& op = head.op;
-  const Span& span = head.span;
-  const Index group = op.heads / op.kv_heads;
-  for (Index first = 0; first < span.tokens * group; first += kTileRows) {
-    const Index rows = min(kTileRows, span.tokens * group - first);
-    alignas(64) Operand<T> queries[kTileRows * kMaxHeadDim];
-    float *outs[kTileRows], scales[kTileRows];
-    Index visible[kTileRows];
-    for (Index row = 0; row < rows; ++row) {
-      const Index token = (first + row) / group;
-      const Index query_head = head.kv_head * group + (first + row) % group;
-      float query[kMaxHeadDim];
-      head.rotate(query, token, query_head, 1.f / __builtin_sqrtf(op.head_dim));
-      pack_row(queries, rows, row, query, op.head_dim);
-      outs[row] = op.out + ((span.first_row + token) * op.heads + query_head) * op.head_dim;
-      visible[row] = span.first_position + token + 1;
-    }
-
-    const Index pages = ceil_div(visible[rows - 1], kBlock);
-    with_rows(rows, [&]<Index Rows>() { score<Rows>(head, queries, pages, scores); });
-    for (Index row = 0; row < rows; ++row)
-      scales[row] = 1.f / exponentiate(scores + row * kBlock, weights + row * kBlock,
-                                       rows * kBlock, pages, visible[row]);
-    with_rows(rows, [&]<Index Rows>() { mix<Rows>(head, weights, pages, scales, outs); });
-  }
+void append_and_attend(const Attention& op, const Itinerary& appending, const Itinerary& attending,
+                       Team& team) {
+  meet(team);
+  share(team, op.kv_heads * appending.group_count, [&](Index item) {
+    const KvHead<T> head{op, appending, item / appending.group_count};
+    const Group& group = appending.groups[item % appending.group_count];
+    for (Index token = 0; token < group.tokens; ++token)
+      head.append(appending.tokens[group.first_token + token]);
+  });
+  if (attending.group_count) attend_all<T>(op, attending, team);
 }
 
-template <class T>
-void attention(const Attention<T>& op) {
-  const Index area = (ceil_div(op.longest_context, kBlock) + 1) * kTileRows * kBlock;
-  auto* memory = reinterpret_cast<float*>(workspace(omp_get_max_threads() * 2 * area * 4));
-
-#pragma omp parallel
-  {
-    // All appends end before any read begins: a sequence may use a prefix that another writes
-    // in this very step.
-#pragma omp for schedule(static) collapse(2)
-    for (Index kv_head = 0; kv_head < op.kv_heads; ++kv_head)
-      for (Index span = 0; span < op.span_count; ++span)
-        append_span<T>({op, op.spans[span], kv_head});
-
-    float* scores = memory + omp_get_thread_num() * 2 * area;
-#pragma omp for schedule(dynamic) collapse(2) nowait
-    for (Index kv_head = 0; kv_head < op.kv_heads; ++kv_head)
-      for (Index span = 0; span < op.span_count; ++span)
-        attend_span<T>({op, op.spans[span], kv_head}, scores,
-                       reinterpret_cast<Operand<T>*>(scores + area));
-  }
+inline void attention(const Attention& op, const Itinerary& appending, const Itinerary& attending,
+                      Team& team) {
+  const auto typed =
+      op.format == Format::float32 ? append_and_attend<float> : append_and_attend<bfloat16>;
+  typed(op, appending, attending, team);
 }
 
 }  // namespace

@@ -2,13 +2,10 @@
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "sampling.h"
 
 namespace headrace {
 
-const Kernels INSTRUCTION_SET = {
-    {linear<float>, attention<float>},
-    {linear<bfloat16>, attention<bfloat16>},
-    norm,
-};
+const Kernels INSTRUCTION_SET = {linear, norm, attention, choose, saturate, kBest16Bits};
 
 }  // namespace headrace

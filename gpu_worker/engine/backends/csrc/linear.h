@@ -1,91 +1,131 @@
-// Matrix products over packed weights.
+// Matrix products over packed weights, with the norm before them and the gate or add after them.
 #pragma once
 
+#include "norm.h"
 #include "tile.h"
 
 namespace headrace {
 namespace {
 
 // A band of rows stays in the second-level cache while the weights stream past it.
-constexpr Index kBandBytes = 384 << 10, kMinBandRows = 96;
+constexpr Index kBandBytes = 256 << 10, kMinBandRows = 96;
+// Up to this many rows, each thread packs its own copy sooner than it could meet the others.
+constexpr Index kFewRows = 4;
 
-// A share of the next pair of panels, fetched a little with each block so that memory and
-// arithmetic overlap.
-struct Lookahead {
-  const char* from;
-  Index bytes_per_block;
+template <class T>
+struct Product {
+  const Linear& op;
+  const Index rows, height = even_share(rows, kTileRows), depth = op.matrix.depth;
+  Operand<T>* packed = nullptr;  // [tile][block][row][16]
+  float* row_scales = nullptr;
+
+  Index packed_bytes() const { return rows * (depth * sizeof(Operand<T>) + sizeof(float)); }
+
+  void place(std::byte* memory) {
+    packed = reinterpret_cast<Operand<T>*>(memory);
+    row_scales = reinterpret_cast<float*>(packed + rows * depth);
+  }
+
+  const T* strip_at(Index strip) const {
+    return static_cast<const T*>(op.matrix.panels) + strip % op.matrix.strips * kStrip * depth;
+  }
+
+  void pack_tile(Index first, float* spare_row) const {
+    const Index count = min(height, rows - first);
+    for (Index row = first; row < first + count; ++row) {
+      const float* x = op.x + row * depth;
+      if (op.norm.weight) normalize(spare_row, x, depth, op.norm), x = spare_row;
+      float scale = 1;
+      if constexpr (std::is_integral_v<T>)
+        scale = __builtin_sqrtf(sum_of_squares(x, depth) + 1e-30f) / kRowLength;
+      pack_row(packed + first * depth, count, row - first, x, depth, 1 / scale);
+      row_scales[row] = scale;
+    }
+  }
+
+  void multiply_band(Index begin, Index end, Index strip) const {
+    const void *panels = strip_at(strip), *next = strip_at(strip + 1);
+    const Index passes = ceil_div(end - begin, height) * passes_for(height);
+    Lookahead ahead(&next, 1, kStrip * depth * sizeof(T), passes * depth / kBlock);
+    for (Index first = begin; first < end; first += height) {
+      const Index count = min(height, end - first);
+      alignas(64) float sums[kTileRows][kStrip];
+      multiply<T>({.rows = count, .slices = depth / kBlock,
+                   .x = packed + first * depth, .x_step = count * kBlock,
+                   .base = &panels, .offset_step = kBlockArea, .to_right_block = depth * kBlock,
+                   .out = sums[0], .out_step = kStrip, .to_right_out = kBlock},
+                  ahead);
+      for (Index row = 0; row < count; ++row) finish(first + row, strip, sums[row]);
+    }
+  }
+
+  ALWAYS_INLINE void finish(Index row, Index strip, const float* sums) const {
+    const Matrix& matrix = op.matrix;
+    const auto result = [&](Index column) {
+      if constexpr (!std::is_integral_v<T>) return load(sums + column);
+      return load(sums + column) * row_scales[row] * load(matrix.scales + strip * kStrip + column);
+    };
+    const Index columns = matrix.gated ? kBlock : kStrip;
+    const Index inside = min(columns, matrix.width - strip * columns);
+    float* out = op.out + row * matrix.width + strip * columns;
+    for (Index column = 0; column < inside; column += kLanes) {
+      Floats value = result(column);
+      if (matrix.gated) value = silu(value) * result(kBlock + column);
+      if (op.accumulates) value += load(out + column);
+      if (column + kLanes <= inside)
+        store(out + column, value);
+      else
+        for (Index lane = 0; column + lane < inside; ++lane) out[column + lane] = value[lane];
+    }
+  }
+
+  void run(Team& team) {
+    const Index tiles = ceil_div(rows, height), strips = op.matrix.strips;
+    const Index most_rows = max(kMinBandRows, kBandBytes / (depth * sizeof(Operand<T>)));
+    const Index enough_bands = ceil_div(2 * team.size, strips);
+    const Index band =
+        height * even_share(tiles, min(most_rows / height, ceil_div(tiles, enough_bands)));
+    const Index items = ceil_div(rows, band) * strips;
+
+    const Index row_bytes = depth * sizeof(float);
+    std::byte* own = workspace(Workspace::own, row_bytes + (rows <= kFewRows ? packed_bytes() : 0));
+    float* spare_row = reinterpret_cast<float*>(own);
+    prefetch(strip_at(first_of(team, team.thread, items)), kStrip * depth * sizeof(T));
+    if (rows <= kFewRows) {
+      meet(team);
+      place(own + row_bytes);
+      pack_tile(0, spare_row);
+    } else {
+      place(meet_over(team, packed_bytes()));
+      share(team, tiles, [&](Index tile) { pack_tile(tile * height, spare_row); });
+      meet(team);
+    }
+    share(team, items, [&](Index item) {
+      const Index begin = item / strips * band;
+      multiply_band(begin, min(begin + band, rows), item % strips);
+    });
+  }
 };
 
-template <Index Rows, class T>
-void multiply_tile(const Linear<T>& op, const Operand<T>* tile, Index first_row, Index pair,
-                   Index lane, Lookahead ahead) {
-  const Index panel = op.depth * kBlock;
-  const T* left = op.weight + 2 * pair * panel + block_offset<T>(0, lane);
-  Tile<Rows> sums;
-  for (Index block = 0; block < op.depth / kBlock; ++block) {
-    prefetch(ahead.from + block * ahead.bytes_per_block, ahead.bytes_per_block);
-    sums.add(tile + block * Rows * kBlock, left + block * kBlockArea,
-             left + panel + block * kBlockArea);
-  }
-
-  const Index width = op.gated ? kBlock : 2 * kBlock;
-  float* out = op.out + (first_row * op.panel_pairs + pair) * width + lane;
-  UNROLLED for (Index row = 0; row < Rows; ++row, out += op.panel_pairs * width) {
-    if (op.gated) {
-      store(out, sums.left[row] / (1.f + exp(-sums.left[row])) * sums.right[row]);
-    } else {
-      store(out, sums.left[row]);
-      store(out + kBlock, sums.right[row]);
-    }
-  }
+inline void linear(const Linear& op, Index rows, Team& team) {
+  with_type(op.matrix.format, [&]<class T>() { Product<T>{op, rows}.run(team); });
 }
 
-// Multiplies rows [begin, end), packed in tiles of `height`, by one pair of panels.
-template <class T>
-void multiply_band(const Linear<T>& op, const Operand<T>* packed, Index begin, Index end,
-                   Index height, Index pair) {
-  const Index passes = ceil_div(end - begin, height) * (kBlock / kLanes);
-  const T* next = op.weight + (pair + 1) % op.panel_pairs * 2 * op.depth * kBlock;
-  Lookahead ahead{reinterpret_cast<const char*>(next),
-                  ceil_div(2 * kBlockArea * sizeof(T), passes)};
-  for (Index row = begin; row < end; row += height) {
-    for (Index lane = 0; lane < kBlock; lane += kLanes) {
-      with_rows(min(height, end - row), [&]<Index Rows>() {
-        multiply_tile<Rows>(op, packed + row * op.depth, row, pair, lane, ahead);
-      });
-      ahead.from += op.depth / kBlock * ahead.bytes_per_block;
-    }
-  }
-}
-
-// The size of each part when `total` is split evenly into parts of at most `limit`.
-constexpr Index even_share(Index total, Index limit) {
-  return ceil_div(total, ceil_div(total, limit));
-}
-
-template <class T>
-void linear(const Linear<T>& op) {
-  const Index row_bytes = op.depth * sizeof(Operand<T>);
-  const Index height = even_share(op.rows, kTileRows);
-  const Index band_limit = max(kMinBandRows, kBandBytes / row_bytes);
-  const Index band_rows = height * even_share(ceil_div(op.rows, height), band_limit / height);
-  const Index bands = ceil_div(op.rows, band_rows);
-  auto* packed = reinterpret_cast<Operand<T>*>(workspace(op.rows * row_bytes));
-
-#pragma omp parallel
-  {
-#pragma omp for schedule(static)
-    for (Index row = 0; row < op.rows; ++row) {
-      const Index first = row - row % height;
-      pack_row(packed + first * op.depth, min(height, op.rows - first), row - first,
-               op.x + row * op.depth, op.depth);
-    }
-#pragma omp for schedule(static) collapse(2) nowait
-    for (Index band = 0; band < bands; ++band)
-      for (Index pair = 0; pair < op.panel_pairs; ++pair)
-        multiply_band(op, packed, band * band_rows, min((band + 1) * band_rows, op.rows), height,
-                      pair);
-  }
+// Multiplies one small tile over and over, to measure what a core can do when it never waits for
+// memory. Returns the operations done.
+inline double saturate(Format format, Index slices) {
+  return with_type(format, [&]<class T>() {
+    alignas(64) Operand<T> x[kTileRows * kBlock] = {};
+    alignas(64) T blocks[2 * kBlockArea] = {};
+    alignas(64) float sums[kTileRows * kStrip];
+    const void* base = blocks;
+    Lookahead nothing(&base, 0, 0, 1);
+    multiply<T>({.rows = kTileRows, .slices = slices, .x = x, .x_step = 0,
+                 .base = &base, .to_right_block = kBlockArea,
+                 .out = sums, .out_step = kStrip, .to_right_out = kBlock},
+                nothing);
+    return 2.0 * slices * kTileRows * kStrip * kBlock;
+  });
 }
 
 }  // namespace

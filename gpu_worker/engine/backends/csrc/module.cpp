@@ -1,24 +1,22 @@
-// The Python boundary. Every shape and page index is checked here, so the kernels need not.
+// The Python boundary. Shapes are checked here and indices in Program::run, so kernels need not.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include <algorithm>
-#include <stdexcept>
-#include <vector>
-
-#include "kernels.h"
+#include "program.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace headrace {
 
-std::byte* workspace(Index bytes) {
+std::byte* workspace(Workspace which, Index bytes) {
   struct alignas(64) Line {
     std::byte bytes[64];
   };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max(lines.size(), bytes / sizeof(Line) + 1));
+  thread_local std::vector<Line> spaces[2];
+  std::vector<Line>& lines = spaces[int(which)];
+  if (const std::size_t needed = bytes / sizeof(Line) + 1; needed > lines.size())
+    lines = std::vector<Line>(needed);
   return lines.data()->bytes;
 }
 
@@ -26,89 +24,104 @@ namespace {
 
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-
-// NumPy has no bfloat16, so its bits arrive as uint16.
-template <class T>
-using Stored = std::conditional_t<std::is_same_v<T, float>, float, std::uint16_t>;
-
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
-}
+template <int Dimensions>
+using Stored = nb::ndarray<nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Input = Array<const float, 2>;
+using Output = Array<float, 2>;
+using Indices = Array<const std::int32_t, 1>;
 
 bool has_shape(const auto& matrix, Index rows, Index columns) {
   return Index(matrix.shape(0)) == rows && Index(matrix.shape(1)) == columns;
 }
 
-// The sequences of one step, checked once and then used by every layer.
-struct Layout {
-  std::vector<std::int32_t> pages;
-  std::vector<Span> spans;
-  Index rows = 0, longest_context = 0, highest_page = 0;
-
-  Layout(const Layout&) = delete;  // spans point into pages
-  Layout(Array<const std::int32_t, 1> query_starts, Array<const std::int32_t, 1> context_lengths,
-         Array<const std::int32_t, 2> page_tables)
-      : pages(page_tables.data(), page_tables.data() + page_tables.size()) {
-    const Index sequences = page_tables.shape(0), width = page_tables.shape(1);
-    require(Index(context_lengths.size()) == sequences &&
-                Index(query_starts.size()) == sequences + 1 && query_starts(0) == 0,
-            "query_starts, context_lengths and page_tables disagree");
-    for (const Index page : pages) {
-      require(page >= 0, "a page index is negative");
-      highest_page = std::max(highest_page, page);
-    }
-    for (Index sequence = 0; sequence < sequences; ++sequence) {
-      const Index tokens = query_starts(sequence + 1) - rows, context = context_lengths(sequence);
-      require(0 < tokens && tokens <= context, "a sequence has no new tokens, or too many");
-      require(context <= width * kBlock, "a context is longer than its page table");
-      for (Index done = 0; done < tokens; done += kSpanTokens)
-        spans.push_back({rows + done, context - tokens + done, std::min(kSpanTokens, tokens - done),
-                         &pages[sequence * width]});
-      rows += tokens;
-      longest_context = std::max(longest_context, context);
-    }
-  }
-};
-
-template <class T>
-void linear(const Kernels& kernels, Array<const float, 2> x, Array<const Stored<T>, 2> panels,
-            Array<float, 2> out, bool gated) {
-  const Index rows = x.shape(0), depth = x.shape(1), pairs = panels.shape(0) / 2;
-  require(depth > 0 && depth % kBlock == 0, "x must be a multiple of 16 wide");
-  require(has_shape(panels, 2 * pairs, depth * kBlock), "panels must be in pairs as deep as x");
-  require(has_shape(out, rows, pairs * (gated ? kBlock : 2 * kBlock)), "out has the wrong shape");
-  if (rows == 0) return;
-  kernels.TypedKernels<T>::linear(
-      {x.data(), reinterpret_cast<const T*>(panels.data()), out.data(), rows, depth, pairs, gated});
+// NumPy has no bfloat16, so its bits arrive as uint16.
+Format format_of(const auto& array) {
+  if (array.dtype() == nb::dtype<float>()) return Format::float32;
+  if (array.dtype() == nb::dtype<std::uint16_t>()) return Format::bfloat16;
+  if (array.dtype() == nb::dtype<std::int16_t>()) return Format::int16;
+  require(array.dtype() == nb::dtype<std::int8_t>(), "no kernel reads this dtype");
+  return Format::int8;
 }
 
-template <class T>
-void attention(const Kernels& kernels, Array<const float, 2> qkv, Array<const float, 2> rotary,
-               Array<Stored<T>, 3> cache, const Layout& layout, Array<float, 2> out) {
-  const Index head_dim = rotary.shape(1), kv_heads = cache.shape(1);
-  require(0 < head_dim && head_dim <= kMaxHeadDim && head_dim % kBlock == 0,
-          "the head size must be a multiple of 16, up to 512");
-  const Index heads = out.shape(1) / head_dim;
-  require(kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
-  require(Index(cache.shape(2)) == 2 * head_dim * kBlock, "the cache has the wrong page size");
-  require(has_shape(qkv, layout.rows, (heads + 2 * kv_heads) * head_dim), "qkv has the wrong shape");
-  require(has_shape(out, layout.rows, heads * head_dim), "out has the wrong shape");
-  require(layout.highest_page < Index(cache.shape(0)), "a page index is outside the cache");
-  require(layout.longest_context <= Index(rotary.shape(0)), "a position is outside rotary");
-  kernels.TypedKernels<T>::attention({qkv.data(), rotary.data(), reinterpret_cast<T*>(cache.data()),
-                                      out.data(), layout.spans.data(), Index(layout.spans.size()),
-                                      layout.longest_context, heads, kv_heads, head_dim});
+void new_matrix(Matrix* self, Stored<2> panels, Array<const float, 1> scales, Index width,
+                bool gated) {
+  const Index strips = panels.shape(0) / 2, depth = panels.shape(1) / kBlock;
+  const Index columns = gated ? kBlock : kStrip;
+  require(0 < depth && depth <= kMaxDepth && depth % kBlock == 0,
+          "the depth must be a multiple of 16");
+  require(has_shape(panels, 2 * strips, depth * kBlock), "panels must be in pairs");
+  require(Index(scales.size()) == strips * kStrip, "each column must have a scale");
+  require(width > 0 && (width + columns - 1) / columns == strips, "the width does not fit");
+  new (self) Matrix{format_of(panels), panels.data(), scales.data(), depth, strips, width, gated};
 }
 
-void norm(const Kernels& kernels, Array<float, 2> residual, Array<const float, 2> update,
-          Array<const float, 1> weight, float epsilon, Array<float, 2> out) {
+void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
+                Array<const std::int32_t, 2> page_tables, Indices sampled_rows) {
+  const auto span = [](const auto& array) { return std::span(array.data(), array.size()); };
+  new (self) Layout(span(query_starts), span(context_lengths), span(page_tables),
+                    page_tables.shape(1), span(sampled_rows));
+}
+
+void lookup(Program& program, const Matrix& matrix, Indices ids, Output out) {
+  require(has_shape(out, ids.size(), matrix.depth), "out has the wrong shape");
+  program.add(Lookup{matrix, ids.data(), out.data()}, ids.size());
+}
+
+void linear(Program& program, const Matrix& matrix, Input x, Output out) {
+  require(Index(x.shape(1)) == matrix.depth, "x has the wrong shape");
+  require(has_shape(out, x.shape(0), matrix.width), "out has the wrong shape");
+  program.add(Linear{matrix, x.data(), out.data()}, x.shape(0));
+}
+
+void norm(Program& program, Output residual, Input update, Array<const float, 1> weight,
+          float epsilon, Output out) {
   const Index rows = residual.shape(0), width = residual.shape(1);
   require(width % kBlock == 0, "residual must be a multiple of 16 wide");
   require(Index(weight.size()) == width && has_shape(out, rows, width) &&
               (!update.is_valid() || has_shape(update, rows, width)),
           "update, weight and out must match residual");
-  kernels.norm({residual.data(), update.is_valid() ? update.data() : nullptr, weight.data(),
-                out.data(), rows, width, epsilon});
+  const float* addend = update.is_valid() ? update.data() : nullptr;
+  program.add(Norm{residual.data(), addend, out.data(), width, {weight.data(), epsilon}}, rows);
+}
+
+void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Output out) {
+  const Index rows = qkv.shape(0), head_dim = rotary.shape(1), kv_heads = cache.shape(1);
+  require(0 < head_dim && head_dim <= kMaxHeadDim && head_dim % kBlock == 0,
+          "the head size must be a multiple of 16, up to 512");
+  const Index heads = out.shape(1) / head_dim;
+  const Format format = format_of(cache);
+  require(format == Format::float32 || format == Format::bfloat16, "the cache must hold floats");
+  require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
+          "heads must be a multiple of KV heads");
+  require(Index(cache.shape(2)) == 2 * head_dim * kBlock, "the cache has the wrong page size");
+  require(has_shape(qkv, rows, (heads + 2 * kv_heads) * head_dim), "qkv has the wrong shape");
+  require(has_shape(out, rows, heads * head_dim), "out has the wrong shape");
+  const Attention op{format, qkv.data(), rotary.data(), cache.data(),
+                     out.data(), heads, kv_heads, head_dim};
+  program.add(Attend{op, Index(cache.shape(0)), Index(rotary.shape(0))}, rows);
+}
+
+void select(Program& program, Input x, Output out) {
+  require(x.shape(1) == out.shape(1), "out has the wrong shape");
+  program.add(Select{x.data(), out.data(), Index(x.shape(1)), Index(x.shape(0))}, out.shape(0));
+}
+
+void choose(const Kernels& kernels, Input logits, Input settings, Array<std::int64_t, 1> tokens) {
+  const Index rows = logits.shape(0), count = logits.shape(1);
+  require(count > 0 && has_shape(settings, rows, 5) && Index(tokens.size()) == rows,
+          "settings and tokens must match logits");
+#pragma omp parallel for schedule(dynamic) if (rows > 1)
+  for (Index row = 0; row < rows; ++row) {
+    const float* s = &settings(row, 0);
+    tokens(row) = kernels.choose(&logits(row, 0), count, {s[0], s[1], s[2], s[3], s[4]});
+  }
+}
+
+double saturate(const Kernels& kernels, const Matrix& like, Index rounds) {
+  double operations = 0;
+#pragma omp parallel reduction(+ : operations)
+  operations += kernels.saturate(like.format, rounds);
+  return operations;
 }
 
 nb::dict instruction_sets() {
@@ -121,7 +134,9 @@ nb::dict instruction_sets() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) offer("avx512_bf16", avx512_bf16);
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) offer("avx512_bf16", avx512_bf16);
+  if (has_vnni) offer("avx512_vnni", avx512_vnni);
   if (has_avx512) offer("avx512", avx512);
   if (has_avx2) offer("avx2", avx2);
 #endif
@@ -129,28 +144,43 @@ nb::dict instruction_sets() {
   return found;
 }
 
-// noconvert: a converted copy would be slow as an input, and silently lost as an output.
-template <class T>
-void bind_typed(nb::class_<Kernels>& kernels) {
-  kernels.def("linear", linear<T>, "x"_a.noconvert(), "panels"_a.noconvert(), "out"_a.noconvert(),
-              "gated"_a);
-  kernels.def("attention", attention<T>, "qkv"_a.noconvert(), "rotary"_a.noconvert(),
-              "cache"_a.noconvert(), "layout"_a, "out"_a.noconvert());
-}
+// A converted copy would be slow as an input, and silently lost as an output.
+auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+// What holds pointers into its arguments keeps them alive.
+template <std::size_t N>
+using Keeps = nb::keep_alive<1, N + 1>;
 
 }  // namespace
 
 NB_MODULE(_cpu_kernels, module) {
+  module.attr("COLUMN_LENGTH") = kColumnLength;
   module.def("instruction_sets", instruction_sets, "The kernels this CPU can run, fastest first.");
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", new_matrix, exact("panels"), exact("scales"), "width"_a, "gated"_a,
+           Keeps<1>(), Keeps<2>());
   nb::class_<Layout>(module, "Layout")
-      .def(nb::init<Array<const std::int32_t, 1>, Array<const std::int32_t, 1>,
-                    Array<const std::int32_t, 2>>(),
-           "query_starts"_a, "context_lengths"_a, "page_tables"_a);
-  nb::class_<Kernels> kernels(module, "Kernels");
-  bind_typed<bfloat16>(kernels);
-  bind_typed<float>(kernels);
-  kernels.def("norm", norm, "residual"_a.noconvert(), "update"_a.noconvert().none(),
-              "weight"_a.noconvert(), "epsilon"_a, "out"_a.noconvert());
+      .def("__init__", new_layout, "query_starts"_a, "context_lengths"_a, "page_tables"_a,
+           "sampled_rows"_a)
+      .def_prop_ro("visits", [](const Layout& self) { return self.all.itinerary().visit_count; });
+  nb::class_<Kernels>(module, "Kernels")
+      .def_prop_ro("prefers_int16",
+                   [](const Kernels& self) { return self.best_16_bits == Format::int16; })
+      .def("choose", choose, exact("logits"), exact("settings"), exact("tokens"))
+      .def("saturate", saturate, "like"_a, "rounds"_a);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const Kernels&>(), "kernels"_a)
+      .def("__len__", &Program::size)
+      .def("lookup", lookup, "matrix"_a, exact("ids"), exact("out"), Keeps<1>(), Keeps<2>(),
+           Keeps<3>())
+      .def("linear", linear, "matrix"_a, exact("x"), exact("out"), Keeps<1>(), Keeps<2>(),
+           Keeps<3>())
+      .def("norm", norm, exact("residual"), exact("update").none(), exact("weight"), "epsilon"_a,
+           exact("out"), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<5>())
+      .def("attention", attention, exact("qkv"), exact("rotary"), exact("cache"), exact("out"),
+           Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
+      .def("select", select, exact("x"), exact("out"), Keeps<1>(), Keeps<2>())
+      .def("run", &Program::run, "rows"_a, "layout"_a.none());
 }
 
 }  // namespace headrace

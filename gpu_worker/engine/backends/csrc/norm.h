@@ -1,29 +1,35 @@
-// RMS normalisation, fused with the residual add before it.
+// RMS normalisation. A program fuses it into the product that follows, where there is one.
 #pragma once
 
+#include "team.h"
 #include "vec.h"
 
 namespace headrace {
 namespace {
 
-void norm(const Norm& op) {
-  constexpr Index kWorthSharing = 8192;  // elements; below this, waking the threads costs more
-#pragma omp parallel for schedule(static) if (op.rows * op.width > kWorthSharing)
-  for (Index row = 0; row < op.rows; ++row) {
+inline float sum_of_squares(const float* row, Index width) {
+  Floats squares[kBlock / kLanes] = {};
+  for (Index i = 0; i < width; i += kBlock)
+    UNROLLED for (Index v = 0; v < kBlock / kLanes; ++v)
+      squares[v] += load(row + i + v * kLanes) * load(row + i + v * kLanes);
+  UNROLLED for (Index v = 1; v < kBlock / kLanes; ++v) squares[0] += squares[v];
+  return sum_of(squares[0]);
+}
+
+inline void normalize(float* to, const float* row, Index width, const RmsNorm& norm) {
+  const float scale = 1.f / __builtin_sqrtf(sum_of_squares(row, width) / width + norm.epsilon);
+  for (Index i = 0; i < width; i += kLanes)
+    store(to + i, load(row + i) * scale * load(norm.weight + i));
+}
+
+inline void norm(const Norm& op, Index rows, Team& team) {
+  meet(team);
+  share(team, rows, [&](Index row) {
     float* residual = op.residual + row * op.width;
-    Floats squares = {};
-    for (Index i = 0; i < op.width; i += kLanes) {
-      Floats value = load(residual + i);
-      if (op.update) {
-        value += load(op.update + row * op.width + i);
-        store(residual + i, value);
-      }
-      squares += value * value;
-    }
-    const float scale = 1.f / __builtin_sqrtf(sum_of(squares) / op.width + op.epsilon);
-    for (Index i = 0; i < op.width; i += kLanes)
-      store(op.out + row * op.width + i, load(residual + i) * scale * load(op.weight + i));
-  }
+    for (Index i = 0; op.update && i < op.width; i += kLanes)
+      store(residual + i, load(residual + i) + load(op.update + row * op.width + i));
+    normalize(op.out + row * op.width, residual, op.width, op.norm);
+  });
 }
 
 }  // namespace

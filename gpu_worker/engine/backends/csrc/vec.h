@@ -1,12 +1,14 @@
 // The vector layer: all that the kernels know about the instruction set they are compiled for.
 //
-// Kernel code has internal linkage and calls no standard library templates. Otherwise the linker
+// Kernel code has internal linkage and calls no standard library functions. Otherwise the linker
 // could keep an AVX-512 copy of a shared inline function and run it on a CPU that lacks it.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels.h"
 
-#ifdef __AVX512BF16__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -27,8 +29,20 @@ constexpr Index kLanes = 4, kTileRows = 12;
 constexpr Index kLanes = 4, kTileRows = 6;
 #endif
 
+// Where bfloat16 has to be widened, int16 products do twice the work an instruction. Plain AVX-512
+// loses that again, since their additions compete for the same two ports.
+#if !defined(__AVX512BF16__) && (defined(__AVX512VNNI__) || (__AVX2__ && !__AVX512F__))
+constexpr Format kBest16Bits = Format::int16;
+#else
+constexpr Format kBest16Bits = Format::bfloat16;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));  // or pairs of 16 bits
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index max(Index a, Index b) { return a > b ? a : b; }
@@ -44,6 +58,14 @@ ALWAYS_INLINE Value load(const void* from) {
 ALWAYS_INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
 ALWAYS_INLINE Floats broadcast(float value) { return value - Floats{}; }
 ALWAYS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+ALWAYS_INLINE Floats as_floats(Floats value) { return value; }
+ALWAYS_INLINE Floats as_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+// Asks for memory that will be needed soon, into the second-level cache.
+ALWAYS_INLINE void prefetch(const void* from, Index bytes) {
+  for (Index offset = 0; offset < bytes; offset += 64)
+    __builtin_prefetch(static_cast<const char*>(from) + offset, 0, 2);
+}
 
 // Combines all lanes, in log2(kLanes) rounds.
 template <class Combine>
@@ -64,17 +86,21 @@ ALWAYS_INLINE float max_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// e^x to about one part in 10^7. It is exactly 0 below -80, so masked scores weigh nothing.
+// e^x for x <= 0, to about one part in 10^7. It is exactly 0 below -80, so masked scores weigh
+// nothing.
 ALWAYS_INLINE Floats exp(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  x = x > 88.f ? broadcast(88.f) : x;
   const Floats rounded = x * 1.44269504f + kRounder;
   const Floats n = rounded - kRounder;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two exact steps
   Floats series = r * (1.f / 720) + 1.f / 120;
-  series = (((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r * r + r + 1.f;
+  series = ((((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
   const Floats power = Floats((Words(rounded) + 127) << 23);
   return x < -80.f ? Floats{} : series * power;
+}
+
+ALWAYS_INLINE Floats silu(Floats x) {
+  const Floats small = exp(-max(x, -x));
+  return (x < 0 ? x * small : x) / (1.f + small);
 }
 
 ALWAYS_INLINE void narrow(float* to, float value) { *to = value; }
@@ -84,23 +110,73 @@ ALWAYS_INLINE void narrow(bfloat16* to, float value) {
   *to = bfloat16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);  // to nearest, ties to even
 }
 
-// Operand<T> is the type in which activations meet blocks of T.
+ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
+  using Shorts = std::int16_t __attribute__((vector_size(2 * kLanes)));
+  const Shorts rounded = __builtin_convertvector(Ints(value + kRounder), Shorts);
+  __builtin_memcpy(to, &rounded, sizeof rounded);
+}
+
+// 2 * kLanes bytes, each widened to 16 bits.
+ALWAYS_INLINE Words widen(const std::int8_t* from) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+  using Bytes = std::int8_t __attribute__((vector_size(2 * kLanes)));
+  using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
+  return Words(__builtin_convertvector(load<Bytes>(from), Shorts));
+#endif
+}
+
+// sum + a[0] * columns: one depth in floats, and two in 16 bits. A tile takes all 16 registers of
+// AVX2. Given anything but assembly, the compiler reorders it and spills sums, at half the speed.
+ALWAYS_INLINE Floats add_products(Floats sum, const float* a, Floats columns) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(broadcast(*a)), "v"(columns));
+  return sum;
+#else
+  return sum + *a * columns;
+#endif
+}
+
+ALWAYS_INLINE Ints add_products(Ints sum, const std::int16_t* a, Words columns) {
+  const Words pair = load<std::uint32_t>(a) + Words{};
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pair), __m512i(columns)));
+#elif defined(__AVX2__)
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(products)
+               : "v"(pair), "v"(columns));
+  return sum;
+#else
+  return sum + (Ints(pair << 16) >> 16) * (Ints(columns << 16) >> 16) +
+         (Ints(pair) >> 16) * (Ints(columns) >> 16);
+#endif
+}
+
 #ifdef __AVX512BF16__
-template <class T>
-using Operand = T;
+using Bfloat16Operand = bfloat16;
 
 ALWAYS_INLINE void store(bfloat16* to, Floats value) {
   const __m256bh narrowed = _mm512_cvtneps_pbh(value);
   __builtin_memcpy(to, &narrowed, sizeof narrowed);
 }
 
-ALWAYS_INLINE Floats add_pair_products(Floats sum, Words a, Words b) {
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+ALWAYS_INLINE Floats add_products(Floats sum, const bfloat16* a, Words columns) {
+  return _mm512_dpbf16_ps(sum, __m512bh(load<std::uint32_t>(a) + Words{}), __m512bh(columns));
 }
 #else
-template <class T>
-using Operand = float;
+using Bfloat16Operand = float;
 #endif
+
+// The type in which activations meet blocks of T, and that in which their products add up.
+template <class T>
+using Operand = std::conditional_t<std::is_integral_v<T>, std::int16_t,
+                                   std::conditional_t<sizeof(T) == 2, Bfloat16Operand, float>>;
+template <class T>
+using Sums = std::conditional_t<std::is_integral_v<T>, Ints, Floats>;
 
 }  // namespace
 }  // namespace headrace

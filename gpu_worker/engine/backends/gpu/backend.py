@@ -1,4 +1,4 @@
-"""The Triton backend. Its matrix products are torch's, and so cuBLAS's."""
+"""The Triton backend. Its matrix products are torch's, and so cuBLAS's, except over int8."""
 
 from functools import partial
 
@@ -8,22 +8,24 @@ from torch import Tensor
 from gpu_worker.engine.backends.base import KVCache, Matrix, Norm, Projection
 from gpu_worker.engine.backends.gpu.attention import TiledAttention
 from gpu_worker.engine.backends.gpu.fused import add_and_normalize, silu_times_up
+from gpu_worker.engine.backends.gpu.int8 import FusedInt8Matrix
 from gpu_worker.engine.backends.gpu.pages import Mix, PagedCache, Rows
-from gpu_worker.engine.backends.reference import DenseMatrix
+from gpu_worker.engine.backends.reference import DenseMatrix, TorchBackend
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.models.spec import ModelSpec
 
 
-class TritonBackend:
+class TritonBackend(TorchBackend):
     """On the CPU it runs in Triton's interpreter, which is slow and meant for tests."""
 
     name = "triton"
     page_size = 64  # what the attention kernel loads at once
     is_asynchronous = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, weight_dtype)
         self.multiprocessors, self._hardware = 1, "interpreted"
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
@@ -34,14 +36,16 @@ class TritonBackend:
         return f"device {self.device} ({self._hardware}), backend {self.name}"
 
     def matrix(self, weight: Tensor) -> Matrix:
-        return DenseMatrix(weight.to(self.device, self.dtype, copy=True))
+        if self.weight_dtype == torch.int8:
+            return FusedInt8Matrix.of(weight, self.device, self.dtype)
+        return DenseMatrix(self._own(weight))
 
     def gated(self, gate: Tensor, up: Tensor) -> Projection:
         gate_up = self.matrix(torch.cat([gate, up]))
         return lambda x: silu_times_up(gate_up(x))
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
-        return partial(add_and_normalize, weight.to(self.device, self.dtype, copy=True), epsilon)
+        return partial(add_and_normalize, self._own(weight), epsilon)
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
         shape = (spec.num_layers, 2, num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)

@@ -20,6 +20,7 @@ def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
         "_add_and_normalize",
         "_attend",
         "_merge",
+        "_multiply_int8",
         "_rotate_and_cache",
         "_silu_times_up",
     }
@@ -27,5 +28,5 @@ def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
         assert f".target sm_{capability}" in kernel["ptx"]
         if capability == 80:
             assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY
-        if kernel["name"] == "_attend":
+        if kernel["name"] in ("_attend", "_multiply_int8"):
             assert ".f32.bf16.bf16" in kernel["ptx"], "its products miss the tensor cores"

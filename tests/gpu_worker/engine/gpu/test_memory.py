@@ -14,7 +14,9 @@ from gpu_worker.engine.options import EngineOptions, StepLimits
 from tests.support.engines import load_model
 
 GIB = 1024 * MIB
-BACKEND = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.bfloat16, page_size=64)
+BACKEND = SimpleNamespace(
+    device=torch.device("cuda", 0), dtype=torch.bfloat16, weight_dtype=torch.bfloat16, page_size=64
+)
 
 
 def pretend_card(monkeypatch, *gibibytes):

@@ -1,6 +1,7 @@
 """Our Triton kernels against the reference backend."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -58,12 +59,38 @@ def test_the_whole_engine_gives_the_references_tokens(device, tiny_model):
     assert "CUDA graphs" in engine.describe()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 17, 70])
+def test_int8_product(device, dtype, rows):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(n, 300, generator=generator) / 4 for n in (259, rows))
+    ours = TritonBackend(device, dtype, torch.int8).matrix(weight)(x.to(device, dtype))
+    expected = ReferenceBackend(device, torch.float32, torch.int8).matrix(weight)(x.to(device))
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-3
+    torch.testing.assert_close(ours.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_int8_and_guesses_through_the_whole_engine(device, tiny_model):
+    requests = [Request("a", [1, 2, 3] * 21 + [1], 8), Request("b", [7], 6)]
+    options = EngineOptions(
+        backend="triton", dtype="float32", quantize="int8", prompt_lookup=True, max_context=256
+    )
+    engine = load_engine(tiny_model, replace(options, max_batch_size=2, max_batch_tokens=100))
+    reference = load_model(tiny_model, ReferenceBackend(device, torch.float32, torch.int8))
+    assert generate(engine, requests) == generate(new_engine(reference), requests)
+    assert "weights int8" in engine.describe()
+    assert "guesses by prompt lookup" in engine.describe()
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("quantize", ["none", "int8"])
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 @pytest.mark.parametrize("backend", ["triton", "flash"])
-def test_bfloat16_through_the_whole_engine(backend, cuda_graphs):
+def test_bfloat16_through_the_whole_engine(backend, cuda_graphs, quantize):
     """Which the interpreter cannot run."""
     if backend == "flash":
         pytest.importorskip("flash_attn")
-    options = EngineOptions(backend=backend, cuda_graphs=cuda_graphs, gpu_memory_fraction=0.5)
+    options = EngineOptions(
+        backend=backend, cuda_graphs=cuda_graphs, quantize=quantize, gpu_memory_fraction=0.5
+    )
     assert "the reference's choice" in check(FULL, LLAMA_06B, options)

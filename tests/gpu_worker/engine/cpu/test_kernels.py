@@ -2,29 +2,15 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 
-from gpu_worker.engine.backends._cpu_kernels import Layout, instruction_sets
-from gpu_worker.engine.backends.cpu import CpuBackend
+from gpu_worker.engine.backends.cpu.launcher import layout_of
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.models.rope import rotary_table
-from tests.support.engines import load_model, next_logits, spec_with_heads
+from tests.support.engines import batch_of, load_model, next_logits, spec_with_heads
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
-
-
-@pytest.fixture(
-    params=[(name, dtype) for name in instruction_sets() for dtype in ("float32", "bfloat16")],
-    ids="-".join,
-)
-def backend(request):
-    torch.manual_seed(0)
-    torch.set_num_threads(2)
-    yield CpuBackend(getattr(torch, request.param[1]), request.param[0])
-    torch.set_num_threads(1)
 
 
 def assert_close(backend, actual, expected):
@@ -79,44 +65,50 @@ def test_attention_over_scattered_pages(backend, heads, kv_heads, head_dim):
     lengths = torch.zeros(4, dtype=torch.int32)
     for new_tokens in ([1, 15, 16, 50], [1, 1, 1, 1], [30, 1, 17, 77]):
         lengths = lengths + torch.tensor(new_tokens).int()
-        starts = torch.tensor([0, *new_tokens]).cumsum(0).int()
-        batch = Batch(torch.empty(0), starts, lengths, tables, torch.empty(0), new_tokens)
+        batch = batch_of(new_tokens, lengths, tables)
         qkv = torch.randn(sum(new_tokens), (heads + 2 * kv_heads) * head_dim)
         ours, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
         assert_close(backend, ours, expected)
 
 
-def test_logits_do_not_depend_on_neighbours_or_chunking(backend, tiny_model):
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_attention_over_a_shared_prefix_of_several_segments(backend, threads):
+    """With seven threads there are too few groups, and contexts are split among them."""
+    torch.set_num_threads(threads)
+    spec = spec_with_heads(6, 2, 32)
+    rotary, tables = rotary_table(spec, 800), torch.randperm(200).int().view(4, 50)
+    tables[2, :35], tables[3, :17] = tables[0, :35], tables[0, :17]
+    caches = backend.allocate_cache(spec, 200), REFERENCE.allocate_cache(spec, 200)
+    lengths = torch.tensor([0, 0, 35 * 16, 17 * 16])
+    for new_tokens in ([600, 255, 3, 250], [1, 1, 1, 1], [1, 1, 5, 1]):
+        lengths = lengths + torch.tensor(new_tokens)
+        batch, qkv = batch_of(new_tokens, lengths, tables), torch.randn(sum(new_tokens), 320)
+        ours, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
+        assert_close(backend, ours, expected)
+
+
+def test_a_shared_prefix_is_visited_once_for_all_that_decode_after_it():
+    tables = torch.arange(12 * 40).int().view(12, 40)
+    apart = layout_of(batch_of([1] * 12, [600] * 12, tables))
+    tables[0::2, :32], tables[1::2, :32] = tables[0, :32].clone(), tables[1, :32].clone()
+    sharing = layout_of(batch_of([1] * 12, [600] * 12, tables))
+    assert (apart.visits, sharing.visits) == (12 * 3, 2 * 2 + 12)
+
+
+def test_logits_do_not_depend_on_sharing_or_threads(any_backend, tiny_model):
+    choices = random.Random(0).choices
+    stem = choices(range(259), k=530)
+    prompts = [stem[:length] + choices(range(259), k=9) for length in (530, 250, 530, 300)]
+    model = load_model(tiny_model, any_backend)
+    together = next_logits(model, prompts)
+    torch.set_num_threads(5)
+    assert torch.cat([next_logits(model, [prompt], 200) for prompt in prompts]).equal(together)
+
+
+def test_logits_do_not_depend_on_neighbours_or_chunking(any_backend, tiny_model):
     generator = random.Random(0)
     prompts = [generator.choices(range(259), k=length) for length in (1, 70, 16, 33)]
-    model = load_model(tiny_model, backend)
+    model = load_model(tiny_model, any_backend)
     alone = torch.cat([next_logits(model, [prompt]) for prompt in prompts])
     assert next_logits(model, prompts).equal(alone)
     assert next_logits(model, prompts, max_batch_tokens=7).equal(alone)
-
-
-def indices(*values):
-    return np.array(values, np.int32)
-
-
-@pytest.mark.parametrize(
-    ("starts", "lengths", "pages", "fault"),
-    [
-        ((0, 1), (1,), (-1,), "negative"),
-        ((0, 1), (1,), (2,), "outside the cache"),
-        ((0, 1), (17,), (0,), "longer than its page table"),
-        ((0, 1), (20,), (0, 1), "outside rotary"),
-        ((0, 2), (1,), (0,), "too many"),
-        ((0, 2), (2,), (0,), "wrong shape"),
-        ((0, 1, 2), (1,), (0,), "disagree"),
-    ],
-)
-def test_a_bad_layout_never_reaches_a_kernel(starts, lengths, pages, fault):
-    qkv, rotary, cache, out = (
-        np.zeros(shape, np.float32) for shape in ((1, 48), (16, 16), (2, 1, 512), (1, 16))
-    )
-    attention = instruction_sets()["portable"].attention
-    with pytest.raises(ValueError, match=fault):
-        attention(
-            qkv, rotary, cache, Layout(indices(*starts), indices(*lengths), indices(pages)), out
-        )

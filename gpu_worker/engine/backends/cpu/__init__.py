@@ -1,0 +1,1 @@
+"""The tuned CPU path: the Python side of the kernels in `csrc/`."""

@@ -1,0 +1,114 @@
+"""The CPU backend. Activations are float32, and `csrc/kernels.h` describes the layouts."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.engine.backends._cpu_kernels import instruction_sets
+from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Norm, Projection
+from gpu_worker.engine.backends.cpu.amx import fewest_rows_won
+from gpu_worker.engine.backends.cpu.launcher import Launcher, Replay, layout_of
+from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
+from gpu_worker.engine.backends.host_memory import lazy_zeros
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.request import Sampling
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+    page_size = BLOCK
+    is_asynchronous = False
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        instruction_set: str | None = None,
+        weight_dtype: torch.dtype | None = None,
+    ) -> None:
+        available = instruction_sets()
+        self.dtype = dtype
+        self.weight_dtype = weight_dtype or dtype
+        self.instruction_set = instruction_set or next(iter(available))
+        self.kernels = available[self.instruction_set]
+        self._launcher = Launcher(self.kernels)
+
+    def describe(self) -> str:
+        rows = self._launcher.torch_from_rows
+        return (
+            f"device cpu ({torch.get_num_threads()} threads), backend cpu, "
+            f"instruction set {self.instruction_set}"
+        ) + (f", torch's products from {rows} rows" if rows else "")
+
+    def try_torch(self, depth: int) -> None:
+        """Use its products for as many rows as it proves faster with. They take only bfloat16."""
+        if self.weight_dtype == torch.bfloat16:
+            ours = self.matrix(torch.ones(2048, depth))
+            self._launcher.torch_from_rows = fewest_rows_won(ours.with_torch, ours, depth)
+
+    def matrix(self, weight: Tensor) -> PackedMatrix:
+        return PackedMatrix(self._launcher, weight, self.weight_dtype, gated=False)
+
+    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+        alternating = torch.stack([w.unflatten(0, (-1, BLOCK)) for w in (gate, up)], dim=1)
+        return PackedMatrix(
+            self._launcher, alternating.flatten(0, 2), self.weight_dtype, gated=True
+        )
+
+    def norm(self, weight: Tensor, epsilon: float) -> Norm:
+        scales = weight.to(torch.float32, copy=True).numpy()
+
+        def add_and_normalize(residual: Tensor, update: Tensor | None) -> Tensor:
+            addend = None if update is None else update.numpy()
+            with self._launcher.launch(len(residual), len(scales), update) as (program, out):
+                program.norm(residual.numpy(), addend, scales, epsilon, out.numpy())
+            return out
+
+        return add_and_normalize
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        if not self._launcher.is_recording:
+            return x[rows]
+        with self._launcher.launch(len(rows), x.shape[1], consumes=x) as (program, out):
+            program.select(x.numpy(), out.numpy())
+        return out
+
+    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
+        return BlockCache(self._launcher, spec, num_pages, self.dtype)
+
+    def record(self, forward: Forward) -> Forward:
+        return Replay(self._launcher, forward)
+
+    def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+        table = [
+            (0 if s.is_greedy else s.temperature, min(s.top_k, 2**24), s.top_p, s.min_p, draw)
+            for s, draw in zip(settings, draws, strict=True)
+        ]
+        tokens = np.empty(len(table), np.int64)
+        self.kernels.choose(logits.numpy(), np.array(table, np.float32).reshape(-1, 5), tokens)
+        return torch.from_numpy(tokens)
+
+
+def fastest_16_bits() -> torch.dtype:
+    """The type of weight that this CPU multiplies soonest."""
+    return torch.int16 if next(iter(instruction_sets().values())).prefers_int16 else torch.bfloat16
+
+
+class BlockCache:
+    def __init__(
+        self, launcher: Launcher, spec: ModelSpec, num_pages: int, dtype: torch.dtype
+    ) -> None:
+        shape = (spec.num_layers, num_pages, spec.num_kv_heads, 2 * spec.head_dim * BLOCK)
+        self._launcher = launcher
+        self._layers = list(as_numpy(lazy_zeros(shape, dtype)))
+        self._width = spec.num_heads * spec.head_dim
+
+    def attention(self, batch: Batch) -> Attend:
+        layout = None if self._launcher.is_recording else layout_of(batch)
+
+        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+            with self._launcher.launch(len(qkv), self._width, qkv, layout) as (program, out):
+                program.attention(qkv.numpy(), rotary.numpy(), self._layers[layer], out.numpy())
+            return out
+
+        return attend

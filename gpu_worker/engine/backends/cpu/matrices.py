@@ -1,0 +1,72 @@
+"""Weights, packed once into the panels that the product kernels read."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Matrix
+from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
+from gpu_worker.engine.backends.cpu.launcher import Launcher
+from gpu_worker.engine.backends.host_memory import lazy_zeros
+from gpu_worker.engine.backends.quantization import in_slices, to_int8
+
+BLOCK = 16
+
+
+class PackedMatrix:
+    def __init__(
+        self, launcher: Launcher, weight: Tensor, dtype: torch.dtype, *, gated: bool
+    ) -> None:
+        self._launcher = launcher
+        columns, self._depth = weight.shape
+        self._width = columns // 2 if gated else columns
+        padded, interleave = columns + -columns % (2 * BLOCK), 1 if dtype == torch.float32 else 2
+        panels = lazy_zeros((padded // BLOCK, self._depth // interleave, BLOCK, interleave), dtype)
+        scales = torch.ones(padded)
+        for first, part in in_slices(weight):
+            values, scales[first : first + len(part)] = _convert(part, dtype)
+            values = F.pad(values, (0, 0, 0, -len(values) % BLOCK))
+            blocks = values.view(-1, BLOCK, self._depth // interleave, interleave).transpose(1, 2)
+            panels[first // BLOCK :][: len(blocks)] = blocks
+        self._panels, self._gated = panels, gated
+        self.native = Matrix(as_numpy(panels.flatten(1)), scales.numpy(), self._width, gated)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._launcher.prefers_torch(len(x)):
+            return self.with_torch(x)
+        with self._launcher.launch(len(x), self._width, consumes=x) as (program, out):
+            program.linear(self.native, x.numpy(), out.numpy())
+        return out
+
+    def with_torch(self, x: Tensor) -> Tensor:
+        out = multiply_with_torch(x, self._panels, gated=self._gated)
+        return out[:, : self._width].contiguous()
+
+    def rows(self, indices: Tensor) -> Tensor:
+        with self._launcher.launch(len(indices), self._depth) as (program, out):
+            program.lookup(self.native, indices.numpy(), out.numpy())
+        return out
+
+
+def as_numpy(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _convert(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The values to store, and the scale of each output."""
+    if dtype == torch.int8:
+        return to_int8(weight)
+    if dtype == torch.int16:
+        return _to_int16(weight)
+    return weight.to(dtype), torch.ones(len(weight))
+
+
+def _to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Scales are powers of two, so that all but the smallest bfloat16 weights stay exact."""
+    weight = weight.float()
+    least = torch.maximum(weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / 32767)
+    scales = torch.exp2(torch.frexp(least.clamp_(min=1e-30)).exponent.float())
+    return (weight / scales.unsqueeze(1)).round_().short(), scales

@@ -1,0 +1,117 @@
+// The sequences of one step: checked once, arranged by the pages they share, and then used by every
+// layer.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels.h"
+
+namespace headrace {
+
+inline void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+// Cuts tokens into groups, and a group's contexts into visits. Neighbours share what they can.
+class Route {
+ public:
+  Route() = default;
+  explicit Route(std::vector<Token> tokens) : tokens_(std::move(tokens)) {
+    std::vector<Index> shared(tokens_.size());
+    for (Index i = 1; i < std::ssize(tokens_); ++i)
+      shared[i] = shared_segments(tokens_[i - 1], tokens_[i]);
+    for (Index first = 0, end; first < std::ssize(tokens_); first = end) {
+      const Index limit = std::min(first + kGroupTokens, std::ssize(tokens_));
+      for (end = first + 1; end < limit && shared[end];) ++end;
+      add_group(first, end, shared);
+    }
+  }
+
+  Itinerary itinerary() const {
+    return {tokens_.data(), visits_.data(), groups_.data(), std::ssize(visits_),
+            std::ssize(groups_)};
+  }
+
+ private:
+  static Index segments(const Token& token) { return token.position / kSegment + 1; }
+
+  static Index shared_segments(const Token& a, const Token& b) {
+    if (a.pages == b.pages) return std::min(segments(a), segments(b));
+    const Index pages = std::min(a.position, b.position) / kBlock + 1;
+    return (std::mismatch(a.pages, a.pages + pages, b.pages).first - a.pages) / kSegmentPages;
+  }
+
+  void add_group(Index first, Index end, const std::vector<Index>& shared) {
+    const Index first_visit = std::ssize(visits_);
+    Index most = 0;
+    for (Index i = first; i < end; ++i) most = std::max(most, segments(tokens_[i]));
+    for (Index segment = 0; segment < most; ++segment) {
+      for (Index i = first; i < end; ++i) {
+        if (segment >= segments(tokens_[i])) continue;
+        if (i == first || segment >= shared[i]) visits_.push_back({i, 0, segment, visited_});
+        ++visits_.back().tokens, ++visited_;
+      }
+    }
+    groups_.push_back({first, end - first, first_visit, std::ssize(visits_) - first_visit});
+  }
+
+  std::vector<Token> tokens_;
+  std::vector<Visit> visits_;
+  std::vector<Group> groups_;
+  Index visited_ = 0;
+};
+
+struct Layout {
+  using Indices = std::span<const std::int32_t>;
+
+  std::vector<std::int32_t> pages, sampled_rows;
+  Route all, sampled;
+  Index rows = 0, longest_context = 0, highest_page = 0;
+
+  Layout(const Layout&) = delete;  // tokens point into pages
+  Layout(Indices query_starts, Indices context_lengths, Indices page_tables, Index width,
+         Indices wanted)
+      : pages(page_tables.begin(), page_tables.end()), sampled_rows(wanted.begin(), wanted.end()) {
+    const Index sequences = std::ssize(context_lengths);
+    require(std::ssize(pages) == sequences * width && std::ssize(query_starts) == sequences + 1 &&
+                query_starts[0] == 0,
+            "query_starts, context_lengths and page_tables disagree");
+    for (const Index page : pages) {
+      require(page >= 0, "a page index is negative");
+      highest_page = std::max(highest_page, page);
+    }
+    for (Index sequence = 0; sequence < sequences; ++sequence) {
+      const Index tokens = query_starts[sequence + 1] - rows, context = context_lengths[sequence];
+      require(0 < tokens && tokens <= context, "a sequence has no new tokens, or too many");
+      require(context <= width * kBlock, "a context is longer than its page table");
+      rows += tokens;
+      longest_context = std::max(longest_context, context);
+    }
+    std::vector<bool> is_sampled(rows);
+    for (const Index row : sampled_rows) {
+      require(0 <= row && row < rows, "a sampled row is outside the step");
+      is_sampled[row] = true;
+    }
+
+    // In the order of their page tables, sequences with a common prefix are neighbours.
+    const auto table = [&](Index sequence) { return Indices(&pages[sequence * width], width); };
+    std::vector<Index> order(sequences);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::ranges::lexicographical_compare, table);
+    std::vector<Token> tokens;
+    for (const Index sequence : order) {
+      const Index end = query_starts[sequence + 1];
+      for (Index row = query_starts[sequence]; row < end; ++row)
+        tokens.push_back({row, context_lengths[sequence] - (end - row), table(sequence).data()});
+    }
+    all = Route(tokens);
+    std::erase_if(tokens, [&](const Token& token) { return !is_sampled[token.row]; });
+    sampled = Route(std::move(tokens));
+  }
+};
+
+}  // namespace headrace

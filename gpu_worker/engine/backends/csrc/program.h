@@ -1,0 +1,162 @@
+// A list of kernels over fixed buffers, which one team of threads runs from end to end.
+//
+// It fuses neighbours as they are added. That relies on a rule of the decoder: the result of a
+// product, a norm or an attention is read by the next operation alone.
+#pragma once
+
+#include <omp.h>
+
+#include <bit>
+#include <cstring>
+#include <variant>
+
+#include "layout.h"
+#include "team.h"
+
+namespace headrace {
+
+// out[row] = the matrix's column ids[row]
+struct Lookup {
+  Matrix matrix;
+  const std::int32_t* ids;
+  float* out;
+
+  float weight(Index column, Index depth) const {
+    const Index panel = column / kBlock * matrix.depth * kBlock, lane = column % kBlock;
+    const Index at = panel + (depth / 2 * kBlock + lane) * 2 + depth % 2;
+    if (matrix.format == Format::float32)
+      return static_cast<const float*>(matrix.panels)[panel + depth * kBlock + lane];
+    if (matrix.format == Format::int8)
+      return static_cast<const std::int8_t*>(matrix.panels)[at] * matrix.scales[column];
+    const std::int16_t bits = static_cast<const std::int16_t*>(matrix.panels)[at];
+    return matrix.format == Format::int16 ? bits * matrix.scales[column]
+                                          : std::bit_cast<float>(std::uint32_t(bits) << 16);
+  }
+};
+
+// out = the sampled rows of x. Whatever follows has that many rows.
+struct Select {
+  const float* x;
+  float* out;
+  Index width, source_rows;
+};
+
+struct Attend : Attention {
+  Index pages, positions;
+  bool sampled_only = false;
+};
+
+class Program {
+ public:
+  using Operation = std::variant<Lookup, Linear, Norm, Attend, Select>;
+
+  explicit Program(const Kernels& kernels) : kernels_(kernels) {}
+
+  Index size() const { return std::ssize(steps_); }
+
+  // `capacity` is the number of rows that its buffers hold.
+  void add(Operation operation, Index capacity) {
+    if (!steps_.empty()) {
+      Step& last = steps_.back();
+      const auto fuse_both = [](auto& earlier, auto& later) { return fuse(earlier, later); };
+      if (std::visit(fuse_both, last.operation, operation)) steps_.pop_back();
+    }
+    steps_.push_back({operation, capacity});
+  }
+
+  void run(Index rows, const Layout* layout) {
+    for (Step& step : steps_) {
+      if (std::holds_alternative<Select>(step.operation) && layout)
+        rows = std::ssize(layout->sampled_rows);
+      require(0 <= rows && rows <= step.capacity, "a buffer has too few rows");
+      std::visit([&](const auto& op) { check(op, rows, layout); }, step.operation);
+      step.rows = rows;
+    }
+    std::vector<Cursor> cursors(omp_get_max_threads());
+    std::byte* common = nullptr;
+#pragma omp parallel
+    {
+      Team team{omp_get_thread_num(), omp_get_num_threads(), cursors.data(), &common};
+      for (const Step& step : steps_)
+        if (step.rows)
+          std::visit([&](const auto& op) { compute(op, step.rows, layout, team); }, step.operation);
+    }
+  }
+
+ private:
+  struct Step {
+    Operation operation;
+    Index capacity, rows = 0;
+  };
+
+  // Each returns whether the earlier operation has become needless.
+  static bool fuse(auto&, auto&) { return false; }
+
+  static bool fuse(Linear& product, Norm& norm) {
+    if (product.out == norm.update && product.x != norm.residual &&
+        product.matrix.width == norm.width)
+      product.out = norm.residual, product.accumulates = true, norm.update = nullptr;
+    return false;
+  }
+
+  static bool fuse(Norm& norm, Linear& product) {
+    if (norm.out != product.x || norm.update || norm.width != product.matrix.depth) return false;
+    product.x = norm.residual, product.norm = norm.norm;
+    return true;
+  }
+
+  static bool fuse(Attend& attention, Select& select) {
+    attention.sampled_only = attention.out == select.x;
+    return false;
+  }
+
+  static void check(const auto&, Index, const Layout*) {}
+
+  static void check(const Lookup& op, Index rows, const Layout*) {
+    for (const Index id : std::span(op.ids, rows))
+      require(0 <= id && id < op.matrix.width, "an id is outside the table");
+  }
+
+  static void check(const Select& op, Index, const Layout* layout) {
+    require(layout && layout->rows <= op.source_rows, "x has fewer rows than the layout");
+  }
+
+  static void check(const Attend& op, Index rows, const Layout* layout) {
+    require(layout && layout->rows == rows, "qkv has the wrong shape for the layout");
+    require(layout->highest_page < op.pages, "a page index is outside the cache");
+    require(layout->longest_context <= op.positions, "a position is outside rotary");
+  }
+
+  void compute(const Linear& op, Index rows, const Layout*, Team& team) const {
+    kernels_.linear(op, rows, team);
+  }
+
+  void compute(const Norm& op, Index rows, const Layout*, Team& team) const {
+    kernels_.norm(op, rows, team);
+  }
+
+  void compute(const Attend& op, Index, const Layout* layout, Team& team) const {
+    const Route& attending = op.sampled_only ? layout->sampled : layout->all;
+    kernels_.attention(op, layout->all.itinerary(), attending.itinerary(), team);
+  }
+
+  void compute(const Lookup& op, Index rows, const Layout*, Team& team) const {
+    meet(team);
+    share(team, rows, [&](Index row) {
+      for (Index depth = 0; depth < op.matrix.depth; ++depth)
+        op.out[row * op.matrix.depth + depth] = op.weight(op.ids[row], depth);
+    });
+  }
+
+  void compute(const Select& op, Index rows, const Layout* layout, Team& team) const {
+    meet(team);
+    share(team, rows, [&](Index row) {
+      std::copy_n(op.x + layout->sampled_rows[row] * op.width, op.width, op.out + row * op.width);
+    });
+  }
+
+  const Kernels& kernels_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace headrace

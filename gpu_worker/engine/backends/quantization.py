@@ -1,0 +1,23 @@
+"""Weights as int8, with one scale for each output. Every backend stores the same values."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+SLICE_ROWS = 1024
+
+
+def in_slices(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each with its first row, so that no float32 copy of a whole matrix is ever made."""
+    return ((first, weight[first:][:SLICE_ROWS]) for first in range(0, len(weight), SLICE_ROWS))
+
+
+def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The values, and the float32 scale of each row."""
+    scales = (weight.abs().amax(1).float() / 127).clamp_(min=1e-30)
+    values = torch.empty_like(weight, dtype=torch.int8)
+    for first, part in in_slices(weight):
+        rows = slice(first, first + len(part))
+        values[rows] = (part / scales[rows].unsqueeze(1)).round_()
+    return values, scales

@@ -1,0 +1,89 @@
+"""Decides how many tokens are worth guessing, and adds them to a step."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from gpu_worker.engine.scheduler import Scheduler
+from gpu_worker.engine.sequence import Chunk, Sequence
+from gpu_worker.engine.turns import URGENT
+
+MOST_GUESSES = 15
+MEMORY = 0.95  # what a step leaves of a record, so that a guesser that missed gets another try
+
+
+class Guesser(Protocol):
+    name: str
+    cost: float  # of one guess, in steps of the model
+
+    def confidence(self, sequence: Sequence) -> int:
+        """As a number of recent hits, or 0 if it has nothing to offer."""
+
+    def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Up to so many tokens to follow each sequence."""
+
+
+@dataclass
+class Record:
+    """How one guesser has lately done on one sequence."""
+
+    hits: float = 0
+    misses: float = 0
+
+    def worthwhile(self, confidence: int, break_even: float) -> int:
+        """How many guesses in a row are likelier than `break_even` to be kept."""
+        hits, chance = confidence + self.hits, 1.0
+        for count in range(MOST_GUESSES):
+            chance *= (hits + count) / (hits + count + self.misses + 2)
+            if chance <= break_even:
+                return count
+        return MOST_GUESSES
+
+
+class Speculator:
+    def __init__(self, scheduler: Scheduler, guessers: list[Guesser]) -> None:
+        """For each sequence, the first guesser that is worth asking is asked."""
+        self.guessers = guessers
+        self._scheduler = scheduler
+        self._records = [WeakKeyDictionary[Sequence, Record]() for _ in guessers]
+        self._unchecked: list[tuple[Sequence, Record, int, list[int]]] = []
+
+    def extend(self, chunks: list[Chunk]) -> list[Chunk]:
+        self._check_last_guesses()
+        limits, rows = self._scheduler.limits, sum(chunk.size for chunk in chunks)
+        room = min(limits.tokens, max(limits.sequences, 1 + MOST_GUESSES)) - rows
+        # A step costs its rows, plus `urgent_tokens` more for reading the weights. A guess is one
+        # more row, so it must be as likely to give a token as the step's rows are for their cost.
+        break_even = rows / (rows + limits.urgent_tokens)
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples and room > 0]
+        sequences = [s for s in sequences if s.priority == URGENT] or (
+            [] if self._scheduler.turns.spent[URGENT] else sequences
+        )
+        guesses: dict[Sequence, list[int]] = {}
+        for guesser, records in zip(self.guessers, self._records, strict=True):
+            wanted = {}
+            for sequence in (s for s in sequences if s not in guesses):
+                record = records.setdefault(sequence, Record())
+                record.hits, record.misses = record.hits * MEMORY, record.misses * MEMORY
+                if confidence := guesser.confidence(sequence):
+                    count = min(room, record.worthwhile(confidence, break_even + guesser.cost))
+                    if count := self._scheduler.reserve(sequence, count):
+                        wanted[sequence], room = count, room - count
+            for sequence, tokens in guesser.guess(wanted).items():
+                guesses[sequence] = tokens
+                self._unchecked.append((sequence, records[sequence], len(sequence.tokens), tokens))
+        extended = (_with_guesses(chunk, guesses.get(chunk.sequence)) for chunk in chunks)
+        return sorted(extended, key=lambda chunk: chunk.size > 1)  # backends want decodes first
+
+    def _check_last_guesses(self) -> None:
+        for sequence, record, length, guesses in self._unchecked:
+            kept = len(sequence.tokens) - length - 1
+            record.hits += kept
+            record.misses += kept < len(guesses)
+        self._unchecked.clear()
+
+
+def _with_guesses(chunk: Chunk, guesses: list[int] | None) -> Chunk:
+    if not guesses:
+        return chunk
+    return replace(chunk, end=chunk.end + len(guesses), guesses=tuple(guesses))

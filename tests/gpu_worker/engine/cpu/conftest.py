@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from gpu_worker.engine.backends._cpu_kernels import instruction_sets
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=list(instruction_sets()))
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture(params=["float32", "bfloat16"])
+def backend(request, instruction_set):
+    return CpuBackend(getattr(torch, request.param), instruction_set)
+
+
+@pytest.fixture(params=["float32", "bfloat16", "int16", "int8"])
+def any_backend(request, instruction_set):
+    dtype = torch.float32 if request.param == "float32" else torch.bfloat16
+    return CpuBackend(dtype, instruction_set, getattr(torch, request.param))

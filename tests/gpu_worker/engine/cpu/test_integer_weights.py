@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from gpu_worker.engine.backends.reference import ReferenceBackend
+
+
+@pytest.fixture(params=[torch.int16, torch.int8], ids=str)
+def backends(request, instruction_set):
+    """Ours, and one that holds the same weights: the originals, or the same int8 values."""
+    quantized = torch.int8 if request.param == torch.int8 else None
+    return (
+        CpuBackend(torch.bfloat16, instruction_set, request.param),
+        ReferenceBackend(torch.device("cpu"), torch.float32, quantized),
+    )
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(32, 16), (259, 96), (1100, 48), (48, 14336)])
+def test_products_are_closer_than_with_activations_in_bfloat16(backends, columns, depth):
+    weight = torch.randn(columns, depth).bfloat16()
+    ours, reference = (backend.matrix(weight) for backend in backends)
+    x = torch.randn(130, depth) * torch.logspace(-6, 6, 130).unsqueeze(1)
+    expected = reference(x)
+    rounded = relative_error(reference(x.bfloat16().float()), expected)
+    for rows in (*range(1, 15), 130):
+        assert relative_error(ours(x[:rows]), expected[:rows]) < rounded
+    indices = torch.tensor([columns - 1, 0, 17], dtype=torch.int32)
+    assert relative_error(ours.rows(indices), reference.rows(indices)) < 1e-3
+
+
+def test_gated_product(backends):
+    gate, up, x = torch.randn(112, 96) / 10, torch.randn(112, 96), torch.randn(7, 96)
+    assert relative_error(*(backend.gated(gate, up)(x) for backend in backends)) < 1e-3
+
+
+@pytest.mark.parametrize("depth", [16, 4096, 65536])
+def test_the_largest_sums_do_not_overflow(backends, depth):
+    """Rows that are parallel to columns, of lengths just below a power of two and just above."""
+    spread, spike = torch.ones(depth), torch.eye(1, depth)[0]
+    x = torch.stack([spread, -spread, spike, -spike])
+    weight = torch.cat([x * 0.999, x * 1.001])
+    assert relative_error(*(backend.matrix(weight)(x) for backend in backends)) < 1e-2
+
+
+def test_zeros_give_zeros_and_a_nan_stays_in_its_row(backends):
+    weight, x = torch.randn(32, 16), torch.randn(3, 16)
+    weight[5], x[0], x[1, 3] = 0, 0, torch.nan
+    out = backends[0].matrix(weight)(x)
+    assert (out[0].any(), out[1].isnan().all(), out[2].isnan().any(), out[2, 5]) == (0, 1, 0, 0)

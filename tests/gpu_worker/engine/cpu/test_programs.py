@@ -1,0 +1,129 @@
+"""Recorded steps, and what the boundary refuses."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_worker.engine import machine
+from gpu_worker.engine.backends._cpu_kernels import Layout, Matrix, Program, instruction_sets
+from gpu_worker.engine.backends.cpu import amx
+from gpu_worker.engine.backends.cpu import backend as cpu
+from gpu_worker.engine.loading import load_engine
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Request
+from tests.support.engines import generate, load_model, new_engine, next_logits
+
+PROMPTS = [[7], list(range(200)), list(range(30, 47))]
+
+
+def new_program():
+    return Program(instruction_sets()["portable"])
+
+
+def indices(*values):
+    return np.array(values, np.int32)
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+@pytest.mark.parametrize("step", [50, 4096])
+def test_a_recording_gives_the_logits_of_single_calls(any_backend, tiny_model, monkeypatch, step):
+    model = load_model(tiny_model, any_backend)
+    recorded = next_logits(model, PROMPTS, step)
+    monkeypatch.setattr(any_backend, "record", lambda forward: forward)
+    torch.testing.assert_close(recorded, next_logits(model, PROMPTS, step), atol=0.03, rtol=0)
+    if any_backend.dtype == torch.float32:  # in 16 bits, a fused add can tip a rounding
+        torch.testing.assert_close(recorded, next_logits(model, PROMPTS, step))
+
+
+def test_a_model_is_recorded_anew_only_for_a_larger_step_and_is_fused(tiny_model, monkeypatch):
+    model = load_model(tiny_model, cpu.CpuBackend(torch.float32))
+    engine, forward, recorded = new_engine(model), model.forward, []
+    monkeypatch.setattr(model, "forward", lambda *a: recorded.append(a[0]) or forward(*a))
+    for prompt in (*PROMPTS, *PROMPTS):
+        generate(engine, [Request("a", prompt, 3)])
+    assert [len(batch.token_ids) for batch in recorded] == [128, 256]
+    # Four products and an attention a layer; a lookup, two selections and the head.
+    assert len(engine.runner._forward.program) == 5 * model.spec.num_layers + 4
+
+
+def test_with_amx_large_steps_go_to_torch_if_it_is_faster(tiny_model, monkeypatch):
+    options = EngineOptions(dtype="bfloat16", device="cpu")
+    monkeypatch.setattr(machine, "has_amx", lambda: True)
+    monkeypatch.setattr(cpu, "fewest_rows_won", lambda *_: None)
+    ours = load_engine(tiny_model, options).model
+    monkeypatch.setattr(cpu, "fewest_rows_won", lambda *_: 64)
+    monkeypatch.setattr(amx, "PANELS_AT_ONCE", 4)
+    mixed = load_engine(tiny_model, options).model
+    assert "torch's products from 64 rows" in mixed.backend.describe()
+    assert next_logits(mixed, PROMPTS, 63).equal(next_logits(ours, PROMPTS, 63))
+    assert 0 < (next_logits(mixed, PROMPTS) - next_logits(ours, PROMPTS)).abs().max() < 0.15
+
+
+@pytest.mark.parametrize(("fixed_cost", "expected"), [(0, 32), (80, 128), (1000, None)])
+def test_the_rows_from_which_torch_wins(monkeypatch, fixed_cost, expected):
+    monkeypatch.setattr(amx, "repeat", lambda call, **_: [call()])  # each product returns its time
+    assert amx.fewest_rows_won(lambda x: fixed_cost + len(x) / 10, len, depth=16) == expected
+
+
+@pytest.mark.parametrize(
+    ("starts", "lengths", "pages", "sampled", "fault"),
+    [
+        ((0, 1), (1,), (-1,), (), "negative"),
+        ((0, 1), (1,), (2,), (), "outside the cache"),
+        ((0, 1), (17,), (0,), (), "longer than its page table"),
+        ((0, 1), (20,), (0, 1), (), "outside rotary"),
+        ((0, 2), (1,), (0,), (), "too many"),
+        ((0, 2), (2,), (0,), (), "wrong shape"),
+        ((0, 1, 2), (1,), (0,), (), "disagree"),
+        ((0, 1), (1,), (0,), (1,), "outside the step"),
+    ],
+)
+def test_a_bad_layout_never_reaches_a_kernel(starts, lengths, pages, sampled, fault):
+    program = new_program()
+    program.attention(zeros(1, 48), zeros(16, 16), zeros(2, 1, 512), zeros(1, 16))
+    with pytest.raises(ValueError, match=fault):
+        program.run(1, Layout(*(indices(*v) for v in (starts, lengths, [pages], sampled))))
+
+
+@pytest.mark.parametrize(
+    ("add", "rows", "fault"),
+    [
+        (lambda p, m: p.lookup(m, indices(20), zeros(1, 16)), 1, "outside the table"),
+        (lambda p, m: p.lookup(m, indices(-1), zeros(1, 16)), 1, "outside the table"),
+        (lambda p, m: p.linear(m, zeros(1, 16), zeros(1, 20)), 2, "too few rows"),
+        (lambda p, m: p.linear(m, zeros(1, 32), zeros(1, 20)), 1, "x has the wrong shape"),
+        (lambda p, m: p.linear(m, zeros(1, 16), zeros(1, 16)), 1, "out has the wrong shape"),
+        (lambda p, m: p.select(zeros(1, 16), zeros(1, 16)), 1, "fewer rows than the layout"),
+        (lambda p, m: Matrix(zeros(2, 256), zeros(32), 33, False), 1, "does not fit"),
+        (lambda p, m: Matrix(zeros(2, 256), zeros(20), 20, False), 1, "must have a scale"),
+        (lambda p, m: Matrix(np.zeros((2, 256)), zeros(32), 20, False), 1, "this dtype"),
+    ],
+)
+def test_a_bad_shape_or_id_never_reaches_a_kernel(add, rows, fault):
+    def run():
+        add(program := new_program(), Matrix(zeros(2, 256), zeros(32), 20, False))
+        program.run(rows, None)
+
+    with pytest.raises(ValueError, match=fault):
+        run()
+
+
+OVERRUN = """
+import tests.support.sanitized, numpy as np
+from gpu_worker.engine.backends._cpu_kernels import instruction_sets
+logits = np.lib.stride_tricks.as_strided(np.zeros(4096, np.float32), (1, 4104), (16416, 4))
+instruction_sets()["portable"].choose(logits, np.zeros((1, 5), np.float32), np.zeros(1, np.int64))
+"""
+
+
+@pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="for make sanitize")
+def test_the_sanitizer_would_see_an_overrun():
+    run = subprocess.run([sys.executable, "-c", OVERRUN], capture_output=True, text=True)
+    assert "heap-buffer-overflow" in run.stderr

@@ -1,0 +1,20 @@
+"""The pytest plugin of `make sanitize`: it loads the kernels built for AddressSanitizer."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import torch
+
+from gpu_worker.engine.backends import host_memory
+
+NAME = "gpu_worker.engine.backends._cpu_kernels"
+
+(library,) = Path("build/sanitized").rglob("_cpu_kernels*.so")
+sys.modules[NAME] = importlib.util.module_from_spec(
+    spec := importlib.util.spec_from_file_location(NAME, library)
+)
+spec.loader.exec_module(sys.modules[NAME])
+
+# The sanitizer guards what malloc gives, and not what mmap does.
+host_memory.lazy_zeros = lambda shape, dtype: torch.zeros(shape, dtype=dtype)
