@@ -6,46 +6,79 @@ Loading and one warm-up request are outside the clock; tokenising is inside it.
 import argparse
 import json
 import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 from benchmarks.workload import WARM_UP, Body, figures, read_bodies
 from gpu_worker.answer import Answer, LoadedModel
-from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.models.spec import read_spec
-from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.options import DtypeName, EngineOptions, Quantization
+from gpu_worker.engine.request import Request
 from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer
 from jobs.claims import Attempt, Claim
 from jobs.job import DEFAULT_TENANT, Tier
 
+ENGINE_OPTIONS = argparse.ArgumentParser(add_help=False)
+ENGINE_OPTIONS.add_argument("--dtype", choices=get_args(DtypeName), default="auto")
+ENGINE_OPTIONS.add_argument("--quantize", choices=get_args(Quantization), default="none")
+ENGINE_OPTIONS.add_argument("--prompt-lookup", action=argparse.BooleanOptionalAction)
+ENGINE_OPTIONS.add_argument("--draft-model")
 
-def run(engine: Engine, model: LoadedModel, bodies: list[Body]) -> int:
-    """Returns the number of tokens generated."""
-    for number, body in enumerate(bodies):
-        attempt = Attempt(str(number), 1)
-        claim = Claim(attempt, DEFAULT_TENANT, "/v1/chat/completions", Tier.NORMAL, body)
-        engine.add(Answer(claim, model).request)
-    tokens = 0
-    while engine.has_work:
-        tokens += len(engine.step())
-    return tokens
+
+def options_of(arguments: argparse.Namespace) -> EngineOptions:
+    names = vars(ENGINE_OPTIONS.parse_args([]))
+    return replace(EngineOptions(), **{name: getattr(arguments, name) for name in names})
+
+
+def serve_arguments(options: EngineOptions) -> list[str]:
+    lookup = {None: [], True: ["--prompt-lookup"], False: ["--no-prompt-lookup"]}
+    draft = ["--draft-model", options.draft_model] if options.draft_model else []
+    precision = ["--dtype", options.dtype, "--quantize", options.quantize]
+    return precision + lookup[options.prompt_lookup] + draft
+
+
+class Bench:
+    """An engine with its tokenizer."""
+
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        folder = ModelSource.parse(model).fetch(read_spec)
+        draft = ModelSource.parse(options.draft_model) if options.draft_model else None
+        self.engine = load_engine(folder, options, draft.fetch(read_spec) if draft else None)
+        self.tokenizer = Tokenizer(folder, self.engine.scheduler.max_context)
+
+    def requests(self, bodies: list[Body]) -> list[Request]:
+        model = LoadedModel("", "", self.tokenizer, self.engine.scheduler.max_length)
+        claims = (
+            Claim(Attempt(str(n), 1), DEFAULT_TENANT, "/v1/chat/completions", Tier.NORMAL, body)
+            for n, body in enumerate(bodies)
+        )
+        return [Answer(claim, model).request for claim in claims]
+
+    def run(self, bodies: list[Body]) -> tuple[float, list[list[int]]]:
+        """The seconds, and the tokens of each answer."""
+        start, answers = time.perf_counter(), defaultdict(list)
+        for request in (requests := self.requests(bodies)):
+            self.engine.add(request)
+        while self.engine.has_work:
+            for output in self.engine.step():
+                answers[output.request_id].append(output.token)
+        return time.perf_counter() - start, [answers[request.id] for request in requests]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[ENGINE_OPTIONS])
     parser.add_argument("workload", type=Path)
-    workload = parser.parse_args().workload
-    bodies = read_bodies(workload)
-    folder = ModelSource.parse(bodies[0]["model"]).fetch(check_config=read_spec)
-    engine = load_engine(folder, EngineOptions())
-    tokenizer = Tokenizer(folder, engine.scheduler.max_context)
-    model = LoadedModel("", "", tokenizer, engine.scheduler.max_length)
-    run(engine, model, [WARM_UP])
-    start = time.perf_counter()
-    tokens = run(engine, model, bodies)
-    seconds = time.perf_counter() - start
-    print(json.dumps(figures("engine", workload, seconds, tokens) | {"on": engine.describe()}))
+    arguments = parser.parse_args()
+    bodies = read_bodies(arguments.workload)
+    bench = Bench(bodies[0]["model"], options_of(arguments))
+    bench.run([WARM_UP])
+    seconds, answers = bench.run(bodies)
+    result = figures("engine", arguments.workload, seconds, sum(map(len, answers)))
+    print(json.dumps(result | {"on": bench.engine.describe()}))
 
 
 if __name__ == "__main__":

@@ -70,16 +70,20 @@ def run(client: httpx.Client, bodies: list[Body]) -> int:
     return tokens
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", type=Path)
-    arguments, options = parser.parse_known_args()
-    bodies = read_bodies(arguments.workload)
+def measure(bodies: list[Body], options: list[str]) -> tuple[float, int]:
+    """The seconds, and the tokens generated."""
     with serving(["--model", bodies[0]["model"], *options]) as client:
         run(client, [WARM_UP])
         start = time.perf_counter()
         tokens = run(client, bodies)
-        seconds = time.perf_counter() - start
+        return time.perf_counter() - start, tokens
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", type=Path)
+    arguments, options = parser.parse_known_args()
+    seconds, tokens = measure(read_bodies(arguments.workload), options)
     print(json.dumps(figures("service", arguments.workload, seconds, tokens)))
 
 

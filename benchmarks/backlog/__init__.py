@@ -1,0 +1,1 @@
+"""Workloads through the whole service, beside their floor and other engines."""

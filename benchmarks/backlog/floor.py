@@ -1,0 +1,48 @@
+"""The least time in which a machine could finish a workload, unless it guesses tokens.
+
+It is the longer of two: all arithmetic at the peak rate, and all reading at the full bandwidth.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from operator import eq
+
+from benchmarks.backlog.rates import Rates
+from gpu_worker.engine.backends.base import Backend
+from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.request import Request
+
+
+@dataclass(frozen=True)
+class Work:
+    product_operations: int
+    attention_operations: int
+    bytes_read: int
+
+    def floor(self, rates: Rates) -> float:
+        arithmetic = self.product_operations / rates.product_operations
+        arithmetic += self.attention_operations / rates.attention_operations
+        return max(arithmetic, self.bytes_read / rates.bytes_read)
+
+
+def work_for(requests: list[Request], spec: ModelSpec, backend: Backend) -> Work:
+    """Each request is taken to run to its `max_tokens`, and each prefix to be computed once."""
+    rows = attended = cached_read = 0
+    requests = sorted(requests, key=lambda request: request.prompt)
+    for previous, request in pairwise([Request("", [], 0), *requests]):
+        shared = sum(takewhile(bool, map(eq, previous.prompt, request.prompt)))
+        prompt = len(request.prompt)
+        end = prompt + request.max_tokens - 1  # the last token is never fed back
+        rows += end - shared
+        attended += sum(range(shared + 1, end + 1))
+        cached_read += sum(range(prompt - shared + 1, end - shared + 1))
+
+    answers = [request.max_tokens for request in requests]
+    head = spec.vocab_size * spec.hidden_size
+    layers = spec.num_parameters - head * (1 if spec.tied_embeddings else 2)
+    weights_read = max(answers) * (layers + head) * backend.weight_dtype.itemsize
+    return Work(
+        product_operations=2 * (rows * layers + sum(answers) * head),
+        attention_operations=4 * attended * spec.num_layers * spec.num_heads * spec.head_dim,
+        bytes_read=weights_read + cached_read * spec.kv_values_per_token * backend.dtype.itemsize,
+    )

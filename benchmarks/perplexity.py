@@ -1,0 +1,61 @@
+"""The perplexity of a model on a text file at each precision, in windows of 512 tokens."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.engine import Bench
+from benchmarks.workload import MODEL
+from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Request
+from gpu_worker.engine.runner import Runner
+from gpu_worker.engine.sequence import Chunk, Sequence
+
+WINDOW = 512
+PRECISIONS = {
+    "float32": EngineOptions(dtype="float32"),
+    "bfloat16": EngineOptions(dtype="bfloat16"),
+    "auto": EngineOptions(),
+    "int8": EngineOptions(quantize="int8"),
+}
+
+
+@torch.inference_mode()
+def surprises(runner: Runner, tokens: list[int]) -> torch.Tensor:
+    """The negative log probability of each token but the first."""
+    backend, rows = runner.model.backend, len(tokens) - 1
+    pages = list(range(rows // backend.page_size + 1))
+    sequence = Sequence(Request("", tokens, 1), 0, len(tokens), tokens, pages=pages)
+    batch = Batch.of([Chunk(sequence, 0, rows, samples=True)], backend.device)
+    every_row = torch.arange(rows, dtype=torch.int32, device=backend.device)
+    logits = runner.forward(replace(batch, sampled_rows=every_row))
+    return F.cross_entropy(logits.cpu(), torch.tensor(tokens[1:]), reduction="none")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="In UTF-8, and no longer than the model's context")
+    parser.add_argument("--model", default=MODEL)
+    arguments, exact = parser.parse_args(), None
+    for name, options in PRECISIONS.items():
+        bench = Bench(arguments.model, options)
+        tokens = bench.tokenizer.encode_text(arguments.text.read_text("utf-8-sig"))
+        windows = (tokens[i : i + WINDOW + 1] for i in range(0, len(tokens) - 1, WINDOW))
+        losses = torch.cat([surprises(bench.engine.runner, window) for window in windows])
+        exact = losses if exact is None else exact
+        result = {
+            "precision": name,
+            "tokens": len(losses),
+            "perplexity": round(losses.mean().exp().item(), 4),
+            "mean_logprob_error": round((losses - exact).abs().mean().item(), 5),
+        }
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
