@@ -17,4 +17,5 @@ sys.modules[NAME] = importlib.util.module_from_spec(
 spec.loader.exec_module(sys.modules[NAME])
 
 # The sanitizer guards what malloc gives, and not what mmap does.
+host_memory.ARENA_BYTES = 0
 host_memory.lazy_zeros = lambda shape, dtype: torch.zeros(shape, dtype=dtype)

@@ -9,7 +9,7 @@ from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Norm, Proj
 from gpu_worker.engine.backends.cpu.amx import fewest_rows_won
 from gpu_worker.engine.backends.cpu.launcher import Launcher, Replay, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
-from gpu_worker.engine.backends.host_memory import lazy_zeros
+from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.request import Sampling
@@ -32,6 +32,7 @@ class CpuBackend:
         self.instruction_set = instruction_set or next(iter(available))
         self.kernels = available[self.instruction_set]
         self._launcher = Launcher(self.kernels)
+        self._arena = Arena()
 
     def describe(self) -> str:
         rows = self._launcher.torch_from_rows
@@ -47,12 +48,12 @@ class CpuBackend:
             self._launcher.torch_from_rows = fewest_rows_won(ours.with_torch, ours, depth)
 
     def matrix(self, weight: Tensor) -> PackedMatrix:
-        return PackedMatrix(self._launcher, weight, self.weight_dtype, gated=False)
+        return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype, gated=False)
 
     def gated(self, gate: Tensor, up: Tensor) -> Projection:
         alternating = torch.stack([w.unflatten(0, (-1, BLOCK)) for w in (gate, up)], dim=1)
         return PackedMatrix(
-            self._launcher, alternating.flatten(0, 2), self.weight_dtype, gated=True
+            self._launcher, self._arena, alternating.flatten(0, 2), self.weight_dtype, gated=True
         )
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:

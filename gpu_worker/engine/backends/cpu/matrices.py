@@ -10,7 +10,7 @@ from torch import Tensor
 from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Matrix
 from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
-from gpu_worker.engine.backends.host_memory import lazy_zeros
+from gpu_worker.engine.backends.host_memory import Arena
 from gpu_worker.engine.backends.quantization import in_slices, to_int8
 
 BLOCK = 16
@@ -18,13 +18,13 @@ BLOCK = 16
 
 class PackedMatrix:
     def __init__(
-        self, launcher: Launcher, weight: Tensor, dtype: torch.dtype, *, gated: bool
+        self, launcher: Launcher, arena: Arena, weight: Tensor, dtype: torch.dtype, *, gated: bool
     ) -> None:
         self._launcher = launcher
         columns, self._depth = weight.shape
         self._width = columns // 2 if gated else columns
         padded, interleave = columns + -columns % (2 * BLOCK), 1 if dtype == torch.float32 else 2
-        panels = lazy_zeros((padded // BLOCK, self._depth // interleave, BLOCK, interleave), dtype)
+        panels = arena.zeros((padded // BLOCK, self._depth // interleave, BLOCK, interleave), dtype)
         scales = torch.ones(padded)
         for first, part in in_slices(weight):
             values, scales[first : first + len(part)] = _convert(part, dtype)

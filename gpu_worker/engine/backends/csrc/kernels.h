@@ -32,7 +32,7 @@ struct Matrix {
   Format format;
   const void* panels;
   const float* scales;  // of each column, if the format is an integer one
-  Index depth, strips, width;
+  Index depth, strips, width, strip_bytes;
   bool gated;
 };
 
@@ -43,11 +43,12 @@ struct RmsNorm {
 
 // out = x · matrix, with x normalised first if `norm` has a weight, and += if it accumulates.
 struct Linear {
-  Matrix matrix;
+  const Matrix* matrix;
   const float* x;
   float* out;
   RmsNorm norm = {};
   bool accumulates = false;
+  const Matrix* upcoming = nullptr;  // that of the next product, to be fetched ahead of time
 };
 
 // residual += update, if there is one; out = norm(residual).

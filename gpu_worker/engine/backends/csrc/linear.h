@@ -12,10 +12,19 @@ constexpr Index kBandBytes = 256 << 10, kMinBandRows = 96;
 // Up to this many rows, each thread packs its own copy sooner than it could meet the others.
 constexpr Index kFewRows = 4;
 
+struct Strip {
+  const Matrix& matrix;
+  Index index;
+
+  const void* panels() const {
+    return static_cast<const char*>(matrix.panels) + index * matrix.strip_bytes;
+  }
+};
+
 template <class T>
 struct Product {
   const Linear& op;
-  const Index rows, height = even_share(rows, kTileRows), depth = op.matrix.depth;
+  const Index rows, height = even_share(rows, kTileRows), depth = op.matrix->depth;
   Operand<T>* packed = nullptr;  // [tile][block][row][16]
   float* row_scales = nullptr;
 
@@ -24,10 +33,6 @@ struct Product {
   void place(std::byte* memory) {
     packed = reinterpret_cast<Operand<T>*>(memory);
     row_scales = reinterpret_cast<float*>(packed + rows * depth);
-  }
-
-  const T* strip_at(Index strip) const {
-    return static_cast<const T*>(op.matrix.panels) + strip % op.matrix.strips * kStrip * depth;
   }
 
   void pack_tile(Index first, float* spare_row) const {
@@ -43,10 +48,10 @@ struct Product {
     }
   }
 
-  void multiply_band(Index begin, Index end, Index strip) const {
-    const void *panels = strip_at(strip), *next = strip_at(strip + 1);
+  void multiply_band(Index begin, Index end, Index strip, Strip next) const {
+    const void *panels = Strip{*op.matrix, strip}.panels(), *next_panels = next.panels();
     const Index passes = ceil_div(end - begin, height) * passes_for(height);
-    Lookahead ahead(&next, 1, kStrip * depth * sizeof(T), passes * depth / kBlock);
+    Lookahead ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
     for (Index first = begin; first < end; first += height) {
       const Index count = min(height, end - first);
       alignas(64) float sums[kTileRows][kStrip];
@@ -60,7 +65,7 @@ struct Product {
   }
 
   ALWAYS_INLINE void finish(Index row, Index strip, const float* sums) const {
-    const Matrix& matrix = op.matrix;
+    const Matrix& matrix = *op.matrix;
     const auto result = [&](Index column) {
       if constexpr (!std::is_integral_v<T>) return load(sums + column);
       return load(sums + column) * row_scales[row] * load(matrix.scales + strip * kStrip + column);
@@ -80,7 +85,7 @@ struct Product {
   }
 
   void run(Team& team) {
-    const Index tiles = ceil_div(rows, height), strips = op.matrix.strips;
+    const Index tiles = ceil_div(rows, height), strips = op.matrix->strips;
     const Index most_rows = max(kMinBandRows, kBandBytes / (depth * sizeof(Operand<T>)));
     const Index enough_bands = ceil_div(2 * team.size, strips);
     const Index band =
@@ -90,7 +95,6 @@ struct Product {
     const Index row_bytes = depth * sizeof(float);
     std::byte* own = workspace(Workspace::own, row_bytes + (rows <= kFewRows ? packed_bytes() : 0));
     float* spare_row = reinterpret_cast<float*>(own);
-    prefetch(strip_at(first_of(team, team.thread, items)), kStrip * depth * sizeof(T));
     if (rows <= kFewRows) {
       meet(team);
       place(own + row_bytes);
@@ -100,15 +104,19 @@ struct Product {
       share(team, tiles, [&](Index tile) { pack_tile(tile * height, spare_row); });
       meet(team);
     }
+    const Matrix& upcoming = op.upcoming ? *op.upcoming : *op.matrix;
+    const Strip afterwards{upcoming, first_of(team, team.thread, upcoming.strips)};
     share(team, items, [&](Index item) {
       const Index begin = item / strips * band;
-      multiply_band(begin, min(begin + band, rows), item % strips);
+      const bool goes_on = item + 1 != first_of(team, team.thread + 1, items);
+      multiply_band(begin, min(begin + band, rows), item % strips,
+                    goes_on ? Strip{*op.matrix, (item + 1) % strips} : afterwards);
     });
   }
 };
 
 inline void linear(const Linear& op, Index rows, Team& team) {
-  with_type(op.matrix.format, [&]<class T>() { Product<T>{op, rows}.run(team); });
+  with_type(op.matrix->format, [&]<class T>() { Product<T>{op, rows}.run(team); });
 }
 
 // Multiplies one small tile over and over, to measure what a core can do when it never waits for

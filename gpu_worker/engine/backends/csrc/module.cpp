@@ -52,7 +52,8 @@ void new_matrix(Matrix* self, Stored<2> panels, Array<const float, 1> scales, In
   require(has_shape(panels, 2 * strips, depth * kBlock), "panels must be in pairs");
   require(Index(scales.size()) == strips * kStrip, "each column must have a scale");
   require(width > 0 && (width + columns - 1) / columns == strips, "the width does not fit");
-  new (self) Matrix{format_of(panels), panels.data(), scales.data(), depth, strips, width, gated};
+  new (self) Matrix{format_of(panels), panels.data(), scales.data(), depth, strips, width,
+                    Index(panels.itemsize()) * kStrip * depth, gated};
 }
 
 void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
@@ -70,7 +71,7 @@ void lookup(Program& program, const Matrix& matrix, Indices ids, Output out) {
 void linear(Program& program, const Matrix& matrix, Input x, Output out) {
   require(Index(x.shape(1)) == matrix.depth, "x has the wrong shape");
   require(has_shape(out, x.shape(0), matrix.width), "out has the wrong shape");
-  program.add(Linear{matrix, x.data(), out.data()}, x.shape(0));
+  program.add(Linear{&matrix, x.data(), out.data()}, x.shape(0));
 }
 
 void norm(Program& program, Output residual, Input update, Array<const float, 1> weight,

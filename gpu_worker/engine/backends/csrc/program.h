@@ -7,7 +7,7 @@
 #include <omp.h>
 
 #include <bit>
-#include <cstring>
+#include <optional>
 #include <variant>
 
 #include "layout.h"
@@ -61,6 +61,10 @@ class Program {
       const auto fuse_both = [](auto& earlier, auto& later) { return fuse(earlier, later); };
       if (std::visit(fuse_both, last.operation, operation)) steps_.pop_back();
     }
+    if (const Linear* product = std::get_if<Linear>(&operation)) {
+      if (last_product_) std::get<Linear>(steps_[*last_product_].operation).upcoming = product->matrix;
+      last_product_ = size();
+    }
     steps_.push_back({operation, capacity});
   }
 
@@ -94,13 +98,13 @@ class Program {
 
   static bool fuse(Linear& product, Norm& norm) {
     if (product.out == norm.update && product.x != norm.residual &&
-        product.matrix.width == norm.width)
+        product.matrix->width == norm.width)
       product.out = norm.residual, product.accumulates = true, norm.update = nullptr;
     return false;
   }
 
   static bool fuse(Norm& norm, Linear& product) {
-    if (norm.out != product.x || norm.update || norm.width != product.matrix.depth) return false;
+    if (norm.out != product.x || norm.update || norm.width != product.matrix->depth) return false;
     product.x = norm.residual, product.norm = norm.norm;
     return true;
   }
@@ -157,6 +161,7 @@ class Program {
 
   const Kernels& kernels_;
   std::vector<Step> steps_;
+  std::optional<Index> last_product_;
 };
 
 }  // namespace headrace
