@@ -8,7 +8,8 @@ namespace headrace {
 namespace {
 
 // A band of rows stays in the second-level cache while the weights stream past it.
-constexpr Index kBandBytes = 256 << 10, kMinBandRows = 96;
+// That cache is twice as large, or more, on CPUs with wider vectors.
+constexpr Index kBandBytes = (kLanes == 16 ? 256 : 128) << 10, kMinBandRows = 96;
 // Up to this many rows, each thread packs its own copy sooner than it could meet the others.
 constexpr Index kFewRows = 4;
 
@@ -25,6 +26,7 @@ template <class T>
 struct Product {
   const Linear& op;
   const Index rows, height = even_share(rows, kTileRows), depth = op.matrix->depth;
+  const Index columns = op.matrix->gated ? kBlock : kStrip;  // that a strip gives
   Operand<T>* packed = nullptr;  // [tile][block][row][16]
   float* row_scales = nullptr;
 
@@ -54,33 +56,41 @@ struct Product {
     Lookahead ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
     for (Index first = begin; first < end; first += height) {
       const Index count = min(height, end - first);
+      for (Index row = first; row < first + count; ++row)
+        prefetch(op.out + row * op.matrix->width + strip * columns, columns * sizeof(float));
       alignas(64) float sums[kTileRows][kStrip];
       multiply<T>({.rows = count, .slices = depth / kBlock,
                    .x = packed + first * depth, .x_step = count * kBlock,
                    .base = &panels, .offset_step = kBlockArea, .to_right_block = depth * kBlock,
                    .out = sums[0], .out_step = kStrip, .to_right_out = kBlock},
                   ahead);
-      for (Index row = 0; row < count; ++row) finish(first + row, strip, sums[row]);
+      finish(first, count, strip, sums);
     }
   }
 
-  ALWAYS_INLINE void finish(Index row, Index strip, const float* sums) const {
-    const Matrix& matrix = *op.matrix;
-    const auto result = [&](Index column) {
-      if constexpr (!std::is_integral_v<T>) return load(sums + column);
-      return load(sums + column) * row_scales[row] * load(matrix.scales + strip * kStrip + column);
+  // Scales a tile's sums, gates them, and stores or adds them.
+  ALWAYS_INLINE void finish(Index first, Index count, Index strip, float (*sums)[kStrip]) const {
+    const Matrix matrix = *op.matrix;
+    const bool accumulates = op.accumulates;
+    const auto result = [&](Index row, Index column) {
+      const Floats sum = load(sums[row] + column);
+      if constexpr (!std::is_integral_v<T>) return sum;
+      return sum * row_scales[first + row] * load(matrix.scales + strip * kStrip + column);
     };
-    const Index columns = matrix.gated ? kBlock : kStrip;
     const Index inside = min(columns, matrix.width - strip * columns);
-    float* out = op.out + row * matrix.width + strip * columns;
     for (Index column = 0; column < inside; column += kLanes) {
-      Floats value = result(column);
-      if (matrix.gated) value = silu(value) * result(kBlock + column);
-      if (op.accumulates) value += load(out + column);
-      if (column + kLanes <= inside)
-        store(out + column, value);
-      else
-        for (Index lane = 0; column + lane < inside; ++lane) out[column + lane] = value[lane];
+      float* out = op.out + first * matrix.width + strip * columns + column;
+      for (Index row = 0; row < count; ++row, out += matrix.width) {
+        Floats value = result(row, column);
+        if (matrix.gated) value = silu(value) * result(row, kBlock + column);
+        if (accumulates) value += load(out);
+        if (column + kLanes <= inside) {
+          store(out, value);
+        } else {
+          store(sums[row], value);
+          __builtin_memcpy(out, sums[row], (inside - column) * sizeof(float));
+        }
+      }
     }
   }
 
