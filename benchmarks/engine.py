@@ -17,7 +17,7 @@ from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.models.spec import read_spec
 from gpu_worker.engine.options import DtypeName, EngineOptions, Quantization
 from gpu_worker.engine.request import Request
-from gpu_worker.model_source import ModelSource
+from gpu_worker.model_source import ModelSource, fetch_draft
 from gpu_worker.tokenizer import Tokenizer
 from jobs.claims import Attempt, Claim
 from jobs.job import DEFAULT_TENANT, Tier
@@ -46,8 +46,7 @@ class Bench:
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         folder = ModelSource.parse(model).fetch(read_spec)
-        draft = ModelSource.parse(options.draft_model) if options.draft_model else None
-        self.engine = load_engine(folder, options, draft.fetch(read_spec) if draft else None)
+        self.engine = load_engine(folder, options, fetch_draft(options.draft_model, read_spec))
         self.tokenizer = Tokenizer(folder, self.engine.scheduler.max_context)
 
     def requests(self, bodies: list[Body]) -> list[Request]:

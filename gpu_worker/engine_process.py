@@ -24,7 +24,7 @@ from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Output, Request
 from gpu_worker.fingerprint import fingerprint
 from gpu_worker.logs import log_to_stderr
-from gpu_worker.model_source import ModelSource
+from gpu_worker.model_source import ModelSource, fetch_draft
 
 if TYPE_CHECKING:
     from gpu_worker.engine.engine import Engine
@@ -107,8 +107,7 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
 
     try:
         folder = source.fetch(check_config=read_spec)
-        draft = ModelSource.parse(options.draft_model) if options.draft_model else None
-        engine = load_engine(folder, options, draft.fetch(read_spec) if draft else None)
+        engine = load_engine(folder, options, fetch_draft(options.draft_model, read_spec))
         weights = fingerprint(folder, options.quantize)
     except SetupError as error:
         pipe.send(error)

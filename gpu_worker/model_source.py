@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.errors import SetupError, blaming_the_draft
 
 MAX_NAME_BYTES = 200  # it is part of a queue's name, and RabbitMQ allows 255
 FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
@@ -19,7 +19,7 @@ class ModelSource:
     revision: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, option: str = "--model") -> Self:
         name, source = "", text
         if "=" in text and not _is_folder(text):
             name, source = text.split("=", 1)
@@ -29,7 +29,7 @@ class ModelSource:
         name = name or location
         if not location or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
             raise SetupError(
-                f"--model should be [NAME=]SOURCE[@REVISION], with a NAME of at most "
+                f"{option} should be [NAME=]SOURCE[@REVISION], with a NAME of at most "
                 f"{MAX_NAME_BYTES} bytes, not {text!r}"
             )
         return cls(name, location, revision)
@@ -58,6 +58,11 @@ class ModelSource:
                 f"{self.location} is not a folder, and cannot be fetched from Hugging Face: {error}"
             ) from error
         return Path(folder)
+
+
+@blaming_the_draft()
+def fetch_draft(text: str | None, check_config: Callable[[Path], object]) -> Path | None:
+    return ModelSource.parse(text, option="it").fetch(check_config) if text else None
 
 
 def _is_folder(text: str) -> bool:

@@ -1,11 +1,13 @@
 """Prints each workload's time through the service beside its floor on this CPU, and beside peers.
 
-The engine's options go to `headrace serve`.
+The engine's options, and any further ones, go to `headrace serve`.
 """
 
 import argparse
 import statistics
 from pathlib import Path
+
+import torch
 
 from benchmarks import service
 from benchmarks.backlog.floor import work_for
@@ -27,26 +29,28 @@ def main() -> None:
         "Those of benchmarks.service stand in for our runs",
     )
     parser.add_argument("--plot", type=Path, help="An image to write")
-    arguments = parser.parse_args()
+    arguments, further = parser.parse_known_args()
     options = options_of(arguments)
+    flags = serve_arguments(options) + further
     known = read_results(arguments.results) if arguments.results else {}
     seconds: Seconds = {OURS: {}, FLOOR: {}}
 
     rates = None
     for file in arguments.workloads:
         bodies = read_bodies(file)
-        runs = (service.measure(bodies, serve_arguments(options))[0] for _ in range(arguments.runs))
+        runs = (service.measure(bodies, flags)[0] for _ in range(arguments.runs))
         seconds[OURS][file.stem] = known.get(OURS, {}).get(file.stem) or statistics.median(runs)
+        if torch.cuda.is_available():
+            continue  # benchmarks.gpu has a GPU's limits
         bench = Bench(bodies[0]["model"], options)
         model = bench.engine.model
-        if not isinstance(model.backend, CpuBackend):
-            parser.error("the floor is that of the cpu backend; see benchmarks.gpu for a GPU")
+        assert isinstance(model.backend, CpuBackend)
         rates = rates or Rates.of(model.backend)
         work = work_for(bench.requests(bodies), model.spec, model.backend)
         seconds[FLOOR][file.stem] = work.floor(rates)
 
     seconds |= {name: times for name, times in known.items() if name != OURS}
-    print(f"{bench.engine.describe()}\n{rates}\n\n{table(seconds)}")
+    print(rates or "", table(seconds), sep="\n\n")
     if arguments.plot:
         plot(seconds, arguments.plot)
 

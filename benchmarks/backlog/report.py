@@ -11,11 +11,12 @@ Seconds = dict[str, dict[str, float]]  # by contender, then by workload
 
 
 def read_results(file: Path) -> Seconds:
-    """The median of each contender on each workload. A line that names no peer is ours."""
+    """The median of each contender on each workload. Only the service's times count as ours."""
     runs = defaultdict[tuple[str, str], list[float]](list)
     with file.open("rb") as lines:
         for result in map(json.loads, filter(bytes.strip, lines)):
-            runs[result.get("peer", OURS), result["workload"]].append(result["seconds"])
+            if result.get("benchmark") != "engine":
+                runs[result.get("peer", OURS), result["workload"]].append(result["seconds"])
     medians: Seconds = {}
     for (name, workload), seconds in runs.items():
         medians.setdefault(name, {})[workload] = statistics.median(seconds)
@@ -47,7 +48,7 @@ def plot(seconds: Seconds, file: Path) -> None:
         times = [seconds[name].get(workload, 0) for name in names]
         bars = panel.barh(names, times, color=colours)
         panel.bar_label(bars, [f"{time:.3g}" if time else "" for time in times], padding=2)
-        panel.axvline(seconds[FLOOR][workload], color="black", linestyle=":")
+        panel.axvline(seconds[FLOOR].get(workload, 0), color="black", linestyle=":")
         panel.set(title=workload, xlim=(0, 1.25 * max(times)), xticks=[])
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()

@@ -1,8 +1,23 @@
 """Errors whose messages are written for the user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SetupError(Exception):
     """The engine cannot start with this model, these options or this machine."""
+
+
+class DraftError(SetupError):
+    """The draft model is at fault, and not the model."""
+
+
+@contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a config can hold anything, and fail far from where it is read
+        raise DraftError(f"Cannot use --draft-model: {error}") from error
 
 
 class RequestError(Exception):

@@ -10,7 +10,7 @@ from gpu_worker.engine.backends.choice import choose_backend
 from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.devices import devices_for
 from gpu_worker.engine.engine import Engine
-from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.errors import SetupError, blaming_the_draft
 from gpu_worker.engine.memory import count_pages, require_room_for_model
 from gpu_worker.engine.models.checkpoint import Checkpoint, Weights
 from gpu_worker.engine.models.decoder import Decoder
@@ -79,15 +79,16 @@ def build_engine(model: Decoder, options: EngineOptions, draft: Decoder | None =
     return (OverlappedEngine if backend.is_asynchronous else Engine)(runner, scheduler)
 
 
+@blaming_the_draft()
 def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder:
     spec = read_spec(folder)
     if spec.vocab_size != model.spec.vocab_size:
         raise SetupError(
-            f"--draft-model has a vocabulary of {spec.vocab_size:,} tokens, and the model one of "
+            f"it has a vocabulary of {spec.vocab_size:,} tokens, and the model one of "
             f"{model.spec.vocab_size:,}; choose a smaller model of the same family"
         )
-    if spec.num_parameters >= model.spec.num_parameters:
-        raise SetupError("--draft-model is no smaller than the model, so it could save no time")
+    if 2 * spec.num_parameters > model.spec.num_parameters:
+        raise SetupError("it is more than half the model's size, so it would save no time")
     options = replace(options, max_context=min(model.max_context, spec.max_context))
     with Checkpoint(folder) as checkpoint:
         return load_model(spec, checkpoint, options)

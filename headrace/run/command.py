@@ -8,7 +8,7 @@ from enum import IntEnum
 from functools import partial
 from pathlib import Path
 
-from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.errors import DraftError, SetupError
 from gpu_worker.model_source import ModelSource
 from headrace.listening import listen_on_file
 from headrace.options import (
@@ -76,7 +76,8 @@ def run_file(
         # A run that could never start must not stand in the way of the mended command.
         if not bookmark.is_resumed and not (run.has_results if source else bookmark.batch_id):
             bookmark.remove()
-        if isinstance(error, SetupError) and survey.models and not target.model:
+        is_the_models_fault = isinstance(error, SetupError) and not isinstance(error, DraftError)
+        if is_the_models_fault and survey.models and not target.model:
             raise SetupError(
                 f"{error} (the lines name it; --model runs them on another)"
             ) from error

@@ -19,7 +19,11 @@ SAMPLED = GREEDY | {"temperature": 1, "seed": 5, "frequency_penalty": 0.5, "stop
 def faults(tmp_path):
     (generated := tmp_path / "generated").touch()
     return SimpleNamespace(
-        env={"PYTHONPATH": faulty_engine.__path__[0], "FAULTS": str(tmp_path)},
+        env={
+            "PYTHONPATH": faulty_engine.__path__[0],
+            "FAULTS": str(tmp_path),
+            "HEADRACE_PROMPT_LOOKUP": "0",  # guesses would jump over the token to hang at
+        },
         hang=Path(tmp_path / "hang"),
         num_generated=lambda: generated.stat().st_size,
     )

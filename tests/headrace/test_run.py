@@ -144,3 +144,13 @@ def test_a_run_that_cannot_start_says_why_and_leaves_nothing(headrace, files, tm
         assert run.wait() == 2
         assert words in run.output.splitlines()[-1]
         assert list(source.parent.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("draft", ["@x", "{model}"])
+def test_a_draft_model_that_cannot_be_used_is_named(headrace, tiny_model, files, draft):
+    source, output = files
+    source.write_bytes(jsonl(numbered(1, model=str(tiny_model))))
+    draft = draft.format(model=tiny_model)
+    run = headrace("run", source, "--output", output, "--draft-model", draft)
+    assert (run.wait(), "Cannot use --draft-model: " in run.output) == (2, True)
+    assert " --model" not in run.output

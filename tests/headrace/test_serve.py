@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.client import chat, endless, text_of
 from tests.support.commands import Command
 from tests.support.servers import has_ended
+from tests.support.tiny_model import save_weights
 from tests.support.waiting import eventually
 
 ONE_SLOT = ("--max-batch-size", 1, "--dtype", "float32")
@@ -132,6 +133,23 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
     eventually(lambda: client.job(running)["attempts"] == 2)  # without waiting for the lease
     client.cancel(running)
     assert text_of(client.ended(waiting)) == text_of(done)
+
+
+def test_int8_with_a_draft_model_answers_as_int8_alone(headrace, client, tiny_model, tmp_path):
+    save_weights(tmp_path / "draft", num_hidden_layers=1, intermediate_size=16)
+    guessing = headrace(
+        *serve(
+            tiny_model, tmp_path / "a", "--quantize", "int8", "--draft-model", tmp_path / "draft"
+        )
+    )
+    plain = headrace(*serve(tiny_model, tmp_path / "b", "--quantize", "int8", "--no-prompt-lookup"))
+    guessing.wait_for(r"weights int8.*guesses by prompt lookup, guesses by a draft model")
+    plain.wait_for(r"weights int8.*context [\d,]+\n")
+    body = chat("ab" * 20, max_tokens=300, ignore_eos=True)
+    clients = guessing.client(), plain.client(), client
+    with_guesses, without, unquantized = (each.run(body)["result"] for each in clients)
+    assert with_guesses["choices"] == without["choices"]
+    assert with_guesses["system_fingerprint"] != unquantized["system_fingerprint"]
 
 
 def test_two_models_are_served_side_by_side(headrace, tiny_model, tmp_path):

@@ -14,6 +14,7 @@ from tests.support.waiting import eventually
 
 DEFAULTS = {
     "OMP_NUM_THREADS": "1",  # several engines share the test machine's few cores
+    "PYTHONPATH": str(Path(__file__).with_name("paced_engine")),
     "HEADRACE_DEVICE": "cpu",
     "HEADRACE_GRACE_SECONDS": "0",
 }

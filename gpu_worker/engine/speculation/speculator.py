@@ -9,6 +9,7 @@ from gpu_worker.engine.sequence import Chunk, Sequence
 from gpu_worker.engine.turns import URGENT
 
 MOST_GUESSES = 15
+LEAST_CHANCE = 0.2  # a guess also costs Python's time, and on a GPU the step's graph
 MEMORY = 0.95  # what a step leaves of a record, so that a guesser that missed gets another try
 
 
@@ -35,7 +36,7 @@ class Record:
         hits, chance = confidence + self.hits, 1.0
         for count in range(MOST_GUESSES):
             chance *= (hits + count) / (hits + count + self.misses + 2)
-            if chance <= break_even:
+            if chance <= max(break_even, LEAST_CHANCE):
                 return count
         return MOST_GUESSES
 

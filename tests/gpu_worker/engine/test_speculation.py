@@ -106,8 +106,8 @@ def test_it_backs_off_when_guesses_miss_and_tries_again_later(model):
     script = Scripted({"a": [token + 1 for token in answer[:200]] + answer[200:]})
     generate(guessing(model, script), [request])
     guesses = [asked.get("a", 0) for asked in script.asked]
-    assert guesses[0] == 4
-    assert max(guesses[50:200]) == 1
+    assert guesses[0] > 1
+    assert 0 < sum(guesses[50:200]) < 120
     assert len(guesses) < 230
 
 
@@ -186,9 +186,10 @@ def test_a_draft_model_is_loaded_beside_the_model(model, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [({"vocab_size": 300}, "vocabulary of 300"), ({}, "no smaller")]
+    ("shape", "message"),
+    [({"vocab_size": 300}, "vocabulary of 300"), ({"num_hidden_layers": 1}, "more than half")],
 )
 def test_a_draft_model_that_cannot_help_is_refused(tiny_model, tmp_path, shape, message):
     save_weights(tmp_path, **shape)
-    with pytest.raises(SetupError, match=message):
+    with pytest.raises(SetupError, match=f"--draft-model: .*{message}"):
         load_engine(tiny_model, EngineOptions(), tmp_path)

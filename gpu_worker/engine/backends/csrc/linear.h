@@ -138,10 +138,11 @@ inline double saturate(Format format, Index slices) {
     alignas(64) float sums[kTileRows * kStrip];
     const void* base = blocks;
     Lookahead nothing(&base, 0, 0, 1);
-    multiply<T>({.rows = kTileRows, .slices = slices, .x = x, .x_step = 0,
+    Tile<T> tile{.rows = kTileRows, .slices = slices, .x = x, .x_step = 0,
                  .base = &base, .to_right_block = kBlockArea,
-                 .out = sums, .out_step = kStrip, .to_right_out = kBlock},
-                nothing);
+                 .out = sums, .out_step = kStrip, .to_right_out = kBlock};
+    asm volatile("" : "+m"(tile));  // so that the compiler cannot make a special case of it
+    multiply(tile, nothing);
     return 2.0 * slices * kTileRows * kStrip * kBlock;
   });
 }

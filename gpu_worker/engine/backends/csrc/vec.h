@@ -141,7 +141,7 @@ ALWAYS_INLINE Floats add_products(Floats sum, const float* a, Floats columns) {
 }
 
 ALWAYS_INLINE Ints add_products(Ints sum, const std::int16_t* a, Words columns) {
-  const Words pair = load<std::uint32_t>(a) + Words{};
+  [[maybe_unused]] const Words pair = load<std::uint32_t>(a) + Words{};
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pair), __m512i(columns)));
 #elif defined(__AVX2__)
@@ -151,8 +151,11 @@ ALWAYS_INLINE Ints add_products(Ints sum, const std::int16_t* a, Words columns) 
                : "v"(pair), "v"(columns));
   return sum;
 #else
-  return sum + (Ints(pair << 16) >> 16) * (Ints(columns << 16) >> 16) +
-         (Ints(pair) >> 16) * (Ints(columns) >> 16);
+  sum += a[0] * (Ints(columns << 16) >> 16) + a[1] * (Ints(columns) >> 16);
+#ifdef __aarch64__
+  asm volatile("" : "+w"(sum));  // likewise
+#endif
+  return sum;
 #endif
 }
 

@@ -67,4 +67,4 @@ def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
     memory.run_largest_step(model, limits)
     (batch,) = batches
     assert len(batch.token_ids) >= limits.tokens
-    assert len(batch.sampled_rows) == min(limits.sequences, limits.tokens)
+    assert len(batch.sampled_rows) == 16  # one sequence with all its guesses, or the limit
