@@ -1,39 +1,59 @@
-"""The memory (PSS) of `headrace serve` and its engine, idle and after a workload.
+"""The memory (PSS) of a worker and its engine, idle and after a workload, beside what they hold.
 
-That is the API and the dispatcher too, and so more than a worker takes. Further options go to it.
+Further options go to `headrace worker`.
 """
 
 import argparse
 import json
-import re
 from pathlib import Path
 
 import psutil
 
-from benchmarks.service import run, serving
-from benchmarks.workload import read_bodies
+from benchmarks.cluster import running
+from benchmarks.service import run
+from benchmarks.workload import WARM_UP, read_bodies
+from gpu_worker.model_source import ModelSource
+
+MIB, PAGE_TOKENS = 2**20, 16
 
 
-def mebibytes() -> dict[str, int]:
-    """Weights, KV cache and activations are the only memory that asks for huge pages."""
-    total = tensors = 0
-    for process in psutil.Process().children(recursive=True):
-        maps = Path(f"/proc/{process.pid}/smaps").read_text()
-        for kib, flags in re.findall(r"^Pss: +(\d+).*?^VmFlags:(.*?)$", maps, re.M | re.S):
-            total += int(kib)
-            tensors += int(kib) * ("hg" in flags.split())
-    return {"total": total // 1024, "weights_cache_and_activations": tensors // 1024}
+def mebibytes(pid: int) -> int:
+    family = [worker := psutil.Process(pid), *worker.children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in family) // MIB
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", type=Path)
+    parser.add_argument("workload", type=Path, help="Of at most 100 requests")
+    parser.add_argument("--database-url", required=True, help="A server to make a database on")
+    parser.add_argument("--broker-url", required=True)
     arguments, options = parser.parse_known_args()
     bodies = read_bodies(arguments.workload)
-    with serving(["--model", bodies[0]["model"], *options]) as client:
-        print(json.dumps({"when": "idle"} | mebibytes()), flush=True)
-        run(client, bodies)
-        print(json.dumps({"when": "after"} | mebibytes()))
+    model = bodies[0]["model"]
+    with running(arguments.database_url, arguments.broker_url, model) as cluster:
+        cluster.start("worker", "headrace", "worker", "--model", model, *options)
+        worker = cluster.processes["worker"].pid
+        run(cluster.client, [WARM_UP])
+        idle = mebibytes(worker)
+        run(cluster.client, bodies)
+        after = mebibytes(worker)
+        jobs = cluster.client.get("/v1/jobs", params={"limit": 100}).json()["data"]
+
+    # Only now: had we loaded torch too, PSS would have charged us a share of its library.
+    from gpu_worker.engine.models.spec import read_spec
+
+    spec = read_spec(ModelSource.parse(model).fetch(read_spec))
+    usages = (job["result"]["usage"] for job in jobs)
+    computed = (u["total_tokens"] - u["prompt_tokens_details"]["cached_tokens"] for u in usages)
+    # Full pages stay cached. The last page of an answer is used again, and is left out.
+    cached = sum(tokens // PAGE_TOKENS * PAGE_TOKENS for tokens in computed)
+    result = {
+        "idle": idle,
+        "after": after,
+        "weights_in_16_bits": 2 * spec.num_parameters // MIB,
+        "kv_pages_in_16_bits": 2 * cached * spec.kv_values_per_token // MIB,
+    }
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

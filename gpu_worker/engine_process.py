@@ -14,6 +14,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -95,12 +96,30 @@ class EngineProcess:
         on_event(Exited(self._process.exitcode))
 
 
-def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
-    # Ctrl-C and service managers signal the whole group. The worker decides when we end.
+def find_devices(options: EngineOptions) -> list[str]:
+    """It asks a child, so that this process never loads torch."""
+    if options.device == "cpu":
+        return ["cpu"]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_child) as child:
+        return child.submit(_device_names, options).result()
+
+
+def _device_names(options: EngineOptions) -> list[str]:
+    from gpu_worker.engine.devices import devices_for
+
+    return list(map(str, devices_for(options)))
+
+
+def _become_child() -> None:
+    # Ctrl-C and service managers signal the whole group. The parent decides when we end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     log_to_stderr("gpu_worker")
+
+
+def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
+    _become_child()
 
     from gpu_worker.engine.loading import load_engine
     from gpu_worker.engine.models.spec import read_spec

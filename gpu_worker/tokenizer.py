@@ -1,16 +1,27 @@
 """A model's tokenizer, chat template and end tokens."""
 
 import contextlib
+import importlib
 import json
+import os
+import sys
 from pathlib import Path
 
 from gpu_worker.engine.errors import RequestError, SetupError
 from jobs.bodies import Message
 
 
+def import_tokenizers() -> None:
+    """With torch hidden: transformers would load it, and a worker has no use for those 200 MiB."""
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it is missing
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    importlib.import_module("transformers.models.auto.tokenization_auto")
+
+
 class Tokenizer:
     def __init__(self, folder: Path, max_context: int) -> None:
-        from transformers import AutoTokenizer  # not at the top, since it brings in torch
+        from transformers import AutoTokenizer  # not at the top; see import_tokenizers
 
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

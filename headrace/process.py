@@ -1,7 +1,6 @@
 """Wires the parts together. `serve` adds all of them; a cluster's commands add one each."""
 
 import gc
-import importlib
 import ipaddress
 import logging
 import socket
@@ -11,9 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 import migrations
-from gpu_worker.engine_process import EngineProcess
+from gpu_worker.engine_process import EngineProcess, find_devices
 from gpu_worker.model_source import ModelSource
-from gpu_worker.tokenizer import Tokenizer
+from gpu_worker.tokenizer import Tokenizer, import_tokenizers
 from gpu_worker.worker import ServedModel, Worker
 from headrace.listening import listen
 from headrace.options import Auth, Inference, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
@@ -156,17 +155,15 @@ class Process:
 
     def add_workers(self, sources: list[ModelSource], inference: Inference) -> None:
         """One for each model on each device. The models share a GPU's memory equally."""
-        from gpu_worker.engine.devices import devices_for
-
         share = inference.gpu_memory_fraction / len(sources)
-        for device in devices_for(inference.engine_options()):
-            on_device = replace(inference, device=str(device), gpu_memory_fraction=share)
+        for device in find_devices(inference.engine_options()):
+            on_device = replace(inference, device=device, gpu_memory_fraction=share)
             for source in sources:
                 self.add_worker(source, on_device)
 
     def add_worker(self, source: ModelSource, inference: Inference) -> None:
         # Now and not when the engine is ready, when the seconds that it takes would hold up jobs.
-        importlib.import_module("transformers.models.auto.tokenization_auto")
+        import_tokenizers()
         start_engine = partial(EngineProcess, source, inference.engine_options())
         model = ServedModel(source.name, start_engine, Tokenizer, inference.default_max_tokens)
         self.add_model(model)

@@ -7,6 +7,7 @@ import torch
 
 from gpu_worker.engine import machine
 from gpu_worker.engine.backends.choice import choose_backend
+from gpu_worker.engine.backends.host_memory import return_freed_memory
 from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.devices import devices_for
 from gpu_worker.engine.engine import Engine
@@ -32,6 +33,7 @@ def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None 
         with Checkpoint(folder) as checkpoint:
             model = load_model(spec, checkpoint, options)
         draft = _load_draft(draft_folder, model, options) if draft_folder else None
+        return_freed_memory()
         return build_engine(model, options, draft)
     except torch.OutOfMemoryError as error:
         raise SetupError(

@@ -1,7 +1,6 @@
 import textwrap
 
 import pytest
-import torch
 
 from gpu_worker.model_source import ModelSource
 from headrace.options import Inference, Queueing, Storage
@@ -10,7 +9,8 @@ from tests.support.client import chat
 
 
 def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    (tmp_path / "sitecustomize.py").write_text("import torch; torch.cuda.device_count = lambda: 2")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # for the child that looks for devices
     process, added = Process(Storage(data_dir=tmp_path), Queueing()), []
     monkeypatch.setattr(process, "add_worker", lambda *worker: added.append(worker))
     process.add_workers([ModelSource(name, name) for name in "ab"], Inference())

@@ -1,5 +1,7 @@
 """`headrace serve` as a real process, with a real model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from openai.types import Completion
@@ -35,6 +37,13 @@ def test_the_start_up_line_names_the_tuned_path(server):
     server.wait_for(
         r"Serving tiny: device cpu.*backend cpu, instruction set \w+, dtype float32, KV cache 15 M"
     )
+
+
+def test_only_the_engine_loads_torch(headrace, tiny_model, tmp_path):
+    server = headrace(*serve(tiny_model, tmp_path, "--device", "auto", "--backend", "cpu"))
+    assert server.client().run(chat(max_tokens=3))["status"] == "completed"
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+    assert "PyTorch" not in server.output
 
 
 def test_a_chat_job_gives_the_answer_of_transformers(client, tiny_model):

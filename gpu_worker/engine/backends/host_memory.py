@@ -1,6 +1,7 @@
 """Large buffers in the CPU's memory."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 
@@ -16,6 +17,12 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def return_freed_memory() -> None:
+    """glibc otherwise keeps what was freed while the weights were packed: 100 MiB and more."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Arena:
