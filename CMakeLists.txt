@@ -21,7 +21,7 @@ if(SANITIZE)
   add_link_options(-fsanitize=address)
 endif()
 
-nanobind_add_module(_cpu_kernels NOMINSIZE NOSTRIP ${SOURCES}/module.cpp)
+nanobind_add_module(_cpu_kernels NOMINSIZE ${SOURCES}/module.cpp)
 target_link_libraries(_cpu_kernels PRIVATE OpenMP::OpenMP_CXX)
 
 function(add_instruction_set name)
