@@ -15,7 +15,6 @@ from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.sequence import Chunk, Sequence
-from gpu_worker.engine.speculation.speculator import MOST_GUESSES
 
 MIB = 2**20
 # A CPU's memory is shared with the database, other workers and the page cache.
@@ -86,7 +85,7 @@ def count_pages(
 @torch.inference_mode()
 def run_largest_step(model: Decoder, limits: StepLimits) -> None:
     """The most tokens and the most sequences, each sampled the costliest way, all on one page."""
-    count = min(max(limits.sequences, 1 + MOST_GUESSES), limits.tokens)
+    count = limits.sampled_rows
     length = min(-(-limits.tokens // count), model.max_context)
     request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
     pages = [0] * -(-length // model.backend.page_size)

@@ -7,6 +7,8 @@ BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8"]
 
+MOST_GUESSES = 15  # for one sequence in one step
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
@@ -32,6 +34,11 @@ class StepLimits:
     sequences: int
     tokens: int
     urgent_tokens: int = 8  # a step of this many takes little longer than a step of one
+
+    @property
+    def sampled_rows(self) -> int:
+        """The most rows of logits in a step, guesses included."""
+        return min(self.tokens, max(self.sequences, 1 + MOST_GUESSES))
 
 
 DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192, 128)}

@@ -7,14 +7,14 @@ yet, and gets as many of them as the step's budget allows.
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import accumulate, count, pairwise
 
 from gpu_worker.engine import paging
 from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Output, Request
-from gpu_worker.engine.sequence import Chunk, Sequence
+from gpu_worker.engine.sequence import Chunk, Sequence, decodes_first
 from gpu_worker.engine.turns import PATIENCE, URGENT, Turns
 
 
@@ -98,7 +98,7 @@ class Scheduler:
                 plan.chunks.append(chunk := self._advance(next_in_line, budget))
                 turns.spent[priority] += chunk.size
                 budget -= chunk.size
-        return sorted(plan.chunks, key=lambda chunk: chunk.size > 1)  # backends want decodes first
+        return decodes_first(plan.chunks)
 
     def reserve(self, sequence: Sequence, guesses: int) -> int:
         """How many of them fit after a sequence's chunk. They take only pages that are spare."""
@@ -110,12 +110,15 @@ class Scheduler:
 
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
         """Take the token that each row of the step's logits gave."""
-        outputs: list[Output] = []
-        rest = iter(tokens)
-        for chunk in chunks:
-            if chunk.samples:
-                outputs += self._accept(chunk, list(islice(rest, 1 + len(chunk.guesses))))
-        return outputs
+        sampled = [chunk for chunk in chunks if chunk.samples]
+        spans = list(pairwise(accumulate((1 + len(c.guesses) for c in sampled), initial=0)))
+        if len(tokens) != (spans[-1][1] if spans else 0):
+            raise ValueError("The step has not one token for each sampled row")
+        return [
+            output
+            for chunk, (start, end) in zip(sampled, spans, strict=True)
+            for output in self._accept(chunk, tokens[start:end])
+        ]
 
     def _accept(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
         """The first token, and one more for each guess that is right."""

@@ -1,5 +1,6 @@
 """A request while the engine works on it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from gpu_worker.engine.request import FinishReason, Request
@@ -59,6 +60,11 @@ class Chunk:
     @property
     def ends_pending(self) -> bool:
         return self.end - len(self.guesses) > len(self.sequence.tokens)
+
+
+def decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """The order that backends want."""
+    return sorted(chunks, key=lambda chunk: chunk.size > 1)
 
 
 def sampling(chunks: list[Chunk]) -> list[Sequence]:

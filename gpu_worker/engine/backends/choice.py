@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 
@@ -27,35 +28,41 @@ class DeviceFault(SetupError):
     """After one, nothing runs on that GPU in this process: there is no next backend to take."""
 
 
+class Target(NamedTuple):
+    """What a backend is made from."""
+
+    device: torch.device
+    dtype: torch.dtype
+    weight_dtype: torch.dtype | None = None  # if it differs
+
+
 def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec) -> Backend:
-    dtype = _choose_dtype(device, options)
-    quantized = torch.int8 if options.quantize == "int8" else None
+    weight_dtype = torch.int8 if options.quantize == "int8" else None
+    target = Target(device, _choose_dtype(device, options), weight_dtype)
     if options.backend == "reference":
-        return ReferenceBackend(device, dtype, quantized)
+        return ReferenceBackend(*target)
     if options.backend in GPU_BACKENDS:
         try:
-            return _checked(options.backend, device, dtype, spec, quantized)
+            return _checked(options.backend, target, spec)
         except DeviceFault:
             raise
         except SetupError as error:
             raise SetupError(f"{error}, or use --backend auto") from error
     if device.type == "cpu" or options.backend == "cpu":
-        return _cpu(device, dtype, spec, quantized, is_dtype_free=options.dtype == "auto")
-    return best_gpu_backend(device, dtype, spec, quantized)
+        return _cpu(target, spec, is_dtype_free=options.dtype == "auto")
+    return best_gpu_backend(target, spec)
 
 
-def best_gpu_backend(
-    device: torch.device, dtype: torch.dtype, spec: ModelSpec, quantized: torch.dtype | None = None
-) -> Backend:
+def best_gpu_backend(target: Target, spec: ModelSpec) -> Backend:
     for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
         try:
-            return _checked(name, device, dtype, spec, quantized)
+            return _checked(name, target, spec)
         except DeviceFault:
             raise
         except SetupError as error:
             log.warning("%s. Taking the next backend.", error)
     log.warning("No tuned backend can run. The reference backend is many times slower.")
-    return ReferenceBackend(device, dtype, quantized)
+    return ReferenceBackend(*target)
 
 
 def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
@@ -70,15 +77,9 @@ def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
     return default if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
-def _checked(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    spec: ModelSpec,
-    quantized: torch.dtype | None,
-) -> Backend:
+def _checked(name: str, target: Target, spec: ModelSpec) -> Backend:
     try:
-        backend = GPU_BACKENDS[name](device, dtype, spec)(device, dtype, quantized)
+        backend = GPU_BACKENDS[name](target.device, target.dtype, spec)(*target)
         require_agreement(backend, spec)
     except SetupError as error:
         raise SetupError(f"The {name} backend {error}") from error
@@ -131,28 +132,23 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
         raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
 
 
-def _cpu(
-    device: torch.device,
-    dtype: torch.dtype,
-    spec: ModelSpec,
-    quantized: torch.dtype | None,
-    *,
-    is_dtype_free: bool,
-) -> Backend:
+def _cpu(target: Target, spec: ModelSpec, *, is_dtype_free: bool) -> Backend:
+    device, dtype, quantized = target
     if device.type != "cpu":
         raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
     if dtype == torch.float16:
         raise SetupError("The cpu backend cannot run float16; use --dtype bfloat16")
     try:
         from gpu_worker.engine.backends.cpu.backend import CpuBackend, fastest_16_bits
+        from gpu_worker.engine.backends.cpu.matrices import BLOCK
     except ImportError as error:
         raise SetupError(
             f"The CPU kernels did not load ({error}); reinstall, or use --backend reference"
         ) from error
     for name in ("hidden_size", "intermediate_size", "head_dim"):
-        if getattr(spec, name) % CpuBackend.page_size:
+        if getattr(spec, name) % BLOCK:
             raise SetupError(
-                f"The cpu backend needs a {name} that is a multiple of {CpuBackend.page_size}; "
+                f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
                 "use --backend reference"
             )
     weight_dtype = quantized or (fastest_16_bits() if is_dtype_free else dtype)

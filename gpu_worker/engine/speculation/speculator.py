@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from gpu_worker.engine.options import MOST_GUESSES
 from gpu_worker.engine.scheduler import Scheduler
-from gpu_worker.engine.sequence import Chunk, Sequence
+from gpu_worker.engine.sequence import Chunk, Sequence, decodes_first
 from gpu_worker.engine.turns import URGENT
 
-MOST_GUESSES = 15
 LEAST_CHANCE = 0.2  # a guess also costs Python's time, and on a GPU the step's graph
 MEMORY = 0.95  # what a step leaves of a record, so that a guesser that missed gets another try
 
@@ -46,35 +46,46 @@ class Speculator:
         """For each sequence, the first guesser that is worth asking is asked."""
         self.guessers = guessers
         self._scheduler = scheduler
-        self._records = [WeakKeyDictionary[Sequence, Record]() for _ in guessers]
+        self._records = {guesser: WeakKeyDictionary[Sequence, Record]() for guesser in guessers}
         self._unchecked: list[tuple[Sequence, Record, int, list[int]]] = []
 
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
         self._check_last_guesses()
         limits, rows = self._scheduler.limits, sum(chunk.size for chunk in chunks)
-        room = min(limits.tokens, max(limits.sequences, 1 + MOST_GUESSES)) - rows
+        room = limits.sampled_rows - rows
         # A step costs its rows, plus `urgent_tokens` more for reading the weights. A guess is one
         # more row, so it must be as likely to give a token as the step's rows are for their cost.
         break_even = rows / (rows + limits.urgent_tokens)
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples and room > 0]
-        sequences = [s for s in sequences if s.priority == URGENT] or (
-            [] if self._scheduler.turns.spent[URGENT] else sequences
-        )
+        candidates = self._candidates(chunks) if room > 0 else []
         guesses: dict[Sequence, list[int]] = {}
-        for guesser, records in zip(self.guessers, self._records, strict=True):
-            wanted = {}
-            for sequence in (s for s in sequences if s not in guesses):
-                record = records.setdefault(sequence, Record())
-                record.hits, record.misses = record.hits * MEMORY, record.misses * MEMORY
-                if confidence := guesser.confidence(sequence):
-                    count = min(room, record.worthwhile(confidence, break_even + guesser.cost))
-                    if count := self._scheduler.reserve(sequence, count):
-                        wanted[sequence], room = count, room - count
+        for guesser in self.guessers:
+            wanted = self._allot(guesser, candidates, room, break_even + guesser.cost)
+            room -= sum(wanted.values())
             for sequence, tokens in guesser.guess(wanted).items():
-                guesses[sequence] = tokens
-                self._unchecked.append((sequence, records[sequence], len(sequence.tokens), tokens))
-        extended = (_with_guesses(chunk, guesses.get(chunk.sequence)) for chunk in chunks)
-        return sorted(extended, key=lambda chunk: chunk.size > 1)  # backends want decodes first
+                guesses[sequence], record = tokens, self._records[guesser][sequence]
+                self._unchecked.append((sequence, record, len(sequence.tokens), tokens))
+            candidates = [sequence for sequence in candidates if sequence not in guesses]
+        return decodes_first(_with_guesses(chunk, guesses.get(chunk.sequence)) for chunk in chunks)
+
+    def _candidates(self, chunks: list[Chunk]) -> list[Sequence]:
+        """A step with urgent work is made longer for that work alone."""
+        is_urgent = bool(self._scheduler.turns.spent[URGENT])
+        sequences = (chunk.sequence for chunk in chunks if chunk.samples)
+        return [s for s in sequences if s.priority == URGENT or not is_urgent]
+
+    def _allot(
+        self, guesser: Guesser, sequences: list[Sequence], room: int, break_even: float
+    ) -> dict[Sequence, int]:
+        """How many guesses each is to get. Their pages are reserved."""
+        wanted = {}
+        for sequence in sequences:
+            record = self._records[guesser].setdefault(sequence, Record())
+            record.hits, record.misses = record.hits * MEMORY, record.misses * MEMORY
+            confidence = guesser.confidence(sequence)
+            count = confidence and min(room, record.worthwhile(confidence, break_even))
+            if count := count and self._scheduler.reserve(sequence, count):
+                wanted[sequence], room = count, room - count
+        return wanted
 
     def _check_last_guesses(self) -> None:
         for sequence, record, length, guesses in self._unchecked:

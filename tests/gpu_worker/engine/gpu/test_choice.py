@@ -9,7 +9,7 @@ import torch
 
 from gpu_worker.engine import machine
 from gpu_worker.engine.backends import choice
-from gpu_worker.engine.backends.choice import best_gpu_backend, choose_backend
+from gpu_worker.engine.backends.choice import Target, best_gpu_backend, choose_backend
 from gpu_worker.engine.backends.gpu import backend as triton_backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.devices import devices_for
@@ -71,15 +71,15 @@ def test_a_gpu_that_torch_cannot_see_is_not_passed_over_in_silence(monkeypatch, 
 
 
 def test_flash_is_preferred_where_it_suits(flash_double, caplog):
-    assert best_gpu_backend(CPU, torch.float16, SPEC).name == "flash"
+    assert best_gpu_backend(Target(CPU, torch.float16), SPEC).name == "flash"
     assert not caplog.text
-    assert best_gpu_backend(CPU, torch.float32, SPEC).name == "triton"
+    assert best_gpu_backend(Target(CPU, torch.float32), SPEC).name == "triton"
     assert "The flash backend cannot run float32" in caplog.text
 
 
 def test_triton_is_the_default_without_flash(device, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert best_gpu_backend(device, torch.float16, SPEC).name == "triton"
+    assert best_gpu_backend(Target(device, torch.float16), SPEC).name == "triton"
     assert not caplog.text
 
 
@@ -98,7 +98,7 @@ def test_a_faulty_backend_is_passed_over_loudly_unless_it_was_named(
     monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fault)
     with pytest.raises(SetupError, match=f"The flash backend {message}.*--backend auto"):
         choose_backend(CPU, EngineOptions(backend="flash", dtype="float16"), SPEC)
-    assert best_gpu_backend(CPU, torch.float16, SPEC).name == "triton"
+    assert best_gpu_backend(Target(CPU, torch.float16), SPEC).name == "triton"
     assert "Taking the next backend" in caplog.text
 
 
@@ -117,7 +117,7 @@ def test_what_would_fail_the_next_backend_too_stops_the_start(
 
     monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fail)
     with pytest.raises(raised, match=message):
-        best_gpu_backend(CPU, torch.float16, SPEC)
+        best_gpu_backend(Target(CPU, torch.float16), SPEC)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_the_last_resort_is_the_reference_on_the_same_device(
 ):
     right = getattr(triton_backend, kernel)
     monkeypatch.setattr(triton_backend, kernel, lambda *arguments: right(*arguments) * 1.01)
-    backend = best_gpu_backend(device, torch.float32, SPEC)
+    backend = best_gpu_backend(Target(device, torch.float32), SPEC)
     assert (type(backend), backend.device) == (ReferenceBackend, device)
     assert f"by 1.00% in its {name}" in caplog.text
     assert "No tuned backend can run" in caplog.text
