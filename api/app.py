@@ -6,7 +6,18 @@ from typing import Any
 from fastapi import Depends, FastAPI
 from pydantic.json_schema import models_json_schema
 
-from api import batches, files, health, jobs, models, webhook_deliveries, webhook_endpoints, workers
+from api import (
+    batches,
+    calls,
+    files,
+    health,
+    jobs,
+    models,
+    responses,
+    webhook_deliveries,
+    webhook_endpoints,
+    workers,
+)
 from api.errors import ErrorEnvelope, handle_errors
 from api.service import Service, identify
 from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest
@@ -15,6 +26,10 @@ from jobs.schema import Schema
 from jobs.submission import Submission
 from jobs.webhooks.request import EndpointChanges, EndpointRequest, RotationRequest, SampleRequest
 
+RESOURCES = (
+    *(jobs, calls, responses, files, batches),
+    *(webhook_endpoints, webhook_deliveries, models, workers),
+)
 SCHEMAS: list[type[Schema]] = [
     *BODIES.values(),
     *(Submission, BatchRequest, BatchChanges, RetryRequest),
@@ -43,7 +58,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     handle_errors(app)
-    for resource in (jobs, files, batches, webhook_endpoints, webhook_deliveries, models, workers):
+    for resource in RESOURCES:
         # It runs before a route's own dependencies, so a stranger's body is never read.
         app.include_router(resource.router, dependencies=[Depends(identify)])
     app.include_router(health.router)

@@ -58,7 +58,7 @@ async def get_batch(
 ) -> BatchObject:
     """With `wait`, answers as soon as the batch ends, or after that many seconds."""
     read = partial(service.batches.get, tenant, batch_id)
-    batch = await service.endings.wait(batch_id, read, wait)
+    batch = await service.watcher.wait(batch_id, read, wait)
     return BatchObject.of(batch, await run_in_threadpool(service.forecast.of_batch, batch))
 
 

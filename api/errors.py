@@ -11,10 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jobs.errors import DiskFull, Refusal, Unavailable
+from jobs.job import ENGINE_CRASHED, STREAM_INTERRUPTED, Job, Json
 from jobs.schema import refusal_for
 
 log = logging.getLogger(__name__)
 
+OUR_FAULTS = (ENGINE_CRASHED, STREAM_INTERRUPTED)
 KINDS = {429: "rate_limit_error"}
 
 
@@ -29,6 +31,13 @@ class ErrorEnvelope(BaseModel):
     error: Error
 
 
+def envelope(status: int, code: str, message: str, param: str | None = None) -> Json:
+    kind = "server_error" if status >= 500 else KINDS.get(status, "invalid_request_error")
+    return ErrorEnvelope(
+        error=Error(message=message, type=kind, param=param, code=code)
+    ).model_dump()
+
+
 def error_response(
     status: int,
     code: str,
@@ -36,9 +45,15 @@ def error_response(
     param: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> JSONResponse:
-    kind = "server_error" if status >= 500 else KINDS.get(status, "invalid_request_error")
-    envelope = ErrorEnvelope(error=Error(message=message, type=kind, param=param, code=code))
-    return JSONResponse(envelope.model_dump(), status, headers)
+    return JSONResponse(envelope(status, code, message, param), status, headers)
+
+
+def refusal_of(job: Job) -> Refusal:
+    """For a caller who waited for a job that did not complete."""
+    if job.error is None:
+        return Refusal(f"The job {job.id} was cancelled.", code="job_cancelled", status=409)
+    status = 500 if job.error["code"] in OUR_FAULTS else 400
+    return Refusal(job.error["message"], code=job.error["code"], status=status)
 
 
 def try_later(code: str, message: str) -> JSONResponse:

@@ -2,21 +2,24 @@
 
 from dataclasses import fields
 from functools import partial
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Header, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from api.json_body import JsonBody, documented
 from api.pages import Limit, Page
 from api.service import KeyHeader, Tenant, TheService
+from api.streams import script_for
+from api.streams.relay import EVENT_STREAM, EventStream, relay
+from api.streams.script import Event, Script
 from api.waiting import Wait
+from jobs.bodies import BODIES
 from jobs.forecast import UNKNOWN, Prospect
 from jobs.job import Job, Json
-from jobs.records import Key
 from jobs.states import Status
-from jobs.submission import NewJob, Submission
+from jobs.submission import AS_JOB, Submission
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -68,15 +71,7 @@ def create_job(
     key_header: KeyHeader = None,
 ) -> JobObject:
     """Queue a job. It is on disk before this answers."""
-    submission = Submission.read(given)
-    body, key = submission.read_body(), Key.of(key_header, submission.fingerprint())
-    # A retry gets its first job even if the models on offer have changed since.
-    if (job := service.jobs.replay(tenant, key)) is None:
-        service.check_webhook_url(submission.webhook_url)
-        terms = service.tenants.terms(tenant)
-        new = NewJob.of(submission, body, tenant, terms, service.catalog())
-        service.admission.admit(new, terms)
-        job = service.jobs.create(new, key)
+    job, _ = service.submit(tenant, Submission.read(given), AS_JOB, key_header)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return JobObject.of(job, service.forecast.of_job(job))
 
@@ -100,10 +95,29 @@ def list_jobs(
 @router.get("/{job_id}")
 async def get_job(service: TheService, tenant: Tenant, job_id: str, wait: Wait = 0) -> JobObject:
     """With `wait`, answers as soon as the job ends, or after that many seconds."""
-    job = await service.endings.wait(job_id, partial(service.jobs.get, tenant, job_id), wait)
+    job = await service.watcher.wait(job_id, partial(service.jobs.get, tenant, job_id), wait)
     if job.status.has_ended:
         return JobObject.of(job)
     return JobObject.of(job, await run_in_threadpool(service.forecast.of_job, job))
+
+
+@router.get("/{job_id}/events", response_class=Response, responses=EVENT_STREAM)
+def stream_job(
+    service: TheService,
+    tenant: Tenant,
+    job_id: str,
+    last_event_id: Annotated[int | None, Header(ge=0)] = None,
+) -> Response:
+    """Its endpoint's stream, if its body asks for one, and then the event `job` when it ends."""
+    job = service.jobs.get(tenant, job_id)
+    body = service.jobs.body(job)
+    # A line that was refused is a job too, and its body cannot be read.
+    script = script_for(job, BODIES[job.endpoint].read(body)) if body.get("stream") else Script()
+    return EventStream(relay(service, job, script, last_event_id, finally_tell=_job_event))
+
+
+def _job_event(job: Job) -> Event:
+    return Event("job", JobObject.of(job).model_dump())
 
 
 @router.post("/{job_id}/cancel")

@@ -8,19 +8,24 @@ from fastapi import Depends, Header, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from api.access import Access, Caller
-from api.waiting import Endings
+from api.waiting import Watcher
 from jobs.admission import Admission
 from jobs.batches.store import BatchStore
+from jobs.bodies import BODIES
+from jobs.bodies.base import Body
 from jobs.census import Census
 from jobs.database import Database
 from jobs.errors import Refusal
 from jobs.files.store import FileStore
 from jobs.fleet import Catalog, Fleet
 from jobs.forecast import Forecast
+from jobs.job import Job
 from jobs.limits import Limits
 from jobs.policies.order import Order
+from jobs.records import Key
 from jobs.signals import Signals
 from jobs.store import JobStore
+from jobs.submission import NewJob, Source, Submission
 from jobs.tenants import Tenants
 from jobs.webhooks.sender import Sender
 from jobs.webhooks.store import DeliveryLog, EndpointStore
@@ -54,12 +59,27 @@ class Service:
         self.endpoints = EndpointStore(database, sender)
         self.deliveries = DeliveryLog(database, signals)
         self.fleet = Fleet(database)
-        self.endings = Endings(signals, stopping)
+        self.watcher = Watcher(signals, stopping)
         self._guard = sender.guard
         self._promised_models = promised_models
 
     def catalog(self) -> Catalog:
         return self.fleet.catalog(self._promised_models)
+
+    def submit(
+        self, tenant: str, submission: Submission, source: Source, key_header: str | None
+    ) -> tuple[Job, Body]:
+        """The one way in for a job that is no line of a batch."""
+        body = BODIES[submission.endpoint].read(submission.body, at=source.path)
+        key = Key.of(key_header, submission.fingerprint()) if key_header else None
+        # A retry gets its first job even if the models on offer have changed since.
+        if (job := self.jobs.replay(tenant, key)) is None:
+            self.check_webhook_url(submission.webhook_url)
+            terms = self.tenants.terms(tenant)
+            new = NewJob.of(submission, body, tenant, terms, self.catalog(), source)
+            self.admission.admit(new, terms)
+            job = self.jobs.create(new, key)
+        return job, body
 
     def check_webhook_url(self, url: str | None) -> None:
         if url is not None:

@@ -1,10 +1,12 @@
-"""Long polls: wait for something to end without holding a thread or a connection."""
+"""Waits for news of a job or a batch, without holding a thread or a connection."""
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import Query
@@ -20,41 +22,51 @@ Wait = Annotated[float, Query(ge=0, le=60)]
 Work = TypeVar("Work", Job, Batch)
 
 
-class Endings:
+class Watcher:
     def __init__(self, signals: Signals, stopping: threading.Event) -> None:
         self._stopping = stopping
-        self._wakers: dict[str, set[Callable[[], object]]] = {}
-        signals.listen(Topic.ENDED, self._wake)
+        self._wakers: dict[tuple[Topic, str], set[Callable[[], object]]] = {}
+        for topic in (Topic.ENDED, Topic.GREW):
+            signals.listen(topic, partial(self._wake, topic))
 
     async def wait(self, work_id: str, read: Callable[[], Work], seconds: float) -> Work:
         """It as it stands once it has ended, the time is up or the server stops."""
-        loop, ended, deadline = (
-            asyncio.get_running_loop(),
-            asyncio.Event(),
-            time.monotonic() + seconds,
-        )
+        async with contextlib.aclosing(self.changes(work_id, seconds=seconds)) as changes:
+            async for _ in changes:
+                if (work := await run_in_threadpool(read)).status.has_ended:
+                    break
+        return work
 
-        def waker() -> None:
-            loop.call_soon_threadsafe(ended.set)
-
-        # Registered before the first read, so that an ending cannot slip in between.
-        wakers = self._wakers.setdefault(work_id, set())
-        wakers.add(waker)
-        try:
+    async def changes(
+        self, work_id: str, *, of_deltas: bool = False, seconds: float = math.inf
+    ) -> AsyncGenerator[None]:
+        """Yields at once, and whenever it is worth reading again, until the server stops."""
+        changed, deadline = asyncio.Event(), time.monotonic() + seconds
+        waker = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
+        with contextlib.ExitStack() as stack:
+            # Registered before the first read, so that no news can slip in between.
+            for topic in (Topic.ENDED, Topic.GREW) if of_deltas else (Topic.ENDED,):
+                stack.enter_context(self._waking((topic, work_id), waker))
             while True:
-                ended.clear()
-                work = await run_in_threadpool(read)
-                remaining = deadline - time.monotonic()
-                if work.status.has_ended or remaining <= 0 or self._stopping.is_set():
-                    return work
+                changed.clear()
+                yield
+                if (remaining := deadline - time.monotonic()) <= 0 or self._stopping.is_set():
+                    return
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), min(remaining, POLL_SECONDS))
+                    async with asyncio.timeout(min(remaining, POLL_SECONDS)):
+                        await changed.wait()
+
+    @contextlib.contextmanager
+    def _waking(self, key: tuple[Topic, str], waker: Callable[[], object]) -> Iterator[None]:
+        (wakers := self._wakers.setdefault(key, set())).add(waker)
+        try:
+            yield
         finally:
             wakers.remove(waker)
             if not wakers:
-                del self._wakers[work_id]
+                del self._wakers[key]
 
-    def _wake(self, ended_ids: Sequence[str]) -> None:
-        for work_id in ended_ids:
-            for waker in tuple(self._wakers.get(work_id, ())):
+    def _wake(self, topic: Topic, work_ids: Sequence[str]) -> None:
+        for work_id in work_ids:
+            for waker in tuple(self._wakers.get((topic, work_id), ())):
                 waker()

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.workload import WARM_UP, Body, figures, read_bodies
-from gpu_worker.answer import Answer, LoadedModel
+from gpu_worker.answers import begin_answer
 from gpu_worker.engine.loading import load_engine
-from gpu_worker.engine.models.spec import read_spec
+from gpu_worker.engine.models.config import read_spec
 from gpu_worker.engine.options import DtypeName, EngineOptions, Quantization
 from gpu_worker.engine.request import Request
+from gpu_worker.loaded_model import LoadedModel
 from gpu_worker.model_source import ModelSource, fetch_draft
 from gpu_worker.tokenizer import Tokenizer
 from jobs.claims import Attempt, Claim
@@ -55,7 +56,7 @@ class Bench:
             Claim(Attempt(str(n), 1), DEFAULT_TENANT, "/v1/chat/completions", Tier.NORMAL, body)
             for n, body in enumerate(bodies)
         )
-        return [Answer(claim, model).request for claim in claims]
+        return [request for claim in claims for request in begin_answer(claim, model).requests]
 
     def run(self, bodies: list[Body]) -> tuple[float, list[list[int]]]:
         """The seconds, and the tokens of each answer."""

@@ -40,7 +40,7 @@ def main() -> None:
         jobs = cluster.client.get("/v1/jobs", params={"limit": 100}).json()["data"]
 
     # Only now: had we loaded torch too, PSS would have charged us a share of its library.
-    from gpu_worker.engine.models.spec import read_spec
+    from gpu_worker.engine.models.config import read_spec
 
     spec = read_spec(ModelSource.parse(model).fetch(read_spec))
     usages = (job["result"]["usage"] for job in jobs)

@@ -3,7 +3,8 @@
 import time
 
 from gpu_worker.workload import Workload
-from jobs.claims import Attempt, Checkpoint, Claims
+from jobs.checkpoints import Checkpoint
+from jobs.claims import Attempt, Claims
 
 RECONCILE_SECONDS = 2.0
 
@@ -33,6 +34,9 @@ class Bookkeeper:
         self.update()
 
     def update(self) -> None:
+        if deltas := self._workload.deltas:  # first, since a stream ends when its job does
+            self._claims.stream(deltas)
+            deltas.clear()
         if outcomes := self._workload.outcomes:
             self._claims.finish(outcomes)
             outcomes.clear()

@@ -13,7 +13,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -22,12 +22,13 @@ from typing import TYPE_CHECKING
 
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.engine.request import Output, Request
+from gpu_worker.engine.request import Capacity, Output, Request, Vector
 from gpu_worker.fingerprint import fingerprint
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource, fetch_draft
 
 if TYPE_CHECKING:
+    from gpu_worker.engine.embedder import Embedder
     from gpu_worker.engine.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -37,9 +38,7 @@ log = logging.getLogger(__name__)
 class Ready:
     folder: Path
     fingerprint: str
-    max_context: int
-    max_length: int  # less than that, if the KV cache is small
-    slots: int
+    capacity: Capacity
     description: str
 
 
@@ -47,7 +46,7 @@ class Ready:
 class Report:
     """Sent after each step."""
 
-    outputs: list[Output]
+    outputs: Sequence[Output | Vector]
     rejections: dict[str, RequestError] = field(default_factory=dict)
     running: Counter[int] = field(default_factory=Counter)  # by priority
     tokens: int = 0  # computed in it
@@ -121,12 +120,12 @@ def _become_child() -> None:
 def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
     _become_child()
 
-    from gpu_worker.engine.loading import load_engine
-    from gpu_worker.engine.models.spec import read_spec
+    from gpu_worker.engine.loading import load_any_engine
+    from gpu_worker.engine.models.config import read_any_spec, read_spec
 
     try:
-        folder = source.fetch(check_config=read_spec)
-        engine = load_engine(folder, options, fetch_draft(options.draft_model, read_spec))
+        folder = source.fetch(check_config=read_any_spec)
+        engine = load_any_engine(folder, options, fetch_draft(options.draft_model, read_spec))
         weights = fingerprint(folder, options.quantize)
     except SetupError as error:
         pipe.send(error)
@@ -135,10 +134,8 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
         return
     gc.freeze()  # or a full collection, which walks all of torch, would stall a step
-    scheduler = engine.scheduler
     try:
-        limits = scheduler.max_context, scheduler.max_length, scheduler.limits.sequences
-        pipe.send(Ready(folder, weights, *limits, engine.describe()))
+        pipe.send(Ready(folder, weights, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
     except (EOFError, ConnectionError):
@@ -148,27 +145,30 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         os._exit(1)
 
 
-def _step(pipe: Connection, engine: "Engine", max_wait: float) -> Report:
+def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> Report:
     rejections = {} if engine.has_work else _gather(pipe, engine, max_wait)
-    start, scheduler = time.monotonic(), engine.scheduler
+    start = time.monotonic()
     rejections |= _receive(pipe, engine)
-    outputs, running = engine.step(), Counter(s.priority for s in scheduler.running)
-    tokens = scheduler.turns.spent.total()
-    return Report(outputs, rejections, running, tokens, time.monotonic() - start)
+    outputs = engine.step()
+    rejections |= engine.take_failures()
+    seconds = time.monotonic() - start
+    return Report(outputs, rejections, engine.running, engine.tokens_in_last_step, seconds)
 
 
-def _gather(pipe: Connection, engine: "Engine", max_wait: float) -> dict[str, RequestError]:
+def _gather(
+    pipe: Connection, engine: "Engine | Embedder", max_wait: float
+) -> dict[str, RequestError]:
     """An idle engine waits for a message, and then a little for more."""
     pipe.poll(None)
     deadline, rejections = time.monotonic() + max_wait, _receive(pipe, engine)
-    while engine.has_work and engine.scheduler.could_take_more:
+    while engine.has_work and engine.could_take_more:
         if (left := deadline - time.monotonic()) <= 0 or not pipe.poll(left):
             break
         rejections |= _receive(pipe, engine)
     return rejections
 
 
-def _receive(pipe: Connection, engine: "Engine") -> dict[str, RequestError]:
+def _receive(pipe: Connection, engine: "Engine | Embedder") -> dict[str, RequestError]:
     """Apply every message that has arrived."""
     rejections = {}
     while pipe.poll():

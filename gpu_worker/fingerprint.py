@@ -5,7 +5,10 @@ from pathlib import Path
 
 from gpu_worker.engine.options import Quantization
 
-DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+DESCRIPTIONS = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
+)
 # Training changes nearly every value of a matrix that it touches, so samples are enough.
 SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
 

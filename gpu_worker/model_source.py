@@ -10,6 +10,8 @@ from gpu_worker.engine.errors import SetupError, blaming_the_draft
 
 MAX_NAME_BYTES = 200  # it is part of a queue's name, and RabbitMQ allows 255
 FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+# Folders hold other formats, except sentence-transformers' numbered ones.
+OTHER_FORMATS = "[!0-9]*/*"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class ModelSource:
             check_config(snapshot := Path(config).parent)
             # The folder is named for its commit. A branch, looked up again, may lead elsewhere.
             folder = snapshot_download(
-                self.location, revision=snapshot.name, allow_patterns=FILES, ignore_patterns="*/*"
+                self.location,
+                revision=snapshot.name,
+                allow_patterns=FILES,
+                ignore_patterns=OTHER_FORMATS,
             )
         except SetupError:
             raise

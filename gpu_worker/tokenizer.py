@@ -1,14 +1,18 @@
 """A model's tokenizer, chat template and end tokens."""
 
-import contextlib
 import importlib
 import json
 import os
 import sys
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from gpu_worker.chat_template import ChatTemplate
 from gpu_worker.engine.errors import RequestError, SetupError
-from jobs.bodies import Message
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 
 def import_tokenizers() -> None:
@@ -24,7 +28,7 @@ class Tokenizer:
         from transformers import AutoTokenizer  # not at the top; see import_tokenizers
 
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.end_tokens = _end_tokens(folder, self._tokenizer.eos_token_id)
         except Exception as error:  # transformers and tokenizers raise many unrelated types
             raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
@@ -34,29 +38,40 @@ class Tokenizer:
                 f"The tokenizer in {folder} has no vocabulary; is tokenizer.json there?"
             )
         self.max_context = max_context
+        self.vocab_size = len(self._tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        with contextlib.suppress(RequestError):  # compiles the template, ahead of the first job
-            self.encode_chat([Message.read({"role": "user", "content": ""})])
+        self.template = ChatTemplate(self._tokenizer)
 
     def encode_text(self, text: str) -> list[int]:
         """With the model's BOS, unless the text brings its own."""
         bos = self._tokenizer.bos_token
         return self._encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise RequestError(
-                "no_chat_template", "This model has no chat template; use /v1/completions."
-            )
+    def encode_chat(self, rendered: str) -> list[int]:
+        return self._encode(rendered, add_special_tokens=False)  # the template writes them
+
+    def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
+        if not truncate:
+            return self._encode(text, add_special_tokens=True)
+        start = text[: self.max_context * self._longest_token]
+        return list(self._tokenizer.encode(start, truncation=True, max_length=self.max_context))
+
+    def added_token(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.get_added_vocab().get(text)
+        return token
+
+    def bytes_of(self, token: int) -> bytes:
+        """It may be part of a character. A model can have more tokens than its tokenizer."""
+        vocabulary = self._byte_vocabulary
+        return vocabulary.decode_bytes([token]) if token < vocabulary.vocab_size else b""
+
+    def prepare_bytes(self) -> None:
+        """Raises RequestError if `bytes_of` cannot work."""
         try:
-            text = self._tokenizer.apply_chat_template(
-                list(map(_as_turn, messages)), add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                "invalid_prompt", f"The model's chat template refused the messages: {error}"
-            ) from error
-        return self._encode(str(text), add_special_tokens=False)  # the template writes them
+            self.bytes_of(0)
+        except ValueError as error:
+            message = f"This model's tokenizer cannot spell single tokens, for logprobs: {error}"
+            raise RequestError("unsupported_parameter", message) from error
 
     def decode(self, tokens: list[int]) -> str:
         return str(
@@ -77,13 +92,11 @@ class Tokenizer:
             self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
 
+    @cached_property
+    def _byte_vocabulary(self) -> "LLTokenizer":
+        from llguidance.hf import from_tokenizer
 
-def _as_turn(message: Message) -> dict[str, str]:
-    turn = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "".join(part.text for part in message.content),
-    }
-    return turn | {"name": message.name} if message.name else turn
+        return from_tokenizer(self._tokenizer, eos_token=sorted(self.end_tokens), slices=[])
 
 
 def _end_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gpu_worker.answer import LoadedModel
 from gpu_worker.bookkeeper import Bookkeeper
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine_process import EngineEvent, EngineProcess, Exited, Ready, Report
 from gpu_worker.heartbeat import Heartbeat, Timing
 from gpu_worker.intake import Intake
+from gpu_worker.loaded_model import LoadedModel
 from gpu_worker.tokenizer import Tokenizer
 from gpu_worker.workload import Workload
 from jobs.broker import Broker
@@ -161,11 +161,9 @@ class Worker:
 
     def _begin_serving(self, ready: Ready) -> None:
         model = self._model
-        tokenizer = model.load_tokenizer(ready.folder, ready.max_context)
-        self._workload.slots = ready.slots
-        self._loaded = LoadedModel(
-            model.name, ready.fingerprint, tokenizer, ready.max_length, model.default_max_tokens
-        )
+        tokenizer = model.load_tokenizer(ready.folder, ready.capacity.max_context)
+        self._workload.slots = ready.capacity.slots
+        self._loaded = LoadedModel.of(model.name, ready, tokenizer, model.default_max_tokens)
         self._revision = self._loaded.revision
         log.info("Serving %s: %s", model.name, ready.description)
 

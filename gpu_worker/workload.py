@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from gpu_worker.answer import Answer, LoadedModel, request_id
+from gpu_worker.answers import begin_answer
+from gpu_worker.answers.answer import Answer
 from gpu_worker.engine.errors import RequestError
-from gpu_worker.engine.request import Request
+from gpu_worker.engine.request import Output, Request, Vector
 from gpu_worker.engine_process import Report
+from gpu_worker.loaded_model import LoadedModel
 from gpu_worker.meter import Meter
 from gpu_worker.room import Room
-from jobs.claims import Attempt, Checkpoint, Claim, Outcome
+from jobs.checkpoints import Checkpoint, Delta
+from jobs.claims import Attempt, Claim, Outcome
 from jobs.errors import Refusal
-from jobs.job import ENGINE_CRASHED, Json, Tier
+from jobs.job import ENGINE_CRASHED, Tier
+from jobs.usage import Usage
 
 # Crashes since the job last ran steadily. The first is seldom a job's fault.
 SUSPECT_AFTER, FAIL_AFTER = 2, 5
@@ -25,9 +29,11 @@ GIVEN_UP = (
 class Workload:
     def __init__(self) -> None:
         self.outcomes: list[Outcome] = []  # kept until the database has them
+        self.deltas: dict[Attempt, list[Delta]] = {}  # likewise
         self.slots = 0  # until the engine says
         self.meter = Meter()
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[Attempt, Answer] = {}
+        self._owners: dict[str, Answer] = {}  # of the requests in the engine
         self._suspect: Claim | None = None  # it waits for an empty engine
         self._is_isolating = False
         self._running: Counter[int] = Counter()
@@ -38,11 +44,11 @@ class Workload:
     def room(self) -> Room:
         if self._suspect or (self._is_isolating and self._answers):
             return Room(slots=0)
-        return Room(self.slots, Counter(a.tier for a in self._answers.values()), self._running)
+        return Room(self.slots, Counter(a.tier for a in self._owners.values()), self._running)
 
     @property
     def in_engine(self) -> set[Attempt]:
-        return {answer.attempt for answer in self._answers.values()}
+        return set(self._answers)
 
     @property
     def is_idle(self) -> bool:
@@ -78,23 +84,24 @@ class Workload:
     def apply(self, report: Report) -> None:
         self._running, tokens = report.running, Counter[Tier]()
         for rejected_id, error in report.rejections.items():
-            if answer := self._answers.pop(rejected_id, None):
+            if answer := self._owners.get(rejected_id):
+                self._forget(answer)
                 self._fail(answer.attempt, error)
+        grown = {}
         for output in report.outputs:
-            if answer := self._answers.get(output.request_id):
-                tokens[answer.tier] += (
-                    1 if answer.num_new_tokens else 1 + len(answer.request.prompt)
-                )
-                if response := answer.take(output):
-                    self._finish(answer, response, is_over=output.finish_reason is not None)
+            if answer := self._owners.get(output.request_id):
+                tokens[answer.tier] += self._take(answer, output)
+                grown[answer.attempt] = answer
+        for answer in grown.values():
+            self._settle(answer)
         self.meter.note_step(report.seconds, tokens)
 
     def drop(self, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
             if self._suspect and self._suspect.attempt == attempt:
                 self._suspect = None
-            if self._answers.pop(request_id(attempt), None):
-                self._aborts.append(request_id(attempt))
+            if answer := self._answers.get(attempt):
+                self._forget(answer)
 
     def take_checkpoints(self) -> dict[Attempt, Checkpoint]:
         """Of the answers that have grown since their last."""
@@ -109,19 +116,36 @@ class Workload:
 
     def _begin(self, claim: Claim, model: LoadedModel) -> None:
         try:
-            answer = Answer(claim, model)
+            answer = begin_answer(claim, model)
         except (RequestError, Refusal) as error:
             self._fail(claim.attempt, error)
         else:
-            self._answers[answer.request.id] = answer
-            self._new_requests.append(answer.request)
+            self._answers[answer.attempt] = answer
+            self._owners |= dict.fromkeys(answer.unfinished, answer)
+            self._new_requests += answer.requests
+            self._settle(answer)  # its checkpoint may be all of it
 
-    def _finish(self, answer: Answer, response: Json, *, is_over: bool) -> None:
-        self.outcomes.append(Outcome(answer.attempt, result=response))
-        self.meter.note_finished(answer.estimated_tokens, response["usage"]["total_tokens"])
-        del self._answers[answer.request.id]
-        if not is_over:  # a stop string, which the engine cannot see
-            self._aborts.append(answer.request.id)
+    def _take(self, answer: Answer, output: Output | Vector) -> int:
+        tokens = answer.take(output)
+        if output.request_id not in answer.unfinished:
+            del self._owners[output.request_id]
+            if isinstance(output, Output) and not output.finish_reason:
+                self._aborts.append(output.request_id)  # a stop string, which the engine cannot see
+        return tokens
+
+    def _settle(self, answer: Answer) -> None:
+        if deltas := answer.take_deltas():
+            self.deltas.setdefault(answer.attempt, []).extend(deltas)
+        if not answer.unfinished:
+            self.outcomes.append(Outcome(answer.attempt, result=(response := answer.response())))
+            self.meter.note_finished(answer.estimated_tokens, Usage.of(response).total)
+            self._forget(answer)
+
+    def _forget(self, answer: Answer) -> None:
+        del self._answers[answer.attempt]
+        for request_id in answer.unfinished:
+            del self._owners[request_id]
+            self._aborts.append(request_id)
 
     def _fail(self, attempt: Attempt, error: RequestError | Refusal) -> None:
         self.outcomes.append(Outcome(attempt, error={"code": error.code, "message": error.message}))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from jobs.bodies import GenerationBody
+from jobs.bodies.base import Body
 from jobs.bulk import among
 from jobs.database import Database
 from jobs.ending import Ending, LockedJob, ending_jobs, locking
@@ -14,7 +14,7 @@ from jobs.fleet import ALIVE
 from jobs.job import Json
 from jobs.signals import Signals
 from jobs.states import Move, Status
-from jobs.tables import CACHE_SOURCE, QUEUED, has_status, jobs, workers
+from jobs.tables import CACHE_SOURCE, QUEUED, has_status, jobs, to_json, workers
 
 _SERVED = sa.select(workers.c.revision).where(ALIVE, workers.c.model == sa.bindparam("model"))
 STORED = (
@@ -26,9 +26,9 @@ STORED = (
 LOCK_QUEUED = locking(QUEUED & among(jobs.c.id, "ids"))
 
 
-def digest_of(tenant: str, endpoint: str, body: GenerationBody) -> str | None:
-    """None for a request that may get another answer each time."""
-    if not body.is_deterministic:
+def digest_of(tenant: str, endpoint: str, body: Body) -> str | None:
+    """None for a request that may get another answer each time, or is streamed."""
+    if not body.may_be_cached:
         return None
     request = body.model_dump(exclude_defaults=True, exclude={"model"})
     return hashlib.sha256(json.dumps([tenant, endpoint, request]).encode()).hexdigest()
@@ -56,7 +56,10 @@ class ResponseCache:
 
 
 def _copy(job_id: str, model: str, source_id: str, result: Json) -> Json:
-    own_id = result["id"].replace(source_id.removeprefix("job_"), job_id.removeprefix("job_"))
-    usage = result["usage"]
-    usage = usage | {"prompt_tokens_details": {"cached_tokens": usage["prompt_tokens"]}}
-    return result | {"id": own_id, "model": model, "usage": usage, "cached": True}
+    theirs, ours = (each.removeprefix("job_") for each in (source_id, job_id))
+    copy: Json = json.loads(to_json(result).replace(theirs, ours))  # within its ids
+    usage = copy["usage"]
+    for side in ("prompt", "input"):
+        if details := usage.get(f"{side}_tokens_details"):
+            details["cached_tokens"] = usage[f"{side}_tokens"]
+    return copy | {"model": model, "cached": True}

@@ -1,8 +1,8 @@
 """What a worker does with jobs: claim them, and finish or return them, always in groups."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
@@ -10,12 +10,14 @@ import sqlalchemy as sa
 from jobs.batches.feeds import MAY_RUN
 from jobs.batches.tables import batches
 from jobs.bulk import BulkUpdate, among
+from jobs.checkpoints import Checkpoint, Delta
 from jobs.database import Database, now
 from jobs.ending import Ending, LockedJob, ending_jobs, locking
 from jobs.job import Json, Tier
 from jobs.signals import Signals, Topic
 from jobs.states import Move
-from jobs.tables import RUNNING, SINGLE, jobs, moving, to_json, workers
+from jobs.tables import RUNNING, SINGLE, deltas, jobs, moving, to_json, workers
+from jobs.usage import Usage
 
 _ME = sa.select(workers.c.revision).where(
     workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
@@ -36,6 +38,11 @@ LOCK_MINE = locking(
 HELD = sa.select(jobs.c.id, jobs.c.attempts).where(
     RUNNING, jobs.c.worker_id == sa.bindparam("worker")
 )
+STREAMED = (
+    sa.select(deltas.c.job_id, deltas.c.checkpoint)
+    .where(among(deltas.c.job_id, "ids"))
+    .order_by(deltas.c.job_id, deltas.c.number)
+)
 SAVE = BulkUpdate(jobs.update(), "checkpoint")
 SAVE_AND_ACQUIT = BulkUpdate(jobs.update().values(crashes=0), "checkpoint")
 
@@ -45,14 +52,6 @@ class Attempt(NamedTuple):
 
     job_id: str
     number: int
-
-
-class Checkpoint(NamedTuple):
-    """An answer so far. It is stored as a JSON array, so fields may only be added at the end."""
-
-    weights: str  # their fingerprint
-    seed: int
-    tokens: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +64,20 @@ class Claim:
     crashes: int = 0
     checkpoint: Checkpoint | None = None
     estimated_tokens: int = 0
+    num_deltas: int = 0  # that have been streamed
 
     @classmethod
     def read(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
         job_id, number, tenant, endpoint, tier, body, crashes, saved, tokens, *_ = row
-        attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint(*saved)
+        attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint.read(saved)
         return cls(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens)
+
+    def after_streaming(self, steps: list[Checkpoint]) -> Self:
+        """A streamed answer goes on from exactly what its readers may have seen."""
+        if not steps:
+            return self
+        whole = steps[0]._replace(progress=[each for step in steps for each in step.progress])
+        return replace(self, checkpoint=whole, num_deltas=len(steps))
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +104,15 @@ class Claims:
         """
         with self._database.write() as connection:
             rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self._worker_id}).all()
+            streamed = defaultdict(list)
+            if streaming := [row.id for row in rows if "stream" in row.body]:
+                for job_id, step in connection.execute(STREAMED, {"ids": streaming}):
+                    streamed[job_id].append(Checkpoint.read(step))
         if held := {f"{self._worker_id} {r.tenant} {r.prefix} {r.model}" for r in rows if r.prefix}:
             self._signals.send(Topic.CLAIMED, list(held))
         self._signals.send(Topic.BACKLOG)
-        by_id = {row.id: row for row in rows}
-        return [Claim.read(by_id[job_id]) for job_id in dict.fromkeys(job_ids) if job_id in by_id]
+        by_id = {row.id: Claim.read(row).after_streaming(streamed[row.id]) for row in rows}
+        return [by_id[job_id] for job_id in dict.fromkeys(job_ids) if job_id in by_id]
 
     def finish(self, outcomes: list[Outcome]) -> None:
         endings = {outcome.attempt: outcome.ending for outcome in outcomes}
@@ -110,9 +121,9 @@ class Claims:
             transaction.end(ended := [(job, endings[attempt]) for attempt, job in mine.items()])
         estimated, used = Counter[str](), Counter[str]()
         for job, ending in ended:
-            if usage := ending.result and ending.result.get("usage"):
+            if total := Usage.of(ending.result).total:
                 estimated[job.tenant] += job.tokens
-                used[job.tenant] += usage["prompt_tokens"] + usage["completion_tokens"]
+                used[job.tenant] += total
         self._signals.send(Topic.USED, [f"{name} {estimated[name]} {used[name]}" for name in used])
 
     def save(
@@ -124,6 +135,14 @@ class Claims:
             for update, attempts in ((SAVE, mine - steady), (SAVE_AND_ACQUIT, mine & steady)):
                 if rows := [(a.job_id, to_json(checkpoints[a])) for a in attempts]:
                     update.run(connection, rows)
+
+    def stream(self, pieces: Mapping[Attempt, list[Delta]]) -> None:
+        """It may be repeated, if the reply to a commit was lost."""
+        with self._database.write() as connection:
+            mine = self._fence(connection, pieces)
+            if rows := [{"job_id": a.job_id, **d._asdict()} for a in mine for d in pieces[a]]:
+                connection.execute(self._database.insert(deltas).on_conflict_do_nothing(), rows)
+        self._signals.send(Topic.GREW, [attempt.job_id for attempt in mine])
 
     def requeue(self, attempts: Collection[Attempt], *, has_crashed: bool) -> None:
         with self._database.write() as connection:

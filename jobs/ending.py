@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from jobs import responses
 from jobs.batches.tally import Tally, finish_if_done
 from jobs.bulk import BulkUpdate
 from jobs.database import Database
@@ -16,6 +17,7 @@ from jobs.records import Condition
 from jobs.signals import Signals, Topic
 from jobs.states import Move
 from jobs.tables import has_status, jobs, moving, to_json
+from jobs.usage import Usage
 from jobs.webhooks.outbox import Event, enqueue
 
 STORE = {move: BulkUpdate(moving(move), "end_number", "result", "error") for move in Move}
@@ -36,6 +38,7 @@ class LockedJob(NamedTuple):
     custom_id: str
     webhook_url: str | None
     tokens: int
+    endpoint: str
 
 
 def locking(which: Condition) -> sa.Executable:
@@ -63,10 +66,13 @@ class Transaction:
             status = ending.move.target
             texts[job.id] = result, error = _text(ending.result), _text(ending.error)
             if job.batch_id:
-                usage = ending.result and ending.result.get("usage")
+                usage = Usage.of(ending.result)
                 tallies[job.batch_id].add(job.id, job.custom_id, status, result, error, usage)
             else:
                 events.append(Event(job.tenant, f"job.{status}", job.id, job.webhook_url))
+                if self._is_background_response(job):
+                    kind = f"response.{responses.status_of(status, ending.result)}"
+                    events.append(Event(job.tenant, kind, responses.response_id(job.id), None))
         end_numbers: dict[str, int] = {}
         for batch_id in sorted(tallies):
             end_numbers |= tallies[batch_id].commit_to(self.connection, batch_id)
@@ -88,6 +94,12 @@ class Transaction:
 
     def announce(self, events: Sequence[Event]) -> None:
         self.has_events |= enqueue(self.connection, events)
+
+    def _is_background_response(self, job: LockedJob) -> bool:
+        if job.endpoint != responses.ENDPOINT:
+            return False
+        body = self.connection.execute(sa.select(jobs.c.body).filter_by(id=job.id)).scalar_one()
+        return bool(body.get("background"))
 
 
 @contextlib.contextmanager

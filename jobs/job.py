@@ -9,7 +9,8 @@ from jobs.states import Status
 Json = dict[str, Any]
 
 DEFAULT_TENANT = "default"
-ENGINE_CRASHED = "engine_crashed"  # the one cause of failure that is no fault in the request
+# The causes of failure that are no fault in the request.
+ENGINE_CRASHED, STREAM_INTERRUPTED = "engine_crashed", "stream_interrupted"
 
 
 class Priority(IntEnum):

@@ -4,12 +4,24 @@ import hashlib
 import json
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from jobs.errors import Refusal
+from jobs.job import Json
 from jobs.strict_json import Path, field_name
+
+MAX_METADATA_BYTES = 16 * 1024
+
+
+def _small_enough(metadata: Json) -> Json:
+    if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
+        raise ValueError(f"Input should be at most {MAX_METADATA_BYTES:,} bytes of JSON")
+    return metadata
+
+
+Metadata = Annotated[Json, AfterValidator(_small_enough)]
 
 
 class Schema(BaseModel):
@@ -19,7 +31,7 @@ class Schema(BaseModel):
 
     # Fields that cannot change the answer.
     harmless: ClassVar[frozenset[str]] = frozenset()
-    # Fields that we do not support, with the values at which they ask for nothing.
+    # Values that ask for nothing, even of fields that we do not support.
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")

@@ -27,6 +27,7 @@ class Topic(StrEnum):
     STEERED = "steered"  # "WORKER ID,ID QUEUE": it has grown, and that worker is to claim first
     CLAIMED = "claimed"  # "WORKER TENANT PREFIX MODEL", for the prefixes that a worker now holds
     ENDED = "ended"  # names jobs and batches
+    GREW = "grew"  # names streamed jobs that have new deltas
     USED = "used"  # "TENANT ESTIMATED USED", in tokens, for jobs that have completed
     DUE = "due"  # there may be background work
 

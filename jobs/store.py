@@ -7,13 +7,13 @@ from jobs.cache import ResponseCache
 from jobs.database import Database, now
 from jobs.ending import Ending, ending_jobs
 from jobs.errors import Refusal
-from jobs.job import Job
+from jobs.job import Job, Json
 from jobs.policies.order import Neighbour, Order, place_for
-from jobs.records import Key, Kind, Records
+from jobs.records import Condition, Key, Kind, Records
 from jobs.signals import Signals, Topic
 from jobs.states import Move, Status
 from jobs.submission import NewJob
-from jobs.tables import HAS_PREFIX, IN_LANE, SINGLE, WAITING_SINGLE, has_status, jobs
+from jobs.tables import HAS_PREFIX, IN_LANE, SINGLE, WAITING_SINGLE, deltas, has_status, jobs
 
 CANCELLED = Ending(Move.CANCEL)
 
@@ -44,6 +44,18 @@ SURROUNDINGS = sa.union_all(
         for query in (PREVIOUS, *NEAREST)
     )
 )
+NEXT_DELTAS = (
+    sa.select(deltas.c.content)
+    .where(deltas.c.job_id == sa.bindparam("job_id"), deltas.c.number > sa.bindparam("after"))
+    .order_by(deltas.c.number)
+    .limit(sa.bindparam("limit"))
+)
+
+
+def erase_jobs(connection: sa.Connection, which: Condition) -> None:
+    """With what they have streamed."""
+    erased = connection.scalars(jobs.delete().where(which).returning(jobs.c.id)).all()
+    connection.execute(deltas.delete().where(deltas.c.job_id.in_(erased)))
 
 
 class JobStore:
@@ -95,6 +107,19 @@ class JobStore:
             tenant, limit, after, among, has_status(status) if status else sa.true()
         )
 
+    def body(self, job: Job) -> Json:
+        with self._database.read() as connection:
+            body: Json | None = connection.scalar(sa.select(jobs.c.body).filter_by(id=job.id))
+        if body is None:
+            raise JOB.not_found(None)
+        return body
+
+    def deltas(self, job: Job, after: int, limit: int) -> list[Json]:
+        """The contents of those that follow the first `after`."""
+        with self._database.read() as connection:
+            wanted = {"job_id": job.id, "after": after, "limit": limit}
+            return list(connection.scalars(NEXT_DELTAS, wanted))
+
     def cancel(self, tenant: str, job_id: str) -> Job:
         """A job that has already ended stays as it is."""
         with ending_jobs(self._database, self._signals) as transaction:
@@ -116,7 +141,7 @@ class JobStore:
                 status=409,
             )
         with self._database.write() as connection:
-            connection.execute(jobs.delete().where(JOB.the(tenant, job_id)))
+            erase_jobs(connection, JOB.the(tenant, job_id))
 
     def _place(self, new: NewJob) -> float | sa.ColumnElement[float]:
         (tokens, prefix), rows = new.estimate, []

@@ -1,12 +1,12 @@
 """What `POST /v1/jobs` takes."""
 
-import json
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from jobs.bodies import BODIES, GenerationBody
+from jobs.bodies import EndpointName
+from jobs.bodies.base import Body
 from jobs.cache import digest_of
 from jobs.fleet import Catalog
 from jobs.job import Json, Priority
@@ -14,21 +14,12 @@ from jobs.policies.estimate import Estimate
 from jobs.policies.fallback import Fallback
 from jobs.policies.outlook import Lane
 from jobs.policies.terms import Terms
-from jobs.schema import Schema
+from jobs.schema import Metadata, Schema
+from jobs.strict_json import Path, field_name
 
-MAX_METADATA_BYTES = 16 * 1024
 YEAR = 365 * 86_400
 
-
-def _small_enough(metadata: Json) -> Json:
-    if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
-        raise ValueError(f"Input should be at most {MAX_METADATA_BYTES:,} bytes of JSON")
-    return metadata
-
-
-EndpointName = Literal["/v1/chat/completions", "/v1/completions"]
 PriorityName = Literal["high", "normal", "low"]
-Metadata = Annotated[Json, AfterValidator(_small_enough)]
 
 
 class Submission(Schema):
@@ -44,8 +35,17 @@ class Submission(Schema):
     webhook_url: str | None = Field(None, description="Told when the job ends.")
     metadata: Metadata = Field(default_factory=dict)
 
-    def read_body(self) -> GenerationBody:
-        return BODIES[self.endpoint].read(self.body, at=("body",))
+
+class Source(NamedTuple):
+    """How a body came."""
+
+    path: Path  # to it, in the request
+    priority: Priority  # unless another is asked for
+
+
+AS_JOB = Source(("body",), Priority.NORMAL)
+AS_CALL = Source((), Priority.HIGH)
+IN_BACKGROUND = Source((), Priority.NORMAL)
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,17 @@ class NewJob:
 
     @classmethod
     def of(
-        cls, given: Submission, body: GenerationBody, tenant: str, terms: Terms, catalog: Catalog
+        cls,
+        given: Submission,
+        body: Body,
+        tenant: str,
+        terms: Terms,
+        catalog: Catalog,
+        source: Source = AS_JOB,
     ) -> Self:
         asked = given.priority if "priority" in given.model_fields_set else None
-        priority, model = terms.priority(asked, Priority.NORMAL), catalog.resolve(body.model)
+        priority = terms.priority(asked, source.priority)
+        model = catalog.resolve(body.model, field_name((*source.path, "model")))
         others = [catalog.resolve(name, "fallback_models") for name in given.fallback_models]
         models = list(dict.fromkeys([model, *others]))
         return cls(

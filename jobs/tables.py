@@ -96,6 +96,15 @@ jobs = owned_table(
     sa.Column("twin_id", Id),  # an identical line, whose result it waits for
 )
 
+deltas = sa.Table(
+    "deltas",
+    metadata,
+    sa.Column("job_id", Id, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("content", JsonText, nullable=False),
+    sa.Column("checkpoint", JsonText, nullable=False),
+)
+
 workers = sa.Table(
     "workers",
     metadata,

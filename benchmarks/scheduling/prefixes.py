@@ -19,7 +19,7 @@ from benchmarks.cluster import scratch_database
 from benchmarks.scheduling.stage import ENDPOINT, Stage, staged
 from benchmarks.workload import MODEL, WORDS, Body
 from gpu_worker.tokenizer import Tokenizer
-from jobs.bodies import ChatBody
+from jobs.bodies.chat import ChatBody
 
 PREFIXES, EACH, ANSWER = 200, 10, 8
 TRICKLED_PREFIXES = 12  # more than one cache holds, and fewer than two do
@@ -85,7 +85,8 @@ def _save_tiny_model(folder: Path) -> None:
 
 
 def _unique_tokens(tokenizer: Tokenizer, bodies: list[Body]) -> int:
-    prompts = sorted(tokenizer.encode_chat(ChatBody.read(body).messages) for body in bodies)
+    texts = (tokenizer.template.render(ChatBody.read(body).messages) for body in bodies)
+    prompts = sorted(map(tokenizer.encode_chat, texts))
     shared = (takewhile(bool, map(int.__eq__, *pair)) for pair in pairwise(prompts))
     return sum(map(len, prompts)) - sum(map(sum, shared))
 

@@ -17,7 +17,7 @@ import sqlalchemy as sa
 
 from benchmarks.service import connect, free_port
 from benchmarks.workload import Body
-from jobs.bodies import ChatBody
+from jobs.bodies.chat import ChatBody
 from jobs.bulk import bulk_insert
 from jobs.database import Database
 from jobs.ids import new_id

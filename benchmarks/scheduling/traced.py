@@ -20,9 +20,9 @@ from jobs.policies import estimate
 def traced(workload: Workload, report: Report, apply: Any = Workload.apply) -> None:
     urgent, by_tenant = [], Counter[str]()
     for output in report.outputs:
-        if answer := workload._answers.get(output.request_id):
-            prompt = 0 if answer.num_new_tokens else len(answer.request.prompt)
-            by_tenant[answer.request.cache_salt] += prompt + 1
+        if answer := workload._owners.get(output.request_id):
+            prompt = 0 if answer.num_new_tokens else len(answer.requests[0].prompt)
+            by_tenant[answer.requests[0].cache_salt] += prompt + 1
             if prompt and answer.tier == Tier.HIGH:
                 urgent.append(answer.attempt.job_id)
     step = [time.time(), report.seconds, report.tokens, report.running.total(), urgent, by_tenant]

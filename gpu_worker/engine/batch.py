@@ -33,10 +33,10 @@ class Batch:
         page_tables = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
         for table, chunk in zip(page_tables, chunks, strict=True):
             table[: len(chunk.sequence.pages)] = chunk.sequence.pages
+            sampled_rows += (len(token_ids) + position - chunk.start for position in chunk.scored)
             token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
             token_ids += (0,) if chunk.ends_pending else chunk.guesses
-            if chunk.samples:
-                sampled_rows += range(len(token_ids) - len(chunk.guesses) - 1, len(token_ids))
+            sampled_rows += range(len(token_ids) - chunk.num_samples, len(token_ids))
         query_lengths = [chunk.size for chunk in chunks]
 
         def tensor(values: ArrayLike) -> Tensor:

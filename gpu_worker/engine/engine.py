@@ -1,46 +1,115 @@
 """One step of continuous batching: schedule, guess, compute, sample."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import torch
 
+from gpu_worker.engine.backends.base import describe
 from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.errors import RequestError
-from gpu_worker.engine.request import Output, Request
+from gpu_worker.engine.constraint import Constraint
+from gpu_worker.engine.errors import RequestError, require_known_tokens
+from gpu_worker.engine.grammars import Grammars
+from gpu_worker.engine.readout import Readout
+from gpu_worker.engine.request import Capacity, Output, Request
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
-from gpu_worker.engine.sequence import sampling
+from gpu_worker.engine.sequence import Sequence
 from gpu_worker.engine.speculation.speculator import Speculator
 
 
 class Engine:
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        grammars: Grammars | None = None,
     ) -> None:
         self.model = runner.model
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
+        self.grammars = grammars or Grammars(None, self.model.spec.vocab_size)
+        self._failures: dict[str, RequestError] = {}
+
+    @property
+    def capacity(self) -> Capacity:
+        scheduler = self.scheduler
+        return Capacity(scheduler.max_context, scheduler.max_length, scheduler.limits.sequences)
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or self.grammars.has_waiting
+
+    @property
+    def could_take_more(self) -> bool:
+        return self.scheduler.could_take_more
+
+    @property
+    def running(self) -> Counter[int]:
+        """By priority."""
+        return Counter(sequence.priority for sequence in self.scheduler.running)
+
+    @property
+    def tokens_in_last_step(self) -> int:
+        return self.scheduler.turns.spent.total()
 
     def add(self, request: Request) -> None:
-        """Raises RequestError if the request can never run."""
-        if max(request.prompt, default=0) >= self.model.spec.vocab_size:
-            raise RequestError("invalid_prompt", "The prompt has a token that the model lacks.")
-        self.scheduler.add(request)
+        """Raises RequestError if the request can never run, unless that shows only later."""
+        vocab_size = self.model.spec.vocab_size
+        require_known_tokens(request.prompt, vocab_size)
+        require_known_tokens(dict(request.sampling.logit_bias), vocab_size, "logit_bias")
+        if request.grammar:
+            self.grammars.compile(request)
+        else:
+            self.scheduler.add(request)
 
     def abort(self, request_id: str) -> None:
+        self.grammars.forget(request_id)
         self.scheduler.remove(request_id)
+
+    def take_failures(self) -> dict[str, RequestError]:
+        """Of requests that were added. Their outputs from the last step are void."""
+        failures, self._failures = self._failures, {}
+        return failures
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
+        self._admit_compiled()
         if not (chunks := self.scheduler.schedule()):
             return []
         if self.speculator:
             chunks = self.speculator.extend(chunks)
         logits = self.runner.forward(Batch.of(chunks, self.model.backend.device))
-        return self.scheduler.update(chunks, self.runner.sample(logits, sampling(chunks)).tolist())
+        return self._collect(Readout(self.runner, logits, chunks))
+
+    def _admit_compiled(self) -> None:
+        for request in self.grammars.compiled(wait=not self.scheduler.has_work):
+            try:
+                self.scheduler.add(request, self.grammars.constraint_for(request))
+            except RequestError as error:
+                self._fail(request.id, error)
+
+    def _collect(self, step: Readout) -> list[Output]:
+        outputs = step.with_logprobs(self.scheduler.update(step.chunks, step.read_tokens()))
+        for chunk in step.chunks:
+            if chunk.samples and (constraint := chunk.sequence.constraint):
+                outputs += self._follow(chunk.sequence, constraint)
+        return outputs
+
+    def _follow(self, sequence: Sequence, constraint: Constraint) -> Iterator[Output]:
+        # A forced token gets no logits, so one that is to be scored is sampled like any other.
+        is_scored = sequence.request.top_logprobs is not None
+        forced = [] if is_scored else constraint.forced_after(sequence.generated)
+        if error := constraint.error:
+            self._fail(sequence.request.id, error)
+        else:
+            yield from self.scheduler.force(sequence, forced)
+
+    def _fail(self, request_id: str, error: RequestError) -> None:
+        self._failures[request_id] = error
+        self.scheduler.remove(request_id)
 
     def describe(self) -> str:
         pool, backend = self.scheduler.pool, self.model.backend
@@ -48,12 +117,10 @@ class Engine:
         mebibytes = tokens * self.model.spec.kv_values_per_token * backend.dtype.itemsize / 2**20
         guessers = self.speculator.guessers if self.speculator else []
         facts = [
-            backend.describe(),
-            f"dtype {backend.dtype}",
-            *([f"weights {backend.weight_dtype}"] if backend.weight_dtype != backend.dtype else []),
+            describe(backend),
             f"KV cache {mebibytes:,.0f} MiB ({tokens:,} tokens)",
             f"context {self.scheduler.max_context:,}",
             *(["CUDA graphs"] if self.runner.graphs else []),
             *(f"guesses by {guesser.name}" for guesser in guessers),
         ]
-        return ", ".join(facts).replace("torch.", "")
+        return ", ".join(facts)

@@ -1,6 +1,6 @@
 """Errors whose messages are written for the user."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -27,3 +27,11 @@ class RequestError(Exception):
         super().__init__(code, message)
         self.code = code
         self.message = message
+
+
+def require_known_tokens(tokens: Iterable[int], vocab_size: int, field: str = "prompt") -> None:
+    if (highest := max(tokens, default=0)) >= vocab_size:
+        raise RequestError(
+            f"invalid_{field}",
+            f"The {field} has the token {highest}, and the model's last is {vocab_size - 1}.",
+        )

@@ -1,22 +1,30 @@
 """Builds an engine that fits the model, the options and the machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from gpu_worker.engine import machine
+from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.choice import choose_backend
 from gpu_worker.engine.backends.host_memory import return_freed_memory
 from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.embedder import Embedder
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import SetupError, blaming_the_draft
+from gpu_worker.engine.grammars import Grammars
 from gpu_worker.engine.memory import count_pages, require_room_for_model
 from gpu_worker.engine.models.checkpoint import Checkpoint, Weights
+from gpu_worker.engine.models.config import read_any_spec, read_spec
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.models.spec import ModelSpec, read_spec
-from gpu_worker.engine.options import DEFAULT_LIMITS, EngineOptions, StepLimits
+from gpu_worker.engine.models.encoder import Encoder
+from gpu_worker.engine.models.sentence import read_sentence_spec
+from gpu_worker.engine.models.spec import EncoderSpec, ModelSpec
+from gpu_worker.engine.options import DEFAULT_LIMITS, ENCODER_LIMITS, EngineOptions, StepLimits
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
@@ -27,45 +35,43 @@ from gpu_worker.engine.speculation.speculator import Guesser, Speculator
 DRAFT_GRAPH_ROWS = 8
 
 
+def load_any_engine(
+    folder: Path, options: EngineOptions, draft_folder: Path | None = None
+) -> Engine | Embedder:
+    if isinstance(spec := read_any_spec(folder), EncoderSpec):
+        return _load_embedder(folder, spec, options)
+    return load_engine(folder, options, draft_folder)
+
+
 def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None = None) -> Engine:
     spec = read_spec(folder)
-    try:
-        with Checkpoint(folder) as checkpoint:
+    with _explaining_lack_of_memory():
+        with Checkpoint(folder, spec.family.prefix) as checkpoint:
             model = load_model(spec, checkpoint, options)
         draft = _load_draft(draft_folder, model, options) if draft_folder else None
         return_freed_memory()
-        return build_engine(model, options, draft)
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            "The GPU ran out of memory while the engine started; lower --max-batch-tokens, "
-            "--max-batch-size or --gpu-memory-fraction, or choose a smaller model"
-        ) from error
+        return build_engine(model, options, draft, Grammars(folder, spec.vocab_size))
 
 
 def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Decoder:
-    torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
-    max_context = options.max_context or spec.max_context
+    max_context = options.max_context or spec.default_context
     if max_context > spec.max_context:
         raise SetupError(f"--max-context is {max_context}; the model allows {spec.max_context}")
-    device = devices_for(options)[0]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Triton and graphs use the current one
-    backend = choose_backend(device, options, spec)
-    require_room_for_model(spec, backend, options)
-    return Decoder(spec, weights, backend, max_context)
+    return Decoder(spec, weights, _prepare_backend(spec, options), max_context)
 
 
-def build_engine(model: Decoder, options: EngineOptions, draft: Decoder | None = None) -> Engine:
+def build_engine(
+    model: Decoder,
+    options: EngineOptions,
+    draft: Decoder | None = None,
+    grammars: Grammars | None = None,
+) -> Engine:
     backend = model.backend
-    default = DEFAULT_LIMITS[backend.device.type]
-    limits = StepLimits(
-        options.max_batch_size or default.sequences,
-        options.max_batch_tokens or default.tokens,
-        default.urgent_tokens,
-    )
+    limits = _step_limits(options, DEFAULT_LIMITS[backend.device.type])
     num_pages = count_pages(model, limits, options, draft)
     scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)
-    graph_rows = limits.sequences if backend.is_asynchronous and options.cuda_graphs else 0
+    has_graphs = backend.is_asynchronous and options.cuda_graphs
+    graph_rows = limits.sequences if has_graphs and model.can_be_recorded else 0
     runner = Runner(model, num_pages, graph_rows)
     guessers: list[Guesser] = []
     if options.prompt_lookup or (options.prompt_lookup is None and not backend.is_asynchronous):
@@ -74,11 +80,14 @@ def build_engine(model: Decoder, options: EngineOptions, draft: Decoder | None =
         page_size = draft.backend.page_size
         pool = BlockPool(-(-num_pages * backend.page_size // page_size), page_size)
         cost = draft.spec.num_parameters / model.spec.num_parameters
-        draft_runner = Runner(draft, pool.num_pages, min(graph_rows, DRAFT_GRAPH_ROWS))
+        draft_rows = min(graph_rows, DRAFT_GRAPH_ROWS) if draft.can_be_recorded else 0
+        draft_runner = Runner(draft, pool.num_pages, draft_rows)
         guessers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
     if guessers:  # they need each step's tokens before the next is planned, so nothing overlaps
-        return Engine(runner, scheduler, Speculator(scheduler, guessers))
-    return (OverlappedEngine if backend.is_asynchronous else Engine)(runner, scheduler)
+        return Engine(runner, scheduler, Speculator(scheduler, guessers), grammars)
+    return (OverlappedEngine if backend.is_asynchronous else Engine)(
+        runner, scheduler, None, grammars
+    )
 
 
 @blaming_the_draft()
@@ -92,5 +101,44 @@ def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder
     if 2 * spec.num_parameters > model.spec.num_parameters:
         raise SetupError("it is more than half the model's size, so it would save no time")
     options = replace(options, max_context=min(model.max_context, spec.max_context))
-    with Checkpoint(folder) as checkpoint:
+    with Checkpoint(folder, spec.family.prefix) as checkpoint:
         return load_model(spec, checkpoint, options)
+
+
+def _load_embedder(folder: Path, spec: EncoderSpec, options: EngineOptions) -> Embedder:
+    sentence = read_sentence_spec(folder)
+    with _explaining_lack_of_memory(), Checkpoint(folder) as checkpoint:
+        model = Encoder(spec, sentence, checkpoint, _prepare_backend(spec, options))
+    return_freed_memory()
+    # --max-context may be meant for a chat model that is served beside it, so it only lowers.
+    lengths = filter(None, (spec.max_context, sentence.max_length, options.max_context))
+    limits = _step_limits(options, ENCODER_LIMITS[model.backend.device.type])
+    return Embedder(model, limits, min(lengths))
+
+
+def _prepare_backend(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> Backend:
+    torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
+    device = devices_for(options)[0]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton and graphs use the current one
+    backend = choose_backend(device, options, spec)
+    require_room_for_model(spec, backend, options)
+    return backend
+
+
+def _step_limits(options: EngineOptions, default: StepLimits) -> StepLimits:
+    sequences, tokens = options.max_batch_size, options.max_batch_tokens
+    return replace(
+        default, sequences=sequences or default.sequences, tokens=tokens or default.tokens
+    )
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            "The GPU ran out of memory while the engine started; lower --max-batch-tokens, "
+            "--max-batch-size or --gpu-memory-fraction, or choose a smaller model"
+        ) from error

@@ -10,7 +10,7 @@ from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.models.spec import EncoderSpec, ModelSpec
 from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.runner import Runner
@@ -42,7 +42,9 @@ class GpuMemory:
         return max(0, min(int(self.total * fraction) - self.ours, self.free - DRIVER_RESERVE))
 
 
-def require_room_for_model(spec: ModelSpec, backend: Backend, options: EngineOptions) -> None:
+def require_room_for_model(
+    spec: ModelSpec | EncoderSpec, backend: Backend, options: EngineOptions
+) -> None:
     needed = spec.num_parameters * backend.weight_dtype.itemsize
     if backend.device.type == "cpu":
         _require(needed, machine.free_memory(), "The model", "choose a smaller model")

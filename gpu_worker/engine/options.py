@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpu_worker.engine.turns import URGENT
+
 BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8"]
@@ -40,5 +42,11 @@ class StepLimits:
         """The most rows of logits in a step, guesses included."""
         return min(self.tokens, max(self.sequences, 1 + MOST_GUESSES))
 
+    def could_take_more(self, waiting: list[tuple[int, int]]) -> bool:
+        """Whether a first step of these priorities and lengths has room, and nothing urgent."""
+        is_full = len(waiting) >= self.sequences or sum(n for _, n in waiting) >= self.tokens
+        return not is_full and all(priority != URGENT for priority, _ in waiting)
+
 
 DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192, 128)}
+ENCODER_LIMITS = {"cpu": StepLimits(512, 1024), "cuda": StepLimits(2048, 16_384)}

@@ -8,55 +8,45 @@ Step n+1 is planned before the tokens of step n are known, and takes them from t
 A sequence that stops at step n has one more token computed, which is dropped.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.engine import Engine
+from gpu_worker.engine.readout import Readout
 from gpu_worker.engine.request import Output
-from gpu_worker.engine.sequence import Chunk, sampling
-from gpu_worker.engine.transfer import Download, upload
-
-
-@dataclass(frozen=True, slots=True)
-class StepInFlight:
-    chunks: list[Chunk]
-    tokens: Tensor
-    download: Download
-
-    def fill_pending(self, batch: Batch, chunks: list[Chunk]) -> None:
-        """Put this step's tokens into the next step's batch."""
-        source_of = {sequence: row for row, sequence in enumerate(sampling(self.chunks))}
-        moves, end = [], 0
-        for chunk in chunks:
-            end += chunk.size
-            if chunk.ends_pending:
-                moves.append((source_of[chunk.sequence], end - 1))
-        if moves:
-            sources, targets = upload(np.array(moves), self.tokens.device).unbind(1)
-            batch.token_ids[targets] = self.tokens[sources].int()
+from gpu_worker.engine.sequence import Chunk
+from gpu_worker.engine.transfer import upload
 
 
 class OverlappedEngine(Engine):
-    _in_flight: StepInFlight | None = None
+    _in_flight: Readout | None = None
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         """Start a step, and return the tokens of the one before."""
         earlier, self._in_flight = self._in_flight, None
+        self._admit_compiled()
         if not (chunks := self.scheduler.schedule()):
-            return self._collect(earlier)
+            return self._collect(earlier) if earlier else []
         batch = Batch.of(chunks, self.model.backend.device)
         if earlier:
-            earlier.fill_pending(batch, chunks)
+            _fill_pending(batch, chunks, earlier)
         logits = self.runner.forward(batch)
-        outputs = self._collect(earlier)  # before sampling, whose penalties count these tokens
-        tokens = self.runner.sample(logits, sampling(chunks))
-        self._in_flight = StepInFlight(chunks, tokens, Download(tokens))
+        # Before sampling, whose penalties and grammars count these tokens.
+        outputs = self._collect(earlier) if earlier else []
+        self._in_flight = Readout(self.runner, logits, chunks)
         return outputs
 
-    def _collect(self, step: StepInFlight | None) -> list[Output]:
-        return self.scheduler.update(step.chunks, step.download.wait()) if step else []
+
+def _fill_pending(batch: Batch, chunks: list[Chunk], earlier: Readout) -> None:
+    """Put the earlier step's tokens into this step's batch."""
+    source_of = {sequence: row for row, sequence in enumerate(earlier.sequences)}
+    moves, end = [], 0
+    for chunk in chunks:
+        end += chunk.size
+        if chunk.ends_pending:
+            moves.append((source_of[chunk.sequence], end - 1))
+    if moves:
+        sources, targets = upload(np.array(moves), earlier.tokens.device).unbind(1)
+        batch.token_ids[targets] = earlier.tokens[sources].int()

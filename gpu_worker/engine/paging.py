@@ -32,8 +32,9 @@ def offer_pages(pool: BlockPool, sequence: Sequence, start: int, end: int) -> No
 
 
 def _cached_prefix(pool: BlockPool, sequence: Sequence) -> list[int]:
-    # The last token is always computed, because the next one is sampled from it.
-    indices = range((sequence.length - 1) // pool.page_size)
+    # A token whose logits are wanted is always computed. The last one's are.
+    first_wanted = sequence.unscored.start if sequence.unscored else sequence.length - 1
+    indices = range(first_wanted // pool.page_size)
     return pool.find_prefix([_page_hash(sequence, i, pool.page_size) for i in indices])
 
 

@@ -17,6 +17,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
     seed: int = 0
 
     @property
@@ -34,6 +35,16 @@ class Request:
     priority: int = 0  # lower goes first, and steps shrink for 0
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     generated: list[int] = field(default_factory=list)  # the start of an answer to go on with
+    grammar: str | None = None  # in one of llguidance's formats
+    top_logprobs: int | None = None  # None asks for no log probabilities at all
+    scores_prompt: bool = False  # it asks for those of the prompt too
+
+
+class Logprobs(NamedTuple):
+    """Of one token, by the model alone: before any bias, penalty, grammar or temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens in its place
 
 
 class Output(NamedTuple):
@@ -43,3 +54,19 @@ class Output(NamedTuple):
     token: int
     finish_reason: FinishReason | None
     cached_tokens: int  # how much of the prompt came from the prefix cache
+    logprobs: tuple[Logprobs, ...] = ()  # its own comes last, after any of the prompt's
+
+
+class Vector(NamedTuple):
+    """What an encoder makes of a request's prompt."""
+
+    request_id: str
+    values: bytes  # float32
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_context: int
+    max_length: int  # less than that, if the KV cache is small
+    slots: int
+    dimensions: int = 0  # of its vectors, if it embeds

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.graphs import DecodeGraphs
 from gpu_worker.engine.models.decoder import Decoder
@@ -14,7 +15,9 @@ class Runner:
         """Decode steps of up to `graph_rows` sequences are replayed from graphs."""
         self.model = model
         self._cache = model.backend.allocate_cache(model.spec, num_pages + bool(graph_rows))
-        self._forward = model.backend.record(self._compute)
+        self._forward: Forward = self._compute
+        if model.can_be_recorded:
+            self._forward = model.backend.record(self._compute)
         self.graphs = None
         if graph_rows:
             self.graphs = DecodeGraphs(

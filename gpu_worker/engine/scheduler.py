@@ -11,6 +11,7 @@ from itertools import accumulate, count, pairwise
 
 from gpu_worker.engine import paging
 from gpu_worker.engine.block_pool import BlockPool
+from gpu_worker.engine.constraint import Constraint
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Output, Request
@@ -22,6 +23,7 @@ from gpu_worker.engine.turns import PATIENCE, URGENT, Turns
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     short_of_pages: list[int] = field(default_factory=list)  # priorities
+    scored_rows: int = 0
 
 
 class Scheduler:
@@ -43,18 +45,13 @@ class Scheduler:
 
     @property
     def could_take_more(self) -> bool:
-        """Whether a first step would have room to spare, and nothing in it is urgent."""
-        waiting, limits = self.waiting, self.limits
-        is_full = (
-            len(waiting) >= limits.sequences or sum(s.length for s in waiting) >= limits.tokens
-        )
-        return not is_full and all(s.priority != URGENT for s in waiting)
+        return self.limits.could_take_more([(s.priority, s.length) for s in self.waiting])
 
     @property
     def max_length(self) -> int:
         return min(self.max_context, self.pool.num_pages * self.pool.page_size)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
         """Queue a request. Its answer is cut short where the context or the cache ends."""
         tokens = request.prompt + request.generated
         length, capacity = len(tokens), self.pool.num_pages * self.pool.page_size
@@ -68,7 +65,9 @@ class Scheduler:
                     "including the answer.",
                 )
         max_length = min(len(request.prompt) + request.max_tokens, self.max_length)
-        sequence = Sequence(request, next(self._arrivals), max_length, tokens)
+        sequence = Sequence(
+            request, next(self._arrivals), max_length, tokens, constraint=constraint
+        )
         self._sequences[request.id] = sequence
         self._enqueue(sequence)
 
@@ -86,16 +85,17 @@ class Scheduler:
         One more step may be planned before that. Steps are computed in order, so a page that one
         still reads can be given away for the next.
         """
-        for sequence in [s for s in self.running if s.length >= s.max_length]:
-            self._release(sequence)  # its last token is on its way
+        for ending in [s for s in self.running if s.length >= s.max_length]:
+            self._release(ending)  # its last token is on its way
         self._grow_running()
         plan, turns = Plan(), self.turns
         for priority in turns.begin_step({s.priority for s in self.running + self.waiting}):
             line, budget = self._line(priority, plan), turns.budget(priority)
-            while budget > 0 and len(plan.chunks) < self.limits.sequences:
-                if (next_in_line := next(line, None)) is None:
-                    break
-                plan.chunks.append(chunk := self._advance(next_in_line, budget))
+            while budget > 0 and self._has_room(plan) and (sequence := next(line, None)):
+                logits_left = self.limits.sampled_rows - plan.scored_rows
+                size = min(budget, logits_left) if sequence.unscored else budget
+                plan.chunks.append(chunk := self._advance(sequence, size))
+                plan.scored_rows += len(chunk.scored)
                 turns.spent[priority] += chunk.size
                 budget -= chunk.size
         return decodes_first(plan.chunks)
@@ -109,9 +109,9 @@ class Scheduler:
         return min(end, len(sequence.pages) * pool.page_size) - known
 
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
-        """Take the token that each row of the step's logits gave."""
+        """Take the tokens that the step sampled."""
         sampled = [chunk for chunk in chunks if chunk.samples]
-        spans = list(pairwise(accumulate((1 + len(c.guesses) for c in sampled), initial=0)))
+        spans = list(pairwise(accumulate((chunk.num_samples for chunk in sampled), initial=0)))
         if len(tokens) != (spans[-1][1] if spans else 0):
             raise ValueError("The step has not one token for each sampled row")
         return [
@@ -120,19 +120,35 @@ class Scheduler:
             for output in self._accept(chunk, tokens[start:end])
         ]
 
+    def force(self, sequence: Sequence, tokens: list[int]) -> Iterator[Output]:
+        """Add tokens that leave no choice. One that is being sampled in their place is dropped."""
+        for token in tokens:
+            if self._holds(sequence):
+                sequence.pending = 1
+                yield self._append(sequence, token)
+
     def _accept(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
         """The first token, and one more for each guess that is right."""
         sequence = chunk.sequence
-        if self._sequences.get(sequence.request.id) is not sequence:
-            return  # it ended or was removed after this step was planned
+        if not self._holds(sequence) or len(sequence.tokens) > chunk.end - len(chunk.guesses):
+            return  # since this step was planned, it has ended, gone or been forced on
         for token, guess in zip(tokens, (*chunk.guesses, None), strict=True):
-            reason = sequence.append(token)
-            yield Output(sequence.request.id, token, reason, sequence.cached_tokens or 0)
-            if reason:
-                self.remove(sequence.request.id)
-            if reason or token != guess:
+            yield (output := self._append(sequence, token))
+            if output.finish_reason or token != guess:
                 return
             self._advance(sequence, 1)  # as a guess, it has been computed already
+
+    def _append(self, sequence: Sequence, token: int) -> Output:
+        if reason := sequence.append(token):
+            self.remove(sequence.request.id)
+        return Output(sequence.request.id, token, reason, sequence.cached_tokens or 0)
+
+    def _holds(self, sequence: Sequence) -> bool:
+        return self._sequences.get(sequence.request.id) is sequence
+
+    def _has_room(self, plan: Plan) -> bool:
+        limits = self.limits
+        return len(plan.chunks) < limits.sequences and plan.scored_rows < limits.sampled_rows
 
     def _line(self, priority: int, plan: Plan) -> Iterator[Sequence]:
         """Those that run, and then those that wait, each admitted as it is asked for."""
@@ -186,19 +202,22 @@ class Scheduler:
         paging.offer_pages(self.pool, sequence, start, end)
         if samples := end == sequence.length:
             sequence.pending += 1
-        return Chunk(sequence, start, end, samples)
+        scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
+        sequence.scored_tokens += len(scored)
+        return Chunk(sequence, start, end, samples, scored=scored)
 
     def _grow_running(self) -> None:
-        """Give a page to each sequence that has filled its last, preempting others if need be.
+        """Give pages to each sequence that has outgrown its own, preempting others if need be.
 
         The sequence that would be preempted last fits the pool alone, so some work always ends.
         """
         page_size = self.pool.page_size
         for sequence in [s for s in self.running if s.length > len(s.pages) * page_size]:
-            while sequence.pages and self.pool.num_free == 0:
-                self._preempt(max(self.running, key=_dispensability))
-            if sequence.pages:
-                sequence.pages.append(self.pool.allocate())
+            while 0 < len(sequence.pages) * page_size < sequence.length:
+                if self.pool.num_free:
+                    sequence.pages.append(self.pool.allocate())
+                else:
+                    self._preempt(max(self.running, key=_dispensability))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)

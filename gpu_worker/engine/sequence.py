@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from gpu_worker.engine.request import FinishReason, Request
+from gpu_worker.engine.constraint import Constraint
+from gpu_worker.engine.request import FinishReason, Logprobs, Request
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -18,6 +19,9 @@ class Sequence:
     safe_until: int = 0  # the length up to which no admission may take its pages
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+    constraint: Constraint | None = None
+    scored_tokens: int = 0  # of the prompt, whose logits have gone to score the tokens after them
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # until they are reported
 
     @property
     def priority(self) -> int:
@@ -30,6 +34,11 @@ class Sequence:
     @property
     def is_safe(self) -> bool:
         return self.length < self.safe_until
+
+    @property
+    def unscored(self) -> range:
+        request = self.request
+        return range(self.scored_tokens, len(request.prompt) - 1 if request.scores_prompt else 0)
 
     @property
     def generated(self) -> list[int]:
@@ -52,10 +61,15 @@ class Chunk:
     end: int
     samples: bool  # it reaches the sequence's last token, so a new one follows
     guesses: tuple[int, ...] = ()  # they stand for its last tokens, and a new one follows each
+    scored: range = range(0)  # the positions whose logits score the next token of the prompt
 
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def num_samples(self) -> int:
+        return 1 + len(self.guesses) if self.samples else 0
 
     @property
     def ends_pending(self) -> bool:
@@ -68,7 +82,7 @@ def decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
 
 
 def sampling(chunks: list[Chunk]) -> list[Sequence]:
-    """What each row of a step's logits follows: a sequence, or a copy that ends in guesses."""
+    """What each token that a step samples follows: a sequence, or a copy that ends in guesses."""
     rows = []
     for chunk in chunks:
         if chunk.samples:

@@ -4,8 +4,10 @@ They go through pinned memory, which torch pools and reuses only once a copy has
 nothing is copied.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,12 +20,20 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def indices(values: Iterable[int], beside: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.int64), beside.device)
+
+
+def column(values: Iterable[float], beside: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.float32), beside.device).unsqueeze(-1)
+
+
 class Download:
     def __init__(self, tensor: Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
 
-    def wait(self) -> list[int]:
+    def wait(self) -> list[Any]:
         """Waits for the copy alone, and not for what was queued after it."""
         if self._copied:
             self._copied.synchronize()

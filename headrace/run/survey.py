@@ -15,6 +15,7 @@ from jobs.batches.lines import (
     too_many,
 )
 from jobs.bodies import BODIES
+from jobs.bodies.embeddings import EmbeddingBody
 from jobs.errors import ConfigurationError, Refusal
 from jobs.limits import Limits
 
@@ -57,6 +58,9 @@ def survey_file(path: Path, limits: Limits) -> Survey:
 
 
 def _likely_endpoint(line: Line) -> str:
+    if "input" in line.body:
+        is_embedding = line.body.keys() <= {*EmbeddingBody.model_fields, *EmbeddingBody.harmless}
+        return "/v1/embeddings" if is_embedding else "/v1/responses"
     return "/v1/completions" if "prompt" in line.body else "/v1/chat/completions"
 
 

@@ -12,6 +12,7 @@ from jobs.database import Database, now
 from jobs.files.tables import files
 from jobs.files.upload import erase_upload
 from jobs.records import Condition
+from jobs.store import erase_jobs
 from jobs.tables import SINGLE_ENDED, jobs
 from jobs.webhooks.tables import deliveries
 
@@ -29,8 +30,8 @@ class Retention:
         yield from self._files(files.c.expires_at <= now())
         yield from self._files(files.c.created_at <= self._long_ago)
         yield from self._batches()
-        yield from self._rows(jobs, SINGLE_ENDED & (jobs.c.finished_at <= self._long_ago))
-        yield from self._rows(deliveries, deliveries.c.finished_at <= self._long_ago)
+        yield from self._jobs()
+        yield from self._deliveries()
 
     def _files(self, which: Condition) -> Iterator[None]:
         being_read = sa.exists().where(
@@ -57,10 +58,17 @@ class Retention:
             self._execute(batches.delete().where(batches.c.id == found.id))
             yield
 
-    def _rows(self, table: sa.Table, which: Condition) -> Iterator[None]:
-        group = sa.select(table.c.id).where(which).limit(GROUP).correlate(None)
+    def _jobs(self) -> Iterator[None]:
+        group = _group(jobs, SINGLE_ENDED & (jobs.c.finished_at <= self._long_ago))
         while self._first(group):
-            self._execute(table.delete().where(table.c.id.in_(group)))
+            with self._database.write() as connection:
+                erase_jobs(connection, jobs.c.id.in_(group))
+            yield
+
+    def _deliveries(self) -> Iterator[None]:
+        group = _group(deliveries, deliveries.c.finished_at <= self._long_ago)
+        while self._first(group):
+            self._execute(deliveries.delete().where(deliveries.c.id.in_(group)))
             yield
 
     def _first(self, query: sa.Select[*tuple[Any, ...]]) -> sa.Row[*tuple[Any, ...]] | None:
@@ -70,3 +78,7 @@ class Retention:
     def _execute(self, statement: sa.Executable) -> None:
         with self._database.write() as connection:
             connection.execute(statement)
+
+
+def _group(table: sa.Table, which: Condition) -> sa.Select[Any]:
+    return sa.select(table.c.id).where(which).limit(GROUP).correlate(None)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from jobs import strict_json
-from jobs.bodies import BODIES, GenerationBody
+from jobs.bodies import BODIES
+from jobs.bodies.base import Body
 from jobs.job import Json
 from jobs.limits import Limits
 from jobs.tables import to_json
@@ -29,7 +30,7 @@ class Line(NamedTuple):
     endpoint: str | None
     body: Json
 
-    def read_body(self, endpoint: str, limits: Limits) -> GenerationBody:
+    def read_body(self, endpoint: str, limits: Limits) -> Body:
         strict_json.check(self.body, ("body",), limits.max_json_depth)
         return BODIES[endpoint].read(self.body, at=("body",))
 

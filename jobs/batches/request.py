@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from jobs.bodies import EndpointName
 from jobs.files.request import ExpiresAfter
-from jobs.schema import Schema
-from jobs.submission import YEAR, EndpointName, Metadata, PriorityName
+from jobs.schema import Metadata, Schema
+from jobs.submission import YEAR, PriorityName
 
 NO_DEADLINE = "none"
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

@@ -11,8 +11,8 @@ from jobs.batches.tables import batches, feeds
 from jobs.database import now
 from jobs.files.tables import FILE, files
 from jobs.ids import new_id
-from jobs.job import Json
 from jobs.states import Status
+from jobs.usage import Usage
 from jobs.webhooks.outbox import Event
 
 COUNTERS = (
@@ -43,7 +43,7 @@ class Tally:
         status: Status,
         result: str | None,
         error: str | None,
-        usage: Json | None = None,
+        usage: Usage | None = None,
     ) -> None:
         self._job_ids.append(job_id)
         counts, succeeded = self._counts, status == Status.COMPLETED
@@ -51,9 +51,9 @@ class Tally:
         size = len(render(job_id, custom_id, status, result, error))
         counts["output_bytes" if succeeded else "error_bytes"] += size
         if usage:
-            counts["input_tokens"] += usage["prompt_tokens"]
-            counts["cached_tokens"] += usage["prompt_tokens_details"]["cached_tokens"]
-            counts["output_tokens"] += usage["completion_tokens"]
+            counts["input_tokens"] += usage.prompt
+            counts["cached_tokens"] += usage.cached
+            counts["output_tokens"] += usage.answer
 
     def commit_to(self, connection: sa.Connection, batch_id: str) -> dict[str, int]:
         """Returns each line's place in the order of completion."""

@@ -17,15 +17,15 @@ class Estimate(NamedTuple):
     prefix: str  # its key, which is empty for a short prompt
 
     @classmethod
-    def of(cls, prompt: str, token_limit: int | None) -> Self:
+    def of(cls, prompt: str, token_limit: int | None, choices: int = 1) -> Self:
         text, hashes, checksum, start = prompt.encode(), [], 0, 0
         for end in LEVELS:
             if end > len(text):
                 break
             checksum, start = zlib.crc32(text[start:end], checksum), end
             hashes.append(f"{checksum:08x}"[:DIGITS])
-        answer = min(token_limit or USUAL_ANSWER, LONGEST_ANSWER)
-        return cls(len(text) // BYTES_PER_TOKEN + answer, "".join(hashes))
+        answer = min(USUAL_ANSWER if token_limit is None else token_limit, LONGEST_ANSWER)
+        return cls(len(text) // BYTES_PER_TOKEN + max(answer, 1) * choices, "".join(hashes))
 
 
 def starts_of(prefix: str) -> list[str]:

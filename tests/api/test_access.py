@@ -44,10 +44,11 @@ def one_of_everything(client, queue):
     queue.step_batches()
     queue.answer(2)
     endpoint = client.post("/v1/webhook_endpoints", json=HOOK).json()
-    job = client.cancel(client.submit(chat()))
+    job = client.cancel(client.submit({"input": "Hello"}, endpoint="/v1/responses"))
     (delivery,) = client.get("/v1/webhook_deliveries").json()["data"]
     return {
         "job_id": job["id"],
+        "response_id": job["id"].replace("job_", "resp_"),
         "file_id": batch.input_file_id,
         "batch_id": batch.id,
         "endpoint_id": endpoint["id"],

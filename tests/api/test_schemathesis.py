@@ -10,6 +10,8 @@ from jobs.webhooks.sender import Reply
 from tests.support.batches import numbered
 from tests.support.client import chat
 
+BACKGROUND = {"input": "Hello", "background": True}
+
 
 class NoNetwork:
     """A generated URL may be anyone's, so no event is ever sent."""
@@ -27,7 +29,12 @@ def sender(sender):
 
 
 @pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
-def test_no_request_gets_a_5xx(app, client, batches, queue, request):
+def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, monkeypatch):
+    def create_and_cancel(new, key, create=service.jobs.create):
+        """No worker would ever answer a waiting call."""
+        return service.jobs.cancel(new.lane.tenant, create(new, key).id)
+
+    monkeypatch.setattr(service.jobs, "create", create_and_cancel)
     batch = batches.create(numbered(2))
     queue.step_batches()
     queue.answer(2)  # or a long poll would wait for it
@@ -36,6 +43,7 @@ def test_no_request_gets_a_5xx(app, client, batches, queue, request):
         "endpoint_id": client.post("/v1/webhook_endpoints", json=hook).json()["id"],
         "job_id": client.cancel(client.submit(chat()))["id"],
         "delivery_id": client.get("/v1/webhook_deliveries").json()["first_id"],
+        "response_id": client.post("/v1/responses", json=BACKGROUND).json()["id"],
         "batch_id": batch.id,
         "file_id": batch.input_file_id,
     }

@@ -5,7 +5,7 @@ WITHOUT=fencing or WITHOUT=repair takes that safeguard out, to show that the che
 
 import os
 
-from gpu_worker.answer import Answer
+from gpu_worker.answers.generation import Generation
 from gpu_worker.workload import Workload
 from headrace.cli import main
 from jobs.claims import Claims
@@ -14,7 +14,7 @@ from jobs.ending import LockedJob, locking
 from jobs.tables import RUNNING, jobs
 
 
-def stamped(answer, *arguments, response=Answer._response):
+def stamped(answer, *arguments, response=Generation.response):
     return response(answer, *arguments) | {"attempt": answer.attempt.number}
 
 
@@ -26,7 +26,7 @@ def no_fence(_, connection, attempts):
 
 
 if __name__ == "__main__":
-    Answer._response = stamped
+    Generation.response = stamped
     match os.environ.get("WITHOUT"):
         case "fencing":
             Claims._fence, Workload.drop = no_fence, lambda *_: None

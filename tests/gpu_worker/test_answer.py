@@ -1,5 +1,6 @@
 """From a body to a prompt, and from tokens to a response, with real tokenizers."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -8,14 +9,14 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_worker.answer import Answer, LoadedModel
-from gpu_worker.detokenizer import Detokenizer
+from gpu_worker.answers.detokenizer import Detokenizer
 from gpu_worker.engine.errors import RequestError, SetupError
-from gpu_worker.engine.request import Output
+from gpu_worker.engine.request import Logprobs, Output
 from gpu_worker.fingerprint import fingerprint
+from gpu_worker.loaded_model import read_defaults
 from gpu_worker.tokenizer import Tokenizer
-from jobs.claims import Attempt, Checkpoint, Claim
-from jobs.job import Tier
+from jobs.checkpoints import Checkpoint, Progress
+from tests.support.answers import begin, play
 from tests.support.client import chat
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, save_weights
 
@@ -25,22 +26,11 @@ def tokenizer(tiny_model):
     return Tokenizer(tiny_model, max_context=500)
 
 
-def begin(tokenizer, body, default_max_tokens=None, checkpoint=None):
-    endpoint = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-    claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Tier.NORMAL, body, 0, checkpoint)
-    return Answer(claim, LoadedModel("tiny", "fp_1", tokenizer, 500, default_max_tokens))
-
-
 def respond(tokenizer, body, text, *, end_token=None):
     """The response if the engine were to generate `text`."""
-    answer, tokens = begin(tokenizer, body), tokenizer.encode_text(text)[1:]
-    outputs = [(token, None) for token in tokens]
-    outputs[-1:] = [outputs[-1], (end_token, "stop")] if end_token else [(tokens[-1], "length")]
-    for token, reason in outputs:
-        if response := answer.take(Output(answer.request.id, token, reason, 0)):
-            (choice,) = response["choices"]
-            return choice["text"], choice["finish_reason"], response["usage"]["completion_tokens"]
-    raise AssertionError("the answer never ended")
+    play(answer := begin(tokenizer, body), tokenizer.encode_text(text)[1:], end_token)
+    (choice,), usage = answer.response()["choices"], answer.response()["usage"]
+    return choice["text"], choice["finish_reason"], usage["completion_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -64,19 +54,22 @@ def test_an_end_token_is_counted_and_not_shown(tokenizer):
 
 
 def test_every_end_token_of_the_model_counts(tokenizer):
-    assert begin(tokenizer, chat()).request.end_tokens == {EOS, END_OF_TURN}
-    assert begin(tokenizer, chat(ignore_eos=True)).request.end_tokens == set()
+    assert begin(tokenizer, chat()).requests[0].end_tokens == {EOS, END_OF_TURN}
+    assert begin(tokenizer, chat(ignore_eos=True)).requests[0].end_tokens == set()
 
 
 @pytest.mark.parametrize("body", [chat(), {"prompt": "Hello"}, {"prompt": "<s>Hello"}])
 def test_a_prompt_has_one_bos(tokenizer, body):
-    prompt = begin(tokenizer, body).request.prompt
+    prompt = begin(tokenizer, body).requests[0].prompt
     assert (prompt[0], prompt.count(BOS)) == (BOS, 1)
 
 
 def test_text_parts_are_the_same_as_the_string(tokenizer):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
-    assert begin(tokenizer, chat(parts)).request.prompt == begin(tokenizer, chat()).request.prompt
+    assert (
+        begin(tokenizer, chat(parts)).requests[0].prompt
+        == begin(tokenizer, chat()).requests[0].prompt
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,12 +83,12 @@ def test_text_parts_are_the_same_as_the_string(tokenizer):
     ],
 )
 def test_the_limit_on_the_answer(tokenizer, body, default, expected):
-    assert begin(tokenizer, body, default).request.max_tokens == expected
+    assert begin(tokenizer, body, default).requests[0].max_tokens == expected
 
 
 def test_requests_without_a_seed_get_different_ones(tokenizer):
-    assert len({begin(tokenizer, chat()).request.sampling.seed for _ in range(3)}) == 3
-    assert begin(tokenizer, chat(seed=0)).request.sampling.seed == 0
+    assert len({begin(tokenizer, chat()).requests[0].sampling.seed for _ in range(3)}) == 3
+    assert begin(tokenizer, chat(seed=0)).requests[0].sampling.seed == 0
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(tokenizer):
@@ -159,22 +152,28 @@ def test_an_answer_goes_on_from_its_checkpoint_within_a_character_and_a_stop_str
     body, tokens = {"prompt": "x", "stop": "🙂!"}, tokenizer.encode_text("a🙂!")[1:]
     first = begin(tokenizer, body)
     for token in tokens[:3]:
-        first.take(Output(first.request.id, token, None, 0))
+        first.take(Output(first.requests[0].id, token, None, 0))
     second = begin(tokenizer, body, checkpoint=first.take_checkpoint())
     assert (first.take_checkpoint(), second.take_checkpoint()) == (None, None)
-    assert second.request == replace(first.request, generated=tokens[:3])  # with the same seed
-    *_, response = (second.take(Output(second.request.id, t, None, 0)) for t in tokens[3:])
+    assert second.requests[0] == replace(
+        first.requests[0], generated=tokens[:3]
+    )  # with the same seed
+    play(second, [*tokens[3:], 9])
+    response = second.response()
     assert (response["choices"][0]["text"], response["usage"]["completion_tokens"]) == ("a", 6)
 
 
 @pytest.mark.parametrize(
     "checkpoint",
-    [Checkpoint("fp_other", 1, [9]), Checkpoint("fp_1", 1, [9] * 498)],
+    [
+        Checkpoint("fp_other", 1, [Progress(0, [9])]),
+        Checkpoint("fp_1", 1, [Progress(0, [9] * 498)]),
+    ],
     ids=["other weights", "no room to go on"],
 )
 def test_a_checkpoint_that_does_not_suit_the_worker_is_left_out(tokenizer, checkpoint):
     body = {"prompt": "x", "max_tokens": 1000}
-    assert begin(tokenizer, body, checkpoint=checkpoint).request.generated == []
+    assert begin(tokenizer, body, checkpoint=checkpoint).requests[0].generated == []
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tmp_path):
@@ -183,3 +182,66 @@ def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tm
     save_weights(copy, initializer_range=0.1)
     shutil.copy(tiny_model / "config.json", copy)
     assert fingerprint(copy) != fingerprint(tiny_model)
+
+
+@given(
+    text=st.text("ab🙂é!", min_size=1, max_size=10),
+    stored=st.integers(0, 10),
+    ends=st.sampled_from([None, EOS]),
+)
+def test_a_stream_goes_on_from_any_delta_with_no_gap_or_repeat(tokenizer, text, stored, ends):
+    body = {"prompt": "x", "stop": ["ab!", "🙂🙂"], "stream": True, "echo": True, "max_tokens": 99}
+    tokens = tokenizer.encode_chat(text)
+    deltas = play(first := begin(tokenizer, body | {"seed": 1}), tokens, ends)
+    (choice,) = first.response()["choices"]
+    assert "".join(delta.content["text"] for delta in deltas) == choice["text"]
+
+    second = begin(tokenizer, body | {"seed": 1}, streamed=deltas[:stored])
+    rest = second.requests and play(second, tokens[len(second.requests[0].generated) :], ends)
+    assert deltas[:stored] + rest == deltas
+    assert second.response() | {"created": 0} == first.response() | {"created": 0}
+
+
+def test_a_stream_is_never_started_again_on_other_weights(tokenizer):
+    body = {"prompt": "x", "stream": True}
+    delta, *_ = play(begin(tokenizer, body), tokenizer.encode_chat("abc"))
+    foreign = delta._replace(checkpoint=delta.checkpoint._replace(weights="fp_other"))
+    with pytest.raises(RequestError, match="stream_interrupted"):
+        begin(tokenizer, body, streamed=[foreign])
+
+
+def test_a_checkpoint_keeps_finished_choices_and_logprobs(tokenizer):
+    body, a = {"prompt": ["x", "y"], "logprobs": 0, "echo": True}, tokenizer.encode_chat("a")[0]
+    first, scores = begin(tokenizer, body), (Logprobs(-1.0, []), Logprobs(-2.0, []))
+    for request, reason in zip(first.requests, ("length", None), strict=True):
+        first.take(Output(request.id, a, reason, 0, scores))
+    stored = json.loads(json.dumps(first.take_checkpoint()))
+    second = begin(tokenizer, body, checkpoint=Checkpoint.read(stored))
+    assert second.requests == [replace(first.requests[1], generated=[a], scores_prompt=False)]
+    second.take(Output(second.requests[0].id, a, "length", 0, (Logprobs(-3.0, []),)))
+    assert [(c["text"], c["logprobs"]["token_logprobs"]) for c in second.response()["choices"]] == [
+        ("xa", [None, -1, -2]),
+        ("yaa", [None, -1, -2, -3]),
+    ]
+
+
+def test_a_checkpoint_of_bare_tokens_resumes(tokenizer):
+    (request,) = begin(tokenizer, chat(), checkpoint=Checkpoint.read(["fp_1", 7, [9, 8]])).requests
+    assert (request.generated, request.sampling.seed) == ([9, 8], 7)
+
+
+@pytest.mark.parametrize(
+    ("config", "body", "expected"),
+    [
+        ({}, {}, (1, 0, 1)),
+        ({"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}, {}, (0.6, 20, 1.1)),
+        ({"temperature": 0.6, "top_k": 20}, {"temperature": 1, "top_k": 0}, (1, 0, 1)),
+        ({"temperature": 0.6, "do_sample": False}, {}, (0, 0, 1)),
+        ({"temperature": "hot", "top_k": 5, "repetition_penalty": None}, {}, (1, 5, 1)),
+    ],
+)
+def test_the_model_supplies_what_a_body_leaves_out(tokenizer, tmp_path, config, body, expected):
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    (request,) = begin(tokenizer, {"prompt": "x"} | body, defaults=read_defaults(tmp_path)).requests
+    chosen = request.sampling
+    assert (chosen.temperature, chosen.top_k, chosen.repetition_penalty) == expected

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from gpu_worker import bookkeeper, intake, worker
-from gpu_worker.answer import Answer
+from gpu_worker.answers.generation import Generation
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine_process import EngineProcess
 from gpu_worker.heartbeat import Timing
@@ -34,7 +34,7 @@ def test_a_suspect_that_takes_its_whole_worker_down_is_the_only_one_charged(
     for _ in range(2):
         earlier.requeue([c.attempt for c in earlier.claim(suspects)], has_crashed=True)
     in_background(queue.dispatcher.run)
-    monkeypatch.setattr(Answer, "take", lambda *_: 1 / 0)
+    monkeypatch.setattr(Generation, "take", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         new_worker(queue, tiny_model, queue.signals, slots=4).run(threading.Event())
     eventually(lambda: all(queue.job(job_id).status == Status.QUEUED for job_id in suspects))

@@ -33,7 +33,7 @@ def service(database_url, broker, headrace, tiny_model, tmp_path):
             assert headrace("migrate", env=env).wait() == 0
             service.start_tasks = lambda: headrace("tasks", env=env)
             service.tasks, api = service.start_tasks(), headrace("api", env=env)
-            headrace("worker", env=env)
+            service.worker = headrace("worker", env=env)
         service.client = api.client()
         service.stock = stack.enter_context(service.client.openai())
         yield service

@@ -2,7 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobs.claims import Checkpoint, Outcome
+from jobs.checkpoints import Checkpoint, Progress
+from jobs.claims import Outcome
 from jobs.errors import Refusal
 from jobs.fleet import Offer
 from jobs.job import DEFAULT_TENANT
@@ -70,7 +71,7 @@ def test_tenants_share_neither_jobs_nor_keys(queue):
 
 def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
     job_id, sleeper = queue.submit(), queue.add_worker(lease_seconds=-1)
-    saved = Checkpoint("fp_1", 2**64 - 1, [5, 0, 7])
+    saved = Checkpoint("fp_1", 2**64 - 1, [Progress(0, [5, 0, 7], [])])
     (stale,) = sleeper.claim([job_id])
     sleeper.save({stale.attempt: saved})
     queue.dispatcher.repair()
@@ -78,7 +79,7 @@ def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
 
     successor = queue.add_worker()
     (current,) = successor.claim([job_id])
-    sleeper.save({stale.attempt: Checkpoint("fp_1", 1, [9])})
+    sleeper.save({stale.attempt: Checkpoint("fp_1", 1, [])})
     sleeper.requeue([stale.attempt], has_crashed=True)
     successor.requeue([current.attempt], has_crashed=False)
     assert queue.job(job_id).attempts == 1
@@ -92,6 +93,6 @@ def test_crashes_count_from_the_last_steady_run(queue):
         (claim,) = worker.claim([job_id])
         seen.append(claim.crashes)
         steady = [claim.attempt] if is_steady else []
-        worker.save({claim.attempt: Checkpoint("fp_1", 1, [9])}, steady)
+        worker.save({claim.attempt: Checkpoint("fp_1", 1, [])}, steady)
         worker.requeue([claim.attempt], has_crashed=True)
     assert seen == [0, 1, 2, 1]

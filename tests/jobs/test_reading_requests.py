@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from jobs.bodies import ChatBody
+from jobs.bodies.chat import ChatBody
 from jobs.strict_json import nesting
 from jobs.webhooks.request import EndpointRequest
 from tests.support.client import chat

@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, each kernel that the Triton backend launches for Llama 8B's shape.
+"""Compiles, with no GPU, each kernel that the Triton backend launches for Llama and Gemma.
 
 `python -m tests.support.compile_kernels 80` prints what was built for sm_80, as JSON. It needs a
 process of its own, since a kernel is defined either for the interpreter or for the compiler.
@@ -6,6 +6,7 @@ process of its own, since a kernel is defined either for the interpreter or for 
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -15,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.plan import LLAMA_8B
 from gpu_worker.engine.backends import agreement
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
+from gpu_worker.engine.models.families import FAMILIES
 
 
 def compile_launches(capability):
@@ -35,6 +37,9 @@ def compile_launches(capability):
         backend = TritonBackend(torch.device("cpu"), torch.bfloat16, weight_dtype)
         backend.multiprocessors = multiprocessors
         list(agreement._results(backend, LLAMA_8B, agreement.STEPS, backend.dtype))
+    gemma = FAMILIES["Gemma3ForCausalLM"]
+    gemma_shape = replace(LLAMA_8B, family=gemma, windows={0: 512}, head_dim=256, num_heads=16)
+    list(agreement._results(backend, gemma_shape, agreement.STEPS, backend.dtype))
     return compiled.values()
 
 

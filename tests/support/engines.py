@@ -7,9 +7,11 @@ import torch
 from gpu_worker.engine.batch import Batch
 from gpu_worker.engine.block_pool import BlockPool
 from gpu_worker.engine.engine import Engine
+from gpu_worker.engine.grammars import Grammars
 from gpu_worker.engine.models.checkpoint import Checkpoint
+from gpu_worker.engine.models.config import read_spec
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.models.spec import ModelSpec, read_spec
+from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.runner import Runner
@@ -55,27 +57,34 @@ def batch_of(new_tokens, lengths, tables):
     return Batch(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)
 
 
-def load_model(folder, backend):
-    with Checkpoint(folder) as checkpoint:
-        return Decoder(read_spec(folder), checkpoint, backend, MAX_CONTEXT)
+def load_model(folder, backend, max_context=MAX_CONTEXT):
+    with Checkpoint(folder, read_spec(folder).family.prefix) as checkpoint:
+        return Decoder(read_spec(folder), checkpoint, backend, max_context)
 
 
-def new_engine(model, kind=Engine, *, num_pages=256, max_batch_tokens=4096, graph_rows=0):
+def new_engine(
+    model, kind=Engine, *, num_pages=256, max_batch_tokens=4096, graph_rows=0, tokenizer=None
+):
     pool = BlockPool(num_pages, model.backend.page_size)
     scheduler = CountingScheduler(pool, StepLimits(32, max_batch_tokens), MAX_CONTEXT)
-    return kind(Runner(model, num_pages, graph_rows), scheduler)
+    grammars = Grammars(tokenizer, model.spec.vocab_size)
+    return kind(Runner(model, num_pages, graph_rows), scheduler, grammars=grammars)
 
 
 def generate(engine, requests):
     """Each request's tokens, and how much of each prompt was cached."""
+    answers = outputs_of(engine, requests)
+    return [[o.token for o in a] for a in answers], [a[-1].cached_tokens for a in answers]
+
+
+def outputs_of(engine, requests):
     for request in requests:
         engine.add(request)
-    tokens, cached = defaultdict(list), {}
+    outputs = defaultdict(list)
     while engine.has_work:
         for output in engine.step():
-            tokens[output.request_id].append(output.token)
-            cached[output.request_id] = output.cached_tokens
-    return [tokens[r.id] for r in requests], [cached[r.id] for r in requests]
+            outputs[output.request_id].append(output)
+    return [outputs[request.id] for request in requests]
 
 
 def some_requests(generator):

@@ -8,16 +8,30 @@ import torch
 import torch.nn.functional as F
 
 
-def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False):
+def flash_attn_with_kvcache(
+    q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False, window_size=(-1, -1)
+):
     assert q.dim() == 4, "q is (batch, seqlen_q, heads, head_dim)"
     _check_pages(q, k_cache, v_cache, block_table, batch=len(q))
     _check_indices(cache_seqlens, len(q))
     sequences = zip(q, cache_seqlens, block_table, strict=True)
-    return torch.stack([_attend(*each, k_cache, v_cache, causal) for each in sequences])
+    return torch.stack(
+        [_attend(*each, k_cache, v_cache, causal, window_size) for each in sequences]
+    )
 
 
 def flash_attn_varlen_func(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal=False, block_table
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    *,
+    causal=False,
+    window_size=(-1, -1),
+    block_table,
 ):
     assert q.dim() == 3, "q is (total_q, heads, head_dim)"
     batch = len(cu_seqlens_q) - 1
@@ -29,7 +43,7 @@ def flash_attn_varlen_func(
         assert starts.diff().max() <= longest
     queries = q.split(cu_seqlens_q.diff().tolist())
     sequences = zip(queries, cu_seqlens_k.diff(), block_table, strict=True)
-    return torch.cat([_attend(*each, k, v, causal) for each in sequences])
+    return torch.cat([_attend(*each, k, v, causal, window_size) for each in sequences])
 
 
 def _check_pages(q, keys, values, block_table, batch):
@@ -52,12 +66,17 @@ def _check_indices(tensor, length):
     assert tensor.is_contiguous()
 
 
-def _attend(queries, length, pages, keys, values, causal):
+def _attend(queries, length, pages, keys, values, causal, window_size):
     assert 0 < length <= len(pages) * keys.shape[1]
     k, v = (cache[pages].flatten(0, 1)[:length] for cache in (keys, values))
     visible = torch.ones(len(queries), length, dtype=torch.bool)
     if causal:  # aligned to the bottom right corner
         visible = visible.tril(length - len(queries))
+    before, after = window_size
+    if before >= 0:
+        visible = visible.triu(length - len(queries) - before)
+    if after >= 0:
+        visible = visible.tril(length - len(queries) + after)
     q, k, v = (each.float().transpose(0, 1) for each in (queries, k, v))
     mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
     return mixed.transpose(0, 1).to(queries.dtype)

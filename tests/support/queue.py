@@ -5,6 +5,7 @@ from itertools import product
 from jobs.background.due import due_batches
 from jobs.background.retention import Retention
 from jobs.batches.upkeep import Upkeep
+from jobs.bodies import BODIES
 from jobs.broker import TRANSPORT_OPTIONS, Broker, Queue
 from jobs.claims import Claims, Outcome
 from jobs.dispatch.dispatcher import Dispatcher
@@ -54,7 +55,8 @@ class ManualQueue:
     def submit(self, tenant=DEFAULT_TENANT, key=None, **fields):
         submission = Submission(**{"body": chat()} | fields)
         terms, catalog = self.tenants.terms(tenant), Catalog([MODEL, SPARE], default=MODEL)
-        new = NewJob.of(submission, submission.read_body(), tenant, terms, catalog)
+        body = BODIES[submission.endpoint].read(submission.body)
+        new = NewJob.of(submission, body, tenant, terms, catalog)
         return self.store.create(new, Key.of(key, submission.fingerprint())).id
 
     def step_batches(self, limits=None):

@@ -1,8 +1,8 @@
-"""A real Llama with random weights, small enough to load and run in milliseconds."""
+"""A real model with random weights, small enough to load and run in milliseconds."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 SPECIAL = ["<s>", "</s>", "<|end|>"]
@@ -12,9 +12,20 @@ TEMPLATE = (
     "{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+# Each asks for calls as the models of that format do.
+HERMES_TEMPLATE = (
+    "{% if tools %}system: {{ tools | tojson }} Call in <tool_call></tool_call><|end|>{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|end|>{% endfor %}"
+    "assistant{{ mood }}: "
+)
+LLAMA_3_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|start_header_id|>{{ m.role }}{{ m.content }}<|end|>{% endfor %}"
+)
 
 
-def save_weights(folder, *, max_shard_size="1GB", **overrides):
+def save_weights(folder, *, model_type="llama", max_shard_size="1GB", **overrides):
     settings = {
         "vocab_size": 256 + len(SPECIAL),
         "hidden_size": 96,
@@ -28,16 +39,28 @@ def save_weights(folder, *, max_shard_size="1GB", **overrides):
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides)).eval()
+    model = AutoModelForCausalLM.from_config(_config(model_type, settings | overrides)).eval()
     for name, weight in model.named_parameters():
         if "norm" in name:  # all ones would hide a norm's weight being left out
             torch.nn.init.uniform_(weight, 0.5, 1.5)
+        elif "bias" in name:  # and so would zeros
+            torch.nn.init.normal_(weight, std=0.5)
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return model
 
 
-def save_tokenizer(folder, chat_template=TEMPLATE):
+def _config(model_type, settings):
+    if model_type != "gemma3":
+        return AutoConfig.for_model(model_type, **settings)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "image_size": 32, "patch_size": 8}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    return AutoConfig.for_model(
+        model_type, text_config=settings, vision_config=vision, mm_tokens_per_image=4
+    )
+
+
+def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=()):
     """One token a byte, so that every character outside ASCII is split. It adds a BOS."""
     pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
@@ -45,6 +68,7 @@ def save_tokenizer(folder, chat_template=TEMPLATE):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
     tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens(list(added_tokens))
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=chat_template
     ).save_pretrained(folder)

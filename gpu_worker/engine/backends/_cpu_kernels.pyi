@@ -1,3 +1,4 @@
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,20 @@ _Indices = NDArray[np.int32]
 
 COLUMN_LENGTH: int
 
+class Gate(Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+
 class Matrix:
-    def __init__(self, panels: NDArray[Any], scales: _Floats, width: int, gated: bool) -> None: ...
+    def __init__(
+        self,
+        panels: NDArray[Any],
+        scales: _Floats,
+        width: int,
+        gate: Gate,
+        biases: _Floats | None = None,
+    ) -> None: ...
 
 class Layout:
     def __init__(
@@ -41,8 +54,9 @@ class Program:
         epsilon: float,
         out: _Floats,
     ) -> None: ...
+    def part_norm(self, x: _Floats, weight: _Floats, epsilon: float, out: _Floats) -> None: ...
     def attention(
-        self, qkv: _Floats, rotary: _Floats, cache: NDArray[Any], out: _Floats
+        self, qkv: _Floats, rotary: _Floats, cache: NDArray[Any], out: _Floats, window: int = 0
     ) -> None: ...
     def select(self, x: _Floats, out: _Floats) -> None: ...
     def run(self, rows: int, layout: Layout | None) -> None: ...

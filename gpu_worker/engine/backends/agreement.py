@@ -17,6 +17,7 @@ from gpu_worker.engine.models.spec import ModelSpec
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # Each sequence's new tokens at each step: prefill, decode beside a chunked prefill, decode.
 STEPS = ((2, 63, 250), (1, 1, 20), (1, 1, 1))
+SHORT_WINDOW = 100  # a model's own would be longer than these contexts
 
 Steps = tuple[tuple[int, ...], ...]
 Noise = Callable[..., Tensor]
@@ -52,9 +53,12 @@ def _results(
     yield "norm", norm(residual, noise(3, hidden))
     yield "residual", residual
     gate, up = (noise(spec.intermediate_size, 64) / 8 for _ in range(2))
-    gated = backend.gated(gate, up)
+    gated = backend.gated(gate, up, spec.family.activation)
     for rows in (3, 70):
         yield "gated product", gated(noise(rows, 64))
+    if spec.family.has_head_norms:
+        head_norm = backend.part_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
+        yield "norm of parts", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
     for mixed in _attention_results(backend, spec, steps, noise):
         yield "attention", mixed.view(-1, spec.head_dim)
 
@@ -66,7 +70,10 @@ def _attention_results(
     longest = max(map(sum, zip(*steps, strict=True)))
     num_pages = count * -(-longest // backend.page_size)
     tables = torch.randperm(num_pages, generator=torch.Generator().manual_seed(0)).view(count, -1)
-    cache, rotary = backend.allocate_cache(spec, num_pages), rotary_table(spec, longest).to(device)
+    cache, rotary = (
+        backend.allocate_cache(spec, num_pages),
+        rotary_table(spec.rope, spec.head_dim, longest).to(device),
+    )
     lengths = torch.zeros(count)
     for new_tokens in steps:
         rows = sum(new_tokens)
@@ -80,4 +87,5 @@ def _attention_results(
             query_lengths=new_tokens,
         )
         qkv = noise(rows, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        yield cache.attention(batch)(0, qkv, rotary)
+        for window in (0, SHORT_WINDOW) if spec.windows else (0,):
+            yield cache.attention(batch)(0, qkv, rotary, window)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.families import Activation
 from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.request import Sampling
 
@@ -33,11 +34,12 @@ class Norm(Protocol):
 
 
 class Attend(Protocol):
-    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
         """Rotate queries and keys, cache keys and values, and attend causally.
 
         All of the batch is cached before any of it attends: one sequence may be reading a prefix
-        that another writes in the same step.
+        that another writes in the same step. With a `window`, a token sees only that many, its own
+        included.
         """
 
 
@@ -57,10 +59,16 @@ class Backend(Protocol):
 
     def matrix(self, weight: Tensor) -> Matrix: ...
 
-    def gated(self, gate: Tensor, up: Tensor) -> Projection:
-        """`silu(x @ gate.T) * (x @ up.T)`"""
+    def biased(self, weight: Tensor, bias: Tensor) -> Projection:
+        """`x @ weight.T + bias`"""
+
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
+        """`activation(x @ gate.T) * (x @ up.T)`"""
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
+
+    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+        """RMS-normalises the first parts of each row. `weight` is [part, feature]."""
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """`x[rows]`, for a batch's sampled rows."""
@@ -72,3 +80,9 @@ class Backend(Protocol):
 
     def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
         """As `sampler.choose` does."""
+
+
+def describe(backend: Backend) -> str:
+    """With its types."""
+    weights = f", weights {backend.weight_dtype}" if backend.weight_dtype != backend.dtype else ""
+    return backend.describe() + f", dtype {backend.dtype}{weights}".replace("torch.", "")

@@ -14,7 +14,7 @@ from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.devices import why_no_gpu
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.models.spec import EncoderSpec, ModelSpec
 from gpu_worker.engine.options import EngineOptions
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,17 @@ class Target(NamedTuple):
     weight_dtype: torch.dtype | None = None  # if it differs
 
 
-def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec) -> Backend:
+def choose_backend(
+    device: torch.device, options: EngineOptions, spec: ModelSpec | EncoderSpec
+) -> Backend:
     weight_dtype = torch.int8 if options.quantize == "int8" else None
     target = Target(device, _choose_dtype(device, options), weight_dtype)
     if options.backend == "reference":
         return ReferenceBackend(*target)
+    if options.backend == "cpu" or (options.backend == "auto" and device.type == "cpu"):
+        return _cpu(target, spec, is_dtype_free=options.dtype == "auto")
+    if isinstance(spec, EncoderSpec):
+        return ReferenceBackend(*target)  # an encoder asks only for products, which are cuBLAS's
     if options.backend in GPU_BACKENDS:
         try:
             return _checked(options.backend, target, spec)
@@ -48,8 +54,6 @@ def choose_backend(device: torch.device, options: EngineOptions, spec: ModelSpec
             raise
         except SetupError as error:
             raise SetupError(f"{error}, or use --backend auto") from error
-    if device.type == "cpu" or options.backend == "cpu":
-        return _cpu(target, spec, is_dtype_free=options.dtype == "auto")
     return best_gpu_backend(target, spec)
 
 
@@ -132,7 +136,7 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
         raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
 
 
-def _cpu(target: Target, spec: ModelSpec, *, is_dtype_free: bool) -> Backend:
+def _cpu(target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_free: bool) -> Backend:
     device, dtype, quantized = target
     if device.type != "cpu":
         raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
@@ -145,8 +149,8 @@ def _cpu(target: Target, spec: ModelSpec, *, is_dtype_free: bool) -> Backend:
         raise SetupError(
             f"The CPU kernels did not load ({error}); reinstall, or use --backend reference"
         ) from error
-    for name in ("hidden_size", "intermediate_size", "head_dim"):
-        if getattr(spec, name) % BLOCK:
+    for name, width in spec.widths.items():
+        if width % BLOCK:
             raise SetupError(
                 f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
                 "use --backend reference"

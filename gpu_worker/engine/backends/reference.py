@@ -14,7 +14,10 @@ from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Matrix, No
 from gpu_worker.engine.backends.host_memory import lazy_zeros
 from gpu_worker.engine.backends.quantization import to_int8
 from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.families import Activation
 from gpu_worker.engine.models.spec import ModelSpec
+
+ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
 
 
 class TorchBackend:
@@ -29,6 +32,13 @@ class TorchBackend:
         self.dtype = dtype
         self.weight_dtype = weight_dtype or dtype
 
+    def matrix(self, weight: Tensor) -> Matrix:
+        raise NotImplementedError
+
+    def biased(self, weight: Tensor, bias: Tensor) -> Projection:
+        product, own_bias = self.matrix(weight), self._own(bias)
+        return lambda x: product(x).add_(own_bias)
+
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
@@ -37,6 +47,10 @@ class TorchBackend:
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)
+
+    def _own_exactly(self, weight: Tensor) -> Tensor:
+        """For the weights of norms, into which some families fold constants."""
+        return weight.to(self.device, torch.float32, copy=True)
 
 
 class ReferenceBackend(TorchBackend):
@@ -61,12 +75,15 @@ class ReferenceBackend(TorchBackend):
             return Int8Matrix.of(weight, self.device, self.dtype)
         return DenseMatrix(self._own(weight))
 
-    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
         gate_of, up_of = self.matrix(gate), self.matrix(up)
-        return lambda x: F.silu(gate_of(x)) * up_of(x)
+        return lambda x: ACTIVATIONS[activation](gate_of(x)) * up_of(x)
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
-        return partial(_add_and_normalize, self._own(weight), epsilon)
+        return partial(_add_and_normalize, self._own_exactly(weight), epsilon)
+
+    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+        return partial(_normalize_parts, self._own_exactly(weight), epsilon)
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
         shape = (spec.num_layers, 2, num_pages * self.page_size, spec.num_kv_heads, spec.head_dim)
@@ -109,7 +126,13 @@ def _add_and_normalize(
 ) -> Tensor:
     if update is not None:
         residual += update
-    return F.rms_norm(residual.float(), weight.shape, eps=epsilon).to(weight.dtype) * weight
+    return F.rms_norm(residual.float(), weight.shape, weight, epsilon).to(residual.dtype)
+
+
+def _normalize_parts(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    parts, rest = x.tensor_split([weight.numel()], 1)
+    parts = F.rms_norm(parts.float().unflatten(1, weight.shape), weight.shape[1:], eps=epsilon)
+    return torch.cat([(parts * weight).flatten(1).to(x.dtype), rest], 1)
 
 
 @dataclass(frozen=True)
@@ -128,14 +151,14 @@ class SlotCache:
             positions.append(seen[length - (end - start) :])
         new_slots = torch.cat([slots[new] for slots, new in zip(contexts, positions, strict=True)])
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
             keys, values = self.slots[layer]
             _, kv_heads, head_dim = keys.shape
             q, k, v = qkv.unflatten(-1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
             angles = rotary[torch.cat(positions)]
             q, keys[new_slots], values[new_slots] = _rotate(q, angles), _rotate(k, angles), v
             mixed = [
-                _attend(q[start:end], keys[slots], values[slots], new)
+                _attend(q[start:end], keys[slots], values[slots], new, window)
                 for (start, end), slots, new in zip(row_ranges, contexts, positions, strict=True)
             ]
             return torch.cat(mixed).flatten(1)
@@ -149,8 +172,11 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int
+) -> Tensor:
     # torch's is_causal would align the mask with the first key, and ours follow a cached prefix.
-    visible = torch.arange(len(keys), device=keys.device) <= positions.unsqueeze(1)
+    distances = positions.unsqueeze(1) - torch.arange(len(keys), device=keys.device)
+    visible = (distances >= 0) & (distances < (window or len(keys)))
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (queries, keys, values))
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)

@@ -89,7 +89,7 @@ class Speculator:
 
     def _check_last_guesses(self) -> None:
         for sequence, record, length, guesses in self._unchecked:
-            kept = len(sequence.tokens) - length - 1
+            kept = min(len(sequence.tokens) - length - 1, len(guesses))
             record.hits += kept
             record.misses += kept < len(guesses)
         self._unchecked.clear()

@@ -94,10 +94,13 @@ def test_every_weight_is_accounted_for(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "architecture is GPT2LMHeadModel"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel; supported.*Qwen3"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "dynamic",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
-        ({"quantization_config": {}}, "Quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantised.*awq"),
     ],
 )
 def test_what_cannot_be_computed_rightly_is_refused_by_name(tmp_path, changes, message):

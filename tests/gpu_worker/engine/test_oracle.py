@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from gpu_worker.engine.backends._cpu_kernels import instruction_sets
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.models.spec import read_spec
+from gpu_worker.engine.models.config import read_spec
 from gpu_worker.engine.request import Request
 from gpu_worker.engine.speculation.lookup import PromptLookup
 from gpu_worker.engine.speculation.speculator import Speculator

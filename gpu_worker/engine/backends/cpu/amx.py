@@ -11,18 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.engine.backends.reference import ACTIVATIONS
+
 TRIED_ROWS = (32, 64, 128, 256, 512)
 PANELS_AT_ONCE = 128
 
 
-def multiply_with_torch(x: Tensor, panels: Tensor, *, gated: bool) -> Tensor:
+def multiply_with_torch(x: Tensor, panels: Tensor, gate: str = "none") -> Tensor:
     """`panels` is [panel, depth / 2, column, 2] in bfloat16. Padding columns are in the result."""
     x, pairs = x.bfloat16(), panels.view(torch.int32).squeeze(-1)
     weights = (part.transpose(1, 2).contiguous() for part in pairs.split(PANELS_AT_ONCE))
     out = torch.cat([F.linear(x, w.flatten(0, 1).view(torch.bfloat16)) for w in weights], 1).float()
-    if gated:
-        gate, up = out.unflatten(1, (-1, 2, panels.shape[2])).unbind(2)
-        out = (F.silu(gate) * up).flatten(1)
+    if gate != "none":
+        gates, ups = out.unflatten(1, (-1, 2, panels.shape[2])).unbind(2)
+        out = (ACTIVATIONS[gate](gates) * ups).flatten(1)
     return out
 
 

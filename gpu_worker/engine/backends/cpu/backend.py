@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import instruction_sets
+from gpu_worker.engine.backends._cpu_kernels import Gate, instruction_sets
 from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Norm, Projection
 from gpu_worker.engine.backends.cpu.amx import fewest_rows_won
 from gpu_worker.engine.backends.cpu.launcher import Launcher, Replay, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
 from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
 from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.families import Activation
 from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.request import Sampling
 
@@ -48,12 +49,19 @@ class CpuBackend:
             self._launcher.torch_from_rows = fewest_rows_won(ours.with_torch, ours, depth)
 
     def matrix(self, weight: Tensor) -> PackedMatrix:
-        return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype, gated=False)
+        return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype)
 
-    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+    def biased(self, weight: Tensor, bias: Tensor) -> Projection:
+        return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype, bias=bias)
+
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
         alternating = torch.stack([w.unflatten(0, (-1, BLOCK)) for w in (gate, up)], dim=1)
         return PackedMatrix(
-            self._launcher, self._arena, alternating.flatten(0, 2), self.weight_dtype, gated=True
+            self._launcher,
+            self._arena,
+            alternating.flatten(0, 2),
+            self.weight_dtype,
+            Gate[activation],
         )
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
@@ -66,6 +74,16 @@ class CpuBackend:
             return out
 
         return add_and_normalize
+
+    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+        scales = weight.to(torch.float32, copy=True).contiguous().numpy()
+
+        def normalize_parts(x: Tensor) -> Tensor:
+            with self._launcher.launch(len(x), x.shape[1], consumes=x) as (program, out):
+                program.part_norm(x.numpy(), scales, epsilon, out.numpy())
+            return out
+
+        return normalize_parts
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         if not self._launcher.is_recording:
@@ -107,9 +125,10 @@ class BlockCache:
     def attention(self, batch: Batch) -> Attend:
         layout = None if self._launcher.is_recording else layout_of(batch)
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
+            pages = self._layers[layer]
             with self._launcher.launch(len(qkv), self._width, qkv, layout) as (program, out):
-                program.attention(qkv.numpy(), rotary.numpy(), self._layers[layer], out.numpy())
+                program.attention(qkv.numpy(), rotary.numpy(), pages, out.numpy(), window)
             return out
 
         return attend

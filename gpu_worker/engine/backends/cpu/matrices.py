@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Matrix
+from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Gate, Matrix
 from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
 from gpu_worker.engine.backends.host_memory import Arena
@@ -18,11 +18,17 @@ BLOCK = 16
 
 class PackedMatrix:
     def __init__(
-        self, launcher: Launcher, arena: Arena, weight: Tensor, dtype: torch.dtype, *, gated: bool
+        self,
+        launcher: Launcher,
+        arena: Arena,
+        weight: Tensor,
+        dtype: torch.dtype,
+        gate: Gate = Gate.none,
+        bias: Tensor | None = None,
     ) -> None:
         self._launcher = launcher
         columns, self._depth = weight.shape
-        self._width = columns // 2 if gated else columns
+        self._width = columns if gate is Gate.none else columns // 2
         padded, interleave = columns + -columns % (2 * BLOCK), 1 if dtype == torch.float32 else 2
         panels = arena.zeros((padded // BLOCK, self._depth // interleave, BLOCK, interleave), dtype)
         scales = torch.ones(padded)
@@ -31,8 +37,10 @@ class PackedMatrix:
             values = F.pad(values, (0, 0, 0, -len(values) % BLOCK))
             blocks = values.view(-1, BLOCK, self._depth // interleave, interleave).transpose(1, 2)
             panels[first // BLOCK :][: len(blocks)] = blocks
-        self._panels, self._gated = panels, gated
-        self.native = Matrix(as_numpy(panels.flatten(1)), scales.numpy(), self._width, gated)
+        self._panels, self._gate = panels, gate
+        self._bias = None if bias is None else F.pad(bias.float(), (0, padded - columns))
+        biases = None if self._bias is None else self._bias.numpy()
+        self.native = Matrix(as_numpy(panels.flatten(1)), scales.numpy(), self._width, gate, biases)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._launcher.prefers_torch(len(x)):
@@ -42,7 +50,9 @@ class PackedMatrix:
         return out
 
     def with_torch(self, x: Tensor) -> Tensor:
-        out = multiply_with_torch(x, self._panels, gated=self._gated)
+        out = multiply_with_torch(x, self._panels, self._gate.name)
+        if self._bias is not None:
+            out += self._bias
         return out[:, : self._width].contiguous()
 
     def rows(self, indices: Tensor) -> Tensor:

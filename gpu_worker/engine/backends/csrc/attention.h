@@ -109,9 +109,11 @@ struct KvHead {
     }
   }
 
-  // Turns one row's scores into weights on its first `visible` tokens.
+  // Turns one row's scores into weights on its tokens from `hidden` up to `visible`.
   static void exponentiate(float* scores, Operand<T>* weights, Index stride, Index count,
-                           Index visible, Partial& partial) {
+                           Index hidden, Index visible, Partial& partial) {
+    for (Index token = 0; token < hidden; ++token)
+      scores[token / kBlock * stride + token % kBlock] = -kInfinity;
     for (Index token = visible; token < count * kBlock; ++token)
       scores[token / kBlock * stride + token % kBlock] = -kInfinity;
 
@@ -156,9 +158,10 @@ struct KvHead {
     Lookahead ahead(next_pages, next, 2 * area * sizeof(T), slices);
     for (Index first = 0; first < all_rows; first += height) {
       const Index rows = min(height, all_rows - first);
-      Index visible[kTileRows], count = 0;
+      Index hidden[kTileRows], visible[kTileRows], count = 0;
       for (Index row = 0; row < rows; ++row) {
         const Token& token = plan.tokens[visit.first_token + (first + row) / fan];
+        hidden[row] = token.first_visible - visit.segment * kSegment;
         visible[row] = min(token.position + 1 - visit.segment * kSegment, kSegment);
         count = max(count, ceil_div(visible[row], kBlock));
       }
@@ -167,7 +170,7 @@ struct KvHead {
       score(rows, queries + first * kBlock, pages, count, scores, ahead);
       for (Index row = 0; row < rows; ++row)
         exponentiate(scores + row * kBlock, weights + row * kBlock, rows * kBlock, count,
-                     visible[row], out[first + row]);
+                     hidden[row], visible[row], out[first + row]);
       mix(rows, weights, pages, count, out.from(first), ahead);
     }
   }
@@ -179,10 +182,12 @@ struct KvHead {
       const Visit& visit = plan.visits[index];
       const Partials results = result_of(index);
       const Partials so_far = totals.from((visit.first_token - group.first_token) * fan);
-      if (visit.segment == 0)
-        __builtin_memcpy(so_far.memory, results.memory, visit.tokens * fan * results.stride);
-      else
-        for (Index row = 0; row < visit.tokens * fan; ++row) so_far[row].fold(results[row], head_dim);
+      for (Index token = 0, row = 0; token < visit.tokens; ++token, row += fan) {
+        if (plan.tokens[visit.first_token + token].first_visible / kSegment == visit.segment)
+          __builtin_memcpy(so_far.from(row).memory, results.from(row).memory, fan * results.stride);
+        else
+          for (Index i = row; i < row + fan; ++i) so_far[i].fold(results[i], head_dim);
+      }
     }
     for (Index row = 0; row < group.tokens * fan; ++row) {
       const Token& token = plan.tokens[group.first_token + row / fan];

@@ -6,6 +6,6 @@
 
 namespace headrace {
 
-const Kernels INSTRUCTION_SET = {linear, norm, attention, choose, saturate, kBest16Bits};
+const Kernels INSTRUCTION_SET = {linear, norm, part_norm, attention, choose, saturate, kBest16Bits};
 
 }  // namespace headrace

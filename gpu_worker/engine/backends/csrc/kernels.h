@@ -21,19 +21,21 @@ constexpr Index kMaxHeadDim = 512;
 
 enum class bfloat16 : std::uint16_t {};
 enum class Format { float32, bfloat16, int16, int8 };
+enum class Gate { none, silu, gelu };
 
 // Integer sums are exact. By Cauchy-Schwarz none overflows 32 bits, since columns and rows are
 // scaled to these Euclidean lengths at most, and rounding adds little to either.
 constexpr Index kColumnLength = 65536, kRowLength = 32000, kMaxDepth = 1 << 18;
 
-// A run of strips, each two panels that are 16 columns wide and `depth` deep. If gated, they are a
-// gate and an up panel, and yield silu(gate) * up.
+// A run of strips, each two panels that are 16 columns wide and `depth` deep. With a gate, they
+// are a gate and an up panel, and yield activation(gate) * up.
 struct Matrix {
   Format format;
   const void* panels;
   const float* scales;  // of each column, if the format is an integer one
+  const float* biases;  // of each column, or null
   Index depth, strips, width, strip_bytes;
-  bool gated;
+  Gate gate;
 };
 
 struct RmsNorm {
@@ -60,13 +62,21 @@ struct Norm {
   RmsNorm norm;
 };
 
+// The first `parts` runs of `size` values in each row are normalised, each with its own weights.
+struct PartNorm {
+  const float* x;
+  float* out;
+  Index width, parts, size;
+  RmsNorm norm;
+};
+
 // Attention cuts every context into segments at the same positions, and folds their results in
 // order. So a result is the same whichever thread takes a segment, and whoever else reads it.
 constexpr Index kSegmentPages = 16, kSegment = kSegmentPages * kBlock;
 constexpr Index kGroupTokens = 16;
 
 struct Token {
-  Index row, position;
+  Index row, position, first_visible;
   const std::int32_t* pages;
 };
 
@@ -116,10 +126,11 @@ struct Team {
   Index meetings = 0;
 };
 
-// Every thread of a team calls each of the first three.
+// Every thread of a team calls each of the first four.
 struct Kernels {
   void (*linear)(const Linear&, Index rows, Team&);
   void (*norm)(const Norm&, Index rows, Team&);
+  void (*part_norm)(const PartNorm&, Index rows, Team&);
   void (*attention)(const Attention&, const Itinerary& appending, const Itinerary& attending,
                     Team&);
   Index (*choose)(const float* logits, Index count, const Sampling&);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <span>
 #include <stdexcept>
@@ -19,7 +20,6 @@ inline void require(bool holds, const char* message) {
 // Cuts tokens into groups, and a group's contexts into visits. Neighbours share what they can.
 class Route {
  public:
-  Route() = default;
   explicit Route(std::vector<Token> tokens) : tokens_(std::move(tokens)) {
     std::vector<Index> shared(tokens_.size());
     for (Index i = 1; i < std::ssize(tokens_); ++i)
@@ -39,6 +39,10 @@ class Route {
  private:
   static Index segments(const Token& token) { return token.position / kSegment + 1; }
 
+  static bool reads(const Token& token, Index segment) {
+    return token.first_visible / kSegment <= segment && segment < segments(token);
+  }
+
   static Index shared_segments(const Token& a, const Token& b) {
     if (a.pages == b.pages) return std::min(segments(a), segments(b));
     const Index pages = std::min(a.position, b.position) / kBlock + 1;
@@ -51,8 +55,9 @@ class Route {
     for (Index i = first; i < end; ++i) most = std::max(most, segments(tokens_[i]));
     for (Index segment = 0; segment < most; ++segment) {
       for (Index i = first; i < end; ++i) {
-        if (segment >= segments(tokens_[i])) continue;
-        if (i == first || segment >= shared[i]) visits_.push_back({i, 0, segment, visited_});
+        if (!reads(tokens_[i], segment)) continue;
+        if (i == first || segment >= shared[i] || !reads(tokens_[i - 1], segment))
+          visits_.push_back({i, 0, segment, visited_});
         ++visits_.back().tokens, ++visited_;
       }
     }
@@ -65,11 +70,11 @@ class Route {
   Index visited_ = 0;
 };
 
-struct Layout {
+class Layout {
+ public:
   using Indices = std::span<const std::int32_t>;
 
   std::vector<std::int32_t> pages, sampled_rows;
-  Route all, sampled;
   Index rows = 0, longest_context = 0, highest_page = 0;
 
   Layout(const Layout&) = delete;  // tokens point into pages
@@ -91,10 +96,10 @@ struct Layout {
       rows += tokens;
       longest_context = std::max(longest_context, context);
     }
-    std::vector<bool> is_sampled(rows);
+    is_sampled_.resize(rows);
     for (const Index row : sampled_rows) {
       require(0 <= row && row < rows, "a sampled row is outside the step");
-      is_sampled[row] = true;
+      is_sampled_[row] = true;
     }
 
     // In the order of their page tables, sequences with a common prefix are neighbours.
@@ -102,16 +107,30 @@ struct Layout {
     std::vector<Index> order(sequences);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, std::ranges::lexicographical_compare, table);
-    std::vector<Token> tokens;
     for (const Index sequence : order) {
       const Index end = query_starts[sequence + 1];
       for (Index row = query_starts[sequence]; row < end; ++row)
-        tokens.push_back({row, context_lengths[sequence] - (end - row), table(sequence).data()});
+        tokens_.push_back({row, context_lengths[sequence] - (end - row), 0, table(sequence).data()});
     }
-    all = Route(tokens);
-    std::erase_if(tokens, [&](const Token& token) { return !is_sampled[token.row]; });
-    sampled = Route(std::move(tokens));
   }
+
+  // For layers in which a token sees the last `window` tokens, or all if that is 0.
+  Itinerary itinerary(Index window, bool sampled_only) {
+    if (!routes_.contains({window, sampled_only})) {
+      std::vector<Token> tokens;
+      for (Token token : tokens_) {
+        if (window) token.first_visible = std::max<Index>(0, token.position + 1 - window);
+        if (!sampled_only || is_sampled_[token.row]) tokens.push_back(token);
+      }
+      routes_.try_emplace({window, sampled_only}, std::move(tokens));
+    }
+    return routes_.at({window, sampled_only}).itinerary();
+  }
+
+ private:
+  std::vector<Token> tokens_;
+  std::vector<bool> is_sampled_;
+  std::map<std::pair<Index, bool>, Route> routes_;
 };
 
 }  // namespace headrace

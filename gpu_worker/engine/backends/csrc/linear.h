@@ -26,7 +26,7 @@ template <class T>
 struct Product {
   const Linear& op;
   const Index rows, height = even_share(rows, kTileRows), depth = op.matrix->depth;
-  const Index columns = op.matrix->gated ? kBlock : kStrip;  // that a strip gives
+  const Index columns = op.matrix->gate == Gate::none ? kStrip : kBlock;  // that a strip gives
   Operand<T>* packed = nullptr;  // [tile][block][row][16]
   float* row_scales = nullptr;
 
@@ -82,7 +82,9 @@ struct Product {
       float* out = op.out + first * matrix.width + strip * columns + column;
       for (Index row = 0; row < count; ++row, out += matrix.width) {
         Floats value = result(row, column);
-        if (matrix.gated) value = silu(value) * result(row, kBlock + column);
+        if (matrix.biases) value += load(matrix.biases + strip * kStrip + column);
+        if (matrix.gate != Gate::none)
+          value = activate(matrix.gate, value) * result(row, kBlock + column);
         if (accumulates) value += load(out);
         if (column + kLanes <= inside) {
           store(out, value);

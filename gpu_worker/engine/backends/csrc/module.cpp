@@ -44,16 +44,19 @@ Format format_of(const auto& array) {
 }
 
 void new_matrix(Matrix* self, Stored<2> panels, Array<const float, 1> scales, Index width,
-                bool gated) {
+                Gate gate, Array<const float, 1> biases) {
   const Index strips = panels.shape(0) / 2, depth = panels.shape(1) / kBlock;
-  const Index columns = gated ? kBlock : kStrip;
+  const Index columns = gate == Gate::none ? kStrip : kBlock;
   require(0 < depth && depth <= kMaxDepth && depth % kBlock == 0,
           "the depth must be a multiple of 16");
   require(has_shape(panels, 2 * strips, depth * kBlock), "panels must be in pairs");
   require(Index(scales.size()) == strips * kStrip, "each column must have a scale");
   require(width > 0 && (width + columns - 1) / columns == strips, "the width does not fit");
-  new (self) Matrix{format_of(panels), panels.data(), scales.data(), depth, strips, width,
-                    Index(panels.itemsize()) * kStrip * depth, gated};
+  require(!biases.is_valid() || (biases.size() == scales.size() && gate == Gate::none),
+          "biases must match the columns, of a matrix with no gate");
+  new (self) Matrix{format_of(panels), panels.data(), scales.data(),
+                    biases.is_valid() ? biases.data() : nullptr, depth, strips, width,
+                    Index(panels.itemsize()) * kStrip * depth, gate};
 }
 
 void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
@@ -85,7 +88,16 @@ void norm(Program& program, Output residual, Input update, Array<const float, 1>
   program.add(Norm{residual.data(), addend, out.data(), width, {weight.data(), epsilon}}, rows);
 }
 
-void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Output out) {
+void part_norm(Program& program, Input x, Input weight, float epsilon, Output out) {
+  const Index rows = x.shape(0), width = x.shape(1), parts = weight.shape(0), size = weight.shape(1);
+  require(size > 0 && size % kBlock == 0, "a part must be a multiple of 16 wide");
+  require(parts * size <= width && has_shape(out, rows, width), "weight and out must match x");
+  program.add(PartNorm{x.data(), out.data(), width, parts, size, {weight.data(), epsilon}}, rows);
+}
+
+void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Output out,
+               Index window) {
+  require(window >= 0, "the window is negative");
   const Index rows = qkv.shape(0), head_dim = rotary.shape(1), kv_heads = cache.shape(1);
   require(0 < head_dim && head_dim <= kMaxHeadDim && head_dim % kBlock == 0,
           "the head size must be a multiple of 16, up to 512");
@@ -99,7 +111,7 @@ void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Outpu
   require(has_shape(out, rows, heads * head_dim), "out has the wrong shape");
   const Attention op{format, qkv.data(), rotary.data(), cache.data(),
                      out.data(), heads, kv_heads, head_dim};
-  program.add(Attend{op, Index(cache.shape(0)), Index(rotary.shape(0))}, rows);
+  program.add(Attend{op, Index(cache.shape(0)), Index(rotary.shape(0)), window}, rows);
 }
 
 void select(Program& program, Input x, Output out) {
@@ -157,13 +169,17 @@ using Keeps = nb::keep_alive<1, N + 1>;
 NB_MODULE(_cpu_kernels, module) {
   module.attr("COLUMN_LENGTH") = kColumnLength;
   module.def("instruction_sets", instruction_sets, "The kernels this CPU can run, fastest first.");
+  nb::enum_<Gate>(module, "Gate")
+      .value("none", Gate::none)
+      .value("silu", Gate::silu)
+      .value("gelu", Gate::gelu);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", new_matrix, exact("panels"), exact("scales"), "width"_a, "gated"_a,
-           Keeps<1>(), Keeps<2>());
+      .def("__init__", new_matrix, exact("panels"), exact("scales"), "width"_a, "gate"_a,
+           exact("biases").none() = nb::none(), Keeps<1>(), Keeps<2>(), Keeps<5>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", new_layout, "query_starts"_a, "context_lengths"_a, "page_tables"_a,
            "sampled_rows"_a)
-      .def_prop_ro("visits", [](const Layout& self) { return self.all.itinerary().visit_count; });
+      .def_prop_ro("visits", [](Layout& self) { return self.itinerary(0, false).visit_count; });
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",
                    [](const Kernels& self) { return self.best_16_bits == Format::int16; })
@@ -178,8 +194,10 @@ NB_MODULE(_cpu_kernels, module) {
            Keeps<3>())
       .def("norm", norm, exact("residual"), exact("update").none(), exact("weight"), "epsilon"_a,
            exact("out"), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<5>())
+      .def("part_norm", part_norm, exact("x"), exact("weight"), "epsilon"_a, exact("out"),
+           Keeps<1>(), Keeps<2>(), Keeps<4>())
       .def("attention", attention, exact("qkv"), exact("rotary"), exact("cache"), exact("out"),
-           Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
+           "window"_a = 0, Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
       .def("select", select, exact("x"), exact("out"), Keeps<1>(), Keeps<2>())
       .def("run", &Program::run, "rows"_a, "layout"_a.none());
 }

@@ -32,5 +32,17 @@ inline void norm(const Norm& op, Index rows, Team& team) {
   });
 }
 
+inline void part_norm(const PartNorm& op, Index rows, Team& team) {
+  meet(team);
+  share(team, rows, [&](Index row) {
+    const float* x = op.x + row * op.width;
+    float* out = op.out + row * op.width;
+    const Index end = op.parts * op.size;
+    for (Index at = 0; at < end; at += op.size)
+      normalize(out + at, x + at, op.size, {op.norm.weight + at, op.norm.epsilon});
+    __builtin_memcpy(out + end, x + end, (op.width - end) * sizeof(float));
+  });
+}
+
 }  // namespace
 }  // namespace headrace

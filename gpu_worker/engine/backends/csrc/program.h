@@ -42,13 +42,14 @@ struct Select {
 };
 
 struct Attend : Attention {
-  Index pages, positions;
+  Index pages, positions, window;
   bool sampled_only = false;
+  Itinerary appending = {}, attending = {};  // of the step that runs
 };
 
 class Program {
  public:
-  using Operation = std::variant<Lookup, Linear, Norm, Attend, Select>;
+  using Operation = std::variant<Lookup, Linear, Norm, PartNorm, Attend, Select>;
 
   explicit Program(const Kernels& kernels) : kernels_(kernels) {}
 
@@ -68,13 +69,17 @@ class Program {
     steps_.push_back({operation, capacity});
   }
 
-  void run(Index rows, const Layout* layout) {
+  void run(Index rows, Layout* layout) {
     for (Step& step : steps_) {
       if (std::holds_alternative<Select>(step.operation) && layout)
         rows = std::ssize(layout->sampled_rows);
       require(0 <= rows && rows <= step.capacity, "a buffer has too few rows");
       std::visit([&](const auto& op) { check(op, rows, layout); }, step.operation);
       step.rows = rows;
+      if (Attend* attend = std::get_if<Attend>(&step.operation)) {
+        attend->appending = layout->itinerary(attend->window, false);
+        attend->attending = layout->itinerary(attend->window, attend->sampled_only);
+      }
     }
     std::vector<Cursor> cursors(omp_get_max_threads());
     std::byte* common = nullptr;
@@ -139,9 +144,12 @@ class Program {
     kernels_.norm(op, rows, team);
   }
 
-  void compute(const Attend& op, Index, const Layout* layout, Team& team) const {
-    const Route& attending = op.sampled_only ? layout->sampled : layout->all;
-    kernels_.attention(op, layout->all.itinerary(), attending.itinerary(), team);
+  void compute(const PartNorm& op, Index rows, const Layout*, Team& team) const {
+    kernels_.part_norm(op, rows, team);
+  }
+
+  void compute(const Attend& op, Index, const Layout*, Team& team) const {
+    kernels_.attention(op, op.appending, op.attending, team);
   }
 
   void compute(const Lookup& op, Index rows, const Layout*, Team& team) const {

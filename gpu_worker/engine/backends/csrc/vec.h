@@ -98,9 +98,15 @@ ALWAYS_INLINE Floats exp(Floats x) {
   return x < -80.f ? Floats{} : series * power;
 }
 
-ALWAYS_INLINE Floats silu(Floats x) {
-  const Floats small = exp(-max(x, -x));
+// x * sigmoid(y), where y has the sign of x.
+ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats y) {
+  const Floats small = exp(-max(y, -y));
   return (x < 0 ? x * small : x) / (1.f + small);
+}
+
+// GELU is in its tanh form, and (1 + tanh y) / 2 is sigmoid(2y).
+ALWAYS_INLINE Floats activate(Gate gate, Floats x) {
+  return times_sigmoid(x, gate == Gate::silu ? x : 1.59576912f * x * (1.f + 0.044715f * x * x));
 }
 
 ALWAYS_INLINE void narrow(float* to, float value) { *to = value; }

@@ -51,7 +51,7 @@ class TiledAttention:
             # A sequence's last tiles see the most pages, so they start first.
             self._first_rows = upload(np.array(starts[::-1], np.int32), rows.owners.device)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
         out = torch.empty_like(queries)
         _, heads, head_dim = queries.shape
         _, page_size, kv_heads, _ = keys.shape
@@ -70,7 +70,7 @@ class TiledAttention:
                 *(first_rows, rows.owners, rows.positions, batch.query_starts),
                 *(batch.page_tables, batch.page_tables.stride(0)),
                 *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim, page_size),
-                *(lanes, _side(head_dim)),
+                *(lanes, _side(head_dim), window),
                 # Wider pages than this would not fit shared memory more than once.
                 num_stages=stages if head_dim * keys.itemsize <= 256 else 1,
             )
@@ -114,6 +114,7 @@ def _attend(
     PAGE_SIZE: tl.constexpr,
     LANES: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     first_row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -130,15 +131,16 @@ def _attend(
     live = (tokens < num_tokens)[:, None] & in_head
     q = tl.load(queries + heads[:, None] * HEAD_DIM + dims[None, :], live, other=0)
 
-    highest = tl.full([LANES], float("-inf"), tl.float32)
+    highest = tl.full([LANES], -1e30, tl.float32)  # finite, since a window may hide a whole page
     total = tl.zeros([LANES], tl.float32)
     mixed = tl.zeros([LANES, DIM_BLOCK], tl.float32)
     table = page_tables + sequence * table_width
     in_page = (offsets[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims[None, :]
     num_pages = tl.cdiv(num_keys, PAGE_SIZE)
-    share = tl.cdiv(num_pages, tl.num_programs(2))
-    # Every lane sees a key of its first page, so `highest` is finite from then on.
-    for index in range(split * share, tl.minimum(split * share + share, num_pages)):
+    first_page = tl.maximum(first_position + 1 - WINDOW, 0) // PAGE_SIZE if WINDOW else 0
+    share = tl.cdiv(num_pages - first_page, tl.num_programs(2))
+    start = first_page + split * share
+    for index in range(start, tl.minimum(start + share, num_pages)):
         page = tl.load(table + index).to(tl.int64) * (PAGE_SIZE * KV_HEADS * HEAD_DIM)
         seen = index * PAGE_SIZE + offsets
         written = (seen < num_keys)[:, None] & in_head
@@ -146,6 +148,8 @@ def _attend(
         v = tl.load(values + page + in_page, written, other=0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
         visible = seen[None, :] <= first_position + tokens[:, None]
+        if WINDOW:
+            visible &= seen[None, :] > first_position + tokens[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2(scores - new_highest[:, None])

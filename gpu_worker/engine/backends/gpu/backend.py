@@ -7,11 +7,12 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.base import KVCache, Matrix, Norm, Projection
 from gpu_worker.engine.backends.gpu.attention import TiledAttention
-from gpu_worker.engine.backends.gpu.fused import add_and_normalize, silu_times_up
+from gpu_worker.engine.backends.gpu.fused import add_and_normalize, apply_gates, normalize_parts
 from gpu_worker.engine.backends.gpu.int8 import FusedInt8Matrix
 from gpu_worker.engine.backends.gpu.pages import Mix, PagedCache, Rows
 from gpu_worker.engine.backends.reference import DenseMatrix, TorchBackend
 from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.models.families import Activation
 from gpu_worker.engine.models.spec import ModelSpec
 
 
@@ -40,12 +41,15 @@ class TritonBackend(TorchBackend):
             return FusedInt8Matrix.of(weight, self.device, self.dtype)
         return DenseMatrix(self._own(weight))
 
-    def gated(self, gate: Tensor, up: Tensor) -> Projection:
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
         gate_up = self.matrix(torch.cat([gate, up]))
-        return lambda x: silu_times_up(gate_up(x))
+        return lambda x: apply_gates(gate_up(x), activation)
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
-        return partial(add_and_normalize, self._own(weight), epsilon)
+        return partial(add_and_normalize, self._own_exactly(weight), epsilon)
+
+    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+        return partial(normalize_parts, self._own_exactly(weight).contiguous(), epsilon)
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
         shape = (spec.num_layers, 2, num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)

@@ -26,17 +26,27 @@ class FlashBackend(TritonBackend):
             return _prefill(batch, 0)
         # Apart, since only a call with one query a sequence shares loads within a group of heads.
         decode, prefill = _decode(batch, decodes), _prefill(batch, decodes)
-        return lambda queries, keys, values: torch.cat(
-            [decode(queries[:decodes], keys, values), prefill(queries[decodes:], keys, values)]
+        return lambda queries, *layer: torch.cat(
+            [decode(queries[:decodes], *layer), prefill(queries[decodes:], *layer)]
         )
+
+
+def _sides(window: int) -> tuple[int, int]:
+    """How many keys before and after its own a query sees, where -1 is all."""
+    return (window - 1, 0) if window else (-1, -1)
 
 
 def _decode(batch: Batch, count: int) -> Mix:
     lengths, tables = batch.context_lengths[:count], batch.page_tables[:count]
 
-    def mix(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def mix(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
         mixed: Tensor = flash_attn_with_kvcache(
-            queries.unsqueeze(1), keys, values, cache_seqlens=lengths, block_table=tables
+            queries.unsqueeze(1),
+            keys,
+            values,
+            cache_seqlens=lengths,
+            block_table=tables,
+            window_size=_sides(window),
         )
         return mixed.squeeze(1)
 
@@ -48,7 +58,7 @@ def _prefill(batch: Batch, first: int) -> Mix:
     key_starts = F.pad(batch.context_lengths[first:].cumsum(0, dtype=torch.int32), (1, 0))
     tables, longest_query = batch.page_tables[first:], max(batch.query_lengths)
 
-    def mix(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def mix(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
         mixed: Tensor = flash_attn_varlen_func(
             queries,
             keys,
@@ -58,6 +68,7 @@ def _prefill(batch: Batch, first: int) -> Mix:
             max_seqlen_q=longest_query,
             max_seqlen_k=tables.shape[1] * FlashBackend.page_size,
             causal=True,
+            window_size=_sides(window),
             block_table=tables,
         )
         return mixed

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.engine.models.families import Activation
+
 GATE_BLOCK = 1024
 
 
@@ -40,24 +42,53 @@ def _add_and_normalize(
     tl.store(out + places, x * tl.load(weight + columns, inside).to(tl.float32), inside)
 
 
-def silu_times_up(gate_up: Tensor) -> Tensor:
+def normalize_parts(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    """In place."""
+    parts, size = weight.shape
+    _normalize_part[(len(x), parts)](
+        x, weight, epsilon, x.shape[1], size, triton.next_power_of_2(size)
+    )
+    return x
+
+
+@triton.jit
+def _normalize_part(
+    x: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, BLOCK) < SIZE
+    columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    part = tl.load(places, inside, other=0).to(tl.float32)
+    part *= tl.rsqrt(tl.sum(part * part) / SIZE + epsilon)
+    tl.store(places, part * tl.load(weight + columns, inside), inside)
+
+
+def apply_gates(gate_up: Tensor, activation: Activation) -> Tensor:
     """Each row holds its gates, and then its ups."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_times_up[(rows, triton.cdiv(width, GATE_BLOCK))](gate_up, out, width, GATE_BLOCK)
+    grid = rows, triton.cdiv(width, GATE_BLOCK)
+    _apply_gates[grid](gate_up, out, width, GATE_BLOCK, activation == "gelu")
     return out
 
 
 @triton.jit
-def _silu_times_up(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _apply_gates(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gates = gate_up + row * 2 * WIDTH + columns
     gate, up = tl.load(gates, inside).to(tl.float32), tl.load(gates + WIDTH, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    # GELU is in its tanh form, and (1 + tanh y) / 2 is sigmoid(2y).
+    opening = 1.59576912 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(opening) * up, inside)
 
 
 def rotate_and_cache(

@@ -11,8 +11,8 @@ from gpu_worker.engine.backends.base import Attend
 from gpu_worker.engine.backends.gpu.fused import rotate_and_cache
 from gpu_worker.engine.batch import Batch
 
-# From queries [rows, heads, head_dim] and one layer's keys and values, to the queries' shape.
-Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
+# From queries [rows, heads, head_dim] and a layer's keys, values and window, to the queries' shape.
+Mix = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +44,9 @@ class PagedCache:
         rows = Rows.of(batch, self._page_size)
         mix = self._plan(batch, rows)
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
             keys, values = self._layers[layer]
             queries = rotate_and_cache(qkv, rotary, rows.positions, rows.slots, keys, values)
-            return mix(queries, keys, values).flatten(1)
+            return mix(queries, keys, values, window).flatten(1)
 
         return attend

@@ -60,7 +60,10 @@ def test_norm_adds_in_place(backend, rows):
 )
 def test_attention_over_scattered_pages(backend, heads, kv_heads, head_dim):
     spec = spec_with_heads(heads, kv_heads, head_dim)
-    rotary, tables = rotary_table(spec, 128), torch.randperm(32).int().view(4, 8)
+    rotary, tables = (
+        rotary_table(spec.rope, spec.head_dim, 128),
+        torch.randperm(32).int().view(4, 8),
+    )
     caches = backend.allocate_cache(spec, 32), REFERENCE.allocate_cache(spec, 32)
     lengths = torch.zeros(4, dtype=torch.int32)
     for new_tokens in ([1, 15, 16, 50], [1, 1, 1, 1], [30, 1, 17, 77]):
@@ -76,7 +79,10 @@ def test_attention_over_a_shared_prefix_of_several_segments(backend, threads):
     """With seven threads there are too few groups, and contexts are split among them."""
     torch.set_num_threads(threads)
     spec = spec_with_heads(6, 2, 32)
-    rotary, tables = rotary_table(spec, 800), torch.randperm(200).int().view(4, 50)
+    rotary, tables = (
+        rotary_table(spec.rope, spec.head_dim, 800),
+        torch.randperm(200).int().view(4, 50),
+    )
     tables[2, :35], tables[3, :17] = tables[0, :35], tables[0, :17]
     caches = backend.allocate_cache(spec, 200), REFERENCE.allocate_cache(spec, 200)
     lengths = torch.tensor([0, 0, 35 * 16, 17 * 16])

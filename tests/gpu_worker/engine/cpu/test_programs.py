@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gpu_worker.engine import machine
-from gpu_worker.engine.backends._cpu_kernels import Layout, Matrix, Program, instruction_sets
+from gpu_worker.engine.backends._cpu_kernels import Gate, Layout, Matrix, Program, instruction_sets
 from gpu_worker.engine.backends.cpu import amx
 from gpu_worker.engine.backends.cpu import backend as cpu
 from gpu_worker.engine.loading import load_engine
@@ -101,14 +101,14 @@ def test_a_bad_layout_never_reaches_a_kernel(starts, lengths, pages, sampled, fa
         (lambda p, m: p.linear(m, zeros(1, 32), zeros(1, 20)), 1, "x has the wrong shape"),
         (lambda p, m: p.linear(m, zeros(1, 16), zeros(1, 16)), 1, "out has the wrong shape"),
         (lambda p, m: p.select(zeros(1, 16), zeros(1, 16)), 1, "fewer rows than the layout"),
-        (lambda p, m: Matrix(zeros(2, 256), zeros(32), 33, False), 1, "does not fit"),
-        (lambda p, m: Matrix(zeros(2, 256), zeros(20), 20, False), 1, "must have a scale"),
-        (lambda p, m: Matrix(np.zeros((2, 256)), zeros(32), 20, False), 1, "this dtype"),
+        (lambda p, m: Matrix(zeros(2, 256), zeros(32), 33, Gate.none), 1, "does not fit"),
+        (lambda p, m: Matrix(zeros(2, 256), zeros(20), 20, Gate.none), 1, "must have a scale"),
+        (lambda p, m: Matrix(np.zeros((2, 256)), zeros(32), 20, Gate.none), 1, "this dtype"),
     ],
 )
 def test_a_bad_shape_or_id_never_reaches_a_kernel(add, rows, fault):
     def run():
-        add(program := new_program(), Matrix(zeros(2, 256), zeros(32), 20, False))
+        add(program := new_program(), Matrix(zeros(2, 256), zeros(32), 20, Gate.none))
         program.run(rows, None)
 
     with pytest.raises(ValueError, match=fault):
@@ -117,7 +117,7 @@ def test_a_bad_shape_or_id_never_reaches_a_kernel(add, rows, fault):
 
 OVERRUN = """
 import tests.support.sanitized, numpy as np
-from gpu_worker.engine.backends._cpu_kernels import instruction_sets
+from gpu_worker.engine.backends._cpu_kernels import Gate, instruction_sets
 logits = np.lib.stride_tricks.as_strided(np.zeros(4096, np.float32), (1, 4104), (16416, 4))
 instruction_sets()["portable"].choose(logits, np.zeros((1, 5), np.float32), np.zeros(1, np.int64))
 """

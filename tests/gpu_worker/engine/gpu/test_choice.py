@@ -121,7 +121,7 @@ def test_what_would_fail_the_next_backend_too_stops_the_start(
 
 
 @pytest.mark.parametrize(
-    ("kernel", "name"), [("add_and_normalize", "norm"), ("silu_times_up", "gated product")]
+    ("kernel", "name"), [("add_and_normalize", "norm"), ("apply_gates", "gated product")]
 )
 def test_the_last_resort_is_the_reference_on_the_same_device(
     device, monkeypatch, caplog, kernel, name

@@ -18,11 +18,12 @@ def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
     kernels = json.loads(output)
     assert {kernel["name"] for kernel in kernels} == {
         "_add_and_normalize",
+        "_apply_gates",
         "_attend",
         "_merge",
         "_multiply_int8",
+        "_normalize_part",
         "_rotate_and_cache",
-        "_silu_times_up",
     }
     for kernel in kernels:
         assert f".target sm_{capability}" in kernel["ptx"]

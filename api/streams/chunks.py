@@ -1,0 +1,33 @@
+"""The stream of a chat or text completion."""
+
+from collections.abc import Iterator
+
+from api.errors import refusal_of
+from api.streams.script import Event, Script, error_event
+from jobs.bodies.base import GenerationBody
+from jobs.bodies.chat import ChatBody
+from jobs.job import Job, Json
+
+
+class Chunks(Script):
+    def __init__(self, job: Job, body: GenerationBody) -> None:
+        is_chat = isinstance(body, ChatBody)
+        self._wants_usage = body.wants_usage_chunk
+        self._envelope = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{job.id.removeprefix('job_')}",
+            "object": "chat.completion.chunk" if is_chat else "text_completion",
+            "created": int(job.created_at),
+            "model": job.model,
+            **({"usage": None} if self._wants_usage else {}),
+        }
+
+    def delta(self, content: Json) -> Iterator[Event]:
+        yield Event(None, self._envelope | {"choices": [content]})
+
+    def closing(self, job: Job) -> Iterator[Event]:
+        if job.result is None:
+            yield error_event(refusal_of(job))
+        elif self._wants_usage:
+            last = {name: job.result[name] for name in ("usage", "system_fingerprint")}
+            yield Event(None, self._envelope | last | {"choices": []})
+        yield Event(None, "[DONE]")

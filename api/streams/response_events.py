@@ -1,0 +1,56 @@
+"""The stream of a response, which has one message with one text."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from api.errors import refusal_of
+from api.response_object import response_of, unanswered
+from api.streams.script import Event, Script
+from jobs.bodies.responses import ResponseBody
+from jobs.job import Job, Json
+from jobs.responses import message_item, text_part
+from jobs.states import Status
+
+
+class ResponseEvents(Script):
+    def __init__(self, job: Job, body: ResponseBody) -> None:
+        self._job, self._body = job, body
+        self._numbers = count()
+        self._has_begun = False
+        self._message = message_item(job.id, "in_progress")
+        self._place = {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
+
+    def opening(self) -> Iterator[Event]:
+        status = "queued" if self._body.background else "in_progress"
+        yield self._event("created", response=unanswered(self._job, self._body, status))
+
+    def delta(self, content: Json) -> Iterator[Event]:
+        if not self._has_begun:
+            self._has_begun = True
+            started = unanswered(self._job, self._body, "in_progress")
+            yield self._event("in_progress", response=started)
+            yield self._event("output_item.added", output_index=0, item=self._message)
+            yield self._event("content_part.added", **self._place, part=text_part(""))
+        if text := content["text"]:
+            yield self._event("output_text.delta", **self._place, delta=text, logprobs=[])
+
+    def closing(self, job: Job) -> Iterator[Event]:
+        if job.status == Status.CANCELLED:  # OpenAI has no event for it
+            refusal = refusal_of(job)
+            cause = {"code": refusal.code, "message": refusal.message, "param": None}
+            yield Event("error", {"type": "error", "sequence_number": next(self._numbers), **cause})
+            return
+        response = response_of(job, self._body)
+        for item in response["output"]:
+            (part,) = item["content"]
+            if not self._has_begun:  # it was not created as a stream
+                yield from self.delta(part)
+            yield self._event("output_text.done", **self._place, text=part["text"], logprobs=[])
+            yield self._event("content_part.done", **self._place, part=part)
+            yield self._event("output_item.done", output_index=0, item=item)
+        yield self._event(response["status"], response=response)
+
+    def _event(self, kind: str, **fields: Any) -> Event:
+        name = f"response.{kind}"
+        return Event(name, {"type": name, "sequence_number": next(self._numbers), **fields})

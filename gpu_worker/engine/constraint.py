@@ -1,0 +1,53 @@
+"""Holds one answer to a grammar."""
+
+from typing import TYPE_CHECKING
+
+from gpu_worker.engine.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class Constraint:
+    """It is asked about whole answers, and moves its parser forward or back to suit.
+
+    So guesses, preemption and resuming need no care from anyone else.
+    """
+
+    def __init__(self, matcher: "LLMatcher", end_tokens: frozenset[int]) -> None:
+        self._matcher = matcher
+        self._end_tokens = end_tokens
+        self._parsed: list[int] = []
+
+    @property
+    def error(self) -> RequestError | None:
+        """Once there is one, the answer is not to be trusted."""
+        if not self._matcher.is_error():
+            return None
+        cause = self._matcher.get_error().partition("\n")[0][:500]
+        return RequestError("invalid_grammar", f"The output format cannot be enforced: {cause}")
+
+    def allowed_after(self, answer: list[int]) -> bytes | None:
+        """A bit for each token. None if the answer has ended, or ends in a wrong guess."""
+        return self._matcher.compute_bitmask() if self._parse(answer) else None
+
+    def forced_after(self, answer: list[int]) -> list[int]:
+        if not self._parse(answer):
+            return []
+        forced = self._matcher.compute_ff_tokens()
+        is_over = self._parse(answer + forced) and self._matcher.is_stopped()
+        return [*forced, min(self._end_tokens)] if is_over else forced
+
+    def _parse(self, answer: list[int]) -> bool:
+        parsed = self._parsed
+        kept = min(len(parsed), len(answer))
+        while parsed[:kept] != answer[:kept]:
+            kept -= 1
+        if kept < len(parsed):
+            self._matcher.rollback(len(parsed) - kept)
+            del parsed[kept:]
+        if not self._end_tokens.isdisjoint(new := answer[kept:]):
+            return False
+        if new:
+            parsed += new[: self._matcher.try_consume_tokens(new)]
+        return len(parsed) == len(answer)

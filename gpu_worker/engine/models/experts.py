@@ -1,0 +1,30 @@
+"""A mixture of experts: each row goes through the few MLPs that a router chooses for it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpu_worker.engine.backends.base import Projection
+from gpu_worker.engine.models.spec import ExpertsSpec
+
+
+@dataclass(frozen=True)
+class Experts:
+    spec: ExpertsSpec
+    router: Projection
+    mlps: list[Projection]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if len(x) == 0:
+            return x
+        shares, chosen = self.router(x).float().softmax(-1).topk(self.spec.per_token)
+        if self.spec.shares_add_to_one:
+            shares /= shares.sum(-1, keepdim=True)
+        # Sorted by expert, so that each reads its weights once for all its rows.
+        order = chosen.flatten().argsort()
+        counts = chosen.flatten().bincount(minlength=self.spec.count).tolist()
+        inputs = zip(self.mlps, x[order // self.spec.per_token].split(counts), strict=True)
+        outputs = torch.cat([mlp(rows) for mlp, rows in inputs if len(rows)])
+        by_row = outputs[order.argsort()].view(*chosen.shape, -1)
+        return torch.sum(by_row * shares.unsqueeze(-1), 1).to(x.dtype)

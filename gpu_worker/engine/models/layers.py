@@ -1,0 +1,138 @@
+"""Builds a decoder's layers from a checkpoint. Here alone do families differ."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpu_worker.engine.backends.base import Backend, Matrix, Norm, Projection
+from gpu_worker.engine.models.checkpoint import Weights
+from gpu_worker.engine.models.experts import Experts
+from gpu_worker.engine.models.rope import pair_up, rotary_table
+from gpu_worker.engine.models.spec import ExpertsSpec, ModelSpec, Rope
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Projection
+    rotary: Tensor
+    window: int
+    attention_out: Projection
+    mlp_norm: Norm
+    mlp: Projection
+
+
+class LayerLoader:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, backend: Backend, max_context: int
+    ) -> None:
+        self._spec = spec
+        self._family = spec.family
+        self._weights = weights
+        self._backend = backend
+        self._max_context = max_context
+        self._tables: dict[str, Tensor] = {}
+        # Only norms read the residual. So embeddings are never scaled up: the residual is held
+        # that much smaller, with all that is added to it and the epsilon that it is normed with.
+        self._shrink = spec.hidden_size**-0.5 if spec.family.scales_embeddings else 1
+
+    def embeddings(self) -> tuple[Matrix, Matrix]:
+        """A tied checkpoint may store either table, or both. If both differ, both count."""
+        spec, names = self._spec, ["model.embed_tokens", "lm_head"]
+        if spec.tied_embeddings:
+            names = [name for name in names if f"{name}.weight" in self._weights] or names
+        tables = [self._take(name, spec.vocab_size, spec.hidden_size) for name in names]
+        first, last = tables[0], tables[-1]
+        embedding = self._backend.matrix(first)
+        return embedding, embedding if first.equal(last) else self._backend.matrix(last)
+
+    def layer(self, index: int) -> Layer:
+        spec, at = self._spec, f"model.layers.{index}"
+        rope, queries = spec.other_ropes.get(index, spec.rope), spec.num_heads * spec.head_dim
+        out: Projection = self._matrix(f"{at}.self_attn.o_proj", spec.hidden_size, queries)
+        if spec.experts and index in spec.experts.layers:
+            mlp = self._experts(f"{at}.mlp", spec.experts)
+        else:
+            mlp = self._mlp(f"{at}.mlp", spec.intermediate_size)
+        mlp_norm = f"{at}.post_attention_layernorm"
+        if self._family.has_output_norms:
+            out = _then(out, self._output_norm(f"{at}.post_attention_layernorm"))
+            mlp = _then(mlp, self._output_norm(f"{at}.post_feedforward_layernorm"))
+            mlp_norm = f"{at}.pre_feedforward_layernorm"
+        return Layer(
+            attention_norm=self.residual_norm(f"{at}.input_layernorm"),
+            qkv=self._qkv(f"{at}.self_attn", rope),
+            rotary=self._rotary(rope),
+            window=spec.windows.get(index, 0),
+            attention_out=out,
+            mlp_norm=self.residual_norm(mlp_norm),
+            mlp=mlp,
+        )
+
+    def residual_norm(self, name: str) -> Norm:
+        weight = self._norm_weight(name, self._spec.hidden_size)
+        return self._backend.norm(weight, self._spec.norm_epsilon * self._shrink**2)
+
+    def _output_norm(self, name: str) -> Projection:
+        weight = self._norm_weight(name, self._spec.hidden_size) * self._shrink
+        return self._backend.part_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
+
+    def _qkv(self, at: str, rope: Rope | None) -> Projection:
+        spec, keys = self._spec, self._spec.num_kv_heads * self._spec.head_dim
+        widths = {"q": spec.num_heads * spec.head_dim, "k": keys, "v": keys}
+        q, k, v = self._side_by_side(at, "qkv", widths)
+        weight = torch.cat([pair_up(q, rope, spec.head_dim), pair_up(k, rope, spec.head_dim), v])
+        if self._family.has_qkv_bias:
+            biases = [self._weights.take(f"{at}.{part}_proj.bias", n) for part, n in widths.items()]
+            product = self._backend.biased(weight, torch.cat(biases))
+        else:
+            product = self._backend.matrix(weight)
+        return _then(product, self._head_norms(at)) if self._family.has_head_norms else product
+
+    def _head_norms(self, at: str) -> Projection:
+        spec = self._spec
+        q, k = (self._norm_weight(f"{at}.{part}_norm", spec.head_dim) for part in "qk")
+        if spec.query_scalar:
+            q *= (spec.head_dim / spec.query_scalar) ** 0.5
+        weight = torch.stack([q] * spec.num_heads + [k] * spec.num_kv_heads)
+        return self._backend.part_norm(weight, spec.norm_epsilon)
+
+    def _mlp(self, at: str, inner: int) -> Projection:
+        gate, up = self._side_by_side(at, "gate_up", {"gate": inner, "up": inner})
+        gated = self._backend.gated(gate, up, self._family.activation)
+        return _then(gated, self._matrix(f"{at}.down_proj", self._spec.hidden_size, inner))
+
+    def _experts(self, at: str, experts: ExpertsSpec) -> Projection:
+        router = self._matrix(f"{at}.gate", experts.count, self._spec.hidden_size)
+        inner = experts.intermediate_size
+        return Experts(
+            experts, router, [self._mlp(f"{at}.experts.{n}", inner) for n in range(experts.count)]
+        )
+
+    def _side_by_side(self, at: str, fused_name: str, widths: dict[str, int]) -> list[Tensor]:
+        """The weights of projections that read the same input."""
+        hidden = self._spec.hidden_size
+        if self._family.has_fused_weights:
+            fused = self._take(f"{at}.{fused_name}_proj", sum(widths.values()), hidden)
+            return list(fused.split(list(widths.values())))
+        return [self._take(f"{at}.{part}_proj", width, hidden) for part, width in widths.items()]
+
+    def _rotary(self, rope: Rope | None) -> Tensor:
+        if str(rope) not in self._tables:
+            table = rotary_table(rope, self._spec.head_dim, self._max_context)
+            self._tables[str(rope)] = table.to(self._backend.device)
+        return self._tables[str(rope)]
+
+    def _norm_weight(self, name: str, size: int) -> Tensor:
+        return self._take(name, size).float() + self._family.norm_offset
+
+    def _matrix(self, name: str, *shape: int) -> Matrix:
+        return self._backend.matrix(self._take(name, *shape))
+
+    def _take(self, name: str, *shape: int) -> Tensor:
+        return self._weights.take(f"{name}.weight", *shape)
+
+
+def _then(first: Projection, second: Projection) -> Projection:
+    return lambda x: second(first(x))

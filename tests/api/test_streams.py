@@ -1,0 +1,131 @@
+"""Streams, waiting calls and responses, with the test as the worker."""
+
+import contextlib
+import json
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from jobs.checkpoints import Checkpoint, Delta, Progress
+from jobs.claims import Outcome
+from jobs.job import Tier
+from tests.support.client import chat
+from tests.support.events import events_of, text_in
+from tests.support.queue import echo
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+
+
+def delta(number, text):
+    content = {"index": 0, "delta": {"content": text}, "finish_reason": None}
+    return Delta(number, content, Checkpoint("fp_1", 7, [Progress(0, [number], [])]))
+
+
+def read_events(client, job, **options):
+    with client.stream("GET", f"/v1/jobs/{job['id']}/events", **options) as response:
+        return list(events_of(response))
+
+
+def test_only_the_latest_attempt_streams_and_it_goes_on_from_what_was_stored(client, queue):
+    job, sleeper = client.submit(chat(stream=True)), queue.add_worker(lease_seconds=-1)
+    (stale,) = sleeper.claim([job["id"]])
+    for _ in range(2):  # as after a commit whose reply was lost
+        sleeper.stream({stale.attempt: [delta(1, "a"), delta(2, "\0")]})
+    queue.dispatcher.repair()
+    (current,) = (successor := queue.add_worker()).claim([job["id"]])
+    assert (current.num_deltas, [p.tokens for p in current.checkpoint.progress]) == (2, [[1], [2]])
+    sleeper.stream({stale.attempt: [delta(3, "stale")]})
+    successor.stream({current.attempt: [delta(n, "c") for n in range(3, 603)]})
+    successor.finish([Outcome(current.attempt, result=echo(current.body))])
+    assert text_in(read_events(client, job)) == "a\0" + "c" * 600
+    assert text_in(read_events(client, job, headers={"Last-Event-ID": "599"})) == "cc"
+
+
+@pytest.mark.parametrize("way", ["delete", "retention"])
+def test_deltas_are_erased_with_their_job(client, queue, way):
+    jobs, worker = [client.submit(chat(stream=True)) for _ in range(2)], queue.add_worker()
+    worker.stream({c.attempt: [delta(1, "a")] for c in worker.claim([job["id"] for job in jobs])})
+    client.cancel(jobs[0])
+    assert [name for _, name, _ in read_events(client, jobs[0])] == [None, "error", None, "job"]
+    if way == "delete":
+        client.delete(f"/v1/jobs/{jobs[0]['id']}").raise_for_status()
+    else:
+        queue.erase_expired(older_than=-1)
+    assert queue.count_rows("jobs", "deltas") == [1, 1]
+
+
+def test_a_job_that_is_not_streamed_has_one_event(client):
+    job = client.cancel(client.submit(chat()))
+    assert read_events(client, job) == [(0, "job", job)]
+
+
+def test_a_thousand_streams_and_long_polls_hold_no_connection(client, queue, service):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    job = client.submit(chat(stream=True))
+    with contextlib.ExitStack() as stack:
+        readers = []
+        for suffix in ("/events", "?wait=60") * 500:
+            reader = stack.enter_context(
+                socket.create_connection(("127.0.0.1", client.base_url.port), 90)
+            )
+            head = (
+                f"GET /v1/jobs/{job['id']}{suffix} HTTP/1.1\r\nHost: localhost\r\nConnection: close"
+            )
+            reader.sendall(f"{head}\r\n\r\n".encode())
+            readers.append(stack.enter_context(reader.makefile("rb")))
+        # The pool has 16 connections, so all can wait at once only if none keeps one.
+        eventually(lambda: len(service.watcher._wakers.get(("ended", job["id"]), ())) == 1000)
+        client.cancel(job)
+        assert all(b'"status":"cancelled"' in reader.read() for reader in readers)
+    eventually(lambda: not service.watcher._wakers)
+
+
+def test_a_call_with_a_key_outlives_its_connection(client, queue):
+    asked = {"json": chat(), "headers": {"Idempotency-Key": "once"}}
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as caller:
+        body = json.dumps(chat())
+        head = f"Host: localhost\r\nIdempotency-Key: once\r\nContent-Length: {len(body)}"
+        caller.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        eventually(lambda: client.get("/v1/jobs").json()["data"])
+    with ThreadPoolExecutor(1) as pool:
+        again = pool.submit(client.post, "/v1/chat/completions", **asked)
+        assert len(queue.answer(2, Tier.HIGH)) == 1
+        assert again.result().json()["text"] == "Hello"
+
+
+def test_a_stopping_server_tells_its_callers_to_try_again(client, service):
+    service.watcher._stopping.set()
+    response = client.post("/v1/chat/completions", json=chat())
+    assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+    assert client.get("/v1/jobs").json()["data"][0]["status"] == "cancelled"
+
+
+def test_background_responses_end_in_each_way_and_are_announced(client, stock, queue):
+    kinds = ["completed", "incomplete", "failed", "cancelled"]
+    hook = {"url": "http://127.0.0.1:9/", "event_types": [f"response.{kind}" for kind in kinds]}
+    client.post("/v1/webhook_endpoints", json=hook).raise_for_status()
+    made = [stock.responses.create(model="tiny", input=kind, background=True) for kind in kinds]
+    assert {response.status for response in made} == {"queued"}
+    worker, claims = queue.take(4, Tier.NORMAL)
+    assert stock.responses.retrieve(made[0].id).status == "in_progress"
+    failure = Outcome(claims[2].attempt, error={"code": "invalid_grammar", "message": "No."})
+    worker.finish([*(Outcome(c.attempt, {"status": c.body["input"]}) for c in claims[:2]), failure])
+    assert stock.responses.cancel(made[3].id).status == "cancelled"
+    client.cancel(client.submit({"input": "not in the background"}, endpoint="/v1/responses"))
+
+    assert stock.responses.retrieve(made[2].id).error.message == "No."
+    assert [e.type for e in stock.responses.retrieve(made[2].id, stream=True)] == [
+        "response.created",
+        "response.failed",
+    ]
+    deliveries = client.get("/v1/webhook_deliveries").json()["data"]
+    assert {(d["event_type"], d["subject_id"]) for d in deliveries} == {
+        (f"response.{kind}", response.id) for kind, response in zip(kinds, made, strict=True)
+    }
+    with pytest.raises(openai.NotFoundError):
+        stock.responses.retrieve(client.submit(chat())["id"].replace("job_", "resp_"))

@@ -1,0 +1,141 @@
+"""Embeddings are sentence-transformers', from a body to a response."""
+
+import base64
+import json
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+
+from gpu_worker.answers import begin_answer
+from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.loading import load_any_engine
+from gpu_worker.engine.models.config import read_any_spec
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Request
+from gpu_worker.engine_process import Ready
+from gpu_worker.loaded_model import LoadedModel
+from gpu_worker.model_source import ModelSource
+from gpu_worker.tokenizer import Tokenizer
+from jobs.claims import Attempt, Claim
+from jobs.job import Tier
+from tests.support.client import chat
+from tests.support.tiny_encoder import DIMENSIONS, MAX_LENGTH, save_encoder
+
+TEXTS = ["", "a", "b", "The Nile", "日本の川 🙂", "A mill stands by the weir.", "Ünïcode, CAPITALS"]
+LONG = "The water ran down the channel to the wheel. " * 60
+
+
+class Served:
+    def __init__(self, folder, **options):
+        self.engine = load_any_engine(folder, EngineOptions(device="cpu", **options))
+        tokenizer = Tokenizer(folder, self.engine.capacity.max_context)
+        ready = Ready(folder, "fp_1", self.engine.capacity, "")
+        self.model = LoadedModel.of("encoder", ready, tokenizer, None)
+
+    def respond(self, body, endpoint="/v1/embeddings"):
+        claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Tier.NORMAL, body)
+        answer = begin_answer(claim, self.model)
+        for request in answer.requests:
+            self.engine.add(request)
+        while self.engine.has_work:
+            for output in self.engine.step():
+                answer.take(output)
+        return answer.response()
+
+    def embed(self, texts, **body):
+        return np.array(
+            [each["embedding"] for each in self.respond({"input": texts, **body})["data"]]
+        )
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    oracle = save_encoder(folder := tmp_path_factory.mktemp("encoder"))
+    return Served(folder, dtype="float32"), oracle
+
+
+def test_a_real_model_in_float32_and_by_default():
+    folder = ModelSource.parse("sentence-transformers/all-MiniLM-L6-v2").fetch(read_any_spec)
+    theirs = SentenceTransformer(str(folder), device="cpu").encode([*TEXTS, LONG])
+    for dtype, least in (("float32", 0.999999), ("auto", 0.9995)):
+        ours = Served(folder, dtype=dtype).embed([*TEXTS, LONG], truncate=True)
+        assert (ours * theirs).sum(1).min() >= least
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("model_type", "pooling", "options"),
+    [
+        ("bert", "cls", {}),
+        ("bert", "max", {"normalizes": False}),
+        ("bert", "lasttoken", {"prompts": {"query": "q: "}, "default_prompt_name": "query"}),
+        ("roberta", "mean", {}),
+        ("xlm-roberta", "mean_sqrt_len_tokens", {"normalizes": False}),
+    ],
+)
+def test_a_model_has_its_own_pooling(tmp_path, backend, model_type, pooling, options):
+    oracle = save_encoder(tmp_path, model_type, pooling, **options)
+    served = Served(tmp_path, backend=backend, dtype="float32", max_batch_tokens=30)
+    ours = served.embed([*TEXTS, LONG], truncate=True)
+    np.testing.assert_allclose(ours, oracle.encode([*TEXTS, LONG]), atol=1e-4)
+
+
+def test_base64_and_fewer_dimensions(tiny):
+    served, oracle = tiny
+    response = served.respond({"input": "Nile", "encoding_format": "base64", "dimensions": 8})
+    ours = np.frombuffer(base64.b64decode(response["data"][0]["embedding"]), "<f4")
+    theirs = oracle.encode("Nile", truncate_dim=8, normalize_embeddings=True)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert response["usage"] == {"prompt_tokens": 5, "total_tokens": 5}
+
+
+def test_token_ids_are_taken_as_they_are(tiny):
+    served, _ = tiny
+    tokens = served.model.tokenizer.encode_sentence("Nile", truncate=False)
+    assert served.embed(tokens).tolist() == served.embed([tokens]).tolist()
+    assert served.embed(tokens).tolist() == served.embed("Nile").tolist()
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"input": ["a", "b" * MAX_LENGTH]}, "Input 1 has 41 tokens.*truncate"),
+        ({"input": "b" * 10**6}, "1000000 characters"),
+        ({"input": [5] * 41}, "Input 0 has 41 tokens"),
+        ({"input": [259]}, "the token 259"),
+        ({"input": "a", "dimensions": DIMENSIONS + 1}, "the model has 32"),
+    ],
+)
+def test_a_bad_input_is_refused_with_its_cause(tiny, body, cause):
+    with pytest.raises(RequestError, match=cause):
+        tiny[0].respond(body)
+
+
+def test_an_encoder_does_not_chat(tiny):
+    with pytest.raises(RequestError, match="only makes embeddings"):
+        tiny[0].respond(chat(), "/v1/chat/completions")
+
+
+def test_urgent_texts_go_first_and_aborted_ones_never(tiny):
+    engine = tiny[0].engine
+    for name, priority in (("low", 3), ("gone", 0), ("urgent", 0)):
+        engine.add(Request(name, [5] * 20, 0, priority=priority))
+    engine.abort("gone")
+    assert [[v.request_id for v in step] for step in iter(engine.step, [])] == [["urgent"], ["low"]]
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("modules.json", lambda _: [], "no modules.json"),
+        ("modules.json", lambda m: [*m, {"type": "x.Dense", "path": "3"}], "a Dense module"),
+        ("1_Pooling/config.json", lambda _: {"pooling_mode": "weightedmean"}, "weightedmean"),
+        ("config.json", lambda c: c | {"architectures": ["MPNetModel"]}, "MPNetModel.*BertModel"),
+    ],
+)
+def test_what_we_would_compute_wrongly_is_refused_by_name(tmp_path, file, change, cause):
+    save_encoder(tmp_path)
+    (tmp_path / file).write_text(json.dumps(change(json.loads((tmp_path / file).read_text()))))
+    with pytest.raises(SetupError, match=cause):
+        Served(tmp_path)

@@ -1,0 +1,188 @@
+"""Tools in a prompt, and calls read out of an answer, in each format."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from llguidance import LLMatcher
+
+from gpu_worker.engine.errors import RequestError
+from gpu_worker.tokenizer import Tokenizer
+from tests.support import tiny_model
+from tests.support.answers import begin, play
+from tests.support.client import chat
+
+PLACE = {"type": "object", "properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]}
+PLACE |= {"$defs": {"City": {"enum": ["Oslo", "Lima"]}}, "additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
+    {"type": "function", "function": {"name": 'say "now"', "description": "The time."}},
+]
+OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+NOW = r'{"name": "say \"now\"", "arguments": {}}'
+CALLED = ("weather", {"city": "Oslo"})
+
+
+def tagged(*calls):
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    def saved(*arguments):
+        tiny_model.save_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"), *arguments)
+        return Tokenizer(folder, max_context=5000)
+
+    return {
+        "hermes": saved(tiny_model.HERMES_TEMPLATE, ["<tool_call>", "</tool_call>"]),
+        "hermes, spelt out": saved(tiny_model.HERMES_TEMPLATE),
+        "llama": saved(tiny_model.LLAMA_3_TEMPLATE),
+        "none": saved(),
+    }
+
+
+def read(tokenizer, text, **body):
+    """The content, the calls and the reason. The stream must come to the same."""
+    answer = begin(tokenizer, chat(tools=TOOLS, stream=True, **body))
+    deltas = play(answer, tokenizer.encode_chat(text), tiny_model.EOS)
+    (choice,), pieces = answer.response()["choices"], [d.content["delta"] for d in deltas]
+    content, calls = choice["message"]["content"], choice["message"].get("tool_calls", [])
+    assert "".join(piece.get("content", "") for piece in pieces) == (content or "")
+    assert pieces[-1].get("tool_calls", []) == [{"index": n, **c} for n, c in enumerate(calls)]
+    assert len({call["id"] for call in calls}) == len(calls)
+    called = [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in calls]
+    return content, called, choice["finish_reason"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "content", "calls"),
+    [
+        ("hermes", tagged(OSLO), None, [CALLED]),
+        (
+            "hermes",
+            f"I will look.\n{tagged(OSLO, NOW)}",
+            "I will look.\n",
+            [CALLED, ('say "now"', {})],
+        ),
+        ("hermes", f"<tool_call>{OSLO}", None, [CALLED]),
+        ("hermes, spelt out", f"a <tool b{tagged(OSLO)} Done.", "a <tool b Done.", [CALLED]),
+        (
+            "hermes",
+            tagged(OSLO.replace("Oslo", "</tool_call>")),
+            None,
+            [("weather", {"city": "</tool_call>"})],
+        ),
+        ("llama", OSLO.replace("arguments", "parameters"), None, [CALLED]),
+        ("llama", f" {OSLO}; {OSLO}", None, [CALLED, CALLED]),
+    ],
+)
+def test_calls_are_read_out_of_the_answer(tokenizers, kind, text, content, calls):
+    assert read(tokenizers[kind], text) == (content, calls, "tool_calls")
+
+
+@pytest.mark.parametrize("kind", ["hermes", "llama"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        OSLO[:-3],
+        OSLO.replace("weather", "other"),
+        OSLO.replace("Oslo", r"\ud83d"),
+        "[1]",
+        '{"name": []}',
+        "[" * 2000,
+    ],
+    ids=["cut off", "unknown", "half a character", "no object", "no name", "too deep"],
+)
+def test_what_is_no_call_stays_in_the_content(tokenizers, kind, call):
+    text = tagged(call) if kind == "hermes" else call
+    assert read(tokenizers[kind], text) == (text, [], "stop")
+
+
+@given(
+    st.lists(
+        st.sampled_from(["<tool_call>", "</tool_call>", "<to", OSLO, "{", " ", "é", "END", "EN"]),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_any_answer_streams_as_it_reads_whole(tokenizers, parts):
+    for kind in ("hermes, spelt out", "llama"):
+        read(tokenizers[kind], "".join(parts), stop=["END", " <to"])
+
+
+def test_parallel_calls_can_be_turned_off(tokenizers):
+    assert read(tokenizers["hermes"], tagged(OSLO, NOW), parallel_tool_calls=False)[1] == [CALLED]
+
+
+NAMED = {"type": "function", "function": {"name": "weather"}}
+OR_JSON = {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "allowed", "forbidden"),
+    [
+        ("hermes", {"tool_choice": "required"}, tagged(NOW, OSLO), "Hello"),
+        (
+            "hermes, spelt out",
+            {"tool_choice": "required"},
+            tagged(OSLO),
+            tagged(OSLO.replace("Oslo", "Rome")),
+        ),
+        ("hermes", {"tool_choice": NAMED}, tagged(OSLO), tagged(NOW)),
+        ("hermes", {"tool_choice": NAMED}, tagged(OSLO), tagged(OSLO, OSLO)),
+        ("hermes", OR_JSON, tagged(OSLO), "Hello"),
+        ("hermes", OR_JSON, '{"a": 1}', "[1]"),
+        ("llama", {"tool_choice": "required"}, OSLO.replace("arguments", "parameters"), OSLO),
+        ("none", {"tool_choice": "required"}, NOW, "{}"),
+        ("none", {"tools": [], "choice": ["a", 'a"/\\\x7f\0🙂\n']}, 'a"/\\\x7f\0🙂\n', "b"),
+        ("none", {"tools": [], "choice": ["a", "ab"]}, "a", "abb"),
+        ("none", {"tools": [], "regex": r"\d/\n|x/ | /y"}, "1/\n", "x"),
+        ("none", {"tools": [], **OR_JSON}, '{"a": [1, 2]}', '{"a":  [1, 2]}'),
+    ],
+)
+def test_the_grammar_allows_what_was_asked_for(tokenizers, kind, body, allowed, forbidden):
+    tokenizer = tokenizers[kind]
+    (request,) = begin(tokenizer, chat(**{"tools": TOOLS} | body)).requests
+
+    def accepts(text):
+        matcher = LLMatcher(tokenizer._byte_vocabulary, request.grammar, log_level=0)
+        assert not matcher.get_error()
+        return matcher.consume_tokens(tokenizer.encode_chat(text)) and matcher.is_accepting()
+
+    assert accepts(allowed)
+    assert not accepts(forbidden)
+
+
+def prompt_of(tokenizer, body):
+    return tokenizer.decode(begin(tokenizer, body).requests[0].prompt)
+
+
+@pytest.mark.parametrize("kind", ["hermes", "none"])
+def test_tools_calls_and_their_results_reach_the_prompt(tokenizers, kind):
+    call = {"id": "c", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
+    body = chat(tools=TOOLS, tool_choice="required")
+    body["messages"] += [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "Snow"},
+    ]
+    assert all(
+        part in prompt_of(tokenizers[kind], body) for part in ("The time.", OSLO, "tool: Snow")
+    )
+
+
+def test_a_template_without_tools_refuses_auto_and_ignores_none(tokenizers):
+    with pytest.raises(RequestError, match="Set tool_choice to required"):
+        begin(tokenizers["none"], chat(tools=TOOLS))
+    for tokenizer in tokenizers.values():
+        assert prompt_of(tokenizer, chat(tools=TOOLS, tool_choice="none")) == prompt_of(
+            tokenizer, chat()
+        )
+
+
+def test_a_template_gets_variables_and_is_never_replaced(tokenizers):
+    prompt = prompt_of(tokenizers["hermes"], chat(chat_template_kwargs={"mood": ", sad"}))
+    assert prompt.endswith("assistant, sad: ")
+    for name in ("chat_template", "tokenize", "messages", "conversations"):
+        with pytest.raises(RequestError, match=f"cannot set {name}"):
+            begin(tokenizers["hermes"], chat(chat_template_kwargs={name: "{{ 7 * 7 }}"}))
