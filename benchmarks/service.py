@@ -59,15 +59,17 @@ def _is_ready(client: httpx.Client) -> bool:
 
 def run(client: httpx.Client, bodies: list[Body]) -> int:
     """Returns the number of tokens generated."""
+    return sum(result["usage"]["completion_tokens"] for result in results(client, bodies))
+
+
+def results(client: httpx.Client, bodies: list[Body]) -> Iterator[Body]:
     jobs = [client.post("/v1/jobs", json={"body": b}).raise_for_status().json() for b in bodies]
-    tokens = 0
     for job in jobs:
         while job["finished_at"] is None:
             job = client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
         if job["status"] != "completed":
             sys.exit(f"A job is {job['status']}: {job['error']}")
-        tokens += job["result"]["usage"]["completion_tokens"]
-    return tokens
+        yield job["result"]
 
 
 def measure(bodies: list[Body], options: list[str]) -> tuple[float, int]:

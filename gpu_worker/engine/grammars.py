@@ -1,5 +1,6 @@
 """Compiles grammars beside the engine's loop, and keeps the latest."""
 
+import threading
 from collections import OrderedDict
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 KEPT = 64
+# llguidance follows references by recursion, and its time can grow with the square of the size.
+MAX_CHARACTERS, STACK_BYTES = 128 * 1024, 256 * 2**20
 IDLE_WAIT_SECONDS = 0.02  # an engine with nothing else to do must still hear of new requests
 
 
@@ -22,6 +25,9 @@ class Grammars:
         self._folder = tokenizer_folder
         self._vocab_size = vocab_size
         self._compiler = ThreadPoolExecutor(1, "grammars")
+        usual = threading.stack_size(STACK_BYTES)
+        self._compiler.submit(int).result()  # starts its thread
+        threading.stack_size(usual)
         self._tokenizer: LLTokenizer | None = None
         self._kept: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         self._waiting: dict[str, tuple[Request, Future[LLMatcher]]] = {}
@@ -31,7 +37,12 @@ class Grammars:
         return bool(self._waiting)
 
     def compile(self, request: Request) -> None:
-        grammar = str(request.grammar)
+        """Raises RequestError if the grammar is too large to try."""
+        if len(grammar := str(request.grammar)) > MAX_CHARACTERS:
+            raise RequestError(
+                "invalid_grammar",
+                f"The output format has {len(grammar):,} characters; the limit is {MAX_CHARACTERS:,}.",
+            )
         if grammar not in self._kept:
             self._kept[grammar] = self._compiler.submit(self._compile, grammar, request.end_tokens)
         self._kept.move_to_end(grammar)

@@ -65,7 +65,7 @@ class GenerationBody(Body):
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict
     )
-    regex: str | None = Field(None, max_length=65_536, description="The whole answer matches it.")
+    regex: str | None = Field(None, max_length=8192, description="The whole answer matches it.")
     choice: list[Phrase] | None = Field(
         None,
         min_length=1,

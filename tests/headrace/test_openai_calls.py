@@ -214,7 +214,8 @@ def schema_format(schema):
     }
 
 
-LONG_CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)}
+def chain(length):
+    return {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -224,7 +225,8 @@ LONG_CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)}
         (schema_format({"type": "banana"}), "cannot be enforced.*banana"),
         (schema_format({"$ref": "#/$defs/gone"}), "cannot be enforced.*gone"),
         (schema_format({"type": "integer", "minimum": 5, "maximum": 4}), "cannot be enforced"),
-        (schema_format({"$ref": "#/$defs/d0", "$defs": LONG_CHAIN}), "cannot be enforced"),
+        (schema_format({"$ref": "#/$defs/d0", "$defs": chain(3500)}), "cannot be enforced.*d3500"),
+        (schema_format({"$ref": "#/$defs/d0", "$defs": chain(20_000)}), "the limit is 131,072"),
         ({"regex": "(?=a)b"}, "cannot be enforced"),
         ({"regex": "a", "choice": ["a"]}, "choice: It cannot be given together with regex"),
         ({"model": "embed"}, "only makes embeddings"),

@@ -1,0 +1,67 @@
+"""Times a batch of 5,000 texts through `headrace serve`, beside sentence-transformers' `encode`.
+
+Each text is a line of its own, and our clock runs from the upload to the downloaded results.
+Further options go to `headrace serve`.
+"""
+
+import argparse
+import json
+import random
+import time
+from pydoc_data.topics import topics
+
+import httpx
+import numpy as np
+from sentence_transformers import SentenceTransformer
+
+from benchmarks.service import serving
+
+TEXTS = 5000
+
+
+def some_texts() -> list[str]:
+    """Stretches of Python's own manual, from a few words to a page."""
+    generator, words = random.Random(0), " ".join(topics.values()).split()
+    lengths = (min(300, round(generator.lognormvariate(3.3, 0.9)) + 1) for _ in range(TEXTS))
+    spans = ((generator.randrange(len(words) - length), length) for length in lengths)
+    return [" ".join(words[start : start + length]) for start, length in spans]
+
+
+def embed(client: httpx.Client, texts: list[str]) -> list[list[float]]:
+    lines = (
+        json.dumps({"custom_id": str(n), "body": {"input": text, "truncate": True}})
+        for n, text in enumerate(texts)
+    )
+    upload = {"file": ("texts.jsonl", "\n".join(lines))}
+    file = client.post("/v1/files", files=upload, data={"purpose": "batch"}).json()
+    request = {"input_file_id": file["id"], "endpoint": "/v1/embeddings"}
+    batch = client.post("/v1/batches", json=request).raise_for_status().json()
+    while batch["status"] in ("validating", "in_progress"):
+        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").json()
+    output = client.get(f"/v1/files/{batch['output_file_id']}/content").raise_for_status()
+    bodies = (json.loads(line)["response"]["body"] for line in output.iter_lines())
+    return [body["data"][0]["embedding"] for body in bodies]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments, options = parser.parse_known_args()
+    texts, peer = some_texts(), SentenceTransformer(arguments.model)
+    with serving(["--model", arguments.model, *options]) as client:
+        embed(client, texts[:32])
+        peer.encode(texts[:32])
+        for _ in range(arguments.runs):
+            start = time.perf_counter()
+            ours = np.array(embed(client, texts))
+            middle = time.perf_counter()
+            theirs = np.asarray(peer.encode(texts))
+            seconds = {"ours": middle - start, "encode": time.perf_counter() - middle}
+            lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+            cosine = {"least_cosine": round(((ours * theirs).sum(1) / lengths).min(), 7)}
+            print(json.dumps({k: round(v, 1) for k, v in seconds.items()} | cosine), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Constrained decoding: whether answers end and validate, and what it costs."""
