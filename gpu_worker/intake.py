@@ -44,6 +44,12 @@ class Intake:
             if worker_id == self._worker_id:
                 self._steered.setdefault(queue_name, []).append(job_ids.split(","))
 
+    def pass_dispatcher(self, hints: Collection[str]) -> None:
+        """Those of `Topic.URGENT`. Only for an idle worker: then they overtake nothing."""
+        for job_id, queue_name in (hint.split(maxsplit=1) for hint in hints):
+            if queue_name == self._queues[Tier.HIGH].name:
+                self._steered.setdefault(queue_name, []).append([job_id])
+
     def seconds_until_due(self, room: Room) -> float:
         wanting = (queue for queue in self._queues if self._wanted(queue, room))
         times = (0 if queue.name in self._steered else self._look_at[queue] for queue in wanting)

@@ -71,7 +71,7 @@ class Worker:
         self._grace_seconds = timing.grace
         self._outage = Outage("Storing results")
         self._signals = signals
-        for topic in (Topic.PUBLISHED, Topic.STEERED, Topic.ENDED):
+        for topic in (Topic.PUBLISHED, Topic.STEERED, Topic.URGENT, Topic.ENDED):
             signals.listen(topic, partial(self._hear, topic))
 
     @property
@@ -149,6 +149,8 @@ class Worker:
                 self._intake.expect_jobs(queue_names)
             case Signal(Topic.STEERED, hints):
                 self._intake.follow(hints)
+            case Signal(Topic.URGENT, hints) if self.is_ready and self._workload.is_idle:
+                self._intake.pass_dispatcher(hints)
             case Signal(Topic.ENDED, job_ids):
                 ended = set(job_ids)
                 self._workload.drop(a for a in self._workload.attempts if a.job_id in ended)

@@ -108,9 +108,8 @@ class Claims:
             if streaming := [row.id for row in rows if "stream" in row.body]:
                 for job_id, step in connection.execute(STREAMED, {"ids": streaming}):
                     streamed[job_id].append(Checkpoint.read(step))
-        if held := {f"{self._worker_id} {r.tenant} {r.prefix} {r.model}" for r in rows if r.prefix}:
-            self._signals.send(Topic.CLAIMED, list(held))
-        self._signals.send(Topic.BACKLOG)
+        held = {f"{self._worker_id} {r.tenant} {r.prefix} {r.model}" for r in rows if r.prefix}
+        self._signals.send(Topic.CLAIMED, list(held))
         by_id = {row.id: Claim.read(row).after_streaming(streamed[row.id]) for row in rows}
         return [by_id[job_id] for job_id in dict.fromkeys(job_ids) if job_id in by_id]
 

@@ -51,6 +51,8 @@ class Kind(Generic[Record]):
         self._record = record
         sources = {**table.c, **(computed or {})}
         self.columns = [sources[field.name].label(field.name) for field in fields(record)]
+        its = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
+        self.by_id = sa.select(*self.columns).where(its, self.visible)  # built once, for polls
 
     def read(self, row: sa.Row[*tuple[Any, ...]]) -> Record:
         pairs = zip(fields(self._record), row, strict=False)
@@ -73,10 +75,10 @@ class Records(Generic[Record]):
         self._table = kind.table
 
     def get(self, tenant: str, record_id: str, param: str | None = None) -> Record:
-        kind = self._kind
-        with self._database.read() as connection:
-            query = sa.select(*kind.columns).where(kind.the(tenant, record_id))
-            row = connection.execute(query).first()
+        kind, row = self._kind, None
+        if is_id(kind.prefix, record_id):
+            with self._database.read() as connection:
+                row = connection.execute(kind.by_id, {"id": record_id, "tenant": tenant}).first()
         if row is None:
             raise kind.not_found(param)
         return kind.read(row)

@@ -25,7 +25,8 @@ class Topic(StrEnum):
     BACKLOG = "backlog"  # there may be something to dispatch
     PUBLISHED = "published"  # names queues that have grown
     STEERED = "steered"  # "WORKER ID,ID QUEUE": it has grown, and that worker is to claim first
-    CLAIMED = "claimed"  # "WORKER TENANT PREFIX MODEL", for the prefixes that a worker now holds
+    URGENT = "urgent"  # "ID QUEUE": an idle worker need not wait for it to be dispatched
+    CLAIMED = "claimed"  # "WORKER TENANT PREFIX MODEL", for any prefixes among a worker's claims
     ENDED = "ended"  # names jobs and batches
     GREW = "grew"  # names streamed jobs that have new deltas
     USED = "used"  # "TENANT ESTIMATED USED", in tokens, for jobs that have completed

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from jobs.batches.tables import batches, lines_of
+from jobs.broker import Queue
 from jobs.cache import ResponseCache
 from jobs.database import Database, now
 from jobs.ending import Ending, ending_jobs
@@ -90,6 +91,8 @@ class JobStore:
         )
         if new.digest and self._cache.answer(model, {job.id: new.digest}):
             return self.get(tenant, job.id)
+        if new.may_skip_dispatch:
+            self._signals.send(Topic.URGENT, [f"{job.id} {Queue(model, priority.tier).name}"])
         self._signals.send(Topic.BACKLOG)
         return job
 

@@ -57,6 +57,7 @@ class NewJob:
     estimate: Estimate
     fallback: Fallback | None
     digest: str | None
+    may_skip_dispatch: bool  # only the dispatcher can hold a tenant to its cap
 
     @classmethod
     def of(
@@ -79,4 +80,5 @@ class NewJob:
             body.estimate,
             Fallback(models, given.fallback_after) if len(models) > 1 else None,
             digest_of(tenant, given.endpoint, body) if given.cache else None,
+            may_skip_dispatch=priority == Priority.HIGH and terms.max_running is None,
         )

@@ -35,6 +35,7 @@ class Round:
         self.on_broker: Counter[tuple[str, Tier]] = Counter()  # by model
         self.in_flight: Counter[str] = Counter()  # by tenant
         self.in_reserve: Counter[tuple[str, str]] = Counter()  # by model and tenant
+        self.has_full_window = False
         for feed in feeds:
             self.feeds.setdefault(feed.lane, []).append(feed)
         for flight in flights:
@@ -93,6 +94,7 @@ class Chooser:
     ) -> list[Group]:
         window = self.window(model, priority.tier, round_.now)
         if (room := window.size - round_.on_broker[model.name, priority.tier]) <= 0:
+            round_.has_full_window = True
             return []
         tenants = {*round_.lanes.tenants(model.name, priority)} | {
             lane.tenant for lane in round_.feeds if lane[:2] == (model.name, priority)
@@ -113,6 +115,7 @@ class Chooser:
             groups.append(group)
             round_.in_flight[tenant] += len(group)
             if (count := count + len(group)) >= room:
+                round_.has_full_window = True
                 break
         if count:
             self._paces[priority.tier].note(round_.now, count)

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import math
 import threading
+from functools import partial
 from time import monotonic
 
 from jobs.broker import Broker
@@ -45,20 +46,24 @@ class Dispatcher:
 
     def run(self, stopping: threading.Event) -> None:
         wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
-        self._signals.listen(Topic.BACKLOG, lambda _: wake.set())
-        self._signals.listen(
-            Topic.ENDED, lambda _: wake.set() if self._filler.counts_running else None
-        )
+        heard: set[Topic] = set()
+
+        def hear(topic: Topic, _: object) -> None:
+            heard.add(topic)
+            wake.set()
+
+        for topic in (Topic.BACKLOG, Topic.CLAIMED, Topic.ENDED):
+            self._signals.listen(topic, partial(hear, topic))
         self._database_seen_at = -math.inf  # a copy that first leads may do so after an outage
         while not stopping.is_set():
-            was_woken, leading = wake.is_set(), False
             wake.clear()
+            news, leading = {heard.pop() for _ in range(len(heard))}, False
             with outage:
                 if leading := self._lease.hold():
                     if is_due := monotonic() >= repair_at:
                         repair_at = monotonic() + REPAIR_SECONDS
                         self.repair()
-                    if is_due or was_woken:
+                    if is_due or self._could_let_jobs_go(news):
                         stopping.wait(self.top_up())
             (wake if leading and not outage.ongoing else stopping).wait(TICK_SECONDS)
         with contextlib.suppress(Unavailable):
@@ -76,6 +81,14 @@ class Dispatcher:
         fall_back(self._database)
         Twins(self._database).wake()
         self._recover_lost_messages()
+
+    def _could_let_jobs_go(self, news: set[Topic]) -> bool:
+        """A needless round would take a core from the job that has just been claimed."""
+        return (
+            Topic.BACKLOG in news
+            or (Topic.CLAIMED in news and self._filler.has_full_window)
+            or (Topic.ENDED in news and self._filler.counts_running)
+        )
 
     def _is_patient(self) -> bool:
         """While the database was away no worker could renew its lease, so each gets time to."""

@@ -43,6 +43,7 @@ class Filler:
         self._fruitful_rounds = 0
         self._warnings: set[str] = set()
         self.counts_running = False  # then the end of a job can let another go
+        self.has_full_window = True  # and then a claim can
         signals.listen(Topic.USED, self._learn)
 
     def top_up(self) -> float:
@@ -60,7 +61,7 @@ class Filler:
         with self._database.read() as connection:
             round_ = Round(now, Lanes(connection, self._bookmarks), terms, feeds, flights)
             chosen = self._choose(list(models.values()), round_)
-        rests = []
+        self.has_full_window, rests = round_.has_full_window, []
         for queue in sorted(chosen):
             model = models[queue.model]
             self._publish(queue, chosen[queue], steer=round_.may_steer(model, queue.tier))

@@ -87,3 +87,17 @@ def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
 
     _, second = run(), run()
     assert [hint.split()[:2] for hint in hints] == [[holder.id, second]]
+
+
+@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+def test_an_idle_worker_takes_an_urgent_job_without_the_dispatcher_unless_it_is_capped(
+    queue, tiny_model, in_background
+):
+    in_background((idle := new_worker(queue, tiny_model, queue.signals, slots=4)).run)
+    eventually(lambda: idle.is_ready)
+    queue.tenants.change("capped", max_running=1)
+    body = chat(max_tokens=1)
+    capped, normal = queue.submit("capped", priority="high", body=body), queue.submit(body=body)
+    urgent = queue.submit(priority="high", body=body)
+    eventually(lambda: queue.job(urgent).status == Status.COMPLETED)
+    assert queue.store.get("capped", capped).status == queue.job(normal).status == Status.QUEUED
