@@ -41,7 +41,8 @@ class Grammars:
         if len(grammar := str(request.grammar)) > MAX_CHARACTERS:
             raise RequestError(
                 "invalid_grammar",
-                f"The output format has {len(grammar):,} characters; the limit is {MAX_CHARACTERS:,}.",
+                f"The output format has {len(grammar):,} characters; "
+                f"the limit is {MAX_CHARACTERS:,}.",
             )
         if grammar not in self._kept:
             self._kept[grammar] = self._compiler.submit(self._compile, grammar, request.end_tokens)
