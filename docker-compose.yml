@@ -1,6 +1,7 @@
 # A cluster on one machine: HEADRACE_ADMIN_KEY=$(openssl rand -hex 24) docker compose up --build
 # More workers: docker compose up --scale worker=2
 # On an NVIDIA GPU: docker compose --profile gpu up --build --scale worker=0
+# With Prometheus, and Grafana on port 3000: docker compose --profile monitoring up
 
 x-fetch: &fetch import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)
 
@@ -90,6 +91,34 @@ services:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    secrets: [admin_key]
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - metrics:/prometheus
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/headrace.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/headrace.yml:ro
+      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/headrace.yml:ro
+      - ./deploy/grafana/headrace.json:/dashboards/headrace.json:ro
+
+secrets:
+  admin_key:
+    environment: HEADRACE_ADMIN_KEY
+
 volumes:
+  metrics:
   database:
   models:

@@ -12,27 +12,31 @@ from api import (
     files,
     health,
     jobs,
+    metrics,
     models,
+    queues,
     responses,
     webhook_deliveries,
     webhook_endpoints,
     workers,
 )
+from api.dashboard import routes as dashboard
 from api.errors import ErrorEnvelope, handle_errors
 from api.service import Service, identify
 from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest
 from jobs.bodies import BODIES
+from jobs.pauses import QueueChoice
 from jobs.schema import Schema
 from jobs.submission import Submission
 from jobs.webhooks.request import EndpointChanges, EndpointRequest, RotationRequest, SampleRequest
 
 RESOURCES = (
     *(jobs, calls, responses, files, batches),
-    *(webhook_endpoints, webhook_deliveries, models, workers),
+    *(webhook_endpoints, webhook_deliveries, models, workers, queues, metrics),
 )
 SCHEMAS: list[type[Schema]] = [
     *BODIES.values(),
-    *(Submission, BatchRequest, BatchChanges, RetryRequest),
+    *(Submission, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
     *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
 ]
 
@@ -62,4 +66,5 @@ def create_app(service: Service) -> FastAPI:
         # It runs before a route's own dependencies, so a stranger's body is never read.
         app.include_router(resource.router, dependencies=[Depends(identify)])
     app.include_router(health.router)
+    app.include_router(dashboard.router)
     return app

@@ -1,5 +1,6 @@
 """/v1/jobs"""
 
+import json
 from dataclasses import fields
 from functools import partial
 from typing import Annotated, Literal, Self
@@ -99,6 +100,16 @@ async def get_job(service: TheService, tenant: Tenant, job_id: str, wait: Wait =
     if job.status.has_ended:
         return JobObject.of(job)
     return JobObject.of(job, await run_in_threadpool(service.forecast.of_job, job))
+
+
+@router.get("/{job_id}/request")
+def get_request(service: TheService, tenant: Tenant, job_id: str) -> Response:
+    """Its `endpoint` and `body`, as they were given."""
+    job = service.jobs.get(tenant, job_id)
+    request = {"endpoint": job.endpoint, "body": service.jobs.body(job)}
+    return Response(
+        json.dumps(request), media_type="application/json"
+    )  # escaped: it may be a refused line
 
 
 @router.get("/{job_id}/events", response_class=Response, responses=EVENT_STREAM)

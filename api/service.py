@@ -21,6 +21,7 @@ from jobs.fleet import Catalog, Fleet
 from jobs.forecast import Forecast
 from jobs.job import Job
 from jobs.limits import Limits
+from jobs.monitoring.journal import Notebook
 from jobs.policies.order import Order
 from jobs.records import Key
 from jobs.signals import Signals
@@ -46,10 +47,12 @@ class Service:
         order: Order = Order.ARRIVAL,
     ) -> None:
         self.database = database
+        self.signals = signals
+        self.notebook = Notebook(database)
         self.access = access
         self.limits = limits
         census = Census(database)
-        self.admission = Admission(database, census, limits)
+        self.admission = Admission(database, census, limits, self.notebook)
         self.forecast = Forecast(database, census)
         self.tenants = Tenants(database)
         self.models_loaded = models_loaded

@@ -16,6 +16,7 @@ class WorkerObject(BaseModel):
     model: str
     slots: int
     running: int
+    kv_use: float
 
 
 class WorkerList(BaseModel):

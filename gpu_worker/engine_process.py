@@ -12,7 +12,6 @@ import os
 import signal
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.engine.request import Capacity, Output, Request, Vector
+from gpu_worker.engine.request import Activity, Capacity, Output, Request, Vector
 from gpu_worker.fingerprint import fingerprint
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource, fetch_draft
@@ -48,8 +47,7 @@ class Report:
 
     outputs: Sequence[Output | Vector]
     rejections: dict[str, RequestError] = field(default_factory=dict)
-    running: Counter[int] = field(default_factory=Counter)  # by priority
-    tokens: int = 0  # computed in it
+    activity: Activity = field(default_factory=Activity)
     seconds: float = 0
 
 
@@ -126,6 +124,7 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
     try:
         folder = source.fetch(check_config=read_any_spec)
         engine = load_any_engine(folder, options, fetch_draft(options.draft_model, read_spec))
+        engine.warm_up()
         weights = fingerprint(folder, options.quantize)
     except SetupError as error:
         pipe.send(error)
@@ -152,7 +151,7 @@ def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> Rep
     outputs = engine.step()
     rejections |= engine.take_failures()
     seconds = time.monotonic() - start
-    return Report(outputs, rejections, engine.running, engine.tokens_in_last_step, seconds)
+    return Report(outputs, rejections, engine.activity, seconds)
 
 
 def _gather(

@@ -11,9 +11,12 @@ ONE_IN = 16
 
 @dataclass(frozen=True)
 class Room:
+    """It counts the engine's requests, of which a job has one for each choice or input."""
+
     slots: int
     held: Counter[Tier] = field(default_factory=Counter)
     running: Counter[int] = field(default_factory=Counter)
+    sizes: Counter[Tier] = field(default_factory=Counter)  # requests in each tier's latest job
 
     def free(self, tier: Tier) -> int:
         """Lower tiers take up no room, since they give way.
@@ -23,10 +26,11 @@ class Room:
         held, running = (
             sum(count[t] for t in Tier if t <= tier) for count in (self.held, self.running)
         )
-        return max(0, min(self.slots - held, max(self.slots // 4, 4) - max(0, held - running)))
+        free = min(self.slots - held, max(self.slots // 4, 4) - max(0, held - running))
+        return max(0, -(-free // (self.sizes[tier] or 1)))
 
     def after(self, tier: Tier, taken: int) -> Self:
-        return replace(self, held=self.held + Counter({tier: taken}))
+        return replace(self, held=self.held + Counter({tier: taken * (self.sizes[tier] or 1)}))
 
 
 class SmallShare:

@@ -4,7 +4,7 @@ import importlib
 import json
 import os
 import sys
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,10 +51,15 @@ class Tokenizer:
         return self._encode(rendered, add_special_tokens=False)  # the template writes them
 
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
-        if not truncate:
-            return self._encode(text, add_special_tokens=True)
-        start = text[: self.max_context * self._longest_token]
-        return list(self._tokenizer.encode(start, truncation=True, max_length=self.max_context))
+        """Of a long text, only as much is read as gives plenty of tokens."""
+        encode, end = partial(self._tokenizer.encode, verbose=False), 16 * self.max_context
+        while end < len(text) and len(encode(text[:end])) < self.max_context + 128:
+            end *= 4
+        return list(
+            encode(
+                text[:end], truncation=truncate, max_length=self.max_context if truncate else None
+            )
+        )
 
     def added_token(self, text: str) -> int | None:
         token: int | None = self._tokenizer.get_added_vocab().get(text)

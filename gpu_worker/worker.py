@@ -13,6 +13,7 @@ from pathlib import Path
 
 from gpu_worker.bookkeeper import Bookkeeper
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.request import Activity
 from gpu_worker.engine_process import EngineEvent, EngineProcess, Exited, Ready, Report
 from gpu_worker.heartbeat import Heartbeat, Timing
 from gpu_worker.intake import Intake
@@ -25,6 +26,8 @@ from jobs.database import Database
 from jobs.errors import Unavailable
 from jobs.fleet import Fleet, Offer
 from jobs.ids import new_id
+from jobs.monitoring.journal import Notebook
+from jobs.monitoring.totals import BATCH_SIZE, COLD_START, COMPUTED, PREEMPTIONS
 from jobs.outage import Outage
 from jobs.signals import Signals, Topic
 
@@ -59,7 +62,8 @@ class Worker:
         self.id = new_id("worker_")
         self._model = model
         self._loaded: LoadedModel | None = None  # None while the engine loads
-        self._revision = ""
+        self._revision, self._kv_use = "", 0.0
+        self.notebook = Notebook(database)
         self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
         claims = Claims(database, signals, self.id)
         self._intake = Intake(broker, claims, model.name, self.id)
@@ -81,7 +85,7 @@ class Worker:
 
     def run(self, stopping: threading.Event) -> None:
         log.info("Loading %s", self._model.name)
-        self._engine: EngineProcess = self._model.start_engine(self._hear_engine)
+        self._start_engine()
         try:
             while not stopping.is_set():
                 self._turn(wait=min(self._seconds_until_intake(), IDLE_SECONDS))
@@ -117,12 +121,19 @@ class Worker:
 
     def _offer(self) -> Offer:
         workload = self._workload
-        return Offer(self._model.name, workload.slots, self._revision, workload.meter.rates)
+        return Offer(
+            self._model.name,
+            workload.slots,
+            self._revision,
+            workload.meter.rates,
+            0 if workload.is_idle else self._kv_use,
+        )
 
     def _feed_engine(self, model: LoadedModel) -> None:
         if self._seconds_until_intake() == 0:
             for claim in self._intake.take(self._workload.room):
-                self._workload.add(claim, model)
+                if not self._workload.is_swamped(claim.tier):  # or the bookkeeper hands it back
+                    self._workload.add(claim, model)
         if self._workload.can_try_suspect:
             with self._outage:
                 self._bookkeeper.settle()  # it may take the whole worker down, and must fall alone
@@ -145,6 +156,7 @@ class Worker:
         match event:
             case Report():
                 self._workload.apply(event)
+                self._note_step(event.activity)
             case Signal(Topic.PUBLISHED, queue_names):
                 self._intake.expect_jobs(queue_names)
             case Signal(Topic.STEERED, hints):
@@ -161,12 +173,22 @@ class Worker:
             case SetupError():
                 raise event
 
+    def _note_step(self, step: Activity) -> None:
+        self._kv_use, name = step.kv_use, self._model.name
+        if step.sequences:
+            with self.notebook.writing() as totals:
+                totals.observe(BATCH_SIZE, name, value=step.sequences)
+                totals.count(COMPUTED, name, by=step.tokens)
+                totals.count(PREEMPTIONS, name, by=step.preemptions)
+
     def _begin_serving(self, ready: Ready) -> None:
         model = self._model
         tokenizer = model.load_tokenizer(ready.folder, ready.capacity.max_context)
         self._workload.slots = ready.capacity.slots
         self._loaded = LoadedModel.of(model.name, ready, tokenizer, model.default_max_tokens)
         self._revision = self._loaded.revision
+        with self.notebook.writing() as totals:
+            totals.observe(COLD_START, model.name, value=time.monotonic() - self._loading_since)
         log.info("Serving %s: %s", model.name, ready.description)
 
     def _restart_engine(self, exit_code: int | None) -> None:
@@ -178,7 +200,11 @@ class Worker:
         self._bookkeeper.give_up(has_crashed=True)
         self._loaded = None
         self._engine.stop()
-        self._engine = self._model.start_engine(self._hear_engine)
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        self._loading_since = time.monotonic()
+        self._engine: EngineProcess = self._model.start_engine(self._hear_engine)
 
     def _drain(self) -> None:
         deadline = time.monotonic() + self._grace_seconds

@@ -37,6 +37,7 @@ class Workload:
         self._suspect: Claim | None = None  # it waits for an empty engine
         self._is_isolating = False
         self._running: Counter[int] = Counter()
+        self._sizes: Counter[Tier] = Counter()
         self._new_requests: list[Request] = []
         self._aborts: list[str] = []
 
@@ -44,7 +45,9 @@ class Workload:
     def room(self) -> Room:
         if self._suspect or (self._is_isolating and self._answers):
             return Room(slots=0)
-        return Room(self.slots, Counter(a.tier for a in self._owners.values()), self._running)
+        return Room(
+            self.slots, Counter(a.tier for a in self._owners.values()), self._running, self._sizes
+        )
 
     @property
     def in_engine(self) -> set[Attempt]:
@@ -67,6 +70,13 @@ class Workload:
     def can_try_suspect(self) -> bool:
         return self._suspect is not None and self.is_idle
 
+    def is_swamped(self, tier: Tier) -> bool:
+        """Whether jobs of many requests have taken the room that seemed free when they came."""
+        if self._sizes[tier] <= 1:
+            return False
+        ahead = (answer for answer in self._answers.values() if answer.tier <= tier)
+        return sum(len(answer.unfinished) - 1 for answer in ahead) >= self.slots
+
     def add(self, claim: Claim, model: LoadedModel) -> None:
         if claim.crashes >= FAIL_AFTER:
             self._fail(claim.attempt, RequestError(ENGINE_CRASHED, GIVEN_UP))
@@ -82,7 +92,7 @@ class Workload:
             self._begin(claim, model)
 
     def apply(self, report: Report) -> None:
-        self._running, tokens = report.running, Counter[Tier]()
+        self._running, tokens = report.activity.running, Counter[Tier]()
         for rejected_id, error in report.rejections.items():
             if answer := self._owners.get(rejected_id):
                 self._forget(answer)
@@ -123,6 +133,7 @@ class Workload:
             self._answers[answer.attempt] = answer
             self._owners |= dict.fromkeys(answer.unfinished, answer)
             self._new_requests += answer.requests
+            self._sizes[answer.tier] = len(answer.requests)
             self._settle(answer)  # its checkpoint may be all of it
 
     def _take(self, answer: Answer, output: Output | Vector) -> int:
@@ -137,7 +148,9 @@ class Workload:
         if deltas := answer.take_deltas():
             self.deltas.setdefault(answer.attempt, []).extend(deltas)
         if not answer.unfinished:
-            self.outcomes.append(Outcome(answer.attempt, result=(response := answer.response())))
+            self.outcomes.append(
+                Outcome(answer.attempt, response := answer.response(), pace=answer.pace)
+            )
             self.meter.note_finished(answer.estimated_tokens, Usage.of(response).total)
             self._forget(answer)
 

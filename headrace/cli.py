@@ -10,21 +10,25 @@ import typer
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.model_source import ModelSource
-from headrace import admin
+from headrace import admin, remote
+from headrace.bench.command import bench
+from headrace.inference import Inference
 from headrace.listening import listen
 from headrace.option_groups import with_option_groups
 from headrace.options import (
     DEFAULT_MODEL,
+    PACKAGES,
     Auth,
     Http,
-    Inference,
     InputLimits,
     Keeping,
+    Logging,
     Ordering,
     Probes,
     Queueing,
     Recovery,
     RunTarget,
+    Scaling,
     Storage,
     Webhooks,
 )
@@ -41,6 +45,9 @@ app = typer.Typer(
 )
 app.add_typer(admin.keys, name="keys")
 app.add_typer(admin.tenants, name="tenants")
+app.add_typer(remote.queues, name="queues")
+app.add_typer(remote.commands)
+app.command()(bench)
 
 
 def _show_version(wanted: bool) -> None:
@@ -71,11 +78,14 @@ def serve(
     keeping: Keeping,
     limits: InputLimits,
     ordering: Ordering,
+    scaling: Scaling,
+    logging: Logging,
     model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")] = [DEFAULT_MODEL],  # noqa: B006
 ) -> None:
     """Run the whole service in one command."""
     from headrace.process import Process
 
+    logging.apply()
     sources = [ModelSource.parse(text) for text in model]
     names = [source.name for source in sources]
     if len(set(names)) < len(names):
@@ -84,7 +94,7 @@ def serve(
     process = Process(storage, queueing, recovery)
     process.stand_alone(names)
     process.add_api(listener, auth, webhooks, limits, names, ordering.order)
-    process.add_tasks(keeping, webhooks, limits)
+    process.add_tasks(keeping, webhooks, limits, scaling.terms())
     process.add_workers(sources, inference)
     process.run()
 
@@ -99,6 +109,7 @@ def api(
     webhooks: Webhooks,
     limits: InputLimits,
     ordering: Ordering,
+    logging: Logging,
     model: Annotated[
         list[str], typer.Option(help="A model to accept jobs for before a worker serves it.")
     ] = [],  # noqa: B006
@@ -106,6 +117,7 @@ def api(
     """Run a cluster's HTTP server."""
     from headrace.process import Process
 
+    logging.apply()
     listener = listen(http.host, http.port)
     process = Process(storage, queueing)
     process.join_cluster(needs_broker=False)  # a job is accepted once SQL has it
@@ -122,11 +134,13 @@ def worker(
     recovery: Recovery,
     inference: Inference,
     probes: Probes,
+    logging: Logging,
     model: Annotated[str, typer.Option(help=MODEL_HELP)],
 ) -> None:
     """Run one of a cluster's workers."""
     from headrace.process import Process
 
+    logging.apply()
     source = ModelSource.parse(model)
     process = Process(storage, queueing, recovery)
     process.join_cluster()
@@ -144,14 +158,17 @@ def tasks(
     webhooks: Webhooks,
     keeping: Keeping,
     limits: InputLimits,
+    scaling: Scaling,
+    logging: Logging,
 ) -> None:
     """Run a cluster's dispatcher, and the Celery worker that reads batches and sends webhooks."""
     from headrace.process import Process
 
+    logging.apply()
     process = Process(storage, queueing)
     process.join_cluster()
     process.add_probes(probes)
-    process.add_tasks(keeping, webhooks, limits)
+    process.add_tasks(keeping, webhooks, limits, scaling.terms())
     process.run()
 
 
@@ -197,7 +214,7 @@ def migrate(storage: Storage) -> None:
 
 
 def main() -> None:
-    log_to_stderr("api", "gpu_worker", "headrace", "jobs")
+    log_to_stderr(*PACKAGES)
     try:
         app(prog_name="headrace")
     except EXPECTED_ERRORS as error:

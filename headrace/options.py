@@ -1,30 +1,29 @@
 """The options that commands share."""
 
+import contextlib
 import math
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from gpu_worker.engine.options import (
-    DEFAULT_LIMITS,
-    BackendName,
-    DtypeName,
-    EngineOptions,
-    Quantization,
-)
 from gpu_worker.heartbeat import Timing
+from gpu_worker.logs import log_to_stderr
 from jobs.errors import ConfigurationError
 from jobs.job import Priority
 from jobs.limits import Limits
 from jobs.policies.order import Order
+from jobs.policies.scaling import TARGETS, ScalingTerms
 from jobs.policies.terms import Terms
 
+if TYPE_CHECKING:
+    from headrace.client import ServiceClient
+
+PACKAGES = ("api", "gpu_worker", "headrace", "jobs")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
-CPU, GPU = DEFAULT_LIMITS["cpu"], DEFAULT_LIMITS["cuda"]
 
 
 @dataclass(frozen=True)
@@ -142,6 +141,75 @@ class Keeping:
 
 
 @dataclass(frozen=True)
+class Scaling:
+    latency_target: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PRIORITY=SECONDS",
+            help="From submit to result, for single jobs. Repeatable.",
+            show_default=" ".join(f"{p.label}={seconds:g}" for p, seconds in TARGETS.items()),
+        ),
+    ] = None
+    min_workers: Annotated[int, Option(min=0, help="The fewest desired for each model.")] = (
+        ScalingTerms.min_workers
+    )
+    max_workers: Annotated[int, Option(min=1, help="The most desired for each model.")] = (
+        ScalingTerms.max_workers
+    )
+    cold_start_seconds: Annotated[
+        int, Option(min=0, max=86_400, help="From desiring a worker to its first job.")
+    ] = int(ScalingTerms.cold_start_seconds)
+    scale_down_seconds: Annotated[
+        int, Option(min=0, max=86_400, help="How long a worker stays desired after it was needed.")
+    ] = int(ScalingTerms.scale_down_seconds)
+
+    def terms(self) -> ScalingTerms:
+        if self.min_workers > self.max_workers:
+            raise ConfigurationError("--min-workers is more than --max-workers")
+        return ScalingTerms(
+            min_workers=self.min_workers,
+            max_workers=self.max_workers,
+            cold_start_seconds=self.cold_start_seconds,
+            scale_down_seconds=self.scale_down_seconds,
+            targets=TARGETS | dict(map(_read_target, self.latency_target or ())),
+        )
+
+
+def _read_target(text: str) -> tuple[Priority, float]:
+    name, _, number = text.partition("=")
+    with contextlib.suppress(KeyError, ValueError):
+        if 0 < (seconds := float(number)) < math.inf:
+            return Priority.named(name), seconds
+    raise ConfigurationError(f"--latency-target should be like normal=300, not {text!r}")
+
+
+@dataclass(frozen=True)
+class Logging:
+    log_format: Annotated[Literal["text", "json"], Option(help="json gives an object a line.")] = (
+        "text"
+    )
+    log_level: Annotated[
+        Literal["debug", "info", "warning"], Option(help="debug adds each start, and batch lines.")
+    ] = "info"
+
+    def apply(self) -> None:
+        os.environ.update(HEADRACE_LOG_FORMAT=self.log_format, HEADRACE_LOG_LEVEL=self.log_level)
+        log_to_stderr(*PACKAGES)
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: Annotated[str, Option(help="Of the service.")] = "http://localhost:8000"
+    api_key: Annotated[str | None, Option(help="Sent to --url.")] = None
+    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+
+    def client(self) -> "ServiceClient":
+        from headrace.client import ServiceClient
+
+        return ServiceClient(self.url, self.api_key)
+
+
+@dataclass(frozen=True)
 class RunTarget:
     url: Annotated[str | None, Option(help="A service to run it on, in place of this machine.")] = (
         None
@@ -162,75 +230,6 @@ class Probes:
     health_port: Annotated[
         int | None, Option(min=1, max=65535, help="Answer /healthz and /readyz on this port.")
     ] = None
-
-
-@dataclass(frozen=True)
-class Inference:
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = EngineOptions.device
-    backend: Annotated[
-        BackendName, Option(help="The kernels. reference is plain torch, and slow.")
-    ] = EngineOptions.backend
-    dtype: Annotated[DtypeName, Option(help="Of the weights and the KV cache.")] = (
-        EngineOptions.dtype
-    )
-    quantize: Annotated[
-        Quantization, Option(help="int8 halves the weights' memory, and changes some answers.")
-    ] = EngineOptions.quantize
-    prompt_lookup: Annotated[
-        bool | None,
-        Option(help="Guess tokens from the text so far.", show_default="CPU: on; GPU: off"),
-    ] = None
-    draft_model: Annotated[
-        str | None,
-        Option(metavar="SOURCE", help="A smaller model of the same family, to guess tokens."),
-    ] = None
-    max_batch_size: Annotated[
-        int | None,
-        Option(
-            min=1,
-            max=4096,
-            help="Jobs that run at once.",
-            show_default=f"CPU: {CPU.sequences}; GPU: {GPU.sequences}",
-        ),
-    ] = None
-    max_batch_tokens: Annotated[
-        int | None,
-        Option(
-            min=1,
-            help="Tokens computed in one step.",
-            show_default=f"CPU: {CPU.tokens}; GPU: {GPU.tokens}",
-        ),
-    ] = None
-    max_wait_ms: Annotated[
-        float,
-        Option(min=0, max=10_000, help="How long an idle engine gathers jobs before it starts."),
-    ] = EngineOptions.max_wait_ms
-    max_context: Annotated[
-        int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
-    ] = None
-    kv_cache_mb: Annotated[
-        int | None,
-        Option(
-            min=1, help="In MiB.", show_default="CPU: a third of free memory; GPU: all that fits"
-        ),
-    ] = None
-    gpu_memory_fraction: Annotated[
-        float, Option(min=0.01, max=1, help="The share of a GPU's memory to use.")
-    ] = EngineOptions.gpu_memory_fraction
-    cuda_graphs: Annotated[bool, Option(help="Replay decode steps from recordings.")] = (
-        EngineOptions.cuda_graphs
-    )
-    default_max_tokens: Annotated[
-        int | None,
-        Option(
-            min=1,
-            help="For a job that gives no max_tokens.",
-            show_default="chat: all that fits; text: 16",
-        ),
-    ] = None
-
-    def engine_options(self) -> EngineOptions:
-        return EngineOptions(**{f.name: getattr(self, f.name) for f in fields(EngineOptions)})
 
 
 @dataclass(frozen=True)

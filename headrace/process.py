@@ -14,8 +14,9 @@ from gpu_worker.engine_process import EngineProcess, find_devices
 from gpu_worker.model_source import ModelSource
 from gpu_worker.tokenizer import Tokenizer, import_tokenizers
 from gpu_worker.worker import ServedModel, Worker
+from headrace.inference import Inference
 from headrace.listening import listen
-from headrace.options import Auth, Inference, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
+from headrace.options import Auth, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
 from headrace.probes import serve_probes
 from headrace.supervisor import Part, run_parts
 from jobs.broker import Broker
@@ -28,6 +29,7 @@ from jobs.job import DEFAULT_TENANT
 from jobs.keys import Keys
 from jobs.limits import Limits
 from jobs.policies.order import Order
+from jobs.policies.scaling import ScalingTerms
 from jobs.signals import Signals
 from jobs.webhooks.guard import Guard
 from jobs.webhooks.sender import Sender
@@ -126,7 +128,7 @@ class Process:
         )
         for name in model_names:
             service.fleet.announce(name)
-        self._parts.append(partial(serve, create_app(service), listener))
+        self._parts += [partial(serve, create_app(service), listener), service.notebook.run]
         if not is_private:
             host, port, *_ = listener.getsockname()
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
@@ -137,11 +139,18 @@ class Process:
             self._parts.append(partial(serve_probes, listener, self._is_ready))
 
     def add_tasks(
-        self, keeping: Keeping, webhooks: Webhooks, limits: Limits, *, sends_webhooks: bool = True
+        self,
+        keeping: Keeping,
+        webhooks: Webhooks,
+        limits: Limits,
+        scaling: ScalingTerms,
+        *,
+        sends_webhooks: bool = True,
     ) -> None:
         from jobs.background.celery_app import CeleryApp
         from jobs.background.chores import Chores
         from jobs.background.scheduler import Scheduler
+        from jobs.monitoring.observer import Observer
 
         database, signals, lease = self._database, self._signals, self._queueing.lease_seconds
         sender = self._prepare_webhooks(webhooks)
@@ -151,6 +160,7 @@ class Process:
             Dispatcher(database, self._new_broker(), signals, lease).run,
             Scheduler(database, signals, celery, chores, lease, sends_webhooks=sends_webhooks).run,
             celery.run_worker,
+            Observer(database, scaling, lease).run,
         ]
 
     def add_workers(self, sources: list[ModelSource], inference: Inference) -> None:
@@ -170,7 +180,7 @@ class Process:
 
     def add_model(self, model: ServedModel) -> None:
         worker = Worker(model, self._database, self._new_broker(), self._signals, self._timing)
-        self._parts.append(worker.run)
+        self._parts += [worker.run, worker.notebook.run]
         self._readiness.append(lambda: worker.is_ready)
 
     def run(self, *more: Part) -> None:

@@ -12,6 +12,8 @@ from jobs.database import Database, now
 from jobs.errors import Refusal
 from jobs.job import Priority
 from jobs.limits import Limits
+from jobs.monitoring.journal import Notebook
+from jobs.monitoring.totals import SHED
 from jobs.policies.outlook import Lane, Load
 from jobs.policies.terms import Terms
 from jobs.submission import NewJob
@@ -46,7 +48,10 @@ class Count:
 
 
 class Admission:
-    def __init__(self, database: Database, census: Census, limits: Limits) -> None:
+    def __init__(
+        self, database: Database, census: Census, limits: Limits, notebook: Notebook
+    ) -> None:
+        self._notebook = notebook
         self._database = database
         self._census = census
         self._limits = limits
@@ -54,6 +59,15 @@ class Admission:
         self._lock = threading.Lock()
 
     def admit(self, job: NewJob, terms: Terms) -> None:
+        try:
+            self._check(job, terms)
+        except Refusal as refusal:
+            with self._notebook.writing() as totals:
+                totals.count(SHED, job.lane.model, job.lane.priority.label, refusal.code)
+            raise
+        self._census.note(job.lane, Load(1, job.estimate.tokens))
+
+    def _check(self, job: NewJob, terms: Terms) -> None:
         if (limit := self._limits.max_queue_seconds) is not None:
             reason = f"and this service takes none that would wait over {limit:g} s"
             self._check_wait(job, limit, "overloaded", f"{reason} (--max-queue-seconds)")
@@ -62,7 +76,6 @@ class Admission:
             self._check_wait(job, seconds, "deadline_unreachable", reason, jumps=True)
         self._count_in(job)
         Tenants(self._database).charge_request(job.lane.tenant, terms)
-        self._census.note(job.lane, Load(1, job.estimate.tokens))
 
     def _check_wait(
         self, job: NewJob, allowed: float, code: str, reason: str, *, jumps: bool = False

@@ -1,5 +1,6 @@
 """What a worker does with jobs: claim them, and finish or return them, always in groups."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -14,10 +15,14 @@ from jobs.checkpoints import Checkpoint, Delta
 from jobs.database import Database, now
 from jobs.ending import Ending, LockedJob, ending_jobs, locking
 from jobs.job import Json, Tier
+from jobs.monitoring.journal import Pace
+from jobs.pauses import IS_PAUSED
 from jobs.signals import Signals, Topic
 from jobs.states import Move
 from jobs.tables import RUNNING, SINGLE, deltas, jobs, moving, to_json, workers
 from jobs.usage import Usage
+
+log = logging.getLogger(__name__)
 
 _ME = sa.select(workers.c.revision).where(
     workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
@@ -26,7 +31,7 @@ _BATCH_MAY_RUN = sa.exists().where(batches.c.id == jobs.c.batch_id, MAY_RUN)
 CLAIM = (
     moving(Move.CLAIM)
     .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
-    .where(_ME.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN)
+    .where(_ME.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN, ~IS_PAUSED)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
     .values(started_at=now(), dispatched_at=None, revision=_ME.scalar_subquery())
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
@@ -85,10 +90,13 @@ class Outcome:
     attempt: Attempt
     result: Json | None = None
     error: Json | None = None
+    pace: Pace | None = None
 
     @property
     def ending(self) -> Ending:
-        return Ending(Move.FAIL if self.error else Move.COMPLETE, self.result, self.error)
+        return Ending(
+            Move.FAIL if self.error else Move.COMPLETE, self.result, self.error, self.pace
+        )
 
 
 class Claims:
@@ -108,6 +116,10 @@ class Claims:
             if streaming := [row.id for row in rows if "stream" in row.body]:
                 for job_id, step in connection.execute(STREAMED, {"ids": streaming}):
                     streamed[job_id].append(Checkpoint.read(step))
+        for row in rows:
+            ids = {"job_id": row.id, "worker_id": self._worker_id}
+            level = logging.INFO if row.crashes else logging.DEBUG
+            log.log(level, "%s starts attempt %d", row.id, row.attempts, extra=ids)
         held = {f"{self._worker_id} {r.tenant} {r.prefix} {r.model}" for r in rows if r.prefix}
         self._signals.send(Topic.CLAIMED, list(held))
         by_id = {row.id: Claim.read(row).after_streaming(streamed[row.id]) for row in rows}

@@ -1,6 +1,7 @@
 """The one way in which jobs end. A result, its batch's counts and its webhook commit together."""
 
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,20 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs import responses
+from jobs.batches.tables import PRIORITY
 from jobs.batches.tally import Tally, finish_if_done
 from jobs.bulk import BulkUpdate
-from jobs.database import Database
+from jobs.database import Database, now
 from jobs.job import Json
+from jobs.monitoring.journal import Ended, Pace, note_ended
 from jobs.records import Condition
 from jobs.signals import Signals, Topic
 from jobs.states import Move
 from jobs.tables import has_status, jobs, moving, to_json
 from jobs.usage import Usage
 from jobs.webhooks.outbox import Event, enqueue
+
+log = logging.getLogger(__name__)
 
 STORE = {move: BulkUpdate(moving(move), "end_number", "result", "error") for move in Move}
 
@@ -28,6 +33,7 @@ class Ending:
     move: Move
     result: Json | None = None
     error: Json | None = None
+    pace: Pace | None = None
 
 
 class LockedJob(NamedTuple):
@@ -39,10 +45,16 @@ class LockedJob(NamedTuple):
     webhook_url: str | None
     tokens: int
     endpoint: str
+    model: str
+    priority: int
+    seconds_queued: float | None
+    seconds: float
 
 
 def locking(which: Condition) -> sa.Executable:
-    return sa.select(*jobs.c[LockedJob._fields]).where(which).order_by(jobs.c.id).with_for_update()
+    times = jobs.c.started_at - jobs.c.created_at, now() - jobs.c.created_at
+    columns = *jobs.c[LockedJob._fields[:-3]], PRIORITY, *times
+    return sa.select(*columns).where(which).order_by(jobs.c.id).with_for_update(of=jobs)
 
 
 class Transaction:
@@ -50,7 +62,8 @@ class Transaction:
 
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
-        self.ended_ids: list[str] = []
+        self.ended_ids: list[str] = []  # of batches too
+        self.endings: list[tuple[LockedJob, Ending]] = []
         self.has_events = False
 
     def end_all(self, which: Condition, ending: Ending) -> int:
@@ -82,6 +95,7 @@ class Transaction:
             ]
             STORE[move].run(self.connection, rows)
         self.ended_ids += texts
+        self.endings += endings
         self.announce(events)
         for batch_id, tally in tallies.items():
             if tally.was_last:
@@ -106,10 +120,30 @@ class Transaction:
 def ending_jobs(database: Database, signals: Signals) -> Iterator[Transaction]:
     with database.write() as connection:
         yield (transaction := Transaction(connection))
+        note_ended(connection, [_for_the_journal(*each) for each in transaction.endings])
+    for job, ending in transaction.endings:
+        _log(job, ending)
     if transaction.has_events:
         signals.send(Topic.DUE)
     if transaction.ended_ids:
         signals.send(Topic.ENDED, transaction.ended_ids)
+
+
+def _for_the_journal(job: LockedJob, ending: Ending) -> Ended:
+    return Ended(
+        *(job.model, job.priority, ending.move.target, job.batch_id is None, job.tokens),
+        *(job.seconds_queued, job.seconds, Usage.of(ending.result), ending.pace),
+    )
+
+
+def _log(job: LockedJob, ending: Ending) -> None:
+    """An error's message may quote the request, so only its code is logged."""
+    if log.isEnabledFor(level := logging.DEBUG if job.batch_id else logging.INFO):
+        cause = f" ({ending.error['code']})" if ending.error else ""
+        ids = {"job_id": job.id, "batch_id": job.batch_id}
+        log.log(
+            level, "%s %s after %.2f s%s", job.id, ending.move.target, job.seconds, cause, extra=ids
+        )
 
 
 def _text(value: Json | None) -> str | None:

@@ -36,12 +36,15 @@ class Offer(NamedTuple):
     slots: int
     revision: str = ""
     rates: Rates | None = None
+    kv_use: float = 0
 
 
 class LiveWorker(NamedTuple):
     id: str
     model: str
     slots: int
+    rate: float
+    kv_use: float
     running: int
 
 
@@ -79,8 +82,12 @@ class Fleet:
             self._announce(connection, model)
 
     def heartbeat(self, worker_id: str, offer: Offer, lease_seconds: float) -> None:
-        model, slots, revision, rates = offer
-        lease: dict[str, Any] = {"expires_at": now() + lease_seconds, "revision": revision}
+        model, slots, revision, rates, kv_use = offer
+        lease: dict[str, Any] = {
+            "expires_at": now() + lease_seconds,
+            "revision": revision,
+            "kv_use": kv_use,
+        }
         if rates:
             lease.update(rate=rates.while_busy, recent_rates=rates.recent)
         insert = self._database.insert(workers).values(
@@ -107,7 +114,9 @@ class Fleet:
 
     def workers(self) -> list[LiveWorker]:
         running = sa.select(sa.func.count()).where(RUNNING, jobs.c.worker_id == workers.c.id)
-        query = sa.select(*workers.c["id", "model", "slots"], running.scalar_subquery())
+        query = sa.select(
+            *workers.c["id", "model", "slots", "rate", "kv_use"], running.scalar_subquery()
+        )
         with self._database.read() as connection:
             rows = connection.execute(query.where(ALIVE).order_by(workers.c.id))
             return list(map(LiveWorker._make, rows))

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 from jobs.states import Status
 
 Json = dict[str, Any]
+PriorityName = Literal["high", "normal", "low"]
 
 DEFAULT_TENANT = "default"
 # The causes of failure that are no fault in the request.

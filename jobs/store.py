@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from jobs.batches.tables import batches, lines_of
+from jobs.batches.tables import PRIORITY, lines_of
 from jobs.broker import Queue
 from jobs.cache import ResponseCache
 from jobs.database import Database, now
@@ -18,16 +18,7 @@ from jobs.tables import HAS_PREFIX, IN_LANE, SINGLE, WAITING_SINGLE, deltas, has
 
 CANCELLED = Ending(Move.CANCEL)
 
-# Spelt out, since SQLAlchemy cannot correlate a subquery with the table of an INSERT.
-_ITS_BATCH = batches.c.id == sa.literal_column("jobs.batch_id")
-_ITS_BATCHS_PRIORITY = sa.select(batches.c.priority).where(_ITS_BATCH).scalar_subquery()
-JOB = Kind(
-    "job",
-    "job_",
-    jobs,
-    Job,
-    computed={"priority": sa.func.coalesce(jobs.c.priority, _ITS_BATCHS_PRIORITY)},
-)
+JOB = Kind("job", "job_", jobs, Job, computed={"priority": PRIORITY})
 
 
 _NEIGHBOURS = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)

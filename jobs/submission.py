@@ -1,7 +1,7 @@
 """What `POST /v1/jobs` takes."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from jobs.bodies import EndpointName
 from jobs.bodies.base import Body
 from jobs.cache import digest_of
 from jobs.fleet import Catalog
-from jobs.job import Json, Priority
+from jobs.job import Json, Priority, PriorityName
 from jobs.policies.estimate import Estimate
 from jobs.policies.fallback import Fallback
 from jobs.policies.outlook import Lane
@@ -18,8 +18,6 @@ from jobs.schema import Metadata, Schema
 from jobs.strict_json import Path, field_name
 
 YEAR = 365 * 86_400
-
-PriorityName = Literal["high", "normal", "low"]
 
 
 class Submission(Schema):

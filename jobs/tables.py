@@ -115,6 +115,7 @@ workers = sa.Table(
     filled("revision", sa.Text, ""),  # workers with the same one give the same answers
     filled("rate", sa.Double, "0"),  # these two are its `Rates`
     sa.Column("recent_rates", JsonText),
+    filled("kv_use", sa.Double, "0"),
 )
 
 tenants = sa.Table(
@@ -135,6 +136,13 @@ models = sa.Table(
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("created_at", sa.Double, nullable=False),
+)
+
+pauses = sa.Table(
+    "pauses",
+    metadata,
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("priority", sa.SmallInteger, primary_key=True, autoincrement=False),
 )
 
 leases = sa.Table(

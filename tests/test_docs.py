@@ -4,13 +4,19 @@ import re
 from pathlib import Path
 
 import pytest
+import typer
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
+from api.app import create_app
+from api.metrics import Scrape
 from gpu_worker.engine.models.config import ENCODERS
 from gpu_worker.engine.models.families import FAMILIES
+from headrace.cli import app
 from jobs.bodies import BODIES
+from jobs.monitoring.findings import Findings
+from jobs.monitoring.totals import Totals
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -45,3 +51,51 @@ def test_every_parameter_has_its_fate_in_the_table(column, endpoint, openais):
 def test_every_architecture_is_listed():
     listed = {name for row in rows_of("models.md", "Models") for name in names_in(row[1])}
     assert listed == {*FAMILIES, *ENCODERS}
+
+
+def test_every_route_is_in_the_reference():
+    paths = create_app(None).openapi()["paths"]
+    actual = {f"{m.upper()} {re.sub('{.+?}', '{id}', p)}" for p in paths for m in paths[p]}
+    assert {name for row in rows_of("api.md", "Routes") for name in names_in(row[0])} == actual
+
+
+def commands_under(group, path=()):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_under(command, (*path, name))
+        else:
+            yield " ".join((*path, name)), command
+
+
+def test_every_command_and_option_is_in_the_reference():
+    commands = dict(commands_under(typer.main.get_command(app)))
+    listed = {name for row in rows_of("settings.md", "Commands") for name in names_in(row[0])}
+    assert {re.sub(" [A-Z].*", "", name) for name in listed} == commands.keys()
+    options = {p.opts[0] for c in commands.values() for p in c.params if p.opts[0].startswith("--")}
+    rows = rows_of("settings.md", "Options")
+    assert {name for row in rows for name in names_in(row[0])} == options
+    for row in (row for row in rows if re.fullmatch("[0-9.,]+", row[1])):
+        defaults = {
+            p.default for c in commands.values() for p in c.params if p.opts[0] in names_in(row[0])
+        }
+        assert defaults - {None} == {float(row[1].replace(",", ""))}, row
+
+
+def test_every_metric_is_in_the_reference():
+    names = {m.name.removeprefix("headrace_") for m in Scrape(Findings(), Totals()).collect()}
+    listed = {name for row in rows_of("monitoring.md", "Metrics") for name in names_in(row[0])}
+    assert {name.removesuffix("_total") for name in listed} == names
+
+
+@pytest.mark.parametrize(
+    "page", [DOCS.with_name("README.md"), *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub("[^a-z0-9 ]", "", h.lower()).replace(" ", "-") for h in headings
+            ]

@@ -25,7 +25,8 @@ def traced(workload: Workload, report: Report, apply: Any = Workload.apply) -> N
             by_tenant[answer.requests[0].cache_salt] += prompt + 1
             if prompt and answer.tier == Tier.HIGH:
                 urgent.append(answer.attempt.job_id)
-    step = [time.time(), report.seconds, report.tokens, report.running.total(), urgent, by_tenant]
+    tokens, running = report.activity.tokens, report.activity.running.total()
+    step = [time.time(), report.seconds, tokens, running, urgent, by_tenant]
     with Path(os.environ["TRACE"]).open("a") as trace:
         trace.write(f"{json.dumps(step)}\n")
     apply(workload, report)

@@ -7,6 +7,7 @@ from gpu_worker.engine.request import Request
 from jobs.checkpoints import Checkpoint, Delta
 from jobs.claims import Claim
 from jobs.job import Json
+from jobs.monitoring.journal import Pace
 
 
 class Answer(ABC):
@@ -16,6 +17,7 @@ class Answer(ABC):
         self.requests: list[Request] = []
         self.unfinished: dict[str, int] = {}  # the index of each request that has yet to end
         self.num_new_tokens = 0  # of this attempt
+        self.pace: Pace | None = None
         self._tenant = claim.tenant
 
     @abstractmethod

@@ -4,6 +4,7 @@ What it has ready to stream depends on its tokens alone. So a worker that replay
 stored knows exactly what has been sent.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Choice:
         self._detokenizer = Detokenizer(
             tokenizer.decode, prompt.tokens if prompt.is_continued else []
         )
-        self._text = ""
+        self._text, self._was_cut = "", False
         self._offsets: list[int] = []  # in the text, of each token but an end token
         self._logprobs: list[Any] = []  # those of the prompt, if it is scored, and then one a token
         self._sent_tokens = self._sent_logprobs = self._sent_text = 0
@@ -79,14 +80,14 @@ class Choice:
         return Progress(self.index, self.tokens.copy(), self._logprobs.copy(), self.finish_reason)
 
     def whole(self) -> Piece:
-        return self._piece(first_token=0, start=0, end=len(self._text))
+        return self._piece(0, len(self._text), is_first=True)
 
     def take_news(self) -> tuple[Piece, Progress] | None:
         """What can be streamed and has not been."""
         end = self._sure_length()
         if end <= self._sent_text and not self.finish_reason:
             return None
-        piece = self._piece(self._sent_tokens, self._sent_text, end)
+        piece = self._piece(self._sent_text, end, is_first=self._sent_tokens == 0)
         tokens, logprobs = self.tokens[self._sent_tokens :], self._logprobs[self._sent_logprobs :]
         self._mark_sent(end)
         return piece, Progress(self.index, tokens, logprobs, self.finish_reason)
@@ -100,7 +101,7 @@ class Choice:
             searched = len(self._text)
             self._text += self._detokenizer.read(final=reason is not None)
             if (cut := self._find_stop(searched)) is not None:
-                self._text, reason = self._text[:cut], "stop"
+                self._text, self._was_cut, reason = self._text[:cut], True, "stop"
         self.finish_reason = reason
 
     def _engines_reason(self, progress: Progress) -> str | None:
@@ -127,23 +128,27 @@ class Choice:
         self._sent_tokens, self._sent_logprobs = len(self.tokens), len(self._logprobs)
         self._sent_text = end
 
-    def _piece(self, first_token: int, start: int, end: int) -> Piece:
+    def _piece(self, start: int, end: int, *, is_first: bool) -> Piece:
         text, calls, reason = self._text[start:end], list[Call](), self.finish_reason
         if reason:
             content, calls = self._calls.split(self._text) if self._calls else (self._text, [])
-            text, reason = content[start:], "tool_calls" if calls and reason == "stop" else reason
-        echo = (self.prompt.echo or "") if first_token == 0 else ""
-        scored = self._scored(first_token) if self._is_scored else None
-        return Piece(self.index, first_token == 0, echo + text, scored, calls, reason)
+            text, end = content[start:], len(self._text)
+        echo = (self.prompt.echo or "") if is_first else ""
+        scored = self._scored(start, end, is_first=is_first) if self._is_scored else None
+        reason = "tool_calls" if calls and reason == "stop" else reason
+        return Piece(self.index, is_first, echo + text, scored, calls, reason)
 
-    def _scored(self, first_token: int) -> list[Scored]:
-        of_prompt = len(self.prompt.tokens) - 1 if self.scores_prompt else 0
+    def _scored(self, start: int, end: int, *, is_first: bool) -> list[Scored]:
+        """Of the tokens that start within that text. Those of a stop string are left out."""
+        echo, of_prompt = self.prompt.echo or "", self.scores_prompt * (len(self.prompt.tokens) - 1)
         echoed: Sequence[Scored] = ()
-        if self.scores_prompt and first_token == 0:
-            echoed = score_prompt(self.prompt.tokens, self._logprobs[:of_prompt], self._tokenizer)
-        shift = len(self.prompt.echo or "")
+        if self.scores_prompt and is_first:
+            scores = self._logprobs[:of_prompt]
+            echoed = score_prompt(self.prompt.tokens, echo, scores, self._tokenizer)
+        is_whole = self.finish_reason and not self._was_cut
+        last = len(self._offsets) if is_whole else bisect_left(self._offsets, end)
         own = (
-            Scored(self.tokens[i], shift + self._offsets[i], *self._logprobs[of_prompt + i])
-            for i in range(first_token, len(self._offsets))
+            Scored(self.tokens[i], len(echo) + self._offsets[i], *self._logprobs[of_prompt + i])
+            for i in range(bisect_left(self._offsets, start), last)
         )
         return [*echoed, *own]

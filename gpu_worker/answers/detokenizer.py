@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+MOST_UNREAD, CHARACTER_TOKENS = 16, 4
 
 
 class Detokenizer:
@@ -18,11 +19,23 @@ class Detokenizer:
 
     def read(self, *, final: bool) -> str:
         """The text of the unread tokens. Half a character is held back, unless this is the end."""
-        text = self._decode(self._context + self._unread)[len(self._decode(self._context)) :]
+        text = self._after(self._context, self._unread)
         if not text or (text.endswith(INCOMPLETE) and not final):
-            return ""
+            return self._shorten(text) if len(self._unread) > MOST_UNREAD else ""
         self._context, self._unread = self._unread, []
         return text
+
+    def _shorten(self, text: str) -> str:
+        """Reads the start of a run that never yields, or each token would decode it all again."""
+        start, rest = self._unread[:-CHARACTER_TOKENS], self._unread[-CHARACTER_TOKENS:]
+        context = start if (ready := self._after(self._context, start)) else self._context
+        if ready + self._after(context, rest) != text:
+            return ""
+        self._context, self._unread = context, rest
+        return ready
+
+    def _after(self, context: list[int], tokens: list[int]) -> str:
+        return self._decode(context + tokens)[len(self._decode(context)) :]
 
 
 def _whole_characters_ending(tokens: list[int], decode: Callable[[list[int]], str]) -> list[int]:

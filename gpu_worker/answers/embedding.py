@@ -52,7 +52,7 @@ class Embedding(Answer):
         if len(tokens) > limit and not truncate:
             raise RequestError(
                 "context_length_exceeded",
-                f"Input {index} has {len(tokens)} tokens, and the model takes {limit}. "
+                f"Input {index} is longer than the {limit} tokens that the model takes. "
                 "Shorten it, or set truncate to true.",
             )
         return tokens[:limit]

@@ -1,6 +1,7 @@
 """A job that generates text. Each choice is a request, and those of one prompt share its pages."""
 
 import random
+import time
 from typing import Any
 
 from gpu_worker.answers.answer import Answer
@@ -13,18 +14,22 @@ from jobs.bodies.base import GenerationBody
 from jobs.checkpoints import Checkpoint, Delta
 from jobs.claims import Claim
 from jobs.job import STREAM_INTERRUPTED, Json
+from jobs.monitoring.journal import Pace
 from jobs.usage import Usage
 
 SETTINGS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 SEEDS_APART = 2**65  # so that no choice draws as one of a job with another seed does
+# A result is held and stored whole. A log probability takes as much of it as so many tokens.
+MOST_TOKENS, TOKENS_PER_LOGPROB = 16_000_000, 32
 
 
 class Generation(Answer):
     def __init__(self, claim: Claim, body: GenerationBody, model: LoadedModel) -> None:
         super().__init__(claim)
-        self._body, self._model = body, model
+        self._body, self._model, self._claimed_at = body, model, time.monotonic()
         self._endpoint = ENDPOINTS[claim.endpoint](claim.attempt.job_id, body, model)
         self._plan = self._endpoint.plan()
+        self._longest = self._longest_choice()
         if body.num_top_logprobs is not None:
             model.tokenizer.prepare_bytes()
         self._num_deltas, self._num_saved_tokens = claim.num_deltas, 0
@@ -47,6 +52,8 @@ class Generation(Answer):
         is_first = choice.cached_tokens is None and index % self._body.num_choices == 0
         choice.take(output)
         self._grown[index], self.num_new_tokens = choice, self.num_new_tokens + 1
+        if self.num_new_tokens == 1 or choice.finish_reason:
+            self._note_pace()
         if choice.finish_reason:
             del self.unfinished[output.request_id]
         return 1 + is_first * len(choice.prompt.tokens)
@@ -78,6 +85,12 @@ class Generation(Answer):
         )
         return self._endpoint.response([choice.whole() for choice in self._choices], usage)
 
+    def _note_pace(self) -> None:
+        seconds = time.monotonic() - self._claimed_at
+        first = self.pace.first_token if self.pace else seconds
+        later_tokens = self.num_new_tokens / len(self.requests) - 1  # of each choice
+        self.pace = Pace(first, (seconds - first) / later_tokens if later_tokens >= 1 else None)
+
     def _resume(self, saved: Checkpoint) -> bool:
         """Whether this worker can go on from there."""
         if saved.weights != self._model.fingerprint:
@@ -94,12 +107,26 @@ class Generation(Answer):
             self._choices[progress.choice].replay(progress)
         return all(c.finish_reason or len(c.tokens) < self._limit(c) for c in self._choices)
 
+    def _longest_choice(self) -> int:
+        """Raises RequestError if the result could not hold what is asked for."""
+        body, prompts, top = self._body, self._plan.prompts, self._body.num_top_logprobs
+        most = MOST_TOKENS // (1 if top is None else TOKENS_PER_LOGPROB * (top + 1))
+        echoed = sum(len(prompt.tokens) for prompt in prompts if prompt.echo is not None)
+        longest = (most // body.num_choices - echoed) // len(prompts)
+        if longest < min(body.token_limit or 1, self._model.max_length):
+            raise RequestError(
+                "result_too_large",
+                f"Such a result holds {most:,} tokens, over all its choices. "
+                "Ask for fewer tokens, choices or logprobs.",
+            )
+        return longest
+
     def _limit(self, choice: Choice) -> int:
         model = self._model
         defaults = model.default_max_tokens, self._endpoint.default_max_tokens
         limits = self._body.token_limit, *defaults, model.defaults.get("max_tokens")
         limit: int = next((limit for limit in limits if limit is not None), model.max_length)
-        return min(max(limit, 1), model.max_length - len(choice.prompt.tokens))
+        return min(max(limit, 1), self._longest, model.max_length - len(choice.prompt.tokens))
 
     def _ask_for(self, choice: Choice) -> None:
         body, grammar = self._body, self._plan.grammar

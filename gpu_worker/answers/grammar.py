@@ -46,7 +46,7 @@ def tools_grammar(body: ChatBody, form: CallFormat, tokenizer: Tokenizer) -> str
 def _function(function: Function, form: CallFormat) -> str:
     """Its parameters are a schema of their own, so that their references resolve."""
     start = json.dumps({"name": function.name, form.arguments_key: 0}, ensure_ascii=False)
-    parameters = {"type": "object"} | (function.parameters or NO_PARAMETERS)
+    parameters = (function.parameters or NO_PARAMETERS) | {"type": "object"}
     return f'{_literal(start.removesuffix("0}"))} {_json(parameters)} "}}"'
 
 
@@ -56,7 +56,7 @@ def _tag(text: str, tokenizer: Tokenizer) -> str:
 
 
 def _json(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}"
+    return f"%json {json.dumps(schema | {'x-guidance': LAYOUT}, ensure_ascii=False)}"
 
 
 def _literal(text: str) -> str:

@@ -1,9 +1,9 @@
 """Log probabilities, in the two forms that OpenAI gives them."""
 
+import codecs
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpu_worker.answers.detokenizer import Detokenizer
 from gpu_worker.tokenizer import Tokenizer
 from jobs.job import Json
 
@@ -15,12 +15,16 @@ class Scored(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
-def score_prompt(tokens: list[int], logprobs: list[Any], tokenizer: Tokenizer) -> list[Scored]:
-    detokenizer, scored, offset = Detokenizer(tokenizer.decode, []), [], 0
+def score_prompt(
+    tokens: list[int], text: str, logprobs: list[Any], tokenizer: Tokenizer
+) -> list[Scored]:
+    """A token takes no room in the text if it is not there, as a BOS that was added."""
+    decoder, scored, offset = codecs.getincrementaldecoder("utf-8")("replace"), [], 0
     for token, (logprob, top) in zip(tokens, [(None, ()), *logprobs], strict=True):
         scored.append(Scored(token, offset, logprob, top))
-        detokenizer.append(token)
-        offset += len(detokenizer.read(final=False))
+        spelt = decoder.decode(tokenizer.bytes_of(token))
+        spellings = spelt, spelt.removeprefix(" ")  # SentencePiece adds one before the first word
+        offset += next((len(each) for each in spellings if text.startswith(each, offset)), 0)
     return scored
 
 

@@ -7,6 +7,8 @@ from gpu_worker.engine.errors import RequestError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+STRAYED = "it needs text that this model's tokens cannot spell"
+
 
 class Constraint:
     """It is asked about whole answers, and moves its parser forward or back to suit.
@@ -18,24 +20,32 @@ class Constraint:
         self._matcher = matcher
         self._end_tokens = end_tokens
         self._parsed: list[int] = []
+        self._has_strayed = False
 
     @property
     def error(self) -> RequestError | None:
         """Once there is one, the answer is not to be trusted."""
-        if not self._matcher.is_error():
-            return None
-        cause = self._matcher.get_error().partition("\n")[0][:500]
-        return RequestError("invalid_grammar", f"The output format cannot be enforced: {cause}")
+        cause = self._matcher.get_error().partition("\n")[0][:500] or self._has_strayed * STRAYED
+        message = f"The output format cannot be enforced: {cause}"
+        return RequestError("invalid_grammar", message) if cause else None
 
     def allowed_after(self, answer: list[int]) -> bytes | None:
         """A bit for each token. None if the answer has ended, or ends in a wrong guess."""
         return self._matcher.compute_bitmask() if self._parse(answer) else None
 
+    def check(self, answer: list[int]) -> None:
+        """Of tokens that are no guesses. If they do not fit, that is an error."""
+        if answer and answer[-1] in self._end_tokens:
+            self._has_strayed |= not (self._parse(answer[:-1]) and self._matcher.is_accepting())
+        else:
+            self._has_strayed |= not self._parse(answer)
+
     def forced_after(self, answer: list[int]) -> list[int]:
         if not self._parse(answer):
             return []
         forced = self._matcher.compute_ff_tokens()
-        is_over = self._parse(answer + forced) and self._matcher.is_stopped()
+        self.check(answer + forced)
+        is_over = self._matcher.is_stopped() and self._matcher.is_accepting()
         return [*forced, min(self._end_tokens)] if is_over else forced
 
     def _parse(self, answer: list[int]) -> bool:

@@ -1,6 +1,6 @@
 """The engine of an encoder: each step embeds as many whole texts as fit, from any jobs."""
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -9,7 +9,7 @@ from gpu_worker.engine.backends.base import describe
 from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.engine.models.encoder import Encoder
 from gpu_worker.engine.options import StepLimits
-from gpu_worker.engine.request import Capacity, Request, Vector
+from gpu_worker.engine.request import Activity, Capacity, Request, Vector
 from gpu_worker.engine.turns import Turns
 
 
@@ -17,7 +17,7 @@ class Embedder:
     def __init__(self, model: Encoder, limits: StepLimits, max_context: int) -> None:
         self.model = model
         self.capacity = Capacity(max_context, max_context, limits.sequences, model.spec.hidden_size)
-        self.running: Counter[int] = Counter()  # nothing outlasts its step
+        self.activity = Activity()
         self._limits = limits
         self._turns = Turns(limits.tokens, limits.urgent_tokens)
         self._waiting: dict[int, OrderedDict[str, Request]] = defaultdict(OrderedDict)
@@ -31,9 +31,9 @@ class Embedder:
         requests = (request for line in self._waiting.values() for request in line.values())
         return self._limits.could_take_more([(r.priority, len(r.prompt)) for r in requests])
 
-    @property
-    def tokens_in_last_step(self) -> int:
-        return self._turns.spent.total()
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        self.model.embed([[0, 0]])
 
     def add(self, request: Request) -> None:
         """Raises RequestError if the request can never run."""
@@ -51,7 +51,9 @@ class Embedder:
 
     @torch.inference_mode()
     def step(self) -> list[Vector]:
-        if not (requests := sorted(self._choose(), key=lambda request: len(request.prompt))):
+        requests = sorted(self._choose(), key=lambda request: len(request.prompt))
+        self.activity = Activity(sequences=len(requests), tokens=self._turns.spent.total())
+        if not requests:
             return []
         vectors = self.model.embed([request.prompt for request in requests]).cpu().numpy()
         return [Vector(r.id, vector.tobytes()) for r, vector in zip(requests, vectors, strict=True)]

@@ -11,11 +11,13 @@ from gpu_worker.engine.constraint import Constraint
 from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.engine.grammars import Grammars
 from gpu_worker.engine.readout import Readout
-from gpu_worker.engine.request import Capacity, Output, Request
+from gpu_worker.engine.request import Activity, Capacity, Output, Request, Sampling
 from gpu_worker.engine.runner import Runner
 from gpu_worker.engine.scheduler import Scheduler
-from gpu_worker.engine.sequence import Sequence
+from gpu_worker.engine.sequence import Chunk, Sequence
 from gpu_worker.engine.speculation.speculator import Speculator
+
+WARM_UP_TOKENS = 16
 
 
 class Engine:
@@ -47,13 +49,26 @@ class Engine:
         return self.scheduler.could_take_more
 
     @property
-    def running(self) -> Counter[int]:
-        """By priority."""
-        return Counter(sequence.priority for sequence in self.scheduler.running)
+    def activity(self) -> Activity:
+        scheduler = self.scheduler
+        return Activity(
+            running=Counter(sequence.priority for sequence in scheduler.running),
+            sequences=len(scheduler.plan.chunks),
+            tokens=scheduler.turns.spent.total(),
+            preemptions=scheduler.plan.preemptions,
+            kv_use=1 - scheduler.pool.num_free / scheduler.pool.num_pages,
+        )
 
-    @property
-    def tokens_in_last_step(self) -> int:
-        return self.scheduler.turns.spent.total()
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """A prefill and a decode, so that no job waits for kernels to compile or memory to come."""
+        length = min(WARM_UP_TOKENS, self.model.backend.page_size, self.scheduler.max_context)
+        request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
+        sequence = Sequence(request, 0, length + 1, request.prompt, pages=[0])  # it is still blank
+        for start in (0, length - 1):
+            chunks = [Chunk(sequence, start, length, samples=True)]
+            logits = self.runner.forward(Batch.of(chunks, self.model.backend.device))
+            Readout(self.runner, logits, chunks).read_tokens()
 
     def add(self, request: Request) -> None:
         """Raises RequestError if the request can never run, unless that shows only later."""
@@ -101,7 +116,8 @@ class Engine:
     def _follow(self, sequence: Sequence, constraint: Constraint) -> Iterator[Output]:
         # A forced token gets no logits, so one that is to be scored is sampled like any other.
         is_scored = sequence.request.top_logprobs is not None
-        forced = [] if is_scored else constraint.forced_after(sequence.generated)
+        constraint.check(answer := sequence.generated)
+        forced = [] if is_scored else constraint.forced_after(answer)
         if error := constraint.error:
             self._fail(sequence.request.id, error)
         else:

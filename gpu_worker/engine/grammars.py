@@ -78,6 +78,7 @@ class Grammars:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
 
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
         from llguidance.hf import from_tokenizer
         from transformers import AutoTokenizer
 
@@ -86,7 +87,26 @@ class Grammars:
                 str(self._folder), trust_remote_code=False
             )
             size = max(self._vocab_size, len(tokenizer))
-            return from_tokenizer(tokenizer, size, sorted(end_tokens))
+            vocabulary = PlainSpelling(from_tokenizer(tokenizer, size, sorted(end_tokens), []))
+            return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(end_tokens))
         except Exception as error:  # transformers and llguidance raise many unrelated types
             message = f"This model's tokenizer cannot follow an output format: {error}"
             raise RequestError("invalid_grammar", message) from None
+
+
+class PlainSpelling:
+    """A tokenizer as llguidance takes one, for which text never stands for a special token.
+
+    A model's own would read `<think>` in a pattern as that token, which the pattern then refuses.
+    """
+
+    def __init__(self, own: "LLTokenizer") -> None:
+        self._own = own
+        self.eos_token_id, self.bos_token_id = own.eos_token, None
+        self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
+        self.special_token_ids = list(filter(own.is_special_token, range(own.vocab_size)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._own.tokenize_bytes(text)
+        is_plain = not any(map(self._own.is_special_token, tokens))
+        return tokens if is_plain else self._own.greedy_tokenize(text.decode())

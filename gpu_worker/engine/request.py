@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -70,3 +71,14 @@ class Capacity:
     max_length: int  # less than that, if the KV cache is small
     slots: int
     dimensions: int = 0  # of its vectors, if it embeds
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Of an engine's last step."""
+
+    running: Counter[int] = field(default_factory=Counter)  # after it, by priority
+    sequences: int = 0
+    tokens: int = 0
+    preemptions: int = 0
+    kv_use: float = 0  # the share of pages that are held

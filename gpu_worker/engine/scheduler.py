@@ -24,6 +24,7 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     short_of_pages: list[int] = field(default_factory=list)  # priorities
     scored_rows: int = 0
+    preemptions: int = 0
 
 
 class Scheduler:
@@ -36,6 +37,7 @@ class Scheduler:
         # Those with pages, in order of admission. One that loses its place in the step to a higher
         # priority keeps them for as long as it can.
         self.running: list[Sequence] = []
+        self.plan = Plan()  # of the latest step
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
 
@@ -87,8 +89,9 @@ class Scheduler:
         """
         for ending in [s for s in self.running if s.length >= s.max_length]:
             self._release(ending)  # its last token is on its way
+        self.plan = plan = Plan()
         self._grow_running()
-        plan, turns = Plan(), self.turns
+        turns = self.turns
         for priority in turns.begin_step({s.priority for s in self.running + self.waiting}):
             line, budget = self._line(priority, plan), turns.budget(priority)
             while budget > 0 and self._has_room(plan) and (sequence := next(line, None)):
@@ -220,6 +223,7 @@ class Scheduler:
                     self._preempt(max(self.running, key=_dispensability))
 
     def _preempt(self, sequence: Sequence) -> None:
+        self.plan.preemptions += 1
         self._release(sequence)
         self._enqueue(sequence)
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from gpu_worker.engine.errors import DraftError, SetupError
 from gpu_worker.model_source import ModelSource
+from headrace.client import ServiceClient
+from headrace.inference import Inference
 from headrace.listening import listen_on_file
 from headrace.options import (
     DEFAULT_MODEL,
     Auth,
-    Inference,
     Keeping,
     Queueing,
     Recovery,
@@ -23,13 +24,13 @@ from headrace.options import (
     Webhooks,
 )
 from headrace.run.bookmark import Bookmark
-from headrace.run.client import ServiceClient
 from headrace.run.display import say, say_faults, say_summary
 from headrace.run.follow import Run
 from headrace.run.survey import Survey, survey_file
 from headrace.supervisor import run_parts
 from jobs.errors import ConfigurationError, Unavailable
 from jobs.limits import Limits
+from jobs.policies.scaling import ScalingTerms
 
 
 class Exit(IntEnum):
@@ -115,7 +116,9 @@ def _run_here(
 
     process = Process(storage, Queueing(), Recovery(stall_seconds=math.inf, grace_seconds=0))
     process.stand_alone([source.name])
-    process.add_tasks(Keeping(retention_days=math.inf), Webhooks(), limits, sends_webhooks=False)
+    process.add_tasks(
+        Keeping(retention_days=math.inf), Webhooks(), limits, ScalingTerms(), sends_webhooks=False
+    )
     process.add_workers([source], inference)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/api"

@@ -4,8 +4,8 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from headrace.client import Missing, ServiceClient
 from headrace.run.bookmark import Bookmark, replacing
-from headrace.run.client import Missing, ServiceClient
 from headrace.run.display import ProgressBar
 from jobs.batches.batch import BatchStatus
 from jobs.batches.request import NO_DEADLINE

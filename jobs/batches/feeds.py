@@ -21,7 +21,7 @@ MAY_RUN = (
 )
 OPEN_FEEDS = (
     sa.select(*feeds.c["batch_id", "model", "lines", "tokens"])
-    .add_columns(*batches.c["priority", "tenant", "place", "expires_at"])
+    .add_columns(*batches.c["priority", "tenant", "place", "created_at", "expires_at"])
     .add_columns(*batches.c["total", "completed", "failed"])
     .join(batches, batches.c.id == feeds.c.batch_id)
     .where(MAY_RUN)
@@ -32,6 +32,7 @@ class Feed(NamedTuple):
     batch_id: str
     lane: Lane
     place: float
+    created_at: float
     expires_at: float | None
     unfinished: Load
 
@@ -46,6 +47,7 @@ def open_feeds(connection: sa.Connection) -> list[Feed]:
             row.batch_id,
             Lane(row.model, Priority(row.priority), row.tenant),
             row.place,
+            row.created_at,
             row.expires_at,
             Load(row.lines, row.tokens) * (1 - (row.completed + row.failed) / row.total),
         )

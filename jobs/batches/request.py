@@ -7,8 +7,9 @@ from pydantic import AfterValidator, Field
 
 from jobs.bodies import EndpointName
 from jobs.files.request import ExpiresAfter
+from jobs.job import PriorityName
 from jobs.schema import Metadata, Schema
-from jobs.submission import YEAR, PriorityName
+from jobs.submission import YEAR
 
 NO_DEADLINE = "none"
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

@@ -62,6 +62,13 @@ feeds = sa.Table(
 BATCH = Kind("batch", "batch_", batches, Batch)
 UNJUDGED = batches.c.validated_at.is_(None) & batches.c.finished_at.is_(None)
 
+# Spelt out, since SQLAlchemy cannot correlate a subquery with the table of an INSERT.
+_ITS_BATCH = batches.c.id == sa.literal_column("jobs.batch_id")
+# Of any job: a line has its batch's.
+PRIORITY = sa.func.coalesce(
+    jobs.c.priority, sa.select(batches.c.priority).where(_ITS_BATCH).scalar_subquery()
+)
+
 
 def lines_of(batch_id: str, after: int = 0, through: int = LAST_LINE) -> Condition:
     return (jobs.c.id > line_id(batch_id, after)) & (jobs.c.id <= line_id(batch_id, through))

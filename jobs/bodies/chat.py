@@ -85,6 +85,13 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict, description="Its variables.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _harmless_without_tools(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "parallel_tool_calls" in given and not given.get("tools"):
+            return {name: value for name, value in given.items() if name != "parallel_tool_calls"}
+        return given
+
     @field_validator("top_logprobs")
     @classmethod
     def _with_logprobs(cls, count: int, info: ValidationInfo) -> int:

@@ -1,7 +1,7 @@
 """/v1/responses, for text."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -28,7 +28,13 @@ class TextFormat(Schema):
     name: str = "answer"
     description: str | None = None
     strict: bool | None = None
-    schema_: Json = Field(default=ANY_OBJECT, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.schema_ is not None):
+            raise ValueError("schema goes with the type json_schema, and with no other")
+        return self
 
 
 class TextOptions(Schema):
@@ -82,7 +88,7 @@ class ResponseBody(GenerationBody):
 
     @property
     def json_schema(self) -> Json | None:
-        return None if self.text.format.type == "text" else self.text.format.schema_
+        return ANY_OBJECT if self.text.format.type == "json_object" else self.text.format.schema_
 
     @property
     def texts(self) -> list[str]:

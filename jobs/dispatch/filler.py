@@ -17,7 +17,8 @@ from jobs.dispatch.lanes import Bookmark, Lanes
 from jobs.dispatch.steering import Steering
 from jobs.dispatch.twins import Twins
 from jobs.fleet import Fleet, Model
-from jobs.job import Tier
+from jobs.job import Priority, Tier
+from jobs.pauses import paused_queues
 from jobs.policies.fairness import Calibration, claim_order
 from jobs.policies.terms import DEFAULT_TERMS, Terms, overbooking
 from jobs.signals import Signals, Topic
@@ -56,11 +57,12 @@ class Filler:
             self.rewind()
         flights = self._backlog.in_flight(with_running=self.counts_running)
         with self._database.read() as connection:
-            feeds = open_feeds(connection)
+            paused = paused_queues(connection)
+            feeds = [feed for feed in open_feeds(connection) if feed.lane[:2] not in paused]
         flights = list(self._recall(flights, feeds, models, terms))
         with self._database.read() as connection:
             round_ = Round(now, Lanes(connection, self._bookmarks), terms, feeds, flights)
-            chosen = self._choose(list(models.values()), round_)
+            chosen = self._choose(list(models.values()), round_, paused)
         self.has_full_window, rests = round_.has_full_window, []
         for queue in sorted(chosen):
             model = models[queue.model]
@@ -72,11 +74,15 @@ class Filler:
         """So that lines which have come back are found."""
         self._bookmarks, self._rewind_at = {}, monotonic() + REWIND_SECONDS
 
-    def _choose(self, models: list[Model], round_: Round) -> dict[Queue, list[Group]]:
+    def _choose(
+        self, models: list[Model], round_: Round, paused: Container[tuple[str, Priority]]
+    ) -> dict[Queue, list[Group]]:
         """The models take turns to go first, since a tenant's cap is for all of them."""
         chosen, in_turn = defaultdict(list), deque(models)
         in_turn.rotate(self._fruitful_rounds)
         for priority, model in product(claim_order(self._fruitful_rounds), in_turn):
+            if (model.name, priority) in paused:
+                continue
             for tier, group in self._choosers[model.name].choose(model, priority, round_):
                 chosen[Queue(model.name, tier)].append(group)
         self._fruitful_rounds += bool(chosen)

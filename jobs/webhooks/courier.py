@@ -9,6 +9,8 @@ import sqlalchemy as sa
 
 from jobs.background.tickets import Ticket
 from jobs.database import Database, now
+from jobs.monitoring.journal import note_totals
+from jobs.monitoring.totals import TRIES, WEBHOOK_LAG, Totals
 from jobs.webhooks.sender import Message, Reply, Sender
 from jobs.webhooks.signing import tenant_secret
 from jobs.webhooks.tables import DELIVERY, ENDPOINT, Delivery, DeliveryStatus, deliveries, endpoints
@@ -69,7 +71,12 @@ class Courier:
             values.update(status=status, finished_at=now(), due_at=None)
         else:
             values.update(due_at=now() + delay)
+        totals = Totals()
+        totals.count(TRIES, "delivered" if _succeeded(reply) else "failed")
+        if _succeeded(reply):
+            totals.observe(WEBHOOK_LAG, value=time.time() - delivery.created_at)
         with self._database.write() as connection:
+            note_totals(connection, totals)
             connection.execute(deliveries.update().where(ticket.holds(deliveries)).values(values))
             if reply.status_code == HTTPStatus.GONE and delivery.endpoint_id:
                 gone = endpoints.update().filter_by(id=delivery.endpoint_id, url=url)

@@ -10,6 +10,7 @@ from tests.support.batches import CHAT, Batches, numbered
 from tests.support.client import Client, chat
 
 OPEN = {"/healthz", "/readyz", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
+PAGE = {"/", "/dashboard/viewer", "/dashboard/static/{name}"}  # which holds nobody's data
 HOOK = {"name": "n", "url": "http://127.0.0.1:9/", "event_types": ["job.cancelled"]}
 LISTS = {
     "/v1/jobs": "job_id",
@@ -35,7 +36,7 @@ def routes(app):
     """From the router itself, so that a route left out of the schema is tried too."""
     found = {(m, r.path_format) for r in iter_route_contexts(app.routes) for m in r.methods}
     assert len(found) > 30
-    return sorted((method, path) for method, path in found if path not in OPEN)
+    return sorted((method, path) for method, path in found if path not in OPEN | PAGE)
 
 
 def one_of_everything(client, queue):
@@ -107,8 +108,11 @@ def test_tenants_have_their_own_idempotency_keys(client_of):
 
 def test_operators_routes_need_an_admin_key(client, client_of):
     assert client.get("/v1/workers").status_code == 200  # while there is no key
-    assert client_of("acme").get("/v1/workers").json()["error"]["code"] == "admin_key_required"
-    assert client_of("acme", is_admin=True).get("/v1/workers").status_code == 200
+    user, admin = client_of("acme"), client_of("acme", is_admin=True)
+    reading = [("GET", path) for path in ("/v1/workers", "/v1/queues", "/metrics")]
+    for route in (*reading, ("POST", "/v1/queues/pause"), ("POST", "/v1/queues/resume")):
+        assert user.request(*route).json()["error"]["code"] == "admin_key_required"
+        assert admin.request(*route).status_code == 200
 
 
 def test_revoking_the_last_key_does_not_open_the_service(client, keys):

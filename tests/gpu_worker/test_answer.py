@@ -245,3 +245,48 @@ def test_the_model_supplies_what_a_body_leaves_out(tokenizer, tmp_path, config, 
     (request,) = begin(tokenizer, {"prompt": "x"} | body, defaults=read_defaults(tmp_path)).requests
     chosen = request.sampling
     assert (chosen.temperature, chosen.top_k, chosen.repetition_penalty) == expected
+
+
+def scored(tokenizer, body, text):
+    answer = begin(tokenizer, body | {"logprobs": 0})
+    (request,), tokens = answer.requests, tokenizer.encode_chat(text)
+    first = len(request.prompt) if request.scores_prompt else 1
+    for number, token in enumerate(tokens, 1):
+        logprobs = (Logprobs(-1.0, []),) * (first if number == 1 else 1)
+        if answer.unfinished:
+            answer.take(
+                Output(request.id, token, "length" if number == len(tokens) else None, 0, logprobs)
+            )
+    return answer.response()["choices"][0]["logprobs"]
+
+
+def test_offsets_count_special_tokens_that_were_typed(tokenizer):
+    found = scored(tokenizer, {"prompt": "a<|end|>b", "echo": True}, "c")
+    assert found["text_offset"] == [0, 0, 1, 8, 9]
+
+
+def test_a_stop_string_has_no_logprobs(tokenizer):
+    assert scored(tokenizer, {"prompt": "x", "stop": "END"}, "abENDc")["tokens"] == ["a", "b"]
+
+
+@pytest.mark.parametrize("piece", ["<s>", "\N{REPLACEMENT CHARACTER}"])
+def test_a_run_that_yields_no_text_is_not_decoded_over_and_over(tokenizer, piece):
+    lengths, tokens = [], tokenizer.encode_chat(f"{piece * 100}🙂" * 2)
+
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return tokenizer.decode(tokens)
+
+    assert read_piece_by_piece(Detokenizer(decode, []), tokens) == tokenizer.decode(tokens)
+    assert max(lengths) < 50
+
+
+def test_a_result_has_a_size_that_can_be_stored(tokenizer):
+    body = chat(n=128, logprobs=True, top_logprobs=20)
+    assert begin(tokenizer, body).requests[0].max_tokens == 500_000 // 21 // 128
+    with pytest.raises(RequestError, match="holds 23,809 tokens"):
+        begin(tokenizer, body | {"max_tokens": 200})
+
+
+def test_parallel_tool_calls_is_ignored_without_tools(tokenizer):
+    assert begin(tokenizer, chat(parallel_tool_calls="false")).requests

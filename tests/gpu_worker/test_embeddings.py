@@ -57,9 +57,10 @@ def tiny(tmp_path_factory):
 
 def test_a_real_model_in_float32_and_by_default():
     folder = ModelSource.parse("sentence-transformers/all-MiniLM-L6-v2").fetch(read_any_spec)
-    theirs = SentenceTransformer(str(folder), device="cpu").encode([*TEXTS, LONG])
+    texts = [*TEXTS, LONG * 9, " " * 60_000 + "The Nile", f"data:{'A' * 8000} The Nile"]
+    theirs = SentenceTransformer(str(folder), device="cpu").encode(texts)
     for dtype, least in (("float32", 0.999999), ("auto", 0.9995)):
-        ours = Served(folder, dtype=dtype).embed([*TEXTS, LONG], truncate=True)
+        ours = Served(folder, dtype=dtype).embed(texts, truncate=True)
         assert (ours * theirs).sum(1).min() >= least
 
 
@@ -100,9 +101,9 @@ def test_token_ids_are_taken_as_they_are(tiny):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"input": ["a", "b" * MAX_LENGTH]}, "Input 1 has 41 tokens.*truncate"),
-        ({"input": "b" * 10**6}, "1000000 characters"),
-        ({"input": [5] * 41}, "Input 0 has 41 tokens"),
+        ({"input": ["a", "b" * MAX_LENGTH]}, "Input 1 is longer than the 40 tokens.*truncate"),
+        ({"input": "b" * 10**6}, "Input 0 is longer"),
+        ({"input": [5] * 41}, "Input 0 is longer"),
         ({"input": [259]}, "the token 259"),
         ({"input": "a", "dimensions": DIMENSIONS + 1}, "the model has 32"),
     ],

@@ -101,3 +101,11 @@ def test_an_idle_worker_takes_an_urgent_job_without_the_dispatcher_unless_it_is_
     urgent = queue.submit(priority="high", body=body)
     eventually(lambda: queue.job(urgent).status == Status.COMPLETED)
     assert queue.store.get("capped", capped).status == queue.job(normal).status == Status.QUEUED
+
+
+@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+def test_jobs_of_many_requests_are_not_hoarded(queue, tiny_model, in_background):
+    job_ids = [queue.submit(body=endless(n=20)) for _ in range(4)]
+    in_background(queue.dispatcher.run, new_worker(queue, tiny_model, queue.signals, slots=16).run)
+    eventually(lambda: queue.job(job_ids[0]).started_at)
+    eventually(lambda: [queue.job(job_id).attempts for job_id in job_ids] == [1, 0, 0, 0])

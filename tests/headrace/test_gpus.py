@@ -3,7 +3,8 @@ import textwrap
 import pytest
 
 from gpu_worker.model_source import ModelSource
-from headrace.options import Inference, Queueing, Storage
+from headrace.inference import Inference
+from headrace.options import Queueing, Storage
 from headrace.process import Process
 from tests.support.client import chat
 

@@ -13,6 +13,8 @@ from jobs.fleet import Catalog, Fleet, Offer, Rates
 from jobs.ids import new_id
 from jobs.job import DEFAULT_TENANT, Tier
 from jobs.limits import Limits
+from jobs.monitoring.observer import Observer
+from jobs.policies.scaling import ScalingTerms
 from jobs.records import Key
 from jobs.signals import Signals
 from jobs.store import JobStore
@@ -48,6 +50,7 @@ class ManualQueue:
         self.fleet = Fleet(database)
         self.tenants = Tenants(database)
         self.dispatcher = Dispatcher(database, self.broker, self.signals, lease_seconds=60)
+        self.observer = Observer(database, ScalingTerms(), lease_seconds=60)
         self.fleet.announce(MODEL)
         for model, tier in product((MODEL, SPARE), Tier):  # the broker in memory outlives a test
             self.broker.pull(Queue(model, tier), 10**6)

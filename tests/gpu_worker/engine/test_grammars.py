@@ -124,3 +124,16 @@ def test_a_request_can_be_aborted_while_its_grammar_compiles(engine_of):
     (engine := engine_of()).add(request())
     engine.abort("0")
     assert not engine.has_work
+
+
+@pytest.mark.parametrize("top_logprobs", [None, 0])
+def test_text_that_spells_a_special_token_is_forced_as_text(engine_of, tiny_model, top_logprobs):
+    asked = request(grammar="start: /a<s>é<[|]end[|]>[0-9]/", top_logprobs=top_logprobs)
+    (tokens,), _ = generate(engine := engine_of(), [asked])
+    text = AutoTokenizer.from_pretrained(tiny_model).decode(tokens, skip_special_tokens=True)
+    assert (text[:-1], engine.take_failures()) == ("a<s>é<|end|>", {})
+
+
+def test_an_answer_that_has_left_its_grammar_fails(engine_of):
+    generate(engine := engine_of(), [request(generated=[200])])
+    assert engine.take_failures()["0"].code == "invalid_grammar"

@@ -1,4 +1,4 @@
-"""The few calls that a run makes to a service."""
+"""How commands call a service."""
 
 import contextlib
 import heapq
@@ -28,6 +28,12 @@ class ServiceClient:
         except (httpx.InvalidURL, ValueError) as error:
             raise ConfigurationError(f"Cannot use --url or --api-key: {error}") from error
 
+    def get(self, path: str, **parameters: Any) -> Json:
+        return self._json("GET", path, params=parameters)
+
+    def post(self, path: str, body: Json) -> Json:
+        return self._json("POST", path, content=json.dumps(body))
+
     def upload(self, name: str, file: IO[bytes], key: str) -> str:
         form = {"data": {"purpose": "batch"}, "files": {"file": (name, file)}}
         return str(self._json("POST", "/v1/files", headers={"Idempotency-Key": key}, **form)["id"])
@@ -36,10 +42,10 @@ class ServiceClient:
         return self._json("POST", "/v1/batches", json=request, headers={"Idempotency-Key": key})
 
     def batch(self, batch_id: str, wait: float = 0) -> Json:
-        return self._json("GET", f"/v1/batches/{batch_id}", params={"wait": wait})
+        return self.get(f"/v1/batches/{batch_id}", wait=wait)
 
     def models(self) -> list[str]:
-        return [model["id"] for model in self._json("GET", "/v1/models")["data"]]
+        return [model["id"] for model in self.get("/v1/models")["data"]]
 
     def results(self, batch: Json) -> Iterator[str]:
         """Both files as one. A line starts with its id, and those rise with the input's lines."""
@@ -63,7 +69,9 @@ class ServiceClient:
                 if not response.is_success:
                     error = self._parse(response).get("error")
                     message = error.get("message") if isinstance(error, dict) else None
-                    refused = Missing if response.status_code == 404 else ConfigurationError
+                    refused = {404: Missing, 429: Busy}.get(
+                        response.status_code, ConfigurationError
+                    )
                     raise refused(message or f"The service answers {response.status_code}")
                 yield response
         except httpx.HTTPError as error:
@@ -83,3 +91,7 @@ class ServiceClient:
 
 class Missing(ConfigurationError):
     """The service has no such thing."""
+
+
+class Busy(ConfigurationError):
+    """The service has shed the request."""

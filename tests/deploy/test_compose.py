@@ -11,13 +11,13 @@ import yaml
 from tests.support.client import chat
 from tests.support.servers import free_port, program
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 KEY = "the-first-key-of-this-cluster"
 
 
-def compose_services(model):
+def compose_services(model, profile="gpu"):
     configuration = subprocess.check_output(
-        [program("docker-compose"), "--profile", "gpu", "config"],
+        [program("docker-compose"), "--profile", profile, "config"],
         cwd=ROOT,
         env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": model, "HEADRACE_ADMIN_KEY": KEY},
     )
@@ -66,3 +66,15 @@ def test_the_services_own_commands_and_environment_answer_a_job(
         assert is_healthy(name)
         assert part.stop() == 0
         assert not is_healthy(name)
+
+
+def test_the_monitoring_profile_mounts_files_that_exist_and_reach_each_other():
+    services = compose_services("tiny", "monitoring")
+    mounts = [v for name in ("prometheus", "grafana") for v in services[name]["volumes"]]
+    assert all(Path(mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
+    (job,) = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())[
+        "scrape_configs"
+    ]
+    assert job["static_configs"] == [{"targets": [f"api:{services['api']['command'][-1]}"]}]
+    (secret,) = services["prometheus"]["secrets"]
+    assert job["authorization"]["credentials_file"] == f"/run/secrets/{secret['source']}"

@@ -1,0 +1,87 @@
+// The list of batches, and one batch with its lines.
+
+import { actions, button, card, duration, facts, json, link, node, number, pager, status, table, time } from "./dom.js";
+import { JOBS } from "./jobs.js";
+import { get } from "./service.js";
+
+const CAN_BE_CANCELLED = ["validating", "in_progress"];
+const CAN_BE_RETRIED = ["completed", "cancelled", "expired"];
+
+const fileNames = new Map();
+
+export async function batches(id, after) {
+  if (id) return oneBatch(await get(`v1/batches/${id}`), after);
+  const page = await get("v1/batches", { after });
+  // A list has no estimates.
+  const rows = await Promise.all(page.data.map((batch) =>
+    (batch.status === "in_progress" ? get(`v1/batches/${batch.id}`) : batch)));
+  await learnFileNames(rows);
+  const ifEmpty = "No batches yet. Upload a file with one request a line, in OpenAI's batch format.";
+  return [card("Batches", table(rows, BATCHES, ifEmpty), pager(page, "batches", after))];
+}
+
+const BATCHES = {
+  Batch: (batch) => link(batch.id),
+  File: (batch) => fileNames.get(batch.input_file_id),
+  Status: statusOf,
+  Progress: progress,
+  "Time left": timeLeft,
+  Created: (batch) => time(batch.created_at),
+  "": actionsOf,
+};
+
+const FAULTS = { Line: (fault) => fault.line, Fault: (fault) => fault.message };
+
+async function oneBatch(batch, after) {
+  const [lines] = await Promise.all([get("v1/jobs", { batch_id: batch.id, after }), learnFileNames([batch])]);
+  return [
+    card(batch.id,
+      facts({
+        Status: statusOf(batch),
+        File: fileNames.get(batch.input_file_id),
+        Progress: progress(batch),
+        "Time left": timeLeft(batch),
+        Model: batch.model,
+        Priority: batch.priority,
+        "Retry of": batch.retry_of && link(batch.retry_of),
+        Created: time(batch.created_at),
+        Tokens: `${number(batch.usage.input_tokens)} in, ${number(batch.usage.output_tokens)} out`,
+        Metadata: batch.metadata && json(batch.metadata),
+      }),
+      actionsOf(batch)),
+    batch.errors
+      ? card("Why the file was refused", table(batch.errors.data, FAULTS, ""))
+      : card("Lines", table(lines.data, JOBS, "None yet, or they have been erased."), pager(lines, `batches/${batch.id}`, after)),
+  ];
+}
+
+// From the list, since asking for a file that has been deleted is an error.
+async function learnFileNames(rows) {
+  const unknown = rows.map((batch) => batch.input_file_id).filter((id) => !fileNames.has(id));
+  if (unknown.length === 0) return;
+  const files = await get("v1/files", { purpose: "batch", limit: 1000 });
+  for (const id of unknown) fileNames.set(id, files.data.find((file) => file.id === id)?.filename);
+}
+
+function statusOf(batch) {
+  return status(batch.paused && batch.status === "in_progress" ? "paused" : batch.status);
+}
+
+function progress({ request_counts: { total, completed, failed } }) {
+  return total > 0 && node("div", {},
+    `${number(completed)} of ${number(total)}${failed ? `, ${number(failed)} failed` : ""}`,
+    node("progress", { max: total, value: completed + failed }));
+}
+
+function timeLeft(batch) {
+  return batch.estimated_finish_at && duration(Math.round(batch.estimated_finish_at - Date.now() / 1000));
+}
+
+function actionsOf(batch) {
+  const canRetry = CAN_BE_RETRIED.includes(batch.status) && batch.request_counts.failed > 0;
+  return actions(
+    batch.output_file_id && button("Results", "download", batch.output_file_id),
+    batch.error_file_id && button("Errors", "download", batch.error_file_id),
+    canRetry && button("Retry", "retryBatch", batch.id),
+    CAN_BE_CANCELLED.includes(batch.status) && button("Cancel", "post", `v1/batches/${batch.id}/cancel`));
+}

@@ -1,0 +1,93 @@
+"""Drains a batch with 1, 4 and 16 workers whose engines answer at once, and meters PostgreSQL.
+
+The server must be on this machine. Nothing else may be using it, or the Redis database.
+"""
+
+import argparse
+import contextlib
+import json
+import time
+from typing import Any
+
+import psutil
+import psycopg
+
+from benchmarks.batches import no_op
+from benchmarks.batches.journey import ENDPOINT, lines
+from benchmarks.cluster import Cluster, running
+
+IDLE_SECONDS = 10
+
+
+def cpu_seconds(connection: psycopg.Connection[Any]) -> float:
+    """Of the server and all its processes, ended ones too."""
+    server, total = psutil.Process(connection.info.backend_pid).parent(), 0.0
+    assert server
+    for process in (server, *server.children()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def counters(connection: psycopg.Connection[Any]) -> list[float]:
+    query = "SELECT txid_current(), pg_current_wal_lsn() - '0/0'"
+    commits, wal_bytes = connection.execute(query).fetchall()[0]
+    return [time.perf_counter(), cpu_seconds(connection), commits, float(wal_bytes)]
+
+
+def measure(cluster: Cluster, workers: int, count: int) -> dict[str, float]:
+    client = cluster.client
+    for number in range(workers):
+        cluster.start(f"worker {number}", no_op.__name__)
+    while len(client.get("/v1/workers").json()["data"]) < workers:
+        time.sleep(0.5)
+    client.post("/v1/queues/pause").raise_for_status()  # so that ingestion is timed apart
+    with psycopg.connect(cluster.database_url, autocommit=True) as connection:
+        marks = [counters(connection)]
+        time.sleep(IDLE_SECONDS)
+        marks.append(counters(connection))
+        upload = {"file": b"".join(lines(count))}
+        file = client.post("/v1/files", data={"purpose": "batch"}, files=upload).json()
+        batch = client.post(
+            "/v1/batches", json={"input_file_id": file["id"], "endpoint": ENDPOINT}
+        ).json()
+        while client.get(f"/v1/batches/{batch['id']}").json()["status"] == "validating":
+            time.sleep(0.25)
+        marks.append(counters(connection))
+        client.post("/v1/queues/resume").raise_for_status()
+        while batch["status"] != "completed":
+            batch = client.get(f"/v1/batches/{batch['id']}?wait=60").json()
+        marks.append(counters(connection))
+        (connections,) = connection.execute(
+            "SELECT sum(numbackends) FROM pg_stat_database"
+        ).fetchall()[0]
+    idle, ingest, drain = (
+        [b - a for a, b in zip(*marks[n : n + 2], strict=True)] for n in range(3)
+    )
+    return {
+        "workers": workers,
+        "jobs_per_s": round(batch["request_counts"]["completed"] / drain[0]),
+        "database_cores": round(drain[1] / drain[0], 2),
+        "cpu_us_a_job": round(drain[1] / count * 1e6),
+        "ingest_cpu_us_a_job": round(ingest[1] / count * 1e6),
+        "commits_per_s": round(drain[2] / drain[0]),
+        "wal_bytes_a_job": round((ingest[3] + drain[3]) / count),
+        "idle_database_cores": round(idle[1] / idle[0], 3),
+        "connections": int(connections),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--database-url", required=True, help="postgresql://…")
+    parser.add_argument("--broker-url", required=True, help="redis://…")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--lines", type=int, default=50_000)
+    arguments = parser.parse_args()
+    for workers in arguments.workers:
+        with running(arguments.database_url, arguments.broker_url, no_op.MODEL) as cluster:
+            print(json.dumps(measure(cluster, workers, arguments.lines)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Replays traffic through the real scaling rule, and through thresholds on the queue's length."""

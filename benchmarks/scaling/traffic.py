@@ -1,0 +1,42 @@
+"""Arrivals in each tick: Poisson in number, and log-normal in size."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+TICK_SECONDS = 5
+HOUR = 3600
+MEAN_TOKENS, SPREAD = 600, 0.8
+WORKER_RATE = 1200  # tokens a second, so two jobs
+
+
+class Arrivals(NamedTuple):
+    jobs: list[int]
+    tokens: list[float]
+
+
+class Traffic(NamedTuple):
+    seconds: int
+    rate: Callable[[float], float]  # jobs a second, at a time
+    size: Callable[[float], float] = lambda _: MEAN_TOKENS
+
+    def draw(self, seed: int) -> Arrivals:
+        generator = np.random.default_rng(seed)
+        times = range(0, self.seconds, TICK_SECONDS)
+        jobs = generator.poisson([self.rate(at) * TICK_SECONDS for at in times]).tolist()
+        shares = (float(generator.lognormal(-(SPREAD**2) / 2, SPREAD, n).sum()) for n in jobs)
+        return Arrivals(
+            jobs, [self.size(at) * share for at, share in zip(times, shares, strict=True)]
+        )
+
+
+TRAFFIC = {
+    # A trickle, and then twenty times as much for five minutes.
+    "burst": Traffic(2 * HOUR, lambda at: 20 if 1800 <= at < 2100 else 1),
+    "ramp": Traffic(2 * HOUR, lambda at: 30 * at / (2 * HOUR)),
+    # Nothing for a quarter of the night.
+    "day": Traffic(
+        24 * HOUR, lambda at: max(0, 10 - 14 * float(np.cos(at / (24 * HOUR) * 2 * np.pi)))
+    ),
+}

@@ -1,0 +1,1 @@
+"""`headrace bench`: the throughput and latency of a running service, at rising rates."""

@@ -1,0 +1,85 @@
+"""The options of commands that run an engine."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated
+
+from typer import Option
+
+from gpu_worker.engine.options import (
+    DEFAULT_LIMITS,
+    BackendName,
+    DtypeName,
+    EngineOptions,
+    Quantization,
+)
+
+CPU, GPU = DEFAULT_LIMITS["cpu"], DEFAULT_LIMITS["cuda"]
+
+
+@dataclass(frozen=True)
+class Inference:
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = EngineOptions.device
+    backend: Annotated[
+        BackendName, Option(help="The kernels. reference is plain torch, and slow.")
+    ] = EngineOptions.backend
+    dtype: Annotated[DtypeName, Option(help="Of the weights and the KV cache.")] = (
+        EngineOptions.dtype
+    )
+    quantize: Annotated[
+        Quantization, Option(help="int8 halves the weights' memory, and changes some answers.")
+    ] = EngineOptions.quantize
+    prompt_lookup: Annotated[
+        bool | None,
+        Option(help="Guess tokens from the text so far.", show_default="CPU: on; GPU: off"),
+    ] = None
+    draft_model: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="A smaller model of the same family, to guess tokens."),
+    ] = None
+    max_batch_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=4096,
+            help="Jobs that run at once.",
+            show_default=f"CPU: {CPU.sequences}; GPU: {GPU.sequences}",
+        ),
+    ] = None
+    max_batch_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Tokens computed in one step.",
+            show_default=f"CPU: {CPU.tokens}; GPU: {GPU.tokens}",
+        ),
+    ] = None
+    max_wait_ms: Annotated[
+        float,
+        Option(min=0, max=10_000, help="How long an idle engine gathers jobs before it starts."),
+    ] = EngineOptions.max_wait_ms
+    max_context: Annotated[
+        int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
+    ] = None
+    kv_cache_mb: Annotated[
+        int | None,
+        Option(
+            min=1, help="In MiB.", show_default="CPU: a third of free memory; GPU: all that fits"
+        ),
+    ] = None
+    gpu_memory_fraction: Annotated[
+        float, Option(min=0.01, max=1, help="The share of a GPU's memory to use.")
+    ] = EngineOptions.gpu_memory_fraction
+    cuda_graphs: Annotated[bool, Option(help="Replay decode steps from recordings.")] = (
+        EngineOptions.cuda_graphs
+    )
+    default_max_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="For a job that gives no max_tokens.",
+            show_default="chat: all that fits; text: 16",
+        ),
+    ] = None
+
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(**{f.name: getattr(self, f.name) for f in fields(EngineOptions)})

@@ -1,0 +1,94 @@
+"""Counts each queue's work, and says when it is due. This reads every waiting single job."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from jobs.batches.feeds import open_feeds
+from jobs.batches.tables import PRIORITY
+from jobs.census import LOAD
+from jobs.job import Priority
+from jobs.policies.scaling import Demand
+from jobs.tables import DISPATCHED, RUNNING, SINGLE, WAITING_SINGLE, jobs
+
+NO_DEADLINE_SECONDS = 86_400  # a batch without one is always planned to take this long
+
+_QUEUE = jobs.c.model, jobs.c.priority
+_ARRIVALS = sa.func.min(jobs.c.id), sa.func.max(jobs.c.id)  # the index has ids, and not times
+_DEADLINES = sa.func.min(jobs.c.expires_at), sa.func.max(jobs.c.expires_at)
+WAITING = sa.select(*_QUEUE, *LOAD, *_ARRIVALS).where(WAITING_SINGLE).group_by(*_QUEUE)
+EXPIRING = (
+    sa.select(*_QUEUE, LOAD[1], *_DEADLINES)
+    .where(WAITING_SINGLE, jobs.c.expires_at.is_not(None))
+    .group_by(*_QUEUE)
+)
+_OWN = jobs.c.model, PRIORITY.label("priority"), SINGLE.label("is_single")
+_ALL_RUNNING, _ALL_SENT = (
+    sa.select(
+        *_OWN, sa.literal(state is RUNNING).label("runs"), *jobs.c["tokens", "created_at"]
+    ).where(state)
+    for state in (RUNNING, DISPATCHED)
+)
+_FLYING = sa.union_all(_ALL_RUNNING, _ALL_SENT).subquery()
+_KIND = _FLYING.c["model", "priority", "is_single", "runs"]
+IN_FLIGHT = sa.select(
+    *_KIND,
+    sa.func.count(),
+    sa.func.sum(_FLYING.c.tokens),
+    sa.func.min(_FLYING.c.created_at),
+    sa.func.max(_FLYING.c.created_at),
+).group_by(*_KIND)
+CREATED_AT = sa.select(jobs.c.created_at).where(jobs.c.id == sa.bindparam("id"))
+
+
+@dataclass
+class Backlog:
+    waiting: float = 0
+    waiting_tokens: float = 0
+    running: int = 0
+    oldest: float = 0  # in seconds, of those that wait
+    single_tokens: float = 0  # of single jobs that wait or run
+    demands: list[Demand] = field(default_factory=list)
+
+    def add_waiting(self, count: float, tokens: float, age: float) -> None:
+        self.waiting, self.waiting_tokens = self.waiting + count, self.waiting_tokens + tokens
+        self.oldest = max(self.oldest, age)
+
+
+def count_backlogs(
+    connection: sa.Connection, now: float, targets: Mapping[Priority, float]
+) -> dict[tuple[str, Priority], Backlog]:
+    found: dict[tuple[str, Priority], Backlog] = defaultdict(Backlog)
+    expiring = {(model, p): rest for model, p, *rest in connection.execute(EXPIRING)}
+    for model, priority, count, tokens, *ids in connection.execute(WAITING).all():
+        backlog = found[model, Priority(priority)]
+        ages = [now - (connection.scalar(CREATED_AT, {"id": each}) or now) for each in ids]
+        backlog.add_waiting(count, tokens, ages[0])
+        backlog.single_tokens += tokens
+        due = [targets[priority] - age for age in ages]
+        if (model, priority) in expiring:
+            hurried, *deadlines = expiring[model, priority]
+            sooner = (min(each, at - now) for each, at in zip(due, deadlines, strict=True))
+            backlog.demands.append(Demand(hurried, *sooner))
+            tokens = max(0, tokens - hurried)
+        backlog.demands.append(Demand(tokens, *due))
+
+    for feed in open_feeds(connection):
+        backlog, left = found[feed.lane.model, feed.lane.priority], feed.unfinished
+        backlog.add_waiting(left.jobs, left.tokens, now - feed.created_at)
+        seconds = NO_DEADLINE_SECONDS if feed.expires_at is None else feed.expires_at - now
+        backlog.demands.append(Demand(left.tokens, seconds, seconds))
+
+    for model, priority, is_single, runs, count, tokens, *times in connection.execute(IN_FLIGHT):
+        backlog = found[model, Priority(priority)]
+        backlog.running += count * runs
+        if is_single:
+            backlog.single_tokens += tokens
+            backlog.demands.append(Demand(tokens, *(at + targets[priority] - now for at in times)))
+            if not runs:
+                backlog.add_waiting(count, tokens, now - times[0])
+        elif runs:  # its batch has counted it as unfinished
+            backlog.add_waiting(-count, -tokens, 0)
+    return found

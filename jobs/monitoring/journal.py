@@ -1,0 +1,73 @@
+"""What has happened since the last survey. Writers only append, so none waits for another."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.database import Database
+from jobs.errors import Unavailable
+from jobs.monitoring.tables import journal
+from jobs.monitoring.totals import Totals
+
+FLUSH_SECONDS = 1.0
+APPEND = journal.insert()
+
+
+class Pace(NamedTuple):
+    """In seconds, as a worker saw it."""
+
+    first_token: float  # from its claim
+    per_token: float | None
+
+
+class Ended(NamedTuple):
+    """Of one job. It is stored as a JSON array, so fields may only be added at the end."""
+
+    model: str
+    priority: int
+    status: str
+    is_single: bool = False
+    estimated_tokens: int = 0
+    seconds_queued: float | None = None  # None if it never started
+    seconds: float = 0
+    usage: Sequence[int] = ()
+    pace: Sequence[float | None] | None = None
+
+
+def note_ended(connection: sa.Connection, ended: Sequence[Ended]) -> None:
+    """In the transaction that ends them, so that the counts are exact."""
+    if ended:
+        connection.execute(APPEND, {"ended": ended, "totals": []})
+
+
+def note_totals(connection: sa.Connection, totals: Totals) -> None:
+    connection.execute(APPEND, {"ended": [], "totals": totals.rows()})
+
+
+class Notebook:
+    """Counts in memory, for what is too frequent to write one by one. A crash loses its page."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._totals, self._lock = Totals(), threading.Lock()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Totals]:
+        with self._lock:
+            yield self._totals
+
+    def flush(self) -> None:
+        with self._lock:
+            page, self._totals = self._totals, Totals()
+        if page.values:
+            with self._database.write() as connection:
+                note_totals(connection, page)
+
+    def run(self, stopping: threading.Event) -> None:
+        while not stopping.is_set():
+            stopping.wait(FLUSH_SECONDS)
+            with contextlib.suppress(Unavailable):
+                self.flush()

@@ -1,0 +1,142 @@
+"""Takes the survey. One acts at a time, and if two ever do, they take turns on its row."""
+
+import contextlib
+import statistics
+import threading
+from collections import Counter
+from dataclasses import asdict
+from time import monotonic
+
+import sqlalchemy as sa
+
+from jobs.census import DUTY
+from jobs.database import Database, now
+from jobs.errors import Unavailable
+from jobs.fleet import Fleet, LiveWorker
+from jobs.job import Priority
+from jobs.lease import Lease
+from jobs.monitoring.backlogs import Backlog, count_backlogs
+from jobs.monitoring.findings import Findings, ModelFindings, QueueFindings
+from jobs.monitoring.journal import Ended
+from jobs.monitoring.recent import Recent, add_to_totals
+from jobs.monitoring.tables import journal, survey
+from jobs.monitoring.totals import COMPUTED, Totals
+from jobs.outage import Outage
+from jobs.pauses import paused_queues
+from jobs.policies.scaling import Scaler, ScalingTerms, Situation
+
+SURVEY_SECONDS, LONGEST_REST_SECONDS = 2.0, 30.0
+ENTRIES_AT_ONCE = 500
+
+_OLDEST = sa.select(journal.c.id).order_by(journal.c.id).limit(ENTRIES_AT_ONCE).correlate(None)
+TAKE_ENTRIES = (
+    journal.delete().where(journal.c.id.in_(_OLDEST)).returning(*journal.c["ended", "totals"])
+)
+
+
+class Observer:
+    def __init__(self, database: Database, terms: ScalingTerms, lease_seconds: float) -> None:
+        self._database = database
+        self._terms = terms
+        self._lease = Lease(database, "observer", lease_seconds)
+        self._recent = Recent()
+
+    def run(self, stopping: threading.Event) -> None:
+        outage, due_at = Outage("Surveying"), 0.0
+        while not stopping.is_set():
+            with outage:
+                if self._lease.hold() and (start := monotonic()) >= due_at:
+                    self.survey()
+                    due_at = start + min((monotonic() - start) / DUTY, LONGEST_REST_SECONDS)
+            stopping.wait(SURVEY_SECONDS)
+        with contextlib.suppress(Unavailable):
+            self._lease.release()
+
+    def survey(self) -> None:
+        ended: list[Ended] = []
+        while (totals := self._add_up_journal(ended)) is None:
+            pass
+        fleet, targets = Fleet(self._database), self._terms.targets
+        with self._database.read() as connection:
+            time = connection.execute(sa.select(now())).scalar_one()
+            backlogs, paused = count_backlogs(connection, time, targets), paused_queues(connection)
+            stored = connection.execute(sa.select(survey.c.scalers)).scalar_one()
+        self._recent.note(time, ended)
+        finished = Counter[tuple[str, int]]()
+        for job in ended:
+            finished[job.model, job.priority] += job.estimated_tokens * job.is_single
+
+        findings, scalers, workers = Findings(as_of=time), {}, fleet.workers()
+        for model in (model.name for model in fleet.models()):
+            own = [worker for worker in workers if worker.model == model]
+            queues = {priority: backlogs.get((model, priority), Backlog()) for priority in Priority}
+            findings.data += (self._of_queue(model, *queue) for queue in queues.items())
+            active = {p: backlog for p, backlog in queues.items() if (model, p) not in paused}
+            situation = Situation(
+                now=time,
+                workers=len(own),
+                rate=_mean([worker.rate for worker in own if worker.rate]),
+                jobs=sum(backlog.waiting + backlog.running for backlog in active.values()),
+                demands=[demand for backlog in active.values() for demand in backlog.demands],
+                unfinished={p: backlog.single_tokens for p, backlog in queues.items()},
+                finished={p: finished[model, p] for p in Priority},
+                paused=queues.keys() - active.keys(),
+            )
+            scaler = Scaler(**stored.get(model, {}))
+            findings.models.append(self._of_model(model, own, scaler, situation, totals))
+            scalers[model] = asdict(scaler)
+        with self._database.write() as connection:
+            connection.execute(
+                survey.update(), {"findings": findings.model_dump(), "scalers": scalers}
+            )
+
+    def _add_up_journal(self, ended: list[Ended]) -> Totals | None:
+        """Some of it. The totals are returned once they hold all."""
+        with self._database.write() as connection:
+            totals = Totals(
+                connection.execute(sa.select(survey.c.totals).with_for_update()).scalar_one()
+            )
+            entries = connection.execute(TAKE_ENTRIES).all()
+            new = [Ended(*job) for entry in entries for job in entry.ended]
+            for job in new:
+                add_to_totals(totals, job, self._terms.targets)
+            totals.merge(row for entry in entries for row in entry.totals)
+            if entries:
+                connection.execute(survey.update(), {"totals": totals.rows()})
+        ended += new
+        return totals if len(entries) < ENTRIES_AT_ONCE else None
+
+    def _of_queue(self, model: str, priority: Priority, backlog: Backlog) -> QueueFindings:
+        depth = max(0, round(backlog.waiting))
+        return QueueFindings(
+            model=model,
+            priority=priority.label,
+            depth=depth,
+            tokens=depth and max(0, round(backlog.waiting_tokens)),
+            running=backlog.running,
+            oldest_seconds=depth and backlog.oldest,
+            target_seconds=self._terms.targets[priority],
+            **self._recent.of_queue((model, priority)),
+        )
+
+    def _of_model(
+        self,
+        model: str,
+        workers: list[LiveWorker],
+        scaler: Scaler,
+        situation: Situation,
+        totals: Totals,
+    ) -> ModelFindings:
+        desired, computed = scaler.decide(situation, self._terms), totals.of(COMPUTED, model)
+        return ModelFindings(
+            model=model,
+            workers=len(workers),
+            desired_workers=desired,
+            kv_use=_mean([worker.kv_use for worker in workers]),
+            tokens_per_second=self._recent.tokens_per_second(model, situation.now, computed),
+            worker_rate=scaler.rate,
+        )
+
+
+def _mean(values: list[float]) -> float:
+    return statistics.fmean(values) if values else 0

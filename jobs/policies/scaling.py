@@ -1,0 +1,165 @@
+"""How many workers a model needs: the fewest that get all its work done in time.
+
+Work that can wait is left to wait, so workers are seldom idle. But a new one is of no use until it
+has started, so what will arrive until then counts too.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jobs.job import Priority
+
+MARGIN = 0.9  # work is planned to take this share of the time that it has
+CATCH_UP_SECONDS = 60  # for work that is due before a new worker could start
+BUSIEST = 0.8  # workers are kept so busy by work that cannot wait for a new one
+LEVEL_SECONDS, TREND_SECONDS = 60, 900  # over which arrivals, and their change, are averaged
+RATE_SECONDS = 60
+NEGLIGIBLE = 0.1  # of a worker
+
+TARGETS = {Priority.HIGH: 30.0, Priority.NORMAL: 300.0, Priority.LOW: 3600.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingTerms:
+    min_workers: int = 0
+    max_workers: int = 8
+    cold_start_seconds: float = 120
+    scale_down_seconds: float = 300
+    targets: Mapping[Priority, float] = field(default_factory=TARGETS.copy)
+
+
+class Demand(NamedTuple):
+    """Tokens that fall due evenly from `first` to `last`, in seconds from now."""
+
+    tokens: float
+    first: float
+    last: float
+
+    def due_within(self, seconds: float) -> float:
+        if seconds >= self.last:
+            return self.tokens
+        return self.tokens * max(0, seconds - self.first) / max(self.last - self.first, 1e-9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """Tokens are as estimated, in the rate too."""
+
+    now: float
+    workers: int
+    rate: float  # of one of them while it is busy; 0 if none has measured it
+    jobs: float  # that wait or run
+    demands: Sequence[Demand]
+    unfinished: Mapping[Priority, float]  # the tokens of single jobs: a batch makes no trend
+    finished: Mapping[Priority, float]  # likewise, since the last decision
+    paused: Collection[Priority] = ()
+
+
+def _by_priority() -> list[float]:
+    return [0.0] * len(Priority)
+
+
+@dataclass
+class Scaler:
+    """What is remembered of one model. It is stored as JSON."""
+
+    at: float | None = None
+    desired: int = 0
+    rate: float = 0
+    unfinished: list[float] = field(default_factory=_by_priority)
+    arrivals: list[float] = field(default_factory=_by_priority)  # tokens a second
+    earlier_arrivals: list[float] = field(default_factory=_by_priority)
+    wishes: list[tuple[float, int]] = field(default_factory=list)  # ever later, and ever fewer
+
+    def decide(self, situation: Situation, terms: ScalingTerms) -> int:
+        self._learn(situation)
+        since = situation.now - terms.scale_down_seconds
+        self.wishes = [(at, count) for at, count in self.wishes if at > since]
+        if self.rate:
+            needed = min(self._for_deadlines(situation, terms), situation.jobs)
+            needed = max(needed, self._for_the_impatient(situation, terms))
+        else:
+            needed = min(situation.workers, situation.jobs)
+        wish = min(max(math.ceil(needed - 1e-6), situation.jobs > 0), terms.max_workers)
+        self.wishes = [(at, count) for at, count in self.wishes if count > wish]
+        self.wishes.append((situation.now, int(wish)))
+        # One that the arrivals would keep busy stays, or its cold start would soon be paid again.
+        arriving = sum(self.arrivals[p] for p in Priority if p not in situation.paused)
+        busy = min(self.desired, math.ceil(arriving / self.rate - NEGLIGIBLE)) if self.rate else 0
+        self.desired = max(terms.min_workers, min(max(self.wishes[0][1], busy), terms.max_workers))
+        return self.desired
+
+    def _learn(self, situation: Situation) -> None:
+        seconds = 0 if self.at is None else situation.now - self.at
+        for priority in Priority:
+            unfinished = situation.unfinished.get(priority, 0)
+            if seconds > 0:
+                new = unfinished - self.unfinished[priority] + situation.finished.get(priority, 0)
+                level = _towards(self.arrivals[priority], new / seconds, seconds / LEVEL_SECONDS)
+                earlier = _towards(self.earlier_arrivals[priority], level, seconds / TREND_SECONDS)
+                self.arrivals[priority], self.earlier_arrivals[priority] = level, earlier
+            self.unfinished[priority] = unfinished
+        # A worker with little to do measures less than it could. One that is behind does not.
+        if situation.rate > self.rate:
+            self.rate = situation.rate
+        elif (
+            situation.rate
+            and _backlog(situation) > RATE_SECONDS * situation.rate * situation.workers
+        ):
+            self.rate = _towards(self.rate, situation.rate, seconds / RATE_SECONDS)
+        self.at = situation.now
+
+    def _expected(self, priority: Priority, cold_start: float) -> float:
+        """Tokens a second, one cold start from now. The average itself lags by LEVEL_SECONDS."""
+        level = self.arrivals[priority]
+        trend = max(0, level - self.earlier_arrivals[priority]) / TREND_SECONDS
+        return max(0, level + trend * (cold_start + LEVEL_SECONDS))
+
+    def _for_deadlines(self, situation: Situation, terms: ScalingTerms) -> int:
+        cold, demands = terms.cold_start_seconds, list(situation.demands)
+        for priority, target in terms.targets.items():
+            if priority not in situation.paused:
+                demands.append(Demand(self._expected(priority, cold) * cold, target, target + cold))
+        soonest = (cold + CATCH_UP_SECONDS) / MARGIN
+        deadlines = {max(seconds, soonest) for d in demands for seconds in (d.first, d.last)}
+        work = {at * MARGIN: sum(d.due_within(at) for d in demands) / self.rate for at in deadlines}
+
+        def is_enough(workers: int) -> bool:
+            return all(
+                self._worker_seconds(workers, within, situation, terms) >= needed
+                for within, needed in work.items()
+            )
+
+        return bisect_left(range(terms.max_workers), True, key=is_enough)
+
+    def _worker_seconds(
+        self, workers: int, within: float, situation: Situation, terms: ScalingTerms
+    ) -> float:
+        """Those who are held for earlier wishes count too, so the work they do keeps nobody on."""
+        held = [(at + terms.scale_down_seconds - situation.now, count) for at, count in self.wishes]
+        total = start = 0.0
+        for until, count in [*held, (within, 0)]:
+            end, count = min(until, within), max(count, workers)
+            starting = max(0, min(end, terms.cold_start_seconds) - start)
+            total += count * (end - start) - max(0, count - situation.workers) * starting
+            start = end
+        return total
+
+    def _for_the_impatient(self, situation: Situation, terms: ScalingTerms) -> float:
+        """Work whose target is too short to wait for a worker must find one ready."""
+        cold = terms.cold_start_seconds
+        impatient = (p for p, target in terms.targets.items() if target * MARGIN <= cold)
+        tokens = sum(self._expected(p, cold) for p in impatient if p not in situation.paused)
+        needed = tokens / self.rate / BUSIEST
+        return needed if needed > 1 else 0  # the first worker is kept by the jobs themselves
+
+
+def _backlog(situation: Situation) -> float:
+    return sum(demand.tokens for demand in situation.demands)
+
+
+def _towards(old: float, new: float, steps: float) -> float:
+    return new + (old - new) * math.exp(-steps)

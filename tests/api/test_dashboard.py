@@ -1,0 +1,151 @@
+"""Chromium on the dashboard. The test is the worker, and each answer repeats its prompt."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from jobs.claims import Outcome
+from jobs.job import Tier
+from jobs.keys import Keys
+from tests.support.client import Client, chat
+from tests.support.queue import echo
+from tests.support.servers import program
+
+pytestmark = pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)<script><b>"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def page(browser, client):
+    """Any console error, script error, dialog or request to another origin fails the test."""
+    page, faults, origin = browser.new_page(), [], str(client.base_url)
+    page.on("console", lambda entry: entry.type == "error" and faults.append(entry.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
+    page.on("request", lambda r: r.url.startswith((origin, "blob:")) or faults.append(r.url))
+    page.faults = faults
+    page.goto(origin)
+    yield page
+    page.close()
+    assert faults == []
+
+
+def answer(queue, count, tier):
+    worker, claims = queue.take(count, tier)
+    results = (echo(claim.body) for claim in claims)
+    chats = [r | {"choices": [{"message": {"content": r["text"]}}]} for r in results]
+    worker.finish([Outcome(c.attempt, result) for c, result in zip(claims, chats, strict=True)])
+    return len(claims)
+
+
+def shows_markup_as_text(page, times):
+    expect(page.locator("#view").get_by_text(MARKUP)).to_have_count(times)
+    assert page.locator("main img, main script, main b").count() == 0
+
+
+def click(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def test_from_upload_to_download(page, queue):
+    page.get_by_role("link", name="Batches").click()
+    expect(page.get_by_text("No batches yet")).to_be_visible()
+    bodies = [*(chat(f"{n} {MARKUP}") for n in range(20)), chat(**{MARKUP: 1})]
+    lines = (json.dumps({"custom_id": f"{n} {MARKUP}", "body": b}) for n, b in enumerate(bodies))
+    file = {"name": f"{MARKUP}.jsonl", "mimeType": "text/html", "buffer": "\n".join(lines).encode()}
+    page.get_by_label("Batch file").set_input_files(file)
+    click(page, "Upload and run")
+    expect(page.get_by_text("validating")).to_be_visible()
+    queue.step_batches()
+    done = answer(queue, 1, Tier.LOW)
+    queue.add_worker(rate=10)
+    expect(page.get_by_text(f"{done} of 21, 1 failed")).to_be_visible()
+    expect(page.get_by_text("Time left")).to_be_visible()
+    answer(queue, 30, Tier.LOW)
+    with page.expect_download() as download:
+        click(page, "Results")
+    results = list(map(json.loads, download.value.path().read_text().splitlines()))
+    assert [line["custom_id"] for line in results] == [f"{n} {MARKUP}" for n in range(20)]
+    shows_markup_as_text(page, 21)  # the file's name, and a page of lines
+
+    page.locator("tbody a").last.click()
+    expect(page.get_by_role("heading", name="Answer")).to_be_visible()
+    shows_markup_as_text(page, 3)
+    page.go_back()
+    click(page, "Retry")
+    expect(page.get_by_text("Retry of")).to_be_visible()
+    click(page, "Cancel")
+    expect(page.get_by_text("cancel", exact=False).and_(page.locator(".status"))).to_be_visible()
+
+
+def test_a_prompt_its_webhook_and_the_fleet(page, queue, client):
+    page.get_by_role("link", name="Jobs").click()
+    page.get_by_label("Prompt").fill(MARKUP)
+    expect(page.locator("#prompt option", has_text="tiny")).to_be_attached()
+    click(page, "Submit")
+    click(page, "Cancel")
+    click(page, "Run again")
+    expect(page.get_by_text("queued")).to_be_visible()
+    answer(queue, 1, Tier.NORMAL)
+    shows_markup_as_text(page, 3)
+
+    hook = {
+        "webhook_url": "http://127.0.0.1:9/" + MARKUP.replace(" ", "/"),
+        "metadata": {MARKUP: 1},
+    }
+    client.cancel(client.submit(chat(), **hook))
+    page.get_by_role("link", name="Webhooks").click()
+    expect(page.get_by_text(hook["webhook_url"])).to_be_visible()
+    click(page, "Replay")
+    page.locator("tbody a").click()
+    shows_markup_as_text(page, 1)
+
+    queue.add_worker(model=MARKUP)
+    queue.observer.survey()
+    page.get_by_role("link", name="Fleet").click()
+    shows_markup_as_text(page, 6)  # a legend, three queues, a worker and a model
+    expect(page.locator("polyline")).to_have_count(4)
+    page.get_by_role("button", name="Pause").first.click()
+    expect(page.get_by_text("paused")).to_have_count(1)
+
+
+def test_with_keys_it_asks_for_one_and_shows_a_tenant_its_own(page, queue, client):
+    keys = {tenant: Keys(queue.database).create(tenant) for tenant in ("acme", "rival")}
+    jobs = {name: Client(client.base_url.port, key).submit(chat()) for name, key in keys.items()}
+    page.goto("about:blank")
+    page.faults.clear()  # it was showing the service as the key came
+    page.goto(f"{client.base_url}/#jobs")
+    for key in ("wrong", keys["acme"]):
+        page.get_by_label("API key").fill(key)
+        click(page, "Sign in")
+        expect(page.get_by_text("wrong or revoked" if key == "wrong" else "acme")).to_be_visible()
+    expect(page.locator("tbody a")).to_have_attribute("title", jobs["acme"]["id"])
+    expect(page.get_by_role("link", name="Fleet")).to_be_hidden()
+    click(page, "Sign out")
+    expect(page.locator("tbody")).to_have_count(0)
+
+
+def test_it_says_what_is_wrong(page, queue, client):
+    expect(page.get_by_text("Is headrace tasks running?")).to_be_visible()
+    page.get_by_role("link", name="Batches").click()
+    page.get_by_label("Batch file").set_input_files({"name": "f", "mimeType": "", "buffer": b"[1]"})
+    click(page, "Upload and run")
+    expect(page.get_by_text("validating")).to_be_visible()
+    queue.step_batches()
+    expect(page.get_by_text("The line is not an object")).to_be_visible()
+    page.context.set_offline(True)
+    expect(page.get_by_text("cannot be reached")).to_be_visible()
+    page.context.set_offline(False)
+    expect(page.get_by_text("cannot be reached")).to_be_hidden()
+    assert all("ERR_INTERNET_DISCONNECTED" in fault for fault in page.faults)
+    page.faults.clear()
+    assert "default-src 'none'" in client.get("/").headers["Content-Security-Policy"]

@@ -1,0 +1,127 @@
+"""/v1/queues and /metrics, with the test as the worker and the observer."""
+
+import pytest
+import sqlalchemy as sa
+
+from jobs.claims import Outcome
+from jobs.job import Tier
+from jobs.limits import Limits
+from jobs.monitoring import observer
+from jobs.monitoring.observer import Observer
+from jobs.policies.scaling import ScalingTerms
+from tests.support.batches import numbered
+from tests.support.client import chat
+from tests.support.metrics import scrape
+from tests.support.queue import echo
+
+pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+
+
+def surveyed(client, queue):
+    queue.observer.survey()
+    found = client.get("/v1/queues").raise_for_status().json()
+    return {each["priority"]: each for each in found["data"]}, found["models"][0]
+
+
+def test_depth_age_and_running_count_jobs_and_lines_wherever_they_are(client, queue, batches):
+    assert client.get("/v1/queues").json()["as_of"] is None
+    batches.create(numbered(9))
+    queue.step_batches()
+    queue.submit()
+    queue.let_time_pass("jobs", "created_at", 100)
+    for _ in range(6):
+        queue.submit(expires_in=999)
+    queues, model = surveyed(client, queue)
+    assert [queues[name]["depth"] for name in ("high", "normal", "low")] == [0, 7, 9]
+    assert 100 <= queues["normal"]["oldest_seconds"] < 200
+    assert (model["workers"], model["desired_workers"]) == (0, 1)
+
+    queue.answer(2)
+    _, claims = queue.take(1)  # and others are on the broker
+    queues, _ = surveyed(client, queue)
+    assert (queues["low"]["depth"], queues["low"]["running"]) == (7 - len(claims), len(claims))
+    assert (queues["normal"]["depth"], queues["normal"]["oldest_seconds"] >= 100) == (7, True)
+    assert queues["low"]["drain_rate"] > 0 == queues["normal"]["drain_rate"]
+
+
+def test_deadlines_decide_the_desired_workers(client, queue, batches):
+    queue.add_worker(rate=1)
+    batch = batches.create(numbered(4))
+    queue.step_batches()
+    assert surveyed(client, queue)[1]["desired_workers"] == 1
+    client.post(f"/v1/batches/{batch.id}", json={"completion_window": "5m"}).raise_for_status()
+    assert surveyed(client, queue)[1]["desired_workers"] == 4
+    queue.observer = Observer(queue.database, ScalingTerms(), lease_seconds=60)  # it takes over
+    client.post(f"/v1/batches/{batch.id}/cancel").raise_for_status()
+    assert surveyed(client, queue)[1]["desired_workers"] == 4
+
+
+@pytest.mark.parametrize("limits", [Limits(max_waiting_jobs=4)])
+def test_every_ending_is_counted_once_and_outlasts_its_job(
+    client, queue, service, batches, monkeypatch
+):
+    monkeypatch.setattr(observer, "ENTRIES_AT_ONCE", 2)
+    quick, slow, cancelled = (client.submit(chat()) for _ in range(3))
+    client.submit(chat(), expires_in=500)
+    assert client.post_job(chat()).status_code == 429
+    worker = queue.add_worker()
+    for job, age in ((quick, 0), (slow, 1000)):
+        queue.let_time_pass("jobs", "created_at expires_at", age)
+        (claim,) = worker.claim([job["id"]])
+        for _ in range(2):  # as after a commit whose reply was lost
+            worker.finish([Outcome(claim.attempt, echo(claim.body))])
+    client.cancel(cancelled)
+    queue.dispatcher.repair()
+    batches.create([*numbered(1), {"custom_id": "bad", "body": {}}])
+    queue.step_batches()
+    service.notebook.flush()
+    queue.erase_expired(older_than=-1)
+    for _ in range(2):
+        queue.observer.survey()
+
+    total = scrape(client)
+    statuses = ("completed", "cancelled", "expired", "failed")
+    assert [total("jobs_ended_total", status=status) for status in statuses] == [2, 1, 1, 1]
+    assert [total("jobs_against_target_total", target=each) for each in ("met", "missed")] == [1, 2]
+    assert [total(f"{kind}_tokens_total") for kind in ("prompt", "cached", "output")] == [6, 2, 4]
+    assert total("jobs_shed_total", code="too_many_waiting_jobs") == 1
+    assert [total("queue_delay_seconds_bucket", le=le) for le in ("900.0", "3600.0")] == [1, 2]
+    assert 1000 <= total("job_duration_seconds_sum") < 1200
+    assert queue.count_rows("journal") == [0]
+
+
+def test_a_scrape_reads_no_job(client, queue):
+    queue.submit()
+    queue.observer.survey()
+    statements = []
+    sa.event.listen(
+        queue.database._engine, "before_cursor_execute", lambda *a: statements.append(a[2])
+    )
+    assert scrape(client)("queue_depth") == 1
+    assert statements
+    assert not any("jobs" in statement or "batches" in statement for statement in statements)
+
+
+def test_nothing_starts_from_a_paused_queue_until_it_is_resumed(client, queue, batches):
+    batches.create(numbered(3))
+    queue.step_batches()
+    early, urgent, worker = queue.submit(), queue.submit(priority="high"), queue.add_worker()
+    queue.dispatcher.top_up()
+    for priority in ("normal", "low"):
+        client.post("/v1/queues/pause", json={"priority": priority}).raise_for_status()
+    late = queue.submit()
+    assert queue.drain(worker) == queue.drain(worker, Tier.LOW) == worker.claim([early, late]) == []
+    assert [claim.attempt.job_id for claim in queue.drain(worker, Tier.HIGH)] == [urgent]
+    queues, model = surveyed(client, queue)
+    assert [(each["paused"], each["depth"]) for each in queues.values()] == [
+        (False, 0),
+        (True, 2),
+        (True, 3),
+    ]
+    assert model["desired_workers"] == 0
+
+    assert client.post("/v1/queues/resume", json={"model": "other"}).status_code == 404
+    client.post("/v1/queues/resume").raise_for_status()
+    for _ in range(2):
+        queue.dispatcher.repair()
+    assert (len(queue.drain(worker)), len(queue.drain(worker, Tier.LOW))) == (2, 3)
