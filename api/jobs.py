@@ -107,9 +107,8 @@ def get_request(service: TheService, tenant: Tenant, job_id: str) -> Response:
     """Its `endpoint` and `body`, as they were given."""
     job = service.jobs.get(tenant, job_id)
     request = {"endpoint": job.endpoint, "body": service.jobs.body(job)}
-    return Response(
-        json.dumps(request), media_type="application/json"
-    )  # escaped: it may be a refused line
+    # In ASCII, since a line that was refused may hold what UTF-8 cannot.
+    return Response(json.dumps(request), media_type="application/json")
 
 
 @router.get("/{job_id}/events", response_class=Response, responses=EVENT_STREAM)

@@ -122,11 +122,11 @@ class Worker:
     def _offer(self) -> Offer:
         workload = self._workload
         return Offer(
-            self._model.name,
-            workload.slots,
-            self._revision,
-            workload.meter.rates,
-            0 if workload.is_idle else self._kv_use,
+            model=self._model.name,
+            slots=workload.slots,
+            revision=self._revision,
+            rates=workload.meter.rates,
+            kv_use=0 if workload.is_idle else self._kv_use,
         )
 
     def _feed_engine(self, model: LoadedModel) -> None:
@@ -219,6 +219,7 @@ class Worker:
         self._bookkeeper.give_up(has_crashed=False)
         with contextlib.suppress(Unavailable):  # then the lease runs out, and the jobs run again
             self._bookkeeper.update()
+            self.notebook.flush()  # its own thread ended when the drain began
 
     def _leave(self) -> None:
         self._loaded = None

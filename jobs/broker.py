@@ -45,9 +45,10 @@ class Broker:
     def __init__(self, url: str) -> None:
         if url.partition("://")[0] not in SCHEMES:
             raise ConfigurationError("--broker-url must be redis://…, amqp://… or memory://")
+        self.url = f"{url}localhost" if url.endswith("://") else url  # or kombu warns
         try:
             self._template = kombu.Connection(
-                f"{url}localhost" if url.endswith("://") else url,  # or kombu warns
+                self.url,
                 connect_timeout=TIMEOUT_SECONDS,
                 transport_options=TRANSPORT_OPTIONS,
             )
@@ -55,7 +56,6 @@ class Broker:
             raise ConfigurationError("--broker-url is not a URL") from None
         except TypeError as error:
             raise ConfigurationError(f"--broker-url has an unknown option: {error}") from None
-        self.url = url
         self._connection: kombu.Connection | None = None
         self._declared: set[Queue] = set()
 

@@ -15,7 +15,7 @@ from jobs.checkpoints import Checkpoint, Delta
 from jobs.database import Database, now
 from jobs.ending import Ending, LockedJob, ending_jobs, locking
 from jobs.job import Json, Tier
-from jobs.monitoring.journal import Pace
+from jobs.monitoring.journal import TokenTimes
 from jobs.pauses import IS_PAUSED
 from jobs.signals import Signals, Topic
 from jobs.states import Move
@@ -90,7 +90,7 @@ class Outcome:
     attempt: Attempt
     result: Json | None = None
     error: Json | None = None
-    pace: Pace | None = None
+    pace: TokenTimes | None = None
 
     @property
     def ending(self) -> Ending:

@@ -15,7 +15,7 @@ from jobs.batches.tally import Tally, finish_if_done
 from jobs.bulk import BulkUpdate
 from jobs.database import Database, now
 from jobs.job import Json
-from jobs.monitoring.journal import Ended, Pace, note_ended
+from jobs.monitoring.journal import Ended, TokenTimes, note_ended
 from jobs.records import Condition
 from jobs.signals import Signals, Topic
 from jobs.states import Move
@@ -33,7 +33,7 @@ class Ending:
     move: Move
     result: Json | None = None
     error: Json | None = None
-    pace: Pace | None = None
+    pace: TokenTimes | None = None
 
 
 class LockedJob(NamedTuple):

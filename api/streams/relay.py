@@ -70,6 +70,5 @@ async def relay(
 def _frame(event: Event, number: int | None) -> str:
     data = event.data if isinstance(event.data, str) else to_json(event.data)
     fields = {"id": number, "event": event.name, "data": data}
-    return (
-        "".join(f"{name}: {value}\n" for name, value in fields.items() if value is not None) + "\n"
-    )
+    lines = (f"{name}: {value}\n" for name, value in fields.items() if value is not None)
+    return "".join(lines) + "\n"

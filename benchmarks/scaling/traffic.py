@@ -19,16 +19,13 @@ class Arrivals(NamedTuple):
 class Traffic(NamedTuple):
     seconds: int
     rate: Callable[[float], float]  # jobs a second, at a time
-    size: Callable[[float], float] = lambda _: MEAN_TOKENS
 
     def draw(self, seed: int) -> Arrivals:
         generator = np.random.default_rng(seed)
         times = range(0, self.seconds, TICK_SECONDS)
         jobs = generator.poisson([self.rate(at) * TICK_SECONDS for at in times]).tolist()
         shares = (float(generator.lognormal(-(SPREAD**2) / 2, SPREAD, n).sum()) for n in jobs)
-        return Arrivals(
-            jobs, [self.size(at) * share for at, share in zip(times, shares, strict=True)]
-        )
+        return Arrivals(jobs, [MEAN_TOKENS * share for share in shares])
 
 
 TRAFFIC = {

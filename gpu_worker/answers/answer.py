@@ -7,7 +7,7 @@ from gpu_worker.engine.request import Request
 from jobs.checkpoints import Checkpoint, Delta
 from jobs.claims import Claim
 from jobs.job import Json
-from jobs.monitoring.journal import Pace
+from jobs.monitoring.journal import TokenTimes
 
 
 class Answer(ABC):
@@ -17,7 +17,7 @@ class Answer(ABC):
         self.requests: list[Request] = []
         self.unfinished: dict[str, int] = {}  # the index of each request that has yet to end
         self.num_new_tokens = 0  # of this attempt
-        self.pace: Pace | None = None
+        self.pace: TokenTimes | None = None
         self._tenant = claim.tenant
 
     @abstractmethod

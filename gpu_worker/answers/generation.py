@@ -14,7 +14,7 @@ from jobs.bodies.base import GenerationBody
 from jobs.checkpoints import Checkpoint, Delta
 from jobs.claims import Claim
 from jobs.job import STREAM_INTERRUPTED, Json
-from jobs.monitoring.journal import Pace
+from jobs.monitoring.journal import TokenTimes
 from jobs.usage import Usage
 
 SETTINGS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -89,20 +89,18 @@ class Generation(Answer):
         seconds = time.monotonic() - self._claimed_at
         first = self.pace.first_token if self.pace else seconds
         later_tokens = self.num_new_tokens / len(self.requests) - 1  # of each choice
-        self.pace = Pace(first, (seconds - first) / later_tokens if later_tokens >= 1 else None)
+        self.pace = TokenTimes(first, (seconds - first) / later_tokens if later_tokens >= 1 else None)
 
     def _resume(self, saved: Checkpoint) -> bool:
         """Whether this worker can go on from there."""
         if saved.weights != self._model.fingerprint:
             return False
         prompts = [prompt for prompt in self._plan.prompts for _ in range(self._body.num_choices)]
-        self._seed, self._choices = (
-            saved.seed,
-            [
-                Choice(index, prompt, self._body, self._model.tokenizer, self._plan.calls)
-                for index, prompt in enumerate(prompts)
-            ],
-        )
+        self._seed = saved.seed
+        self._choices = [
+            Choice(index, prompt, self._body, self._model.tokenizer, self._plan.calls)
+            for index, prompt in enumerate(prompts)
+        ]
         for progress in saved.progress:
             self._choices[progress.choice].replay(progress)
         return all(c.finish_reason or len(c.tokens) < self._limit(c) for c in self._choices)

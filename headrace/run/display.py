@@ -38,11 +38,8 @@ class ProgressBar:
             self._bar.stop()
 
     def show(self, counts: Json) -> None:
-        now, total, ended = (
-            time.monotonic(),
-            counts["total"],
-            counts["completed"] + counts["failed"],
-        )
+        now = time.monotonic()
+        total, ended = counts["total"], counts["completed"] + counts["failed"]
         if not total:
             return
         text = f"{ended:,} of {total:,} lines, {counts['failed']:,} failed"
@@ -52,9 +49,8 @@ class ProgressBar:
         elif ended > self._first[1]:
             rate = (ended - self._first[1]) / (now - self._first[0])
             text += f", {rate:,.1f}/s, {timedelta(seconds=round((total - ended) / rate))} left"
-        if (
-            not self._bar.disable and self._has_moved
-        ):  # until then a model's download may be drawing
+        # Until it has moved, a model's download may be drawing.
+        if self._has_moved and not self._bar.disable:
             self._bar.start()
             self._bar.update(
                 self._task, total=total, completed=ended, description=text, refresh=True

@@ -26,12 +26,11 @@ class CeleryApp:
     def __init__(self, broker_url: str, tasks: Iterable[Task]) -> None:
         self._broker = Broker(broker_url)
         self._sending = threading.Lock()
-        url = f"{broker_url}localhost" if broker_url.endswith("://") else broker_url
         self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
         self._app.conf.update(
             # Unlike broker_url, these two do not give way to another program's CELERY_BROKER_URL.
-            broker_read_url=url,
-            broker_write_url=url,
+            broker_read_url=self._broker.url,
+            broker_write_url=self._broker.url,
             broker_transport=None if self._broker.is_shared else IN_MEMORY,
             broker_transport_options=TRANSPORT_OPTIONS,
             broker_connection_max_retries=None,

@@ -44,7 +44,7 @@ CREATED_AT = sa.select(jobs.c.created_at).where(jobs.c.id == sa.bindparam("id"))
 
 
 @dataclass
-class Backlog:
+class QueueLoad:
     waiting: float = 0
     waiting_tokens: float = 0
     running: int = 0
@@ -59,8 +59,8 @@ class Backlog:
 
 def count_backlogs(
     connection: sa.Connection, now: float, targets: Mapping[Priority, float]
-) -> dict[tuple[str, Priority], Backlog]:
-    found: dict[tuple[str, Priority], Backlog] = defaultdict(Backlog)
+) -> dict[tuple[str, Priority], QueueLoad]:
+    found: dict[tuple[str, Priority], QueueLoad] = defaultdict(QueueLoad)
     expiring = {(model, p): rest for model, p, *rest in connection.execute(EXPIRING)}
     for model, priority, count, tokens, *ids in connection.execute(WAITING).all():
         backlog = found[model, Priority(priority)]

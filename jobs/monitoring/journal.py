@@ -16,7 +16,7 @@ FLUSH_SECONDS = 1.0
 APPEND = journal.insert()
 
 
-class Pace(NamedTuple):
+class TokenTimes(NamedTuple):
     """In seconds, as a worker saw it."""
 
     first_token: float  # from its claim

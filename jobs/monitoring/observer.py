@@ -15,7 +15,7 @@ from jobs.errors import Unavailable
 from jobs.fleet import Fleet, LiveWorker
 from jobs.job import Priority
 from jobs.lease import Lease
-from jobs.monitoring.backlogs import Backlog, count_backlogs
+from jobs.monitoring.backlogs import QueueLoad, count_backlogs
 from jobs.monitoring.findings import Findings, ModelFindings, QueueFindings
 from jobs.monitoring.journal import Ended
 from jobs.monitoring.recent import Recent, add_to_totals
@@ -69,7 +69,7 @@ class Observer:
         findings, scalers, workers = Findings(as_of=time), {}, fleet.workers()
         for model in (model.name for model in fleet.models()):
             own = [worker for worker in workers if worker.model == model]
-            queues = {priority: backlogs.get((model, priority), Backlog()) for priority in Priority}
+            queues = {priority: backlogs.get((model, priority), QueueLoad()) for priority in Priority}
             findings.data += (self._of_queue(model, *queue) for queue in queues.items())
             active = {p: backlog for p, backlog in queues.items() if (model, p) not in paused}
             situation = Situation(
@@ -106,7 +106,7 @@ class Observer:
         ended += new
         return totals if len(entries) < ENTRIES_AT_ONCE else None
 
-    def _of_queue(self, model: str, priority: Priority, backlog: Backlog) -> QueueFindings:
+    def _of_queue(self, model: str, priority: Priority, backlog: QueueLoad) -> QueueFindings:
         depth = max(0, round(backlog.waiting))
         return QueueFindings(
             model=model,
