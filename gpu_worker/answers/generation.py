@@ -89,7 +89,9 @@ class Generation(Answer):
         seconds = time.monotonic() - self._claimed_at
         first = self.pace.first_token if self.pace else seconds
         later_tokens = self.num_new_tokens / len(self.requests) - 1  # of each choice
-        self.pace = TokenTimes(first, (seconds - first) / later_tokens if later_tokens >= 1 else None)
+        self.pace = TokenTimes(
+            first, (seconds - first) / later_tokens if later_tokens >= 1 else None
+        )
 
     def _resume(self, saved: Checkpoint) -> bool:
         """Whether this worker can go on from there."""

@@ -61,7 +61,9 @@ SOONEST_DEADLINE = (
 
 
 class Lanes:
-    def __init__(self, connection: sa.Connection, bookmarks: dict[tuple[str, str], Bookmark]) -> None:
+    def __init__(
+        self, connection: sa.Connection, bookmarks: dict[tuple[str, str], Bookmark]
+    ) -> None:
         """A feed is read from its bookmark: before it, the index is full of dead entries."""
         self._connection = connection
         self._bookmarks = bookmarks

@@ -69,7 +69,9 @@ class Observer:
         findings, scalers, workers = Findings(as_of=time), {}, fleet.workers()
         for model in (model.name for model in fleet.models()):
             own = [worker for worker in workers if worker.model == model]
-            queues = {priority: backlogs.get((model, priority), QueueLoad()) for priority in Priority}
+            queues = {
+                priority: backlogs.get((model, priority), QueueLoad()) for priority in Priority
+            }
             findings.data += (self._of_queue(model, *queue) for queue in queues.items())
             active = {p: backlog for p, backlog in queues.items() if (model, p) not in paused}
             situation = Situation(
