@@ -214,12 +214,12 @@ class Worker:
             self._workload.outcomes or not self._workload.is_idle
         ):
             self._turn(wait=min(left, IDLE_SECONDS))
+            self.notebook.flush()  # its own thread ended when the drain began
 
     def _hand_back(self) -> None:
         self._bookkeeper.give_up(has_crashed=False)
         with contextlib.suppress(Unavailable):  # then the lease runs out, and the jobs run again
             self._bookkeeper.update()
-            self.notebook.flush()  # its own thread ended when the drain began
 
     def _leave(self) -> None:
         self._loaded = None

@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import json
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -18,6 +19,8 @@ class ServiceClient:
     def __init__(self, url: str, api_key: str | None = None, socket: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise ConfigurationError("--url should be like http://localhost:8000")
+        if api_key and not re.fullmatch("[ -~]+", api_key := api_key.strip()):
+            raise ConfigurationError("--api-key has a character that no key has")
         try:
             self._http = httpx.Client(
                 base_url=url.rstrip("/").removesuffix("/v1"),
@@ -26,7 +29,7 @@ class ServiceClient:
                 timeout=TIMEOUT,
             )
         except (httpx.InvalidURL, ValueError) as error:
-            raise ConfigurationError(f"Cannot use --url or --api-key: {error}") from error
+            raise ConfigurationError(f"Cannot use --url: {error}") from error
 
     def get(self, path: str, **parameters: Any) -> Json:
         return self._json("GET", path, params=parameters)
@@ -58,7 +61,7 @@ class ServiceClient:
 
     def _json(self, method: str, path: str, **options: Any) -> Json:
         with self._answer(method, path, **options) as response:
-            return self._parse(response)
+            return self._parse(response, "object")
 
     @contextlib.contextmanager
     def _answer(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -67,7 +70,7 @@ class ServiceClient:
                 if response.is_server_error:
                     raise Unavailable(f"The service answers {response.status_code}")
                 if not response.is_success:
-                    error = self._parse(response).get("error")
+                    error = self._parse(response, "error")["error"]
                     message = error.get("message") if isinstance(error, dict) else None
                     refused = {404: Missing, 429: Busy}.get(
                         response.status_code, ConfigurationError
@@ -80,13 +83,11 @@ class ServiceClient:
                 f"Cannot reach the service at {where}: {first_line(error)}"
             ) from error
 
-    def _parse(self, response: httpx.Response) -> Json:
-        try:
-            return dict(json.loads(response.read()))
-        except (TypeError, ValueError):
-            raise ConfigurationError(
-                f"--url answers {response.status_code}, and not as Headrace does"
-            ) from None
+    def _parse(self, response: httpx.Response, key: str) -> Json:
+        with contextlib.suppress(TypeError, ValueError):
+            if key in (found := dict(json.loads(response.read()))):
+                return found
+        raise ConfigurationError(f"--url answers {response.status_code}, and not as Headrace does")
 
 
 class Missing(ConfigurationError):

@@ -11,7 +11,7 @@ from gpu_worker.model_source import ModelSource
 from headrace.option_groups import with_option_groups
 from headrace.options import Remote
 from headrace.printing import show, table
-from jobs.errors import ConfigurationError
+from jobs.errors import ConfigurationError, Unavailable
 from jobs.job import Json, PriorityName
 
 commands = typer.Typer()
@@ -120,8 +120,11 @@ def _path(work_id: str) -> str:
 
 def _ended(remote: Remote, work_id: str) -> Json:
     client = remote.client()
-    while (work := client.get(_path(work_id), wait=60))["status"] in UNENDED:
-        pass
+    try:
+        while (work := client.get(_path(work_id), wait=60))["status"] in UNENDED:
+            pass
+    except Unavailable as error:
+        raise Unavailable(f"{error}. Later, try: headrace status {work_id} --wait") from error
     return work
 
 

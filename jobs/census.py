@@ -13,6 +13,7 @@ from jobs.database import Database, now
 from jobs.errors import Unavailable
 from jobs.fleet import ALIVE
 from jobs.job import Priority, Tier
+from jobs.pauses import paused_queues
 from jobs.policies.outlook import Lane, Load, Outlook, Stretch
 from jobs.tables import DISPATCHED, LANE, RUNNING, WAITING_SINGLE, jobs, workers
 from jobs.tenants import Tenants
@@ -81,6 +82,8 @@ class Census:
                 found[model].on_broker[Tier(tier)] = Load(count, tokens)
             for model, tier, count, _ in connection.execute(IN_WORKERS):
                 found[model].running[Tier(tier)] = count
+            for model, priority in paused_queues(connection):
+                found[model].paused.add(priority)
             fleet = connection.execute(WORKERS).all()
         for model in {worker.model for worker in fleet}:
             outlook, own = found[model], [worker for worker in fleet if worker.model == model]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs import responses
+from jobs.batches.feeds import deduct
 from jobs.batches.tables import PRIORITY
 from jobs.batches.tally import Tally, finish_if_done
 from jobs.bulk import BulkUpdate
@@ -74,6 +75,7 @@ class Transaction:
 
     def end(self, endings: Sequence[tuple[LockedJob, Ending]]) -> None:
         tallies: dict[str, Tally] = defaultdict(Tally)
+        sizes: dict[tuple[str, str], list[int]] = defaultdict(list)  # by feed
         texts, events = {}, []
         for job, ending in endings:
             status = ending.move.target
@@ -81,6 +83,7 @@ class Transaction:
             if job.batch_id:
                 usage = Usage.of(ending.result)
                 tallies[job.batch_id].add(job.id, job.custom_id, status, result, error, usage)
+                sizes[job.batch_id, job.model].append(job.tokens)
             else:
                 events.append(Event(job.tenant, f"job.{status}", job.id, job.webhook_url))
                 if self._is_background_response(job):
@@ -89,6 +92,8 @@ class Transaction:
         end_numbers: dict[str, int] = {}
         for batch_id in sorted(tallies):
             end_numbers |= tallies[batch_id].commit_to(self.connection, batch_id)
+        for feed, ended in sizes.items():
+            deduct(self.connection, *feed, ended)
         for move in {ending.move for _, ending in endings}:
             rows = [
                 (j.id, end_numbers.get(j.id), *texts[j.id]) for j, e in endings if e.move is move

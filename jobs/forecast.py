@@ -64,14 +64,15 @@ class Forecast:
         """When its last line should end."""
         if batch.status != BatchStatus.IN_PROGRESS or batch.paused:
             return None
+        unfinished = sa.select(feeds.c.model).where(feeds.c.batch_id == batch.id, feeds.c.lines > 0)
         with self._database.read() as connection:
-            models = connection.scalars(sa.select(feeds.c.model).filter_by(batch_id=batch.id)).all()
+            models = connection.scalars(unfinished).all()
         ends = []
         for model in models:
             outlook, lane = self._census.outlook(model), Lane(model, batch.priority, batch.tenant)
             stretches = outlook.stretches.get(lane, [])
             own = next((s.load for s in stretches if s.batch_id == batch.id), None)
-            if own is None or not outlook.rate:
+            if own is None or not outlook.is_moving(lane):
                 return None
             before = sum((s.before(batch.place) for s in stretches), own)
             ends.append(outlook.now + (outlook.wait(lane, before) or own.tokens / outlook.rate))

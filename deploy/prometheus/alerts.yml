@@ -47,7 +47,7 @@ groups:
 
       - alert: HeadraceJobsFailing
         expr: >
-          sum by (model) (rate(headrace_jobs_ended_total{status=~"failed|expired"}[15m]))
+          sum by (model) (rate(headrace_jobs_ended_total{model!="",status=~"failed|expired"}[15m]))
           / sum by (model) (rate(headrace_jobs_ended_total[15m])) > 0.1
         for: 15m
         labels: {severity: warning}

@@ -78,12 +78,19 @@ def bench(remote: Remote, plan: Plan, model: Model = None) -> None:
     alone = load.time_one()
     rising = (GROWTH**step / alone for step in count())
     rates: Iterable[float] = sorted(plan.rate) if plan.rate else rising
-    for rate in rates:
-        print(f"Sending {rate:.3g} jobs a second for {plan.seconds:g} s", file=sys.stderr)
-        points.append(point := load.measure(rate, plan.seconds))
-        if not plan.rate and (not point.meets(plan.slo) or point.sent * GROWTH > MOST_JOBS):
-            break
-    show(*_report(points, plan, workers), as_json=remote.json)
+    try:
+        for rate in rates:
+            print(f"Sending {rate:.3g} jobs a second for {plan.seconds:g} s", file=sys.stderr)
+            points.append(point := load.measure(rate, plan.seconds))
+            if not plan.rate and (not point.meets(plan.slo) or point.sent * GROWTH > MOST_JOBS):
+                break
+    finally:  # the last rate may have brought the service down
+        if points:
+            show(*_report(points, plan, workers), as_json=remote.json)
+            _save_plot(points, plan)
+
+
+def _save_plot(points: list[Point], plan: Plan) -> None:
     try:
         plan.plot.write_text(plot(points, plan.slo))
     except OSError as error:
@@ -104,11 +111,11 @@ def _report(points: list[Point], plan: Plan, workers: int) -> tuple[Json, str]:
     found: Json = {"points": rows, "slo": plan.slo, "best_rate": None, "workers_needed": None}
     lines = [table(rows, COLUMNS), ""]
     if best is None:
-        lines.append(f"No rate kept p95 within {plan.slo:g} s.")
+        lines.append(f"No rate was sustained with p95 within {plan.slo:g} s.")
     else:
         found["best_rate"] = best.rate
         lines.append(
-            f"The highest rate with p95 within {plan.slo:g} s: {best.rate:.3g} jobs a second."
+            f"The highest sustained rate with p95 within {plan.slo:g} s: {best.rate:.3g} jobs a second."
         )
     if best and plan.target_rate:
         found["workers_needed"], in_flight, each = workers_for(plan.target_rate, best, workers)

@@ -27,8 +27,7 @@ class Point:
         """The latency of a job that got no answer is infinite."""
         answered = [latency for latency in latencies if latency < math.inf]
         ends = (at + latency for at, latency in zip(sent_at, latencies, strict=True))
-        # Even with no queue, the last answer comes a job's time after the last request.
-        took = max([seconds, *(end - min(answered) for end in ends if end < math.inf)])
+        took = seconds + _fell_behind(answered, [end - seconds for end in ends if end < math.inf])
 
         def percentile(share: float) -> float | None:
             latency = sorted(latencies)[math.ceil(share * len(latencies)) - 1]
@@ -48,6 +47,18 @@ class Point:
 
     def meets(self, slo: float) -> bool:
         return self.p95 is not None and self.p95 <= slo and self.throughput >= KEEPS_UP * self.rate
+
+
+def _fell_behind(latencies: list[float], ends: list[float]) -> float:
+    """The seconds of work that queued up during a run. Its `ends` count from when it stopped.
+
+    Even with no queue, the last answer comes a job's time late. That time is taken a quarter of the
+    way in, once the engine's batch has filled, so the other three quarters show the growth.
+    """
+    if not latencies:
+        return 0
+    usual = statistics.median(latencies[: math.ceil(len(latencies) / 2)])
+    return max(0, max(ends) - usual) * 4 / 3
 
 
 def best_point(points: list[Point], slo: float) -> Point | None:

@@ -4,6 +4,7 @@ A line has no priority and no deadline of its own. The dispatcher finds it throu
 change to the batch's row moves or stops a million.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -22,9 +23,13 @@ MAY_RUN = (
 OPEN_FEEDS = (
     sa.select(*feeds.c["batch_id", "model", "lines", "tokens"])
     .add_columns(*batches.c["priority", "tenant", "place", "created_at", "expires_at"])
-    .add_columns(*batches.c["total", "completed", "failed"])
     .join(batches, batches.c.id == feeds.c.batch_id)
     .where(MAY_RUN)
+)
+DEDUCT = (
+    feeds.update()
+    .where(feeds.c.batch_id == sa.bindparam("batch"), feeds.c.model == sa.bindparam("name"))
+    .values({name: feeds.c[name] - sa.bindparam(f"ended_{name}") for name in ("lines", "tokens")})
 )
 
 
@@ -41,6 +46,12 @@ class Feed(NamedTuple):
         return Stretch(self.unfinished, self.place, self.place, self.batch_id, self.expires_at)
 
 
+def deduct(connection: sa.Connection, batch_id: str, model: str, sizes: Sequence[int]) -> None:
+    """Lines of these estimated tokens have ended. The caller has locked their batch."""
+    ended = {"ended_lines": len(sizes), "ended_tokens": sum(sizes)}
+    connection.execute(DEDUCT, {"batch": batch_id, "name": model, **ended})
+
+
 def open_feeds(connection: sa.Connection) -> list[Feed]:
     return [
         Feed(
@@ -49,7 +60,7 @@ def open_feeds(connection: sa.Connection) -> list[Feed]:
             row.place,
             row.created_at,
             row.expires_at,
-            Load(row.lines, row.tokens) * (1 - (row.completed + row.failed) / row.total),
+            Load(row.lines, row.tokens),
         )
         for row in connection.execute(OPEN_FEEDS)
     ]

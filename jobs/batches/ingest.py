@@ -22,7 +22,6 @@ from jobs.database import Database
 from jobs.errors import Refusal
 from jobs.fleet import Catalog, Fleet
 from jobs.limits import Limits
-from jobs.monitoring.journal import Ended, note_ended
 from jobs.signals import Signals
 from jobs.states import Status
 from jobs.tables import jobs, to_json
@@ -137,7 +136,6 @@ class Ingestion:
             job_id: (Status.FAILED.value, batch.created_at, number)
             for job_id, number in refused.commit_to(connection, batch.id).items()
         }
-        note_ended(connection, [Ended("", batch.priority, Status.FAILED)] * len(states))
         queued = (Status.QUEUED.value, None, None)
         shared = (batch.tenant, batch.id, batch.endpoint, batch.created_at, 0, "{}")
         bulk_insert(

@@ -49,7 +49,7 @@ sa.Index("batches_by_tenant", batches.c.tenant, batches.c.id)
 partial_index("batches_due", batches.c.due_at.is_not(None), batches.c.due_at)
 partial_index("batches_ended", batches.c.finished_at.is_not(None), batches.c.finished_at)
 
-# What an unfinished batch holds for each of its models.
+# What a batch has yet to finish, for each of its models.
 feeds = sa.Table(
     "feeds",
     metadata,

@@ -7,8 +7,12 @@ from jobs.batches.lines import EMPTY, Fault, repeated
 from jobs.batches.tables import UNJUDGED, batches, feeds, lines_of
 from jobs.database import Database, now
 from jobs.ending import ending_jobs
+from jobs.job import Priority
 from jobs.limits import Limits
+from jobs.monitoring.journal import note_totals
+from jobs.monitoring.totals import ENDED, Totals
 from jobs.signals import Signals, Topic
+from jobs.states import Status
 from jobs.tables import jobs
 from jobs.webhooks.outbox import Event
 
@@ -39,6 +43,10 @@ def conclude(database: Database, signals: Signals, limits: Limits, batch_id: str
         if batch.status == BatchStatus.VALIDATING:  # else it has been cancelled meanwhile
             update = update.values(status=BatchStatus.IN_PROGRESS, due_at=batch.expires_at)
         connection.execute(update)
+        if batch.failed:  # only now are the refused lines sure to stay
+            refused = Totals()
+            refused.count(ENDED, "", Priority(batch.priority).label, Status.FAILED, by=batch.failed)
+            note_totals(connection, refused)
         transaction.finish_batch(batch_id)  # every line may have been refused
     signals.send(Topic.BACKLOG)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, FailFast, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, field_validator, model_validator
 
 from jobs.schema import Schema
 
@@ -22,12 +22,19 @@ class TextPart(Schema):
     type: Literal["text", "input_text", "output_text"]
     text: str
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _only_text(cls, kind: Any) -> Any:
+        if kind not in TEXT_TYPES:
+            raise ValueError(f"The models take only text, and this part is {kind!a:.40}")
+        return kind
+
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (kind := given.get("type") or "text") not in TEXT_TYPES:
-            raise ValueError(f"The models take only text, and this part is {kind!a:.40}")
-        return given
+    def _judged_by_its_type(cls, given: Any) -> Any:
+        """An image's other fields would only hide the cause."""
+        is_other = isinstance(given, dict) and (given.get("type") or "text") not in TEXT_TYPES
+        return {"type": given["type"]} if is_other else given
 
 
 class CalledFunction(Schema):

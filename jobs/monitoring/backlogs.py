@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from jobs.batches.feeds import open_feeds
+from jobs.batches.feeds import Feed, open_feeds
 from jobs.batches.tables import PRIORITY
 from jobs.census import LOAD
 from jobs.job import Priority
 from jobs.policies.scaling import Demand
-from jobs.tables import DISPATCHED, RUNNING, SINGLE, WAITING_SINGLE, jobs
+from jobs.tables import DISPATCHED, IN_LANE, RUNNING, SINGLE, WAITING_SINGLE, jobs
 
 NO_DEADLINE_SECONDS = 86_400  # a batch without one is always planned to take this long
 
@@ -41,6 +41,12 @@ IN_FLIGHT = sa.select(
     sa.func.max(_FLYING.c.created_at),
 ).group_by(*_KIND)
 CREATED_AT = sa.select(jobs.c.created_at).where(jobs.c.id == sa.bindparam("id"))
+NEXT_BEHIND = (
+    sa.select(jobs.c.created_at)
+    .where(WAITING_SINGLE, IN_LANE, jobs.c.place > sa.bindparam("place"))
+    .order_by(jobs.c.place)
+    .limit(1)
+)
 
 
 @dataclass
@@ -77,9 +83,12 @@ def count_backlogs(
 
     for feed in open_feeds(connection):
         backlog, left = found[feed.lane.model, feed.lane.priority], feed.unfinished
-        backlog.add_waiting(left.jobs, left.tokens, now - feed.created_at)
-        seconds = NO_DEADLINE_SECONDS if feed.expires_at is None else feed.expires_at - now
-        backlog.demands.append(Demand(left.tokens, seconds, seconds))
+        if left.jobs:
+            due_at = feed.expires_at or now + NO_DEADLINE_SECONDS
+            if backlog.single_tokens and (since := _holds_up_since(connection, feed)):
+                due_at = min(due_at, since + targets[feed.lane.priority])
+            backlog.add_waiting(left.jobs, left.tokens, now - feed.created_at)
+            backlog.demands.append(Demand(left.tokens, due_at - now, due_at - now))
 
     for model, priority, is_single, runs, count, tokens, *times in connection.execute(IN_FLIGHT):
         backlog = found[model, Priority(priority)]
@@ -92,3 +101,11 @@ def count_backlogs(
         elif runs:  # its batch has counted it as unfinished
             backlog.add_waiting(-count, -tokens, 0)
     return found
+
+
+def _holds_up_since(connection: sa.Connection, feed: Feed) -> float | None:
+    """When the next single job came that must wait for the whole feed."""
+    since: float | None = connection.scalar(
+        NEXT_BEHIND, feed.lane.as_parameters() | {"place": feed.place}
+    )
+    return since

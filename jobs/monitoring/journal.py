@@ -60,14 +60,18 @@ class Notebook:
             yield self._totals
 
     def flush(self) -> None:
+        """Through an outage, the counts stay for the next time."""
         with self._lock:
             page, self._totals = self._totals, Totals()
-        if page.values:
-            with self._database.write() as connection:
-                note_totals(connection, page)
+        try:
+            if page.values:
+                with self._database.write() as connection:
+                    note_totals(connection, page)
+        except Unavailable:
+            with self.writing() as totals:
+                totals.merge(page.rows())
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
             stopping.wait(FLUSH_SECONDS)
-            with contextlib.suppress(Unavailable):
-                self.flush()
+            self.flush()

@@ -68,6 +68,7 @@ class Outlook:
     running: Counter[Tier] = field(default_factory=Counter)
     on_broker: dict[Tier, Load] = field(default_factory=dict)
     terms: dict[str, Terms] = field(default_factory=dict)
+    paused: set[Priority] = field(default_factory=set)
     stretches: dict[Lane, list[Stretch]] = field(default_factory=dict)
     waiting: dict[Lane, Load] = field(default_factory=lambda: defaultdict(Load))
 
@@ -81,11 +82,17 @@ class Outlook:
     def all_of(self, lane: Lane) -> Load:
         return self.waiting.get(lane, NOTHING)
 
+    def is_moving(self, lane: Lane) -> bool:
+        """At a rate that is known."""
+        return bool(self.rate) and lane.priority not in self.paused
+
     def rivals(self, lane: Lane, own: Load) -> Load:
         """The work of other lanes that is dispatched by the time that `own` is."""
         jobs = tokens = 0.0
         per_weight = own.tokens / self._terms(lane).weight
         for other, load in list(self.waiting.items()):
+            if other.priority < lane.priority and other.priority in self.paused:
+                continue
             if other.priority <= lane.priority and other != lane and load.tokens:
                 part = 1.0
                 if other.priority == lane.priority:
@@ -95,7 +102,7 @@ class Outlook:
 
     def wait(self, lane: Lane, own: Load) -> float | None:
         """Seconds until a job starts that has `own` before it in its lane."""
-        if not self.rate:
+        if not self.is_moving(lane):
             return None
         tiers = [tier for tier in Tier if tier <= lane.priority.tier]
         ahead, terms = self._ahead(lane, own), self._terms(lane)

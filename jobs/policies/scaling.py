@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from jobs.job import Priority
@@ -38,10 +39,16 @@ class Demand(NamedTuple):
     first: float
     last: float
 
-    def due_within(self, seconds: float) -> float:
-        if seconds >= self.last:
-            return self.tokens
-        return self.tokens * max(0, seconds - self.first) / max(self.last - self.first, 1e-9)
+
+def tokens_due(demands: Sequence[Demand], soonest: float) -> dict[float, float]:
+    """By each time at which a demand begins or ends, from `soonest` on."""
+    times = sorted({max(seconds, soonest) for d in demands for seconds in (d.first, d.last)})
+    whole, partly = [0.0] * len(times), [0.0] * len(times)
+    for tokens, first, last in demands:
+        whole[end := bisect_left(times, last)] += tokens
+        for index in range(bisect_left(times, first), end):
+            partly[index] += tokens * (times[index] - first) / (last - first)
+    return {at: a + b for at, a, b in zip(times, accumulate(whole), partly, strict=True)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +112,7 @@ class Scaler:
         # A worker with little to do measures less than it could. One that is behind does not.
         if situation.rate > self.rate:
             self.rate = situation.rate
-        elif (
-            situation.rate
-            and _backlog(situation) > RATE_SECONDS * situation.rate * situation.workers
-        ):
+        elif situation.rate and _is_behind(situation):
             self.rate = _towards(self.rate, situation.rate, seconds / RATE_SECONDS)
         self.at = situation.now
 
@@ -123,9 +127,8 @@ class Scaler:
         for priority, target in terms.targets.items():
             if priority not in situation.paused:
                 demands.append(Demand(self._expected(priority, cold) * cold, target, target + cold))
-        soonest = (cold + CATCH_UP_SECONDS) / MARGIN
-        deadlines = {max(seconds, soonest) for d in demands for seconds in (d.first, d.last)}
-        work = {at * MARGIN: sum(d.due_within(at) for d in demands) / self.rate for at in deadlines}
+        due = tokens_due(demands, soonest=(cold + CATCH_UP_SECONDS) / MARGIN)
+        work = {at * MARGIN: tokens / self.rate for at, tokens in due.items()}
 
         def is_enough(workers: int) -> bool:
             return all(
@@ -157,8 +160,10 @@ class Scaler:
         return needed if needed > 1 else 0  # the first worker is kept by the jobs themselves
 
 
-def _backlog(situation: Situation) -> float:
-    return sum(demand.tokens for demand in situation.demands)
+def _is_behind(situation: Situation) -> bool:
+    backlog = sum(demand.tokens for demand in situation.demands)
+    is_late = any(demand.first < 0 for demand in situation.demands)
+    return is_late or backlog > RATE_SECONDS * situation.rate * situation.workers
 
 
 def _towards(old: float, new: float, steps: float) -> float:

@@ -1,4 +1,4 @@
-"""The journal and the survey, paused queues, and how full a worker's KV cache is."""
+"""The journal and the survey, paused queues, a worker's KV use, and what a feed has left."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -28,3 +28,10 @@ def upgrade() -> None:
         sa.Column("scalers", sa.Text, nullable=False),
     )
     op.bulk_insert(survey, [{"id": 1, "totals": "[]", "findings": "{}", "scalers": "{}"}])
+    op.execute("DELETE FROM feeds")
+    op.execute("""
+        INSERT INTO feeds SELECT batch_id, model, count(*), sum(tokens) FROM jobs
+        WHERE status IN ('queued', 'in_progress')
+            AND batch_id IN (SELECT id FROM batches WHERE finished_at IS NULL)
+        GROUP BY batch_id, model
+    """)

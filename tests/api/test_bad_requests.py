@@ -45,7 +45,7 @@ def test_a_bad_field_is_named(client):
         (chat(max_tokens=True), {}, "body.max_tokens"),
         (chat(repetition_penalty=0), {}, "body.repetition_penalty"),
         (chat(stop=["a", ""]), {}, "body.stop[1]"),
-        ({"prompt": ["a", "b"]}, TEXT, "body.prompt"),
+        ({"prompt": ["a", 1]}, TEXT, "body.prompt"),
         (chat("\ud83d"), {}, "body.messages[0].content"),
         (chat(stop=["\udc00"]), {}, "body.stop[0]"),
         (chat(), {"metadata": {"\ud83d": 1}}, "metadata.\\ud83d"),
@@ -58,19 +58,15 @@ def test_a_bad_field_is_named(client):
 
 def test_what_would_change_the_answer_is_refused_and_never_ignored(client):
     for name, value in {
-        "n": 2,
-        "stream": True,
-        "logprobs": True,
-        "logit_bias": {"5": 1},
-        "tools": [{"type": "function"}],
-        "response_format": {"type": "json_object"},
+        "modalities": ["audio"],
+        "functions": [{"name": "f"}],
+        "web_search_options": {"search_context_size": "low"},
         "temprature": 0,
     }.items():
         error = error_of(client.post_job(chat(**{name: value})))
         assert (error["code"], error["param"]) == ("unsupported_parameter", f"body.{name}")
-    assert (
-        error_of(client.post_job({"prompt": "", "logprobs": 0}, **TEXT))["param"] == "body.logprobs"
-    )
+    error = error_of(client.post_job({"prompt": "", "suffix": "a"}, **TEXT))
+    assert error["param"] == "body.suffix"
 
 
 def test_what_asks_for_nothing_is_accepted(client):

@@ -117,7 +117,7 @@ def test_a_fault_in_one_request_fails_that_line_alone(run, batches):
         "body.model": line("unknown", model="gpt-4o-mini"),
         "body.messages[0].content": line("half \ud83d", "\ud83d"),
         "body.top_p": line("nan", top_p=float("nan")),
-        "body.n": line("many", n=2),
+        "body.n": line("none", n=0),
     }
     batch = run([LINES[0], *bad.values(), LINES[1]])
     output, errors = batches.files(batch)

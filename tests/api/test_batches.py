@@ -202,7 +202,7 @@ def test_a_bad_create_names_its_field(batches, client):
 
 def test_retention_erases_what_ended_long_ago_and_nothing_else(batches, client, stock, queue):
     tables = ("batches", "files", "file_chunks", "jobs", "webhook_deliveries")
-    ended = batches.create([*numbered(2), line("bad", n=2)])
+    ended = batches.create([*numbered(2), line("bad", n=0)])
     queue.step_batches()
     queue.answer(2)
     client.cancel(client.submit(chat()))

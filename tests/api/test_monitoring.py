@@ -1,18 +1,24 @@
 """/v1/queues and /metrics, with the test as the worker and the observer."""
 
+from unittest.mock import Mock
+
 import pytest
 import sqlalchemy as sa
 
 from jobs.claims import Outcome
+from jobs.errors import Unavailable
 from jobs.job import Tier
 from jobs.limits import Limits
 from jobs.monitoring import observer
+from jobs.monitoring.journal import Notebook
 from jobs.monitoring.observer import Observer
+from jobs.monitoring.totals import PREEMPTIONS
 from jobs.policies.scaling import ScalingTerms
-from tests.support.batches import numbered
+from tests.support.batches import line, numbered
 from tests.support.client import chat
 from tests.support.metrics import scrape
-from tests.support.queue import echo
+from tests.support.queue import MODEL, SPARE, echo
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
 
@@ -56,6 +62,53 @@ def test_deadlines_decide_the_desired_workers(client, queue, batches):
     assert surveyed(client, queue)[1]["desired_workers"] == 4
 
 
+def test_a_batch_is_due_with_the_single_job_that_it_holds_up(client, queue, batches):
+    queue.add_worker(rate=20)
+    queue.submit(priority="low", body=chat(max_tokens=1))
+    batches.create(numbered(40, max_tokens=4000))
+    queue.step_batches()
+    queue.submit("another", priority="low", body=chat(max_tokens=1))
+    assert surveyed(client, queue)[1]["desired_workers"] == 1
+    queue.submit(priority="low", body=chat(max_tokens=1))
+    assert surveyed(client, queue)[1]["desired_workers"] == 3  # 8,000 s of work in an hour
+
+
+def test_each_model_of_a_batch_has_its_own_depth(client, queue, batches):
+    queue.fleet.announce(SPARE)
+    batches.create([*numbered(3, model=MODEL), line("a", model=SPARE), line("b", model=SPARE)])
+    queue.step_batches()
+    assert len(queue.drain(queue.add_worker(), Tier.LOW)) == 3
+    queue.observer.survey()
+    found = client.get("/v1/queues").json()
+    assert {q["model"]: q["depth"] for q in found["data"] if q["depth"]} == {SPARE: 2}
+    assert {m["model"]: m["desired_workers"] for m in found["models"]} == {MODEL: 0, SPARE: 1}
+
+
+@pytest.mark.parametrize("limits", [Limits(max_queue_seconds=60)])
+def test_a_paused_queue_holds_up_no_other_and_has_no_estimate(client, queue, batches):
+    queue.add_worker(rate=1)
+    batch = batches.create(numbered(20), priority="normal")
+    queue.step_batches()
+    assert client.post_job(chat(), priority="low").status_code == 429
+    client.post("/v1/queues/pause", json={"priority": "normal"}).raise_for_status()
+    eventually(lambda: batches.now(batch).estimated_finish_at is None)
+    assert client.submit(chat(), priority="low")["queue_position"] == 1
+    assert client.submit(chat())["estimated_finish_at"] is None
+
+
+def test_counts_outlast_an_outage(client, queue, monkeypatch):
+    notebook = Notebook(queue.database)
+    with notebook.writing() as totals:
+        totals.count(PREEMPTIONS, MODEL, by=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(queue.database, "write", Mock(side_effect=Unavailable("down")))
+        notebook.flush()
+    for _ in range(2):
+        notebook.flush()
+    queue.observer.survey()
+    assert scrape(client)("preemptions_total") == 3
+
+
 @pytest.mark.parametrize("limits", [Limits(max_waiting_jobs=4)])
 def test_every_ending_is_counted_once_and_outlasts_its_job(
     client, queue, service, batches, monkeypatch
@@ -73,6 +126,7 @@ def test_every_ending_is_counted_once_and_outlasts_its_job(
     client.cancel(cancelled)
     queue.dispatcher.repair()
     batches.create([*numbered(1), {"custom_id": "bad", "body": {}}])
+    batches.create([{"custom_id": "twice", "body": {}}] * 2)  # it fails whole, and has no jobs
     queue.step_batches()
     service.notebook.flush()
     queue.erase_expired(older_than=-1)

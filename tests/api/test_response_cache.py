@@ -12,7 +12,7 @@ pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=Tr
 def test_an_identical_request_is_answered_at_once_and_marked(client, queue):
     first = client.submit(chat("a", max_tokens=5), cache=True)
     queue.drain(queue.add_worker())
-    again = client.submit(chat("a", model="tiny", max_tokens=5.0, top_p=1, user="u"), cache=True)
+    again = client.submit(chat("a", model="tiny", max_tokens=5.0, n=1, user="u"), cache=True)
     assert (again["status"], again["attempts"]) == ("completed", 0)
     assert (again["result"]["text"], again["result"]["cached"]) == ("a", True)
     assert again["result"]["usage"]["prompt_tokens_details"] == {"cached_tokens": 3}

@@ -2,13 +2,17 @@
 
 import json
 import math
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
 
 from headrace.bench.curve import Point, best_point, workers_for
+from headrace.bench.load import Load
 from headrace.cli import app
+from headrace.client import ServiceClient
+from jobs.errors import ConfigurationError, Unavailable
 from tests.support.batches import Batches, numbered
 from tests.support.client import endless
 from tests.support.commands import Command
@@ -79,6 +83,33 @@ def test_no_service_or_a_wrong_key_is_one_line(client, headrace, command):
         assert (process.wait(), process.output.count("\n"), cause in process.output) == (1, 1, True)
 
 
+def test_a_key_is_trimmed_and_never_shown(run):
+    assert run("workers", "--api-key", f"{KEY}\r", "--json")["data"]
+    with pytest.raises(ConfigurationError, match=r"^--api-key has a character that no key has$"):
+        run("workers", "--api-key", "sec\nret")
+
+
+def test_an_answer_that_is_not_ours_is_named(client):
+    with pytest.raises(ConfigurationError, match="not as Headrace does"):
+        ServiceClient(str(client.base_url)).get("/healthz")
+
+
+def test_an_outage_loses_no_job_id_and_no_measured_rate(run, monkeypatch, tmp_path):
+    def measure(load, rate, seconds):
+        if rate > 1:
+            raise Unavailable("down")
+        return Point.of([0], [1], 1, seconds)
+
+    monkeypatch.setattr(Load, "measure", measure)
+    plan = "--rate", 1, "--rate", 2, "--max-tokens", 1, "--prompt-words", 1
+    with pytest.raises(Unavailable):
+        run("bench", *plan, "--plot", tmp_path / "p.svg")
+    assert len(ElementTree.parse(tmp_path / "p.svg").findall("{*}circle")) == 3
+    monkeypatch.setattr(ServiceClient, "get", Mock(side_effect=Unavailable("down")))
+    with pytest.raises(Unavailable, match="headrace status job_"):
+        run("submit", "Hi", "--max-tokens", 1, "--wait")
+
+
 def test_bench_measures_each_rate_and_draws_it(run, tmp_path):
     plan = "--rate", 5, "--rate", 10, "--seconds", 1, "--max-tokens", 3, "--prompt-words", 5
     found = run("bench", *plan, "--target-rate", 100, "--plot", tmp_path / "p.svg", "--json")
@@ -90,7 +121,7 @@ def test_bench_measures_each_rate_and_draws_it(run, tmp_path):
     assert len(ElementTree.parse(tmp_path / "p.svg").findall("{*}circle")) == 6
     text = run("bench", "--slo", 0.001, *plan[4:], "--plot", tmp_path / "p.svg")
     assert text.count("\n") == 4  # it stops at the first rate that misses
-    assert "No rate kept" in text
+    assert "No rate was sustained" in text
 
 
 def test_the_best_rate_is_sustained_and_gives_the_workers():
@@ -103,4 +134,6 @@ def test_the_best_rate_is_sustained_and_gives_the_workers():
     shedding = point(8, lambda at: math.inf if at % 10 < 1 else 1)
     assert (best.throughput, shedding.p95, shedding.unanswered) == (4, None, 80)
     assert best_point([easy, best, growing, shedding], slo=30) is best
+    assert growing.throughput == pytest.approx(5, rel=0.01)
+    assert point(10, lambda at: min(4 + at, 20)).meets(slo=30)  # as the engine's batch fills
     assert workers_for(21, best, workers=2) == (11, 105, 10)

@@ -7,11 +7,14 @@ from alembic.runtime.migration import MigrationContext
 
 import migrations
 from jobs.batches.batch import line_id
+from jobs.batches.feeds import open_feeds
 from jobs.batches.store import BatchStore
+from jobs.batches.tables import batches
 from jobs.database import Database
 from jobs.errors import ConfigurationError
 from jobs.ids import new_id
 from jobs.job import Tier
+from jobs.policies.outlook import Load
 from jobs.tables import metadata
 from tests.support.client import chat
 from tests.support.queue import ManualQueue
@@ -68,6 +71,27 @@ def test_a_job_of_an_earlier_revision_runs(database_url):
     migrations.upgrade(database)
     (claim,) = ManualQueue(database, "memory://").add_worker().claim([job_id])
     assert (claim.body, claim.crashes, claim.checkpoint) == ([7], 0, None)
+
+
+def test_a_feed_of_an_earlier_revision_loses_the_lines_that_had_ended(database_url):
+    database, batch_id = Database(database_url), new_id("batch_")
+    migrations.upgrade(database, "0005")
+    with database.write() as connection:
+        batch = {"id": batch_id, "tenant": "t", "created_at": 1, "endpoint": "e", "priority": 2}
+        more = {"input_file_id": "f", "status": "in_progress", "completion_window": "none"}
+        connection.execute(batches.insert().values(**batch, **more, errors=[]))
+        connection.exec_driver_sql(f"INSERT INTO feeds VALUES ('{batch_id}', 'tiny', 3, 60)")
+        for number, status in enumerate(("completed", "in_progress", "queued"), 1):
+            connection.exec_driver_sql(f"""
+                INSERT INTO jobs (
+                    id, batch_id, status, tokens,
+                    tenant, created_at, endpoint, model, attempts, metadata, body)
+                VALUES ('{line_id(batch_id, number)}', '{batch_id}', '{status}', {10 * number},
+                    't', 1, 'e', 'tiny', 0, '{{}}', '{{}}')
+            """)
+    migrations.upgrade(database)
+    with database.read() as connection:
+        assert [feed.unfinished for feed in open_feeds(connection)] == [Load(2, 50)]
 
 
 def test_a_batch_that_was_half_run_at_an_earlier_revision_finishes(database_url):

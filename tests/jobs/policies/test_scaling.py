@@ -6,7 +6,7 @@ import pytest
 from benchmarks.scaling.__main__ import compare
 from benchmarks.scaling.traffic import TRAFFIC
 from jobs.job import Priority
-from jobs.policies.scaling import Demand, Scaler, ScalingTerms, Situation
+from jobs.policies.scaling import Demand, Scaler, ScalingTerms, Situation, tokens_due
 
 TERMS = ScalingTerms(max_workers=50)
 
@@ -55,11 +55,17 @@ def test_work_that_cannot_wait_finds_workers_ready_ahead_of_its_trend():
     assert desired(lambda now: max(0, 1500 - (7200 - now) / 2)) == 20
 
 
-def test_a_rate_falls_only_when_workers_are_behind():
+def test_tokens_fall_due_evenly_or_at_once():
+    demands = [Demand(100, 0, 100), Demand(7, 50, 50), Demand(1000, -9, -9)]
+    assert tokens_due(demands, soonest=10) == {10: 1010, 50: 1057, 100: 1107}
+
+
+@pytest.mark.parametrize("demand", [Demand(10**6, 900, 900), Demand(10, -1, 5)])
+def test_a_rate_falls_only_when_workers_are_behind(demand):
     scaler = Scaler(at=0, rate=1000)
     scaler.decide(situation(600, rate=100), TERMS)
     assert scaler.rate == 1000
-    scaler.decide(situation(1200, rate=100, demands=[Demand(10**6, 0, 0)]), TERMS)
+    scaler.decide(situation(1200, rate=100, demands=[demand]), TERMS)
     assert scaler.rate == pytest.approx(100, rel=0.01)
 
 
