@@ -115,7 +115,8 @@ def _report(points: list[Point], plan: Plan, workers: int) -> tuple[Json, str]:
     else:
         found["best_rate"] = best.rate
         lines.append(
-            f"The highest sustained rate with p95 within {plan.slo:g} s: {best.rate:.3g} jobs a second."
+            f"The highest sustained rate with p95 within {plan.slo:g} s: "
+            f"{best.rate:.3g} jobs a second."
         )
     if best and plan.target_rate:
         found["workers_needed"], in_flight, each = workers_for(plan.target_rate, best, workers)
