@@ -58,6 +58,6 @@ def test_the_check_fails_an_engine_that_feeds_back_wrong_tokens(monkeypatch):
         "gpu_worker.engine.backends.reference.ReferenceBackend.is_asynchronous", True
     )
     assert "the worst is 0.00" in check.check(SMOKE, TINY, options)
-    monkeypatch.setattr(overlap.StepInFlight, "fill_pending", lambda *_: None)
+    monkeypatch.setattr(overlap, "_fill_pending", lambda *_: None)
     with pytest.raises(check.CheckFailed):
         check.check(SMOKE, TINY, options)

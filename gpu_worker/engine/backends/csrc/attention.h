@@ -149,7 +149,7 @@ struct KvHead {
 
   void attend(Index index, const Operand<T>* queries, Partials out) const {
     const Visit& visit = plan.visits[index];
-    const Index all_rows = visit.tokens * fan, height = even_share(all_rows, kTileRows);
+    const Index all_rows = visit.tokens * fan, height = even_share(all_rows, kMostRows<T>);
     const void *pages[kSegmentPages], *next_pages[kSegmentPages];
     const Index passes = ceil_div(all_rows, height) * passes_for(height);
     const Index slices = passes * find_pages(pages, visit) * head_dim / kBlock;
@@ -158,15 +158,15 @@ struct KvHead {
     Lookahead ahead(next_pages, next, 2 * area * sizeof(T), slices);
     for (Index first = 0; first < all_rows; first += height) {
       const Index rows = min(height, all_rows - first);
-      Index hidden[kTileRows], visible[kTileRows], count = 0;
+      Index hidden[kMostRows<T>], visible[kMostRows<T>], count = 0;
       for (Index row = 0; row < rows; ++row) {
         const Token& token = plan.tokens[visit.first_token + (first + row) / fan];
         hidden[row] = token.first_visible - visit.segment * kSegment;
         visible[row] = min(token.position + 1 - visit.segment * kSegment, kSegment);
         count = max(count, ceil_div(visible[row], kBlock));
       }
-      alignas(64) float scores[kTileRows * kSegment];
-      alignas(64) Operand<T> weights[kTileRows * kSegment];
+      alignas(64) float scores[kMostRows<T> * kSegment];
+      alignas(64) Operand<T> weights[kMostRows<T> * kSegment];
       score(rows, queries + first * kBlock, pages, count, scores, ahead);
       for (Index row = 0; row < rows; ++row)
         exponentiate(scores + row * kBlock, weights + row * kBlock, rows * kBlock, count,

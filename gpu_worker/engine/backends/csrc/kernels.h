@@ -138,7 +138,7 @@ struct Kernels {
   Format best_16_bits;
 };
 
-extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, amx;
 
 // Reusable memory of the calling thread, 64-byte aligned and valid until it next asks for that one.
 enum class Workspace { own, common };

@@ -25,7 +25,7 @@ struct Strip {
 template <class T>
 struct Product {
   const Linear& op;
-  const Index rows, height = even_share(rows, kTileRows), depth = op.matrix->depth;
+  const Index rows, height = even_share(rows, kMostRows<T>), depth = op.matrix->depth;
   const Index columns = op.matrix->gate == Gate::none ? kStrip : kBlock;  // that a strip gives
   Operand<T>* packed = nullptr;  // [tile][block][row][16]
   float* row_scales = nullptr;
@@ -58,7 +58,7 @@ struct Product {
       const Index count = min(height, end - first);
       for (Index row = first; row < first + count; ++row)
         prefetch(op.out + row * op.matrix->width + strip * columns, columns * sizeof(float));
-      alignas(64) float sums[kTileRows][kStrip];
+      alignas(64) float sums[kMostRows<T>][kStrip];
       multiply<T>({.rows = count, .slices = depth / kBlock,
                    .x = packed + first * depth, .x_step = count * kBlock,
                    .base = &panels, .offset_step = kBlockArea, .to_right_block = depth * kBlock,
@@ -135,17 +135,17 @@ inline void linear(const Linear& op, Index rows, Team& team) {
 // memory. Returns the operations done.
 inline double saturate(Format format, Index slices) {
   return with_type(format, [&]<class T>() {
-    alignas(64) Operand<T> x[kTileRows * kBlock] = {};
+    alignas(64) Operand<T> x[kMostRows<T> * kBlock] = {};
     alignas(64) T blocks[2 * kBlockArea] = {};
-    alignas(64) float sums[kTileRows * kStrip];
+    alignas(64) float sums[kMostRows<T> * kStrip];
     const void* base = blocks;
     Lookahead nothing(&base, 0, 0, 1);
-    Tile<T> tile{.rows = kTileRows, .slices = slices, .x = x, .x_step = 0,
+    Tile<T> tile{.rows = kMostRows<T>, .slices = slices, .x = x, .x_step = 0,
                  .base = &base, .to_right_block = kBlockArea,
                  .out = sums, .out_step = kStrip, .to_right_out = kBlock};
     asm volatile("" : "+m"(tile));  // so that the compiler cannot make a special case of it
     multiply(tile, nothing);
-    return 2.0 * slices * kTileRows * kStrip * kBlock;
+    return 2.0 * slices * kMostRows<T> * kStrip * kBlock;
   });
 }
 

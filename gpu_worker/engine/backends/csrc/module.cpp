@@ -1,6 +1,8 @@
 // The Python boundary. Shapes are checked here and indices in Program::run, so kernels need not.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "program.h"
 
@@ -137,6 +139,14 @@ double saturate(const Kernels& kernels, const Matrix& like, Index rounds) {
   return operations;
 }
 
+#ifdef __x86_64__
+// Linux lends the matrix registers only to a process that asks. Older headers lack these names.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 nb::dict instruction_sets() {
   nb::dict found;
   const auto offer = [&](const char* name, const Kernels& kernels) {
@@ -148,7 +158,9 @@ nb::dict instruction_sets() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  if (has_vnni && __builtin_cpu_supports("avx512bf16")) offer("avx512_bf16", avx512_bf16);
+  const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+  if (has_bf16 && __builtin_cpu_supports("amx-bf16") && may_use_amx()) offer("amx", amx);
+  if (has_bf16) offer("avx512_bf16", avx512_bf16);
   if (has_vnni) offer("avx512_vnni", avx512_vnni);
   if (has_avx512) offer("avx512", avx512);
   if (has_avx2) offer("avx2", avx2);

@@ -6,6 +6,10 @@
 
 #include "vec.h"
 
+#ifdef __AMX_BF16__
+#include "amx.h"
+#endif
+
 namespace headrace {
 namespace {
 
@@ -38,10 +42,14 @@ struct Tile {
   Index rows, slices;
   const Operand<T>* x;  // + i * x_step
   Index x_step;
-  const void* const* base;  // base[i * base_step] + offset + i * offset_step is the left block
+  const void* const* base;
   Index base_step = 0, offset = 0, offset_step = 0, to_right_block;
   float* out;  // + row * out_step, for the left block's 16 columns
   Index out_step, to_right_out;
+
+  ALWAYS_INLINE const T* left_block(Index i) const {
+    return static_cast<const T*>(base[i * base_step]) + offset + i * offset_step;
+  }
 };
 
 // Fetches what will be multiplied next, a little with each slice, so that memory and arithmetic
@@ -69,7 +77,7 @@ constexpr Index vectors_for(Index rows) {
 }
 
 // How many times a tile goes through its slices.
-constexpr Index passes_for(Index rows) { return kStrip / kLanes / vectors_for(rows); }
+constexpr Index passes_for(Index rows) { return kStrip / kLanes / vectors_for(min(rows, kTileRows)); }
 
 // One pass, over the columns from `first`. Inlined into its callers, it would spill registers.
 template <Index Rows, class T>
@@ -81,8 +89,7 @@ __attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, L
   for (Index i = 0; i < tile.slices; ++i) {
     ahead.advance();
     const Operand<T>* x = tile.x + i * tile.x_step;
-    const T* left = static_cast<const T*>(tile.base[i * tile.base_step]) + tile.offset +
-                    i * tile.offset_step + start;
+    const T* left = tile.left_block(i) + start;
     UNROLLED for (Index depth = 0; depth < kBlock; depth += kDepthsAtOnce) {
       asm volatile("" : "+r"(left));  // a pair is loaded again, or it would hold on to a register
       decltype(load_columns(left, 0)) columns[kVectors];
@@ -112,6 +119,28 @@ ALWAYS_INLINE void multiply(const Tile<T>& tile, Lookahead& ahead) {
     multiply<T, Rows - 1>(tile, ahead);
   }
 }
+
+// The most rows of one call to `multiply`.
+template <class T>
+constexpr Index kMostRows = kTileRows;
+
+#ifdef __AMX_BF16__
+template <>
+constexpr Index kMostRows<bfloat16> = 2 * MatrixSums::kHalf;
+
+template <>
+ALWAYS_INLINE void multiply(const Tile<bfloat16>& tile, Lookahead& shared) {
+  Lookahead ahead = shared;
+  MatrixSums sums(tile.rows);
+  for (Index i = 0; i < tile.slices; ++i) {
+    ahead.advance();
+    const bfloat16* left = tile.left_block(i);
+    sums.add_products(tile.x + i * tile.x_step, left, left + tile.to_right_block);
+  }
+  shared = ahead;
+  sums.store(tile.out, tile.out + tile.to_right_out, tile.out_step);
+}
+#endif
 
 // Lays out one row of `rows` as slices hold them: [block][row][16].
 template <class O>

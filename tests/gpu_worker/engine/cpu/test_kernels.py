@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.cpu.launcher import layout_of
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.models.rope import rotary_table
@@ -26,11 +27,19 @@ def weight(columns, depth):
 def test_products(backend, columns, depth):
     w = weight(columns, depth)
     ours, reference = backend.matrix(w), REFERENCE.matrix(w)
-    for rows in (0, *range(1, 15), 25, 301):
+    for rows in (*range(35), 301):
         x = torch.randn(rows, depth)
         assert_close(backend, ours(x), reference(x))
     indices = torch.tensor([columns - 1, 0, 17], dtype=torch.int32)
     assert ours.rows(indices).equal(reference.rows(indices))
+
+
+def test_products_take_turns_with_those_of_torch(instruction_set):
+    """With AMX, both shape the same registers."""
+    backend = CpuBackend(torch.bfloat16, instruction_set)
+    w, x = weight(256, 256), torch.randn(40, 256)
+    for _ in range(3):
+        assert_close(backend, (x.bfloat16() @ w.T).float(), backend.matrix(w)(x))
 
 
 @pytest.mark.parametrize("rows", [1, 7, 130])
