@@ -24,6 +24,7 @@ from jobs.monitoring.totals import COMPUTED, Totals
 from jobs.outage import Outage
 from jobs.pauses import paused_queues
 from jobs.policies.scaling import Scaler, ScalingTerms, Situation
+from jobs.states import Status
 
 SURVEY_SECONDS, LONGEST_REST_SECONDS = 2.0, 30.0
 ENTRIES_AT_ONCE = 500
@@ -64,7 +65,8 @@ class Observer:
         self._recent.note(time, ended)
         finished = Counter[tuple[str, int]]()
         for job in ended:
-            finished[job.model, job.priority] += job.estimated_tokens * job.is_single
+            if job.is_single and job.status != Status.CANCELLED:
+                finished[job.model, job.priority] += job.estimated_tokens
 
         findings, scalers, workers = Findings(as_of=time), {}, fleet.workers()
         for model in (model.name for model in fleet.models()):

@@ -61,7 +61,7 @@ class Situation:
     jobs: float  # that wait or run
     demands: Sequence[Demand]
     unfinished: Mapping[Priority, float]  # the tokens of single jobs: a batch makes no trend
-    finished: Mapping[Priority, float]  # likewise, since the last decision
+    finished: Mapping[Priority, float]  # likewise, since the last decision; not the cancelled
     paused: Collection[Priority] = ()
 
 
@@ -106,6 +106,7 @@ class Scaler:
             if seconds > 0:
                 new = unfinished - self.unfinished[priority] + situation.finished.get(priority, 0)
                 level = _towards(self.arrivals[priority], new / seconds, seconds / LEVEL_SECONDS)
+                level = max(0, level)  # a cancel takes back an arrival, which may have faded
                 earlier = _towards(self.earlier_arrivals[priority], level, seconds / TREND_SECONDS)
                 self.arrivals[priority], self.earlier_arrivals[priority] = level, earlier
             self.unfinished[priority] = unfinished

@@ -73,6 +73,17 @@ def test_a_batch_is_due_with_the_single_job_that_it_holds_up(client, queue, batc
     assert surveyed(client, queue)[1]["desired_workers"] == 3  # 8,000 s of work in an hour
 
 
+def test_cancelled_jobs_keep_no_worker(client, queue):
+    queue.observer = Observer(queue.database, ScalingTerms(scale_down_seconds=0), lease_seconds=60)
+    queue.add_worker(rate=20)
+    queue.observer.survey()
+    jobs = [client.submit(chat(max_tokens=4000)) for _ in range(5)]
+    assert surveyed(client, queue)[1]["desired_workers"] == 5
+    for job in jobs:
+        client.cancel(job)
+    assert surveyed(client, queue)[1]["desired_workers"] == 0
+
+
 def test_each_model_of_a_batch_has_its_own_depth(client, queue, batches):
     queue.fleet.announce(SPARE)
     batches.create([*numbered(3, model=MODEL), line("a", model=SPARE), line("b", model=SPARE)])

@@ -99,15 +99,14 @@ def test_every_query_has_data_and_the_counts_are_the_databases(
     text, total = one.get("/metrics").content, scrape(other)
     subprocess.run([program("promtool"), "check", "metrics"], input=text, check=True)
     with psycopg.connect(database_url) as connection:
-        rows = connection.execute("SELECT status, result::json -> 'usage' FROM jobs").fetchall()
+        rows = connection.execute("SELECT status, result FROM jobs").fetchall()
+    usages = [json.loads(result)["usage"] for _, result in rows if result]
     for status in ("completed", "failed", "cancelled"):
         assert total("jobs_ended_total", status=status) == [row[0] for row in rows].count(status)
     for ours, theirs in (("prompt", "prompt"), ("output", "completion")):
-        assert total(f"{ours}_tokens_total") == sum(u[f"{theirs}_tokens"] for _, u in rows if u)
-    assert (total("cold_start_seconds_count"), total("time_to_first_token_seconds_count")) == (
-        2,
-        36,
-    )
+        assert total(f"{ours}_tokens_total") == sum(usage[f"{theirs}_tokens"] for usage in usages)
+    assert total("cold_start_seconds_count") == 2
+    assert total("time_to_first_token_seconds_count") == 36
 
     entries = [json.loads(line) for worker in workers for line in worker.output.splitlines()]
     (entry,) = (each for each in entries if each.get("job_id") == failed["id"])

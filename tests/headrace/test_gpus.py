@@ -22,7 +22,7 @@ def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path)
 
 @pytest.mark.parametrize("error", ["OutOfMemoryError", "AcceleratorError"])
 def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model, tmp_path, error):
-    (fault := tmp_path / "fault").touch()
+    fault = tmp_path / "fault"
     raise_once = f"""
         import pathlib
         import torch
@@ -39,7 +39,9 @@ def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model,
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(raise_once))
     options = ("--port", 0, "--model", tiny_model, "--data-dir", tmp_path)
     server = headrace("serve", *options, env={"PYTHONPATH": str(tmp_path)})
-    job = server.client().run(chat(max_tokens=3))
+    client = server.client()
+    fault.touch()  # only now, since warming up takes steps too
+    job = client.run(chat(max_tokens=3))
     assert (job["status"], job["attempts"]) == ("completed", 2)
     assert f"{error}: injected" in server.output
 
