@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
+from jobs.checkpoints import Checkpoint
 from tests.support import faulty_engine
 from tests.support.client import chat, endless, text_of
 from tests.support.waiting import eventually
@@ -57,7 +58,7 @@ def test_another_worker_goes_on_from_the_checkpoint(
 
         def checkpoints():
             rows = connection.execute("SELECT checkpoint FROM jobs WHERE checkpoint IS NOT NULL")
-            return [len(json.loads(text)[2]) for (text,) in rows]
+            return [len(Checkpoint.read(json.loads(text)).progress[0].tokens) for (text,) in rows]
 
         eventually(lambda: checkpoints() == [40])
         first.engine().suspend()
