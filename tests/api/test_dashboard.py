@@ -113,7 +113,7 @@ def test_a_prompt_its_webhook_and_the_fleet(page, queue, client):
     queue.observer.survey()
     page.get_by_role("link", name="Fleet").click()
     shows_markup_as_text(page, 6)  # a legend, three queues, a worker and a model
-    expect(page.locator("polyline")).to_have_count(4)
+    expect(page.locator("polyline")).to_have_count(3)
     page.get_by_role("button", name="Pause").first.click()
     expect(page.get_by_text("paused")).to_have_count(1)
 

@@ -38,13 +38,13 @@ export class Chart {
       node("polyline", { ...colour(index), points: [points[0], ...points].map(spot).join(" ") }));
     const labels = (texts) => texts.map((text) => node("span", {}, text));
     return [
-      node("div", { class: "legend" }, legend.length ? legend : node("span", { class: "hint" }, ifEmpty)),
       node("div", { class: "plot" },
         node("div", { class: "axis up" }, labels([top, top / 2, 0].map(this.format))),
         node("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true },
           node("path", { d: "M0 0H100M0 50H100M0 100H100" }), lines),
         node("span", {}),
         node("div", { class: "axis" }, labels([`${duration(span)} ago`, "now"]))),
+      node("div", { class: "legend" }, legend.length ? legend : node("span", { class: "hint" }, ifEmpty)),
     ];
   }
 }

@@ -13,13 +13,13 @@ export async function fleet() {
   throughput.note(queues.as_of, queues.models.map((model) => [model.model, model.tokens_per_second]));
   latency.note(queues.as_of, queues.data
     .filter((queue) => queue.p95_seconds !== null)
-    .flatMap((queue) => [[`${name(queue)} p50`, queue.p50_seconds], [`${name(queue)} p95`, queue.p95_seconds]]));
+    .map((queue) => [name(queue), queue.p95_seconds]));
   const isStale = Date.now() / 1000 - queues.as_of > STALE_SECONDS;
   return [
     isStale && node("p", { class: "error" }, "These figures are not current. Is headrace tasks running?"),
     node("div", { class: "pair" },
       card("Tokens computed a second", throughput.draw("No model is known yet.")),
-      card("From submit to result", latency.draw("No job has completed in the last minute."))),
+      card("From submit to result, 95th percentile", latency.draw("No job has completed in the last minute."))),
     card("Queues", table(queues.data, QUEUES, "No model is known yet. Start a worker.")),
     card("Workers",
       table(workers.data, WORKERS, "No worker is alive. Jobs wait until one starts."),
@@ -35,6 +35,7 @@ const QUEUES = {
   Running: (queue) => number(queue.running),
   Oldest: (queue) => (queue.depth ? duration(queue.oldest_seconds) : ""),
   "Jobs a second": (queue) => number(queue.drain_rate),
+  "Median time": (queue) => duration(queue.p50_seconds),
   "": ({ model, priority, paused }) => actions(
     button(paused ? "Resume" : "Pause", "post", `v1/queues/${paused ? "resume" : "pause"}`, { model, priority })),
 };
