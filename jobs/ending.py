@@ -126,12 +126,12 @@ def ending_jobs(database: Database, signals: Signals) -> Iterator[Transaction]:
     with database.write() as connection:
         yield (transaction := Transaction(connection))
         note_ended(connection, [_for_the_journal(*each) for each in transaction.endings])
-    for job, ending in transaction.endings:
-        _log(job, ending)
     if transaction.has_events:
         signals.send(Topic.DUE)
     if transaction.ended_ids:
         signals.send(Topic.ENDED, transaction.ended_ids)
+    for job, ending in transaction.endings:
+        _log(job, ending)
 
 
 def _for_the_journal(job: LockedJob, ending: Ending) -> Ended:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import httpx
 import sqlalchemy as sa
 
+from jobs.bulk import among
 from jobs.database import now
 from jobs.ids import new_id
 from jobs.job import Json
@@ -26,6 +27,10 @@ EventType = Literal[
     "response.cancelled",
     "response.incomplete",
 ]
+
+SUBSCRIBED = sa.select(*endpoints.c["id", "tenant", "url", "event_types"]).where(
+    among(endpoints.c.tenant, "tenants"), endpoints.c.enabled
+)
 
 
 class Event(NamedTuple):
@@ -47,10 +52,8 @@ def enqueue(connection: sa.Connection, events: Sequence[Event]) -> bool:
 
 def _deliveries(connection: sa.Connection, events: Sequence[Event]) -> Iterator[Json]:
     subscribers = defaultdict(list)
-    query = sa.select(*endpoints.c["id", "tenant", "url", "event_types"]).where(
-        endpoints.c.tenant.in_({event.tenant for event in events}), endpoints.c.enabled
-    )
-    for endpoint_id, tenant, url, event_types in connection.execute(query):
+    wanted = {"tenants": list({event.tenant for event in events})}
+    for endpoint_id, tenant, url, event_types in connection.execute(SUBSCRIBED, wanted):
         for event_type in set(event_types):
             subscribers[tenant, event_type].append((endpoint_id, url))
     for tenant, event_type, subject_id, own_url in events:
