@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.service import serving
+from benchmarks.service import run_batch, serving
 
 TEXTS = 5000
 
@@ -28,16 +28,7 @@ def some_texts() -> list[str]:
 
 
 def embed(client: httpx.Client, texts: list[str]) -> list[list[float]]:
-    lines = (
-        json.dumps({"custom_id": str(n), "body": {"input": text, "truncate": True}})
-        for n, text in enumerate(texts)
-    )
-    upload = {"file": ("texts.jsonl", "\n".join(lines))}
-    file = client.post("/v1/files", files=upload, data={"purpose": "batch"}).json()
-    request = {"input_file_id": file["id"], "endpoint": "/v1/embeddings"}
-    batch = client.post("/v1/batches", json=request).raise_for_status().json()
-    while batch["status"] in ("validating", "in_progress"):
-        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").json()
+    batch = run_batch(client, [{"input": t, "truncate": True} for t in texts], "/v1/embeddings")
     output = client.get(f"/v1/files/{batch['output_file_id']}/content").raise_for_status()
     bodies = (json.loads(line)["response"]["body"] for line in output.iter_lines())
     return [body["data"][0]["embedding"] for body in bodies]

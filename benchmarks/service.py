@@ -72,6 +72,19 @@ def results(client: httpx.Client, bodies: list[Body]) -> Iterator[Body]:
         yield job["result"]
 
 
+def run_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
+    """Returns the batch, once every line has completed."""
+    file = "".join(f"{json.dumps({'custom_id': n, 'body': b})}\n" for n, b in enumerate(bodies))
+    upload = client.post("/v1/files", data={"purpose": "batch"}, files={"file": file.encode()})
+    request = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": endpoint}
+    batch: Body = client.post("/v1/batches", json=request).raise_for_status().json()
+    while batch["status"] in ("validating", "in_progress"):
+        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").raise_for_status().json()
+    if batch["request_counts"]["completed"] != len(bodies):
+        raise RuntimeError(f"The batch went wrong: {batch}")
+    return batch
+
+
 def measure(bodies: list[Body], options: list[str]) -> tuple[float, int]:
     """The seconds, and the tokens generated."""
     with serving(["--model", bodies[0]["model"], *options]) as client:

@@ -4,11 +4,11 @@ Then single jobs that come one at a time to two workers, with 12 prefixes among 
 """
 
 import contextlib
-import json
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise, takewhile
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.cluster import scratch_database
 from benchmarks.scheduling.stage import ENDPOINT, Stage, staged
+from benchmarks.service import run_batch
 from benchmarks.workload import MODEL, WORDS, Body
 from gpu_worker.tokenizer import Tokenizer
 from jobs.bodies.chat import ChatBody
@@ -28,9 +29,10 @@ CACHE_MB = 5  # 10,240 tokens of the model below
 
 
 def measure(server_url: str, broker_url: str) -> Body:
-    cases = {
-        "batch_on_1": (_run_as_batch, 1, _bodies(PREFIXES)),
-        "batch_on_2": (_run_as_batch, 2, _bodies(PREFIXES)),
+    as_batch = partial(run_batch, endpoint=ENDPOINT)
+    cases: dict[str, tuple[Callable[[httpx.Client, list[Body]], object], int, list[Body]]] = {
+        "batch_on_1": (as_batch, 1, _bodies(PREFIXES)),
+        "batch_on_2": (as_batch, 2, _bodies(PREFIXES)),
         "one_at_a_time_on_2": (_run_in_turn, 2, _bodies(TRICKLED_PREFIXES)),
     }
     figures = {}
@@ -89,17 +91,6 @@ def _unique_tokens(tokenizer: Tokenizer, bodies: list[Body]) -> int:
     prompts = sorted(map(tokenizer.encode_chat, texts))
     shared = (takewhile(bool, map(int.__eq__, *pair)) for pair in pairwise(prompts))
     return sum(map(len, prompts)) - sum(map(sum, shared))
-
-
-def _run_as_batch(client: httpx.Client, bodies: list[Body]) -> None:
-    file = "".join(f"{json.dumps({'custom_id': n, 'body': b})}\n" for n, b in enumerate(bodies))
-    upload = client.post("/v1/files", data={"purpose": "batch"}, files={"file": file.encode()})
-    request = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": ENDPOINT}
-    batch = client.post("/v1/batches", json=request).raise_for_status().json()
-    while batch["status"] in ("validating", "in_progress"):
-        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").raise_for_status().json()
-    if batch["request_counts"]["completed"] != len(bodies):
-        raise RuntimeError(f"The batch went wrong: {batch}")
 
 
 def _run_in_turn(client: httpx.Client, bodies: list[Body]) -> None:
