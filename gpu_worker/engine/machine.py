@@ -39,6 +39,10 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def has_amx() -> bool:
+    return "amx_bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def has_nvidia_driver() -> bool:
     return Path("/dev/nvidiactl").exists()
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpu_worker.engine import machine
 from gpu_worker.engine.backends.agreement import require_agreement
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
@@ -155,7 +156,10 @@ def _cpu(target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_free: bool) 
                 "use --backend reference"
             )
     weight_dtype = quantized or (fastest_16_bits() if is_dtype_free else dtype)
-    return CpuBackend(dtype, weight_dtype=weight_dtype)
+    backend = CpuBackend(dtype, weight_dtype=weight_dtype)
+    if machine.has_amx():
+        backend.try_torch(spec.hidden_size)
+    return backend
 
 
 GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], BackendClass]] = {

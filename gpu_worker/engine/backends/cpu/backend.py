@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gpu_worker.engine.backends._cpu_kernels import Gate, instruction_sets
 from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Norm, Projection
+from gpu_worker.engine.backends.cpu.amx import fewest_rows_won
 from gpu_worker.engine.backends.cpu.launcher import Launcher, Replay, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
 from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
@@ -35,10 +36,17 @@ class CpuBackend:
         self._arena = Arena()
 
     def describe(self) -> str:
+        rows = self._launcher.torch_from_rows
         return (
             f"device cpu ({torch.get_num_threads()} threads), backend cpu, "
             f"instruction set {self.instruction_set}"
-        )
+        ) + (f", torch's products from {rows} rows" if rows else "")
+
+    def try_torch(self, depth: int) -> None:
+        """Use its products for as many rows as it proves faster with. They take only bfloat16."""
+        if self.weight_dtype == torch.bfloat16:
+            ours = self.matrix(torch.ones(2048, depth))
+            self._launcher.torch_from_rows = fewest_rows_won(ours.with_torch, ours, depth)
 
     def matrix(self, weight: Tensor) -> PackedMatrix:
         return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype)

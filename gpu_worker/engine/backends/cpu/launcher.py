@@ -27,6 +27,7 @@ def layout_of(batch: Batch) -> Layout:
 
 class Launcher:
     def __init__(self, kernels: Kernels) -> None:
+        self.torch_from_rows: int | None = None  # see amx.py
         self._kernels = kernels
         self._recording: Program | None = None
         self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
@@ -34,6 +35,10 @@ class Launcher:
     @property
     def is_recording(self) -> bool:
         return self._recording is not None
+
+    def prefers_torch(self, rows: int) -> bool:
+        fewest = self.torch_from_rows
+        return fewest is not None and rows >= fewest and not self.is_recording
 
     @contextmanager
     def launch(
@@ -68,6 +73,8 @@ class Replay:
     def __call__(self, batch: Batch) -> Tensor:
         """The logits, which the next call overwrites."""
         token_ids, sampled = batch.token_ids.numpy(), batch.sampled_rows.shape[0]
+        if self._launcher.prefers_torch(len(token_ids)):
+            return self._forward(batch)
         if len(token_ids) > self._most_rows or sampled > self._most_sampled:
             self._most_rows = _grown(self._most_rows, len(token_ids))
             self._most_sampled = _grown(self._most_sampled, sampled)

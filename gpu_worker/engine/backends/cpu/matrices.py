@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Gate, Matrix
+from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
 from gpu_worker.engine.backends.host_memory import Arena
 from gpu_worker.engine.backends.quantization import in_slices, to_int8
@@ -36,13 +37,23 @@ class PackedMatrix:
             values = F.pad(values, (0, 0, 0, -len(values) % BLOCK))
             blocks = values.view(-1, BLOCK, self._depth // interleave, interleave).transpose(1, 2)
             panels[first // BLOCK :][: len(blocks)] = blocks
-        biases = None if bias is None else F.pad(bias.float(), (0, padded - columns)).numpy()
+        self._panels, self._gate = panels, gate
+        self._bias = None if bias is None else F.pad(bias.float(), (0, padded - columns))
+        biases = None if self._bias is None else self._bias.numpy()
         self.native = Matrix(as_numpy(panels.flatten(1)), scales.numpy(), self._width, gate, biases)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._launcher.prefers_torch(len(x)):
+            return self.with_torch(x)
         with self._launcher.launch(len(x), self._width, consumes=x) as (program, out):
             program.linear(self.native, x.numpy(), out.numpy())
         return out
+
+    def with_torch(self, x: Tensor) -> Tensor:
+        out = multiply_with_torch(x, self._panels, self._gate.name)
+        if self._bias is not None:
+            out += self._bias
+        return out[:, : self._width].contiguous()
 
     def rows(self, indices: Tensor) -> Tensor:
         with self._launcher.launch(len(indices), self._depth) as (program, out):

@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_worker.engine import machine
 from gpu_worker.engine.backends._cpu_kernels import Gate, Layout, Matrix, Program, instruction_sets
+from gpu_worker.engine.backends.cpu import amx
 from gpu_worker.engine.backends.cpu import backend as cpu
+from gpu_worker.engine.loading import load_engine
+from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import generate, load_model, new_engine, next_logits
 
@@ -47,6 +51,25 @@ def test_a_model_is_recorded_anew_only_for_a_larger_step_and_is_fused(tiny_model
     assert [len(batch.token_ids) for batch in recorded] == [128, 256]
     # Four products and an attention a layer; a lookup, two selections and the head.
     assert len(engine.runner._forward.program) == 5 * model.spec.num_layers + 4
+
+
+def test_with_amx_large_steps_go_to_torch_if_it_is_faster(tiny_model, monkeypatch):
+    options = EngineOptions(dtype="bfloat16", device="cpu")
+    monkeypatch.setattr(machine, "has_amx", lambda: True)
+    monkeypatch.setattr(cpu, "fewest_rows_won", lambda *_: None)
+    ours = load_engine(tiny_model, options).model
+    monkeypatch.setattr(cpu, "fewest_rows_won", lambda *_: 64)
+    monkeypatch.setattr(amx, "PANELS_AT_ONCE", 4)
+    mixed = load_engine(tiny_model, options).model
+    assert "torch's products from 64 rows" in mixed.backend.describe()
+    assert next_logits(mixed, PROMPTS, 63).equal(next_logits(ours, PROMPTS, 63))
+    assert 0 < (next_logits(mixed, PROMPTS) - next_logits(ours, PROMPTS)).abs().max() < 0.15
+
+
+@pytest.mark.parametrize(("fixed_cost", "expected"), [(0, 32), (80, 128), (1000, None)])
+def test_the_rows_from_which_torch_wins(monkeypatch, fixed_cost, expected):
+    monkeypatch.setattr(amx, "repeat", lambda call, **_: [call()])  # each product returns its time
+    assert amx.fewest_rows_won(lambda x: fixed_cost + len(x) / 10, len, depth=16) == expected
 
 
 @pytest.mark.parametrize(
