@@ -63,7 +63,7 @@ class Worker:
         self._model = model
         self._loaded: LoadedModel | None = None  # None while the engine loads
         self._revision, self._kv_use = "", 0.0
-        self.notebook = Notebook(database)
+        self._notebook = Notebook(database)
         self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
         claims = Claims(database, signals, self.id)
         self._intake = Intake(broker, claims, model.name, self.id)
@@ -84,6 +84,10 @@ class Worker:
         return self._loaded is not None and heartbeat.has_started and not heartbeat.has_stalled
 
     def run(self, stopping: threading.Event) -> None:
+        with self._notebook.flushing():  # through the drain, whose steps count too
+            self._serve(stopping)
+
+    def _serve(self, stopping: threading.Event) -> None:
         log.info("Loading %s", self._model.name)
         self._start_engine()
         try:
@@ -176,7 +180,7 @@ class Worker:
     def _note_step(self, step: Activity) -> None:
         self._kv_use, name = step.kv_use, self._model.name
         if step.sequences:
-            with self.notebook.writing() as totals:
+            with self._notebook.writing() as totals:
                 totals.observe(BATCH_SIZE, name, value=step.sequences)
                 totals.count(COMPUTED, name, by=step.tokens)
                 totals.count(PREEMPTIONS, name, by=step.preemptions)
@@ -187,7 +191,7 @@ class Worker:
         self._workload.slots = ready.capacity.slots
         self._loaded = LoadedModel.of(model.name, ready, tokenizer, model.default_max_tokens)
         self._revision = self._loaded.revision
-        with self.notebook.writing() as totals:
+        with self._notebook.writing() as totals:
             totals.observe(COLD_START, model.name, value=time.monotonic() - self._loading_since)
         log.info("Serving %s: %s", model.name, ready.description)
 
@@ -214,7 +218,6 @@ class Worker:
             self._workload.outcomes or not self._workload.is_idle
         ):
             self._turn(wait=min(left, IDLE_SECONDS))
-            self.notebook.flush()  # its own thread ended when the drain began
 
     def _hand_back(self) -> None:
         self._bookkeeper.give_up(has_crashed=False)

@@ -180,7 +180,7 @@ class Process:
 
     def add_model(self, model: ServedModel) -> None:
         worker = Worker(model, self._database, self._new_broker(), self._signals, self._timing)
-        self._parts += [worker.run, worker.notebook.run]
+        self._parts.append(worker.run)
         self._readiness.append(lambda: worker.is_ready)
 
     def run(self, *more: Part) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -72,6 +73,18 @@ class Notebook:
                 totals.merge(page.rows())
 
     def run(self, stopping: threading.Event) -> None:
-        while not stopping.is_set():
-            stopping.wait(FLUSH_SECONDS)
+        while not stopping.wait(FLUSH_SECONDS):
             self.flush()
+        self.flush()
+
+    @contextlib.contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Runs in a thread of its own until the block ends."""
+        ended = threading.Event()
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(self.run, ended)
+            try:
+                yield
+            finally:
+                ended.set()
+        running.result()

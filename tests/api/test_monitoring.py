@@ -107,6 +107,14 @@ def test_a_paused_queue_holds_up_no_other_and_has_no_estimate(client, queue, bat
     assert client.submit(chat())["estimated_finish_at"] is None
 
 
+def test_what_is_counted_last_is_flushed(client, queue):
+    notebook = Notebook(queue.database)
+    with notebook.flushing(), notebook.writing() as totals:
+        totals.count(PREEMPTIONS, MODEL, by=3)
+    queue.observer.survey()
+    assert scrape(client)("preemptions_total") == 3
+
+
 def test_counts_outlast_an_outage(client, queue, monkeypatch):
     notebook = Notebook(queue.database)
     with notebook.writing() as totals:
