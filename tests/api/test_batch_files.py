@@ -149,7 +149,7 @@ def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
     batches, queue, monkeypatch
 ):
     monkeypatch.setattr(ingest, "GROUP_LINES", 4)
-    lines = [line("bad", n=2), *numbered(20, content="x" * 150_000)]  # of several chunks
+    lines = [line("bad", n=0), *numbered(20, content="x" * 150_000)]  # of several chunks
     batch = batches.create(jsonl(lines).replace(b"\n", b"\n\n"))
     upkeep = Upkeep(queue.database, queue.signals, Limits())
     late = upkeep.steps(batch.id)
@@ -161,7 +161,7 @@ def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
     queue.step_batches()
     queue.answer(100)
     output, errors = batches.files(batch)
-    assert ids_of(errors + output) == ids_of(lines)
+    assert (ids_of(errors), ids_of(output)) == (["bad"], ids_of(lines[1:]))
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def test_workers_follow_the_signal_from_none_to_two_and_back(
     jobs = [client.submit(body) for _ in range(10)]
     # Far more than one worker can do in time. They are cancelled once the second is at work.
     surplus = [client.submit(body | {"max_tokens": 4000}) for _ in range(200)]
+    eventually(lambda: follow_the_signal()["workers"])  # each start gets a wait of its own
     eventually(lambda: follow_the_signal()["workers"] == 2)
     eventually(lambda: all(w["running"] for w in client.get("/v1/workers").json()["data"]))
     for job in surplus:
