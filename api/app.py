@@ -6,9 +6,11 @@ from typing import Any
 from fastapi import Depends, FastAPI
 from pydantic.json_schema import models_json_schema
 
-from api import (
+from api.dashboard import routes as dashboard
+from api.errors import ErrorEnvelope, handle_errors
+from api.routes import (
     batches,
-    calls,
+    completions,
     files,
     health,
     jobs,
@@ -20,23 +22,28 @@ from api import (
     webhook_endpoints,
     workers,
 )
-from api.dashboard import routes as dashboard
-from api.errors import ErrorEnvelope, handle_errors
 from api.service import Service, identify
-from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest
-from jobs.bodies import BODIES
-from jobs.pauses import QueueChoice
-from jobs.schema import Schema
-from jobs.submission import Submission
-from jobs.webhooks.request import EndpointChanges, EndpointRequest, RotationRequest, SampleRequest
+from jobs.model.api_requests import (
+    BatchChanges,
+    BatchRequest,
+    EndpointChanges,
+    EndpointRequest,
+    JobRequest,
+    QueueChoice,
+    RetryRequest,
+    RotationRequest,
+    SampleRequest,
+)
+from jobs.model.bodies import BODIES
+from jobs.model.schema import Schema
 
 RESOURCES = (
-    *(jobs, calls, responses, files, batches),
+    *(jobs, completions, responses, files, batches),
     *(webhook_endpoints, webhook_deliveries, models, workers, queues, metrics),
 )
 SCHEMAS: list[type[Schema]] = [
     *BODIES.values(),
-    *(Submission, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
+    *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
     *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
 ]
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from jobs.errors import DiskFull, Refusal, Unavailable
-from jobs.job import ENGINE_CRASHED, STREAM_INTERRUPTED, Job, Json
-from jobs.schema import refusal_for
+from jobs.model.errors import DiskFull, Refusal, Unavailable
+from jobs.model.job import ENGINE_CRASHED, STREAM_INTERRUPTED, Job, Json
+from jobs.model.schema import refusal_for
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from api.service import TheService
-from jobs.errors import Refusal
-from jobs.job import Json
-from jobs.strict_json import read_object
+from jobs.model.errors import Refusal
+from jobs.model.job import Json
+from jobs.model.strict_json import read_object
 
 
 async def _read(request: Request, service: TheService) -> Json:

@@ -7,8 +7,8 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from jobs.errors import Refusal
-from jobs.job import Json
+from jobs.model.errors import Refusal
+from jobs.model.job import Json
 
 MAX_OVERHEAD = 64 * 1024  # all that is not the file
 

@@ -1,34 +1,33 @@
 """What the routes work with."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from api.access import Access, Caller
-from api.waiting import Watcher
-from jobs.admission import Admission
+from api.auth import Authenticator, Caller
+from api.watcher import Watcher
 from jobs.batches.store import BatchStore
-from jobs.bodies import BODIES
-from jobs.bodies.base import Body
-from jobs.census import Census
-from jobs.database import Database
-from jobs.errors import Refusal
+from jobs.db.database import Database
 from jobs.files.store import FileStore
-from jobs.fleet import Catalog, Fleet
-from jobs.forecast import Forecast
-from jobs.job import Job
-from jobs.limits import Limits
-from jobs.monitoring.journal import Notebook
+from jobs.messaging.signals import SignalBus
+from jobs.metrics.journal import MetricsBuffer
+from jobs.model.catalog import Catalog
+from jobs.model.clock import Clock
+from jobs.model.errors import Refusal
+from jobs.model.limits import Limits
 from jobs.policies.order import Order
-from jobs.records import Key
-from jobs.signals import Signals
-from jobs.store import JobStore
-from jobs.submission import NewJob, Source, Submission
-from jobs.tenants import Tenants
-from jobs.webhooks.sender import Sender
+from jobs.queue.admission import Admission
+from jobs.queue.backlog_stats import BacklogStats
+from jobs.queue.fleet import Fleet
+from jobs.queue.forecast import Forecaster
+from jobs.queue.store import JobStore
+from jobs.queue.submit import Submitter
+from jobs.tenants.store import Tenants
+from jobs.webhooks.sender import WebhookSender
 from jobs.webhooks.store import DeliveryLog, EndpointStore
 
 
@@ -36,27 +35,30 @@ class Service:
     def __init__(
         self,
         database: Database,
-        signals: Signals,
-        sender: Sender,
+        signals: SignalBus,
+        sender: WebhookSender,
         limits: Limits,
         *,
-        access: Access,
+        authenticator: Authenticator,
         stopping: threading.Event,
         promised_models: list[str],
         models_loaded: Callable[[], bool],
         order: Order = Order.ARRIVAL,
+        stats: BacklogStats | None = None,
+        clock: Clock = time.monotonic,
     ) -> None:
         self.database = database
         self.signals = signals
-        self.notebook = Notebook(database)
-        self.access = access
+        self.metrics = MetricsBuffer(database)
+        self.authenticator = authenticator
         self.limits = limits
-        census = Census(database)
-        self.admission = Admission(database, census, limits, self.notebook)
-        self.forecast = Forecast(database, census)
+        stats = stats or BacklogStats(database)
+        admission = Admission(database, stats, limits, self.metrics, clock)
+        self.submitter = Submitter(database, signals, admission, sender.guard, self.catalog, order)
+        self.forecaster = Forecaster(database, stats)
         self.tenants = Tenants(database)
         self.models_loaded = models_loaded
-        self.jobs = JobStore(database, signals, order)
+        self.jobs = JobStore(database, signals)
         self.files = FileStore(database)
         self.batches = BatchStore(database, signals, order)
         self.endpoints = EndpointStore(database, sender)
@@ -68,21 +70,6 @@ class Service:
 
     def catalog(self) -> Catalog:
         return self.fleet.catalog(self._promised_models)
-
-    def submit(
-        self, tenant: str, submission: Submission, source: Source, key_header: str | None
-    ) -> tuple[Job, Body]:
-        """The one way in for a job that is no line of a batch."""
-        body = BODIES[submission.endpoint].read(submission.body, at=source.path)
-        key = Key.of(key_header, submission.fingerprint()) if key_header else None
-        # A retry gets its first job even if the models on offer have changed since.
-        if (job := self.jobs.replay(tenant, key)) is None:
-            self.check_webhook_url(submission.webhook_url)
-            terms = self.tenants.terms(tenant)
-            new = NewJob.of(submission, body, tenant, terms, self.catalog(), source)
-            self.admission.admit(new, terms)
-            job = self.jobs.create(new, key)
-        return job, body
 
     def check_webhook_url(self, url: str | None) -> None:
         if url is not None:
@@ -99,7 +86,7 @@ Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_
 
 
 def identify(service: TheService, request: Request, bearer: Bearer) -> Caller:
-    return service.access.identify(bearer.credentials if bearer else None, request.headers)
+    return service.authenticator.identify(bearer.credentials if bearer else None, request.headers)
 
 
 async def require_admin(caller: Annotated[Caller, Depends(identify)]) -> None:

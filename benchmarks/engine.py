@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.workload import WARM_UP, Body, figures, read_bodies
-from gpu_worker.answers import begin_answer
+from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.loading import load_engine
-from gpu_worker.engine.models.config import read_spec
 from gpu_worker.engine.options import DtypeName, EngineOptions, Quantization
 from gpu_worker.engine.request import Request
-from gpu_worker.loaded_model import LoadedModel
-from gpu_worker.model_source import ModelSource, fetch_draft
-from gpu_worker.tokenizer import Tokenizer
-from jobs.claims import Attempt, Claim
-from jobs.job import DEFAULT_TENANT, Tier
+from gpu_worker.runtime.model_source import ModelSource, fetch_draft
+from gpu_worker.text import begin_answer
+from gpu_worker.text.loaded_model import LoadedModel
+from gpu_worker.text.tokenizer import Tokenizer
+from jobs.model.attempt import Attempt, Claim
+from jobs.model.job import DEFAULT_TENANT, Tier
 
 ENGINE_OPTIONS = argparse.ArgumentParser(add_help=False)
 ENGINE_OPTIONS.add_argument("--dtype", choices=get_args(DtypeName), default="auto")

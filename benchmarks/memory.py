@@ -12,7 +12,7 @@ import psutil
 from benchmarks.cluster import running
 from benchmarks.service import run
 from benchmarks.workload import WARM_UP, read_bodies
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 
 MIB, PAGE_TOKENS = 2**20, 16
 
@@ -40,7 +40,7 @@ def main() -> None:
         jobs = cluster.client.get("/v1/jobs", params={"limit": 100}).json()["data"]
 
     # Only now: had we loaded torch too, PSS would have charged us a share of its library.
-    from gpu_worker.engine.models.config import read_spec
+    from gpu_worker.engine.config.reader import read_spec
 
     spec = read_spec(ModelSource.parse(model).fetch(read_spec))
     usages = (job["result"]["usage"] for job in jobs)

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 
 from benchmarks.engine import Bench
 from benchmarks.workload import MODEL
-from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.core.sequence import Chunk, Sequence
+from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.sequence import Chunk, Sequence
 
 WINDOW = 512
 PRECISIONS = {
@@ -26,12 +26,12 @@ PRECISIONS = {
 
 
 @torch.inference_mode()
-def surprises(runner: Runner, tokens: list[int]) -> torch.Tensor:
+def surprises(runner: ModelRunner, tokens: list[int]) -> torch.Tensor:
     """The negative log probability of each token but the first."""
     backend, rows = runner.model.backend, len(tokens) - 1
     pages = list(range(rows // backend.page_size + 1))
     sequence = Sequence(Request("", tokens, 1), 0, len(tokens), tokens, pages=pages)
-    batch = Batch.of([Chunk(sequence, 0, rows, samples=True)], backend.device)
+    batch = StepInput.of([Chunk(sequence, 0, rows, samples=True)], backend.device)
     every_row = torch.arange(rows, dtype=torch.int32, device=backend.device)
     logits = runner.forward(replace(batch, sampled_rows=every_row))
     return F.cross_entropy(logits.cpu(), torch.tensor(tokens[1:]), reduction="none")

@@ -7,15 +7,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jobs.errors import Unavailable
-from jobs.fleet import BEATS_PER_LEASE, Fleet, Offer
-from jobs.outage import Outage
+from jobs.model.errors import Outage, Unavailable
+from jobs.queue.fleet import BEATS_PER_LEASE, Fleet, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
+class WorkerTiming:
     """In seconds."""
 
     lease: float = 15
@@ -31,13 +30,13 @@ class Heartbeat:
         self,
         fleet: Fleet,
         worker_id: str,
-        offer: Callable[[], Offer],
-        timing: Timing,
+        status: Callable[[], WorkerStatus],
+        timing: WorkerTiming,
         on_stall: Callable[[], None],
     ) -> None:
         self._fleet = fleet
         self._worker_id = worker_id
-        self._offer = offer
+        self._status = status
         self._timing = timing
         self._on_stall = on_stall
         self._stopping = threading.Event()
@@ -80,4 +79,4 @@ class Heartbeat:
                 self._on_stall()
 
     def _beat(self) -> None:
-        self._fleet.heartbeat(self._worker_id, self._offer(), self._timing.lease)
+        self._fleet.heartbeat(self._worker_id, self._status(), self._timing.lease)

@@ -1,102 +1,126 @@
-"""Takes jobs from the broker, the highest tier first."""
+"""Pulls job ids from the broker, the highest tier first, and claims them."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Collection
 
-from gpu_worker.room import Room, SmallShare
-from jobs.broker import Broker, Message, Queue
-from jobs.claims import Claim, Claims
-from jobs.job import Tier
-from jobs.outage import Outage
+from gpu_worker.runtime.base import Capacity
+from jobs.messaging.broker import Broker, JobIds, Queue
+from jobs.messaging.signals import Published, UrgentJob
+from jobs.model.attempt import Claim
+from jobs.model.clock import Clock
+from jobs.model.errors import Outage
+from jobs.model.job import Tier
+from jobs.queue.claim import Claims
 
-POLL_SECONDS = 1.0  # in case a signal is lost
-HEAD_START_SECONDS = 0.05  # for a worker that holds a job's prefix
+# An empty queue is polled this often, in case the signal that it has grown was lost.
+POLL_SECONDS = 1.0
+# When jobs are assigned to the workers that hold their prefixes, pulling waits this long.
+HEAD_START_SECONDS = 0.05
+# A lower tier is owed one job for this many that are taken from higher tiers while it waits.
+OVERTAKES_PER_JOB = 16
 
 
 class Intake:
-    def __init__(self, broker: Broker, claims: Claims, model: str, worker_id: str) -> None:
+    def __init__(
+        self, broker: Broker, claims: Claims, model: str, clock: Clock = time.monotonic
+    ) -> None:
         self._broker = broker
         self._claims = claims
-        self._worker_id = worker_id
+        self._clock = clock
         self._queues = [Queue(model, tier) for tier in Tier]
         self._outage = Outage("Taking jobs")
-        self._share = SmallShare()
-        # A queue that was lately seen empty is left alone, to spare the broker a visit each step.
-        self._look_at = dict.fromkeys(self._queues, 0.0)
+        self._starvation = StarvationGuard()
+        # A queue that was just seen empty is not asked again at every step of the engine.
+        self._pull_at = dict.fromkeys(self._queues, 0.0)
         self._seen_empty: set[Queue] = set()
-        self._steered: dict[str, list[Message]] = {}  # by the name of their queue
+        # Signals named these jobs for this worker, so it claims them without asking the broker.
+        self._assigned: dict[Queue, list[JobIds]] = {}
 
-    def expect_jobs(self, queue_names: Collection[str], delay: float = 0) -> None:
-        for queue in self._queues:
-            if queue.name in queue_names:
-                self._look_at[queue] = min(self._look_at[queue], time.monotonic() + delay)
-                if queue in self._seen_empty:
-                    self._seen_empty.remove(queue)
-                    self._share.note(queue.tier, 0)  # it had nothing to overtake until now
+    def on_published(self, signal: Published) -> None:
+        if (queue := signal.queue) not in self._pull_at:
+            return
+        delay = HEAD_START_SECONDS if signal.assignments else 0
+        self._pull_at[queue] = min(self._pull_at[queue], self._clock() + delay)
+        if queue in self._seen_empty:
+            self._seen_empty.remove(queue)
+            # The queue was empty until now, so no job that was taken before has overtaken it.
+            self._starvation.note(queue.tier, 0)
+        for worker_id, job_ids in signal.assignments:
+            if worker_id == self._claims.worker_id:
+                self._assigned.setdefault(queue, []).append(list(job_ids))
 
-    def follow(self, hints: Collection[str]) -> None:
-        """Those of `Topic.STEERED`."""
-        for hint in hints:
-            worker_id, job_ids, queue_name = hint.split(maxsplit=2)
-            self.expect_jobs([queue_name], HEAD_START_SECONDS)
-            if worker_id == self._worker_id:
-                self._steered.setdefault(queue_name, []).append(job_ids.split(","))
+    def on_urgent_job(self, signal: UrgentJob) -> None:
+        """Plan to claim the job directly. Only an idle worker may, or it would jump the queue."""
+        if (queue := Queue(signal.model, Tier.HIGH)) in self._pull_at:
+            self._assigned.setdefault(queue, []).append([signal.job_id])
 
-    def pass_dispatcher(self, hints: Collection[str]) -> None:
-        """Those of `Topic.URGENT`. Only for an idle worker: then they overtake nothing."""
-        for job_id, queue_name in (hint.split(maxsplit=1) for hint in hints):
-            if queue_name == self._queues[Tier.HIGH].name:
-                self._steered.setdefault(queue_name, []).append([job_id])
+    def seconds_until_due(self, capacity: Capacity) -> float:
+        """Return how long the worker can wait before it is worth calling `take`."""
+        wanting = (queue for queue in self._queues if self._wanted(queue, capacity))
+        times = (0 if queue in self._assigned else self._pull_at[queue] for queue in wanting)
+        return max(0, min(times, default=math.inf) - self._clock())
 
-    def seconds_until_due(self, room: Room) -> float:
-        wanting = (queue for queue in self._queues if self._wanted(queue, room))
-        times = (0 if queue.name in self._steered else self._look_at[queue] for queue in wanting)
-        return max(0, min(times, default=math.inf) - time.monotonic())
-
-    def take(self, room: Room) -> list[Claim]:
-        """Ids that are pulled and then not claimed are published again by the dispatcher."""
+    def take(self, capacity: Capacity) -> list[Claim]:
+        """Claim as many jobs as fit. If claiming fails, the dispatcher publishes the ids again."""
         job_ids: list[str] = []
-        steered, self._steered = self._steered, {}
+        assigned, self._assigned = self._assigned, {}
         with self._outage:
             for queue in self._queues:
-                if wanted := self._wanted(queue, room):
-                    hinted = _leading(steered.get(queue.name, []), wanted)
-                    taken = hinted or self._pull(queue, wanted)
-                    room, job_ids = room.after(queue.tier, len(taken)), job_ids + taken
+                if wanted := self._wanted(queue, capacity):
+                    own = _first_messages(assigned.get(queue, []), wanted)
+                    taken = own or self._pull(queue, wanted)
+                    capacity, job_ids = capacity.after(queue.tier, len(taken)), job_ids + taken
             return self._claim(job_ids) if job_ids else []
-        self._look_at = dict.fromkeys(self._queues, time.monotonic() + POLL_SECONDS)
+        # This is only reached when the broker or the database is down.
+        self._pull_at = dict.fromkeys(self._queues, self._clock() + POLL_SECONDS)
         return []
 
     def close(self) -> None:
         self._broker.close()
 
     def _pull(self, queue: Queue, wanted: int) -> list[str]:
-        if time.monotonic() < self._look_at[queue]:
+        if self._clock() < self._pull_at[queue]:
             return []
         pulled = self._broker.pull(queue, wanted)
         if len(pulled) < wanted:
-            self._look_at[queue] = time.monotonic() + POLL_SECONDS
+            self._pull_at[queue] = self._clock() + POLL_SECONDS
             self._seen_empty.add(queue)
-            self._share.note(queue.tier, 0)
+            self._starvation.note(queue.tier, 0)
         else:
             self._seen_empty.discard(queue)
         return pulled
 
     def _claim(self, job_ids: list[str]) -> list[Claim]:
-        """Only claims count toward a share: an id may be cancelled, or taken already."""
         claims = self._claims.claim(job_ids)
+        # Claims are counted and not ids, because an id's job may be cancelled or taken already.
         for tier, count in sorted(Counter(claim.tier for claim in claims).items()):
-            self._share.note(tier, count)
+            self._starvation.note(tier, count)
         return claims
 
-    def _wanted(self, queue: Queue, room: Room) -> int:
-        return max(room.free(queue.tier), self._share.owed(queue.tier, room))
+    def _wanted(self, queue: Queue, capacity: Capacity) -> int:
+        return max(capacity.free(queue.tier), self._starvation.owed(queue.tier, capacity))
 
 
-def _leading(messages: list[Message], wanted: int) -> list[str]:
-    """Whole messages, as from the broker."""
+class StarvationGuard:
+    """Gives each tier a small share of the claims, however many jobs the higher tiers have."""
+
+    def __init__(self) -> None:
+        self._overtaken: Counter[Tier] = Counter()
+
+    def note(self, tier: Tier, taken: int) -> None:
+        """Record how many jobs were taken from the tier's queue, which is 0 if it was empty."""
+        self._overtaken[tier] = 0
+        self._overtaken.update({lower: taken for lower in Tier if lower > tier})
+
+    def owed(self, tier: Tier, capacity: Capacity) -> int:
+        """Return how many jobs the tier may take even though no slot is free for it."""
+        most = -(-capacity.slots // OVERTAKES_PER_JOB) - capacity.held[tier]
+        return max(0, min(self._overtaken[tier] // OVERTAKES_PER_JOB, most))
+
+
+def _first_messages(messages: list[JobIds], wanted: int) -> list[str]:
+    """Return the ids of whole messages until there are enough, as a pull from the broker would."""
     job_ids: list[str] = []
     for message in messages:
         if len(job_ids) < wanted:

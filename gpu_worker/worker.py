@@ -1,4 +1,4 @@
-"""The worker's loop: hear from the engine, store what has ended, take more while there is room."""
+"""The worker's loop: collect the runtime's output, store it, and claim more jobs if they fit."""
 
 import contextlib
 import logging
@@ -6,226 +6,240 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Collection
 
-from gpu_worker.bookkeeper import Bookkeeper
-from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.request import Activity
-from gpu_worker.engine_process import EngineEvent, EngineProcess, Exited, Ready, Report
-from gpu_worker.heartbeat import Heartbeat, Timing
+from gpu_worker.heartbeat import Heartbeat, WorkerTiming
 from gpu_worker.intake import Intake
-from gpu_worker.loaded_model import LoadedModel
-from gpu_worker.tokenizer import Tokenizer
-from gpu_worker.workload import Workload
-from jobs.broker import Broker
-from jobs.claims import Claims
-from jobs.database import Database
-from jobs.errors import Unavailable
-from jobs.fleet import Fleet, Offer
-from jobs.ids import new_id
-from jobs.monitoring.journal import Notebook
-from jobs.monitoring.totals import BATCH_SIZE, COLD_START, COMPUTED, PREEMPTIONS
-from jobs.outage import Outage
-from jobs.signals import Signals, Topic
+from gpu_worker.results import ResultWriter
+from gpu_worker.runtime.base import Capacity, Runtime
+from jobs.db.database import Database
+from jobs.messaging.broker import Broker
+from jobs.messaging.signals import (
+    BacklogChanged,
+    Ended,
+    Published,
+    Signal,
+    SignalBus,
+    Stopping,
+    UrgentJob,
+)
+from jobs.metrics.journal import MetricsBuffer
+from jobs.model.attempt import Attempt, Claim, Outcome
+from jobs.model.clock import Clock
+from jobs.model.errors import Outage, Unavailable
+from jobs.model.ids import new_id
+from jobs.model.job import ENGINE_CRASHED
+from jobs.queue.claim import Claims
+from jobs.queue.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.25
+RECONCILE_SECONDS = 2.0
 
-
-@dataclass(frozen=True)
-class Signal:
-    topic: Topic
-    names: Sequence[str]
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    name: str
-    start_engine: Callable[[Callable[[EngineEvent], None]], EngineProcess]
-    load_tokenizer: Callable[[Path, int], Tokenizer]
-    default_max_tokens: int | None = None
+# A job that has been through several crashes may be their cause. It becomes a suspect, which runs
+# alone so that no other job is blamed with it, and in the end it fails.
+SUSPECT_AFTER, FAIL_AFTER = 2, 5
+TOO_MANY_CRASHES = {
+    "code": ENGINE_CRASHED,
+    "message": f"The engine or its worker went down {FAIL_AFTER} times with this job, which was to "
+    f"run alone for the last {FAIL_AFTER - SUSPECT_AFTER}. The worker's log has the cause.",
+}
 
 
 class Worker:
     def __init__(
         self,
-        model: ServedModel,
+        runtime: Runtime,
         database: Database,
         broker: Broker,
-        signals: Signals,
-        timing: Timing,
+        signals: SignalBus,
+        timing: WorkerTiming,
+        clock: Clock = time.monotonic,
     ) -> None:
         self.id = new_id("worker_")
-        self._model = model
-        self._loaded: LoadedModel | None = None  # None while the engine loads
-        self._revision, self._kv_use = "", 0.0
-        self._notebook = Notebook(database)
-        self._inbox: queue.SimpleQueue[EngineEvent | Signal] = queue.SimpleQueue()
-        claims = Claims(database, signals, self.id)
-        self._intake = Intake(broker, claims, model.name, self.id)
-        self._workload = Workload()
-        self._bookkeeper = Bookkeeper(claims, self._workload, timing.checkpoint)
-        self._heartbeat = Heartbeat(
-            Fleet(database), self.id, self._offer, timing, on_stall=lambda: self._engine.kill()
-        )
-        self._grace_seconds = timing.grace
-        self._outage = Outage("Storing results")
+        self._runtime = runtime
         self._signals = signals
-        for topic in (Topic.PUBLISHED, Topic.STEERED, Topic.URGENT, Topic.ENDED):
-            signals.listen(topic, partial(self._hear, topic))
+        self._timing = timing
+        self._clock = clock
+        self._claims = Claims(database, signals, self.id)
+        self._intake = Intake(broker, self._claims, runtime.model, clock)
+        self._results = ResultWriter(self._claims)
+        self._metrics = MetricsBuffer(database)
+        self._heartbeat = Heartbeat(
+            Fleet(database), self.id, lambda: runtime.status, timing, on_stall=runtime.interrupt
+        )
+        self._outage = Outage("Storing results")
+        self._running: set[Attempt] = set()
+        self._waiting_suspect: Claim | None = None
+        self._running_suspect: Attempt | None = None
+        self._checkpoint_at = self._reconcile_at = 0.0
+        # The loop sleeps on this queue. None in it means that the runtime should be polled.
+        self._inbox: queue.SimpleQueue[Signal | None] = queue.SimpleQueue()
+        for kind in (Published, UrgentJob, Ended, Stopping):
+            signals.listen(kind, self._inbox.put)
 
     @property
     def is_ready(self) -> bool:
         heartbeat = self._heartbeat
-        return self._loaded is not None and heartbeat.has_started and not heartbeat.has_stalled
+        return self._runtime.is_ready and heartbeat.has_started and not heartbeat.has_stalled
 
     def run(self, stopping: threading.Event) -> None:
-        with self._notebook.flushing():  # through the drain, whose steps count too
-            self._serve(stopping)
+        log.info("Loading %s", self._runtime.model)
+        with self._metrics.flushing():
+            self._runtime.start(self._on_progress, self._metrics)
+            try:
+                while not stopping.is_set():
+                    self._step(timeout=min(self._seconds_until_intake(), IDLE_SECONDS))
+                    if self._runtime.is_ready and not stopping.is_set():
+                        self._take_jobs()
+                self._drain()
+                # An exception skips this. A job may have caused it, so it must count as a crash.
+                self._hand_back_all()
+            finally:
+                self._heartbeat.stop()
+                self._intake.close()
+                self._runtime.stop()
 
-    def _serve(self, stopping: threading.Event) -> None:
-        log.info("Loading %s", self._model.name)
-        self._start_engine()
-        try:
-            while not stopping.is_set():
-                self._turn(wait=min(self._seconds_until_intake(), IDLE_SECONDS))
-                if self._loaded and not stopping.is_set():
-                    self._feed_engine(self._loaded)
-            self._drain()
-            self._hand_back()  # not after an error, which a job may have caused
-        finally:
-            self._leave()
+    def _on_progress(self) -> None:
+        self._heartbeat.note_progress()
+        self._inbox.put(None)
 
-    def _turn(self, wait: float) -> None:
-        start, was_idle = time.monotonic(), self._workload.is_idle
-        with contextlib.suppress(queue.Empty):
-            self._handle(self._inbox.get(timeout=wait))
-        if was_idle:
-            self._workload.meter.note_idle(time.monotonic() - start)
-        for _ in range(self._inbox.qsize()):
-            self._handle(self._inbox.get())
-        self._tell_engine()
-        if self._workload.is_idle:
+    def _step(self, timeout: float) -> None:
+        """Wait for output or a signal, handle all that has come, and write it to the database."""
+        has_unwritten = self._results.has_unwritten and not self._outage.ongoing
+        received = self._receive(0 if has_unwritten else timeout)
+        self._poll_runtime()
+        for signal in received:
+            self._handle(signal)
+        if not self._running:
             self._heartbeat.note_progress()
         with self._outage:
-            if self._loaded and not self._heartbeat.has_started:
+            if self._runtime.is_ready and not self._heartbeat.has_started:
                 self._heartbeat.start()
-                self._signals.send(Topic.BACKLOG)
-            self._bookkeeper.update()
+                self._signals.send(BacklogChanged())
+            self._results.flush()
+            if self._clock() >= self._reconcile_at:
+                self._reconcile()
         if self._outage.ongoing:
             time.sleep(IDLE_SECONDS)
 
+    def _receive(self, timeout: float) -> list[Signal]:
+        received = []
+        with contextlib.suppress(queue.Empty):
+            received.append(self._inbox.get(timeout=timeout))
+        received += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        return [signal for signal in received if signal is not None]
+
+    def _poll_runtime(self) -> None:
+        # During an outage, checkpoints would only pile up unwritten.
+        if is_due := self._clock() >= self._checkpoint_at and not self._outage.ongoing:
+            self._checkpoint_at = self._clock() + self._timing.checkpoint
+        self._collect(with_checkpoints=is_due)
+        if self._waiting_suspect and not self._runtime.is_ready:
+            self._hand_back([self._waiting_suspect.attempt])
+
+    def _collect(self, *, with_checkpoints: bool = False) -> None:
+        output = self._runtime.poll(with_checkpoints=with_checkpoints)
+        self._running -= output.released
+        self._results.add(output)
+
+    def _handle(self, signal: Signal) -> None:
+        match signal:
+            case Published():
+                self._intake.on_published(signal)
+            case UrgentJob() if self.is_ready and not self._running:
+                self._intake.on_urgent_job(signal)
+            case Ended(ids):
+                ended = set(ids)
+                self._drop([attempt for attempt in self._held() if attempt.job_id in ended])
+
     def _seconds_until_intake(self) -> float:
-        is_able = self.is_ready and not self._outage.ongoing
-        return self._intake.seconds_until_due(self._workload.room) if is_able else math.inf
+        can_claim = self.is_ready and not self._outage.ongoing
+        return self._intake.seconds_until_due(self._capacity()) if can_claim else math.inf
 
-    def _offer(self) -> Offer:
-        workload = self._workload
-        return Offer(
-            model=self._model.name,
-            slots=workload.slots,
-            revision=self._revision,
-            rates=workload.meter.rates,
-            kv_use=0 if workload.is_idle else self._kv_use,
-        )
+    def _capacity(self) -> Capacity:
+        has_suspect = self._waiting_suspect or self._running_suspect in self._running
+        return Capacity(slots=0) if has_suspect else self._runtime.capacity
 
-    def _feed_engine(self, model: LoadedModel) -> None:
+    def _take_jobs(self) -> None:
         if self._seconds_until_intake() == 0:
-            for claim in self._intake.take(self._workload.room):
-                if not self._workload.is_swamped(claim.tier):  # or the bookkeeper hands it back
-                    self._workload.add(claim, model)
-        if self._workload.can_try_suspect:
+            ordinary = []
+            for claim in self._intake.take(self._capacity()):
+                if claim.crashes < SUSPECT_AFTER:
+                    ordinary.append(claim)
+                elif claim.crashes >= FAIL_AFTER:
+                    self._results.finish(Outcome(claim.attempt, error=TOO_MANY_CRASHES))
+                elif self._waiting_suspect:
+                    self._results.hand_back([claim.attempt])
+                else:
+                    self._waiting_suspect = claim
+            if ordinary:
+                self._submit(ordinary)
+        if self._waiting_suspect and not self._running:
             with self._outage:
-                self._bookkeeper.settle()  # it may take the whole worker down, and must fall alone
-                self._workload.try_suspect(model)
-        self._tell_engine()
+                self._start_suspect()
 
-    def _tell_engine(self) -> None:
-        requests, aborts = self._workload.take_messages()
-        if self._loaded and (requests or aborts):
-            self._engine.send(requests, aborts)
+    def _submit(self, claims: list[Claim]) -> None:
+        self._running_suspect = None
+        self._running.update(claim.attempt for claim in claims)
+        self._runtime.submit(claims)
+        # A job that is invalid or declined has its outcome at once, with no call to `on_progress`.
+        self._collect()
 
-    def _hear(self, topic: Topic, names: Sequence[str]) -> None:
-        self._inbox.put(Signal(topic, names))
+    def _start_suspect(self) -> None:
+        # The suspect may kill the whole worker, so SQL must first show no other job running here.
+        self._results.flush()
+        self._reconcile()
+        if suspect := self._waiting_suspect:
+            self._waiting_suspect = None
+            self._submit([suspect])
+            self._running_suspect = suspect.attempt
 
-    def _hear_engine(self, event: EngineEvent) -> None:
-        self._heartbeat.note_progress()
-        self._inbox.put(event)
+    def _held(self) -> set[Attempt]:
+        suspect = self._waiting_suspect
+        return self._running | ({suspect.attempt} if suspect else set())
 
-    def _handle(self, event: EngineEvent | Signal) -> None:
-        match event:
-            case Report():
-                self._workload.apply(event)
-                self._note_step(event.activity)
-            case Signal(Topic.PUBLISHED, queue_names):
-                self._intake.expect_jobs(queue_names)
-            case Signal(Topic.STEERED, hints):
-                self._intake.follow(hints)
-            case Signal(Topic.URGENT, hints) if self.is_ready and self._workload.is_idle:
-                self._intake.pass_dispatcher(hints)
-            case Signal(Topic.ENDED, job_ids):
-                ended = set(job_ids)
-                self._workload.drop(a for a in self._workload.attempts if a.job_id in ended)
-            case Ready():
-                self._begin_serving(event)
-            case Exited(code):
-                self._restart_engine(code)
-            case SetupError():
-                raise event
+    def _reconcile(self) -> None:
+        """Make this worker and SQL agree on the jobs that it holds. Flush the results first.
 
-    def _note_step(self, step: Activity) -> None:
-        self._kv_use, name = step.kv_use, self._model.name
-        if step.sequences:
-            with self._notebook.writing() as totals:
-                totals.observe(BATCH_SIZE, name, value=step.sequences)
-                totals.count(COMPUTED, name, by=step.tokens)
-                totals.count(PREEMPTIONS, name, by=step.preemptions)
+        They disagree if a cancel's signal was lost, if the worker's lease ran out, or if a claim
+        committed but its reply never arrived.
+        """
+        in_database, here = self._claims.held(), self._held()
+        self._drop(here - in_database)
+        if unknown := in_database - here:
+            self._claims.requeue(unknown, has_crashed=False)
+        self._reconcile_at = self._clock() + RECONCILE_SECONDS
 
-    def _begin_serving(self, ready: Ready) -> None:
-        model = self._model
-        tokenizer = model.load_tokenizer(ready.folder, ready.capacity.max_context)
-        self._workload.slots = ready.capacity.slots
-        self._loaded = LoadedModel.of(model.name, ready, tokenizer, model.default_max_tokens)
-        self._revision = self._loaded.revision
-        with self._notebook.writing() as totals:
-            totals.observe(COLD_START, model.name, value=time.monotonic() - self._loading_since)
-        log.info("Serving %s: %s", model.name, ready.description)
+    def _drop(self, attempts: Collection[Attempt]) -> None:
+        """Stop working on these jobs, without telling the database."""
+        if self._waiting_suspect and self._waiting_suspect.attempt in attempts:
+            self._waiting_suspect = None
+        if running := self._running.intersection(attempts):
+            self._running -= running
+            self._runtime.abort(running)
 
-    def _restart_engine(self, exit_code: int | None) -> None:
-        if self._loaded is None:
-            raise SetupError(f"The engine ended with status {exit_code} while it loaded the model")
-        log.error(
-            "The engine ended with status %s; requeueing its jobs and restarting it", exit_code
-        )
-        self._bookkeeper.give_up(has_crashed=True)
-        self._loaded = None
-        self._engine.stop()
-        self._start_engine()
-
-    def _start_engine(self) -> None:
-        self._loading_since = time.monotonic()
-        self._engine: EngineProcess = self._model.start_engine(self._hear_engine)
+    def _hand_back(self, attempts: Collection[Attempt]) -> None:
+        self._drop(attempts)
+        self._results.hand_back(attempts)
 
     def _drain(self) -> None:
-        deadline = time.monotonic() + self._grace_seconds
-        if self._grace_seconds and (count := len(self._workload.in_engine)):
-            log.info("Giving %d jobs %g seconds to finish", count, self._grace_seconds)
+        """Give the running jobs `--grace-seconds` to finish before the worker stops."""
+        grace = self._timing.grace
+        if grace and self._running:
+            log.info("Giving %d jobs %g seconds to finish", len(self._running), grace)
+        deadline = time.monotonic() + grace
         while (left := deadline - time.monotonic()) > 0 and (
-            self._workload.outcomes or not self._workload.is_idle
+            self._running or self._results.has_unwritten
         ):
-            self._turn(wait=min(left, IDLE_SECONDS))
+            self._step(timeout=min(left, IDLE_SECONDS))
 
-    def _hand_back(self) -> None:
-        self._bookkeeper.give_up(has_crashed=False)
-        with contextlib.suppress(Unavailable):  # then the lease runs out, and the jobs run again
-            self._bookkeeper.update()
-
-    def _leave(self) -> None:
-        self._loaded = None
-        self._heartbeat.stop()
-        self._intake.close()
-        self._engine.stop()
+    def _hand_back_all(self) -> None:
+        if self._running:
+            self._collect(with_checkpoints=True)
+        self._hand_back(self._held())
+        # If the database is down, the worker's lease runs out and the jobs are requeued anyway.
+        with contextlib.suppress(Unavailable):
+            self._results.flush()
+            self._reconcile()

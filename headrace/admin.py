@@ -9,12 +9,12 @@ import typer
 
 from headrace.option_groups import with_option_groups
 from headrace.options import Storage, TenantChanges
-from jobs.errors import ConfigurationError
-from jobs.job import DEFAULT_TENANT, Json
-from jobs.policies.terms import overbooking
+from jobs.model.errors import ConfigurationError
+from jobs.model.job import DEFAULT_TENANT, Json
+from jobs.policies.quota import overbooking
 
 if TYPE_CHECKING:
-    from jobs.database import Database
+    from jobs.db.database import Database
 
 keys = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Manage API keys.")
 tenants = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Manage tenants.")
@@ -30,7 +30,7 @@ def create_key(
     admin: Annotated[bool, typer.Option("--admin", help="Also the operator's routes.")] = False,
 ) -> None:
     """Print a new key. It cannot be shown again, and from now on every call needs a key."""
-    from jobs.keys import Keys
+    from jobs.tenants.keys import Keys
 
     database = _open(storage, may_be_new=True)
     print(Keys(database).create(tenant, is_admin=admin))
@@ -41,7 +41,7 @@ def create_key(
 @with_option_groups
 def list_keys(storage: Storage) -> None:
     """Print each key's id, tenant and last characters, as a line of JSON."""
-    from jobs.keys import Keys
+    from jobs.tenants.keys import Keys
 
     for key in Keys(_open(storage)).all():
         print(json.dumps(asdict(key)))
@@ -53,7 +53,7 @@ def revoke_key(
     key: Annotated[str, typer.Argument(help="Its id, or the key itself.")], storage: Storage
 ) -> None:
     """Refuse a key from the next request on. Its tenant's jobs go on."""
-    from jobs.keys import Keys
+    from jobs.tenants.keys import Keys
 
     revoked = Keys(_open(storage)).revoke(key)
     print(f"Revoked {revoked.id} of {revoked.tenant}")
@@ -84,36 +84,36 @@ def show_tenant(name: TenantName, storage: Storage) -> None:
 @with_option_groups
 def set_tenant(name: TenantName, storage: Storage, changes: TenantChanges) -> None:
     """Change a tenant's terms, on a running service too, and print them."""
-    from jobs.fleet import Fleet
-    from jobs.keys import Keys
-    from jobs.tenants import Tenants, check_name
+    from jobs.queue.fleet import Fleet
+    from jobs.tenants.keys import Keys
+    from jobs.tenants.store import Tenants, check_name
     from jobs.webhooks.signing import set_tenant_secret
 
     check_name(name)
-    terms, database = changes.terms(), _open(storage, may_be_new=True)
+    quota, database = changes.quota(), _open(storage, may_be_new=True)
     if changes.webhook_secret is not None:
         set_tenant_secret(database, name, changes.webhook_secret)
-    Tenants(database).change(name, **terms)
+    Tenants(database).change(name, **quota)
     print(json.dumps(_describe(database, name)))
     if name not in Keys(database).tenants():
         print(f"Warning: {name} has no key yet", file=sys.stderr)
     for model in Fleet(database).models():
-        if warning := overbooking(Tenants(database).unusual_terms(), model.name, model.slots):
+        if warning := overbooking(Tenants(database).custom_quotas(), model.name, model.slots):
             print(f"Warning: {warning}", file=sys.stderr)
 
 
 def _tenant_names(database: "Database") -> list[str]:
-    from jobs.keys import Keys
-    from jobs.tenants import Tenants
+    from jobs.tenants.keys import Keys
+    from jobs.tenants.store import Tenants
 
     return sorted({*Keys(database).tenants(), *Tenants(database).names()})
 
 
 def _describe(database: "Database", name: str) -> Json:
-    from jobs.tenants import Tenants
+    from jobs.tenants.store import Tenants
 
-    terms = Tenants(database).terms(name)
-    return {"name": name, **asdict(terms), "max_priority": terms.max_priority.label}
+    quota = Tenants(database).quota(name)
+    return {"name": name, **asdict(quota), "max_priority": quota.max_priority.label}
 
 
 def _open(storage: Storage, *, may_be_new: bool = False) -> "Database":

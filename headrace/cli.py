@@ -9,7 +9,7 @@ import typer
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.logs import log_to_stderr
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 from headrace import admin, remote
 from headrace.bench.command import bench
 from headrace.inference import Inference
@@ -32,7 +32,7 @@ from headrace.options import (
     Storage,
     Webhooks,
 )
-from jobs.errors import ConfigurationError, Unavailable
+from jobs.model.errors import ConfigurationError, Unavailable
 
 MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder."
 EXPECTED_ERRORS = (ConfigurationError, SetupError, Unavailable)
@@ -94,7 +94,7 @@ def serve(
     process = Process(storage, queueing, recovery)
     process.stand_alone(names)
     process.add_api(listener, auth, webhooks, limits, names, ordering.order)
-    process.add_tasks(keeping, webhooks, limits, scaling.terms())
+    process.add_tasks(keeping, webhooks, limits, scaling.config())
     process.add_workers(sources, inference)
     process.run()
 
@@ -168,7 +168,7 @@ def tasks(
     process = Process(storage, queueing)
     process.join_cluster()
     process.add_probes(probes)
-    process.add_tasks(keeping, webhooks, limits, scaling.terms())
+    process.add_tasks(keeping, webhooks, limits, scaling.config())
     process.run()
 
 

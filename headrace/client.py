@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import httpx
 
-from jobs.errors import ConfigurationError, Unavailable, first_line
-from jobs.job import Json
+from jobs.model.errors import ConfigurationError, Unavailable, first_line
+from jobs.model.job import Json
 
 TIMEOUT = httpx.Timeout(120, connect=10)
 

@@ -2,7 +2,7 @@
 
 import socket
 
-from jobs.errors import ConfigurationError
+from jobs.model.errors import ConfigurationError
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from gpu_worker.heartbeat import Timing
+from gpu_worker.heartbeat import WorkerTiming
 from gpu_worker.logs import log_to_stderr
-from jobs.errors import ConfigurationError
-from jobs.job import Priority
-from jobs.limits import Limits
+from jobs.model.errors import ConfigurationError
+from jobs.model.job import Priority
+from jobs.model.limits import Limits
 from jobs.policies.order import Order
-from jobs.policies.scaling import TARGETS, ScalingTerms
-from jobs.policies.terms import Terms
+from jobs.policies.quota import TenantQuota
+from jobs.policies.scaling import TARGETS, ScalingConfig
 
 if TYPE_CHECKING:
     from headrace.client import ServiceClient
@@ -43,23 +43,23 @@ class Queueing:
     ] = "memory://"
     lease_seconds: Annotated[
         float, Option(min=1, help="How long a part may be silent before others take its work.")
-    ] = Timing.lease
+    ] = WorkerTiming.lease
 
 
 @dataclass(frozen=True)
 class Recovery:
     checkpoint_seconds: Annotated[
         float, Option(min=0.1, help="How often unfinished answers are saved.")
-    ] = Timing.checkpoint
+    ] = WorkerTiming.checkpoint
     stall_seconds: Annotated[
         float, Option(min=1, help="How long one step may take before the engine counts as hung.")
-    ] = Timing.stall
+    ] = WorkerTiming.stall
     grace_seconds: Annotated[
         float, Option(min=0, help="How long running jobs get to finish after SIGTERM.")
-    ] = Timing.grace
+    ] = WorkerTiming.grace
 
-    def timing(self, lease_seconds: float) -> Timing:
-        return Timing(
+    def timing(self, lease_seconds: float) -> WorkerTiming:
+        return WorkerTiming(
             lease=lease_seconds,
             stall=self.stall_seconds,
             checkpoint=self.checkpoint_seconds,
@@ -151,22 +151,22 @@ class Scaling:
         ),
     ] = None
     min_workers: Annotated[int, Option(min=0, help="The fewest desired for each model.")] = (
-        ScalingTerms.min_workers
+        ScalingConfig.min_workers
     )
     max_workers: Annotated[int, Option(min=1, help="The most desired for each model.")] = (
-        ScalingTerms.max_workers
+        ScalingConfig.max_workers
     )
     cold_start_seconds: Annotated[
         int, Option(min=0, max=86_400, help="From desiring a worker to its first job.")
-    ] = int(ScalingTerms.cold_start_seconds)
+    ] = int(ScalingConfig.cold_start_seconds)
     scale_down_seconds: Annotated[
         int, Option(min=0, max=86_400, help="How long a worker stays desired after it was needed.")
-    ] = int(ScalingTerms.scale_down_seconds)
+    ] = int(ScalingConfig.scale_down_seconds)
 
-    def terms(self) -> ScalingTerms:
+    def config(self) -> ScalingConfig:
         if self.min_workers > self.max_workers:
             raise ConfigurationError("--min-workers is more than --max-workers")
-        return ScalingTerms(
+        return ScalingConfig(
             min_workers=self.min_workers,
             max_workers=self.max_workers,
             cold_start_seconds=self.cold_start_seconds,
@@ -253,10 +253,12 @@ class TenantChanges:
         str | None, Option(help="Signs the events sent to a webhook_url.")
     ] = None
 
-    def terms(self) -> dict[str, Any]:
+    def config(self) -> dict[str, Any]:
         """Those that were given."""
         given = {
-            f.name: value for f in fields(Terms) if (value := getattr(self, f.name)) is not None
+            f.name: value
+            for f in fields(TenantQuota)
+            if (value := getattr(self, f.name)) is not None
         }
         if any(isinstance(value, float) and math.isnan(value) for value in given.values()):
             raise ConfigurationError("A weight or a rate should be a number")

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from jobs.job import Json
+from jobs.model.job import Json
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 

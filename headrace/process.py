@@ -10,29 +10,30 @@ from dataclasses import replace
 from functools import partial
 
 import migrations
-from gpu_worker.engine_process import EngineProcess, find_devices
-from gpu_worker.model_source import ModelSource
-from gpu_worker.tokenizer import Tokenizer, import_tokenizers
-from gpu_worker.worker import ServedModel, Worker
+from gpu_worker.runtime.base import Runtime
+from gpu_worker.runtime.engine_process import find_devices
+from gpu_worker.runtime.local import LocalRuntime
+from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.text.tokenizer import import_tokenizers
+from gpu_worker.worker import Worker
 from headrace.inference import Inference
 from headrace.listening import listen
 from headrace.options import Auth, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
 from headrace.probes import serve_probes
 from headrace.supervisor import Part, run_parts
-from jobs.broker import Broker
-from jobs.database import Database
-from jobs.dispatch.backlog import Backlog
+from jobs.db.database import Database
 from jobs.dispatch.dispatcher import Dispatcher
-from jobs.errors import BrokerUnavailable, ConfigurationError
-from jobs.fleet import Fleet
-from jobs.job import DEFAULT_TENANT
-from jobs.keys import Keys
-from jobs.limits import Limits
+from jobs.messaging.broker import Broker
+from jobs.messaging.signals import SignalBus
+from jobs.model.errors import BrokerUnavailable, ConfigurationError
+from jobs.model.job import DEFAULT_TENANT
+from jobs.model.limits import Limits
 from jobs.policies.order import Order
-from jobs.policies.scaling import ScalingTerms
-from jobs.signals import Signals
-from jobs.webhooks.guard import Guard
-from jobs.webhooks.sender import Sender
+from jobs.policies.scaling import ScalingConfig
+from jobs.queue.fleet import Fleet
+from jobs.tenants.keys import Keys
+from jobs.webhooks.guard import AddressGuard
+from jobs.webhooks.sender import WebhookSender
 from jobs.webhooks.signing import set_tenant_secret
 
 log = logging.getLogger(__name__)
@@ -65,10 +66,10 @@ class Process:
     ) -> None:
         self._queueing = queueing
         self._timing = (recovery or Recovery()).timing(queueing.lease_seconds)
-        self._signals = Signals(queueing.broker_url)
+        self._signals = SignalBus(queueing.broker_url)
         self._database = open_database(storage)
         self._stopping = threading.Event()
-        self._parts: list[Part] = [self._signals.wake_all_at_stop]
+        self._parts: list[Part] = [self._signals.announce_stop]
         self._readiness: list[Callable[[], bool]] = []
         if self._new_broker().is_shared:
             self._parts += [self._signals.run_sender, self._signals.run_receiver]
@@ -94,8 +95,8 @@ class Process:
         migrations.upgrade(self._database)
         self._ping_broker()
         if is_alone:
-            Fleet(self._database).reset(keep_models=model_names)
-            for name in sorted(Backlog(self._database).models_awaited() - set(model_names)):
+            (fleet := Fleet(self._database)).reset(keep_models=model_names)
+            for name in sorted(fleet.models_with_unfinished_jobs() - set(model_names)):
                 log.warning("Jobs wait for the model %r, and will run once it is served", name)
 
     def add_api(
@@ -107,8 +108,8 @@ class Process:
         model_names: list[str],
         order: Order = Order.ARRIVAL,
     ) -> None:
-        from api.access import Access
         from api.app import create_app
+        from api.auth import Authenticator
         from api.server import serve
         from api.service import Service
 
@@ -120,7 +121,7 @@ class Process:
             self._signals,
             self._prepare_webhooks(webhooks),
             limits,
-            access=Access(keys, auth.allow_host or (), is_private=is_private),
+            authenticator=Authenticator(keys, auth.allow_host or (), is_private=is_private),
             stopping=self._stopping,
             promised_models=model_names,
             models_loaded=self._is_ready,
@@ -128,7 +129,7 @@ class Process:
         )
         for name in model_names:
             service.fleet.announce(name)
-        self._parts += [partial(serve, create_app(service), listener), service.notebook.run]
+        self._parts += [partial(serve, create_app(service), listener), service.metrics.run]
         if not is_private:
             host, port, *_ = listener.getsockname()
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
@@ -143,24 +144,26 @@ class Process:
         keeping: Keeping,
         webhooks: Webhooks,
         limits: Limits,
-        scaling: ScalingTerms,
+        scaling: ScalingConfig,
         *,
         sends_webhooks: bool = True,
     ) -> None:
         from jobs.background.celery_app import CeleryApp
-        from jobs.background.chores import Chores
-        from jobs.background.scheduler import Scheduler
-        from jobs.monitoring.observer import Observer
+        from jobs.background.task_scheduler import THREADS, TaskScheduler
+        from jobs.background.tasks import Tasks
+        from jobs.monitoring.monitor import Monitor
 
         database, signals, lease = self._database, self._signals, self._queueing.lease_seconds
         sender = self._prepare_webhooks(webhooks)
-        chores = Chores(database, signals, sender, limits, keeping.retention_days * 86_400)
-        celery = CeleryApp(self._queueing.broker_url, chores.tasks)
+        tasks = Tasks(database, signals, sender, limits, keeping.retention_days * 86_400)
+        celery = CeleryApp(self._queueing.broker_url, tasks.all, THREADS)
         self._parts += [
             Dispatcher(database, self._new_broker(), signals, lease).run,
-            Scheduler(database, signals, celery, chores, lease, sends_webhooks=sends_webhooks).run,
+            TaskScheduler(
+                database, signals, celery, tasks, lease, sends_webhooks=sends_webhooks
+            ).run,
             celery.run_worker,
-            Observer(database, scaling, lease).run,
+            Monitor(database, scaling, lease).run,
         ]
 
     def add_workers(self, sources: list[ModelSource], inference: Inference) -> None:
@@ -174,12 +177,11 @@ class Process:
     def add_worker(self, source: ModelSource, inference: Inference) -> None:
         # Now and not when the engine is ready, when the seconds that it takes would hold up jobs.
         import_tokenizers()
-        start_engine = partial(EngineProcess, source, inference.engine_options())
-        model = ServedModel(source.name, start_engine, Tokenizer, inference.default_max_tokens)
-        self.add_model(model)
+        options = inference.engine_options()
+        self.add_runtime(LocalRuntime(source, options, inference.default_max_tokens))
 
-    def add_model(self, model: ServedModel) -> None:
-        worker = Worker(model, self._database, self._new_broker(), self._signals, self._timing)
+    def add_runtime(self, runtime: Runtime) -> None:
+        worker = Worker(runtime, self._database, self._new_broker(), self._signals, self._timing)
         self._parts.append(worker.run)
         self._readiness.append(lambda: worker.is_ready)
 
@@ -192,10 +194,10 @@ class Process:
             self._database.close()
             gc.freeze()  # and so would the interpreter's exit
 
-    def _prepare_webhooks(self, webhooks: Webhooks) -> Sender:
+    def _prepare_webhooks(self, webhooks: Webhooks) -> WebhookSender:
         if webhooks.webhook_secret is not None:
             set_tenant_secret(self._database, DEFAULT_TENANT, webhooks.webhook_secret)
-        return Sender(Guard(webhooks.webhook_allow or ()), webhooks.webhook_timeout)
+        return WebhookSender(AddressGuard(webhooks.webhook_allow or ()), webhooks.webhook_timeout)
 
     def _is_ready(self) -> bool:
         return all(is_ready() for is_ready in self._readiness)

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 from headrace.option_groups import with_option_groups
 from headrace.options import Remote
 from headrace.printing import show, table
-from jobs.errors import ConfigurationError, Unavailable
-from jobs.job import Json, PriorityName
+from jobs.model.errors import ConfigurationError, Unavailable
+from jobs.model.job import Json, PriorityName
 
 commands = typer.Typer()
 queues = typer.Typer(

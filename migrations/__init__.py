@@ -8,8 +8,8 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from jobs.database import Database
-from jobs.errors import ConfigurationError
+from jobs.db.database import Database
+from jobs.model.errors import ConfigurationError
 
 ADVISORY_LOCK = int.from_bytes(b"headrace")
 

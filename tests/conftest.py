@@ -1,5 +1,4 @@
 import contextlib
-import math
 import os
 import threading
 
@@ -8,8 +7,7 @@ import torch
 from hypothesis import settings
 
 import migrations
-from jobs import census
-from jobs.database import Database
+from jobs.db.database import Database
 from tests.support.commands import Command
 from tests.support.queue import ManualQueue
 from tests.support.receiver import Receiver
@@ -137,7 +135,6 @@ def queue(database, broker):
 
 
 @pytest.fixture
-def fresh_counts(monkeypatch):
-    """Each estimate counts the backlog anew."""
-    monkeypatch.setattr(census, "FRESH_SECONDS", 0)
-    monkeypatch.setattr(census, "DUTY", math.inf)
+def fresh_counts(queue):
+    """Make each wait estimate count the backlog again, as if the last count were an hour old."""
+    queue.stats_clock.seconds_per_reading = 3600

@@ -10,13 +10,13 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
 from api.app import create_app
-from api.metrics import Scrape
-from gpu_worker.engine.models.config import ENCODERS
-from gpu_worker.engine.models.families import FAMILIES
+from api.routes.metrics import Scrape
+from gpu_worker.engine.config.families import FAMILIES
+from gpu_worker.engine.config.reader import ENCODERS
 from headrace.cli import app
-from jobs.bodies import BODIES
-from jobs.monitoring.findings import Findings
-from jobs.monitoring.totals import Totals
+from jobs.metrics.series import Totals
+from jobs.model.bodies import BODIES
+from jobs.monitoring.snapshot import Snapshot
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -82,7 +82,7 @@ def test_every_command_and_option_is_in_the_reference():
 
 
 def test_every_metric_is_in_the_reference():
-    names = {m.name.removeprefix("headrace_") for m in Scrape(Findings(), Totals()).collect()}
+    names = {m.name.removeprefix("headrace_") for m in Scrape(Snapshot(), Totals()).collect()}
     listed = {name for row in rows_of("monitoring.md", "Metrics") for name in names_in(row[0])}
     assert {name.removesuffix("_total") for name in listed} == names
 

@@ -6,8 +6,8 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse
 
 from api.service import Bearer, TheService, identify
-from jobs.errors import Refusal
-from jobs.job import Json
+from jobs.model.errors import Refusal
+from jobs.model.job import Json
 
 router = APIRouter(include_in_schema=False)
 

@@ -1,14 +1,14 @@
 """Server-sent events. They are made from what is stored, so every reading gives the same ones."""
 
 from api.streams.chunks import Chunks
+from api.streams.formatter import StreamFormatter
 from api.streams.response_events import ResponseEvents
-from api.streams.script import Script
-from jobs.bodies.base import Body, GenerationBody
-from jobs.bodies.responses import ResponseBody
-from jobs.job import Job
+from jobs.model.bodies.base import Body, GenerationBody
+from jobs.model.bodies.responses import ResponseBody
+from jobs.model.job import Job
 
 
-def script_for(job: Job, body: Body) -> Script:
+def formatter_for(job: Job, body: Body) -> StreamFormatter:
     if isinstance(body, ResponseBody):
         return ResponseEvents(job, body)
-    return Chunks(job, body) if isinstance(body, GenerationBody) else Script()
+    return Chunks(job, body) if isinstance(body, GenerationBody) else StreamFormatter()

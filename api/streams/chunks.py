@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from api.errors import refusal_of
-from api.streams.script import Event, Script, error_event
-from jobs.bodies.base import GenerationBody
-from jobs.bodies.chat import ChatBody
-from jobs.job import Job, Json
+from api.streams.formatter import ServerSentEvent, StreamFormatter, error_event
+from jobs.model.bodies.base import GenerationBody
+from jobs.model.bodies.chat import ChatBody
+from jobs.model.job import Job, Json
 
 
-class Chunks(Script):
+class Chunks(StreamFormatter):
     def __init__(self, job: Job, body: GenerationBody) -> None:
         is_chat = isinstance(body, ChatBody)
         self._wants_usage = body.wants_usage_chunk
@@ -21,13 +21,13 @@ class Chunks(Script):
             **({"usage": None} if self._wants_usage else {}),
         }
 
-    def delta(self, content: Json) -> Iterator[Event]:
-        yield Event(None, self._envelope | {"choices": [content]})
+    def delta(self, content: Json) -> Iterator[ServerSentEvent]:
+        yield ServerSentEvent(None, self._envelope | {"choices": [content]})
 
-    def closing(self, job: Job) -> Iterator[Event]:
+    def closing(self, job: Job) -> Iterator[ServerSentEvent]:
         if job.result is None:
             yield error_event(refusal_of(job))
         elif self._wants_usage:
             last = {name: job.result[name] for name in ("usage", "system_fingerprint")}
-            yield Event(None, self._envelope | last | {"choices": []})
-        yield Event(None, "[DONE]")
+            yield ServerSentEvent(None, self._envelope | last | {"choices": []})
+        yield ServerSentEvent(None, "[DONE]")

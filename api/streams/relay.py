@@ -10,12 +10,12 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from api.following import follow, unless_hung_up
 from api.service import Service
-from api.streams.script import Event, Script, error_event
-from jobs.errors import Refusal
-from jobs.job import Job
-from jobs.tables import to_json
+from api.streams.follow import follow, unless_hung_up
+from api.streams.formatter import ServerSentEvent, StreamFormatter, error_event
+from jobs.model.errors import Refusal
+from jobs.model.job import Job
+from jobs.model.strict_json import to_json
 
 KEEP_ALIVE_SECONDS = 15  # proxies close a connection that is silent for a minute
 EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
@@ -42,24 +42,27 @@ class EventStream(StreamingResponse):
 async def relay(
     service: Service,
     job: Job,
-    script: Script,
+    formatter: StreamFormatter,
     after: int | None = None,
-    finally_tell: Callable[[Job], Event] | None = None,
+    finally_tell: Callable[[Job], ServerSentEvent] | None = None,
 ) -> AsyncGenerator[str]:
     """Events are numbered from 0, and those up to `after` are left out."""
     numbers, skipped, spoke_at = count(), -1 if after is None else after, time.monotonic()
 
-    def written(events: Iterable[Event]) -> str:
+    def written(events: Iterable[ServerSentEvent]) -> str:
         numbered = zip(events, numbers, strict=False)
         return "".join(_frame(event, number) for event, number in numbered if number > skipped)
 
-    yield written(script.opening())
+    yield written(formatter.opening())
     try:
         async with contextlib.aclosing(follow(service, job, with_deltas=True)) as news:
             async for now, deltas, is_last in news:
-                events = [event for content in deltas for event in script.delta(content)]
+                events = [event for content in deltas for event in formatter.delta(content)]
                 if is_last:
-                    events += [*script.closing(now), *([finally_tell(now)] if finally_tell else [])]
+                    events += [
+                        *formatter.closing(now),
+                        *([finally_tell(now)] if finally_tell else []),
+                    ]
                 if (text := written(events)) or time.monotonic() > spoke_at + KEEP_ALIVE_SECONDS:
                     spoke_at = time.monotonic()
                     yield text or ": waiting\n\n"
@@ -67,7 +70,7 @@ async def relay(
         yield _frame(error_event(refusal), None)  # of this reading, and no event of the job's
 
 
-def _frame(event: Event, number: int | None) -> str:
+def _frame(event: ServerSentEvent, number: int | None) -> str:
     data = event.data if isinstance(event.data, str) else to_json(event.data)
     fields = {"id": number, "event": event.name, "data": data}
     lines = (f"{name}: {value}\n" for name, value in fields.items() if value is not None)

@@ -5,15 +5,13 @@ from itertools import count
 from typing import Any
 
 from api.errors import refusal_of
-from api.response_object import response_of, unanswered
-from api.streams.script import Event, Script
-from jobs.bodies.responses import ResponseBody
-from jobs.job import Job, Json
-from jobs.responses import message_item, text_part
-from jobs.states import Status
+from api.streams.formatter import ServerSentEvent, StreamFormatter
+from jobs.model.bodies.responses import ResponseBody
+from jobs.model.job import Job, Json, Status
+from jobs.model.responses import message_item, response_object, status_of, text_part
 
 
-class ResponseEvents(Script):
+class ResponseEvents(StreamFormatter):
     def __init__(self, job: Job, body: ResponseBody) -> None:
         self._job, self._body = job, body
         self._numbers = count()
@@ -21,11 +19,11 @@ class ResponseEvents(Script):
         self._message = message_item(job.id, "in_progress")
         self._place = {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
 
-    def opening(self) -> Iterator[Event]:
+    def opening(self) -> Iterator[ServerSentEvent]:
         status = "queued" if self._body.background else "in_progress"
         yield self._event("created", response=unanswered(self._job, self._body, status))
 
-    def delta(self, content: Json) -> Iterator[Event]:
+    def delta(self, content: Json) -> Iterator[ServerSentEvent]:
         if not self._has_begun:
             self._has_begun = True
             started = unanswered(self._job, self._body, "in_progress")
@@ -35,11 +33,13 @@ class ResponseEvents(Script):
         if text := content["text"]:
             yield self._event("output_text.delta", **self._place, delta=text, logprobs=[])
 
-    def closing(self, job: Job) -> Iterator[Event]:
+    def closing(self, job: Job) -> Iterator[ServerSentEvent]:
         if job.status == Status.CANCELLED:  # OpenAI has no event for it
             refusal = refusal_of(job)
             cause = {"code": refusal.code, "message": refusal.message, "param": None}
-            yield Event("error", {"type": "error", "sequence_number": next(self._numbers), **cause})
+            yield ServerSentEvent(
+                "error", {"type": "error", "sequence_number": next(self._numbers), **cause}
+            )
             return
         response = response_of(job, self._body)
         for item in response["output"]:
@@ -51,6 +51,23 @@ class ResponseEvents(Script):
             yield self._event("output_item.done", output_index=0, item=item)
         yield self._event(response["status"], response=response)
 
-    def _event(self, kind: str, **fields: Any) -> Event:
+    def _event(self, kind: str, **fields: Any) -> ServerSentEvent:
         name = f"response.{kind}"
-        return Event(name, {"type": name, "sequence_number": next(self._numbers), **fields})
+        return ServerSentEvent(
+            name, {"type": name, "sequence_number": next(self._numbers), **fields}
+        )
+
+
+def response_of(job: Job, body: ResponseBody) -> Json:
+    if job.result:
+        times = {"created_at": int(job.created_at), "completed_at": int(job.finished_at or 0)}
+        return job.result | times
+    response = unanswered(job, body, status_of(job.status, None))
+    if job.error:
+        code = "server_error" if refusal_of(job).status >= 500 else "invalid_prompt"
+        response["error"] = {"code": code, "message": job.error["message"]}
+    return response
+
+
+def unanswered(job: Job, body: ResponseBody, status: str) -> Json:
+    return response_object(job.id, job.model, body, status) | {"created_at": int(job.created_at)}

@@ -9,7 +9,7 @@ from operator import eq
 
 from benchmarks.backlog.rates import Rates
 from gpu_worker.engine.backends.base import Backend
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.request import Request
 
 

@@ -1,56 +1,75 @@
-"""A real worker whose engine answers at once with one token. `python -m` runs it."""
+"""A real worker whose runtime answers every job at once with one token. `python -m` runs it."""
 
 import os
-from collections.abc import Callable
-from pathlib import Path
+import time
+from collections.abc import Callable, Collection, Sequence
 
-from gpu_worker.chat_template import ChatTemplate
 from gpu_worker.engine.options import DEFAULT_LIMITS
-from gpu_worker.engine.request import Capacity, Output, Request
-from gpu_worker.engine_process import EngineEvent, EngineProcess, Ready, Report
 from gpu_worker.logs import log_to_stderr
-from gpu_worker.tokenizer import Tokenizer
-from gpu_worker.worker import ServedModel
+from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
 from headrace.options import Queueing, Storage
 from headrace.process import Process
+from jobs.metrics.journal import MetricsBuffer
+from jobs.model.attempt import Attempt, Claim, Outcome, TokenTimes
+from jobs.model.job import Json
+from jobs.model.usage import Usage
+from jobs.queue.fleet import WorkerStatus
 
 MODEL = "no-op"
+SLOTS = DEFAULT_LIMITS["cuda"].sequences
 
 
-class NoOpEngine(EngineProcess):
-    def __init__(self, on_event: Callable[[EngineEvent], None]) -> None:
-        self._on_event = on_event
-        on_event(
-            Ready(
-                Path(), "none", Capacity(8192, 8192, DEFAULT_LIMITS["cuda"].sequences), "no engine"
-            )
-        )
+class NoOpRuntime(Runtime):
+    def __init__(self, model: str = MODEL) -> None:
+        super().__init__(model)
+        self._outcomes: list[Outcome] = []
 
-    def send(self, requests: list[Request], aborts: list[str]) -> None:
-        self._on_event(Report([Output(r.id, 0, "length", 0) for r in requests]))
+    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
+        on_progress()
+
+    @property
+    def is_ready(self) -> bool:
+        return True
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(SLOTS)
+
+    @property
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(self.model, SLOTS)
+
+    def submit(self, claims: Sequence[Claim]) -> None:
+        for claim in claims:
+            result = self._chat_completion(claim.attempt.job_id)
+            self._outcomes.append(Outcome(claim.attempt, result, token_times=TokenTimes(0, None)))
+
+    def abort(self, attempts: Collection[Attempt]) -> None:
+        pass
+
+    def poll(self, *, with_checkpoints: bool = False) -> RuntimeOutput:
+        outcomes, self._outcomes = self._outcomes, []
+        return RuntimeOutput(outcomes=outcomes)
+
+    def interrupt(self) -> None:
+        pass
 
     def stop(self) -> None:
         pass
 
-
-class NoOpTemplate(ChatTemplate):
-    def __init__(self) -> None:
-        pass
-
-    def render(self, *_: object, **__: object) -> str:
-        return ""
-
-
-class NoOpTokenizer(Tokenizer):
-    def __init__(self, _: Path, max_context: int) -> None:
-        self.max_context, self.end_tokens = max_context, frozenset()
-        self.template = NoOpTemplate()
-
-    def encode_chat(self, rendered: str) -> list[int]:
-        return [0]
-
-    def decode(self, tokens: list[int]) -> str:
-        return "word " * len(tokens)
+    def _chat_completion(self, job_id: str) -> Json:
+        """The result has every field of a real one, so that storing it costs as much."""
+        message = {"role": "assistant", "content": "word ", "refusal": None}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "length"}
+        return {
+            "id": f"chatcmpl-{job_id.removeprefix('job_')}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": self.model,
+            "system_fingerprint": "none",
+            "choices": [choice],
+            "usage": Usage(prompt=1, answer=1).for_completions(),
+        }
 
 
 def main() -> None:
@@ -58,7 +77,7 @@ def main() -> None:
     storage = Storage(database_url=os.environ["HEADRACE_DATABASE_URL"])
     process = Process(storage, Queueing(os.environ["HEADRACE_BROKER_URL"]))
     process.join_cluster()
-    process.add_model(ServedModel(MODEL, NoOpEngine, NoOpTokenizer))
+    process.add_runtime(NoOpRuntime())
     process.run()
 
 

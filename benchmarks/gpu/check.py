@@ -15,15 +15,15 @@ import torch
 
 from benchmarks.gpu.plan import Plan
 from benchmarks.gpu.random_weights import RandomWeights
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.core.sequence import Chunk, Sequence
+from gpu_worker.engine.executor.model_runner import ModelRunner
+from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.loading import build_engine, load_model
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.sequence import Chunk, Sequence
 
 # In standard deviations of the logits. A token picked at random falls short by about 4.
 TOLERANCE = 0.5
@@ -71,9 +71,9 @@ def shortfalls(reference: Decoder, prompt: list[int], answer: list[int]) -> torc
     tokens, device = prompt + answer[:-1], reference.backend.device
     pages = list(range(len(tokens) // reference.backend.page_size + 1))
     sequence = Sequence(Request("", prompt, len(answer)), 0, len(tokens), tokens, pages=pages)
-    batch = Batch.of([Chunk(sequence, 0, len(tokens), samples=True)], device)
+    batch = StepInput.of([Chunk(sequence, 0, len(tokens), samples=True)], device)
     rows = torch.arange(len(prompt) - 1, len(tokens), device=device)
-    logits = Runner(reference, len(pages)).forward(replace(batch, sampled_rows=rows))
+    logits = ModelRunner(reference, len(pages)).forward(replace(batch, sampled_rows=rows))
     chosen = logits.gather(1, torch.tensor(answer, device=device).unsqueeze(1)).squeeze(1)
     return (logits.amax(1) - chosen) / logits.std(1)
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.gpu.meters import now
 from benchmarks.gpu.plan import Plan
-from gpu_worker.engine.devices import devices_for
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.request import Request
 
 PROBED_STEPS = 4

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 

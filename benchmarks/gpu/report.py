@@ -14,7 +14,7 @@ from benchmarks.gpu.meters import Limits, measure_limits
 from benchmarks.gpu.plan import Plan
 from benchmarks.gpu.throughput import Timing, time_engine
 from benchmarks.gpu.trials import Trials
-from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.options import BackendName
 
 say = partial(print, flush=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from benchmarks.gpu.check import random_model
 from benchmarks.gpu.meters import Reading, measuring
 from benchmarks.gpu.plan import Plan
+from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.loading import build_engine
-from gpu_worker.engine.models.spec import ModelSpec
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 

@@ -14,7 +14,7 @@ import psycopg
 
 from benchmarks.cluster import Cluster
 from benchmarks.workload import MODEL, WARM_UP, Body
-from jobs.limits import Limits
+from jobs.model.limits import Limits
 
 MORE_MEMORY = 192 * 2**20
 LIMITS = Limits()

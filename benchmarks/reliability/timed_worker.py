@@ -8,10 +8,10 @@ from typing import Any
 
 import psutil
 
+from gpu_worker.runtime.local import LocalRuntime
 from gpu_worker.worker import Worker
-from gpu_worker.workload import Workload
 from headrace.cli import main
-from jobs.claims import Claims
+from jobs.queue.claim import Claims
 
 seconds: Counter[str] = Counter()
 
@@ -30,7 +30,7 @@ def cpu_seconds() -> dict[str, Any]:
     return {"worker": time.process_time(), "engine": engine}
 
 
-def begin_serving(*arguments: Any, begin: Any = Worker._begin_serving) -> None:
+def finish_loading(*arguments: Any, begin: Any = LocalRuntime._finish_loading) -> None:
     begin(*arguments)
     seconds.subtract(cpu_seconds())
 
@@ -42,9 +42,9 @@ def report(_: Worker) -> None:
 
 if __name__ == "__main__":
     for owner, name, replacement in (
-        (Claims, "save", timed(Claims.save)),
-        (Workload, "take_checkpoints", timed(Workload.take_checkpoints)),
-        (Worker, "_begin_serving", begin_serving),
+        (Claims, "save_checkpoints", timed(Claims.save_checkpoints)),
+        (LocalRuntime, "_take_checkpoints", timed(LocalRuntime._take_checkpoints)),
+        (LocalRuntime, "_finish_loading", finish_loading),
         (Worker, "_drain", report),
     ):
         setattr(owner, name, replacement)

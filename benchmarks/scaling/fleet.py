@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks.scaling.traffic import HOUR, TICK_SECONDS, WORKER_RATE, Arrivals
-from jobs.job import Priority
-from jobs.policies.scaling import Demand, Scaler, ScalingTerms, Situation
+from jobs.model.job import Priority
+from jobs.policies.scaling import Autoscaler, Demand, ScalingConfig, ScalingInput
 
-TERMS = ScalingTerms(max_workers=32, cold_start_seconds=120)
+TERMS = ScalingConfig(max_workers=32, cold_start_seconds=120)
 TARGET = TERMS.targets[Priority.NORMAL]
 
-Rule = Callable[[Situation], int]
+Rule = Callable[[ScalingInput], int]
 
 
 class Result(NamedTuple):
@@ -51,7 +51,7 @@ def replay(arrivals: Arrivals, rule: Rule) -> Result:
         # As the observer sees it: a sum, and the ages of the oldest and the newest.
         due = [queue[end].arrived_at + TARGET - now for end in (0, -1) if queue]
         desired = rule(
-            Situation(
+            ScalingInput(
                 now=now,
                 workers=workers,
                 rate=WORKER_RATE if workers else 0,
@@ -67,7 +67,7 @@ def replay(arrivals: Arrivals, rule: Rule) -> Result:
 
 
 def our_rule() -> Rule:
-    scaler = Scaler()
+    scaler = Autoscaler()
     return lambda situation: scaler.decide(situation, TERMS)
 
 
@@ -75,12 +75,12 @@ def threshold_rule(jobs_per_worker: float) -> Rule:
     """As an autoscaler does on a queue's length, and as slow to scale down as ours."""
     wishes = deque[int](maxlen=int(TERMS.scale_down_seconds / TICK_SECONDS))
 
-    def rule(situation: Situation) -> int:
+    def rule(situation: ScalingInput) -> int:
         wishes.append(min(math.ceil(situation.jobs / jobs_per_worker), TERMS.max_workers))
         return max(wishes)
 
     return rule
 
 
-def everything_always(_: Situation) -> int:
+def everything_always(_: ScalingInput) -> int:
     return TERMS.max_workers

@@ -7,8 +7,8 @@ from itertools import islice
 
 from benchmarks.scheduling.stage import Stage, endlessly, load_backlog, staged
 from benchmarks.workload import Body
-from jobs.job import DEFAULT_TENANT, Priority
-from jobs.tables import jobs
+from jobs.db.tables.jobs import jobs
+from jobs.model.job import DEFAULT_TENANT, Priority
 
 EXPIRES_IN = 30
 SETTLE_SECONDS, MEASURE_SECONDS = 60, 120

@@ -19,8 +19,8 @@ from benchmarks.cluster import scratch_database
 from benchmarks.scheduling.stage import ENDPOINT, Stage, staged
 from benchmarks.service import run_batch
 from benchmarks.workload import MODEL, WORDS, Body
-from gpu_worker.tokenizer import Tokenizer
-from jobs.bodies.chat import ChatBody
+from gpu_worker.text.tokenizer import Tokenizer
+from jobs.model.bodies.chat import ChatBody
 
 PREFIXES, EACH, ANSWER = 200, 10, 8
 TRICKLED_PREFIXES = 12  # more than one cache holds, and fewer than two do

@@ -8,14 +8,15 @@ import migrations
 from benchmarks.cluster import scratch_database
 from benchmarks.scheduling.stage import load_backlog
 from benchmarks.workload import WARM_UP, Body
-from jobs.broker import Broker, Queue
-from jobs.claims import Claims, Outcome
-from jobs.database import Database
+from jobs.db.database import Database
 from jobs.dispatch.dispatcher import Dispatcher
-from jobs.fleet import Fleet, Offer, Rates
-from jobs.ids import new_id
-from jobs.job import Priority, Tier
-from jobs.signals import Signals
+from jobs.messaging.broker import Broker, Queue
+from jobs.messaging.signals import SignalBus
+from jobs.model.attempt import Outcome
+from jobs.model.ids import new_id
+from jobs.model.job import Priority, Tier
+from jobs.queue.claim import Claims
+from jobs.queue.fleet import Fleet, Throughput, WorkerStatus
 
 TENANTS, SLOTS, TAKEN, ROUNDS = 1000, 256, 64, 300
 
@@ -40,8 +41,10 @@ def _time_rounds(database: Database, broker_url: str, size: int) -> list[float]:
         load_backlog(database, f"tenant-{number}", Priority.NORMAL, bodies, expires_in)
     with database.read() as connection:
         connection.exec_driver_sql("VACUUM ANALYZE")  # as would have happened while they came
-    broker, signals, queue = Broker(broker_url), Signals("memory://"), Queue(model, Tier.NORMAL)
-    Fleet(database).heartbeat(worker_id, Offer(model, SLOTS, "", Rates(10_000, [0] * 4)), 3600)
+    broker, signals, queue = Broker(broker_url), SignalBus("memory://"), Queue(model, Tier.NORMAL)
+    Fleet(database).heartbeat(
+        worker_id, WorkerStatus(model, SLOTS, "", Throughput(10_000, [0] * 4)), 3600
+    )
     dispatcher = Dispatcher(database, broker, signals, lease_seconds=60)
     claims, seconds = Claims(database, signals, worker_id), []
     for _ in range(ROUNDS):

@@ -17,12 +17,13 @@ import sqlalchemy as sa
 
 from benchmarks.service import connect, free_port
 from benchmarks.workload import Body
-from jobs.bodies.chat import ChatBody
-from jobs.bulk import bulk_insert
-from jobs.database import Database
-from jobs.ids import new_id
-from jobs.job import Priority
-from jobs.tables import jobs, to_json
+from jobs.db.bulk import bulk_insert
+from jobs.db.database import Database
+from jobs.db.tables.jobs import jobs
+from jobs.model.bodies.chat import ChatBody
+from jobs.model.ids import new_id
+from jobs.model.job import Priority
+from jobs.model.strict_json import to_json
 
 ENDPOINT = "/v1/chat/completions"
 COLUMNS = (

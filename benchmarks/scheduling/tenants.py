@@ -7,10 +7,10 @@ from itertools import islice
 
 from benchmarks.scheduling.stage import endlessly, load_backlog, staged
 from benchmarks.workload import Body
-from jobs.job import Priority
-from jobs.keys import Keys
-from jobs.tables import jobs
-from jobs.tenants import Tenants
+from jobs.db.tables.jobs import jobs
+from jobs.model.job import Priority
+from jobs.tenants.keys import Keys
+from jobs.tenants.store import Tenants
 
 SETTLE_SECONDS, MEASURE_SECONDS = 60, 120
 

@@ -10,17 +10,19 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from gpu_worker.engine_process import Report
-from gpu_worker.workload import Workload
+from gpu_worker.runtime.engine_process import StepReport
+from gpu_worker.runtime.local import LocalRuntime
 from headrace.cli import main
-from jobs.job import Tier
-from jobs.policies import estimate
+from jobs.model import estimate
+from jobs.model.job import Tier
 
 
-def traced(workload: Workload, report: Report, apply: Any = Workload.apply) -> None:
+def traced(
+    runtime: LocalRuntime, report: StepReport, apply: Any = LocalRuntime._apply_step
+) -> None:
     urgent, by_tenant = [], Counter[str]()
     for output in report.outputs:
-        if answer := workload._owners.get(output.request_id):
+        if answer := runtime._answer_by_request.get(output.request_id):
             prompt = 0 if answer.num_new_tokens else len(answer.requests[0].prompt)
             by_tenant[answer.requests[0].cache_salt] += prompt + 1
             if prompt and answer.tier == Tier.HIGH:
@@ -29,11 +31,11 @@ def traced(workload: Workload, report: Report, apply: Any = Workload.apply) -> N
     step = [time.time(), report.seconds, tokens, running, urgent, by_tenant]
     with Path(os.environ["TRACE"]).open("a") as trace:
         trace.write(f"{json.dumps(step)}\n")
-    apply(workload, report)
+    apply(runtime, report)
 
 
 if __name__ == "__main__":
-    setattr(Workload, "apply", traced)  # noqa: B010
+    setattr(LocalRuntime, "_apply_step", traced)  # noqa: B010
     if os.environ.get("WITHOUT_PREFIXES"):
         estimate.LEVELS.clear()
     main()

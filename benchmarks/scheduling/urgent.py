@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks.scheduling.stage import Stage, endlessly, load_backlog, p95, staged
 from benchmarks.workload import Body
 from gpu_worker.engine.options import DEFAULT_LIMITS
-from jobs.job import DEFAULT_TENANT, Priority
+from jobs.model.job import DEFAULT_TENANT, Priority
 
 ONE_TOKEN_WORDS = [" the", " river", " water", " stone", " night", " wheel", " down", " heavy"]
 PROMPT, ANSWER = 32, 16

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 import torch
 
 from gpu_worker.engine.backends.base import describe
+from gpu_worker.engine.core.token_budget import TokenBudget
 from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.engine.models.encoder import Encoder
 from gpu_worker.engine.options import StepLimits
-from gpu_worker.engine.request import Activity, Capacity, Request, Vector
-from gpu_worker.engine.turns import Turns
+from gpu_worker.engine.request import Activity, EngineCapacity, Request, Vector
 
 
 class Embedder:
     def __init__(self, model: Encoder, limits: StepLimits, max_context: int) -> None:
         self.model = model
-        self.capacity = Capacity(max_context, max_context, limits.sequences, model.spec.hidden_size)
+        self.capacity = EngineCapacity(
+            max_context, max_context, limits.sequences, model.spec.hidden_size
+        )
         self.activity = Activity()
         self._limits = limits
-        self._turns = Turns(limits.tokens, limits.urgent_tokens)
+        self._turns = TokenBudget(limits.tokens, limits.urgent_tokens)
         self._waiting: dict[int, OrderedDict[str, Request]] = defaultdict(OrderedDict)
 
     @property

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import torch
 
 from gpu_worker.engine.backends.base import describe
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.constraint import Constraint
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.core.scheduler import Scheduler
+from gpu_worker.engine.core.sequence import Chunk, Sequence
 from gpu_worker.engine.errors import RequestError, require_known_tokens
-from gpu_worker.engine.grammars import Grammars
-from gpu_worker.engine.readout import Readout
-from gpu_worker.engine.request import Activity, Capacity, Output, Request, Sampling
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.scheduler import Scheduler
-from gpu_worker.engine.sequence import Chunk, Sequence
+from gpu_worker.engine.executor.model_runner import ModelRunner
+from gpu_worker.engine.executor.sampler_output import SamplerOutput
+from gpu_worker.engine.grammars.compiler import GrammarCompiler
+from gpu_worker.engine.grammars.constraint import Constraint
+from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request, Sampling
 from gpu_worker.engine.speculation.speculator import Speculator
 
 WARM_UP_TOKENS = 16
@@ -23,22 +23,24 @@ WARM_UP_TOKENS = 16
 class Engine:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         scheduler: Scheduler,
         speculator: Speculator | None = None,
-        grammars: Grammars | None = None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
         self.model = runner.model
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
-        self.grammars = grammars or Grammars(None, self.model.spec.vocab_size)
+        self.grammars = grammars or GrammarCompiler(None, self.model.spec.vocab_size)
         self._failures: dict[str, RequestError] = {}
 
     @property
-    def capacity(self) -> Capacity:
+    def capacity(self) -> EngineCapacity:
         scheduler = self.scheduler
-        return Capacity(scheduler.max_context, scheduler.max_length, scheduler.limits.sequences)
+        return EngineCapacity(
+            scheduler.max_context, scheduler.max_length, scheduler.limits.sequences
+        )
 
     @property
     def has_work(self) -> bool:
@@ -67,8 +69,8 @@ class Engine:
         sequence = Sequence(request, 0, length + 1, request.prompt, pages=[0])  # it is still blank
         for start in (0, length - 1):
             chunks = [Chunk(sequence, start, length, samples=True)]
-            logits = self.runner.forward(Batch.of(chunks, self.model.backend.device))
-            Readout(self.runner, logits, chunks).read_tokens()
+            logits = self.runner.forward(StepInput.of(chunks, self.model.backend.device))
+            SamplerOutput(self.runner, logits, chunks).read_tokens()
 
     def add(self, request: Request) -> None:
         """Raises RequestError if the request can never run, unless that shows only later."""
@@ -96,8 +98,8 @@ class Engine:
             return []
         if self.speculator:
             chunks = self.speculator.extend(chunks)
-        logits = self.runner.forward(Batch.of(chunks, self.model.backend.device))
-        return self._collect(Readout(self.runner, logits, chunks))
+        logits = self.runner.forward(StepInput.of(chunks, self.model.backend.device))
+        return self._collect(SamplerOutput(self.runner, logits, chunks))
 
     def _admit_compiled(self) -> None:
         for request in self.grammars.compiled(wait=not self.scheduler.has_work):
@@ -106,7 +108,7 @@ class Engine:
             except RequestError as error:
                 self._fail(request.id, error)
 
-    def _collect(self, step: Readout) -> list[Output]:
+    def _collect(self, step: SamplerOutput) -> list[Output]:
         outputs = step.with_logprobs(self.scheduler.update(step.chunks, step.read_tokens()))
         for chunk in step.chunks:
             if chunk.samples and (constraint := chunk.sequence.constraint):

@@ -7,30 +7,30 @@ from pathlib import Path
 
 import torch
 
-from gpu_worker.engine import machine
 from gpu_worker.engine.backends.base import Backend
-from gpu_worker.engine.backends.choice import choose_backend
 from gpu_worker.engine.backends.host_memory import return_freed_memory
-from gpu_worker.engine.block_pool import BlockPool
-from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.backends.registry import choose_backend
+from gpu_worker.engine.config.reader import read_any_spec, read_spec
+from gpu_worker.engine.config.sentence import read_sentence_spec
+from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
+from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.embedder import Embedder
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import SetupError, blaming_the_draft
-from gpu_worker.engine.grammars import Grammars
-from gpu_worker.engine.memory import count_pages, require_room_for_model
-from gpu_worker.engine.models.checkpoint import Checkpoint, Weights
-from gpu_worker.engine.models.config import read_any_spec, read_spec
+from gpu_worker.engine.executor.memory_profile import count_pages, require_room_for_model
+from gpu_worker.engine.executor.model_runner import ModelRunner
+from gpu_worker.engine.grammars.compiler import GrammarCompiler
+from gpu_worker.engine.hardware import machine
+from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.encoder import Encoder
-from gpu_worker.engine.models.sentence import read_sentence_spec
-from gpu_worker.engine.models.spec import EncoderSpec, ModelSpec
+from gpu_worker.engine.models.weights import SafetensorsWeights, Weights
 from gpu_worker.engine.options import DEFAULT_LIMITS, ENCODER_LIMITS, EngineOptions, StepLimits
 from gpu_worker.engine.overlap import OverlappedEngine
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.scheduler import Scheduler
 from gpu_worker.engine.speculation.draft import DraftModel
 from gpu_worker.engine.speculation.lookup import PromptLookup
-from gpu_worker.engine.speculation.speculator import Guesser, Speculator
+from gpu_worker.engine.speculation.speculator import Proposer, Speculator
 
 DRAFT_GRAPH_ROWS = 8
 
@@ -46,11 +46,11 @@ def load_any_engine(
 def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None = None) -> Engine:
     spec = read_spec(folder)
     with _explaining_lack_of_memory():
-        with Checkpoint(folder, spec.family.prefix) as checkpoint:
+        with SafetensorsWeights(folder, spec.family.prefix) as checkpoint:
             model = load_model(spec, checkpoint, options)
         draft = _load_draft(draft_folder, model, options) if draft_folder else None
         return_freed_memory()
-        return build_engine(model, options, draft, Grammars(folder, spec.vocab_size))
+        return build_engine(model, options, draft, GrammarCompiler(folder, spec.vocab_size))
 
 
 def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Decoder:
@@ -64,7 +64,7 @@ def build_engine(
     model: Decoder,
     options: EngineOptions,
     draft: Decoder | None = None,
-    grammars: Grammars | None = None,
+    grammars: GrammarCompiler | None = None,
 ) -> Engine:
     backend = model.backend
     limits = _step_limits(options, DEFAULT_LIMITS[backend.device.type])
@@ -72,8 +72,8 @@ def build_engine(
     scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)
     has_graphs = backend.is_asynchronous and options.cuda_graphs
     graph_rows = limits.sequences if has_graphs and model.can_be_recorded else 0
-    runner = Runner(model, num_pages, graph_rows)
-    guessers: list[Guesser] = []
+    runner = ModelRunner(model, num_pages, graph_rows)
+    guessers: list[Proposer] = []
     if options.prompt_lookup or (options.prompt_lookup is None and not backend.is_asynchronous):
         guessers.append(PromptLookup())
     if draft:
@@ -81,7 +81,7 @@ def build_engine(
         pool = BlockPool(-(-num_pages * backend.page_size // page_size), page_size)
         cost = draft.spec.num_parameters / model.spec.num_parameters
         draft_rows = min(graph_rows, DRAFT_GRAPH_ROWS) if draft.can_be_recorded else 0
-        draft_runner = Runner(draft, pool.num_pages, draft_rows)
+        draft_runner = ModelRunner(draft, pool.num_pages, draft_rows)
         guessers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
     if guessers:  # they need each step's tokens before the next is planned, so nothing overlaps
         return Engine(runner, scheduler, Speculator(scheduler, guessers), grammars)
@@ -101,13 +101,13 @@ def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder
     if 2 * spec.num_parameters > model.spec.num_parameters:
         raise SetupError("it is more than half the model's size, so it would save no time")
     options = replace(options, max_context=min(model.max_context, spec.max_context))
-    with Checkpoint(folder, spec.family.prefix) as checkpoint:
+    with SafetensorsWeights(folder, spec.family.prefix) as checkpoint:
         return load_model(spec, checkpoint, options)
 
 
 def _load_embedder(folder: Path, spec: EncoderSpec, options: EngineOptions) -> Embedder:
     sentence = read_sentence_spec(folder)
-    with _explaining_lack_of_memory(), Checkpoint(folder) as checkpoint:
+    with _explaining_lack_of_memory(), SafetensorsWeights(folder) as checkpoint:
         model = Encoder(spec, sentence, checkpoint, _prepare_backend(spec, options))
     return_freed_memory()
     # --max-context may be meant for a chat model that is served beside it, so it only lowers.

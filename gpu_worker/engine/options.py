@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gpu_worker.engine.turns import URGENT
+from gpu_worker.engine.request import URGENT
 
 BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8"]
 
-MOST_GUESSES = 15  # for one sequence in one step
+MAX_SPECULATIVE_TOKENS = 15  # for one sequence in one step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class StepLimits:
     @property
     def sampled_rows(self) -> int:
         """The most rows of logits in a step, guesses included."""
-        return min(self.tokens, max(self.sequences, 1 + MOST_GUESSES))
+        return min(self.tokens, max(self.sequences, 1 + MAX_SPECULATIVE_TOKENS))
 
     def could_take_more(self, waiting: list[tuple[int, int]]) -> bool:
         """Whether a first step of these priorities and lengths has room, and nothing urgent."""

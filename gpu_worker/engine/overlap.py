@@ -11,16 +11,16 @@ A sequence that stops at step n has one more token computed, which is dropped.
 import numpy as np
 import torch
 
-from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.core.sequence import Chunk
 from gpu_worker.engine.engine import Engine
-from gpu_worker.engine.readout import Readout
+from gpu_worker.engine.executor.sampler_output import SamplerOutput
+from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.request import Output
-from gpu_worker.engine.sequence import Chunk
-from gpu_worker.engine.transfer import upload
 
 
 class OverlappedEngine(Engine):
-    _in_flight: Readout | None = None
+    _in_flight: SamplerOutput | None = None
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
@@ -29,17 +29,17 @@ class OverlappedEngine(Engine):
         self._admit_compiled()
         if not (chunks := self.scheduler.schedule()):
             return self._collect(earlier) if earlier else []
-        batch = Batch.of(chunks, self.model.backend.device)
+        batch = StepInput.of(chunks, self.model.backend.device)
         if earlier:
             _fill_pending(batch, chunks, earlier)
         logits = self.runner.forward(batch)
         # Before sampling, whose penalties and grammars count these tokens.
         outputs = self._collect(earlier) if earlier else []
-        self._in_flight = Readout(self.runner, logits, chunks)
+        self._in_flight = SamplerOutput(self.runner, logits, chunks)
         return outputs
 
 
-def _fill_pending(batch: Batch, chunks: list[Chunk], earlier: Readout) -> None:
+def _fill_pending(batch: StepInput, chunks: list[Chunk], earlier: SamplerOutput) -> None:
     """Put the earlier step's tokens into this step's batch."""
     source_of = {sequence: row for row, sequence in enumerate(earlier.sequences)}
     moves, end = [], 0

@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
 
+# The highest priority. A step that has such a request is kept short, so that it is answered soon.
+URGENT = 0
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
@@ -66,7 +69,7 @@ class Vector(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Capacity:
+class EngineCapacity:
     max_context: int
     max_length: int  # less than that, if the KV cache is small
     slots: int

@@ -16,8 +16,8 @@ from headrace.option_groups import with_option_groups
 from headrace.options import Remote
 from headrace.printing import show, table
 from headrace.remote import Model, name_of
-from jobs.errors import ConfigurationError
-from jobs.job import Json
+from jobs.model.errors import ConfigurationError
+from jobs.model.job import Json
 
 if TYPE_CHECKING:
     from headrace.client import ServiceClient
@@ -28,7 +28,7 @@ COLUMNS = ("rate", "throughput", "tokens_per_second", "p50", "p95", "p99", "sent
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     slo: Annotated[
         float, Option(min=0.001, max=86_400, help="Seconds, for the 95th percentile.")
     ] = 10
@@ -67,14 +67,14 @@ class Plan:
 
 
 @with_option_groups
-def bench(remote: Remote, plan: Plan, model: Model = None) -> None:
+def bench(remote: Remote, plan: BenchPlan, model: Model = None) -> None:
     """Measure a running service's throughput and latency at rising rates of arrival."""
-    from headrace.bench.load import Load
+    from headrace.bench.load import LoadGenerator
 
     client, name = remote.client(), name_of(model)
     workers = plan.workers or (_count_workers(client, name) if plan.target_rate else 1)
     patience = max(LEAST_PATIENCE_SECONDS, 3 * plan.slo)
-    load, points = Load(client, name, plan.prompt_words, plan.max_tokens, patience), []
+    load, points = LoadGenerator(client, name, plan.prompt_words, plan.max_tokens, patience), []
     alone = load.time_one()
     rising = (GROWTH**step / alone for step in count())
     rates: Iterable[float] = sorted(plan.rate) if plan.rate else rising
@@ -90,7 +90,7 @@ def bench(remote: Remote, plan: Plan, model: Model = None) -> None:
             _save_plot(points, plan)
 
 
-def _save_plot(points: list[Point], plan: Plan) -> None:
+def _save_plot(points: list[Point], plan: BenchPlan) -> None:
     try:
         plan.plot.write_text(plot(points, plan.slo))
     except OSError as error:
@@ -106,7 +106,7 @@ def _count_workers(client: "ServiceClient", model: str | None) -> int:
     return max(1, sum(model in (None, worker["model"]) for worker in live))
 
 
-def _report(points: list[Point], plan: Plan, workers: int) -> tuple[Json, str]:
+def _report(points: list[Point], plan: BenchPlan, workers: int) -> tuple[Json, str]:
     best, rows = best_point(points, plan.slo), list(map(asdict, points))
     found: Json = {"points": rows, "slo": plan.slo, "best_rate": None, "workers_needed": None}
     lines = [table(rows, COLUMNS), ""]

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from headrace.bench.curve import Point
 from headrace.client import Busy, ServiceClient
-from jobs.errors import ConfigurationError
-from jobs.job import Json
+from jobs.model.errors import ConfigurationError
+from jobs.model.job import Json
 
 SENDERS = 64
 WORDS = "the mill wheel turns when water from a river runs down its narrow channel all night"
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadGenerator:
     client: ServiceClient
     model: str | None
     prompt_words: int

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from jobs.errors import ConfigurationError
+from jobs.model.errors import ConfigurationError
 
 
 class Bookmark:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from gpu_worker.engine.errors import DraftError, SetupError
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 from headrace.client import ServiceClient
 from headrace.inference import Inference
 from headrace.listening import listen_on_file
@@ -28,9 +28,9 @@ from headrace.run.display import say, say_faults, say_summary
 from headrace.run.follow import Run
 from headrace.run.survey import Survey, survey_file
 from headrace.supervisor import run_parts
-from jobs.errors import ConfigurationError, Unavailable
-from jobs.limits import Limits
-from jobs.policies.scaling import ScalingTerms
+from jobs.model.errors import ConfigurationError, Unavailable
+from jobs.model.limits import Limits
+from jobs.policies.scaling import ScalingConfig
 
 
 class Exit(IntEnum):
@@ -117,7 +117,7 @@ def _run_here(
     process = Process(storage, Queueing(), Recovery(stall_seconds=math.inf, grace_seconds=0))
     process.stand_alone([source.name])
     process.add_tasks(
-        Keeping(retention_days=math.inf), Webhooks(), limits, ScalingTerms(), sends_webhooks=False
+        Keeping(retention_days=math.inf), Webhooks(), limits, ScalingConfig(), sends_webhooks=False
     )
     process.add_workers([source], inference)
     with tempfile.TemporaryDirectory() as folder:

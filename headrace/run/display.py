@@ -10,7 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from jobs.job import Json
+from jobs.model.job import Json
 
 LOG_SECONDS = 30  # between lines, where there is no terminal
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from headrace.client import Missing, ServiceClient
 from headrace.run.bookmark import Bookmark, replacing
 from headrace.run.display import ProgressBar
-from jobs.batches.batch import BatchStatus
-from jobs.batches.request import NO_DEADLINE
-from jobs.errors import ConfigurationError, Unavailable
-from jobs.job import Json
-from jobs.outage import Outage
+from jobs.model.api_requests import NO_DEADLINE
+from jobs.model.batch import BatchStatus
+from jobs.model.errors import ConfigurationError, Outage, Unavailable
+from jobs.model.job import Json
 
 POLL_SECONDS = 1.0
 

@@ -4,20 +4,20 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobs.batches.lines import (
+from jobs.ingest.parser import (
     EMPTY,
-    FINAL_FAULTS,
-    Fault,
-    Line,
+    FATAL_CODES,
+    BatchLine,
+    ValidationFailure,
     mismatched,
     read_lines,
     repeated,
     too_many,
 )
-from jobs.bodies import BODIES
-from jobs.bodies.embeddings import EmbeddingBody
-from jobs.errors import ConfigurationError, Refusal
-from jobs.limits import Limits
+from jobs.model.bodies import BODIES
+from jobs.model.bodies.embeddings import EmbeddingBody
+from jobs.model.errors import ConfigurationError, Refusal
+from jobs.model.limits import Limits
 
 MODELS_NOTED = 10
 
@@ -28,9 +28,11 @@ class Survey:
     endpoint: str = ""
     num_requests: int = 0
     models: set[str] = field(default_factory=set)
-    faults: list[Fault] = field(default_factory=list)  # with any, nothing can run
+    faults: list[ValidationFailure] = field(default_factory=list)  # with any, nothing can run
     num_refused: int = 0
-    refused: list[Fault] = field(default_factory=list)  # the first of the lines that would fail
+    refused: list[ValidationFailure] = field(
+        default_factory=list
+    )  # the first of the lines that would fail
 
 
 def survey_file(path: Path, limits: Limits) -> Survey:
@@ -43,12 +45,14 @@ def survey_file(path: Path, limits: Limits) -> Survey:
             first_lines: dict[bytes, int] = {}
             for item in read_lines(file, limits):
                 fault = (
-                    item if isinstance(item, Fault) else _note(survey, item, first_lines, limits)
+                    item
+                    if isinstance(item, ValidationFailure)
+                    else _note(survey, item, first_lines, limits)
                 )
                 if fault:
                     survey.faults.append(fault)
                     is_full = len(survey.faults) == limits.max_validation_errors
-                    if is_full or fault.code in FINAL_FAULTS:
+                    if is_full or fault.code in FATAL_CODES:
                         break
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}") from error
@@ -57,7 +61,7 @@ def survey_file(path: Path, limits: Limits) -> Survey:
     return survey
 
 
-def _likely_endpoint(line: Line) -> str:
+def _likely_endpoint(line: BatchLine) -> str:
     if "input" in line.body:
         is_embedding = line.body.keys() <= {*EmbeddingBody.model_fields, *EmbeddingBody.harmless}
         return "/v1/embeddings" if is_embedding else "/v1/responses"
@@ -65,13 +69,13 @@ def _likely_endpoint(line: Line) -> str:
 
 
 def _note(
-    survey: Survey, line: Line, first_lines: dict[bytes, int], limits: Limits
-) -> Fault | None:
+    survey: Survey, line: BatchLine, first_lines: dict[bytes, int], limits: Limits
+) -> ValidationFailure | None:
     if survey.num_requests == limits.max_batch_requests:
         return too_many(line.number, limits)
     if line.endpoint not in (None, *BODIES):
         message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(BODIES)}."
-        return Fault(line.number, "invalid_value", message, "url")
+        return ValidationFailure(line.number, "invalid_value", message, "url")
     survey.endpoint = survey.endpoint or line.endpoint or _likely_endpoint(line)
     if fault := mismatched(line, survey.endpoint):
         return fault
@@ -84,7 +88,9 @@ def _note(
     except Refusal as refusal:
         survey.num_refused += 1
         if len(survey.refused) < limits.max_validation_errors:
-            survey.refused.append(Fault(line.number, refusal.code, refusal.message, refusal.param))
+            survey.refused.append(
+                ValidationFailure(line.number, refusal.code, refusal.message, refusal.param)
+            )
     else:
         if model and len(survey.models) < MODELS_NOTED:
             survey.models.add(model)

@@ -4,27 +4,28 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import celery
 import kombu
 from celery.worker import state
+from kombu.transport import memory
 
-from jobs.background.due import BATCHES_AT_ONCE, DELIVERIES_AT_ONCE
-from jobs.broker import TRANSPORT_OPTIONS, Broker
-from jobs.errors import Unavailable
+from jobs.messaging.broker import TRANSPORT_OPTIONS, Broker
+from jobs.model.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
 QUEUE = "headrace.tasks"
-THREADS = DELIVERIES_AT_ONCE + 2 * BATCHES_AT_ONCE  # each is started only when it is needed
-IN_MEMORY = "jobs.background.memory_transport:Transport"
+IN_MEMORY = "jobs.background.celery_app:BlockingMemoryTransport"
 
 Task = Callable[..., None]
 
 
 class CeleryApp:
-    def __init__(self, broker_url: str, tasks: Iterable[Task]) -> None:
+    def __init__(self, broker_url: str, tasks: Iterable[Task], threads: int) -> None:
         self._broker = Broker(broker_url)
+        self._threads = threads
         self._sending = threading.Lock()
         self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
         self._app.conf.update(
@@ -61,7 +62,7 @@ class CeleryApp:
         state.should_stop = None
         worker = self._app.WorkController(
             pool_cls="threads",
-            concurrency=THREADS,
+            concurrency=self._threads,
             without_gossip=True,
             without_heartbeat=True,
             without_mingle=True,
@@ -82,3 +83,18 @@ def _logging_outages(task: Task) -> Task:
             log.warning("%s will run again. %s", task.__name__, error)
 
     return run
+
+
+WAIT_SECONDS = 1.0
+
+
+class WaitingChannel(memory.Channel):  # type: ignore[misc]
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        return self._queue_for(queue).get(timeout=WAIT_SECONDS)
+
+
+class BlockingMemoryTransport(memory.Transport):  # type: ignore[misc]
+    """The in-memory broker for a consumer of one queue. It waits for a task and never polls."""
+
+    Channel = WaitingChannel
+    polling_interval = 0.001

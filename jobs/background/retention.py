@@ -6,18 +6,18 @@ from typing import Any
 import sqlalchemy as sa
 
 from jobs.batches.output import in_file
-from jobs.batches.tables import UNJUDGED, batches, lines_of
-from jobs.bulk import delete_in_groups
-from jobs.database import Database, now
-from jobs.files.tables import files
+from jobs.db.bulk import delete_in_groups
+from jobs.db.database import Database, now
+from jobs.db.records import Condition
+from jobs.db.tables.batches import UNVALIDATED, batches, lines_of
+from jobs.db.tables.files import files
+from jobs.db.tables.jobs import SINGLE_ENDED, jobs
+from jobs.db.tables.webhooks import deliveries
 from jobs.files.upload import erase_upload
-from jobs.records import Condition
-from jobs.store import erase_jobs
-from jobs.tables import SINGLE_ENDED, jobs
-from jobs.webhooks.tables import deliveries
+from jobs.queue.store import erase_jobs
 
 GROUP = 500
-READING = batches.c.due_at.is_not(None) & UNJUDGED  # the first half finds the index
+READING = batches.c.due_at.is_not(None) & UNVALIDATED  # the first half finds the index
 
 
 class Retention:

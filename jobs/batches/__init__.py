@@ -1,1 +1,1 @@
-"""Batches: a file of requests, each of which runs as a job."""
+"""A batch is a file of requests. Each line of the file runs as a job."""

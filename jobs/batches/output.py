@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from jobs.batches.batch import Batch, line_number
-from jobs.batches.tables import lines_of
-from jobs.database import Database
-from jobs.job import ENGINE_CRASHED
-from jobs.records import Condition
-from jobs.states import Status
-from jobs.tables import has_status, jobs, to_json
+from jobs.db.database import Database
+from jobs.db.records import Condition
+from jobs.db.tables.batches import lines_of
+from jobs.db.tables.jobs import has_status, jobs
+from jobs.model.batch import Batch, line_number
+from jobs.model.job import ENGINE_CRASHED, Status
+from jobs.model.strict_json import to_json
 
 GROUP = 256
 SUCCEEDED = has_status(Status.COMPLETED)

@@ -4,34 +4,35 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.batches.batch import Batch, BatchStatus
-from jobs.batches.request import BatchChanges, BatchRequest, RetryRequest, window_seconds
-from jobs.batches.tables import BATCH, batches
-from jobs.database import Database, now
-from jobs.errors import Refusal
-from jobs.files.tables import FILE
-from jobs.fleet import Catalog
-from jobs.job import Priority
-from jobs.policies.estimate import BYTES_PER_TOKEN
+from jobs.batches import lifecycle
+from jobs.db.database import Database, now
+from jobs.db.records import IdempotencyKey, Records
+from jobs.db.tables.batches import BATCH, batches
+from jobs.db.tables.files import FILE
+from jobs.messaging.signals import BacklogChanged, SignalBus, TasksDue
+from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest, window_seconds
+from jobs.model.batch import Batch, BatchStatus
+from jobs.model.catalog import Catalog
+from jobs.model.errors import Refusal
+from jobs.model.estimate import BYTES_PER_TOKEN
+from jobs.model.job import Priority
 from jobs.policies.order import Order
-from jobs.policies.terms import Terms
-from jobs.records import Key, Records
-from jobs.signals import Signals, Topic
-
-IS_OPEN = batches.c.status.in_((BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS))
+from jobs.policies.quota import TenantQuota
 
 
-class Origin(NamedTuple):
+class Creator(NamedTuple):
     """What a new batch needs to know of the call that creates it."""
 
     tenant: str
-    terms: Terms
+    quota: TenantQuota
     catalog: Catalog
-    key: Key | None
+    key: IdempotencyKey | None
 
 
 class BatchStore:
-    def __init__(self, database: Database, signals: Signals, order: Order = Order.ARRIVAL) -> None:
+    def __init__(
+        self, database: Database, signals: SignalBus, order: Order = Order.ARRIVAL
+    ) -> None:
         self._order = order
         self._database = database
         self._signals = signals
@@ -41,8 +42,8 @@ class BatchStore:
         self.newest = self._records.page
         self.replay = self._records.replay
 
-    def create(self, origin: Origin, request: BatchRequest) -> Batch:
-        file = self._files.get(origin.tenant, request.input_file_id, "input_file_id")
+    def create(self, creator: Creator, request: BatchRequest) -> Batch:
+        file = self._files.get(creator.tenant, request.input_file_id, "input_file_id")
         if file.batch_id:
             raise Refusal(
                 "This file is the output of a batch. To run its failures again, retry that batch.",
@@ -51,17 +52,17 @@ class BatchStore:
             )
         expiry = request.output_expires_after
         handicap = self._order.handicap(file.size // BYTES_PER_TOKEN)
-        return self._start(origin, request, handicap, output_seconds=expiry and expiry.seconds)
+        return self._start(creator, request, handicap, output_seconds=expiry and expiry.seconds)
 
-    def retry(self, origin: Origin, batch_id: str, changes: RetryRequest) -> Batch:
-        first = self.get(origin.tenant, batch_id)
+    def retry(self, creator: Creator, batch_id: str, changes: RetryRequest) -> Batch:
+        first = self.get(creator.tenant, batch_id)
         if hindrance := self._why_no_retry(first):
             raise Refusal(hindrance, code="batch_not_retryable", status=409)
         inherited = {
             "input_file_id": first.input_file_id,
             "endpoint": first.endpoint,
             "completion_window": first.completion_window,
-            "priority": origin.terms.priority(None, first.priority).label,
+            "priority": creator.quota.priority(None, first.priority).label,
             "cache": first.cache,
             "model": first.model_override,
             "webhook_url": first.webhook_url,
@@ -70,15 +71,17 @@ class BatchStore:
         request = BatchRequest.read(inherited | changes.model_dump(exclude_none=True))
         handicap = (first.place - first.created_at) * first.failed / first.total
         return self._start(
-            origin, request, handicap, retry_of=first.id, output_seconds=first.output_seconds
+            creator, request, handicap, retry_of=first.id, output_seconds=first.output_seconds
         )
 
-    def change(self, tenant: str, batch_id: str, changes: BatchChanges, terms: Terms) -> Batch:
+    def change(
+        self, tenant: str, batch_id: str, changes: BatchChanges, quota: TenantQuota
+    ) -> Batch:
         """It touches one row. The dispatcher takes back the few lines that are on the broker."""
         values: dict[str, Any] = changes.model_dump(exclude_none=True)
         if changes.priority:
-            values["priority"] = terms.priority(changes.priority, Priority.LOW).value
-        may_change = IS_OPEN & _is_to_come(batches.c.expires_at)
+            values["priority"] = quota.priority(changes.priority, Priority.LOW).value
+        may_change = lifecycle.IS_OPEN & _is_to_come(batches.c.expires_at)
         update = batches.update().where(BATCH.the(tenant, batch_id), may_change)
         if changes.completion_window:
             seconds = window_seconds(changes.completion_window)
@@ -96,18 +99,14 @@ class BatchStore:
         if not has_changed:
             message = "completion_window counts from the batch's creation, and would be over."
             raise Refusal(message, code="invalid_value", param="completion_window")
-        self._signals.send(Topic.BACKLOG)
+        self._signals.send(BacklogChanged())
         return batch
 
     def cancel(self, tenant: str, batch_id: str) -> Batch:
-        """No more lines are released from here on. A background task ends those that remain."""
-        update = batches.update().where(BATCH.the(tenant, batch_id), IS_OPEN)
         with self._database.write() as connection:
-            connection.execute(
-                update.values(status=BatchStatus.CANCELLING, cancelling_at=now(), due_at=now())
-            )
+            lifecycle.cancel(connection, BATCH.the(tenant, batch_id))
         batch = self.get(tenant, batch_id)
-        self._signals.send(Topic.DUE)
+        self._signals.send(TasksDue())
         return batch
 
     def _why_no_retry(self, batch: Batch) -> str | None:
@@ -123,8 +122,10 @@ class BatchStore:
             return "The batch's error file is gone, and its lines with it."
         return None
 
-    def _start(self, origin: Origin, request: BatchRequest, handicap: float, **more: Any) -> Batch:
-        tenant, terms, catalog, key = origin
+    def _start(
+        self, creator: Creator, request: BatchRequest, handicap: float, **more: Any
+    ) -> Batch:
+        tenant, quota, catalog, key = creator
         seconds = window_seconds(request.completion_window)
         override = None if request.model is None else catalog.resolve(request.model, "model")
         batch = self._records.create(
@@ -134,7 +135,7 @@ class BatchStore:
             input_file_id=request.input_file_id,
             model_override=override,
             default_model=catalog.default,
-            priority=terms.priority(request.priority, Priority.LOW).value,
+            priority=quota.priority(request.priority, Priority.LOW).value,
             place=now() + handicap,
             cache=request.cache,
             status=BatchStatus.VALIDATING,
@@ -146,7 +147,7 @@ class BatchStore:
             metadata=request.metadata,
             **more,
         )
-        self._signals.send(Topic.DUE)
+        self._signals.send(TasksDue())
         return batch
 
 

@@ -1,113 +1,213 @@
-"""Keeps a short window of job ids on the broker, and repairs what crashes leave behind.
+"""The dispatcher keeps a short window of job ids on the broker, from which workers pull.
 
-SQL owns every job, so the broker may lose or repeat any message. One dispatcher acts at a time,
-and if two ever do, the worst is a repeated message.
+SQL owns every job, so the broker may lose or repeat any message. A lease lets one dispatcher act
+at a time. If two ever overlap, the worst that happens is a repeated message.
 """
 
 import contextlib
 import logging
-import math
 import threading
-from functools import partial
-from time import monotonic
+import time
+from collections.abc import Container, Iterable, Iterator, Mapping
 
-from jobs.broker import Broker
-from jobs.database import Database
-from jobs.dispatch.backlog import Backlog
-from jobs.dispatch.fallbacks import fall_back
-from jobs.dispatch.filler import Filler
-from jobs.dispatch.twins import Twins
-from jobs.errors import Unavailable
-from jobs.fleet import BEATS_PER_LEASE
-from jobs.lease import Lease
-from jobs.outage import Outage
-from jobs.signals import Signals, Topic
+import sqlalchemy as sa
+
+from jobs.batches.sub_batches import SubBatch, runnable_sub_batches
+from jobs.db.bulk import BulkUpdate
+from jobs.db.database import Database, now
+from jobs.db.leases import LeaderLease
+from jobs.db.tables.jobs import DISPATCHED, LOCK_WAITING, RUNNING, jobs, skip_locked
+from jobs.dispatch.affinity import PrefixAffinity
+from jobs.dispatch.deduplication import Deduplication
+from jobs.dispatch.repair import TICK_SECONDS, Repair
+from jobs.dispatch.selection import Group, InFlight, Round, Selector
+from jobs.messaging.broker import Broker, JobIds, Queue
+from jobs.messaging.signals import (
+    BacklogChanged,
+    Claimed,
+    Ended,
+    Published,
+    Signal,
+    SignalBus,
+    Stopping,
+)
+from jobs.model.clock import Clock
+from jobs.model.errors import Outage, Unavailable
+from jobs.model.job import Tier
+from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota, overbooking
+from jobs.queue.backlog_stats import BacklogStats
+from jobs.queue.cache import ResponseCache
+from jobs.queue.fleet import Fleet, KnownModel
+from jobs.queue.pauses import paused_queues
+from jobs.tenants.store import Tenants
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.5
 REPAIR_SECONDS = 0.5
+
+# The queries are built once, because building one takes longer than running it.
+_GROUP_KEY = jobs.c["tier", "model", "tenant", "batch_id"]
+COUNT_DISPATCHED, COUNT_RUNNING = (
+    sa.select(*_GROUP_KEY, sa.literal(state is RUNNING), sa.func.count())
+    .where(state)
+    .group_by(*_GROUP_KEY)
+    for state in (DISPATCHED, RUNNING)
+)
+# One statement counts both, so a job that is claimed meanwhile is counted exactly once.
+COUNT_BOTH = sa.union_all(COUNT_DISPATCHED, COUNT_RUNNING)
+MARK_DISPATCHED = BulkUpdate(jobs.update().values(dispatched_at=now()), "tier", "message_id")
 
 
 class Dispatcher:
     def __init__(
-        self, database: Database, broker: Broker, signals: Signals, lease_seconds: float
+        self,
+        database: Database,
+        broker: Broker,
+        signals: SignalBus,
+        lease_seconds: float,
+        *,
+        stats: BacklogStats | None = None,
+        clock: Clock = time.monotonic,
     ) -> None:
-        self._backlog = Backlog(database)
         self._database = database
-        self._filler = Filler(database, broker, signals)
-        self.top_up = self._filler.top_up
-        self._lease = Lease(database, "dispatcher", lease_seconds)
         self._broker = broker
         self._signals = signals
-        self._suspected_lost: set[str] = set()
-        self._lease_seconds = lease_seconds
-        self._database_seen_at = self._patient_until = 0.0
+        self._clock = clock
+        self._lease = LeaderLease(database, "dispatcher", lease_seconds)
+        self._selector = Selector(stats or BacklogStats(database), signals, clock)
+        self._repair = Repair(database, broker, signals, lease_seconds, clock)
+        self._cache = ResponseCache(database, signals)
+        self._deduplication = Deduplication(database)
+        self._affinity = PrefixAffinity(database, signals)
+        self._warnings: set[str] = set()
+        self._quotas_count_running_jobs = False
+        self._has_full_window = True
 
     def run(self, stopping: threading.Event) -> None:
         wake, outage, repair_at = threading.Event(), Outage("Dispatching"), 0.0
-        heard: set[Topic] = set()
+        received: set[type[Signal]] = set()
 
-        def hear(topic: Topic, _: object) -> None:
-            heard.add(topic)
+        def receive(signal: Signal) -> None:
+            received.add(type(signal))
             wake.set()
 
-        for topic in (Topic.BACKLOG, Topic.CLAIMED, Topic.ENDED):
-            self._signals.listen(topic, partial(hear, topic))
-        self._database_seen_at = -math.inf  # a copy that first leads may do so after an outage
+        for kind in (BacklogChanged, Claimed, Ended, Stopping):
+            self._signals.listen(kind, receive)
+        # The database may have been down just before this dispatcher first gets the lease.
+        self._repair.assume_outage()
         while not stopping.is_set():
             wake.clear()
-            news, leading = {heard.pop() for _ in range(len(heard))}, False
+            kinds, is_leader = {received.pop() for _ in range(len(received))}, False
             with outage:
-                if leading := self._lease.hold():
-                    if is_due := monotonic() >= repair_at:
-                        repair_at = monotonic() + REPAIR_SECONDS
+                if is_leader := self._lease.hold():
+                    if is_due := self._clock() >= repair_at:
+                        repair_at = self._clock() + REPAIR_SECONDS
                         self.repair()
-                    if is_due or self._could_let_jobs_go(news):
+                    if is_due or self._could_dispatch_more(kinds):
                         stopping.wait(self.top_up())
-            (wake if leading and not outage.ongoing else stopping).wait(TICK_SECONDS)
+            (wake if is_leader and not outage.ongoing else stopping).wait(TICK_SECONDS)
         with contextlib.suppress(Unavailable):
             self._lease.release()
 
     def repair(self) -> None:
-        has_stranded = self._backlog.has_stranded()
-        is_patient = self._is_patient()
-        if has_stranded:
-            if count := self._backlog.requeue_orphans(spare_silent=is_patient):
-                log.warning("Requeued %d jobs whose worker is gone", count)
-                self._filler.rewind()
-            while self._backlog.expire(self._signals):
-                pass
-        fall_back(self._database)
-        Twins(self._database).wake()
-        self._recover_lost_messages()
+        if self._repair.run():
+            self._selector.rewind()
+        self._deduplication.release()
 
-    def _could_let_jobs_go(self, news: set[Topic]) -> bool:
-        """A needless round would take a core from the job that has just been claimed."""
+    def top_up(self) -> float:
+        """Fill each broker queue to its window. Return the seconds to rest afterwards."""
+        models = {model.name: model for model in Fleet(self._database).models() if model.slots}
+        quotas = Tenants(self._database).custom_quotas()
+        self._warn_of_overbooking(models.values(), quotas)
+        in_flight = self._count_in_flight(quotas)
+        with self._database.read() as connection:
+            paused = paused_queues(connection)
+            sub_batches = [s for s in runnable_sub_batches(connection) if s.lane[:2] not in paused]
+        in_flight = list(self._recall_stale(in_flight, sub_batches, models, quotas))
+        round_ = Round(self._clock(), quotas, paused, sub_batches, in_flight)
+        with self._database.read() as connection:
+            selected = self._selector.select(connection, list(models.values()), round_)
+        self._has_full_window, rests = round_.has_full_window, []
+        for queue in sorted(selected):
+            model = models[queue.model]
+            self._publish(queue, selected[queue], round_.allows_affinity(model, queue.tier))
+            rests.append(self._selector.window(model, queue.tier, round_.now).rest)
+        return min(rests, default=0)
+
+    def _could_dispatch_more(self, received: set[type[Signal]]) -> bool:
+        """Say whether these signals call for a round. A needless one takes CPU from the engine."""
         return (
-            Topic.BACKLOG in news
-            or (Topic.CLAIMED in news and self._filler.has_full_window)
-            or (Topic.ENDED in news and self._filler.counts_running)
+            BacklogChanged in received
+            or (Claimed in received and self._has_full_window)
+            or (Ended in received and self._quotas_count_running_jobs)
         )
 
-    def _is_patient(self) -> bool:
-        """While the database was away no worker could renew its lease, so each gets time to."""
-        now, two_beats = monotonic(), 2 * self._lease_seconds / BEATS_PER_LEASE
-        if self._database_seen_at and now - self._database_seen_at > two_beats + 2 * TICK_SECONDS:
-            self._patient_until = now + two_beats
-        self._database_seen_at = now
-        return now < self._patient_until
+    def _count_in_flight(self, quotas: Mapping[str, TenantQuota]) -> list[InFlight]:
+        """Count the jobs on the broker, and the running jobs too if any quota depends on them."""
+        with_running = any(quota.max_running or quota.reserved_slots for quota in quotas.values())
+        self._quotas_count_running_jobs = with_running
+        with self._database.read() as connection:
+            rows = connection.execute(COUNT_BOTH if with_running else COUNT_DISPATCHED)
+            return [InFlight(Tier(tier), *rest) for tier, *rest in rows]
 
-    def _recover_lost_messages(self) -> None:
-        """A queue that is shorter than it should be lacks its oldest messages.
+    def _recall_stale(
+        self,
+        in_flight: list[InFlight],
+        sub_batches: list[SubBatch],
+        served_models: Container[str],
+        quotas: Mapping[str, TenantQuota],
+    ) -> Iterator[InFlight]:
+        """Take back dispatched jobs that should no longer start, and yield the other counts.
 
-        So does one that a worker has just pulled from, so only an id missing twice counts as lost.
+        That concerns the lines of a batch that has stopped or changed its priority, and jobs that
+        use up their tenant's `max_running` while their model has no worker.
         """
-        missing: set[str] = set()
-        for queue, messages in self._backlog.dispatched().items():
-            missing.update(*messages[: max(0, len(messages) - self._broker.depth(queue))])
-        if lost := missing & self._suspected_lost:
-            log.info("Publishing %d jobs again that are missing from the broker", len(lost))
-            self._backlog.forget_dispatch(lost)
-            self._filler.rewind()
-        self._suspected_lost = missing - lost
+        tiers = {sub_batch.batch_id: sub_batch.lane.priority.tier for sub_batch in sub_batches}
+        for group in in_flight:
+            tier = tiers.get(group.batch_id) if group.batch_id else group.tier
+            is_current = tier is not None and group.tier in (tier, min(tier, Tier.RESERVED))
+            is_capped = quotas.get(group.tenant, DEFAULT_QUOTA).max_running
+            if group.is_running or (is_current and (group.model in served_models or not is_capped)):
+                yield group
+                continue
+            # The messages stay on the broker, but a job without a tier cannot be claimed.
+            which = sa.and_(DISPATCHED, *(c == getattr(group, c.name) for c in _GROUP_KEY))
+            recall = jobs.update().where(skip_locked(which)).values(dispatched_at=None, tier=None)
+            with self._database.write() as connection:
+                connection.execute(recall)
+            self._selector.rewind()
+
+    def _publish(self, queue: Queue, groups: list[Group], with_affinity: bool) -> None:
+        """Send each group as one message, without the jobs that can reuse another job's result."""
+        selected, reusing = {job.id: job for group in groups for job in group}, set[str]()
+        if digests := {job.id: job.digest for job in selected.values() if job.digest}:
+            reusing.update(self._cache.answer(queue.model, digests))
+            others = [job for job in selected.values() if job.id not in reusing]
+            reusing.update(self._deduplication.hold_back(others))
+        if reusing:
+            # Those jobs take no room in the window, so another round can fill it.
+            self._signals.send(BacklogChanged())
+        remaining = [[job.id for job in group if job.id not in reusing] for group in groups]
+        if messages := self._mark_dispatched(queue.tier, remaining):
+            # After a crash at this point, the repair finds the messages missing and resends them.
+            self._broker.publish(queue, messages)
+            assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()
+            self._signals.send(Published(queue, assignments))
+
+    def _mark_dispatched(self, tier: Tier, messages: list[JobIds]) -> list[JobIds]:
+        """Record that the jobs are on the broker. Return the messages of those that still wait."""
+        with self._database.write() as connection:
+            job_ids = [job_id for message in messages for job_id in message]
+            waiting = set(connection.scalars(LOCK_WAITING, {"ids": job_ids}))
+            kept = [ids for message in messages if (ids := [i for i in message if i in waiting])]
+            if rows := [(job_id, tier.value, ids[0]) for ids in kept for job_id in ids]:
+                MARK_DISPATCHED.run(connection, rows)
+        return kept
+
+    def _warn_of_overbooking(
+        self, models: Iterable[KnownModel], quotas: Mapping[str, TenantQuota]
+    ) -> None:
+        warnings = {text for m in models if (text := overbooking(quotas, m.name, m.slots))}
+        for text in warnings - self._warnings:
+            log.warning("%s", text)
+        self._warnings = warnings

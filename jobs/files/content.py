@@ -5,8 +5,8 @@ from typing import IO, Any
 
 import sqlalchemy as sa
 
-from jobs.database import Database
-from jobs.files.tables import CHUNK_BYTES, file_chunks, files
+from jobs.db.database import Database
+from jobs.db.tables.files import CHUNK_BYTES, file_chunks, files
 
 
 class ContentGone(Exception):

@@ -6,11 +6,11 @@ from functools import partial
 import sqlalchemy as sa
 
 from jobs.batches.output import read_file
-from jobs.database import Database, now
+from jobs.db.database import Database, now
+from jobs.db.records import Records
+from jobs.db.tables.files import CHUNK_BYTES, FILE, File, files
 from jobs.files.content import open_upload
-from jobs.files.tables import CHUNK_BYTES, FILE, File, files
 from jobs.files.upload import Upload
-from jobs.records import Records
 
 PURPOSES = {"batch": files.c.batch_id.is_(None), "batch_output": files.c.batch_id.is_not(None)}
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from jobs.bulk import delete_in_groups
-from jobs.database import Database, now
-from jobs.errors import Refusal
-from jobs.files.request import UploadRequest
-from jobs.files.tables import CHUNK_BYTES, FILE, UNEXPIRED, File, file_chunks, files
-from jobs.records import Key, Records
+from jobs.db.bulk import delete_in_groups
+from jobs.db.database import Database, now
+from jobs.db.records import IdempotencyKey, Records
+from jobs.db.tables.files import CHUNK_BYTES, FILE, UNEXPIRED, File, file_chunks, files
+from jobs.model.api_requests import UploadRequest
+from jobs.model.errors import Refusal
 
 STALLED_SECONDS = 600  # after which retention takes it for what a dead process left
 
@@ -40,7 +40,7 @@ class Upload:
         self._tail = chunk[-2:]
 
     def finish(self, filename: str, request: UploadRequest, key_header: str | None) -> File:
-        key = Key.of(key_header, self._hash.hexdigest() + request.fingerprint())
+        key = IdempotencyKey.of(key_header, self._hash.hexdigest() + request.fingerprint())
         expiry = request.expires_after
         try:
             with self._database.write() as connection:

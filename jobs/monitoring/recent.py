@@ -4,11 +4,10 @@ import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-from jobs.job import Json, Priority
-from jobs.monitoring import totals as series
-from jobs.monitoring.journal import Ended
-from jobs.monitoring.totals import Totals
-from jobs.states import Status
+from jobs.metrics import series
+from jobs.metrics.journal import EndedJob
+from jobs.metrics.series import Totals
+from jobs.model.job import Json, Priority, Status
 
 WINDOW_SECONDS, RATE_SECONDS = 60, 5
 SAMPLES = 500  # of a queue's latencies in one survey
@@ -16,7 +15,7 @@ SAMPLES = 500  # of a queue's latencies in one survey
 Queue = tuple[str, Priority]
 
 
-def add_to_totals(totals: Totals, job: Ended, targets: Mapping[Priority, float]) -> None:
+def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, float]) -> None:
     queue = job.model, Priority(job.priority).label
     totals.count(series.ENDED, *queue, job.status)
     if job.is_single and job.status in (Status.COMPLETED, Status.EXPIRED):
@@ -31,19 +30,19 @@ def add_to_totals(totals: Totals, job: Ended, targets: Mapping[Priority, float])
         (series.PROMPT, series.CACHED, series.OUTPUT), job.usage, strict=True
     ):
         totals.count(counter, job.model, by=tokens)
-    first_token, per_token = job.pace or (None, None)
+    first_token, per_token = job.token_times or (None, None)
     if first_token is not None:
         totals.observe(series.FIRST_TOKEN, *queue, value=(job.seconds_queued or 0) + first_token)
     if per_token is not None:
         totals.observe(series.PER_TOKEN, *queue, value=per_token)
 
 
-class Recent:
+class RecentActivity:
     def __init__(self) -> None:
         self._completed: deque[tuple[float, Counter[Queue], dict[Queue, list[float]]]] = deque()
         self._computed: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
 
-    def note(self, now: float, ended: Sequence[Ended]) -> None:
+    def note(self, now: float, ended: Sequence[EndedJob]) -> None:
         seconds: dict[Queue, list[float]] = defaultdict(list)
         for job in ended:
             if job.status == Status.COMPLETED:

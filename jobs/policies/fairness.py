@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import TypeVar
 
-from jobs.job import Priority
+from jobs.model.job import Priority
 
 Work = TypeVar("Work")
 
@@ -14,14 +14,14 @@ MEMORY_TOKENS = 50_000
 ONE_IN = 11
 
 
-def claim_order(round_number: int) -> list[Priority]:
+def priority_order(round_number: int) -> list[Priority]:
     """In which priorities draw on a tenant's cap. Now and then a lower one goes first."""
     turn, rest = divmod(round_number, ONE_IN)
     first = (Priority.NORMAL, Priority.LOW)[turn % 2] if rest == ONE_IN - 1 else Priority.HIGH
     return sorted(Priority, key=lambda priority: priority != first)
 
 
-class Shares:
+class FairQueue:
     """A tenant that was idle has saved nothing up, but goes next."""
 
     def __init__(self) -> None:

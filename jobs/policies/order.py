@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from jobs.policies.estimate import shared_tokens
+from jobs.model.estimate import shared_tokens
 
 AGEING_TOKENS_PER_SECOND = 10
 LONGEST_HANDICAP = 3600

@@ -19,25 +19,25 @@ SLOTS_PER_GROUPED_JOB = 8
 @dataclass(frozen=True)
 class Window:
     slots: int  # of the fleet
-    pace: int  # jobs a second
+    rate: int  # jobs a second
 
     @property
     def size(self) -> int:
-        wanted = max(self.slots // 4, 4, int(self.pace * WINDOW_SECONDS))
+        wanted = max(self.slots // 4, 4, int(self.rate * WINDOW_SECONDS))
         return min(wanted, 2 * self.slots)
 
     @property
     def group(self) -> int:
-        wanted = int(self.pace * GROUP_SECONDS)
+        wanted = int(self.rate * GROUP_SECONDS)
         return max(1, min(wanted, LARGEST_GROUP, self.slots // SLOTS_PER_GROUPED_JOB))
 
     @property
     def rest(self) -> float:
         """Seconds for which a fast queue can be left alone, so that it is topped up in bulk."""
-        return min(self.size / 4 / max(self.pace, 1), LONGEST_REST) if self.group > 1 else 0
+        return min(self.size / 4 / max(self.rate, 1), LONGEST_REST) if self.group > 1 else 0
 
 
-class Pace:
+class DispatchRate:
     """Of one queue, over the last second."""
 
     def __init__(self) -> None:
@@ -49,5 +49,5 @@ class Pace:
     def at(self, now: float) -> int:
         while self._counts and self._counts[0][0] < now - 1:
             self._counts.popleft()
-        # The oldest may have filled an empty window, which says nothing about the pace.
+        # The oldest may have filled an empty window, which says nothing about the rate.
         return sum(count for _, count in islice(self._counts, 1, None))

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 
 import httpx
 
-from jobs.errors import ConfigurationError, Refusal
+from jobs.model.errors import ConfigurationError, Refusal
 
 Address = IPv4Address | IPv6Address
 Resolver = Callable[[str], list[str]]
@@ -25,7 +25,7 @@ def resolve(host: str, flags: int = 0) -> list[str]:
     return [str(address[0]) for *_, address in found]
 
 
-class Guard:
+class AddressGuard:
     def __init__(self, allowed: Sequence[str] = (), resolver: Resolver = resolve) -> None:
         try:
             ranges = [part.strip() for text in allowed for part in text.split(",")]

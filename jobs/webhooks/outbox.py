@@ -2,45 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import httpx
 import sqlalchemy as sa
 
-from jobs.bulk import among
-from jobs.database import now
-from jobs.ids import new_id
-from jobs.job import Json
-from jobs.webhooks.tables import DELIVERY, DeliveryStatus, deliveries, endpoints
-
-EventType = Literal[
-    "job.completed",
-    "job.failed",
-    "job.cancelled",
-    "job.expired",
-    "batch.completed",
-    "batch.failed",
-    "batch.cancelled",
-    "batch.expired",
-    "response.completed",
-    "response.failed",
-    "response.cancelled",
-    "response.incomplete",
-]
+from jobs.db.bulk import among
+from jobs.db.database import now
+from jobs.db.tables.webhooks import DELIVERY, DeliveryStatus, deliveries, endpoints
+from jobs.model.ids import new_id
+from jobs.model.job import Json
 
 SUBSCRIBED = sa.select(*endpoints.c["id", "tenant", "url", "event_types"]).where(
     among(endpoints.c.tenant, "tenants"), endpoints.c.enabled
 )
 
 
-class Event(NamedTuple):
+class WebhookEvent(NamedTuple):
     tenant: str
     type: str
     subject_id: str
     webhook_url: str | None
 
 
-def enqueue(connection: sa.Connection, events: Sequence[Event]) -> bool:
+def enqueue(connection: sa.Connection, events: Sequence[WebhookEvent]) -> bool:
     """Returns whether anyone is to be told."""
     if rows := list(_deliveries(connection, events)) if events else []:
         insert = deliveries.insert().values(
@@ -50,7 +35,7 @@ def enqueue(connection: sa.Connection, events: Sequence[Event]) -> bool:
     return bool(rows)
 
 
-def _deliveries(connection: sa.Connection, events: Sequence[Event]) -> Iterator[Json]:
+def _deliveries(connection: sa.Connection, events: Sequence[WebhookEvent]) -> Iterator[Json]:
     subscribers = defaultdict(list)
     wanted = {"tenants": list({event.tenant for event in events})}
     for endpoint_id, tenant, url, event_types in connection.execute(SUBSCRIBED, wanted):

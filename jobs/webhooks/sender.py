@@ -11,14 +11,14 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from jobs.errors import Refusal, first_line
-from jobs.tables import to_json
-from jobs.webhooks.guard import Guard
+from jobs.model.errors import Refusal, first_line
+from jobs.model.strict_json import to_json
+from jobs.webhooks.guard import AddressGuard
 from jobs.webhooks.signing import signed_headers
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class EventPayload:
     event_id: str
     event_type: str
     created_at: float
@@ -42,13 +42,13 @@ class Reply:
     retry_after: float = 0
 
 
-class Sender:
-    def __init__(self, guard: Guard, timeout: float) -> None:
+class WebhookSender:
+    def __init__(self, guard: AddressGuard, timeout: float) -> None:
         self.guard = guard
         self.timeout = timeout
         self._tls = ssl.create_default_context()
 
-    def send(self, url: str, message: Message, secrets: list[str]) -> Reply:
+    def send(self, url: str, message: EventPayload, secrets: list[str]) -> Reply:
         body, target = message.body(), httpx.URL(url)
         headers = signed_headers(message.event_id, body, secrets) | {
             "host": target.netloc.decode(),

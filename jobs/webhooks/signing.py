@@ -7,9 +7,9 @@ import time
 
 import sqlalchemy as sa
 
-from jobs.database import Database
-from jobs.errors import ConfigurationError
-from jobs.tables import tenants
+from jobs.db.database import Database
+from jobs.db.tables.tenants import tenants
+from jobs.model.errors import ConfigurationError
 
 PREFIX = "whsec_"
 

@@ -3,37 +3,39 @@
 import time
 from typing import Any
 
-from jobs.database import Database, now
-from jobs.errors import Refusal
-from jobs.ids import new_id
-from jobs.records import Key, Records
-from jobs.signals import Signals, Topic
-from jobs.webhooks.request import EndpointChanges, EndpointRequest
-from jobs.webhooks.sender import Message, Sender
-from jobs.webhooks.signing import new_secret
-from jobs.webhooks.tables import (
+from jobs.db.database import Database, now
+from jobs.db.records import IdempotencyKey, Records
+from jobs.db.tables.webhooks import (
     DELIVERY,
     ENDPOINT,
     Delivery,
     DeliveryStatus,
-    Endpoint,
+    WebhookEndpoint,
     deliveries,
     endpoints,
 )
+from jobs.messaging.signals import SignalBus, TasksDue
+from jobs.model.api_requests import EndpointChanges, EndpointRequest
+from jobs.model.errors import Refusal
+from jobs.model.ids import new_id
+from jobs.webhooks.sender import EventPayload, WebhookSender
+from jobs.webhooks.signing import new_secret
 
 DAY = 86_400
 MAX_ENDPOINTS = 100  # each may add a row to the transaction that ends a job
 
 
 class EndpointStore:
-    def __init__(self, database: Database, sender: Sender) -> None:
+    def __init__(self, database: Database, sender: WebhookSender) -> None:
         self._database = database
         self._sender = sender
         self._records = Records(database, ENDPOINT)
         self.get = self._records.get
         self.newest = self._records.page
 
-    def create(self, tenant: str, request: EndpointRequest, key: Key | None) -> Endpoint:
+    def create(
+        self, tenant: str, request: EndpointRequest, key: IdempotencyKey | None
+    ) -> WebhookEndpoint:
         if first := self._records.replay(tenant, key):
             return first
         self._sender.guard.check_url(request.url, "url")
@@ -44,7 +46,7 @@ class EndpointStore:
             tenant, key, **request.model_dump(), updated_at=now(), enabled=True, secret=new_secret()
         )
 
-    def update(self, tenant: str, endpoint_id: str, changes: EndpointChanges) -> Endpoint:
+    def update(self, tenant: str, endpoint_id: str, changes: EndpointChanges) -> WebhookEndpoint:
         endpoint, given = self.get(tenant, endpoint_id), changes.model_dump(exclude_none=True)
         if changes.url not in (None, endpoint.url):
             self._sender.guard.check_url(given["url"], "url")
@@ -52,7 +54,7 @@ class EndpointStore:
         changed = {name: value for name, value in given.items() if value != getattr(endpoint, name)}
         return self._change(tenant, endpoint_id, **changed) if changed else endpoint
 
-    def rotate_secret(self, tenant: str, endpoint_id: str, *, keep_old: bool) -> Endpoint:
+    def rotate_secret(self, tenant: str, endpoint_id: str, *, keep_old: bool) -> WebhookEndpoint:
         return self._change(
             tenant,
             endpoint_id,
@@ -65,7 +67,7 @@ class EndpointStore:
         """Returns the receiver's status. It is tried once, and not logged."""
         endpoint = self.get(tenant, endpoint_id)
         subject_id = f"{event_type.partition('.')[0]}_test"
-        message = Message(new_id("evt_"), event_type, time.time(), subject_id)
+        message = EventPayload(new_id("evt_"), event_type, time.time(), subject_id)
         reply = self._sender.send(endpoint.url, message, endpoint.secrets)
         if reply.status_code is None:
             raise Refusal(f"The test event was not delivered: {reply.error}", code="webhook_failed")
@@ -76,7 +78,7 @@ class EndpointStore:
         with self._database.write() as connection:
             connection.execute(endpoints.delete().where(ENDPOINT.the(tenant, endpoint_id)))
 
-    def _change(self, tenant: str, endpoint_id: str, **values: Any) -> Endpoint:
+    def _change(self, tenant: str, endpoint_id: str, **values: Any) -> WebhookEndpoint:
         update = endpoints.update().where(ENDPOINT.the(tenant, endpoint_id))
         with self._database.write() as connection:
             connection.execute(update.values(**values, updated_at=now()))
@@ -84,7 +86,7 @@ class EndpointStore:
 
 
 class DeliveryLog:
-    def __init__(self, database: Database, signals: Signals) -> None:
+    def __init__(self, database: Database, signals: SignalBus) -> None:
         self._database = database
         self._signals = signals
         self._endpoints = Records(database, ENDPOINT)
@@ -111,5 +113,5 @@ class DeliveryLog:
                 )
             )
         replayed = self.get(tenant, delivery_id)
-        self._signals.send(Topic.DUE)
+        self._signals.send(TasksDue())
         return replayed

@@ -3,15 +3,16 @@ from functools import partial
 
 import pytest
 
-from api.access import Access
 from api.app import create_app
+from api.auth import Authenticator
 from api.server import serve
 from api.service import Service
 from headrace.listening import listen
-from jobs.keys import Keys
-from jobs.limits import Limits
-from jobs.webhooks.guard import Guard
-from jobs.webhooks.sender import Sender
+from jobs.model.limits import Limits
+from jobs.queue.backlog_stats import BacklogStats
+from jobs.tenants.keys import Keys
+from jobs.webhooks.guard import AddressGuard
+from jobs.webhooks.sender import WebhookSender
 from tests.support.batches import Batches
 from tests.support.client import Client
 
@@ -23,7 +24,7 @@ def limits():
 
 @pytest.fixture
 def sender():
-    return Sender(Guard(["127.0.0.1"]), timeout=60)
+    return WebhookSender(AddressGuard(["127.0.0.1"]), timeout=60)
 
 
 @pytest.fixture
@@ -33,10 +34,12 @@ def service(queue, sender, limits):
         queue.signals,
         sender,
         limits,
-        access=Access(Keys(queue.database), ["llm.example"]),
+        authenticator=Authenticator(Keys(queue.database), ["llm.example"]),
         stopping=threading.Event(),
         promised_models=[],
         models_loaded=lambda: True,
+        stats=BacklogStats(queue.database, queue.stats_clock),
+        clock=queue.clock,
     )
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from jobs.keys import Keys
+from jobs.tenants.keys import Keys
 from tests.support.batches import CHAT, Batches, numbered
 from tests.support.client import Client, chat
 

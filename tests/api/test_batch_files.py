@@ -1,12 +1,13 @@
 """Batch files as people really save them, and as they get them wrong."""
 
 import json
+from functools import partial
 
 import pytest
 
-from jobs.batches import ingest
-from jobs.batches.upkeep import Upkeep
-from jobs.limits import Limits
+from jobs.background.tasks import batch_steps
+from jobs.ingest import ingestion
+from jobs.model.limits import Limits
 from tests.support.batches import ids_of, jsonl, line, numbered
 
 LINES = numbered(3)
@@ -148,14 +149,14 @@ def test_each_limit_is_named(run):
 def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
     batches, queue, monkeypatch
 ):
-    monkeypatch.setattr(ingest, "GROUP_LINES", 4)
+    monkeypatch.setattr(ingestion, "GROUP_LINES", 4)
     lines = [line("bad", n=0), *numbered(20, content="x" * 150_000)]  # of several chunks
     batch = batches.create(jsonl(lines).replace(b"\n", b"\n\n"))
-    upkeep = Upkeep(queue.database, queue.signals, Limits())
-    late = upkeep.steps(batch.id)
+    steps = partial(batch_steps, queue.database, queue.signals, Limits())
+    late = steps(batch.id)
     next(late)
     for _ in range(3):
-        next(upkeep.steps(batch.id))
+        next(steps(batch.id))
     assert (list(late), queue.count_rows("jobs"), queue.answer(1)) == ([], [16], [])
 
     queue.step_batches()
@@ -177,8 +178,8 @@ def test_a_crash_before_the_verdict_invents_no_fault(
 ):
     batch = batches.create(content)
     with monkeypatch.context() as crashing:
-        crashing.setattr(ingest, "conclude", lambda *_: None)
-        list(Upkeep(queue.database, queue.signals, limits).steps(batch.id))
+        crashing.setattr(ingestion, "conclude", lambda *_: None)
+        list(batch_steps(queue.database, queue.signals, limits, batch.id))
     queue.step_batches(limits)
     assert faults(batches.now(batch)) == expected
 

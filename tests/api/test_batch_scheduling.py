@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from jobs.broker import Queue
-from jobs.dispatch import filler
-from jobs.job import Tier
+from jobs.messaging.broker import Queue
+from jobs.model.job import Tier
 from tests.support.batches import line, numbered
 from tests.support.client import chat
 from tests.support.queue import MODEL, prompts
@@ -143,8 +142,8 @@ def test_estimates_follow_the_measured_rate_and_what_is_ahead(
 
 
 @pytest.mark.parametrize("mishap", ["lost", "orphaned"])
-def test_lines_that_a_repair_brings_back_go_before_the_rest(start, queue, monkeypatch, mishap):
-    monkeypatch.setattr(filler, "REWIND_SECONDS", 600)
+def test_lines_that_a_repair_brings_back_go_before_the_rest(start, queue, mishap):
+    queue.clock.stop()  # Only the repair can then make the dispatcher rewind.
     start(numbered(30))
     worker = queue.add_worker()
     queue.dispatcher.top_up()

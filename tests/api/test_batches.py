@@ -3,10 +3,10 @@
 import openai
 import pytest
 
-from jobs.batches import upkeep
-from jobs.broker import Queue
-from jobs.claims import Outcome
-from jobs.job import Tier
+from jobs.background import tasks
+from jobs.messaging.broker import Queue
+from jobs.model.attempt import Outcome
+from jobs.model.job import Tier
 from jobs.policies.window import Window
 from tests.support.batches import CHAT, ids_of, line, numbered
 from tests.support.client import chat
@@ -82,7 +82,7 @@ def test_results_come_while_it_runs_in_the_order_of_completion(batches, client, 
 def test_a_batch_that_is_cut_short_keeps_what_has_finished(
     batches, stock, queue, monkeypatch, ending
 ):
-    monkeypatch.setattr(upkeep, "SWEEP_LINES", 7)
+    monkeypatch.setattr(tasks, "SWEEP_LINES", 7)
     batch = batches.create(numbered(30), completion_window="30m")
     queue.step_batches()
     queue.answer(2)

@@ -5,9 +5,9 @@ import json
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from jobs.claims import Outcome
-from jobs.job import Tier
-from jobs.keys import Keys
+from jobs.model.attempt import Outcome
+from jobs.model.job import Tier
+from jobs.tenants.keys import Keys
 from tests.support.client import Client, chat
 from tests.support.queue import echo
 from tests.support.servers import program
@@ -110,7 +110,7 @@ def test_a_prompt_its_webhook_and_the_fleet(page, queue, client):
     shows_markup_as_text(page, 1)
 
     queue.add_worker(model=MARKUP)
-    queue.observer.survey()
+    queue.monitor.take_snapshot()
     page.get_by_role("link", name="Fleet").click()
     shows_markup_as_text(page, 6)  # a legend, three queues, a worker and a model
     expect(page.locator("polyline")).to_have_count(3)

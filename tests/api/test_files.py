@@ -4,9 +4,9 @@ import socket
 import openai
 import pytest
 
+from jobs.db.tables.files import CHUNK_BYTES
 from jobs.files import upload
-from jobs.files.tables import CHUNK_BYTES
-from jobs.limits import Limits
+from jobs.model.limits import Limits
 from tests.support.batches import numbered
 from tests.support.waiting import eventually
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from api import waiting
-from jobs.claims import Outcome
+from api import watcher
+from jobs.model.attempt import Outcome
 from tests.support.client import chat
 
 
@@ -40,7 +40,8 @@ def test_the_queue_position_counts_higher_priorities_and_earlier_jobs(client):
 
 
 def test_a_long_poll_is_woken_by_the_end_of_its_job(client, service, queue, monkeypatch):
-    monkeypatch.setattr(waiting, "POLL_SECONDS", 600)  # only the signal can wake it
+    # The poll is put off beyond the end of the test, so only the signal can wake the request.
+    service.watcher = watcher.Watcher(queue.signals, threading.Event(), poll_seconds=600)
     job, worker = client.submit(chat()), queue.add_worker()
     has_read, read = threading.Event(), service.jobs.get
     (claim,) = worker.claim([job["id"]])

@@ -6,8 +6,8 @@ import socket
 import pytest
 import sqlalchemy as sa
 
-from jobs import admission
-from jobs.limits import Limits
+from jobs.model.limits import Limits
+from jobs.queue import admission
 from tests.support.batches import numbered
 from tests.support.client import chat
 
@@ -17,8 +17,8 @@ def limits():
     return Limits(max_waiting_jobs=3)
 
 
-def test_a_tenant_may_have_only_so_many_jobs_waiting(client, batches, queue, monkeypatch):
-    monkeypatch.setattr(admission, "RECOUNT_SECONDS", 600)
+def test_a_tenant_may_have_only_so_many_jobs_waiting(client, batches, queue):
+    queue.clock.stop()
     batches.create(numbered(5))
     queue.step_batches()
     for _ in range(5):
@@ -34,8 +34,8 @@ def test_a_tenant_may_have_only_so_many_jobs_waiting(client, batches, queue, mon
     assert client.submit(chat(), headers={"Idempotency-Key": "k"})["id"] == first["id"]
 
 
-def test_room_that_others_make_or_take_is_seen_at_the_next_count(client, queue, monkeypatch):
-    monkeypatch.setattr(admission, "RECOUNT_SECONDS", 0)
+def test_room_that_others_make_or_take_is_seen_at_the_next_count(client, queue):
+    queue.clock.seconds_per_reading = admission.RECOUNT_SECONDS
     first = client.submit(chat())
     queue.submit(), queue.submit()
     assert client.post_job(chat()).status_code == 429

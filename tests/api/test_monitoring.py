@@ -5,15 +5,15 @@ from unittest.mock import Mock
 import pytest
 import sqlalchemy as sa
 
-from jobs.claims import Outcome
-from jobs.errors import Unavailable
-from jobs.job import Tier
-from jobs.limits import Limits
-from jobs.monitoring import observer
-from jobs.monitoring.journal import Notebook
-from jobs.monitoring.observer import Observer
-from jobs.monitoring.totals import PREEMPTIONS
-from jobs.policies.scaling import ScalingTerms
+from jobs.metrics.journal import MetricsBuffer
+from jobs.metrics.series import PREEMPTIONS
+from jobs.model.attempt import Outcome
+from jobs.model.errors import Unavailable
+from jobs.model.job import Tier
+from jobs.model.limits import Limits
+from jobs.monitoring import monitor
+from jobs.monitoring.monitor import Monitor
+from jobs.policies.scaling import ScalingConfig
 from tests.support.batches import line, numbered
 from tests.support.client import chat
 from tests.support.metrics import scrape
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=Tr
 
 
 def surveyed(client, queue):
-    queue.observer.survey()
+    queue.monitor.take_snapshot()
     found = client.get("/v1/queues").raise_for_status().json()
     return {each["priority"]: each for each in found["data"]}, found["models"][0]
 
@@ -57,7 +57,7 @@ def test_deadlines_decide_the_desired_workers(client, queue, batches):
     assert surveyed(client, queue)[1]["desired_workers"] == 1
     client.post(f"/v1/batches/{batch.id}", json={"completion_window": "5m"}).raise_for_status()
     assert surveyed(client, queue)[1]["desired_workers"] == 4
-    queue.observer = Observer(queue.database, ScalingTerms(), lease_seconds=60)  # it takes over
+    queue.monitor = Monitor(queue.database, ScalingConfig(), lease_seconds=60)  # it takes over
     client.post(f"/v1/batches/{batch.id}/cancel").raise_for_status()
     assert surveyed(client, queue)[1]["desired_workers"] == 4
 
@@ -74,9 +74,9 @@ def test_a_batch_is_due_with_the_single_job_that_it_holds_up(client, queue, batc
 
 
 def test_cancelled_jobs_keep_no_worker(client, queue):
-    queue.observer = Observer(queue.database, ScalingTerms(scale_down_seconds=0), lease_seconds=60)
+    queue.monitor = Monitor(queue.database, ScalingConfig(scale_down_seconds=0), lease_seconds=60)
     queue.add_worker(rate=20)
-    queue.observer.survey()
+    queue.monitor.take_snapshot()
     jobs = [client.submit(chat(max_tokens=4000)) for _ in range(5)]
     assert surveyed(client, queue)[1]["desired_workers"] == 5
     for job in jobs:
@@ -89,7 +89,7 @@ def test_each_model_of_a_batch_has_its_own_depth(client, queue, batches):
     batches.create([*numbered(3, model=MODEL), line("a", model=SPARE), line("b", model=SPARE)])
     queue.step_batches()
     assert len(queue.drain(queue.add_worker(), Tier.LOW)) == 3
-    queue.observer.survey()
+    queue.monitor.take_snapshot()
     found = client.get("/v1/queues").json()
     assert {q["model"]: q["depth"] for q in found["data"] if q["depth"]} == {SPARE: 2}
     assert {m["model"]: m["desired_workers"] for m in found["models"]} == {MODEL: 0, SPARE: 1}
@@ -108,23 +108,23 @@ def test_a_paused_queue_holds_up_no_other_and_has_no_estimate(client, queue, bat
 
 
 def test_what_is_counted_last_is_flushed(client, queue):
-    notebook = Notebook(queue.database)
-    with notebook.flushing(), notebook.writing() as totals:
+    metrics = MetricsBuffer(queue.database)
+    with metrics.flushing(), metrics.writing() as totals:
         totals.count(PREEMPTIONS, MODEL, by=3)
-    queue.observer.survey()
+    queue.monitor.take_snapshot()
     assert scrape(client)("preemptions_total") == 3
 
 
 def test_counts_outlast_an_outage(client, queue, monkeypatch):
-    notebook = Notebook(queue.database)
-    with notebook.writing() as totals:
+    metrics = MetricsBuffer(queue.database)
+    with metrics.writing() as totals:
         totals.count(PREEMPTIONS, MODEL, by=3)
     with monkeypatch.context() as patch:
         patch.setattr(queue.database, "write", Mock(side_effect=Unavailable("down")))
-        notebook.flush()
+        metrics.flush()
     for _ in range(2):
-        notebook.flush()
-    queue.observer.survey()
+        metrics.flush()
+    queue.monitor.take_snapshot()
     assert scrape(client)("preemptions_total") == 3
 
 
@@ -132,7 +132,7 @@ def test_counts_outlast_an_outage(client, queue, monkeypatch):
 def test_every_ending_is_counted_once_and_outlasts_its_job(
     client, queue, service, batches, monkeypatch
 ):
-    monkeypatch.setattr(observer, "ENTRIES_AT_ONCE", 2)
+    monkeypatch.setattr(monitor, "ENTRIES_AT_ONCE", 2)
     quick, slow, cancelled = (client.submit(chat()) for _ in range(3))
     client.submit(chat(), expires_in=500)
     assert client.post_job(chat()).status_code == 429
@@ -147,10 +147,10 @@ def test_every_ending_is_counted_once_and_outlasts_its_job(
     batches.create([*numbered(1), {"custom_id": "bad", "body": {}}])
     batches.create([{"custom_id": "twice", "body": {}}] * 2)  # it fails whole, and has no jobs
     queue.step_batches()
-    service.notebook.flush()
+    service.metrics.flush()
     queue.erase_expired(older_than=-1)
     for _ in range(2):
-        queue.observer.survey()
+        queue.monitor.take_snapshot()
 
     total = scrape(client)
     statuses = ("completed", "cancelled", "expired", "failed")
@@ -165,7 +165,7 @@ def test_every_ending_is_counted_once_and_outlasts_its_job(
 
 def test_a_scrape_reads_no_job(client, queue):
     queue.submit()
-    queue.observer.survey()
+    queue.monitor.take_snapshot()
     statements = []
     sa.event.listen(
         queue.database._engine, "before_cursor_execute", lambda *a: statements.append(a[2])

@@ -1,7 +1,7 @@
 import pytest
 
-from jobs.claims import Outcome
-from jobs.job import Tier
+from jobs.model.attempt import Outcome
+from jobs.model.job import Tier
 from tests.support.batches import line
 from tests.support.client import chat
 from tests.support.queue import prompts
@@ -36,7 +36,7 @@ def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
     assert not hits(chat("a"), tenant="other")
     client.delete(f"/v1/jobs/{first['id']}")
     assert not hits(chat("a"))
-    queue.fleet.leave(worker._worker_id)
+    queue.fleet.leave(worker.worker_id)
     queue.add_worker(revision="2")
     assert not hits(sampled | {"seed": 1})
 

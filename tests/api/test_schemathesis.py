@@ -30,11 +30,12 @@ def sender(sender):
 
 @pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
 def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, monkeypatch):
-    def create_and_cancel(new, key, create=service.jobs.create):
+    def create_and_cancel(tenant, *arguments, submit=service.submitter.submit):
         """No worker would ever answer a waiting call."""
-        return service.jobs.cancel(new.lane.tenant, create(new, key).id)
+        job, body = submit(tenant, *arguments)
+        return service.jobs.cancel(tenant, job.id), body
 
-    monkeypatch.setattr(service.jobs, "create", create_and_cancel)
+    monkeypatch.setattr(service.submitter, "submit", create_and_cancel)
     batch = batches.create(numbered(2))
     queue.step_batches()
     queue.answer(2)  # or a long poll would wait for it

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs.limits import Limits
+from jobs.model.limits import Limits
 from tests.support.batches import CHAT, numbered
 from tests.support.client import chat
 from tests.support.queue import SPARE
@@ -83,7 +83,7 @@ def test_near_a_tenants_limit_low_is_refused_first(client, backlog):
 
 def test_a_request_rate_is_shared_by_all_processes_and_a_replay_is_free(client, batches, queue):
     queue.tenants.change("default", requests_per_minute=3)
-    queue.tenants.charge_request("default", queue.tenants.terms("default"))  # as another API would
+    queue.tenants.charge_request("default", queue.tenants.quota("default"))  # as another API would
     assert client.post_job(chat(model="unknown")).status_code == 404  # which costs nothing
     batches.create(numbered(1))
     client.submit(chat(), headers=(key := {"Idempotency-Key": "k"}))

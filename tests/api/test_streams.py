@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from jobs.checkpoints import Checkpoint, Delta, Progress
-from jobs.claims import Outcome
-from jobs.job import Tier
+from jobs.model.attempt import Checkpoint, ChoiceProgress, Delta, Outcome
+from jobs.model.job import Tier
 from tests.support.client import chat
 from tests.support.events import events_of, text_in
 from tests.support.queue import echo
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=Tr
 
 def delta(number, text):
     content = {"index": 0, "delta": {"content": text}, "finish_reason": None}
-    return Delta(number, content, Checkpoint("fp_1", 7, [Progress(0, [number], [])]))
+    return Delta(number, content, Checkpoint("fp_1", 7, [ChoiceProgress(0, [number], [])]))
 
 
 def read_events(client, job, **options):
@@ -34,12 +33,12 @@ def test_only_the_latest_attempt_streams_and_it_goes_on_from_what_was_stored(cli
     job, sleeper = client.submit(chat(stream=True)), queue.add_worker(lease_seconds=-1)
     (stale,) = sleeper.claim([job["id"]])
     for _ in range(2):  # as after a commit whose reply was lost
-        sleeper.stream({stale.attempt: [delta(1, "a"), delta(2, "\0")]})
+        sleeper.save_deltas({stale.attempt: [delta(1, "a"), delta(2, "\0")]})
     queue.dispatcher.repair()
     (current,) = (successor := queue.add_worker()).claim([job["id"]])
     assert (current.num_deltas, [p.tokens for p in current.checkpoint.progress]) == (2, [[1], [2]])
-    sleeper.stream({stale.attempt: [delta(3, "stale")]})
-    successor.stream({current.attempt: [delta(n, "c") for n in range(3, 603)]})
+    sleeper.save_deltas({stale.attempt: [delta(3, "stale")]})
+    successor.save_deltas({current.attempt: [delta(n, "c") for n in range(3, 603)]})
     successor.finish([Outcome(current.attempt, result=echo(current.body))])
     assert text_in(read_events(client, job)) == "a\0" + "c" * 600
     assert text_in(read_events(client, job, headers={"Last-Event-ID": "599"})) == "cc"
@@ -48,7 +47,9 @@ def test_only_the_latest_attempt_streams_and_it_goes_on_from_what_was_stored(cli
 @pytest.mark.parametrize("way", ["delete", "retention"])
 def test_deltas_are_erased_with_their_job(client, queue, way):
     jobs, worker = [client.submit(chat(stream=True)) for _ in range(2)], queue.add_worker()
-    worker.stream({c.attempt: [delta(1, "a")] for c in worker.claim([job["id"] for job in jobs])})
+    worker.save_deltas(
+        {c.attempt: [delta(1, "a")] for c in worker.claim([job["id"] for job in jobs])}
+    )
     client.cancel(jobs[0])
     assert [name for _, name, _ in read_events(client, jobs[0])] == [None, "error", None, "job"]
     if way == "delete":

@@ -6,13 +6,13 @@ import openai
 import pytest
 import standardwebhooks
 
-from jobs.background import due
-from jobs.background.tickets import lease
-from jobs.ending import Transaction
-from jobs.job import Tier
-from jobs.webhooks import courier
+from jobs.background import task_scheduler
+from jobs.db.leases import lease_rows
+from jobs.db.tables.webhooks import deliveries
+from jobs.model.job import Tier
+from jobs.queue.finish import FinishTransaction
+from jobs.webhooks import delivery
 from jobs.webhooks.signing import tenant_secret
-from jobs.webhooks.tables import deliveries
 from tests.support.batches import numbered
 from tests.support.client import chat
 
@@ -21,14 +21,16 @@ DAY = 86_400
 
 @pytest.fixture
 def tickets(queue):
-    return lambda: lease(queue.database, deliveries, due.due_deliveries(queue.database), 60)
+    return lambda: lease_rows(
+        queue.database, deliveries, task_scheduler.due_deliveries(queue.database), 60
+    )
 
 
 @pytest.fixture
 def deliver(queue, sender, tickets):
     def deliver(given=None):
-        for ticket in given or tickets():
-            courier.Courier(queue.database, sender).deliver(ticket)
+        for lease in given or tickets():
+            delivery.Courier(queue.database, sender).deliver(lease)
 
     return deliver
 
@@ -80,7 +82,7 @@ def test_each_way_of_ending_is_told_to_the_webhook_url(
 
 def test_a_result_and_its_event_are_stored_together_or_not_at_all(client, queue, monkeypatch):
     job = client.submit(chat(), webhook_url="http://127.0.0.1:1/")
-    monkeypatch.setattr(Transaction, "announce", lambda *_: 1 / 0)
+    monkeypatch.setattr(FinishTransaction, "enqueue_webhooks", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         queue.answer(1, Tier.NORMAL)
     assert (client.job(job)["status"], log(client)) == ("in_progress", [])
@@ -202,8 +204,8 @@ def test_a_task_that_is_repeated_or_late_sends_nothing(client, queue, receivers,
 
 
 def test_receivers_that_hang_leave_room_for_the_others(client, tickets, monkeypatch):
-    monkeypatch.setattr(due, "DELIVERIES_AT_ONCE", 12)
-    monkeypatch.setattr(due, "PER_RECEIVER", 3)
+    monkeypatch.setattr(task_scheduler, "DELIVERIES_AT_ONCE", 12)
+    monkeypatch.setattr(task_scheduler, "PER_RECEIVER", 3)
     taken = []
     for port in range(1, 6):  # none is ever called, so none gives its connections back
         for path in range(5):

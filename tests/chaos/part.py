@@ -5,13 +5,13 @@ WITHOUT=fencing or WITHOUT=repair takes that safeguard out, to show that the che
 
 import os
 
-from gpu_worker.answers.generation import Generation
-from gpu_worker.workload import Workload
+from gpu_worker.text.generation import Generation
+from gpu_worker.worker import Worker
 from headrace.cli import main
-from jobs.claims import Claims
+from jobs.db.tables.jobs import RUNNING, jobs
 from jobs.dispatch.dispatcher import Dispatcher
-from jobs.ending import LockedJob, locking
-from jobs.tables import RUNNING, jobs
+from jobs.queue.claim import Claims
+from jobs.queue.finish import LockedJob, lock_jobs
 
 
 def stamped(answer, *arguments, response=Generation.response):
@@ -21,7 +21,7 @@ def stamped(answer, *arguments, response=Generation.response):
 def no_fence(_, connection, attempts):
     """Any attempt may change a running job, whoever holds it."""
     by_id = {attempt.job_id: attempt for attempt in attempts}
-    rows = connection.execute(locking(RUNNING & jobs.c.id.in_(by_id)))
+    rows = connection.execute(lock_jobs(RUNNING & jobs.c.id.in_(by_id)))
     return {by_id[row.id]: LockedJob(*row) for row in rows}
 
 
@@ -29,7 +29,7 @@ if __name__ == "__main__":
     Generation.response = stamped
     match os.environ.get("WITHOUT"):
         case "fencing":
-            Claims._fence, Workload.drop = no_fence, lambda *_: None
+            Claims._fence, Worker._drop = no_fence, lambda *_: None
         case "repair":
             Dispatcher.repair = lambda _: None
     main()

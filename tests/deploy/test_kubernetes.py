@@ -9,7 +9,7 @@ import typer
 import yaml
 
 from headrace.cli import app
-from jobs.monitoring.findings import ModelFindings
+from jobs.monitoring.snapshot import ModelSnapshot
 from tests.support.servers import program
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
@@ -60,7 +60,7 @@ def test_keda_reads_the_signal_of_the_workers_model(objects):
     )
     query, _, field = trigger["metadata"]["valueLocation"].rpartition(".")
     assert query == f'models.#(model=="{config["data"]["HEADRACE_MODEL"]}")'
-    assert field in ModelFindings.model_fields
+    assert field in ModelSnapshot.model_fields
     assert scaled["spec"]["scaleTargetRef"]["name"] in [
         d["metadata"]["name"] for d in of_kind(objects, "Deployment")
     ]

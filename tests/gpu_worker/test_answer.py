@@ -9,13 +9,13 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_worker.answers.detokenizer import Detokenizer
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.request import Logprobs, Output
-from gpu_worker.fingerprint import fingerprint
-from gpu_worker.loaded_model import read_defaults
-from gpu_worker.tokenizer import Tokenizer
-from jobs.checkpoints import Checkpoint, Progress
+from gpu_worker.runtime.model_source import fingerprint
+from gpu_worker.text.detokenizer import Detokenizer
+from gpu_worker.text.loaded_model import read_defaults
+from gpu_worker.text.tokenizer import Tokenizer
+from jobs.model.attempt import Checkpoint, ChoiceProgress
 from tests.support.answers import begin, play
 from tests.support.client import chat
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, save_weights
@@ -166,8 +166,8 @@ def test_an_answer_goes_on_from_its_checkpoint_within_a_character_and_a_stop_str
 @pytest.mark.parametrize(
     "checkpoint",
     [
-        Checkpoint("fp_other", 1, [Progress(0, [9])]),
-        Checkpoint("fp_1", 1, [Progress(0, [9] * 498)]),
+        Checkpoint("fp_other", 1, [ChoiceProgress(0, [9])]),
+        Checkpoint("fp_1", 1, [ChoiceProgress(0, [9] * 498)]),
     ],
     ids=["other weights", "no room to go on"],
 )

@@ -7,18 +7,17 @@ import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
-from gpu_worker.answers import begin_answer
+from gpu_worker.engine.config.reader import read_any_spec
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.loading import load_any_engine
-from gpu_worker.engine.models.config import read_any_spec
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
-from gpu_worker.engine_process import Ready
-from gpu_worker.loaded_model import LoadedModel
-from gpu_worker.model_source import ModelSource
-from gpu_worker.tokenizer import Tokenizer
-from jobs.claims import Attempt, Claim
-from jobs.job import Tier
+from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.text import begin_answer
+from gpu_worker.text.loaded_model import LoadedModel
+from gpu_worker.text.tokenizer import Tokenizer
+from jobs.model.attempt import Attempt, Claim
+from jobs.model.job import Tier
 from tests.support.client import chat
 from tests.support.tiny_encoder import DIMENSIONS, MAX_LENGTH, save_encoder
 
@@ -30,8 +29,9 @@ class Served:
     def __init__(self, folder, **options):
         self.engine = load_any_engine(folder, EngineOptions(device="cpu", **options))
         tokenizer = Tokenizer(folder, self.engine.capacity.max_context)
-        ready = Ready(folder, "fp_1", self.engine.capacity, "")
-        self.model = LoadedModel.of("encoder", ready, tokenizer, None)
+        self.model = LoadedModel.of(
+            "encoder", folder, "fp_1", self.engine.capacity, tokenizer, None
+        )
 
     def respond(self, body, endpoint="/v1/embeddings"):
         claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Tier.NORMAL, body)

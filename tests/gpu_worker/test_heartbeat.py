@@ -1,7 +1,7 @@
 import threading
 
-from gpu_worker.heartbeat import Heartbeat, Timing
-from jobs.fleet import Offer
+from gpu_worker.heartbeat import Heartbeat, WorkerTiming
+from jobs.queue.fleet import WorkerStatus
 from tests.support.queue import MODEL
 from tests.support.waiting import eventually
 
@@ -9,7 +9,11 @@ from tests.support.waiting import eventually
 def test_a_stalled_worker_loses_its_lease_though_its_process_lives(queue):
     stalled = threading.Event()  # nothing is done about it, as if the engine could not be killed
     heartbeat = Heartbeat(
-        queue.fleet, "w", lambda: Offer(MODEL, 1), Timing(lease=0.5, stall=0.2), stalled.set
+        queue.fleet,
+        "w",
+        lambda: WorkerStatus(MODEL, 1),
+        WorkerTiming(lease=0.5, stall=0.2),
+        stalled.set,
     )
     heartbeat.start()
     eventually(lambda: stalled.is_set() and not queue.fleet.workers())

@@ -1,9 +1,9 @@
 from collections import Counter
 
-from gpu_worker.intake import Intake
-from gpu_worker.room import Room, SmallShare
-from jobs.job import Tier
-from jobs.signals import Topic
+from gpu_worker.intake import Intake, StarvationGuard
+from gpu_worker.runtime.base import Capacity
+from jobs.messaging.signals import Published
+from jobs.model.job import Tier
 from tests.support.queue import MODEL, NORMAL
 
 
@@ -13,53 +13,55 @@ def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_fo
     )
     claims = queue.add_worker()
     queue.dispatcher.top_up()
-    intake = Intake(queue.broker, claims, MODEL, claims._worker_id)
-    taken = [[claim.attempt.job_id for claim in intake.take(Room(slots))] for slots in (1, 1, 5)]
+    intake = Intake(queue.broker, claims, MODEL)
+    taken = [
+        [claim.attempt.job_id for claim in intake.take(Capacity(slots))] for slots in (1, 1, 5)
+    ]
     assert taken == [[high], [first], [second, low]]
-    assert intake.seconds_until_due(Room(5)) > 0
-    intake.expect_jobs([NORMAL.name])
-    assert intake.seconds_until_due(Room(5)) == 0
+    assert intake.seconds_until_due(Capacity(5)) > 0
+    intake.on_published(Published(NORMAL))
+    assert intake.seconds_until_due(Capacity(5)) == 0
 
 
 def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs():
-    room, taken = Room(slots=10), []
+    capacity, taken = Capacity(slots=10), []
     for running in (0, 0, 4, 4, 8, 10):
-        room = Room(10, room.held, Counter({Tier.LOW: running}))
-        taken.append(room.free(Tier.LOW))
-        room = room.after(Tier.LOW, taken[-1])
+        capacity = Capacity(10, capacity.held, Counter({Tier.LOW: running}))
+        taken.append(capacity.free(Tier.LOW))
+        capacity = capacity.after(Tier.LOW, taken[-1])
     assert taken == [4, 0, 4, 0, 2, 0]
 
 
 def test_a_full_worker_has_room_for_higher_tiers():
     held = Counter({Tier.RESERVED: 1, Tier.NORMAL: 2})
-    assert [Room(3, held, held).free(tier) for tier in Tier] == [3, 2, 0, 0]
+    assert [Capacity(3, held, held).free(tier) for tier in Tier] == [3, 2, 0, 0]
 
 
 def test_low_is_owed_one_job_for_sixteen_that_overtake_it():
-    share, room, owed = SmallShare(), Room(slots=32), []
+    share, capacity, owed = StarvationGuard(), Capacity(slots=32), []
     for _ in range(4):
         share.note(Tier.NORMAL, 15)
-        owed.append(share.owed(Tier.LOW, room))
+        owed.append(share.owed(Tier.LOW, capacity))
     assert owed == [0, 1, 2, 2]  # and it holds no more than that share of the slots
-    assert share.owed(Tier.LOW, room.after(Tier.LOW, 2)) == 0
+    assert share.owed(Tier.LOW, capacity.after(Tier.LOW, 2)) == 0
     share.note(Tier.LOW, 0)
-    assert share.owed(Tier.LOW, room) == 0
+    assert share.owed(Tier.LOW, capacity) == 0
 
 
 def test_low_is_owed_nothing_for_jobs_that_ran_before_it_came(queue):
     claims = queue.add_worker(slots=64)
-    intake, full = Intake(queue.broker, claims, MODEL, ""), Room(1, Counter({Tier.NORMAL: 1}))
-    queue.signals.listen(Topic.PUBLISHED, intake.expect_jobs)
+    intake, full = Intake(queue.broker, claims, MODEL), Capacity(1, Counter({Tier.NORMAL: 1}))
+    queue.signals.listen(Published, intake.on_published)
 
-    def taken(room, *priorities):
+    def taken(capacity, *priorities):
         for priority in priorities:
             queue.submit(priority=priority)
         queue.dispatcher.top_up()
-        return [claim.tier for claim in intake.take(room)]
+        return [claim.tier for claim in intake.take(capacity)]
 
-    assert taken(Room(1)) == []
+    assert taken(Capacity(1)) == []
     for _ in range(15):
-        assert taken(Room(1), "normal") == [Tier.NORMAL]
+        assert taken(Capacity(1), "normal") == [Tier.NORMAL]
     assert taken(full, "low", "high") == [Tier.HIGH]
     overtaking = [tier for _ in range(15) for tier in taken(full, "low", "high")]
     assert overtaking == [Tier.HIGH] * 15
@@ -68,7 +70,7 @@ def test_low_is_owed_nothing_for_jobs_that_ran_before_it_came(queue):
 
 def test_ids_that_cannot_be_claimed_do_not_use_up_the_share_of_low(queue):
     claims = queue.add_worker(slots=64)
-    intake, full = Intake(queue.broker, claims, MODEL, ""), Room(1, Counter({Tier.NORMAL: 1}))
+    intake, full = Intake(queue.broker, claims, MODEL), Capacity(1, Counter({Tier.NORMAL: 1}))
     job_ids = []
     for priority in ["low"] * 3 + ["high"] * 16:
         job_ids.append(queue.submit(priority=priority))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 
 FIRST, LATER = "a" * 40, "b" * 40
 FILES = ["config.json", "model.safetensors"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from gpu_worker.engine.errors import RequestError
-from gpu_worker.tokenizer import Tokenizer
+from gpu_worker.text.tokenizer import Tokenizer
 from tests.support import tiny_model
 from tests.support.answers import begin, play
 from tests.support.client import chat

@@ -1,29 +1,28 @@
 import threading
-from functools import partial
+import time
 
 import pytest
 
-from gpu_worker import bookkeeper, intake, worker
-from gpu_worker.answers.generation import Generation
+from gpu_worker import worker
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.engine_process import EngineProcess
-from gpu_worker.heartbeat import Timing
-from gpu_worker.model_source import ModelSource
-from gpu_worker.tokenizer import Tokenizer
-from jobs.broker import Broker
-from jobs.dispatch import dispatcher
-from jobs.signals import Signals, Topic
-from jobs.states import Status
+from gpu_worker.heartbeat import WorkerTiming
+from gpu_worker.runtime.local import LocalRuntime
+from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.text.generation import Generation
+from jobs.messaging.broker import Broker
+from jobs.messaging.signals import Published, SignalBus
+from jobs.model.job import Status
 from tests.support.client import chat, endless
 from tests.support.queue import MODEL
 from tests.support.waiting import eventually
 
 
-def new_worker(queue, folder, signals, slots):
+def new_worker(queue, folder, signals, slots, clock=time.monotonic):
     source, options = ModelSource(MODEL, str(folder)), EngineOptions(max_batch_size=slots)
-    model = worker.ServedModel(MODEL, partial(EngineProcess, source, options), Tokenizer)
-    broker, timing = Broker(queue.broker.url), Timing(lease=60, grace=0)
-    return worker.Worker(model, queue.database, broker, signals, timing)
+    broker, timing = Broker(queue.broker.url), WorkerTiming(lease=60, grace=0)
+    return worker.Worker(
+        LocalRuntime(source, options), queue.database, broker, signals, timing, clock
+    )
 
 
 @pytest.mark.parametrize("setup", ["embedded"], indirect=True)
@@ -44,16 +43,13 @@ def test_a_suspect_that_takes_its_whole_worker_down_is_the_only_one_charged(
 def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     queue, tiny_model, in_background, monkeypatch
 ):
-    """Each poll that would cover for a lost signal is put off for longer than the test waits."""
-    monkeypatch.setattr(bookkeeper, "RECONCILE_SECONDS", 600)
-    monkeypatch.setattr(intake, "POLL_SECONDS", 600)
-    monkeypatch.setattr(dispatcher, "REPAIR_SECONDS", 600)
+    queue.clock.stop()  # No poll becomes due, so none can cover for a lost signal.
     url, signals = queue.broker.url, queue.signals
     if queue.broker.is_shared:  # as on another machine
-        signals = Signals(url)
+        signals = SignalBus(url)
         for end in (signals, queue.signals):
             in_background(end.run_sender, end.run_receiver)
-    running = new_worker(queue, tiny_model, signals, slots=1)
+    running = new_worker(queue, tiny_model, signals, 1, queue.clock)
     in_background(running.run, queue.dispatcher.run)
     eventually(lambda: running.is_ready)
 
@@ -61,7 +57,7 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     eventually(lambda: queue.job(blocker).status == Status.IN_PROGRESS)
     behind = queue.submit(body=chat(max_tokens=2))
     finished = []
-    monkeypatch.setattr(running._bookkeeper._claims, "finish", finished.extend)
+    monkeypatch.setattr(running._claims, "finish", finished.extend)
     queue.store.cancel("default", blocker)
     eventually(lambda: finished)
     assert [outcome.attempt.job_id for outcome in finished] == [behind]
@@ -69,14 +65,12 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
 
 @pytest.mark.parametrize("setup", ["embedded"], indirect=True)
 def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
-    queue, tiny_model, in_background, monkeypatch
+    queue, tiny_model, in_background
 ):
-    monkeypatch.setattr(intake, "POLL_SECONDS", 600)
-    monkeypatch.setattr(intake, "HEAD_START_SECONDS", 600)
-    monkeypatch.setattr(dispatcher, "REPAIR_SECONDS", 600)
+    queue.clock.stop()  # No poll becomes due, and the head start never ends.
     queue.add_worker()  # a lone worker gets no hints
-    hints, holder = [], new_worker(queue, tiny_model, queue.signals, slots=1)
-    queue.signals.listen(Topic.STEERED, hints.extend)
+    hints, holder = [], new_worker(queue, tiny_model, queue.signals, 1, queue.clock)
+    queue.signals.listen(Published, lambda signal: hints.extend(signal.assignments))
     in_background(holder.run, queue.dispatcher.run)
     eventually(lambda: holder.is_ready)
 
@@ -86,7 +80,7 @@ def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
         return job_id
 
     _, second = run(), run()
-    assert [hint.split()[:2] for hint in hints] == [[holder.id, second]]
+    assert hints == [(holder.id, (second,))]
 
 
 @pytest.mark.parametrize("setup", ["embedded"], indirect=True)

@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 from headrace.inference import Inference
 from headrace.options import Queueing, Storage
 from headrace.process import Process
@@ -26,15 +26,15 @@ def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model,
     raise_once = f"""
         import pathlib
         import torch
-        from gpu_worker.engine.runner import Runner
+        from gpu_worker.engine.executor.model_runner import ModelRunner
 
-        def forward(runner, batch, forward=Runner.forward, fault=pathlib.Path({str(fault)!r})):
+        def forward(runner, batch, forward=ModelRunner.forward, fault=pathlib.Path({str(fault)!r})):
             if fault.exists():
                 fault.unlink()
                 raise torch.{error}("injected")
             return forward(runner, batch)
 
-        Runner.forward = forward
+        ModelRunner.forward = forward
     """
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(raise_once))
     options = ("--port", 0, "--model", tiny_model, "--data-dir", tmp_path)

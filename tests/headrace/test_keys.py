@@ -8,8 +8,8 @@ import pytest
 
 from headrace.options import Auth
 from headrace.process import prepare_keys
-from jobs.errors import ConfigurationError
-from jobs.keys import Keys
+from jobs.model.errors import ConfigurationError
+from jobs.tenants.keys import Keys
 from tests.support.client import Client, chat
 
 ADMIN_KEY = "a-key-that-the-operator-chose"

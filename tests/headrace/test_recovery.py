@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from jobs.checkpoints import Checkpoint
+from jobs.model.attempt import Checkpoint
 from tests.support import faulty_engine
 from tests.support.client import chat, endless, text_of
 from tests.support.waiting import eventually

@@ -9,10 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 from headrace.bench.curve import Point, best_point, workers_for
-from headrace.bench.load import Load
+from headrace.bench.load import LoadGenerator
 from headrace.cli import app
 from headrace.client import ServiceClient
-from jobs.errors import ConfigurationError, Unavailable
+from jobs.model.errors import ConfigurationError, Unavailable
 from tests.support.batches import Batches, numbered
 from tests.support.client import endless
 from tests.support.commands import Command
@@ -100,7 +100,7 @@ def test_an_outage_loses_no_job_id_and_no_measured_rate(run, monkeypatch, tmp_pa
             raise Unavailable("down")
         return Point.of([0], [1], 1, seconds)
 
-    monkeypatch.setattr(Load, "measure", measure)
+    monkeypatch.setattr(LoadGenerator, "measure", measure)
     plan = "--rate", 1, "--rate", 2, "--max-tokens", 1, "--prompt-words", 1
     with pytest.raises(Unavailable):
         run("bench", *plan, "--plot", tmp_path / "p.svg")

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from jobs.job import Tier
-from jobs.webhooks.tables import deliveries
+from jobs.db.tables.webhooks import deliveries
+from jobs.model.job import Tier
 from tests.support.batches import ids_of, jsonl, line, numbered
 from tests.support.servers import free_port
 from tests.support.waiting import eventually

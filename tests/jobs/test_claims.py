@@ -2,11 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobs.checkpoints import Checkpoint, Progress
-from jobs.claims import Outcome
-from jobs.errors import Refusal
-from jobs.fleet import Offer
-from jobs.job import DEFAULT_TENANT
+from jobs.model.attempt import Checkpoint, ChoiceProgress, Outcome
+from jobs.model.errors import Refusal
+from jobs.model.job import DEFAULT_TENANT
+from jobs.queue.fleet import WorkerStatus
 
 
 def test_each_job_is_claimed_once_however_many_workers_ask(queue):
@@ -51,7 +50,7 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(queue, same_worker)
     (stale,) = sleeper.claim([job_id])
     queue.dispatcher.repair()
     successor = sleeper if same_worker else queue.add_worker()
-    queue.fleet.heartbeat(sleeper._worker_id, Offer("tiny", 1), 600)
+    queue.fleet.heartbeat(sleeper.worker_id, WorkerStatus("tiny", 1), 600)
     (current,) = successor.claim([job_id])
     sleeper.finish([Outcome(stale.attempt, result={"from": "stale"})])
     assert queue.job(job_id).status == "in_progress"
@@ -71,15 +70,15 @@ def test_tenants_share_neither_jobs_nor_keys(queue):
 
 def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
     job_id, sleeper = queue.submit(), queue.add_worker(lease_seconds=-1)
-    saved = Checkpoint("fp_1", 2**64 - 1, [Progress(0, [5, 0, 7], [])])
+    saved = Checkpoint("fp_1", 2**64 - 1, [ChoiceProgress(0, [5, 0, 7], [])])
     (stale,) = sleeper.claim([job_id])
-    sleeper.save({stale.attempt: saved})
+    sleeper.save_checkpoints({stale.attempt: saved})
     queue.dispatcher.repair()
     assert sleeper.claim([job_id]) == []  # until its heartbeat is heard again
 
     successor = queue.add_worker()
     (current,) = successor.claim([job_id])
-    sleeper.save({stale.attempt: Checkpoint("fp_1", 1, [])})
+    sleeper.save_checkpoints({stale.attempt: Checkpoint("fp_1", 1, [])})
     sleeper.requeue([stale.attempt], has_crashed=True)
     successor.requeue([current.attempt], has_crashed=False)
     assert queue.job(job_id).attempts == 1
@@ -87,12 +86,12 @@ def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
     assert (current.checkpoint, current.crashes) == (saved, 1)
 
 
-def test_crashes_count_from_the_last_steady_run(queue):
+def test_crashes_count_from_the_last_stable_run(queue):
     job_id, worker, seen = queue.submit(), queue.add_worker(), []
-    for is_steady in (False, False, True, False):
+    for is_stable in (False, False, True, False):
         (claim,) = worker.claim([job_id])
         seen.append(claim.crashes)
-        steady = [claim.attempt] if is_steady else []
-        worker.save({claim.attempt: Checkpoint("fp_1", 1, [])}, steady)
+        stable = [claim.attempt] if is_stable else []
+        worker.save_checkpoints({claim.attempt: Checkpoint("fp_1", 1, [])}, stable)
         worker.requeue([claim.attempt], has_crashed=True)
     assert seen == [0, 1, 2, 1]

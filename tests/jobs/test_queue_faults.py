@@ -2,23 +2,20 @@
 
 import pickle
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import kombu
 import pytest
 import sqlalchemy as sa
 
-from jobs import database as databases
-from jobs.background.due import due_deliveries
-from jobs.background.tickets import lease
-from jobs.broker import Broker
-from jobs.claims import Outcome
-from jobs.dispatch import dispatcher
+from jobs.background.task_scheduler import due_deliveries
+from jobs.db import database as databases
+from jobs.db.leases import lease_rows
+from jobs.db.tables.webhooks import deliveries
 from jobs.dispatch.dispatcher import Dispatcher
-from jobs.errors import BrokerUnavailable, DatabaseUnavailable
-from jobs.outage import Outage
-from jobs.webhooks.tables import deliveries
+from jobs.messaging.broker import Broker
+from jobs.model.attempt import Outcome
+from jobs.model.errors import BrokerUnavailable, DatabaseUnavailable, Outage
 from tests.chaos.proxy import Proxy
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
@@ -75,7 +72,7 @@ def test_two_copies_of_the_periodic_parts_do_nothing_twice(queue):
         together.wait()
         due = due_deliveries(queue.database)
         together.wait()
-        return lease(queue.database, deliveries, due, 60)
+        return lease_rows(queue.database, deliveries, due, 60)
 
     with ThreadPoolExecutor(2) as threads:
         assert sorted(map(len, threads.map(act, range(2)))) == [0, 1]
@@ -84,15 +81,15 @@ def test_two_copies_of_the_periodic_parts_do_nothing_twice(queue):
     assert (claim.attempt, claim.crashes) == ((orphan, 2), 1)
 
 
-def test_after_an_outage_workers_get_time_to_renew_their_leases(queue, monkeypatch):
-    job_id, clock = queue.submit(), [time.monotonic()]
-    monkeypatch.setattr(dispatcher, "monotonic", lambda: clock[0])
+def test_after_an_outage_workers_get_time_to_renew_their_leases(queue):
+    job_id = queue.submit()
+    queue.clock.stop()
     queue.add_worker(lease_seconds=60).claim([job_id])
     queue.dispatcher.repair()
     queue.let_time_pass("workers", "expires_at", 100)
     statuses = []
     for seconds in (100, 20, 20):
-        clock[0] += seconds
+        queue.clock.advance(seconds)
         queue.dispatcher.repair()
         statuses.append(queue.job(job_id).status)
     assert statuses == ["in_progress", "in_progress", "queued"]
@@ -102,7 +99,7 @@ def test_a_dispatcher_that_has_just_started_gives_them_time_too(queue, in_backgr
     silent, orphan = queue.submit(), queue.submit()
     gone = queue.add_worker()
     gone.claim([orphan])
-    queue.fleet.leave(gone._worker_id)
+    queue.fleet.leave(gone.worker_id)
     queue.add_worker(lease_seconds=-1).claim([silent])
     in_background(Dispatcher(queue.database, Broker(queue.broker.url), queue.signals, 600).run)
     eventually(lambda: queue.job(orphan).status == "queued")

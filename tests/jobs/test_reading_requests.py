@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from jobs.bodies.chat import ChatBody
-from jobs.strict_json import nesting
-from jobs.webhooks.request import EndpointRequest
+from jobs.model.api_requests import EndpointRequest
+from jobs.model.bodies.chat import ChatBody
+from jobs.model.strict_json import nesting
 from tests.support.client import chat
 
 TEXT = st.text('[]{}"\\aé', max_size=6)

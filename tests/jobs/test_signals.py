@@ -1,8 +1,24 @@
 import kombu
 import pytest
 
-from jobs.broker import Broker
-from jobs.signals import FANOUT, Signals, Topic
+from jobs.messaging.broker import Broker, Queue
+from jobs.messaging.signals import (
+    FANOUT,
+    Assignment,
+    BacklogChanged,
+    CachedPrefix,
+    Claimed,
+    Ended,
+    Published,
+    Signal,
+    SignalBus,
+    Stopping,
+    Streamed,
+    TasksDue,
+    TokensUsed,
+    UrgentJob,
+)
+from jobs.model.job import Tier
 from tests.support.servers import BROKERS
 from tests.support.waiting import eventually
 
@@ -10,15 +26,15 @@ from tests.support.waiting import eventually
 @pytest.mark.parametrize("name", BROKERS)
 def test_signals_cross_processes_and_survive_junk_and_a_restart(in_background, name):
     with BROKERS[name]() as broker:
-        here, there, heard_here, heard_there = Signals(broker.url), Signals(broker.url), [], []
-        here.listen(Topic.ENDED, heard_here.extend)
-        there.listen(Topic.ENDED, heard_there.extend)
+        here, there, heard_here, heard_there = SignalBus(broker.url), SignalBus(broker.url), [], []
+        here.listen(Ended, lambda signal: heard_here.extend(signal.ids))
+        there.listen(Ended, lambda signal: heard_there.extend(signal.ids))
         in_background(here.run_sender, here.run_receiver, there.run_receiver)
         sent = []
 
         def arrives(name):
             sent.append(name)
-            here.send(Topic.ENDED, [name])
+            here.send(Ended((name,)))
             return name in heard_there
 
         eventually(lambda: arrives("before"))
@@ -30,3 +46,30 @@ def test_signals_cross_processes_and_survive_junk_and_a_restart(in_background, n
         broker.start()
         eventually(lambda: arrives("after"))
         assert heard_here == sent  # each once, with no echo
+
+
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+def test_every_kind_of_signal_arrives_as_it_was_sent(broker, in_background):
+    queue = Queue("a model, with spaces", Tier.LOW)
+    signals = [
+        BacklogChanged(),
+        TasksDue(),
+        UrgentJob(queue.model, "job_1"),
+        Published(queue, (Assignment("worker_1", ("job_1", "job_2")),)),
+        Claimed((CachedPrefix("worker_1", queue.model, "tenant", "0a1b2c"),)),
+        Streamed(("job_1",)),
+        Ended(("job_1", "batch_1")),
+        TokensUsed("tenant", 300, 20),
+    ]
+    assert {type(signal) for signal in signals} == {*Signal.__subclasses__()} - {Stopping}
+    here, there, heard = SignalBus(broker.url), SignalBus(broker.url), set()
+    for signal in signals:
+        there.listen(type(signal), lambda arrived: heard.add(repr(arrived)))
+    in_background(here.run_sender, there.run_receiver)
+
+    def all_arrive():
+        for signal in signals:
+            here.send(signal)
+        return heard == set(map(repr, signals))
+
+    eventually(all_arrive)

@@ -6,16 +6,16 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 import migrations
-from jobs.batches.batch import line_id
-from jobs.batches.feeds import open_feeds
 from jobs.batches.store import BatchStore
-from jobs.batches.tables import batches
-from jobs.database import Database
-from jobs.errors import ConfigurationError
-from jobs.ids import new_id
-from jobs.job import Tier
-from jobs.policies.outlook import Load
-from jobs.tables import metadata
+from jobs.batches.sub_batches import runnable_sub_batches
+from jobs.db.columns import metadata
+from jobs.db.database import Database
+from jobs.db.tables.batches import batches
+from jobs.model.batch import line_id
+from jobs.model.errors import ConfigurationError
+from jobs.model.ids import new_id
+from jobs.model.job import Tier
+from jobs.policies.wait_estimator import Load
 from tests.support.client import chat
 from tests.support.queue import ManualQueue
 
@@ -91,7 +91,9 @@ def test_a_feed_of_an_earlier_revision_loses_the_lines_that_had_ended(database_u
             """)
     migrations.upgrade(database)
     with database.read() as connection:
-        assert [feed.unfinished for feed in open_feeds(connection)] == [Load(2, 50)]
+        assert [sub_batch.unfinished for sub_batch in runnable_sub_batches(connection)] == [
+            Load(2, 50)
+        ]
 
 
 def test_a_batch_that_was_half_run_at_an_earlier_revision_finishes(database_url):

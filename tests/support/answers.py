@@ -1,10 +1,10 @@
 """Plays the engine's part for an answer."""
 
-from gpu_worker.answers import begin_answer
 from gpu_worker.engine.request import Output
-from gpu_worker.loaded_model import LoadedModel
-from jobs.claims import Attempt, Claim
-from jobs.job import Tier
+from gpu_worker.text import begin_answer
+from gpu_worker.text.loaded_model import LoadedModel
+from jobs.model.attempt import Attempt, Claim
+from jobs.model.job import Tier
 
 
 def begin(tokenizer, body, default_max_tokens=None, checkpoint=None, *, streamed=(), **model):

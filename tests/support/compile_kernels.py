@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.plan import LLAMA_8B
-from gpu_worker.engine.backends import agreement
+from gpu_worker.engine.backends import self_check
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
-from gpu_worker.engine.models.families import FAMILIES
+from gpu_worker.engine.config.families import FAMILIES
 
 
 def compile_launches(capability):
@@ -36,10 +36,10 @@ def compile_launches(capability):
     for multiprocessors, weight_dtype in ((1, None), (132, torch.int8)):  # decode whole, and split
         backend = TritonBackend(torch.device("cpu"), torch.bfloat16, weight_dtype)
         backend.multiprocessors = multiprocessors
-        list(agreement._results(backend, LLAMA_8B, agreement.STEPS, backend.dtype))
+        list(self_check._results(backend, LLAMA_8B, self_check.STEPS, backend.dtype))
     gemma = FAMILIES["Gemma3ForCausalLM"]
     gemma_shape = replace(LLAMA_8B, family=gemma, windows={0: 512}, head_dim=256, num_heads=16)
-    list(agreement._results(backend, gemma_shape, agreement.STEPS, backend.dtype))
+    list(self_check._results(backend, gemma_shape, self_check.STEPS, backend.dtype))
     return compiled.values()
 
 

@@ -4,18 +4,18 @@ from collections import defaultdict
 
 import torch
 
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.block_pool import BlockPool
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.reader import read_spec
+from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.engine import Engine
-from gpu_worker.engine.grammars import Grammars
-from gpu_worker.engine.models.checkpoint import Checkpoint
-from gpu_worker.engine.models.config import read_spec
+from gpu_worker.engine.executor.model_runner import ModelRunner
+from gpu_worker.engine.grammars.compiler import GrammarCompiler
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.models.weights import SafetensorsWeights
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.scheduler import Scheduler
 
 MAX_CONTEXT = 1024
 SETTINGS = [
@@ -54,11 +54,11 @@ def spec_with_heads(heads, kv_heads, head_dim):
 def batch_of(new_tokens, lengths, tables):
     """For attention alone."""
     starts, none = torch.tensor([0, *new_tokens]).cumsum(0).int(), torch.empty(0, dtype=torch.int32)
-    return Batch(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)
+    return StepInput(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)
 
 
 def load_model(folder, backend, max_context=MAX_CONTEXT):
-    with Checkpoint(folder, read_spec(folder).family.prefix) as checkpoint:
+    with SafetensorsWeights(folder, read_spec(folder).family.prefix) as checkpoint:
         return Decoder(read_spec(folder), checkpoint, backend, max_context)
 
 
@@ -67,8 +67,8 @@ def new_engine(
 ):
     pool = BlockPool(num_pages, model.backend.page_size)
     scheduler = CountingScheduler(pool, StepLimits(32, max_batch_tokens), MAX_CONTEXT)
-    grammars = Grammars(tokenizer, model.spec.vocab_size)
-    return kind(Runner(model, num_pages, graph_rows), scheduler, grammars=grammars)
+    grammars = GrammarCompiler(tokenizer, model.spec.vocab_size)
+    return kind(ModelRunner(model, num_pages, graph_rows), scheduler, grammars=grammars)
 
 
 def generate(engine, requests):
@@ -125,6 +125,6 @@ def next_logits(model, prompts, max_batch_tokens=4096):
     for number, prompt in enumerate(prompts):
         engine.add(Request(str(number), prompt, max_tokens=1))
     while chunks := engine.scheduler.schedule():
-        rows.append(engine.runner.forward(Batch.of(chunks, model.backend.device)).clone())
+        rows.append(engine.runner.forward(StepInput.of(chunks, model.backend.device)).clone())
         engine.scheduler.update(chunks, [0] * len(rows[-1]))
     return torch.cat(rows)

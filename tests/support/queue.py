@@ -1,26 +1,32 @@
 """The queue's parts on a real database and broker, moved one step at a time by the test."""
 
 from itertools import product
+from types import SimpleNamespace
 
-from jobs.background.due import due_batches
 from jobs.background.retention import Retention
-from jobs.batches.upkeep import Upkeep
-from jobs.bodies import BODIES
-from jobs.broker import TRANSPORT_OPTIONS, Broker, Queue
-from jobs.claims import Claims, Outcome
+from jobs.background.task_scheduler import due_batches
+from jobs.background.tasks import batch_steps
 from jobs.dispatch.dispatcher import Dispatcher
-from jobs.fleet import Catalog, Fleet, Offer, Rates
-from jobs.ids import new_id
-from jobs.job import DEFAULT_TENANT, Tier
-from jobs.limits import Limits
-from jobs.monitoring.observer import Observer
-from jobs.policies.scaling import ScalingTerms
-from jobs.records import Key
-from jobs.signals import Signals
-from jobs.store import JobStore
-from jobs.submission import NewJob, Submission
-from jobs.tenants import Tenants
+from jobs.messaging.broker import TRANSPORT_OPTIONS, Broker, Queue
+from jobs.messaging.signals import SignalBus
+from jobs.model.api_requests import JobRequest
+from jobs.model.attempt import Outcome
+from jobs.model.catalog import Catalog
+from jobs.model.ids import new_id
+from jobs.model.job import DEFAULT_TENANT, Tier
+from jobs.model.limits import Limits
+from jobs.monitoring.monitor import Monitor
+from jobs.policies.order import Order
+from jobs.policies.scaling import ScalingConfig
+from jobs.queue.backlog_stats import BacklogStats
+from jobs.queue.claim import Claims
+from jobs.queue.fleet import Fleet, Throughput, WorkerStatus
+from jobs.queue.store import JobStore
+from jobs.queue.submit import Submitter
+from jobs.tenants.store import Tenants
+from jobs.webhooks.guard import AddressGuard
 from tests.support.client import chat
+from tests.support.clock import ManualClock
 
 MODEL, SPARE = "tiny", "spare"
 NORMAL = Queue(MODEL, Tier.NORMAL)
@@ -42,32 +48,47 @@ def echo(body):
 class ManualQueue:
     def __init__(self, database, broker_url):
         self.database = database
-        self.signals = Signals(broker_url)
+        self.signals = SignalBus(broker_url)
         self.broker = Broker(broker_url)
         # RabbitMQ shows a message a moment after it is sent, and a test's next step looks at once.
         self.broker._template.transport_options = TRANSPORT_OPTIONS | {"confirm_publish": True}
+        self.clock, self.stats_clock = ManualClock(), ManualClock()
+        self.order = Order.ARRIVAL
         self.store = JobStore(database, self.signals)
         self.fleet = Fleet(database)
         self.tenants = Tenants(database)
-        self.dispatcher = Dispatcher(database, self.broker, self.signals, lease_seconds=60)
-        self.observer = Observer(database, ScalingTerms(), lease_seconds=60)
+        self.dispatcher = Dispatcher(
+            database,
+            self.broker,
+            self.signals,
+            lease_seconds=60,
+            stats=BacklogStats(database, self.stats_clock),
+            clock=self.clock,
+        )
+        self.monitor = Monitor(database, ScalingConfig(), lease_seconds=60)
         self.fleet.announce(MODEL)
         for model, tier in product((MODEL, SPARE), Tier):  # the broker in memory outlives a test
             self.broker.pull(Queue(model, tier), 10**6)
 
     def submit(self, tenant=DEFAULT_TENANT, key=None, **fields):
-        submission = Submission(**{"body": chat()} | fields)
-        terms, catalog = self.tenants.terms(tenant), Catalog([MODEL, SPARE], default=MODEL)
-        body = BODIES[submission.endpoint].read(submission.body)
-        new = NewJob.of(submission, body, tenant, terms, catalog)
-        return self.store.create(new, Key.of(key, submission.fingerprint())).id
+        """Queue a job without admission control, so that a test can build any backlog."""
+        submitter = Submitter(
+            self.database,
+            self.signals,
+            SimpleNamespace(admit=lambda _: None),
+            AddressGuard(["127.0.0.1"]),
+            lambda: Catalog([MODEL, SPARE], default=MODEL),
+            self.order,
+        )
+        request = JobRequest(**{"body": chat()} | fields)
+        job, _ = submitter.submit(tenant, request, idempotency_key=key)
+        return job.id
 
     def step_batches(self, limits=None):
         """Does all that is due."""
-        upkeep = Upkeep(self.database, self.signals, limits or Limits())
         while batch_ids := due_batches(self.database):
             for batch_id in batch_ids:
-                list(upkeep.steps(batch_id))
+                list(batch_steps(self.database, self.signals, limits or Limits(), batch_id))
 
     def take(self, count, tier=Tier.LOW):
         """A worker, and its claims on the next jobs."""
@@ -106,8 +127,8 @@ class ManualQueue:
 
     def add_worker(self, slots=4, lease_seconds=600, model=MODEL, revision="1", rate=None):
         worker_id = new_id("worker_")
-        rates = rate and Rates(rate, [0] * len(Tier))
-        self.fleet.heartbeat(worker_id, Offer(model, slots, revision, rates), lease_seconds)
+        rates = rate and Throughput(rate, [0] * len(Tier))
+        self.fleet.heartbeat(worker_id, WorkerStatus(model, slots, revision, rates), lease_seconds)
         return Claims(self.database, self.signals, worker_id)
 
     def let_time_pass(self, table, columns, seconds):

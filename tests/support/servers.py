@@ -17,8 +17,8 @@ import pytest
 import redis
 
 from jobs.background import celery_app
-from jobs.broker import Queue
-from jobs.job import Tier
+from jobs.messaging.broker import Queue
+from jobs.model.job import Tier
 from tests.support.waiting import eventually
 
 # Below the ports that the kernel hands out, or another socket could take one before it is used.

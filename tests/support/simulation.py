@@ -5,7 +5,7 @@ from itertools import starmap
 
 import pytest
 
-from gpu_worker.engine.block_pool import BlockPool
+from gpu_worker.engine.core.kv_cache import BlockPool
 from gpu_worker.engine.options import StepLimits
 from tests.support.engines import CountingScheduler
 

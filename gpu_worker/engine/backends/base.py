@@ -11,13 +11,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.families import Activation
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.families import Activation
+from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.request import Sampling
 
 Projection = Callable[[Tensor], Tensor]
-Forward = Callable[[Batch], Tensor]
+Forward = Callable[[StepInput], Tensor]
 
 
 class Matrix(Protocol):
@@ -44,7 +44,7 @@ class Attend(Protocol):
 
 
 class KVCache(Protocol):
-    def attention(self, batch: Batch) -> Attend:
+    def attention(self, batch: StepInput) -> Attend:
         """Do once for a step what all its layers would otherwise repeat."""
 
 

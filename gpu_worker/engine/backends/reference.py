@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.engine import sampler
 from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Matrix, Norm, Projection
 from gpu_worker.engine.backends.host_memory import lazy_zeros
 from gpu_worker.engine.backends.quantization import to_int8
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.families import Activation
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.families import Activation
+from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.sampling import sampler
 
 ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
 
@@ -140,7 +140,7 @@ class SlotCache:
     slots: Tensor  # [layer, keys or values, page * page_size + offset, kv_head, head_dim]
     page_size: int
 
-    def attention(self, batch: Batch) -> Attend:
+    def attention(self, batch: StepInput) -> Attend:
         contexts, positions = [], []
         row_ranges = list(pairwise(batch.query_starts.tolist()))
         for (start, end), length, pages in zip(

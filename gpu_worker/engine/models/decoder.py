@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Attend, Backend
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.checkpoint import Weights
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.models.layers import LayerLoader
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.models.weights import Weights
 
 
 class Decoder:
@@ -26,7 +26,7 @@ class Decoder:
         """Experts cannot, since which of them run depends on the tokens."""
         return self.spec.experts is None
 
-    def forward(self, batch: Batch, attend: Attend) -> Tensor:
+    def forward(self, batch: StepInput, attend: Attend) -> Tensor:
         """The logits for `batch.sampled_rows`."""
         residual, update = self.embedding.rows(batch.token_ids), None
         for index, layer in enumerate(self.layers):

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Projection
-from gpu_worker.engine.models.checkpoint import Weights
-from gpu_worker.engine.models.sentence import SentenceSpec
-from gpu_worker.engine.models.spec import EncoderSpec
-from gpu_worker.engine.transfer import upload
+from gpu_worker.engine.config.sentence import SentenceSpec
+from gpu_worker.engine.config.spec import EncoderSpec
+from gpu_worker.engine.hardware.transfer import upload
+from gpu_worker.engine.models.weights import Weights
 
 # From [text, token, feature] to [text, feature].
 POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,7 +29,7 @@ Run = tuple[int, int]  # so many texts in a row, of this one length
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class EncoderLayer:
     qkv: Projection
     attention_out: Projection
     attention_norm: Projection
@@ -75,10 +75,10 @@ class Encoder:
         mixed = F.scaled_dot_product_attention(q, k, v)
         return mixed.transpose(1, 2).reshape(-1, self.spec.hidden_size)
 
-    def _load_layer(self, at: str) -> Layer:
+    def _load_layer(self, at: str) -> EncoderLayer:
         hidden, inner = self.spec.hidden_size, self.spec.intermediate_size
         qkv = [f"{at}.attention.self.{part}" for part in ("query", "key", "value")]
-        return Layer(
+        return EncoderLayer(
             qkv=self._load_product(qkv, hidden, hidden),
             attention_out=self._load_product([f"{at}.attention.output.dense"], hidden, hidden),
             attention_norm=self._load_norm(f"{at}.attention.output"),

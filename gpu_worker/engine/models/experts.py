@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Projection
-from gpu_worker.engine.models.spec import ExpertsSpec
+from gpu_worker.engine.config.spec import ExpertsSpec
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Matrix, Norm, Projection
-from gpu_worker.engine.models.checkpoint import Weights
+from gpu_worker.engine.config.rope import pair_up, rotary_table
+from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec, Rope
 from gpu_worker.engine.models.experts import Experts
-from gpu_worker.engine.models.rope import pair_up, rotary_table
-from gpu_worker.engine.models.spec import ExpertsSpec, ModelSpec, Rope
+from gpu_worker.engine.models.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class DecoderLayer:
     attention_norm: Norm
     qkv: Projection
     rotary: Tensor
@@ -47,7 +47,7 @@ class LayerLoader:
         embedding = self._backend.matrix(first)
         return embedding, embedding if first.equal(last) else self._backend.matrix(last)
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> DecoderLayer:
         spec, at = self._spec, f"model.layers.{index}"
         rope, queries = spec.other_ropes.get(index, spec.rope), spec.num_heads * spec.head_dim
         out: Projection = self._matrix(f"{at}.self_attn.o_proj", spec.hidden_size, queries)
@@ -60,7 +60,7 @@ class LayerLoader:
             out = _then(out, self._output_norm(f"{at}.post_attention_layernorm"))
             mlp = _then(mlp, self._output_norm(f"{at}.post_feedforward_layernorm"))
             mlp_norm = f"{at}.pre_feedforward_layernorm"
-        return Layer(
+        return DecoderLayer(
             attention_norm=self.residual_norm(f"{at}.input_layernorm"),
             qkv=self._qkv(f"{at}.self_attn", rope),
             rotary=self._rotary(rope),

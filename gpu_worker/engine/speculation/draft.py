@@ -7,10 +7,10 @@ while the batch is large. It samples with their own settings and draws, to agree
 from itertools import takewhile
 from operator import eq
 
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.block_pool import BlockPool
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.sequence import Chunk, Sequence, sampling
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.sequence import Chunk, Sequence, sampling
+from gpu_worker.engine.executor.model_runner import ModelRunner
 
 CONFIDENCE = 4
 # Reading a long prompt pays only for a long answer. So it waits until the answer has shown itself
@@ -21,7 +21,7 @@ READ_PER_TOKEN = 32
 class DraftModel:
     name = "a draft model"
 
-    def __init__(self, runner: Runner, pool: BlockPool, max_tokens: int, cost: float) -> None:
+    def __init__(self, runner: ModelRunner, pool: BlockPool, max_tokens: int, cost: float) -> None:
         self.cost = cost
         self.pool = pool
         self._runner = runner
@@ -66,7 +66,7 @@ class DraftModel:
                 chunks.append(Chunk(shadow, start, end, samples=end == shadow.length))
                 budget -= end - start
         runner, sampled = self._runner, sampling(chunks)
-        logits = runner.forward(Batch.of(chunks, runner.model.backend.device))
+        logits = runner.forward(StepInput.of(chunks, runner.model.backend.device))
         for shadow, token in zip(sampled, runner.sample(logits, sampled).tolist(), strict=True):
             shadow.tokens.append(token)
         return sampled

@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from gpu_worker.engine.sequence import Sequence
+from gpu_worker.engine.core.sequence import Sequence
 
 MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 

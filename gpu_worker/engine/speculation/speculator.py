@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from gpu_worker.engine.options import MOST_GUESSES
-from gpu_worker.engine.scheduler import Scheduler
-from gpu_worker.engine.sequence import Chunk, Sequence, decodes_first
-from gpu_worker.engine.turns import URGENT
+from gpu_worker.engine.core.scheduler import Scheduler
+from gpu_worker.engine.core.sequence import Chunk, Sequence, decodes_first
+from gpu_worker.engine.options import MAX_SPECULATIVE_TOKENS
+from gpu_worker.engine.request import URGENT
 
 LEAST_CHANCE = 0.2  # a guess also costs Python's time, and on a GPU the step's graph
 MEMORY = 0.95  # what a step leaves of a record, so that a guesser that missed gets another try
 
 
-class Guesser(Protocol):
+class Proposer(Protocol):
     name: str
     cost: float  # of one guess, in steps of the model
 
@@ -25,7 +25,7 @@ class Guesser(Protocol):
 
 
 @dataclass
-class Record:
+class AcceptanceRecord:
     """How one guesser has lately done on one sequence."""
 
     hits: float = 0
@@ -34,20 +34,22 @@ class Record:
     def worthwhile(self, confidence: int, break_even: float) -> int:
         """How many guesses in a row are likelier than `break_even` to be kept."""
         hits, chance = confidence + self.hits, 1.0
-        for count in range(MOST_GUESSES):
+        for count in range(MAX_SPECULATIVE_TOKENS):
             chance *= (hits + count) / (hits + count + self.misses + 2)
             if chance <= max(break_even, LEAST_CHANCE):
                 return count
-        return MOST_GUESSES
+        return MAX_SPECULATIVE_TOKENS
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, guessers: list[Guesser]) -> None:
+    def __init__(self, scheduler: Scheduler, guessers: list[Proposer]) -> None:
         """For each sequence, the first guesser that is worth asking is asked."""
         self.guessers = guessers
         self._scheduler = scheduler
-        self._records = {guesser: WeakKeyDictionary[Sequence, Record]() for guesser in guessers}
-        self._unchecked: list[tuple[Sequence, Record, int, list[int]]] = []
+        self._records = {
+            guesser: WeakKeyDictionary[Sequence, AcceptanceRecord]() for guesser in guessers
+        }
+        self._unchecked: list[tuple[Sequence, AcceptanceRecord, int, list[int]]] = []
 
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
         self._check_last_guesses()
@@ -74,12 +76,12 @@ class Speculator:
         return [s for s in sequences if s.priority == URGENT or not is_urgent]
 
     def _allot(
-        self, guesser: Guesser, sequences: list[Sequence], room: int, break_even: float
+        self, guesser: Proposer, sequences: list[Sequence], room: int, break_even: float
     ) -> dict[Sequence, int]:
         """How many guesses each is to get. Their pages are reserved."""
         wanted = {}
         for sequence in sequences:
-            record = self._records[guesser].setdefault(sequence, Record())
+            record = self._records[guesser].setdefault(sequence, AcceptanceRecord())
             record.hits, record.misses = record.hits * MEMORY, record.misses * MEMORY
             confidence = guesser.confidence(sequence)
             count = confidence and min(room, record.worthwhile(confidence, break_even))

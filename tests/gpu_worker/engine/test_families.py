@@ -8,9 +8,9 @@ import torch
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.config.families import FAMILIES
+from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.loading import load_engine
-from gpu_worker.engine.models.config import read_spec
-from gpu_worker.engine.models.families import FAMILIES
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import generate, load_model, new_engine, next_logits, outputs_of

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from gpu_worker.engine import machine
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from tests.support.engines import next_logits

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gpu_worker.engine.machine import free_memory, usable_cores
+from gpu_worker.engine.hardware.machine import free_memory, usable_cores
 
 HOST = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"}
 V2 = {

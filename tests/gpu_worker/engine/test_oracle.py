@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from gpu_worker.engine.backends._cpu_kernels import instruction_sets
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.models.config import read_spec
+from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.request import Request
 from gpu_worker.engine.speculation.lookup import PromptLookup
 from gpu_worker.engine.speculation.speculator import Speculator
-from gpu_worker.model_source import ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 from tests.support.engines import generate, load_model, new_engine, next_logits
 
 NEW_TOKENS = 24

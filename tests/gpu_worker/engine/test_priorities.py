@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from gpu_worker.engine.request import Request
-from gpu_worker.engine.turns import PATIENCE, URGENT, Turns
+from gpu_worker.engine.core.token_budget import PATIENCE, TokenBudget
+from gpu_worker.engine.request import URGENT, Request
 from tests.support.simulation import Simulation, new_scheduler
 
 NORMAL, LOW = 2, 3
@@ -20,7 +20,7 @@ def tokens_of(simulation, request_id):
 
 
 def test_urgent_work_lets_the_others_fill_only_a_short_step():
-    turns = Turns(max_tokens=100, urgent_tokens=8)
+    turns = TokenBudget(max_tokens=100, urgent_tokens=8)
     assert turns.begin_step({LOW, URGENT, NORMAL}) == [URGENT, NORMAL, LOW]
     assert turns.budget(URGENT) == 100
     turns.spent.update({URGENT: 2, NORMAL: 3})
@@ -30,7 +30,7 @@ def test_urgent_work_lets_the_others_fill_only_a_short_step():
 
 
 def test_a_priority_that_is_always_passed_over_gets_one_step_in_seventeen():
-    turns, total = Turns(max_tokens=100, urgent_tokens=8), Counter()
+    turns, total = TokenBudget(max_tokens=100, urgent_tokens=8), Counter()
     for _ in range(10 * (PATIENCE + 1)):
         for priority in turns.begin_step({URGENT, LOW}):
             turns.spent[priority] += max(0, turns.budget(priority))

@@ -5,9 +5,9 @@ import torch
 from transformers import generation
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.sampler import choose, distribution, sample
-from gpu_worker.engine.sequence import Sequence
+from gpu_worker.engine.sampling.sampler import choose, distribution, sample
 from tests.support.engines import generate, load_model, new_engine
 
 

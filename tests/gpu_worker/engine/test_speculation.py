@@ -8,13 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
-from gpu_worker.engine.block_pool import BlockPool
+from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.runner import Runner
-from gpu_worker.engine.sequence import Sequence
 from gpu_worker.engine.speculation.draft import DraftModel
 from gpu_worker.engine.speculation.lookup import PromptLookup
 from gpu_worker.engine.speculation.speculator import Speculator
@@ -57,7 +57,9 @@ def guessing(model, *guessers, **options):
 
 
 def drafting(model, num_pages=256, max_tokens=4096):
-    return DraftModel(Runner(model, num_pages), BlockPool(num_pages, 16), max_tokens, cost=0.01)
+    return DraftModel(
+        ModelRunner(model, num_pages), BlockPool(num_pages, 16), max_tokens, cost=0.01
+    )
 
 
 def count_steps(engine, request):

@@ -1,4 +1,4 @@
-from jobs.lease import Lease
+from jobs.db.leases import LeaderLease
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
 
@@ -52,7 +52,7 @@ def test_a_job_that_waits_too_long_expires_and_takes_no_compute(queue):
 
 
 def test_one_holder_has_the_lease_until_it_leaves_or_falls_silent(database):
-    first, second, third = (Lease(database, "x", seconds) for seconds in (600, 0.05, 600))
+    first, second, third = (LeaderLease(database, "x", seconds) for seconds in (600, 0.05, 600))
     assert (first.hold(), second.hold()) == (True, False)
     first.release()
     assert second.hold()

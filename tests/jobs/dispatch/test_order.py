@@ -6,12 +6,11 @@ from collections import Counter
 
 import pytest
 
-from jobs.broker import Queue
-from jobs.claims import Outcome
-from jobs.dispatch import fallbacks
-from jobs.job import Tier
+from jobs.dispatch import repair
+from jobs.messaging.broker import Queue
+from jobs.model.attempt import Outcome
+from jobs.model.job import Tier
 from jobs.policies.order import Order
-from jobs.store import JobStore
 from tests.support.client import chat
 from tests.support.queue import MODEL, NORMAL, SPARE, prompts
 
@@ -43,7 +42,7 @@ def test_jobs_that_all_share_a_system_prompt_keep_their_order(queue):
 
 
 def test_shortest_first_lets_a_long_job_go_once_it_has_waited(queue):
-    queue.store = JobStore(queue.database, queue.signals, Order.SHORTEST)
+    queue.order = Order.SHORTEST
     queue.submit(body=chat("old and long", max_tokens=3000))
     queue.let_time_pass("jobs", "place", 400)
     for text, limit in (("long", 3000), ("short", 10), ("middling", 1000)):
@@ -134,12 +133,12 @@ def test_a_job_falls_back_once_it_has_waited_and_its_old_message_is_void(queue):
     assert (queue.job(job_id).model, queue.job(job_id).status) == (SPARE, "completed")
 
 
-def test_a_job_does_not_fall_back_to_a_model_with_no_worker(queue, monkeypatch):
-    monkeypatch.setattr(fallbacks, "RECHECK_SECONDS", 0)
+def test_a_job_does_not_fall_back_to_a_model_with_no_worker(queue):
     job_id = queue.submit(fallback_models=[SPARE], fallback_after=0)
     queue.dispatcher.repair()
     assert queue.job(job_id).model == MODEL
     queue.add_worker(model=SPARE)
+    queue.let_time_pass("jobs", "fallback_at", repair.RECHECK_SECONDS)
     queue.dispatcher.repair()
     assert queue.job(job_id).model == SPARE
 
@@ -172,7 +171,7 @@ def test_jobs_for_a_model_with_no_worker_neither_hold_a_cap_nor_pass_it_later(qu
     queue.submit(body=chat(model=SPARE))
     gone = queue.add_worker(model=SPARE)
     queue.dispatcher.top_up()
-    queue.fleet.leave(gone._worker_id)
+    queue.fleet.leave(gone.worker_id)
     queue.submit()
     assert len(take_all(queue, queue.add_worker())) == 1
     (job_id,) = queue.broker.pull(Queue(SPARE, Tier.NORMAL), 9)

@@ -3,11 +3,11 @@ from itertools import islice, repeat
 
 import pytest
 
-from jobs.errors import Refusal
-from jobs.job import Priority
-from jobs.policies.fairness import Calibration, Shares
+from jobs.model.errors import Refusal
+from jobs.model.job import Priority
+from jobs.policies.fairness import Calibration, FairQueue
 from jobs.policies.fallback import Fallback
-from jobs.policies.terms import Terms, overbooking
+from jobs.policies.quota import TenantQuota, overbooking
 
 
 def serve(shares, costs, count):
@@ -17,21 +17,24 @@ def serve(shares, costs, count):
 
 
 def test_tenants_get_equal_cost_whatever_the_size_of_their_jobs():
-    assert Counter(serve(Shares(), {"small": 10, "large": 30}, 400)) == {"small": 300, "large": 100}
+    assert Counter(serve(FairQueue(), {"small": 10, "large": 30}, 400)) == {
+        "small": 300,
+        "large": 100,
+    }
 
 
 def test_a_newcomer_goes_next_but_has_saved_nothing_up():
-    serve(shares := Shares(), {"busy": 1}, 1000)
+    serve(shares := FairQueue(), {"busy": 1}, 1000)
     assert serve(shares, {"busy": 1, "new": 1}, 5) == ["new", "busy", "new", "busy", "new"]
 
 
 def test_a_share_that_is_not_used_goes_to_the_others():
     lines = {"a": iter([(1, None)]), "b": repeat((1, None))}
-    assert [t for t, _ in islice(Shares().interleave(lines, lambda _: 1), 4)] == list("abbb")
+    assert [t for t, _ in islice(FairQueue().interleave(lines, lambda _: 1), 4)] == list("abbb")
 
 
 def test_work_that_proves_cheap_holds_its_tenant_back_no_longer():
-    assert serve(shares := Shares(), {"a": 1000, "b": 1}, 4) == list("abbb")
+    assert serve(shares := FairQueue(), {"a": 1000, "b": 1}, 4) == list("abbb")
     assert serve(shares, {"a": 1, "b": 1}, 4) == list("aaba")
 
 
@@ -45,15 +48,15 @@ def test_a_tenant_pays_for_what_its_jobs_have_lately_used():
 
 
 def test_a_priority_above_the_terms_is_refused_only_if_it_is_asked_for():
-    terms = Terms(max_priority=Priority.LOW)
-    assert terms.priority(None, Priority.NORMAL) == terms.priority("low", Priority.NORMAL) == 2
+    quota = TenantQuota(max_priority=Priority.LOW)
+    assert quota.priority(None, Priority.NORMAL) == quota.priority("low", Priority.NORMAL) == 2
     with pytest.raises(Refusal, match="above low"):
-        terms.priority("normal", Priority.NORMAL)
+        quota.priority("normal", Priority.NORMAL)
 
 
 def test_only_a_live_fleet_can_be_overbooked():
-    terms = {"a": Terms(reserved_slots=3), "b": Terms(reserved_slots=2)}
-    assert [bool(overbooking(terms, "m", slots)) for slots in (0, 4, 5)] == [False, True, False]
+    quota = {"a": TenantQuota(reserved_slots=3), "b": TenantQuota(reserved_slots=2)}
+    assert [bool(overbooking(quota, "m", slots)) for slots in (0, 4, 5)] == [False, True, False]
 
 
 @pytest.mark.parametrize(

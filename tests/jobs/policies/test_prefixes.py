@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobs.policies.estimate import Estimate, shared_tokens
-from jobs.policies.messages import Candidate, cut
+from jobs.model.estimate import Estimate, shared_tokens
+from jobs.policies.grouping import Candidate, split_into_groups
 from jobs.policies.order import JOIN_SECONDS, LONGEST_HANDICAP, Neighbour, Order, place_for
 
 SYSTEM = "s" * 600
@@ -17,7 +17,7 @@ def key(text):
 
 def sizes(prompts, least=1, most=16, answer=8):
     jobs = [Candidate("", *Estimate.of(p, answer), None, None, "tenant") for p in prompts]
-    return [len(message) for message in cut(iter(jobs), least, most)]
+    return [len(message) for message in split_into_groups(iter(jobs), least, most)]
 
 
 def about(documents, questions):

@@ -5,50 +5,50 @@ import pytest
 
 from benchmarks.scaling.__main__ import compare
 from benchmarks.scaling.traffic import TRAFFIC
-from jobs.job import Priority
-from jobs.policies.scaling import Demand, Scaler, ScalingTerms, Situation, tokens_due
+from jobs.model.job import Priority
+from jobs.policies.scaling import Autoscaler, Demand, ScalingConfig, ScalingInput, tokens_due
 
-TERMS = ScalingTerms(max_workers=50)
+TERMS = ScalingConfig(max_workers=50)
 
 
-def situation(now=0, workers=1, rate=100, demands=(), jobs=None, **more):
+def state(now=0, workers=1, rate=100, demands=(), jobs=None, **more):
     jobs = 1000 * len(demands) if jobs is None else jobs
     more = {"unfinished": {}, "finished": {}} | more
-    return Situation(now=now, workers=workers, rate=rate, jobs=jobs, demands=demands, **more)
+    return ScalingInput(now=now, workers=workers, rate=rate, jobs=jobs, demands=demands, **more)
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        (situation(), 0),
-        (situation(workers=0, rate=0, demands=[Demand(10**9, 1, 1)]), 1),  # to measure a rate
-        (situation(demands=[Demand(10**6, 86_400, 86_400)]), 1),
+        (state(), 0),
+        (state(workers=0, rate=0, demands=[Demand(10**9, 1, 1)]), 1),  # to measure a rate
+        (state(demands=[Demand(10**6, 86_400, 86_400)]), 1),
         # The first does 900 s of the 10,000, and each new one 780.
-        (situation(demands=[Demand(10**6, 1000, 1000)]), 13),
-        (situation(demands=[Demand(10**6, 1000, 1000)], jobs=3), 3),
-        (situation(demands=[Demand(30_000, -500, -400)]), 3),  # late work is caught up with
-        (situation(demands=[Demand(10**9, 0, 0)]), 50),
+        (state(demands=[Demand(10**6, 1000, 1000)]), 13),
+        (state(demands=[Demand(10**6, 1000, 1000)], jobs=3), 3),
+        (state(demands=[Demand(30_000, -500, -400)]), 3),  # late work is caught up with
+        (state(demands=[Demand(10**9, 0, 0)]), 50),
     ],
 )
 def test_the_fewest_workers_that_are_in_time(given, expected):
-    assert Scaler().decide(given, TERMS) == expected
+    assert Autoscaler().decide(given, TERMS) == expected
 
 
 def test_it_is_slow_to_scale_down_keeps_its_minimum_and_remembers_its_rate_at_zero():
-    scaler, work, seen = Scaler(), [Demand(10**6, 1000, 1000)], []
+    scaler, work, seen = Autoscaler(), [Demand(10**6, 1000, 1000)], []
     for now, demands in ((0, work), (299, []), (301, []), (9000, work)):
-        given = situation(now, workers=int(now < 300), rate=100 * (now < 300), demands=demands)
-        seen.append(scaler.decide(given, ScalingTerms(min_workers=2, max_workers=50)))
-        scaler = Scaler(**json.loads(json.dumps(asdict(scaler))))
+        given = state(now, workers=int(now < 300), rate=100 * (now < 300), demands=demands)
+        seen.append(scaler.decide(given, ScalingConfig(min_workers=2, max_workers=50)))
+        scaler = Autoscaler(**json.loads(json.dumps(asdict(scaler))))
     assert seen == [13, 13, 2, 13]
 
 
 def test_work_that_cannot_wait_finds_workers_ready_ahead_of_its_trend():
     def desired(rate_at):
-        scaler = Scaler()
+        scaler = Autoscaler()
         for now in range(0, 7201, 5):  # with no queue: all is finished as it comes
             finished = {Priority.HIGH: 5 * rate_at(now)}
-            count = scaler.decide(situation(now, workers=40, finished=finished, jobs=1), TERMS)
+            count = scaler.decide(state(now, workers=40, finished=finished, jobs=1), TERMS)
         return count
 
     assert desired(lambda _: 1500) == 19  # 15, four fifths busy
@@ -62,10 +62,10 @@ def test_tokens_fall_due_evenly_or_at_once():
 
 @pytest.mark.parametrize("demand", [Demand(10**6, 900, 900), Demand(10, -1, 5)])
 def test_a_rate_falls_only_when_workers_are_behind(demand):
-    scaler = Scaler(at=0, rate=1000)
-    scaler.decide(situation(600, rate=100), TERMS)
+    scaler = Autoscaler(at=0, rate=1000)
+    scaler.decide(state(600, rate=100), TERMS)
     assert scaler.rate == 1000
-    scaler.decide(situation(1200, rate=100, demands=[demand]), TERMS)
+    scaler.decide(state(1200, rate=100, demands=[demand]), TERMS)
     assert scaler.rate == pytest.approx(100, rel=0.01)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jobs.policies.window import Pace, Window
+from jobs.policies.window import DispatchRate, Window
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def test_the_window_and_its_groups_grow_with_the_pace(slots, pace, size, group):
 
 
 def test_the_pace_is_that_of_the_last_second_after_the_window_was_filled():
-    pace = Pace()
+    pace = DispatchRate()
     for now, count in ((0.0, 512), (0.3, 5), (0.6, 7)):
         pace.note(now, count)
     assert [pace.at(0.9), pace.at(2.0)] == [12, 0]

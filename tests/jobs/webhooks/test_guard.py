@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobs.errors import ConfigurationError, Refusal
-from jobs.webhooks.guard import Guard
+from jobs.model.errors import ConfigurationError, Refusal
+from jobs.webhooks.guard import AddressGuard
 
 PUBLIC = "93.184.216.34"
 
@@ -18,22 +18,22 @@ PUBLIC = "93.184.216.34"
     ],
 )
 def test_what_is_not_on_the_internet_is_refused(address):
-    assert not Guard().permits(address)
+    assert not AddressGuard().permits(address)
 
 
 @pytest.mark.parametrize(
     "address", [PUBLIC, "2606:2800::1", f"::ffff:{PUBLIC}", f"64:ff9b::{PUBLIC}"]
 )
 def test_what_is_on_the_internet_is_permitted(address):
-    assert Guard().permits(address)
+    assert AddressGuard().permits(address)
 
 
 def test_an_allowed_range_opens_that_range_alone():
-    guard = Guard(["10.1.0.0/16,::1"])
+    guard = AddressGuard(["10.1.0.0/16,::1"])
     addresses = ("10.1.2.3", "::ffff:10.1.2.3", "::1", "10.2.0.1", "127.0.0.1")
     assert list(map(guard.permits, addresses)) == [True, True, True, False, False]
     with pytest.raises(ConfigurationError, match="--webhook-allow"):
-        Guard(["localhost"])
+        AddressGuard(["localhost"])
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_an_allowed_range_opens_that_range_alone():
 )
 def test_each_spelling_of_a_private_address_is_refused_at_once(host):
     with pytest.raises(Refusal, match="--webhook-allow"):
-        Guard().check_url(f"https://{host}/hook", "url")
+        AddressGuard().check_url(f"https://{host}/hook", "url")
 
 
 @pytest.mark.parametrize(
@@ -63,12 +63,12 @@ def test_each_spelling_of_a_private_address_is_refused_at_once(host):
 )
 def test_what_is_no_web_address_is_refused(url):
     with pytest.raises(Refusal, match="http or https URL"):
-        Guard().check_url(url, "url")
+        AddressGuard().check_url(url, "url")
 
 
 def test_a_name_is_judged_by_what_it_resolves_to_each_time():
     answers = iter([[PUBLIC], ["10.0.0.1", PUBLIC], ["10.0.0.1"]])
-    guard = Guard(resolver=lambda _: next(answers))
+    guard = AddressGuard(resolver=lambda _: next(answers))
     guard.check_url("https://a.example/", "url")
     assert guard.addresses_for("a.example") == guard.addresses_for("a.example") == [PUBLIC]
     with pytest.raises(Refusal, match="--webhook-allow"):

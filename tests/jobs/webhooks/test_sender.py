@@ -9,14 +9,14 @@ from email.utils import formatdate
 
 import pytest
 
-from jobs.webhooks.guard import Guard
-from jobs.webhooks.sender import Message, Reply, Sender, retry_after
+from jobs.webhooks.guard import AddressGuard
+from jobs.webhooks.sender import EventPayload, Reply, WebhookSender, retry_after
 from tests.support.servers import program
 
 
 def send(url, allowed=("127.0.0.1",), timeout=60):
-    sender = Sender(Guard(allowed, resolver=lambda _: ["127.0.0.1"]), timeout)
-    return sender.send(url, Message("evt_1", "job.completed", 0, "job_1"), ["secret"])
+    sender = WebhookSender(AddressGuard(allowed, resolver=lambda _: ["127.0.0.1"]), timeout)
+    return sender.send(url, EventPayload("evt_1", "job.completed", 0, "job_1"), ["secret"])
 
 
 def test_it_connects_to_the_address_that_was_judged(receivers):
@@ -64,8 +64,10 @@ def test_a_lookup_without_end_does_not_hold_the_sender():
         released.wait(60)
         return []
 
-    sender = Sender(Guard(resolver=hang), timeout=0.1)
-    reply = sender.send("http://a.invalid/", Message("evt_1", "job.completed", 0, "job_1"), ["s"])
+    sender = WebhookSender(AddressGuard(resolver=hang), timeout=0.1)
+    reply = sender.send(
+        "http://a.invalid/", EventPayload("evt_1", "job.completed", 0, "job_1"), ["s"]
+    )
     released.set()
     assert "--webhook-timeout" in reply.error
 

@@ -9,7 +9,7 @@ import os
 import time
 from pathlib import Path
 
-from gpu_worker.engine.scheduler import Scheduler
+from gpu_worker.engine.core.scheduler import Scheduler
 
 FOLDER = Path(os.environ["FAULTS"])
 

@@ -6,7 +6,7 @@ Tests that catch a job half way then do not depend on how fast the machine and t
 import time
 from collections import Counter
 
-from gpu_worker.engine.scheduler import Scheduler
+from gpu_worker.engine.core.scheduler import Scheduler
 
 
 def update(scheduler, chunks, tokens, update=Scheduler.update):

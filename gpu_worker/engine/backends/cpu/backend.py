@@ -10,9 +10,9 @@ from gpu_worker.engine.backends.cpu.amx import fewest_rows_won
 from gpu_worker.engine.backends.cpu.launcher import Launcher, Replay, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
 from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.families import Activation
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.families import Activation
+from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.request import Sampling
 
 
@@ -122,7 +122,7 @@ class BlockCache:
         self._layers = list(as_numpy(lazy_zeros(shape, dtype)))
         self._width = spec.num_heads * spec.head_dim
 
-    def attention(self, batch: Batch) -> Attend:
+    def attention(self, batch: StepInput) -> Attend:
         layout = None if self._launcher.is_recording else layout_of(batch)
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:

@@ -15,12 +15,12 @@ from torch import Tensor
 from gpu_worker.engine.backends._cpu_kernels import Kernels, Layout, Program
 from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.backends.host_memory import lazy_zeros
-from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.backends.step_input import StepInput
 
 FEWEST_ROWS = 128  # of a recording. Rows that no step uses take no memory
 
 
-def layout_of(batch: Batch) -> Layout:
+def layout_of(batch: StepInput) -> Layout:
     tables = batch.query_starts, batch.context_lengths, batch.page_tables, batch.sampled_rows
     return Layout(*(table.numpy() for table in tables))
 
@@ -70,7 +70,7 @@ class Replay:
         self._forward = forward
         self._most_rows = self._most_sampled = 0
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: StepInput) -> Tensor:
         """The logits, which the next call overwrites."""
         token_ids, sampled = batch.token_ids.numpy(), batch.sampled_rows.shape[0]
         if self._launcher.prefers_torch(len(token_ids)):
@@ -83,7 +83,7 @@ class Replay:
         self.program.run(len(token_ids), layout_of(batch))
         return self._logits[:sampled]
 
-    def _record(self, batch: Batch) -> None:
+    def _record(self, batch: StepInput) -> None:
         largest = replace(
             batch,
             token_ids=torch.zeros(self._most_rows, dtype=torch.int32),

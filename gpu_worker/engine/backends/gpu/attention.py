@@ -16,9 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.engine.backends.gpu.pages import Rows
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.spec import ModelSpec
-from gpu_worker.engine.transfer import upload
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.hardware.transfer import upload
 
 SMALLEST_SIDE = 16  # of a product on the tensor cores
 PREFILL_LANES = 64
@@ -33,7 +33,7 @@ PREFILL_STAGES, DECODE_STAGES = 3, 5
 class TiledAttention:
     """One step's launches, planned once for all its layers."""
 
-    def __init__(self, spec: ModelSpec, multiprocessors: int, batch: Batch, rows: Rows) -> None:
+    def __init__(self, spec: ModelSpec, multiprocessors: int, batch: StepInput, rows: Rows) -> None:
         self._batch = batch
         self._rows = rows
         self._decodes = decodes = batch.num_decodes

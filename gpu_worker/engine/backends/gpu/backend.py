@@ -11,9 +11,9 @@ from gpu_worker.engine.backends.gpu.fused import add_and_normalize, apply_gates,
 from gpu_worker.engine.backends.gpu.int8 import FusedInt8Matrix
 from gpu_worker.engine.backends.gpu.pages import Mix, PagedCache, Rows
 from gpu_worker.engine.backends.reference import DenseMatrix, TorchBackend
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.families import Activation
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.families import Activation
+from gpu_worker.engine.config.spec import ModelSpec
 
 
 class TritonBackend(TorchBackend):
@@ -57,5 +57,5 @@ class TritonBackend(TorchBackend):
         pages = torch.zeros(shape, dtype=self.dtype, device=self.device)
         return PagedCache(pages, partial(self._plan_attention, spec))
 
-    def _plan_attention(self, spec: ModelSpec, batch: Batch, rows: Rows) -> Mix:
+    def _plan_attention(self, spec: ModelSpec, batch: StepInput, rows: Rows) -> Mix:
         return TiledAttention(spec, self.multiprocessors, batch, rows)

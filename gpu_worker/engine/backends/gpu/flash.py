@@ -10,15 +10,15 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.gpu.pages import Mix, Rows
-from gpu_worker.engine.batch import Batch
-from gpu_worker.engine.models.spec import ModelSpec
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.spec import ModelSpec
 
 
 class FlashBackend(TritonBackend):
     name = "flash"
     page_size = 256  # the smallest that it takes
 
-    def _plan_attention(self, spec: ModelSpec, batch: Batch, rows: Rows) -> Mix:
+    def _plan_attention(self, spec: ModelSpec, batch: StepInput, rows: Rows) -> Mix:
         decodes = batch.num_decodes
         if decodes == len(batch.query_lengths):
             return _decode(batch, decodes)
@@ -36,7 +36,7 @@ def _sides(window: int) -> tuple[int, int]:
     return (window - 1, 0) if window else (-1, -1)
 
 
-def _decode(batch: Batch, count: int) -> Mix:
+def _decode(batch: StepInput, count: int) -> Mix:
     lengths, tables = batch.context_lengths[:count], batch.page_tables[:count]
 
     def mix(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
@@ -53,7 +53,7 @@ def _decode(batch: Batch, count: int) -> Mix:
     return mix
 
 
-def _prefill(batch: Batch, first: int) -> Mix:
+def _prefill(batch: StepInput, first: int) -> Mix:
     query_starts = batch.query_starts[first:] - first
     key_starts = F.pad(batch.context_lengths[first:].cumsum(0, dtype=torch.int32), (1, 0))
     tables, longest_query = batch.page_tables[first:], max(batch.query_lengths)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.engine.models.families import Activation
+from gpu_worker.engine.config.families import Activation
 
 GATE_BLOCK = 1024
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.base import Attend
 from gpu_worker.engine.backends.gpu.fused import rotate_and_cache
-from gpu_worker.engine.batch import Batch
+from gpu_worker.engine.backends.step_input import StepInput
 
 # From queries [rows, heads, head_dim] and a layer's keys, values and window, to the queries' shape.
 Mix = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -24,7 +24,7 @@ class Rows:
     slots: Tensor  # in the cache: page * page_size + offset
 
     @classmethod
-    def of(cls, batch: Batch, page_size: int) -> Self:
+    def of(cls, batch: StepInput, page_size: int) -> Self:
         ends = batch.query_starts[1:]
         rows = torch.arange(len(batch.token_ids), dtype=torch.int32, device=ends.device)
         owners = torch.searchsorted(ends, rows, right=True, out_int32=True)
@@ -34,13 +34,13 @@ class Rows:
 
 
 class PagedCache:
-    def __init__(self, pages: Tensor, plan: Callable[[Batch, Rows], Mix]) -> None:
+    def __init__(self, pages: Tensor, plan: Callable[[StepInput, Rows], Mix]) -> None:
         """`pages` is [layer, keys or values, page, offset, kv_head, head_dim]."""
         self._layers = [(keys, values) for keys, values in pages]
         self._page_size = pages.shape[3]
         self._plan = plan
 
-    def attention(self, batch: Batch) -> Attend:
+    def attention(self, batch: StepInput) -> Attend:
         rows = Rows.of(batch, self._page_size)
         mix = self._plan(batch, rows)
 

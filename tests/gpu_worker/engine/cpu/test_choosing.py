@@ -5,7 +5,7 @@ import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.request import Sampling
-from gpu_worker.engine.sampler import choose, distribution, uniform
+from gpu_worker.engine.sampling.sampler import choose, distribution, uniform
 
 SETTINGS = [
     Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)

@@ -8,7 +8,7 @@ import torch
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.cpu.launcher import layout_of
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.models.rope import rotary_table
+from gpu_worker.engine.config.rope import rotary_table
 from tests.support.engines import batch_of, load_model, next_logits, spec_with_heads
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_worker.engine import machine
 from gpu_worker.engine.backends._cpu_kernels import Gate, Layout, Matrix, Program, instruction_sets
 from gpu_worker.engine.backends.cpu import amx
 from gpu_worker.engine.backends.cpu import backend as cpu
+from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.engine import machine
-from gpu_worker.engine.backends import choice
-from gpu_worker.engine.backends.choice import Target, best_gpu_backend, choose_backend
+from gpu_worker.engine.backends import registry
 from gpu_worker.engine.backends.gpu import backend as triton_backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.devices import devices_for
+from gpu_worker.engine.backends.registry import Target, best_gpu_backend, choose_backend
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.hardware import machine
+from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.options import EngineOptions
 from tests.support.engines import spec_with_heads
 
@@ -24,8 +24,8 @@ SPEC = spec_with_heads(2, 1, 16)
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
     """The interpreter takes seconds over the usual one."""
-    short = partial(choice.require_agreement, steps=((2, 3), (1, 1)))
-    monkeypatch.setattr(choice, "require_agreement", short)
+    short = partial(registry.require_agreement, steps=((2, 3), (1, 1)))
+    monkeypatch.setattr(registry, "require_agreement", short)
 
 
 def pretend_gpus(monkeypatch, count, capability=(9, 0)):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpu_worker.engine.backends.choice import choose_backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.backends.registry import choose_backend
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.request import Request

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from benchmarks.gpu.plan import LLAMA_8B
-from gpu_worker.engine import memory
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.memory import DRIVER_RESERVE, MIB, GpuMemory
+from gpu_worker.engine.executor import memory_profile
+from gpu_worker.engine.executor.memory_profile import DRIVER_RESERVE, MIB, GpuMemory
 from gpu_worker.engine.options import EngineOptions, StepLimits
 from tests.support.engines import load_model
 
@@ -33,18 +33,20 @@ def test_room_is_our_share_less_what_we_or_others_hold():
 def test_a_model_larger_than_the_card(monkeypatch):
     pretend_card(monkeypatch, 12, 11, 0)
     with pytest.raises(SetupError, match=r"needs 15,316 MiB.*has 12,288 MiB.*a smaller model"):
-        memory.require_room_for_model(LLAMA_8B, BACKEND, EngineOptions())
+        memory_profile.require_room_for_model(LLAMA_8B, BACKEND, EngineOptions())
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     pretend_card(monkeypatch, 80, 63, 16)
-    monkeypatch.setattr(memory, "run_largest_step", lambda *_: None)
+    monkeypatch.setattr(memory_profile, "run_largest_step", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 20 * GIB)
     model = SimpleNamespace(backend=BACKEND, spec=LLAMA_8B, max_context=8192)
 
     def cache_mebibytes(**options):
-        return 8 * memory.count_pages(model, StepLimits(256, 8192), EngineOptions(**options))
+        return 8 * memory_profile.count_pages(
+            model, StepLimits(256, 8192), EngineOptions(**options)
+        )
 
     assert cache_mebibytes(gpu_memory_fraction=0.5) == (40 - 20) * 1024 - 256
     assert cache_mebibytes(kv_cache_mb=1000) == 1000
@@ -64,7 +66,7 @@ def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
     )
     forward = model.forward
     monkeypatch.setattr(model, "forward", lambda b, attend: batches.append(b) or forward(b, attend))
-    memory.run_largest_step(model, limits)
+    memory_profile.run_largest_step(model, limits)
     (batch,) = batches
     assert len(batch.token_ids) >= limits.tokens
     assert len(batch.sampled_rows) == 16  # one sequence with all its guesses, or the limit

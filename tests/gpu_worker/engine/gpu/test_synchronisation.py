@@ -4,8 +4,9 @@ import pytest
 import torch
 import triton.runtime.interpreter
 
-from gpu_worker.engine import overlap, readout
+from gpu_worker.engine import overlap
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
+from gpu_worker.engine.executor import sampler_output
 from gpu_worker.engine.request import Request, Sampling
 from tests.support.engines import generate, load_model, new_engine
 
@@ -27,7 +28,7 @@ def test_on_tensors_that_hold_no_values(interpreter, tiny_model, monkeypatch):
         def __init__(self, tokens):
             self.wait = lambda: [0] * len(tokens)
 
-    monkeypatch.setattr(readout, "Download", Zeros)
+    monkeypatch.setattr(sampler_output, "Download", Zeros)
     monkeypatch.setattr(triton.runtime.interpreter.InterpretedFunction, "run", lambda *_, **__: 0)
     tokens, _ = generate(engine_on(torch.device("meta"), tiny_model), REQUESTS)
     assert list(map(len, tokens)) == [4, 6, 9]

@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.gpu.check import check
 from benchmarks.gpu.plan import FULL, LLAMA_06B
-from gpu_worker.engine.backends.agreement import require_agreement
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.backends.self_check import require_agreement
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request

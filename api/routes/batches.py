@@ -1,0 +1,210 @@
+"""/v1/batches"""
+
+from functools import partial
+from typing import Annotated, Literal, Self
+
+from fastapi import APIRouter, Query, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from api.json_body import JsonBody, documented
+from api.pages import Limit, Page, whole_seconds
+from api.service import KeyHeader, Service, Tenant, TheService
+from api.watcher import Wait
+from jobs.batches.output import read_results
+from jobs.batches.store import Creator
+from jobs.db.records import IdempotencyKey
+from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest
+from jobs.model.batch import Batch, BatchStatus
+from jobs.model.job import Json
+
+router = APIRouter(prefix="/v1/batches", tags=["Batches"])
+
+EXAMPLE = {"input_file_id": "file-…", "endpoint": "/v1/chat/completions"}
+
+
+class RequestCounts(BaseModel):
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+
+
+class BatchUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class BatchError(BaseModel):
+    code: str
+    message: str
+    param: str | None
+    line: int | None
+
+
+class BatchErrors(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[BatchError]
+
+
+class BatchObject(BaseModel):
+    id: str
+    object: Literal["batch"] = "batch"
+    endpoint: str
+    model: str | None
+    priority: str
+    paused: bool
+    cache: bool
+    status: BatchStatus
+    input_file_id: str
+    retry_of: str | None
+    completion_window: str
+    output_file_id: str | None
+    error_file_id: str | None
+    errors: BatchErrors | None
+    request_counts: RequestCounts
+    usage: BatchUsage
+    created_at: int
+    expires_at: int | None
+    estimated_finish_at: int | None
+    in_progress_at: int | None
+    cancelling_at: int | None
+    finalizing_at: int | None
+    completed_at: int | None = None
+    failed_at: int | None = None
+    cancelled_at: int | None = None
+    expired_at: int | None = None
+    metadata: Json | None
+
+    @classmethod
+    def of(cls, batch: Batch, estimated_finish_at: float | None = None) -> Self:
+        values = {name: getattr(batch, name) for name in cls.model_fields if hasattr(batch, name)}
+        finalizing_at = {
+            BatchStatus.COMPLETED: batch.finished_at,
+            BatchStatus.FINALIZING: batch.expires_at,
+            BatchStatus.EXPIRED: batch.expires_at,
+        }
+        times = {name: value for name, value in values.items() if name.endswith("_at")}
+        times.update(
+            in_progress_at=batch.validated_at,
+            finalizing_at=finalizing_at.get(batch.status),
+            estimated_finish_at=estimated_finish_at,
+        )
+        if batch.status.has_ended:
+            times[f"{batch.status}_at"] = batch.finished_at
+        counts = RequestCounts(total=batch.total, completed=batch.completed, failed=batch.failed)
+        values.update(
+            {name: whole_seconds(time) for name, time in times.items()},
+            priority=batch.priority.label,
+            errors={"data": batch.errors} if batch.status == BatchStatus.FAILED else None,
+            request_counts=counts if batch.validated_at else RequestCounts(),
+            usage=BatchUsage(
+                input_tokens=batch.input_tokens,
+                input_tokens_details={"cached_tokens": batch.cached_tokens},
+                output_tokens=batch.output_tokens,
+                output_tokens_details={"reasoning_tokens": 0},
+                total_tokens=batch.input_tokens + batch.output_tokens,
+            ),
+        )
+        return cls(**values)
+
+
+class Results(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Json] = Field(description="Lines as in the output and error files.")
+    next_cursor: str = Field(description="The `after` of the next request.")
+    has_more: bool = Field(description="More lines have ended already.")
+    done: bool = Field(description="The batch has ended, and these are its last lines.")
+
+
+@router.post("", openapi_extra=documented(BatchRequest, EXAMPLE))
+def create_batch(
+    service: TheService, tenant: Tenant, given: JsonBody, key_header: KeyHeader = None
+) -> BatchObject:
+    request = BatchRequest.read(given)
+    key = IdempotencyKey.of(key_header, request.fingerprint())
+    if (batch := service.batches.replay(tenant, key)) is None:
+        service.check_webhook_url(request.webhook_url)
+        batch = service.batches.create(_creator(service, tenant, key), request)
+    return BatchObject.of(batch)
+
+
+@router.get("")
+def list_batches(
+    service: TheService, tenant: Tenant, limit: Limit = 20, after: str | None = None
+) -> Page[BatchObject]:
+    """Newest first."""
+    found = service.batches.newest(tenant, limit + 1, after)
+    return Page[BatchObject].of([BatchObject.of(batch) for batch in found], limit)
+
+
+@router.get("/{batch_id}")
+async def get_batch(
+    service: TheService, tenant: Tenant, batch_id: str, wait: Wait = 0
+) -> BatchObject:
+    """With `wait`, answers as soon as the batch ends, or after that many seconds."""
+    read = partial(service.batches.get, tenant, batch_id)
+    batch = await service.watcher.wait(batch_id, read, wait)
+    return BatchObject.of(batch, await run_in_threadpool(service.forecaster.of_batch, batch))
+
+
+@router.post("/{batch_id}", openapi_extra=documented(BatchChanges, {"paused": True}))
+def change_batch(
+    service: TheService, tenant: Tenant, batch_id: str, given: JsonBody
+) -> BatchObject:
+    """Pause or resume it, or give it another priority or completion window."""
+    changes, quota = BatchChanges.read(given), service.tenants.quota(tenant)
+    return BatchObject.of(service.batches.change(tenant, batch_id, changes, quota))
+
+
+@router.get("/{batch_id}/results", response_model=Results)
+def get_results(
+    service: TheService,
+    tenant: Tenant,
+    batch_id: str,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: Annotated[str, Query(pattern=r"^[0-9]{0,9}$")] = "",
+) -> Response:
+    """The lines that have ended, in the order in which they did."""
+    batch, start = service.batches.get(tenant, batch_id), int(after or 0)
+    found = read_results(service.database, batch, start, limit + 1)
+    numbers, has_more = list(found)[:limit], len(found) > limit
+    page = Results(
+        data=[],
+        next_cursor=str(max(numbers, default=start)),
+        has_more=has_more,
+        done=batch.status.has_ended and not has_more,
+    )
+    data = ",".join(found[number] for number in numbers)  # they are JSON already
+    text = page.model_dump_json().replace('"data":[]', f'"data":[{data}]')
+    return Response(text, media_type="application/json")
+
+
+@router.post("/{batch_id}/cancel")
+def cancel_batch(service: TheService, tenant: Tenant, batch_id: str) -> BatchObject:
+    """What has finished is kept. A batch that has already ended is returned unchanged."""
+    return BatchObject.of(service.batches.cancel(tenant, batch_id))
+
+
+@router.post("/{batch_id}/retry", openapi_extra=documented(RetryRequest, {}))
+def retry_batch(
+    service: TheService,
+    tenant: Tenant,
+    batch_id: str,
+    given: JsonBody,
+    key_header: KeyHeader = None,
+) -> BatchObject:
+    """A new batch of the lines that did not succeed."""
+    changes = RetryRequest.read(given)
+    key = IdempotencyKey.of(key_header, f"{changes.fingerprint()} {batch_id!a}")
+    if (batch := service.batches.replay(tenant, key)) is None:
+        service.check_webhook_url(changes.webhook_url)
+        batch = service.batches.retry(_creator(service, tenant, key), batch_id, changes)
+    return BatchObject.of(batch)
+
+
+def _creator(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:
+    service.tenants.charge_request(tenant, quota := service.tenants.quota(tenant))
+    return Creator(tenant, quota, service.catalog(), key)

@@ -1,0 +1,110 @@
+"""/v1/files"""
+
+import contextlib
+from typing import Annotated, Literal, Self
+
+from fastapi import APIRouter, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from api.multipart import FileForm
+from api.pages import Page, whole_seconds
+from api.service import KeyHeader, Tenant, TheService
+from jobs.db.tables.files import CHUNK_BYTES, File
+from jobs.model.api_requests import UploadRequest
+from jobs.model.errors import Unavailable
+
+router = APIRouter(prefix="/v1/files", tags=["Files"])
+
+FORM = {
+    "type": "object",
+    "required": ["purpose", "file"],
+    "properties": {
+        "purpose": {"type": "string", "enum": ["batch"]},
+        "file": {"type": "string", "format": "binary"},
+    },
+}
+
+
+class FileObject(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    filename: str
+    purpose: Literal["batch", "batch_output"]
+    status: Literal["processed"] = "processed"
+
+    @classmethod
+    def of(cls, file: File) -> Self:
+        return cls(
+            id=file.id,
+            bytes=file.size,
+            created_at=int(file.created_at),
+            expires_at=whole_seconds(file.expires_at),
+            filename=file.filename,
+            purpose="batch_output" if file.batch_id else "batch",
+        )
+
+
+class DeletedFile(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    deleted: Literal[True] = True
+
+
+@router.post(
+    "", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": FORM}}}}
+)
+async def upload_file(
+    service: TheService, tenant: Tenant, request: Request, key: KeyHeader = None
+) -> FileObject:
+    """Store a batch's input. It is on disk before this answers."""
+    form = FileForm(request, service.limits.max_file_bytes)
+    upload = await run_in_threadpool(service.files.begin_upload, tenant)
+    try:
+        async for chunk in form.chunks(CHUNK_BYTES):
+            if "purpose" in form.fields:  # it may also come after the file
+                UploadRequest.read({"purpose": form.fields["purpose"]})
+            await run_in_threadpool(upload.append, chunk)
+        given = UploadRequest.read(form.fields)
+        return FileObject.of(await run_in_threadpool(upload.finish, form.filename, given, key))
+    except BaseException:
+        with contextlib.suppress(Unavailable):  # then retention does it
+            await run_in_threadpool(upload.discard)
+        raise
+
+
+@router.get("")
+def list_files(
+    service: TheService,
+    tenant: Tenant,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    after: str | None = None,
+    purpose: str | None = None,
+    order: Literal["asc", "desc"] = "desc",
+) -> Page[FileObject]:
+    found = service.files.page(tenant, limit + 1, after, purpose, oldest_first=order == "asc")
+    return Page[FileObject].of([FileObject.of(file) for file in found], limit)
+
+
+@router.get("/{file_id}")
+def get_file(service: TheService, tenant: Tenant, file_id: str) -> FileObject:
+    return FileObject.of(service.files.get(tenant, file_id))
+
+
+@router.get("/{file_id}/content")
+def download_file(service: TheService, tenant: Tenant, file_id: str) -> StreamingResponse:
+    file = service.files.get(tenant, file_id)
+    # With the length, a download that breaks off is an error and not a shorter file.
+    headers = {"Content-Length": str(file.size)}
+    return StreamingResponse(service.files.content(file), 200, headers, "application/octet-stream")
+
+
+@router.delete("/{file_id}")
+def delete_file(service: TheService, tenant: Tenant, file_id: str) -> DeletedFile:
+    """A batch that was made from it goes on. An output or error file takes its lines with it."""
+    service.files.delete(tenant, file_id)
+    return DeletedFile(id=file_id)

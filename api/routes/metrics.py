@@ -1,0 +1,103 @@
+"""/metrics, for Prometheus. Every API process gives the same: that of the whole service."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, product
+
+from fastapi import APIRouter, Depends, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from api.routes.queues import list_queues
+from api.service import TheService, require_admin
+from jobs.metrics.series import ALL, MODEL, QUEUE, Series, Totals
+from jobs.model.job import Priority, Status
+from jobs.monitoring.snapshot import Snapshot, read_totals
+
+router = APIRouter(tags=["Operating"], dependencies=[Depends(require_admin)])
+
+# Each gauge's name, the finding that it shows, and its help.
+OF_QUEUES = (
+    ("queue_depth", "depth", "Jobs and batch lines that wait."),
+    ("queue_tokens", "tokens", "Their tokens, as estimated."),
+    ("queue_oldest_seconds", "oldest_seconds", "The age of the oldest."),
+    ("queue_paused", "paused", "1 while the queue is paused."),
+    ("jobs_in_flight", "running", "Jobs that workers hold."),
+    ("latency_target_seconds", "target_seconds", "From submit to result, for single jobs."),
+)
+OF_MODELS = (
+    ("workers", "workers", "Those that hold a lease."),
+    ("desired_workers", "desired_workers", "What the work needs, for an autoscaler."),
+    ("kv_cache_use_ratio", "kv_use", "The share of pages that running jobs hold."),
+    ("worker_tokens_per_second", "worker_rate", "Of a busy worker, in estimated tokens."),
+)
+# Their series start at 0, since Prometheus sees no rise in one that appears at 1.
+LABEL_VALUES = {
+    "priority": [priority.label for priority in Priority],
+    "status": [status.value for status in Status if status.has_ended],
+    "code": ["deadline_unreachable", "overloaded", "rate_limit_exceeded", "too_many_waiting_jobs"],
+    "target": ["met", "missed"],
+    "outcome": ["delivered", "failed"],
+}
+
+
+@router.get("/metrics", response_class=Response)
+def get_metrics(service: TheService) -> Response:
+    """It needs an admin key, once there are keys."""
+    scrape = Scrape(list_queues(service), read_totals(service.database))
+    return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@dataclass
+class Scrape:
+    findings: Snapshot
+    totals: Totals
+
+    def collect(self) -> Iterator[Metric]:
+        findings = self.findings
+        yield GaugeMetricFamily(
+            "headrace_survey_timestamp_seconds", "When all this was true.", findings.as_of or 0
+        )
+        for gauges, labels, subjects in (
+            (OF_QUEUES, QUEUE, findings.data),
+            (OF_MODELS, MODEL, findings.models),
+        ):
+            for name, finding, help_text in gauges:
+                gauge = GaugeMetricFamily(f"headrace_{name}", help_text, labels=labels)
+                for each in subjects:
+                    gauge.add_metric(
+                        [getattr(each, label) for label in labels], getattr(each, finding)
+                    )
+                yield gauge
+        for series in ALL:
+            yield self._histogram(series) if series.buckets else self._counter(series)
+
+    def _counter(self, series: Series) -> Metric:
+        counter = CounterMetricFamily(f"headrace_{series.name}", series.help, labels=series.labels)
+        for labels in self._labels(series):
+            counter.add_metric(labels, self.totals.of(series, *labels))
+        return counter
+
+    def _histogram(self, series: Series) -> Metric:
+        histogram = HistogramMetricFamily(
+            f"headrace_{series.name}", series.help, labels=series.labels
+        )
+        bounds = [*(str(float(bound)) for bound in series.buckets), "+Inf"]
+        for labels in self._labels(series):
+            counts = accumulate(
+                self.totals.of(series, *labels, bucket=n) for n in range(len(bounds))
+            )
+            histogram.add_metric(
+                labels, list(zip(bounds, counts, strict=True)), self.totals.of(series, *labels)
+            )
+        return histogram
+
+    def _labels(self, series: Series) -> list[tuple[str, ...]]:
+        values = LABEL_VALUES | {"model": [each.model for each in self.findings.models]}
+        expected = product(*(values[label] for label in series.labels))
+        return sorted({*expected, *self.totals.labels_of(series)})

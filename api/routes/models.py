@@ -1,0 +1,38 @@
+"""/v1/models"""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from api.service import TheService
+from jobs.model.errors import Refusal
+
+router = APIRouter(prefix="/v1/models", tags=["Models"])
+
+
+class ModelObject(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "headrace"
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelObject]
+
+
+@router.get("")
+def list_models(service: TheService) -> ModelList:
+    """The models that jobs may name, whether or not a worker serves them right now."""
+    known = service.fleet.models()
+    return ModelList(data=[ModelObject(id=m.name, created=int(m.created_at)) for m in known])
+
+
+@router.get("/{name:path}")
+def get_model(service: TheService, name: str) -> ModelObject:
+    for model in list_models(service).data:
+        if model.id == name:
+            return model
+    raise Refusal("There is no such model.", code="model_not_found", param="model", status=404)

@@ -1,0 +1,61 @@
+"""/v1/webhook_deliveries"""
+
+from dataclasses import asdict
+from typing import Literal, Self
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from api.pages import Limit, Page
+from api.service import Tenant, TheService
+from jobs.db.tables.webhooks import Delivery, DeliveryStatus
+
+router = APIRouter(prefix="/v1/webhook_deliveries", tags=["Webhooks"])
+
+
+class DeliveryAttempt(BaseModel):
+    at: float
+    status_code: int | None
+    error: str | None = Field(description="Why there is no status.")
+
+
+class DeliveryObject(BaseModel):
+    id: str
+    object: Literal["webhook_delivery"] = "webhook_delivery"
+    event_id: str = Field(description="Its `webhook-id`.")
+    event_type: str
+    subject_id: str = Field(description="The job or the batch.")
+    endpoint_id: str | None = Field(description="Null for a `webhook_url`.")
+    url: str
+    status: DeliveryStatus
+    created_at: float
+    next_attempt_at: float | None
+    attempts: list[DeliveryAttempt]
+
+    @classmethod
+    def of(cls, delivery: Delivery) -> Self:
+        return cls.model_validate(asdict(delivery) | {"next_attempt_at": delivery.due_at})
+
+
+@router.get("")
+def list_deliveries(
+    service: TheService,
+    tenant: Tenant,
+    limit: Limit = 20,
+    after: str | None = None,
+    status: DeliveryStatus | None = None,
+) -> Page[DeliveryObject]:
+    """Newest first."""
+    found = service.deliveries.newest(tenant, limit + 1, after, status)
+    return Page[DeliveryObject].of([DeliveryObject.of(delivery) for delivery in found], limit)
+
+
+@router.get("/{delivery_id}")
+def get_delivery(service: TheService, tenant: Tenant, delivery_id: str) -> DeliveryObject:
+    return DeliveryObject.of(service.deliveries.get(tenant, delivery_id))
+
+
+@router.post("/{delivery_id}/replay")
+def replay_delivery(service: TheService, tenant: Tenant, delivery_id: str) -> DeliveryObject:
+    """Send the same event again, now."""
+    return DeliveryObject.of(service.deliveries.replay(tenant, delivery_id))

@@ -1,0 +1,139 @@
+"""/v1/webhook_endpoints"""
+
+from typing import Any, Literal, Self, get_args
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from api.json_body import JsonBody, documented
+from api.pages import Limit, Page
+from api.service import KeyHeader, Tenant, TheService
+from jobs.db.records import IdempotencyKey
+from jobs.db.tables.webhooks import WebhookEndpoint
+from jobs.model.api_requests import (
+    EndpointChanges,
+    EndpointRequest,
+    EventType,
+    RotationRequest,
+    SampleRequest,
+)
+from jobs.webhooks.signing import PREFIX
+
+router = APIRouter(prefix="/v1", tags=["Webhooks"])
+
+ALL, ONE = "/webhook_endpoints", "/webhook_endpoints/{endpoint_id}"
+EXAMPLE = {"name": "mine", "url": "https://example.com/hook", "event_types": ["batch.completed"]}
+
+
+class EndpointObject(BaseModel):
+    id: str
+    object: Literal["webhook_endpoint"] = "webhook_endpoint"
+    name: str
+    url: str
+    event_types: list[str]
+    enabled: bool = Field(description="False once the receiver has answered 410.")
+    created_at: int
+    updated_at: int
+    signing_secret_hint: str
+
+    @classmethod
+    def of(cls, endpoint: WebhookEndpoint, **more: Any) -> Self:
+        return cls(
+            id=endpoint.id,
+            name=endpoint.name,
+            url=endpoint.url,
+            event_types=endpoint.event_types,
+            enabled=endpoint.enabled,
+            created_at=int(endpoint.created_at),
+            updated_at=int(endpoint.updated_at),
+            signing_secret_hint=f"{PREFIX}...{endpoint.secret[-4:]}",
+            **more,
+        )
+
+
+class EndpointWithSecret(EndpointObject):
+    signing_secret: str
+
+
+class DeletedEndpoint(BaseModel):
+    id: str
+    object: Literal["webhook_endpoint.deleted"] = "webhook_endpoint.deleted"
+    deleted: Literal[True] = True
+
+
+class SampleResult(BaseModel):
+    object: Literal["webhook_endpoint.test"] = "webhook_endpoint.test"
+    webhook_endpoint_id: str
+    event_type: str
+    status_code: int
+    success: Literal[True] = True
+
+
+class EventTypes(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[str]
+
+
+@router.post(ALL, openapi_extra=documented(EndpointRequest, EXAMPLE))
+def create_endpoint(
+    service: TheService, tenant: Tenant, given: JsonBody, key_header: KeyHeader = None
+) -> EndpointWithSecret:
+    """Only this and a rotation show the secret."""
+    request = EndpointRequest.read(given)
+    endpoint = service.endpoints.create(
+        tenant, request, IdempotencyKey.of(key_header, request.fingerprint())
+    )
+    return EndpointWithSecret.of(endpoint, signing_secret=endpoint.secret)
+
+
+@router.get(ALL)
+def list_endpoints(
+    service: TheService, tenant: Tenant, limit: Limit = 20, after: str | None = None
+) -> Page[EndpointObject]:
+    found = service.endpoints.newest(tenant, limit + 1, after)
+    return Page[EndpointObject].of([EndpointObject.of(endpoint) for endpoint in found], limit)
+
+
+@router.get(ONE)
+def get_endpoint(service: TheService, tenant: Tenant, endpoint_id: str) -> EndpointObject:
+    return EndpointObject.of(service.endpoints.get(tenant, endpoint_id))
+
+
+@router.post(ONE, openapi_extra=documented(EndpointChanges, {"enabled": True}))
+def update_endpoint(
+    service: TheService, tenant: Tenant, endpoint_id: str, given: JsonBody
+) -> EndpointObject:
+    changes = EndpointChanges.read(given)
+    return EndpointObject.of(service.endpoints.update(tenant, endpoint_id, changes))
+
+
+@router.delete(ONE)
+def delete_endpoint(service: TheService, tenant: Tenant, endpoint_id: str) -> DeletedEndpoint:
+    service.endpoints.delete(tenant, endpoint_id)
+    return DeletedEndpoint(id=endpoint_id)
+
+
+@router.post(f"{ONE}/rotate_secret", openapi_extra=documented(RotationRequest, {}))
+def rotate_secret(
+    service: TheService, tenant: Tenant, endpoint_id: str, given: JsonBody
+) -> EndpointWithSecret:
+    keep_old = RotationRequest.read(given).keep_old_secret_active_for_24_hours
+    endpoint = service.endpoints.rotate_secret(tenant, endpoint_id, keep_old=keep_old)
+    return EndpointWithSecret.of(endpoint, signing_secret=endpoint.secret)
+
+
+@router.post(
+    f"{ONE}/test", openapi_extra=documented(SampleRequest, {"event_type": "batch.completed"})
+)
+def send_test_event(
+    service: TheService, tenant: Tenant, endpoint_id: str, given: JsonBody
+) -> SampleResult:
+    """Sends a signed sample now, and gives the receiver's status."""
+    event_type = SampleRequest.read(given).event_type
+    status = service.endpoints.send_sample(tenant, endpoint_id, event_type)
+    return SampleResult(webhook_endpoint_id=endpoint_id, event_type=event_type, status_code=status)
+
+
+@router.get("/webhook_event_types")
+async def list_event_types() -> EventTypes:
+    return EventTypes(data=list(get_args(EventType)))

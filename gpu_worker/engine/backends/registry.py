@@ -1,0 +1,168 @@
+"""Picks the backend. It never falls back to a slower one in silence, nor from a GPU to the CPU."""
+
+import logging
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from gpu_worker.engine.backends.base import Backend
+from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.backends.self_check import require_agreement
+from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
+from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.hardware import machine
+from gpu_worker.engine.hardware.devices import why_no_gpu
+from gpu_worker.engine.options import EngineOptions
+
+log = logging.getLogger(__name__)
+
+AMPERE = (8, 0)
+
+BackendClass = Callable[[torch.device, torch.dtype, torch.dtype | None], Backend]
+
+
+class DeviceFault(SetupError):
+    """After one, nothing runs on that GPU in this process: there is no next backend to take."""
+
+
+class Target(NamedTuple):
+    """What a backend is made from."""
+
+    device: torch.device
+    dtype: torch.dtype
+    weight_dtype: torch.dtype | None = None  # if it differs
+
+
+def choose_backend(
+    device: torch.device, options: EngineOptions, spec: ModelSpec | EncoderSpec
+) -> Backend:
+    weight_dtype = torch.int8 if options.quantize == "int8" else None
+    target = Target(device, _choose_dtype(device, options), weight_dtype)
+    if options.backend == "reference":
+        return ReferenceBackend(*target)
+    if options.backend == "cpu" or (options.backend == "auto" and device.type == "cpu"):
+        return _cpu(target, spec, is_dtype_free=options.dtype == "auto")
+    if isinstance(spec, EncoderSpec):
+        return ReferenceBackend(*target)  # an encoder asks only for products, which are cuBLAS's
+    if options.backend in GPU_BACKENDS:
+        try:
+            return _checked(options.backend, target, spec)
+        except DeviceFault:
+            raise
+        except SetupError as error:
+            raise SetupError(f"{error}, or use --backend auto") from error
+    return best_gpu_backend(target, spec)
+
+
+def best_gpu_backend(target: Target, spec: ModelSpec) -> Backend:
+    for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
+        try:
+            return _checked(name, target, spec)
+        except DeviceFault:
+            raise
+        except SetupError as error:
+            log.warning("%s. Taking the next backend.", error)
+    log.warning("No tuned backend can run. The reference backend is many times slower.")
+    return ReferenceBackend(*target)
+
+
+def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
+        if options.dtype == "bfloat16":
+            raise SetupError(f"{device} is too old for bfloat16; use --dtype float16")
+        default = torch.float16
+    elif device.type == "cuda" or options.backend in ("auto", "cpu"):
+        default = torch.bfloat16
+    else:
+        default = torch.float32  # torch's own bfloat16 is slow on many CPUs
+    return default if options.dtype == "auto" else getattr(torch, options.dtype)
+
+
+def _checked(name: str, target: Target, spec: ModelSpec) -> Backend:
+    try:
+        backend = GPU_BACKENDS[name](target.device, target.dtype, spec)(*target)
+        require_agreement(backend, spec)
+    except SetupError as error:
+        raise SetupError(f"The {name} backend {error}") from error
+    except torch.OutOfMemoryError:
+        raise
+    except torch.AcceleratorError as error:
+        other = "triton" if name == "flash" else "reference"
+        cause = str(error).partition("\n")[0]
+        raise DeviceFault(
+            f"The {name} backend faulted the GPU ({cause}); try --backend {other}"
+        ) from error
+    except Exception as error:  # importing, compiling and launching each fail in their own ways
+        raise SetupError(
+            f"The {name} backend failed ({type(error).__name__}: {error}); "
+            "check that it matches this torch and that a C compiler is installed"
+        ) from error
+    return backend
+
+
+def _triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
+    _require_triton(device, dtype)
+    from gpu_worker.engine.backends.gpu.backend import TritonBackend
+
+    return TritonBackend
+
+
+def _flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
+    _require_triton(device, dtype)
+    if not find_spec("flash_attn"):
+        raise SetupError("is not installed; run pip install --no-build-isolation flash-attn")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
+        raise SetupError("needs an Ampere GPU or a newer one; try --backend triton")
+    if dtype == torch.float32:
+        raise SetupError("cannot run float32; try --dtype bfloat16")
+    if spec.head_dim % 8 or spec.head_dim > 256:
+        raise SetupError(f"cannot run heads of size {spec.head_dim}; try --backend triton")
+    from gpu_worker.engine.backends.gpu.flash import FlashBackend
+
+    return FlashBackend
+
+
+def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            cause = "drop --device cpu" if torch.cuda.device_count() else why_no_gpu()
+            raise SetupError(f"needs a GPU: {cause}")
+        if dtype == torch.bfloat16:
+            raise SetupError("cannot run bfloat16 in Triton's interpreter; try --dtype float16")
+    if not find_spec("triton"):
+        raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
+
+
+def _cpu(target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_free: bool) -> Backend:
+    device, dtype, quantized = target
+    if device.type != "cpu":
+        raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
+    if dtype == torch.float16:
+        raise SetupError("The cpu backend cannot run float16; use --dtype bfloat16")
+    try:
+        from gpu_worker.engine.backends.cpu.backend import CpuBackend, fastest_16_bits
+        from gpu_worker.engine.backends.cpu.matrices import BLOCK
+    except ImportError as error:
+        raise SetupError(
+            f"The CPU kernels did not load ({error}); reinstall, or use --backend reference"
+        ) from error
+    for name, width in spec.widths.items():
+        if width % BLOCK:
+            raise SetupError(
+                f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
+                "use --backend reference"
+            )
+    weight_dtype = quantized or (fastest_16_bits() if is_dtype_free else dtype)
+    backend = CpuBackend(dtype, weight_dtype=weight_dtype)
+    if machine.has_amx():
+        backend.try_torch(spec.hidden_size)
+    return backend
+
+
+GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], BackendClass]] = {
+    "flash": _flash,
+    "triton": _triton,
+}

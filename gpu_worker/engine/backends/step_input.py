@@ -1,0 +1,58 @@
+"""One step's tokens as tensors. Sequences lie end to end, with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from gpu_worker.engine.core.sequence import Chunk
+from gpu_worker.engine.hardware.transfer import upload
+
+
+@dataclass(frozen=True, slots=True)
+class StepInput:
+    """All tensors are int32."""
+
+    token_ids: Tensor  # [rows]
+    query_starts: Tensor  # [sequences + 1]: the first row of each sequence, then the row count
+    context_lengths: Tensor  # [sequences], counting this step's tokens
+    page_tables: Tensor  # [sequences, most pages], padded with pages that are never read
+    sampled_rows: Tensor  # the rows whose logits are wanted
+    query_lengths: Sequence[int]  # on the host, where reading them waits for nothing
+
+    @classmethod
+    def of(cls, chunks: list[Chunk], device: torch.device) -> Self:
+        """A token that is still pending is left as 0, for the caller to fill in."""
+        token_ids: list[int] = []
+        sampled_rows: list[int] = []
+        page_tables = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
+        for table, chunk in zip(page_tables, chunks, strict=True):
+            table[: len(chunk.sequence.pages)] = chunk.sequence.pages
+            sampled_rows += (len(token_ids) + position - chunk.start for position in chunk.scored)
+            token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
+            token_ids += (0,) if chunk.ends_pending else chunk.guesses
+            sampled_rows += range(len(token_ids) - chunk.num_samples, len(token_ids))
+        query_lengths = [chunk.size for chunk in chunks]
+
+        def tensor(values: ArrayLike) -> Tensor:
+            return upload(np.asarray(values, np.int32), device)
+
+        return cls(
+            token_ids=tensor(token_ids),
+            query_starts=tensor([0, *accumulate(query_lengths)]),
+            context_lengths=tensor([chunk.end for chunk in chunks]),
+            page_tables=tensor(page_tables),
+            sampled_rows=tensor(sampled_rows),
+            query_lengths=query_lengths,
+        )
+
+    @property
+    def num_decodes(self) -> int:
+        """How many of the first sequences have one row each. The scheduler puts those first."""
+        lengths = self.query_lengths
+        return next((index for index, length in enumerate(lengths) if length > 1), len(lengths))

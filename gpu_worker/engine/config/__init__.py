@@ -1,0 +1,1 @@
+"""Descriptions of models, read from their config files. Nothing here loads weights."""

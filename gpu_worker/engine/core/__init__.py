@@ -1,0 +1,1 @@
+"""Schedules sequences and their KV cache pages. It is plain Python, with no tensors."""

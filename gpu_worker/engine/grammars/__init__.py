@@ -1,0 +1,1 @@
+"""Structured output: compiles grammars, and says which tokens a grammar allows next."""

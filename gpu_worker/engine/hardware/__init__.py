@@ -1,0 +1,1 @@
+"""What this machine has, and copies between the host and a GPU."""

@@ -1,0 +1,39 @@
+"""What `--device` stands for on this machine."""
+
+import logging
+import re
+
+import torch
+
+from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.hardware import machine
+from gpu_worker.engine.options import EngineOptions
+
+log = logging.getLogger(__name__)
+
+
+def devices_for(options: EngineOptions) -> list[torch.device]:
+    """Every device that the options allow. It leaves CUDA unstarted, and so takes no memory."""
+    name = options.device
+    if not (parts := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
+        raise SetupError(f"--device should be auto, cpu, cuda or cuda:N, not {name!r}")
+    if name == "cpu" or (name == "auto" and options.backend == "cpu"):
+        return [torch.device("cpu")]
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not gpus:
+        if name != "auto":
+            raise SetupError(f"--device {name}: {why_no_gpu()}, or use --device cpu")
+        if machine.has_nvidia_driver():
+            log.warning("Running on the CPU, beside an NVIDIA driver: %s", why_no_gpu())
+        return [torch.device("cpu")]
+    if parts[1] is None:
+        return gpus
+    if (index := int(parts[1])) >= len(gpus):
+        raise SetupError(f"There is no --device {name}; try {', '.join(map(str, gpus))}")
+    return [gpus[index]]
+
+
+def why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA; install its CUDA build"
+    return "torch sees no GPU; check nvidia-smi, CUDA_VISIBLE_DEVICES and a container's --gpus"

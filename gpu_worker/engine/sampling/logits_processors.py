@@ -1,0 +1,81 @@
+"""What a request does to its logits before a token is drawn. Each changes them in place."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.engine.core.sequence import Sequence
+from gpu_worker.engine.hardware.transfer import column, indices, upload
+
+# What each byte of a mask adds to the logits of its eight tokens.
+_BIASES_OF_BYTES = np.array(
+    [[0 if byte >> bit & 1 else -np.inf for bit in range(8)] for byte in range(256)], np.float32
+)
+
+
+def _penalize_repetition(logits: Tensor, sequences: list[Sequence]) -> None:
+    """It counts the prompt too, as in transformers."""
+    penalties = {
+        row: dict.fromkeys(sequence.tokens, penalty)
+        for row, sequence in enumerate(sequences)
+        if (penalty := sequence.request.sampling.repetition_penalty) != 1
+    }
+    if penalties:
+        places, factors = _scatter(penalties, logits)
+        values = logits[places]
+        logits[places] = torch.where(values > 0, values / factors, values * factors)
+
+
+def _penalize_frequency(logits: Tensor, sequences: list[Sequence]) -> None:
+    """These count the answer alone, as in OpenAI's."""
+    penalties = {}
+    for row, sequence in enumerate(sequences):
+        settings = sequence.request.sampling
+        if settings.presence_penalty or settings.frequency_penalty:
+            penalties[row] = {
+                token: settings.presence_penalty + count * settings.frequency_penalty
+                for token, count in Counter(sequence.generated).items()
+            }
+    if penalties:
+        places, amounts = _scatter(penalties, logits)
+        logits[places] -= amounts
+
+
+def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
+    biases = {
+        row: dict(bias)
+        for row, sequence in enumerate(sequences)
+        if (bias := sequence.request.sampling.logit_bias)
+    }
+    if biases:
+        places, amounts = _scatter(biases, logits)
+        logits[places] += amounts
+
+
+def _follow_grammars(logits: Tensor, sequences: list[Sequence]) -> None:
+    masks = {
+        row: mask
+        for row, sequence in enumerate(sequences)
+        if sequence.constraint and (mask := sequence.constraint.allowed_after(sequence.generated))
+    }
+    if masks:
+        bits = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
+        by_byte = upload(_BIASES_OF_BYTES, logits.device)
+        biases = F.embedding(upload(bits.astype(np.int32), logits.device), by_byte).flatten(1)
+        logits.index_add_(0, indices(masks, logits), biases[:, : logits.shape[1]])
+
+
+def _scatter(
+    by_row: dict[int, dict[int, float]], logits: Tensor
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The rows and tokens as an index into the logits, and the value for each."""
+    rows = upload(np.repeat(list(by_row), [len(row) for row in by_row.values()]), logits.device)
+    tokens = indices((token for row in by_row.values() for token in row), logits)
+    values = column((value for row in by_row.values() for value in row.values()), logits)
+    return (rows, tokens), values.squeeze(-1)
+
+
+PROCESSORS = (_penalize_repetition, _penalize_frequency, _add_biases, _follow_grammars)

@@ -1,0 +1,79 @@
+"""Turns a batch of logits into tokens: processors, temperature, top-k, top-p, min-p, then a draw.
+
+It runs where the logits are, and reads nothing back from there.
+"""
+
+from collections.abc import Callable
+from hashlib import blake2b
+
+import torch
+from torch import Tensor
+
+from gpu_worker.engine.core.sequence import Sequence
+from gpu_worker.engine.hardware.transfer import column, indices
+from gpu_worker.engine.request import Sampling
+from gpu_worker.engine.sampling.logits_processors import PROCESSORS
+
+Choose = Callable[[Tensor, list[Sampling], list[float]], Tensor]
+
+
+def sample(logits: Tensor, sequences: list[Sequence], choose: Choose) -> Tensor:
+    """One token for each row of float32 logits, which are changed in place."""
+    for process in PROCESSORS:
+        process(logits, sequences)
+    settings = [sequence.request.sampling for sequence in sequences]
+    draws = [
+        1 if setting.is_greedy else uniform(setting.seed, len(sequence.tokens))
+        for setting, sequence in zip(settings, sequences, strict=True)
+    ]
+    return choose(logits, settings, draws)
+
+
+def choose(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+    """In each row, the first token whose running total of probability reaches the draw."""
+    tokens = logits.argmax(-1)
+    if rows := [row for row, setting in enumerate(settings) if not setting.is_greedy]:
+        index = indices(rows, logits)
+        mass = _running_totals(distribution(logits[index], [settings[row] for row in rows]))
+        shares = column((draws[row] for row in rows), logits)
+        tokens[index] = _first_reaching(mass, mass[:, -1:], shares).squeeze(-1)
+    return tokens
+
+
+def uniform(seed: int, position: int) -> float:
+    """A draw in (0, 1] that depends on nothing else, so no neighbour or preemption shifts it."""
+    digest = blake2b(f"{seed}:{position}".encode(), digest_size=3).digest()
+    return (int.from_bytes(digest) + 1) / 2**24
+
+
+def distribution(logits: Tensor, settings: list[Sampling]) -> Tensor:
+    """Each token's probability, or 0 where a filter drops it. Rows are not renormalised."""
+    probabilities = (logits / column((s.temperature for s in settings), logits)).softmax(-1)
+    rows = [i for i, s in enumerate(settings) if s.top_k or s.top_p < 1 or s.min_p]
+    if rows:
+        index = indices(rows, logits)
+        filtered = probabilities[index]
+        lowest = _lowest_kept(filtered, [settings[row] for row in rows])
+        probabilities[index] = filtered.masked_fill_(filtered < lowest, 0)
+    return probabilities
+
+
+def _lowest_kept(probabilities: Tensor, settings: list[Sampling]) -> Tensor:
+    vocab_size = probabilities.shape[-1]
+    ranked = probabilities.sort(descending=True).values
+    mass = _running_totals(ranked.clone())
+    top_k = indices((min(s.top_k or vocab_size, vocab_size) for s in settings), mass)
+    mass_of_top_k = mass.gather(-1, top_k.unsqueeze(-1) - 1)
+    last_kept = _first_reaching(mass, mass_of_top_k, column((s.top_p for s in settings), mass))
+    floor = ranked[:, :1] * column((s.min_p for s in settings), mass)
+    return ranked.gather(-1, last_kept).maximum(floor)
+
+
+def _running_totals(probabilities: Tensor) -> Tensor:
+    """In fixed point: a GPU adds in no fixed order, and with floats a seed would not hold."""
+    return probabilities.mul_(2**30).int().cumsum_(-1)
+
+
+def _first_reaching(mass: Tensor, total: Tensor, share: Tensor) -> Tensor:
+    found = torch.searchsorted(mass, (total.double() * share).ceil().int())
+    return found.clamp_(max=mass.shape[-1] - 1)  # a row of NaNs must not fail its neighbours

@@ -1,0 +1,59 @@
+"""Writes a worker's output to the database. What fails to be written is kept for the next flush."""
+
+from collections.abc import Iterable
+
+from gpu_worker.runtime.base import RuntimeOutput
+from jobs.model.attempt import Attempt, Checkpoint, Delta, Outcome
+from jobs.queue.claim import Claims
+
+
+class ResultWriter:
+    def __init__(self, claims: Claims) -> None:
+        self._claims = claims
+        self._deltas: dict[Attempt, list[Delta]] = {}
+        self._outcomes: list[Outcome] = []
+        self._checkpoints: dict[Attempt, Checkpoint] = {}
+        self._stable: set[Attempt] = set()
+        self._crashed: set[Attempt] = set()
+        self._handed_back: set[Attempt] = set()
+
+    @property
+    def has_unwritten(self) -> bool:
+        waiting = self._deltas, self._outcomes, self._checkpoints, self._crashed, self._handed_back
+        return any(waiting)
+
+    def add(self, output: RuntimeOutput) -> None:
+        for attempt, deltas in output.deltas.items():
+            self._deltas.setdefault(attempt, []).extend(deltas)
+        self._outcomes += output.outcomes
+        self._checkpoints |= output.checkpoints
+        self._stable |= output.stable & output.checkpoints.keys()
+        self._crashed |= output.crashed
+        self._handed_back |= output.declined
+
+    def finish(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+
+    def hand_back(self, attempts: Iterable[Attempt]) -> None:
+        """Requeue these jobs at the next flush, without counting an attempt or a crash."""
+        self._handed_back.update(attempts)
+
+    def flush(self) -> None:
+        """Write everything that is waiting. Raise Unavailable if the database is down."""
+        # Deltas go before outcomes, because a client's stream closes as soon as its job has ended.
+        if self._deltas:
+            self._claims.save_deltas(self._deltas)
+            self._deltas = {}
+        if self._outcomes:
+            self._claims.finish(self._outcomes)
+            self._outcomes = []
+        # Checkpoints go before requeues, because only the job's holder may write its checkpoint.
+        if self._checkpoints:
+            self._claims.save_checkpoints(self._checkpoints, self._stable)
+            self._checkpoints, self._stable = {}, set()
+        if self._crashed:
+            self._claims.requeue(self._crashed, has_crashed=True)
+            self._crashed = set()
+        if self._handed_back:
+            self._claims.requeue(self._handed_back, has_crashed=False)
+            self._handed_back = set()

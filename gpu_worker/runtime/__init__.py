@@ -1,0 +1,1 @@
+"""A runtime runs the jobs that a worker has claimed. `base.py` has the interface."""

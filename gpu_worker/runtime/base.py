@@ -1,0 +1,115 @@
+"""The interface between a worker and whatever runs its jobs.
+
+The worker gives a runtime claims and aborts. The runtime gives back deltas, checkpoints and
+outcomes, and says how much more it can take. Tokens and engines stay behind this interface.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from jobs.metrics.journal import MetricsBuffer
+from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
+from jobs.model.job import Tier
+from jobs.queue.fleet import WorkerStatus
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A runtime's slots and their use by each tier. A job takes a slot for each choice or input."""
+
+    slots: int
+    # These slots belong to accepted jobs, whether those run or wait inside the runtime.
+    held: Counter[Tier] = field(default_factory=Counter)
+    running: Counter[int] = field(default_factory=Counter)
+    # The latest job of each tier took this many slots, and the next is expected to take as many.
+    slots_per_job: Counter[Tier] = field(default_factory=Counter)
+
+    def free(self, tier: Tier) -> int:
+        """Return how many jobs of this tier the worker should claim now."""
+        # Jobs of lower tiers are not counted, because the runtime preempts them.
+        held, running = (
+            sum(count[t] for t in Tier if t <= tier) for count in (self.held, self.running)
+        )
+        # Only a few jobs may wait inside the runtime, because no other worker can take them there.
+        may_wait = max(self.slots // 4, 4) - max(0, held - running)
+        free_slots = min(self.slots - held, may_wait)
+        return max(0, -(-free_slots // (self.slots_per_job[tier] or 1)))
+
+    def after(self, tier: Tier, jobs: int) -> Self:
+        """Return the capacity that is left once so many more jobs of this tier are taken."""
+        slots = jobs * (self.slots_per_job[tier] or 1)
+        return replace(self, held=self.held + Counter({tier: slots}))
+
+
+@dataclass
+class RuntimeOutput:
+    """What has become of a runtime's jobs since it was last polled."""
+
+    deltas: dict[Attempt, list[Delta]] = field(default_factory=dict)
+    checkpoints: dict[Attempt, Checkpoint] = field(default_factory=dict)
+    # These attempts have got so far that their jobs are no longer blamed for earlier crashes.
+    stable: set[Attempt] = field(default_factory=set)
+    outcomes: list[Outcome] = field(default_factory=list)
+    # The runtime lost these attempts in a crash.
+    crashed: set[Attempt] = field(default_factory=set)
+    # The runtime had no room for these attempts, and never started them.
+    declined: set[Attempt] = field(default_factory=set)
+
+    @property
+    def released(self) -> set[Attempt]:
+        """The attempts that the runtime no longer holds."""
+        return {outcome.attempt for outcome in self.outcomes} | self.crashed | self.declined
+
+
+class Runtime(ABC):
+    """Runs claimed jobs for one model. The worker calls it from one thread, except where noted."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+
+    @abstractmethod
+    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
+        """Begin to load the model, without waiting for it.
+
+        The runtime calls `on_progress`, from any thread, whenever it should be polled. If it holds
+        jobs and does not call that for `--stall-seconds`, the worker calls `interrupt`.
+        """
+
+    @property
+    @abstractmethod
+    def is_ready(self) -> bool:
+        """Whether the model is loaded. Any thread may read this."""
+
+    @property
+    @abstractmethod
+    def capacity(self) -> Capacity: ...
+
+    @property
+    @abstractmethod
+    def status(self) -> WorkerStatus:
+        """What the heartbeat reports to the fleet. It reads this from its own thread."""
+
+    @abstractmethod
+    def submit(self, claims: Sequence[Claim]) -> None:
+        """Start these jobs. A later poll reports each as ended, crashed or declined."""
+
+    @abstractmethod
+    def abort(self, attempts: Collection[Attempt]) -> None:
+        """Stop these jobs and forget them."""
+
+    @abstractmethod
+    def poll(self, *, with_checkpoints: bool = False) -> RuntimeOutput:
+        """Return what is new, without waiting. Raise an exception if the model cannot be loaded.
+
+        With `with_checkpoints`, include a checkpoint of each job that has advanced since its last.
+        """
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Make a stalled runtime give up its jobs as crashed. The heartbeat's thread calls this."""
+
+    @abstractmethod
+    def stop(self) -> None: ...

@@ -1,0 +1,187 @@
+"""Runs the engine in a process of its own, and talks to it over a pipe.
+
+The worker's I/O then never holds the engine's GIL, and a fault in a kernel takes down only the
+engine.
+"""
+
+import contextlib
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request, Vector
+from gpu_worker.logs import log_to_stderr
+from gpu_worker.runtime.model_source import ModelSource, fetch_draft, fingerprint
+
+if TYPE_CHECKING:
+    from gpu_worker.engine.embedder import Embedder
+    from gpu_worker.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineReady:
+    folder: Path
+    fingerprint: str
+    capacity: EngineCapacity
+    description: str
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """Sent after each step."""
+
+    outputs: Sequence[Output | Vector]
+    rejections: dict[str, RequestError] = field(default_factory=dict)
+    activity: Activity = field(default_factory=Activity)
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class EngineExited:
+    code: int | None
+
+
+EngineEvent = EngineReady | StepReport | EngineExited | SetupError
+
+
+class EngineProcess:
+    def __init__(
+        self, source: ModelSource, options: EngineOptions, on_event: Callable[[EngineEvent], None]
+    ) -> None:
+        # A fork would inherit locks held by our threads, and CUDA does not survive one.
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(theirs, source, options), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._reader = threading.Thread(target=self._read, args=(on_event,), daemon=True)
+        self._reader.start()
+
+    def send(self, requests: list[Request], aborts: list[str]) -> None:
+        with contextlib.suppress(OSError):  # it has died, and `Exited` is on its way
+            self._pipe.send((requests, aborts))
+
+    def kill(self) -> None:
+        """From any thread. `Exited` follows."""
+        self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
+        self._reader.join()
+        self._pipe.close()
+
+    def _read(self, on_event: Callable[[EngineEvent], None]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                on_event(self._pipe.recv())
+        self._process.join()
+        on_event(EngineExited(self._process.exitcode))
+
+
+def find_devices(options: EngineOptions) -> list[str]:
+    """It asks a child, so that this process never loads torch."""
+    if options.device == "cpu":
+        return ["cpu"]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_child) as child:
+        return child.submit(_device_names, options).result()
+
+
+def _device_names(options: EngineOptions) -> list[str]:
+    from gpu_worker.engine.hardware.devices import devices_for
+
+    return list(map(str, devices_for(options)))
+
+
+def _become_child() -> None:
+    # Ctrl-C and service managers signal the whole group. The parent decides when we end.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    log_to_stderr("gpu_worker")
+
+
+def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
+    _become_child()
+
+    from gpu_worker.engine.config.reader import read_any_spec, read_spec
+    from gpu_worker.engine.loading import load_any_engine
+
+    try:
+        folder = source.fetch(check_config=read_any_spec)
+        engine = load_any_engine(folder, options, fetch_draft(options.draft_model, read_spec))
+        engine.warm_up()
+        weights = fingerprint(folder, options.quantize)
+    except SetupError as error:
+        pipe.send(error)
+        return
+    except Exception as error:  # a config can hold anything, and fail far from where it is read
+        pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
+        return
+    gc.freeze()  # or a full collection, which walks all of torch, would stall a step
+    try:
+        pipe.send(EngineReady(folder, weights, engine.capacity, engine.describe()))
+        while True:
+            pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
+    except (EOFError, ConnectionError):
+        pass  # the worker has gone
+    except Exception:  # out of memory, or a device fault, after which CUDA's clean-up can hang
+        log.exception("The engine failed")
+        os._exit(1)
+
+
+def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> StepReport:
+    rejections = {} if engine.has_work else _gather(pipe, engine, max_wait)
+    start = time.monotonic()
+    rejections |= _receive(pipe, engine)
+    outputs = engine.step()
+    rejections |= engine.take_failures()
+    seconds = time.monotonic() - start
+    return StepReport(outputs, rejections, engine.activity, seconds)
+
+
+def _gather(
+    pipe: Connection, engine: "Engine | Embedder", max_wait: float
+) -> dict[str, RequestError]:
+    """An idle engine waits for a message, and then a little for more."""
+    pipe.poll(None)
+    deadline, rejections = time.monotonic() + max_wait, _receive(pipe, engine)
+    while engine.has_work and engine.could_take_more:
+        if (left := deadline - time.monotonic()) <= 0 or not pipe.poll(left):
+            break
+        rejections |= _receive(pipe, engine)
+    return rejections
+
+
+def _receive(pipe: Connection, engine: "Engine | Embedder") -> dict[str, RequestError]:
+    """Apply every message that has arrived."""
+    rejections = {}
+    while pipe.poll():
+        requests, aborts = pipe.recv()
+        for request in requests:
+            try:
+                engine.add(request)
+            except RequestError as error:
+                rejections[request.id] = error
+        for request_id in aborts:
+            engine.abort(request_id)
+    return rejections
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

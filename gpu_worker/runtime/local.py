@@ -1,0 +1,241 @@
+"""The runtime that runs jobs on Headrace's own engine, in a child process.
+
+It turns each claim into engine requests, and the engine's tokens back into deltas and results.
+"""
+
+import logging
+import queue
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Activity, Output, Request, Vector
+from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
+from gpu_worker.runtime.engine_process import (
+    EngineEvent,
+    EngineExited,
+    EngineProcess,
+    EngineReady,
+    StepReport,
+)
+from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.runtime.throughput import ThroughputMeter
+from gpu_worker.text import begin_answer
+from gpu_worker.text.answer import Answer
+from gpu_worker.text.loaded_model import LoadedModel
+from gpu_worker.text.tokenizer import Tokenizer
+from jobs.metrics.journal import MetricsBuffer
+from jobs.metrics.series import BATCH_SIZE, COLD_START, COMPUTED, PREEMPTIONS
+from jobs.model.attempt import Attempt, Claim, Outcome
+from jobs.model.errors import Refusal
+from jobs.model.job import Tier
+from jobs.model.usage import Usage
+from jobs.queue.fleet import WorkerStatus
+
+log = logging.getLogger(__name__)
+
+# An attempt is stable once it has generated this many tokens. One token would not be enough: a job
+# that crashes the engine whenever it decodes still gets a token from each prefill.
+STABLE_TOKENS = 16
+
+
+class LocalRuntime(Runtime):
+    def __init__(
+        self, source: ModelSource, options: EngineOptions, default_max_tokens: int | None = None
+    ) -> None:
+        super().__init__(source.name)
+        self._source, self._options, self._default_max_tokens = source, options, default_max_tokens
+        self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
+        self._loaded: LoadedModel | None = None
+        self._slots, self._revision, self._activity = 0, "", Activity()
+        self._answers: dict[Attempt, Answer] = {}
+        self._answer_by_request: dict[str, Answer] = {}
+        self._slots_per_job: Counter[Tier] = Counter()
+        self._unsent_requests: list[Request] = []
+        self._unsent_aborts: list[str] = []
+        self._output = RuntimeOutput()
+        self._meter, self._metered_at = ThroughputMeter(), time.monotonic()
+
+    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
+        self._on_progress, self._metrics = on_progress, metrics
+        self._start_engine()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def capacity(self) -> Capacity:
+        held = Counter(answer.tier for answer in self._answer_by_request.values())
+        return Capacity(self._slots, held, self._activity.running, self._slots_per_job)
+
+    @property
+    def status(self) -> WorkerStatus:
+        kv_use = self._activity.kv_use if self._answers else 0
+        return WorkerStatus(self.model, self._slots, self._revision, self._meter.throughput, kv_use)
+
+    def submit(self, claims: Sequence[Claim]) -> None:
+        self._meter_idle_time()
+        for claim in claims:
+            if self._loaded is None or self._is_over_capacity(claim.tier):
+                self._output.declined.add(claim.attempt)
+            else:
+                self._begin(claim, self._loaded)
+        self._send_to_engine()
+
+    def abort(self, attempts: Collection[Attempt]) -> None:
+        self._meter_idle_time()
+        for attempt in attempts:
+            if answer := self._answers.get(attempt):
+                self._forget(answer)
+        self._send_to_engine()
+
+    def poll(self, *, with_checkpoints: bool = False) -> RuntimeOutput:
+        self._meter_idle_time()
+        for _ in range(self._events.qsize()):
+            match self._events.get():
+                case StepReport() as report:
+                    self._apply_step(report)
+                case EngineReady() as ready:
+                    self._finish_loading(ready)
+                case EngineExited(code):
+                    self._restart_engine(code)
+                case SetupError() as error:
+                    raise error
+        self._send_to_engine()
+        if with_checkpoints:
+            self._take_checkpoints()
+        output, self._output = self._output, RuntimeOutput()
+        return output
+
+    def interrupt(self) -> None:
+        self._engine.kill()
+
+    def stop(self) -> None:
+        self._loaded = None
+        self._engine.stop()
+
+    def _start_engine(self) -> None:
+        def on_event(event: EngineEvent) -> None:
+            self._events.put(event)
+            self._on_progress()
+
+        self._loading_since = time.monotonic()
+        self._engine = EngineProcess(self._source, self._options, on_event)
+
+    def _finish_loading(self, ready: EngineReady) -> None:
+        tokenizer = Tokenizer(ready.folder, ready.capacity.max_context)
+        loaded = LoadedModel.of(
+            *(self.model, ready.folder, ready.fingerprint, ready.capacity),
+            *(tokenizer, self._default_max_tokens),
+        )
+        self._slots, self._revision, self._loaded = ready.capacity.slots, loaded.revision, loaded
+        with self._metrics.writing() as totals:
+            totals.observe(COLD_START, self.model, value=time.monotonic() - self._loading_since)
+        log.info("Serving %s: %s", self.model, ready.description)
+
+    def _restart_engine(self, exit_code: int | None) -> None:
+        if self._loaded is None:
+            raise SetupError(f"The engine ended with status {exit_code} while it loaded the model")
+        log.error(
+            "The engine ended with status %s; requeueing its jobs and restarting it", exit_code
+        )
+        self._take_checkpoints()
+        self._output.crashed.update(self._answers)
+        self.stop()
+        self.abort(list(self._answers))
+        self._start_engine()
+
+    def _is_over_capacity(self, tier: Tier) -> bool:
+        """Say whether jobs with many choices or inputs have filled the slots that seemed free.
+
+        The worker cannot know how many slots a job needs until it has claimed the job.
+        """
+        if self._slots_per_job[tier] <= 1:
+            return False
+        ahead = (answer for answer in self._answers.values() if answer.tier <= tier)
+        return sum(len(answer.unfinished) - 1 for answer in ahead) >= self._slots
+
+    def _begin(self, claim: Claim, model: LoadedModel) -> None:
+        try:
+            answer = begin_answer(claim, model)
+        except (RequestError, Refusal) as error:
+            self._fail(claim.attempt, error)
+            return
+        self._answers[answer.attempt] = answer
+        self._answer_by_request |= dict.fromkeys(answer.unfinished, answer)
+        self._unsent_requests += answer.requests
+        self._slots_per_job[answer.tier] = len(answer.requests)
+        # The claim's checkpoint may already hold the whole answer.
+        self._collect(answer)
+
+    def _apply_step(self, report: StepReport) -> None:
+        for request_id, error in report.rejections.items():
+            if answer := self._answer_by_request.get(request_id):
+                self._forget(answer)
+                self._fail(answer.attempt, error)
+        advanced, tokens = {}, Counter[Tier]()
+        for output in report.outputs:
+            if answer := self._answer_by_request.get(output.request_id):
+                tokens[answer.tier] += self._apply_output(answer, output)
+                advanced[answer.attempt] = answer
+        for answer in advanced.values():
+            self._collect(answer)
+        self._meter.note_step(report.seconds, tokens)
+        self._activity = step = report.activity
+        if step.sequences:
+            with self._metrics.writing() as totals:
+                totals.observe(BATCH_SIZE, self.model, value=step.sequences)
+                totals.count(COMPUTED, self.model, by=step.tokens)
+                totals.count(PREEMPTIONS, self.model, by=step.preemptions)
+
+    def _apply_output(self, answer: Answer, output: Output | Vector) -> int:
+        """Add one output of the engine to its answer, and return the tokens of work it took."""
+        tokens = answer.take(output)
+        if output.request_id not in answer.unfinished:
+            del self._answer_by_request[output.request_id]
+            # Stop strings are detected here, so the engine has to be told to end the request.
+            if isinstance(output, Output) and not output.finish_reason:
+                self._unsent_aborts.append(output.request_id)
+        return tokens
+
+    def _collect(self, answer: Answer) -> None:
+        """Move the answer's new deltas to the next output, and its result too if it is complete."""
+        if deltas := answer.take_deltas():
+            self._output.deltas.setdefault(answer.attempt, []).extend(deltas)
+        if not answer.unfinished:
+            result = answer.response()
+            self._output.outcomes.append(Outcome(answer.attempt, result, None, answer.token_times))
+            self._meter.note_finished(answer.estimated_tokens, Usage.of(result).total)
+            self._forget(answer)
+
+    def _take_checkpoints(self) -> None:
+        for attempt, answer in self._answers.items():
+            if checkpoint := answer.take_checkpoint():
+                self._output.checkpoints[attempt] = checkpoint
+            if answer.num_new_tokens >= STABLE_TOKENS:
+                self._output.stable.add(attempt)
+
+    def _fail(self, attempt: Attempt, error: RequestError | Refusal) -> None:
+        cause = {"code": error.code, "message": error.message}
+        self._output.outcomes.append(Outcome(attempt, error=cause))
+
+    def _forget(self, answer: Answer) -> None:
+        del self._answers[answer.attempt]
+        for request_id in answer.unfinished:
+            del self._answer_by_request[request_id]
+            self._unsent_aborts.append(request_id)
+
+    def _send_to_engine(self) -> None:
+        requests, aborts = self._unsent_requests, self._unsent_aborts
+        self._unsent_requests, self._unsent_aborts = [], []
+        if self._loaded and (requests or aborts):
+            self._engine.send(requests, aborts)
+
+    def _meter_idle_time(self) -> None:
+        """Count the time since the last call as idle, if the runtime has held no job during it."""
+        since, self._metered_at = self._metered_at, time.monotonic()
+        if not self._answers:
+            self._meter.note_idle(self._metered_at - since)

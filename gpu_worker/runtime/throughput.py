@@ -1,0 +1,44 @@
+"""Measures how fast a worker drains the backlog, in the estimated tokens that the backlog is in."""
+
+from collections.abc import Mapping
+
+from jobs.model.job import Tier
+from jobs.queue.fleet import Throughput
+
+HALF_LIFE_SECONDS = 10.0
+HALF_LIFE_JOBS = 200
+
+
+class ThroughputMeter:
+    """It counts tokens as they are computed, since jobs end in waves."""
+
+    def __init__(self) -> None:
+        self._busy_seconds = self._seconds = self._tokens = 0.0
+        self._by_tier = dict.fromkeys(Tier, 0.0)
+        self._estimated = self._used = 0.0
+
+    def note_step(self, seconds: float, tokens: Mapping[Tier, int]) -> None:
+        kept = 0.5 ** (seconds / HALF_LIFE_SECONDS)
+        self._busy_seconds = self._busy_seconds * kept + seconds
+        self._tokens = self._tokens * kept + sum(tokens.values())
+        self._pass(seconds, tokens)
+
+    def note_idle(self, seconds: float) -> None:
+        self._pass(seconds, {})
+
+    def note_finished(self, estimated: int, used: int) -> None:
+        kept = 0.5 ** (1 / HALF_LIFE_JOBS)
+        self._estimated, self._used = self._estimated * kept + estimated, self._used * kept + used
+
+    @property
+    def throughput(self) -> Throughput | None:
+        if not (self._used and self._busy_seconds):
+            return None
+        scale = self._estimated / self._used
+        recent = [scale * self._by_tier[tier] / self._seconds for tier in Tier]
+        return Throughput(scale * self._tokens / self._busy_seconds, recent)
+
+    def _pass(self, seconds: float, tokens: Mapping[Tier, int]) -> None:
+        kept = 0.5 ** (seconds / HALF_LIFE_SECONDS)
+        self._seconds = self._seconds * kept + seconds
+        self._by_tier = {t: old * kept + tokens.get(t, 0) for t, old in self._by_tier.items()}

@@ -1,0 +1,23 @@
+"""One claimed job in the engine: from body to requests, from outputs to response."""
+
+from gpu_worker.engine.errors import RequestError
+from gpu_worker.text.answer import Answer
+from gpu_worker.text.embedding import Embedding
+from gpu_worker.text.generation import Generation
+from gpu_worker.text.loaded_model import LoadedModel
+from jobs.model.attempt import Claim
+from jobs.model.bodies import BODIES
+from jobs.model.bodies.base import GenerationBody
+from jobs.model.bodies.embeddings import EmbeddingBody
+
+
+def begin_answer(claim: Claim, model: LoadedModel) -> Answer:
+    """Raises RequestError or Refusal if the job cannot run."""
+    body = BODIES[claim.endpoint].read(claim.body, at=("body",))
+    if isinstance(body, EmbeddingBody) and model.sentence:
+        return Embedding(claim, body, model, model.sentence)
+    if isinstance(body, GenerationBody) and not model.sentence:
+        return Generation(claim, body, model)
+    kind = "only makes embeddings" if model.sentence else "generates text, and makes no embeddings"
+    message = f"The model {model.name} {kind}, so it cannot answer {claim.endpoint}."
+    raise RequestError("wrong_endpoint", message)

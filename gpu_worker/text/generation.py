@@ -1,0 +1,157 @@
+"""A job that generates text. Each choice is a request, and those of one prompt share its pages."""
+
+import random
+import time
+from typing import Any
+
+from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.request import Output, Sampling
+from gpu_worker.text.answer import Answer
+from gpu_worker.text.choice import Choice
+from gpu_worker.text.endpoints import ENDPOINTS
+from gpu_worker.text.loaded_model import LoadedModel
+from jobs.model.attempt import Checkpoint, Claim, Delta, TokenTimes
+from jobs.model.bodies.base import GenerationBody
+from jobs.model.job import STREAM_INTERRUPTED, Json
+from jobs.model.usage import Usage
+
+SETTINGS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+SEEDS_APART = 2**65  # so that no choice draws as one of a job with another seed does
+# A result is held and stored whole. A log probability takes as much of it as so many tokens.
+MOST_TOKENS, TOKENS_PER_LOGPROB = 16_000_000, 32
+
+
+class Generation(Answer):
+    def __init__(self, claim: Claim, body: GenerationBody, model: LoadedModel) -> None:
+        super().__init__(claim)
+        self._body, self._model, self._claimed_at = body, model, time.monotonic()
+        self._endpoint = ENDPOINTS[claim.endpoint](claim.attempt.job_id, body, model)
+        self._plan = self._endpoint.plan()
+        self._longest = self._longest_choice()
+        if body.num_top_logprobs is not None:
+            model.tokenizer.prepare_bytes()
+        self._num_deltas, self._num_saved_tokens = claim.num_deltas, 0
+        self._grown: dict[int, Choice] = {}
+        if not (claim.checkpoint and self._resume(claim.checkpoint)):
+            if claim.num_deltas:
+                raise RequestError(
+                    STREAM_INTERRUPTED,
+                    "The worker that streamed the start of the answer has gone, and the one that "
+                    "took over has other weights or a shorter context. Send the request again.",
+                )
+            seed = random.getrandbits(63) if body.seed is None else body.seed
+            self._resume(Checkpoint(model.fingerprint, seed, []))
+        for choice in self._choices:
+            if not choice.finish_reason:
+                self._ask_for(choice)
+
+    def take(self, output: Output) -> int:
+        choice = self._choices[index := self.unfinished[output.request_id]]
+        is_first = choice.cached_tokens is None and index % self._body.num_choices == 0
+        choice.take(output)
+        self._grown[index], self.num_new_tokens = choice, self.num_new_tokens + 1
+        if self.num_new_tokens == 1 or choice.finish_reason:
+            self._note_token_times()
+        if choice.finish_reason:
+            del self.unfinished[output.request_id]
+        return 1 + is_first * len(choice.prompt.tokens)
+
+    def take_checkpoint(self) -> Checkpoint | None:
+        if self._num_saved_tokens == self.num_new_tokens:
+            return None
+        self._num_saved_tokens = self.num_new_tokens
+        # The progress of a stream is in its deltas.
+        progress = [] if self._body.stream else [choice.progress() for choice in self._choices]
+        return Checkpoint(self._model.fingerprint, self._seed, progress)
+
+    def take_deltas(self) -> list[Delta]:
+        deltas = []
+        while self._body.stream and self._grown:
+            if news := self._grown.pop(next(iter(self._grown))).take_news():
+                piece, progress = news
+                self._num_deltas += 1
+                step = Checkpoint(self._model.fingerprint, self._seed, [progress])
+                deltas.append(Delta(self._num_deltas, self._endpoint.delta(piece), step))
+        return deltas
+
+    def response(self) -> Json:
+        firsts = self._choices[:: self._body.num_choices]
+        usage = Usage(
+            prompt=sum(len(choice.prompt.tokens) for choice in firsts),
+            cached=sum(choice.cached_tokens or 0 for choice in firsts),
+            answer=sum(len(choice.tokens) for choice in self._choices),
+        )
+        return self._endpoint.response([choice.whole() for choice in self._choices], usage)
+
+    def _note_token_times(self) -> None:
+        seconds = time.monotonic() - self._claimed_at
+        first = self.token_times.first_token if self.token_times else seconds
+        later_tokens = self.num_new_tokens / len(self.requests) - 1  # of each choice
+        self.token_times = TokenTimes(
+            first, (seconds - first) / later_tokens if later_tokens >= 1 else None
+        )
+
+    def _resume(self, saved: Checkpoint) -> bool:
+        """Whether this worker can go on from there."""
+        if saved.weights != self._model.fingerprint:
+            return False
+        prompts = [prompt for prompt in self._plan.prompts for _ in range(self._body.num_choices)]
+        self._seed = saved.seed
+        self._choices = [
+            Choice(index, prompt, self._body, self._model.tokenizer, self._plan.calls)
+            for index, prompt in enumerate(prompts)
+        ]
+        for progress in saved.progress:
+            self._choices[progress.choice].replay(progress)
+        return all(c.finish_reason or len(c.tokens) < self._limit(c) for c in self._choices)
+
+    def _longest_choice(self) -> int:
+        """Raises RequestError if the result could not hold what is asked for."""
+        body, prompts, top = self._body, self._plan.prompts, self._body.num_top_logprobs
+        most = MOST_TOKENS // (1 if top is None else TOKENS_PER_LOGPROB * (top + 1))
+        echoed = sum(len(prompt.tokens) for prompt in prompts if prompt.echo is not None)
+        longest = (most // body.num_choices - echoed) // len(prompts)
+        if longest < min(body.token_limit or 1, self._model.max_length):
+            raise RequestError(
+                "result_too_large",
+                f"Such a result holds {most:,} tokens, over all its choices. "
+                "Ask for fewer tokens, choices or logprobs.",
+            )
+        return longest
+
+    def _limit(self, choice: Choice) -> int:
+        model = self._model
+        defaults = model.default_max_tokens, self._endpoint.default_max_tokens
+        limits = self._body.token_limit, *defaults, model.defaults.get("max_tokens")
+        limit: int = next((limit for limit in limits if limit is not None), model.max_length)
+        return min(max(limit, 1), self._longest, model.max_length - len(choice.prompt.tokens))
+
+    def _ask_for(self, choice: Choice) -> None:
+        body, grammar = self._body, self._plan.grammar
+        ends = frozenset() if body.ignore_eos and not grammar else self._model.tokenizer.end_tokens
+        self._ask(
+            choice.index,
+            choice.prompt.tokens,
+            self._limit(choice),
+            sampling=_sampling(body, self._model.defaults, self._seed + choice.index * SEEDS_APART),
+            end_tokens=ends,
+            generated=choice.tokens.copy(),
+            grammar=grammar,
+            top_logprobs=body.num_top_logprobs,
+            scores_prompt=choice.scores_prompt and not choice.tokens,
+        )
+
+
+def _sampling(body: GenerationBody, defaults: Json, seed: int) -> Sampling:
+    chosen: dict[str, Any] = {
+        name: defaults.get(name, usual) if (given := getattr(body, name)) is None else given
+        for name, usual in SETTINGS.items()
+    }
+    chosen["top_k"] = max(chosen["top_k"], 0)
+    return Sampling(
+        **chosen,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=tuple((int(token), bias) for token, bias in body.logit_bias.items()),
+        seed=seed,
+    )

@@ -1,0 +1,74 @@
+"""What a worker knows of the model that its engine has loaded."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from gpu_worker.engine.config.sentence import SentenceSpec, read_sentence_spec
+from gpu_worker.engine.request import EngineCapacity
+from gpu_worker.text.tokenizer import Tokenizer
+from jobs.model.bodies.base import GenerationBody
+from jobs.model.errors import Refusal
+from jobs.model.job import Json
+
+log = logging.getLogger(__name__)
+
+# From the names in generation_config.json to those in a body.
+DEFAULTS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    fingerprint: str
+    tokenizer: Tokenizer
+    max_length: int
+    default_max_tokens: int | None = None
+    defaults: Json = field(default_factory=dict)  # the model's own, by their names in a body
+    sentence: SentenceSpec | None = None  # if it embeds, and so cannot generate
+    dimensions: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        folder: Path,
+        fingerprint: str,
+        capacity: EngineCapacity,
+        tokenizer: Tokenizer,
+        default_max_tokens: int | None,
+    ) -> Self:
+        return cls(
+            *(name, fingerprint, tokenizer, capacity.max_length, default_max_tokens),
+            defaults=read_defaults(folder),
+            sentence=read_sentence_spec(folder) if capacity.dimensions else None,
+            dimensions=capacity.dimensions,
+        )
+
+    @property
+    def revision(self) -> str:
+        """All that decides an answer, beside its request."""
+        defaults = (f"{name}={value}" for name, value in self.defaults.items())
+        return " ".join(
+            [f"{self.fingerprint} {self.max_length} {self.default_max_tokens}", *defaults]
+        )
+
+
+def read_defaults(folder: Path) -> Json:
+    file, defaults = folder / "generation_config.json", Json()
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    if config.get("do_sample") is False:
+        config["temperature"] = 0
+    for theirs, ours in DEFAULTS.items():
+        try:
+            defaults |= GenerationBody.read({ours: config.get(theirs)}).model_dump(
+                exclude_unset=True
+            )
+        except Refusal as refusal:
+            log.warning("A default in generation_config.json is ignored. %s", refusal.message)
+    return defaults

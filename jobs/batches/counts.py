@@ -1,0 +1,61 @@
+"""Keeps a batch's counters up to date as its lines end, so that a poll never has to count them."""
+
+from collections import Counter, defaultdict
+
+import sqlalchemy as sa
+
+from jobs.db.tables.batches import batches, sub_batches
+from jobs.model.job import Status
+from jobs.model.usage import Usage
+
+COUNTERS = (
+    *("completed", "failed", "output_bytes", "error_bytes"),
+    *("input_tokens", "cached_tokens", "output_tokens"),
+)
+ADD_TO_BATCH = (
+    batches.update()
+    .where(batches.c.id == sa.bindparam("batch_id"))
+    .values({name: batches.c[name] + sa.bindparam(f"more_{name}") for name in COUNTERS})
+    .returning(batches.c.completed + batches.c.failed, batches.c.total)
+)
+DEDUCT_FROM_SUB_BATCH = (
+    sub_batches.update()
+    .where(sub_batches.c.batch_id == sa.bindparam("batch"))
+    .where(sub_batches.c.model == sa.bindparam("name"))
+    .values(lines=sub_batches.c.lines - sa.bindparam("ended_lines"))
+    .values(tokens=sub_batches.c.tokens - sa.bindparam("ended_tokens"))
+)
+
+
+class LineCounts:
+    """Adds up the lines of one batch that end in one transaction."""
+
+    def __init__(self) -> None:
+        self.includes_last_line = False
+        self._job_ids: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self._estimates: dict[str, list[int]] = defaultdict(list)
+
+    def add(
+        self, job_id: str, model: str, estimate: int, status: Status, size: int, usage: Usage
+    ) -> None:
+        """`estimate` is the line's estimated tokens, and `size` its bytes in the output file."""
+        self._job_ids.append(job_id)
+        self._estimates[model].append(estimate)
+        counts, succeeded = self._counts, status == Status.COMPLETED
+        counts["completed" if succeeded else "failed"] += 1
+        counts["output_bytes" if succeeded else "error_bytes"] += size
+        counts["input_tokens"] += usage.prompt
+        counts["cached_tokens"] += usage.cached
+        counts["output_tokens"] += usage.answer
+
+    def apply(self, connection: sa.Connection, batch_id: str) -> dict[str, int]:
+        """Update the batch, and return each line's position in the order in which lines ended."""
+        more = {f"more_{name}": self._counts[name] for name in COUNTERS}
+        ended, total = connection.execute(ADD_TO_BATCH, {"batch_id": batch_id, **more}).one()
+        for model, estimates in self._estimates.items():
+            less = {"ended_lines": len(estimates), "ended_tokens": sum(estimates)}
+            connection.execute(DEDUCT_FROM_SUB_BATCH, {"batch": batch_id, "name": model, **less})
+        self.includes_last_line = ended == total
+        first = ended - len(self._job_ids) + 1
+        return {job_id: number for number, job_id in enumerate(self._job_ids, first)}

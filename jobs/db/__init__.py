@@ -1,0 +1,1 @@
+"""Connections to the database, helpers for queries, and the tables."""

@@ -1,0 +1,55 @@
+"""The column types and helpers from which the tables are built."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.model.strict_json import to_json
+
+
+class JsonText(sa.TypeDecorator[Any]):
+    """JSON as ASCII text. PostgreSQL's jsonb and text both refuse a NUL character."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else to_json(value)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+# Compared byte by byte, whatever the database's locale.
+Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+metadata = sa.MetaData()
+
+
+def partial_index(
+    name: str, where: sa.ColumnElement[bool], *columns: sa.Column[Any], unique: bool = False
+) -> None:
+    sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+
+
+def defaulted(name: str, kind: Any, default: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=default)
+
+
+def owned_table(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    """A table of things that tenants create."""
+    table = sa.Table(
+        name,
+        metadata,
+        sa.Column("id", Id, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("idempotency_key", sa.Text),  # hashed
+        sa.Column("fingerprint", sa.Text),  # of the request that first used the key
+        *columns,
+    )
+    key = table.c.idempotency_key
+    partial_index(f"{name}_by_key", key.is_not(None), table.c.tenant, key, unique=True)
+    return table

@@ -1,0 +1,147 @@
+"""What jobs, files, batches and webhooks share: each is one tenant's, found by id or in pages."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from enum import EnumType
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database, now
+from jobs.model.errors import Refusal
+from jobs.model.ids import is_id, new_id
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
+Condition = sa.ColumnElement[bool]
+
+
+@dataclass(frozen=True)
+class IdempotencyKey:
+    """An Idempotency-Key, with the request that it came with."""
+
+    digest: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, header: str | None, fingerprint: str) -> Self | None:
+        return cls(hashlib.sha256(header.encode()).hexdigest(), fingerprint) if header else None
+
+
+class RecordType(Generic[Record]):
+    """Ties a table to the dataclass that its rows are read as."""
+
+    def __init__(
+        self,
+        noun: str,
+        prefix: str,
+        table: sa.Table,
+        record: type[Record],
+        *,
+        visible: Condition | None = None,
+        computed: Mapping[str, sa.ColumnElement[Any]] | None = None,
+    ) -> None:
+        self.noun = noun
+        self.prefix = prefix
+        self.table = table
+        self.visible = sa.true() if visible is None else visible
+        self._record = record
+        sources = {**table.c, **(computed or {})}
+        self.columns = [sources[field.name].label(field.name) for field in fields(record)]
+        its = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
+        self.by_id = sa.select(*self.columns).where(its, self.visible)  # built once, for polls
+
+    def read(self, row: sa.Row[*tuple[Any, ...]]) -> Record:
+        pairs = zip(fields(self._record), row, strict=False)
+        return self._record(*(f.type(v) if isinstance(f.type, EnumType) else v for f, v in pairs))
+
+    def not_found(self, param: str | None) -> Refusal:
+        code = f"{self.noun.replace(' ', '_')}_not_found"
+        return Refusal(f"There is no {self.noun} with this id.", code=code, param=param, status=404)
+
+    def the(self, tenant: str, record_id: str) -> Condition:
+        if not is_id(self.prefix, record_id):
+            return sa.false()
+        return (self.table.c.id == record_id) & (self.table.c.tenant == tenant) & self.visible
+
+
+class Records(Generic[Record]):
+    def __init__(self, database: Database, kind: RecordType[Record]) -> None:
+        self._database = database
+        self._kind = kind
+        self._table = kind.table
+
+    def get(self, tenant: str, record_id: str, param: str | None = None) -> Record:
+        kind, row = self._kind, None
+        if is_id(kind.prefix, record_id):
+            with self._database.read() as connection:
+                row = connection.execute(kind.by_id, {"id": record_id, "tenant": tenant}).first()
+        if row is None:
+            raise kind.not_found(param)
+        return kind.read(row)
+
+    def page(
+        self,
+        tenant: str,
+        limit: int,
+        after: str | None,
+        *filters: Condition,
+        oldest_first: bool = False,
+    ) -> list[Record]:
+        kind, ids = self._kind, self._table.c.id
+        query = sa.select(*kind.columns).where(
+            kind.table.c.tenant == tenant, kind.visible, *filters
+        )
+        if after:
+            self._check_cursor(tenant, after)
+            query = query.where(ids > after if oldest_first else ids < after)
+        query = query.order_by(ids if oldest_first else ids.desc()).limit(limit)
+        with self._database.read() as connection:
+            return list(map(kind.read, connection.execute(query)))
+
+    def create(self, tenant: str, key: IdempotencyKey | None, **values: Any) -> Record:
+        """Once this returns, the record is on disk. A key seen before returns its first record."""
+        insert = self._database.insert(self._table).values(
+            id=new_id(self._kind.prefix), tenant=tenant, created_at=now(), **values
+        )
+        if key:
+            insert = insert.values(idempotency_key=key.digest, fingerprint=key.fingerprint)
+        with self._database.write() as connection:
+            returning = insert.on_conflict_do_nothing().returning(*self._kind.columns)
+            row = connection.execute(returning).first()
+        if row is None:
+            # If the first was deleted just now, its key is free again.
+            return self.replay(tenant, key) or self.create(tenant, key, **values)
+        return self._kind.read(row)
+
+    def replay(self, tenant: str, key: IdempotencyKey | None) -> Record | None:
+        """The record that this key has made, if any."""
+        if key is None:
+            return None
+        table = self._table
+        query = sa.select(*self._kind.columns, table.c.fingerprint).where(
+            table.c.tenant == tenant, table.c.idempotency_key == key.digest
+        )
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        if row and row.fingerprint != key.fingerprint:
+            raise Refusal(
+                "This Idempotency-Key was already used with a different request.",
+                code="idempotency_key_reused",
+                param="Idempotency-Key",
+                status=409,
+            )
+        return self._kind.read(row) if row else None
+
+    def _check_cursor(self, tenant: str, after: str) -> None:
+        """One that has been erased still marks its place, so a client can delete as it pages."""
+        if not is_id(self._kind.prefix, after):
+            message = f"after should be the id of a {self._kind.noun}."
+            raise Refusal(message, code="invalid_value", param="after")
+        with self._database.read() as connection:
+            owner = connection.scalar(sa.select(self._table.c.tenant).filter_by(id=after))
+        if owner not in (None, tenant):
+            raise self._kind.not_found("after")

@@ -1,0 +1,1 @@
+"""Every table, as the newest revision in `migrations/` leaves it."""

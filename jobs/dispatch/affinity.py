@@ -1,0 +1,51 @@
+"""Prefix affinity gives the worker that has a prompt's prefix in its KV cache the first claim.
+
+An assignment is only a hint. The jobs are on the broker like any others, and the other workers
+pull them after a short delay.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+
+from jobs.db.database import Database
+from jobs.messaging.broker import JobIds, Queue
+from jobs.messaging.signals import Assignment, CachedPrefix, Claimed, SignalBus
+from jobs.policies.affinity import PrefixIndex, SlotUse, can_take
+from jobs.policies.grouping import Candidate
+from jobs.queue.fleet import Fleet
+
+# Dispatch waits while reported prefixes are indexed, so only this many of the newest are kept.
+MAX_UNINDEXED = 1_000
+
+
+class PrefixAffinity:
+    def __init__(self, database: Database, signals: SignalBus) -> None:
+        self._fleet = Fleet(database)
+        self._index = PrefixIndex()
+        # Indexing is put off until `assign`, which a lone worker or a long backlog never needs.
+        self._unindexed: deque[CachedPrefix] = deque(maxlen=MAX_UNINDEXED)
+        signals.listen(Claimed, lambda signal: self._unindexed.extend(signal.prefixes))
+
+    def assign(
+        self, queue: Queue, messages: list[JobIds], jobs: Mapping[str, Candidate]
+    ) -> tuple[Assignment, ...]:
+        """Assign every message to a worker that holds its prefix, or else assign none of them.
+
+        The other workers leave the whole queue alone for a moment, so an unassigned message in it
+        would be delayed for nothing.
+        """
+        for _ in range(len(self._unindexed)):
+            worker_id, model, tenant, prefix = self._unindexed.popleft()
+            self._index.note((model, tenant), prefix, worker_id)
+        firsts = (jobs[message[0]] for message in messages)
+        found = (self._index.find((queue.model, job.tenant), job.prefix) for job in firsts)
+        holders = list(filter(None, found))
+        if len(holders) < len(messages):
+            return ()
+        workers = (worker for worker in self._fleet.workers() if worker.model == queue.model)
+        fleet = {worker.id: SlotUse(worker.slots, worker.running) for worker in workers}
+        for holder, message in zip(holders, messages, strict=True):
+            if not can_take(holder, len(message), fleet):
+                return ()
+            fleet[holder] = SlotUse(fleet[holder].slots, fleet[holder].taken + len(message))
+        return tuple(map(Assignment, holders, map(tuple, messages)))

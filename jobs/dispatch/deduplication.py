@@ -1,0 +1,68 @@
+"""Runs only the first of a batch's identical lines.
+
+Its duplicates are held back until it ends, and are then answered from the response cache.
+"""
+
+from collections.abc import Collection, Iterable
+
+import sqlalchemy as sa
+
+from jobs.db.bulk import BulkUpdate, among, distinct_values
+from jobs.db.database import Database
+from jobs.db.tables.jobs import (
+    CACHE_SOURCE,
+    DISPATCHED,
+    DUPLICATE,
+    LOCK_WAITING,
+    RUNNING,
+    jobs,
+    skip_locked,
+)
+from jobs.model.job import Status
+from jobs.policies.grouping import Candidate
+
+RELEASED_AT_ONCE = 5000
+
+IN_FLIGHT = sa.select(jobs.c.batch_id, jobs.c.digest, jobs.c.id).where(
+    CACHE_SOURCE, among(jobs.c.digest, "digests"), DISPATCHED | RUNNING
+)
+HOLD_BACK = BulkUpdate(jobs.update(), "twin_id")
+
+_ORIGINAL_IDS = distinct_values(jobs.c.twin_id, DUPLICATE).subquery()
+_STATUS = sa.select(jobs.c.status).where(jobs.c.id == _ORIGINAL_IDS.c.value).scalar_subquery()
+ORIGINALS = sa.select(_ORIGINAL_IDS.c.value, _STATUS)
+
+
+class Deduplication:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def hold_back(self, candidates: Iterable[Candidate]) -> Collection[str]:
+        """Make each duplicate line wait for its original, and return the duplicates' ids."""
+        if not (lines := [job for job in candidates if job.digest and job.batch_id]):
+            return ()
+        with self._database.read() as connection:
+            rows = connection.execute(IN_FLIGHT, {"digests": [line.digest for line in lines]})
+            firsts = {(batch_id, digest): job_id for batch_id, digest, job_id in rows}
+        pairs = ((job.id, firsts.setdefault((job.batch_id, job.digest), job.id)) for job in lines)
+        if originals := {job_id: first for job_id, first in pairs if job_id != first}:
+            with self._database.write() as connection:
+                if waiting := connection.scalars(LOCK_WAITING, {"ids": list(originals)}).all():
+                    HOLD_BACK.run(connection, [(job_id, originals[job_id]) for job_id in waiting])
+        return originals.keys()
+
+    def release(self) -> None:
+        """Let the duplicates be dispatched whose original has ended or been erased."""
+        with self._database.read() as connection:
+            originals = connection.execute(ORIGINALS).all()
+        failed = [job_id for job_id, status in originals if status == Status.FAILED]
+        ended = [job_id for job_id, status in originals if not status or Status(status).has_ended]
+        if not ended:
+            return
+        which = skip_locked(DUPLICATE & among(jobs.c.twin_id, "ended"), RELEASED_AT_ONCE)
+        # The duplicates of a failed line lose their digest and run side by side. Otherwise each in
+        # turn would become the original, and fail while the rest waited.
+        digest = sa.case((among(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
+        with self._database.write() as connection:
+            update = jobs.update().where(which).values(twin_id=None, digest=digest)
+            connection.execute(update, {"ended": ended, "failed": failed})

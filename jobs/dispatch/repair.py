@@ -1,0 +1,166 @@
+"""The dispatcher's periodic checks, for jobs that a crash or the passing of time has left stuck."""
+
+import logging
+import math
+from collections import defaultdict
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database, now
+from jobs.db.tables.fleet import workers
+from jobs.db.tables.jobs import (
+    DISPATCHED,
+    EXPIRING,
+    FALLING_BACK,
+    QUEUED,
+    RUNNING,
+    jobs,
+    skip_locked,
+)
+from jobs.messaging.broker import Broker, JobIds, Queue
+from jobs.messaging.signals import SignalBus
+from jobs.model.clock import Clock
+from jobs.model.job import Tier, Transition
+from jobs.policies.fallback import Fallback
+from jobs.queue.claim import requeue_update
+from jobs.queue.finish import Ending, finish_transaction
+from jobs.queue.fleet import ALIVE, BEATS_PER_LEASE, Fleet
+
+log = logging.getLogger(__name__)
+
+# The dispatcher's loop sleeps for at most this long, so repairs are seldom further apart.
+TICK_SECONDS = 0.5
+JOBS_AT_ONCE = 1000
+# A job whose fallback models have no worker is checked again after this long.
+RECHECK_SECONDS = 5
+# A job on its last model moves only if that model's workers go, so it is checked less often.
+LAST_RECHECK_SECONDS = 120
+
+EXPIRED = Ending(
+    Transition.EXPIRE,
+    error={"code": "expired", "message": "The job did not start within its expires_in."},
+)
+ORPHANED = RUNNING & jobs.c.worker_id.not_in(sa.select(workers.c.id))
+OVERDUE = EXPIRING & (jobs.c.expires_at <= now())
+ANY_STUCK = sa.select(sa.or_(*(sa.exists().where(w) for w in (~ALIVE, ORPHANED, OVERDUE))))
+DUE_TO_FALL_BACK = (
+    sa.select(jobs.c.id, jobs.c.model, jobs.c.fallback)
+    .where(FALLING_BACK, jobs.c.fallback_at <= now())
+    .order_by(jobs.c.fallback_at)
+    .limit(JOBS_AT_ONCE)
+)
+ON_THE_BROKER = (
+    sa.select(*jobs.c["model", "tier", "message_id", "id"])
+    .where(DISPATCHED)
+    .order_by(jobs.c.dispatched_at, jobs.c.id)
+)
+
+
+class Repair:
+    def __init__(
+        self,
+        database: Database,
+        broker: Broker,
+        signals: SignalBus,
+        lease_seconds: float,
+        clock: Clock,
+    ) -> None:
+        self._database = database
+        self._broker = broker
+        self._signals = signals
+        self._clock = clock
+        self._two_heartbeats = 2 * lease_seconds / BEATS_PER_LEASE
+        self._database_seen_at = math.inf
+        self._grace_ends_at = -math.inf
+        self._missing_last_time: set[str] = set()
+
+    def run(self) -> bool:
+        """Run every check once. Return whether any job has gone back to waiting for dispatch."""
+        # This query costs far less than the two writes that it usually makes unnecessary.
+        with self._database.read() as connection:
+            is_any_stuck = connection.scalar(ANY_STUCK)
+        in_grace_period, orphans = self._in_grace_period(), 0
+        if is_any_stuck:
+            orphans = self._requeue_orphans(remove_silent_workers=not in_grace_period)
+            self._expire_overdue()
+        self._move_to_fallback_models()
+        return self._undo_lost_dispatches() + orphans > 0
+
+    def assume_outage(self) -> None:
+        """Make the next run give the workers time to renew their leases, as after an outage."""
+        self._database_seen_at = -math.inf
+
+    def _in_grace_period(self) -> bool:
+        """Say whether the database came back too recently for workers to have renewed leases."""
+        now = self._clock()
+        if now - self._database_seen_at > self._two_heartbeats + 2 * TICK_SECONDS:
+            self._grace_ends_at = now + self._two_heartbeats
+        self._database_seen_at = now
+        return now < self._grace_ends_at
+
+    def _requeue_orphans(self, *, remove_silent_workers: bool) -> int:
+        """Requeue the running jobs whose worker is no longer in the fleet, and count them."""
+        with self._database.write() as connection:
+            if remove_silent_workers:
+                connection.execute(workers.delete().where(~ALIVE))
+            requeue = requeue_update(has_crashed=True).where(skip_locked(ORPHANED))
+            count = connection.execute(requeue).rowcount
+        if count:
+            log.warning("Requeued %d jobs whose worker is gone", count)
+        return count
+
+    def _expire_overdue(self) -> None:
+        expired = 1
+        while expired:
+            with finish_transaction(self._database, self._signals) as transaction:
+                expired = transaction.end_matching(skip_locked(OVERDUE, JOBS_AT_ONCE), EXPIRED)
+
+    def _move_to_fallback_models(self) -> None:
+        """Move each job that has waited its `fallback_after` to its next model with a worker.
+
+        The job keeps its place, so it is among the first in its new queue.
+        """
+        with self._database.read() as connection:
+            if not (rows := connection.execute(DUE_TO_FALL_BACK).all()):
+                return
+        served = {model.name for model in Fleet(self._database).models() if model.slots}
+        moves: dict[tuple[str | None, float], list[str]] = defaultdict(list)
+        for job_id, current, stored in rows:
+            fallback = Fallback(*stored)
+            model = fallback.next_model(current, served)
+            if model == current:
+                is_last = current == fallback.models[-1] and current in served
+                moves[None, LAST_RECHECK_SECONDS if is_last else RECHECK_SECONDS].append(job_id)
+            else:
+                moves[model, fallback.seconds].append(job_id)
+        for (target, seconds), job_ids in moves.items():
+            update = jobs.update().where(skip_locked(FALLING_BACK & jobs.c.id.in_(job_ids)))
+            if target:
+                update = update.values(model=target, dispatched_at=None)
+            with self._database.write() as connection:
+                connection.execute(update.values(fallback_at=now() + seconds))
+
+    def _undo_lost_dispatches(self) -> int:
+        """Mark the jobs whose messages the broker has lost as waiting again, and count them.
+
+        A queue that is shorter than SQL expects lacks its oldest messages. It also does while a
+        worker is about to claim them, so an id counts as lost only if it is missing twice in a row.
+        """
+        missing: set[str] = set()
+        for queue, messages in self._expected_messages().items():
+            missing.update(*messages[: max(0, len(messages) - self._broker.depth(queue))])
+        if lost := missing & self._missing_last_time:
+            log.info("Publishing %d jobs again that are missing from the broker", len(lost))
+            update = jobs.update().where(skip_locked(QUEUED & jobs.c.id.in_(lost)))
+            with self._database.write() as connection:
+                connection.execute(update.values(dispatched_at=None))
+        self._missing_last_time = missing - lost
+        return len(lost)
+
+    def _expected_messages(self) -> dict[Queue, list[JobIds]]:
+        """Return the messages that SQL says are on the broker, the oldest first."""
+        found: dict[Queue, dict[str, JobIds]] = defaultdict(lambda: defaultdict(list))
+        with self._database.read() as connection:
+            for model, tier, message_id, job_id in connection.execute(ON_THE_BROKER):
+                found[Queue(model, Tier(tier))][message_id].append(job_id)
+        return {queue: list(messages.values()) for queue, messages in found.items()}

@@ -1,0 +1,166 @@
+"""Validates a batch and stores its lines as jobs, in one pass and a group at a time.
+
+Each group commits with the position that it has reached, so a crash loses at most one. No line
+is released until the whole file has proved valid.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.db.bulk import among, bulk_insert
+from jobs.db.database import Database
+from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
+from jobs.db.tables.jobs import jobs
+from jobs.ingest.parser import FATAL_CODES, BatchLine, mismatched, too_many
+from jobs.ingest.sources import Source, unread_lines
+from jobs.ingest.validation import finish_validation
+from jobs.messaging.signals import SignalBus
+from jobs.model.batch import Batch, line_id
+from jobs.model.catalog import Catalog
+from jobs.model.errors import Refusal
+from jobs.model.job import Json, Status, Transition
+from jobs.model.limits import Limits
+from jobs.model.strict_json import to_json
+from jobs.queue.cache import digest_of
+from jobs.queue.finish import Ending, FinishTransaction, LockedJob, finish_transaction, lock_jobs
+from jobs.queue.fleet import Fleet
+
+GROUP_LINES = 4000
+GROUP_BYTES = 4 * 2**20
+COLUMNS = (
+    *("id", "custom_id", "model", "body", "tokens", "prefix", "digest"),
+    *("status", "tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
+)
+LOCK_REFUSED = lock_jobs(among(jobs.c.id, "ids"))
+
+
+class LineRow(NamedTuple):
+    id: str
+    custom_id: str
+    model: str
+    body: str
+    tokens: int = 0
+    prefix: str = ""
+    digest: str | None = None
+
+
+@dataclass
+class LineGroup:
+    start: tuple[int, int]  # bytes and lines read before it
+    end: tuple[int, int]
+    rows: list[LineRow] = field(default_factory=list)
+    refusals: dict[str, Json] = field(default_factory=dict)  # These errors are keyed by job id.
+    is_last: bool = False
+
+
+class Ingestion:
+    def __init__(
+        self, database: Database, signals: SignalBus, limits: Limits, batch: Batch
+    ) -> None:
+        self._database = database
+        self._signals = signals
+        self._limits = limits
+        self._batch = batch
+        self._catalog = Catalog([m.name for m in Fleet(database).models()], batch.default_model)
+        self._total = batch.total
+        self._errors = list(batch.errors)
+
+    def steps(self) -> Iterator[None]:
+        """Ends early if another task has got ahead of this one."""
+        batch = self._batch
+        source = unread_lines(self._database, batch, self._limits)
+        position = batch.bytes_read, batch.lines_read
+        while self._store(group := self._read_group(source, position)):
+            if group.is_last:
+                return finish_validation(self._database, self._signals, self._limits, batch.id)
+            position = group.end
+            yield
+
+    def _read_group(self, source: Source, start: tuple[int, int]) -> LineGroup:
+        group, limits = LineGroup(start, start), self._limits
+        for item, bytes_read in () if self._has_seen_enough() else source:
+            if isinstance(item, BatchLine):
+                if self._total == limits.max_batch_requests:
+                    item = too_many(item.number, limits)
+                else:
+                    item = mismatched(item, self._batch.endpoint) or item
+            if isinstance(item, BatchLine):
+                self._add_line(group, item)
+                group.end, self._total = (bytes_read, item.number), self._total + 1
+            else:
+                self._errors.append(item.as_json())
+                group.end = bytes_read, item.line or group.end[1]
+                if self._has_seen_enough():
+                    break
+            if len(group.rows) == GROUP_LINES or bytes_read - start[0] >= GROUP_BYTES:
+                return group
+        group.is_last = True
+        return group
+
+    def _has_seen_enough(self) -> bool:
+        is_stuck = bool(self._errors) and self._errors[-1]["code"] in FATAL_CODES
+        return is_stuck or len(self._errors) >= self._limits.max_validation_errors
+
+    def _add_line(self, group: LineGroup, line: BatchLine) -> None:
+        batch, text = self._batch, to_json(line.body)
+        job_id = line_id(batch.id, line.number)
+        try:
+            body = line.read_body(batch.endpoint, self._limits)
+            model = batch.model_override or self._catalog.resolve(body.model)
+        except Refusal as refusal:
+            error = {"code": refusal.code, "message": refusal.message, "param": refusal.param}
+            group.rows.append(LineRow(job_id, line.custom_id, "", text))
+            group.refusals[job_id] = error
+        else:
+            digest = digest_of(batch.tenant, batch.endpoint, body) if batch.cache else None
+            group.rows.append(LineRow(job_id, line.custom_id, model, text, *body.estimate, digest))
+
+    def _store(self, group: LineGroup) -> bool:
+        """Commit the group with the new read position. Return False if another task did first."""
+        batch, (bytes_read, lines_read) = self._batch, group.end
+        advance = (
+            batches.update()
+            .where(batches.c.id == batch.id, UNVALIDATED, batches.c.bytes_read == group.start[0])
+            .values(bytes_read=bytes_read, lines_read=lines_read)
+            .values(total=self._total, errors=self._errors)
+        )
+        with finish_transaction(self._database, self._signals) as transaction:
+            if not transaction.connection.execute(advance).rowcount:
+                return False
+            if group.rows:
+                self._insert(transaction.connection, group.rows)
+            if group.refusals:
+                self._refuse(transaction, group.refusals)
+        return True
+
+    def _insert(self, connection: sa.Connection, rows: list[LineRow]) -> None:
+        batch = self._batch
+        shared = (
+            Status.QUEUED.value,
+            batch.tenant,
+            batch.id,
+            batch.endpoint,
+            batch.created_at,
+            0,
+            "{}",
+        )
+        bulk_insert(connection, jobs, COLUMNS, [row + shared for row in rows])
+        for model in {row.model for row in rows if row.model}:
+            sizes = [row.tokens for row in rows if row.model == model]
+            more = {"lines": len(sizes), "tokens": sum(sizes)}
+            insert = self._database.insert(sub_batches).values(
+                batch_id=batch.id, model=model, **more
+            )
+            sums = {name: sub_batches.c[name] + count for name, count in more.items()}
+            connection.execute(
+                insert.on_conflict_do_update(index_elements=sub_batches.primary_key, set_=sums)
+            )
+
+    def _refuse(self, transaction: FinishTransaction, refusals: dict[str, Json]) -> None:
+        rows = transaction.connection.execute(LOCK_REFUSED, {"ids": list(refusals)}).all()
+        transaction.end(
+            [(LockedJob(*row), Ending(Transition.REFUSE, error=refusals[row.id])) for row in rows]
+        )

@@ -1,0 +1,132 @@
+"""Reads a batch file.
+
+A fault in its structure is a `Fault`, and fails the whole file. A fault in a request leaves the
+line standing, to fail alone.
+"""
+
+import codecs
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+from jobs.model import strict_json
+from jobs.model.bodies import BODIES
+from jobs.model.bodies.base import Body
+from jobs.model.job import Json
+from jobs.model.limits import Limits
+from jobs.model.strict_json import to_json
+
+FORMAT = "The file must hold one JSON object a line, in UTF-8."
+MAX_CUSTOM_ID = 1024
+LINES_PER_REQUEST = 4  # blank lines are free, but not without end
+# The codes of the faults after which nothing can be read.
+FATAL_CODES = ("too_many_requests", "line_too_long", "invalid_encoding", "input_gone")
+
+
+class BatchLine(NamedTuple):
+    number: int
+    custom_id: str  # as JSON, which is how it is stored and given back
+    endpoint: str | None
+    body: Json
+
+    def read_body(self, endpoint: str, limits: Limits) -> Body:
+        strict_json.check(self.body, ("body",), limits.max_json_depth)
+        return BODIES[endpoint].read(self.body, at=("body",))
+
+
+@dataclass(frozen=True, slots=True)
+class ValidationFailure:
+    line: int | None
+    code: str
+    message: str
+    param: str | None = None
+
+    def as_json(self) -> Json:
+        return {"code": self.code, "message": self.message, "param": self.param, "line": self.line}
+
+
+EMPTY = ValidationFailure(None, "empty_file", f"The file holds no request. {FORMAT}")
+
+
+def repeated(number: int, custom_id: str, first: int) -> ValidationFailure:
+    message = f"The custom_id {custom_id[:100]} is already on line {first}."
+    return ValidationFailure(number, "duplicate_custom_id", message, "custom_id")
+
+
+def too_many(number: int | None, limits: Limits) -> ValidationFailure:
+    message = f"A batch takes {limits.max_batch_requests:,} requests (--max-batch-requests)."
+    return ValidationFailure(number, "too_many_requests", message)
+
+
+def mismatched(line: BatchLine, endpoint: str) -> ValidationFailure | None:
+    if line.endpoint in (None, endpoint):
+        return None
+    message = f"The url is {line.endpoint!r:.100}, and the batch's endpoint is {endpoint}."
+    return ValidationFailure(line.number, "mismatched_endpoint", message, "url")
+
+
+def read_lines(
+    file: IO[bytes], limits: Limits, number: int = 0
+) -> Iterator[BatchLine | ValidationFailure]:
+    """`number` is that of the line before the file's position. Blank lines yield nothing."""
+    while raw := file.readline(limits.max_request_bytes + len(b"\r\n")):
+        number += 1
+        if number > LINES_PER_REQUEST * limits.max_batch_requests:
+            yield too_many(number, limits)
+        elif len(raw) > limits.max_request_bytes < len(raw.rstrip(b"\r\n")):
+            size = f"{limits.max_request_bytes:,} bytes (--max-request-bytes)"
+            message = f"The line is longer than {size}. {FORMAT}"
+            yield ValidationFailure(number, "line_too_long", message)
+        elif item := _parse(number, raw, limits):
+            yield item
+
+
+def _parse(number: int, raw: bytes, limits: Limits) -> BatchLine | ValidationFailure | None:
+    try:
+        if not (text := raw.removeprefix(codecs.BOM_UTF8).decode().strip()):
+            return None
+        return _line(number, json.loads(text))
+    except UnicodeDecodeError:
+        message = "The line is not UTF-8. Save the file as UTF-8, with one JSON object a line."
+        return ValidationFailure(number, "invalid_encoding", message)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        return ValidationFailure(
+            number, "invalid_json_line", f"The line is not JSON: {cause}. {FORMAT}"
+        )
+    except ValueError:
+        return ValidationFailure(
+            number, "invalid_json_line", "The line holds a number of too many digits."
+        )
+    except RecursionError:
+        too_deep = strict_json.TooDeep(limits.max_json_depth)
+        return ValidationFailure(number, too_deep.code, too_deep.message)
+
+
+def _line(number: int, given: Any) -> BatchLine | ValidationFailure:
+    if not isinstance(given, dict):
+        return ValidationFailure(
+            number, "invalid_json_line", f"The line is not an object. {FORMAT}"
+        )
+    custom_id, method, url, body = map(given.get, ("custom_id", "method", "url", "body"))
+    if custom_id is None or body is None:
+        name = "custom_id" if custom_id is None else "body"
+        return ValidationFailure(number, "missing_required_parameter", f"{name} is required.", name)
+    if type(custom_id) not in (str, int) or len(str(custom_id)) > MAX_CUSTOM_ID:
+        wanted = f"a string of up to {MAX_CUSTOM_ID:,} characters, or an integer"
+        return ValidationFailure(
+            number, "invalid_value", f"custom_id should be {wanted}.", "custom_id"
+        )
+    if method is not None and str(method).strip().upper() != "POST":
+        return ValidationFailure(number, "invalid_method", "method should be POST.", "method")
+    if not isinstance(body, dict):
+        return ValidationFailure(number, "invalid_value", "body should be an object.", "body")
+    body.pop("stream", None)  # an answer in a file is whole either way
+    return BatchLine(number, to_json(custom_id), None if url is None else _endpoint(str(url)), body)
+
+
+def _endpoint(url: str) -> str:
+    """What is no endpoint stays as it was typed, to be quoted."""
+    path = f"/{url.strip().strip('/')}"
+    return path if path in BODIES else url

@@ -1,0 +1,1 @@
+"""The counters and histograms, and the journal to which every process appends them."""

@@ -1,0 +1,134 @@
+"""The JSON that our routes take. The inference endpoints' own bodies are in `bodies/`."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from jobs.model.bodies import EndpointName
+from jobs.model.job import Json, Priority, PriorityName
+from jobs.model.schema import Metadata, Schema
+
+YEAR = 365 * 86_400
+NO_DEADLINE = "none"
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+class JobRequest(Schema):
+    endpoint: EndpointName = "/v1/chat/completions"
+    body: Json = Field(description="Exactly what that endpoint takes.")
+    priority: PriorityName = Field(
+        "normal", description="If left out, no higher than the key may use."
+    )
+    expires_in: float | None = Field(None, gt=0, le=YEAR, description="Seconds that it may wait.")
+    fallback_models: list[str] = Field(default_factory=list, max_length=8, fail_fast=True)
+    fallback_after: float = Field(60, ge=0, le=YEAR, description="Seconds to wait for each model.")
+    cache: bool = Field(False, description="Reuse the result of an identical job.")
+    webhook_url: str | None = Field(None, description="Told when the job ends.")
+    metadata: Metadata = Field(default_factory=dict)
+
+
+class ExpiresAfter(Schema):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: int = Field(gt=0, le=YEAR, strict=False)  # a form has only text
+
+
+class UploadRequest(Schema):
+    purpose: Literal["batch"]
+    expires_after: ExpiresAfter | None = None
+
+
+def window_seconds(window: str) -> int | None:
+    if window == NO_DEADLINE:
+        return None
+    match = re.fullmatch(r"([0-9]{1,8})([smhd])", window)
+    if not match or not 0 < (seconds := int(match[1]) * UNITS[match[2]]) <= YEAR:
+        raise ValueError(f"Input should be like 30m, 24h or 7d, up to 365d, or be {NO_DEADLINE}")
+    return seconds
+
+
+def _readable(window: str) -> str:
+    window_seconds(window)
+    return window
+
+
+CompletionWindow = Annotated[str, AfterValidator(_readable)]
+
+
+class BatchRequest(Schema):
+    input_file_id: str
+    endpoint: EndpointName
+    completion_window: CompletionWindow = "24h"
+    priority: PriorityName = "low"
+    cache: bool = Field(False, description="Reuse the results of identical requests.")
+    model: str | None = None
+    webhook_url: str | None = None
+    metadata: Metadata | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+
+class RetryRequest(Schema):
+    """What is left out is as in the first batch."""
+
+    completion_window: CompletionWindow | None = None
+    priority: PriorityName | None = None
+    cache: bool | None = None
+    model: str | None = None
+    webhook_url: str | None = None
+    metadata: Metadata | None = None
+
+
+class BatchChanges(Schema):
+    """What is left out stays as it is."""
+
+    completion_window: CompletionWindow | None = Field(None, description="From its creation.")
+    priority: PriorityName | None = None
+    paused: bool | None = None
+
+
+EventType = Literal[
+    "job.completed",
+    "job.failed",
+    "job.cancelled",
+    "job.expired",
+    "batch.completed",
+    "batch.failed",
+    "batch.cancelled",
+    "batch.expired",
+    "response.completed",
+    "response.failed",
+    "response.cancelled",
+    "response.incomplete",
+]
+Name = Annotated[str, Field(max_length=256)]
+EventTypes = Annotated[list[EventType], Field(min_length=1, max_length=64)]
+
+
+class EndpointRequest(Schema):
+    name: Name = ""
+    url: str
+    event_types: EventTypes
+
+
+class EndpointChanges(Schema):
+    name: Name | None = None
+    url: str | None = None
+    event_types: EventTypes | None = None
+    enabled: bool | None = Field(None, description="A new url enables it too.")
+
+
+class RotationRequest(Schema):
+    keep_old_secret_active_for_24_hours: bool = False
+
+
+class SampleRequest(Schema):
+    event_type: EventType
+
+
+class QueueChoice(Schema):
+    model: str | None = None
+    priority: PriorityName | None = Field(None, description="All three, if left out.")
+
+    @property
+    def priorities(self) -> list[Priority]:
+        return [Priority.named(self.priority)] if self.priority else list(Priority)

@@ -1,0 +1,72 @@
+"""A batch and its statuses. `jobs/batches/lifecycle.py` has the transitions between them."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from jobs.model.job import Json, Priority
+
+LINE_DIGITS = 8
+
+
+class BatchStatus(StrEnum):
+    VALIDATING = "validating"
+    IN_PROGRESS = "in_progress"
+    CANCELLING = "cancelling"
+    FINALIZING = "finalizing"  # past its deadline, while its remaining lines are cut off
+    COMPLETED = "completed"
+    FAILED = "failed"  # its file is not valid, and no line has run
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+    @property
+    def has_ended(self) -> bool:
+        return self in (self.COMPLETED, self.FAILED, self.CANCELLED, self.EXPIRED)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The fields are explained beside their columns, in `tables.py`."""
+
+    id: str
+    tenant: str
+    endpoint: str
+    input_file_id: str
+    retry_of: str | None
+    model_override: str | None
+    default_model: str | None
+    model: str | None
+    priority: Priority
+    status: BatchStatus
+    completion_window: str
+    created_at: float
+    expires_at: float | None
+    validated_at: float | None
+    cancelling_at: float | None
+    finished_at: float | None
+    bytes_read: int
+    lines_read: int
+    lines_swept: int
+    total: int
+    completed: int
+    failed: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    output_file_id: str | None
+    error_file_id: str | None
+    output_seconds: int | None
+    webhook_url: str | None
+    errors: list[Json]
+    metadata: Json | None
+    place: float
+    paused: bool
+    cache: bool
+
+
+def line_id(batch_id: str, number: int) -> str:
+    """A batch's lines are one range of the jobs' primary key, in the order of its file."""
+    return f"job_{batch_id.removeprefix('batch_')[:-LINE_DIGITS]}{number:0{LINE_DIGITS}x}"
+
+
+def line_number(job_id: str) -> int:
+    return int(job_id[-LINE_DIGITS:], 16)

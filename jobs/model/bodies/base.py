@@ -1,0 +1,138 @@
+"""What all bodies share, and those that generate text."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from jobs.model.estimate import Estimate
+from jobs.model.job import Json
+from jobs.model.schema import Schema
+
+MAX_TOP_LOGPROBS = 20
+
+TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
+Choices = Annotated[int, Field(ge=1, le=128)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+StopStrings = Annotated[list[Phrase], Field(max_length=16, fail_fast=True)]
+TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+class Body(Schema):
+    model: str | None = None
+
+    @property
+    def estimate(self) -> Estimate:
+        raise NotImplementedError
+
+    @property
+    def is_streamed(self) -> bool:
+        return False
+
+    @property
+    def may_be_cached(self) -> bool:
+        return True
+
+
+class GenerationBody(Body):
+    """A setting that is None is the model's to choose."""
+
+    harmless = frozenset(
+        {"user", "store", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+    )
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"n": (1,), "stream": (False,)}
+
+    max_tokens: TokenCount | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: Fraction | None = None
+    top_k: int | None = Field(None, ge=-1, lt=2**31, description="0 and -1 keep all tokens.")
+    min_p: Fraction | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[
+        StopStrings, BeforeValidator(_as_list, json_schema_input_type=str | StopStrings)
+    ] = Field(default_factory=list)
+    ignore_eos: bool = False
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict
+    )
+    regex: str | None = Field(None, max_length=8192, description="The whole answer matches it.")
+    choice: list[Phrase] | None = Field(
+        None,
+        min_length=1,
+        max_length=4096,
+        fail_fast=True,
+        description="The answer is one of them.",
+    )
+    stream: bool = False
+    stream_options: Any = Field(None, description="`include_usage` adds a last chunk.")
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > 1024:  # before each gets an error of its own
+            raise ValueError("Input should have at most 1,024 tokens")
+        return given
+
+    @field_validator("choice")
+    @classmethod
+    def _alone(cls, choice: list[str], info: ValidationInfo) -> list[str]:
+        require_no_pattern(info)
+        return choice
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def num_choices(self) -> int:
+        """For each prompt."""
+        return 1
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """None if no log probabilities are wanted."""
+        return None
+
+    @property
+    def json_schema(self) -> Json | None:
+        return None
+
+    @property
+    def wants_usage_chunk(self) -> bool:
+        return isinstance(self.stream_options, dict) and bool(
+            self.stream_options.get("include_usage")
+        )
+
+    @property
+    def texts(self) -> list[str]:
+        """They stand in for the prompts where there is no tokenizer."""
+        raise NotImplementedError
+
+    @property
+    def estimate(self) -> Estimate:
+        each = [Estimate.of(text, self.token_limit, self.num_choices) for text in self.texts]
+        return Estimate(sum(estimate.tokens for estimate in each), each[0].prefix)
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream
+
+    @property
+    def may_be_cached(self) -> bool:
+        return (self.temperature == 0 or self.seed is not None) and not self.stream
+
+
+def require_no_pattern(info: ValidationInfo) -> None:
+    for name in ("regex", "choice"):
+        if info.data.get(name) is not None:
+            raise ValueError(f"It cannot be given together with {name}")

@@ -1,0 +1,41 @@
+"""A field that holds one text or several, each as a string or as token ids."""
+
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from jobs.model.estimate import BYTES_PER_TOKEN
+
+MAX_INPUTS = 2048
+
+Input = str | list[int]
+
+
+def _is_input(given: Any) -> bool:
+    is_list = isinstance(given, list) and bool(given)
+    return isinstance(given, str) or (
+        is_list and all(type(token) is int and 0 <= token < 2**31 for token in given)
+    )
+
+
+def _checked(given: Any) -> Any:
+    if not _is_input(given):
+        if not (isinstance(given, list) and given and all(map(_is_input, given))):
+            raise ValueError("Input should be a string, a list of token ids, or a list of either")
+        if len(given) > MAX_INPUTS:
+            raise ValueError(f"Input should have at most {MAX_INPUTS:,} items")
+    return given
+
+
+Inputs = Annotated[Any, PlainValidator(_checked, json_schema_input_type=Input | list[Input])]
+
+
+def as_list(inputs: Inputs) -> list[Input]:
+    return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
+
+
+def stand_in(given: Input) -> str:
+    """For an estimate: a text that is as long, and starts alike when the tokens do."""
+    if isinstance(given, str):
+        return given
+    return "".join([f"{token:08x}"[-BYTES_PER_TOKEN:] for token in given])

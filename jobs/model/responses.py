@@ -1,0 +1,59 @@
+"""OpenAI's response object. A worker makes that of a finished job, and the API all others."""
+
+from jobs.model.bodies.responses import ResponseBody
+from jobs.model.job import Json, Status
+
+ENDPOINT = "/v1/responses"
+
+
+def response_id(job_id: str) -> str:
+    return f"resp_{job_id.removeprefix('job_')}"
+
+
+def job_id_of(response_id: str) -> str:
+    return f"job_{response_id.removeprefix('resp_')}" if response_id.startswith("resp_") else ""
+
+
+def status_of(status: Status, result: Json | None) -> str:
+    """OpenAI has no expired response, and calls one incomplete if it reached its limit."""
+    return result["status"] if result else "failed" if status == Status.EXPIRED else status.value
+
+
+def response_object(job_id: str, model: str, body: ResponseBody, status: str) -> Json:
+    """With no output yet."""
+    wanted = body.text.format
+    shown = wanted.model_dump(by_alias=True) if wanted.type == "json_schema" else {}
+    return {
+        "id": response_id(job_id),
+        "object": "response",
+        "model": model,
+        "status": status,
+        "background": body.background,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "instructions": body.instructions,
+        "max_output_tokens": body.token_limit,
+        "metadata": body.metadata,
+        "output": [],
+        "parallel_tool_calls": False,
+        "temperature": body.temperature,
+        "top_p": body.top_p,
+        "text": {"format": shown | {"type": wanted.type}},
+        "tool_choice": "none",
+        "tools": [],
+        "usage": None,
+    }
+
+
+def message_item(job_id: str, status: str, text: str | None = None) -> Json:
+    return {
+        "id": f"msg_{job_id.removeprefix('job_')}",
+        "type": "message",
+        "role": "assistant",
+        "status": status,
+        "content": [] if text is None else [text_part(text)],
+    }
+
+
+def text_part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

@@ -1,0 +1,146 @@
+"""Takes the survey. One acts at a time, and if two ever do, they take turns on its row."""
+
+import contextlib
+import statistics
+import threading
+from collections import Counter
+from dataclasses import asdict
+from time import monotonic
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database, now
+from jobs.db.leases import LeaderLease
+from jobs.db.tables.monitoring import journal, snapshot
+from jobs.metrics.journal import EndedJob
+from jobs.metrics.series import COMPUTED, Totals
+from jobs.model.errors import Outage, Unavailable
+from jobs.model.job import Priority, Status
+from jobs.monitoring.demand import QueueDemand, count_backlogs
+from jobs.monitoring.recent import RecentActivity, add_to_totals
+from jobs.monitoring.snapshot import ModelSnapshot, QueueSnapshot, Snapshot
+from jobs.policies.scaling import Autoscaler, ScalingConfig, ScalingInput
+from jobs.queue.backlog_stats import MAX_DUTY_CYCLE
+from jobs.queue.fleet import Fleet, LiveWorker
+from jobs.queue.pauses import paused_queues
+
+SURVEY_SECONDS, LONGEST_REST_SECONDS = 2.0, 30.0
+ENTRIES_AT_ONCE = 500
+
+_OLDEST = sa.select(journal.c.id).order_by(journal.c.id).limit(ENTRIES_AT_ONCE).correlate(None)
+TAKE_ENTRIES = (
+    journal.delete().where(journal.c.id.in_(_OLDEST)).returning(*journal.c["ended", "totals"])
+)
+
+
+class Monitor:
+    def __init__(self, database: Database, config: ScalingConfig, lease_seconds: float) -> None:
+        self._database = database
+        self._config = config
+        self._lease = LeaderLease(database, "observer", lease_seconds)
+        self._recent = RecentActivity()
+
+    def run(self, stopping: threading.Event) -> None:
+        outage, due_at = Outage("Surveying"), 0.0
+        while not stopping.is_set():
+            with outage:
+                if self._lease.hold() and (start := monotonic()) >= due_at:
+                    self.take_snapshot()
+                    due_at = start + min(
+                        (monotonic() - start) / MAX_DUTY_CYCLE, LONGEST_REST_SECONDS
+                    )
+            stopping.wait(SURVEY_SECONDS)
+        with contextlib.suppress(Unavailable):
+            self._lease.release()
+
+    def take_snapshot(self) -> None:
+        ended: list[EndedJob] = []
+        while (totals := self._add_up_journal(ended)) is None:
+            pass
+        fleet, targets = Fleet(self._database), self._config.targets
+        with self._database.read() as connection:
+            time = connection.execute(sa.select(now())).scalar_one()
+            backlogs, paused = count_backlogs(connection, time, targets), paused_queues(connection)
+            stored = connection.execute(sa.select(snapshot.c.scalers)).scalar_one()
+        self._recent.note(time, ended)
+        finished = Counter[tuple[str, int]]()
+        for job in ended:
+            if job.is_single and job.status != Status.CANCELLED:
+                finished[job.model, job.priority] += job.estimated_tokens
+
+        findings, scalers, workers = Snapshot(as_of=time), {}, fleet.workers()
+        for model in (model.name for model in fleet.models()):
+            own = [worker for worker in workers if worker.model == model]
+            queues = {
+                priority: backlogs.get((model, priority), QueueDemand()) for priority in Priority
+            }
+            findings.data += (self._of_queue(model, *queue) for queue in queues.items())
+            active = {p: backlog for p, backlog in queues.items() if (model, p) not in paused}
+            state = ScalingInput(
+                now=time,
+                workers=len(own),
+                rate=_mean([worker.rate for worker in own if worker.rate]),
+                jobs=sum(backlog.waiting + backlog.running for backlog in active.values()),
+                demands=[demand for backlog in active.values() for demand in backlog.demands],
+                unfinished={p: backlog.single_tokens for p, backlog in queues.items()},
+                finished={p: finished[model, p] for p in Priority},
+                paused=queues.keys() - active.keys(),
+            )
+            scaler = Autoscaler(**stored.get(model, {}))
+            findings.models.append(self._of_model(model, own, scaler, state, totals))
+            scalers[model] = asdict(scaler)
+        with self._database.write() as connection:
+            connection.execute(
+                snapshot.update(), {"findings": findings.model_dump(), "scalers": scalers}
+            )
+
+    def _add_up_journal(self, ended: list[EndedJob]) -> Totals | None:
+        """Some of it. The totals are returned once they hold all."""
+        with self._database.write() as connection:
+            totals = Totals(
+                connection.execute(sa.select(snapshot.c.totals).with_for_update()).scalar_one()
+            )
+            entries = connection.execute(TAKE_ENTRIES).all()
+            new = [EndedJob(*job) for entry in entries for job in entry.ended]
+            for job in new:
+                add_to_totals(totals, job, self._config.targets)
+            totals.merge(row for entry in entries for row in entry.totals)
+            if entries:
+                connection.execute(snapshot.update(), {"totals": totals.rows()})
+        ended += new
+        return totals if len(entries) < ENTRIES_AT_ONCE else None
+
+    def _of_queue(self, model: str, priority: Priority, backlog: QueueDemand) -> QueueSnapshot:
+        depth = max(0, round(backlog.waiting))
+        return QueueSnapshot(
+            model=model,
+            priority=priority.label,
+            depth=depth,
+            tokens=depth and max(0, round(backlog.waiting_tokens)),
+            running=backlog.running,
+            oldest_seconds=depth and backlog.oldest,
+            target_seconds=self._config.targets[priority],
+            **self._recent.of_queue((model, priority)),
+        )
+
+    def _of_model(
+        self,
+        model: str,
+        workers: list[LiveWorker],
+        scaler: Autoscaler,
+        state: ScalingInput,
+        totals: Totals,
+    ) -> ModelSnapshot:
+        desired, computed = scaler.decide(state, self._config), totals.of(COMPUTED, model)
+        return ModelSnapshot(
+            model=model,
+            workers=len(workers),
+            desired_workers=desired,
+            kv_use=_mean([worker.kv_use for worker in workers]),
+            tokens_per_second=self._recent.tokens_per_second(model, state.now, computed),
+            worker_rate=scaler.rate,
+        )
+
+
+def _mean(values: list[float]) -> float:
+    return statistics.fmean(values) if values else 0

@@ -1,0 +1,68 @@
+"""The response cache: a job that asks is answered from the stored result of an identical one."""
+
+import hashlib
+import json
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from jobs.db.bulk import among
+from jobs.db.database import Database
+from jobs.db.tables.fleet import workers
+from jobs.db.tables.jobs import CACHE_SOURCE, QUEUED, has_status, jobs
+from jobs.messaging.signals import SignalBus
+from jobs.model.bodies.base import Body
+from jobs.model.job import Json, Status, Transition
+from jobs.model.strict_json import to_json
+from jobs.queue.finish import Ending, LockedJob, finish_transaction, lock_jobs
+from jobs.queue.fleet import ALIVE
+
+_SERVED = sa.select(workers.c.revision).where(ALIVE, workers.c.model == sa.bindparam("model"))
+STORED = (
+    sa.select(jobs.c.id, jobs.c.result)
+    .where(CACHE_SOURCE, jobs.c.digest == sa.bindparam("digest"), has_status(Status.COMPLETED))
+    .where(jobs.c.revision.in_(_SERVED))
+    .limit(1)
+)
+LOCK_QUEUED = lock_jobs(QUEUED & among(jobs.c.id, "ids"))
+
+
+def digest_of(tenant: str, endpoint: str, body: Body) -> str | None:
+    """None for a request that may get another answer each time, or is streamed."""
+    if not body.may_be_cached:
+        return None
+    request = body.model_dump(exclude_defaults=True, exclude={"model"})
+    return hashlib.sha256(json.dumps([tenant, endpoint, request]).encode()).hexdigest()
+
+
+class ResponseCache:
+    def __init__(self, database: Database, signals: SignalBus) -> None:
+        self._database = database
+        self._signals = signals
+
+    def answer(self, model: str, digests: dict[str, str]) -> Collection[str]:
+        """Takes each job's digest by its id, and returns the ids for which there was a result."""
+        with self._database.read() as connection:
+            stored = {
+                digest: connection.execute(STORED, {"model": model, "digest": digest}).first()
+                for digest in set(digests.values())
+            }
+        hits = {job_id: row for job_id, digest in digests.items() if (row := stored[digest])}
+        if hits:
+            with finish_transaction(self._database, self._signals) as transaction:
+                rows = transaction.connection.execute(LOCK_QUEUED, {"ids": list(hits)}).all()
+                results = {row.id: _copy(row.id, model, *hits[row.id]) for row in rows}
+                transaction.end(
+                    [(LockedJob(*r), Ending(Transition.REUSE, results[r.id])) for r in rows]
+                )
+        return hits.keys()
+
+
+def _copy(job_id: str, model: str, source_id: str, result: Json) -> Json:
+    theirs, ours = (each.removeprefix("job_") for each in (source_id, job_id))
+    copy: Json = json.loads(to_json(result).replace(theirs, ours))  # within its ids
+    usage = copy["usage"]
+    for side in ("prompt", "input"):
+        if details := usage.get(f"{side}_tokens_details"):
+            details["cached_tokens"] = usage[f"{side}_tokens"]
+    return copy | {"model": model, "cached": True}

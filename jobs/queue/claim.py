@@ -1,0 +1,170 @@
+"""A worker's queries: it claims jobs, saves their progress, and finishes or returns them.
+
+Each query handles a group of jobs. Each write is fenced: it changes only the jobs whose latest
+attempt still belongs to this worker.
+"""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.batches.sub_batches import MAY_RUN
+from jobs.db.bulk import BulkUpdate, among
+from jobs.db.database import Database, now
+from jobs.db.tables.batches import batches
+from jobs.db.tables.fleet import workers
+from jobs.db.tables.jobs import RUNNING, SINGLE, deltas, jobs, transition_update
+from jobs.messaging.signals import (
+    BacklogChanged,
+    CachedPrefix,
+    Claimed,
+    SignalBus,
+    Streamed,
+    TokensUsed,
+)
+from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
+from jobs.model.job import Tier, Transition
+from jobs.model.strict_json import to_json
+from jobs.model.usage import Usage
+from jobs.queue.finish import Ending, LockedJob, finish_transaction, lock_jobs
+from jobs.queue.pauses import IS_PAUSED
+
+log = logging.getLogger(__name__)
+
+_WORKER_REVISION = sa.select(workers.c.revision).where(
+    workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
+)
+_BATCH_MAY_RUN = sa.exists().where(batches.c.id == jobs.c.batch_id, MAY_RUN)
+_HELD = RUNNING & (jobs.c.worker_id == sa.bindparam("worker"))
+CLAIM = (
+    transition_update(Transition.CLAIM)
+    .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
+    .where(_WORKER_REVISION.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN, ~IS_PAUSED)
+    .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
+    .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION.scalar_subquery())
+    .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
+    .returning(*jobs.c["crashes", "checkpoint", "tokens", "prefix", "model"])
+)
+LOCK_HELD = lock_jobs(_HELD & among(jobs.c.id, "ids"))
+HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(_HELD)
+STREAMED_CHECKPOINTS = (
+    sa.select(deltas.c.job_id, deltas.c.checkpoint)
+    .where(among(deltas.c.job_id, "ids"))
+    .order_by(deltas.c.job_id, deltas.c.number)
+)
+SAVE = BulkUpdate(jobs.update(), "checkpoint")
+SAVE_AND_RESET_CRASHES = BulkUpdate(jobs.update().values(crashes=0), "checkpoint")
+
+
+class Claims:
+    def __init__(self, database: Database, signals: SignalBus, worker_id: str) -> None:
+        self.worker_id = worker_id
+        self._database = database
+        self._signals = signals
+
+    def claim(self, job_ids: list[str]) -> list[Claim]:
+        """Start a new attempt at each of these jobs that this worker may run, in the given order.
+
+        A job is skipped if it has ended, expired, been paused, moved to another model or been
+        claimed already. Every job is skipped if the fleet has removed this worker as dead.
+        """
+        with self._database.write() as connection:
+            rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self.worker_id}).all()
+            streamed = defaultdict(list)
+            if streaming := [row.id for row in rows if "stream" in row.body]:
+                for job_id, saved in connection.execute(STREAMED_CHECKPOINTS, {"ids": streaming}):
+                    streamed[job_id].append(Checkpoint.read(saved))
+        for row in rows:
+            ids = {"job_id": row.id, "worker_id": self.worker_id}
+            level = logging.INFO if row.crashes else logging.DEBUG
+            log.log(level, "%s starts attempt %d", row.id, row.attempts, extra=ids)
+        cached = {
+            CachedPrefix(self.worker_id, r.model, r.tenant, r.prefix) for r in rows if r.prefix
+        }
+        self._signals.send(Claimed(tuple(cached)))
+        by_id = {row.id: _read_claim(row).after_streaming(streamed[row.id]) for row in rows}
+        return [by_id[job_id] for job_id in dict.fromkeys(job_ids) if job_id in by_id]
+
+    def finish(self, outcomes: list[Outcome]) -> None:
+        endings = {outcome.attempt: _ending_of(outcome) for outcome in outcomes}
+        with finish_transaction(self._database, self._signals) as transaction:
+            held = self._fence(transaction.connection, endings)
+            transaction.end(ended := [(job, endings[attempt]) for attempt, job in held.items()])
+        estimated, used = Counter[str](), Counter[str]()
+        for job, ending in ended:
+            if total := Usage.of(ending.result).total:
+                estimated[job.tenant] += job.tokens
+                used[job.tenant] += total
+        for tenant in used:
+            self._signals.send(TokensUsed(tenant, estimated[tenant], used[tenant]))
+
+    def save_checkpoints(
+        self, checkpoints: Mapping[Attempt, Checkpoint], stable: Collection[Attempt] = ()
+    ) -> None:
+        """Store the checkpoints, and reset the crash count of the attempts that are in `stable`."""
+        with self._database.write() as connection:
+            held = self._fence(connection, checkpoints).keys()
+            for update, attempts in (
+                (SAVE, held - stable),
+                (SAVE_AND_RESET_CRASHES, held & stable),
+            ):
+                if rows := [(a.job_id, to_json(checkpoints[a])) for a in attempts]:
+                    update.run(connection, rows)
+
+    def save_deltas(self, new: Mapping[Attempt, list[Delta]]) -> None:
+        """Store deltas for streaming. A retry is safe, because a stored delta is skipped."""
+        with self._database.write() as connection:
+            held = self._fence(connection, new)
+            if rows := [{"job_id": a.job_id, **d._asdict()} for a in held for d in new[a]]:
+                connection.execute(self._database.insert(deltas).on_conflict_do_nothing(), rows)
+        self._signals.send(Streamed(tuple(attempt.job_id for attempt in held)))
+
+    def requeue(self, attempts: Collection[Attempt], *, has_crashed: bool) -> None:
+        with self._database.write() as connection:
+            job_ids = [attempt.job_id for attempt in self._fence(connection, attempts)]
+            update = requeue_update(has_crashed=has_crashed).where(among(jobs.c.id, "ids"))
+            connection.execute(update, {"ids": job_ids})
+        self._signals.send(BacklogChanged())
+
+    def held(self) -> set[Attempt]:
+        """Return the attempts that the database says this worker is running."""
+        with self._database.read() as connection:
+            rows = connection.execute(HELD_ATTEMPTS, {"worker": self.worker_id})
+            return {Attempt(*row) for row in rows}
+
+    def _fence(
+        self, connection: sa.Connection, attempts: Collection[Attempt]
+    ) -> dict[Attempt, LockedJob]:
+        """Lock and return the jobs that this worker still holds under one of these attempts."""
+        wanted = {"ids": [attempt.job_id for attempt in attempts], "worker": self.worker_id}
+        locked = map(LockedJob._make, connection.execute(LOCK_HELD, wanted).all())
+        latest = ((Attempt(job.id, job.attempts), job) for job in locked)
+        return {attempt: job for attempt, job in latest if attempt in attempts}
+
+
+def requeue_update(*, has_crashed: bool) -> sa.Update:
+    """Return an update that puts running jobs back in the queue."""
+    # `expires_in` only limits the wait for a first start, so a requeued job no longer expires.
+    update = transition_update(Transition.REQUEUE)
+    update = update.values(worker_id=None, started_at=None, expires_at=None)
+    # Running time does not count towards `fallback_after`.
+    update = update.values(fallback_at=jobs.c.fallback_at + now() - jobs.c.started_at)
+    if has_crashed:
+        return update.values(crashes=jobs.c.crashes + 1)
+    # An attempt that a worker hands back is not counted. Reusing its number is safe, because the
+    # only worker that ever held it has given it up.
+    return update.values(attempts=jobs.c.attempts - 1)
+
+
+def _read_claim(row: sa.Row[*tuple[Any, ...]]) -> Claim:
+    job_id, number, tenant, endpoint, tier, body, crashes, saved, tokens, *_ = row
+    attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint.read(saved)
+    return Claim(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens)
+
+
+def _ending_of(outcome: Outcome) -> Ending:
+    transition = Transition.FAIL if outcome.error else Transition.COMPLETE
+    return Ending(transition, outcome.result, outcome.error, outcome.token_times)

@@ -1,0 +1,179 @@
+"""Every job ends here. Its result, its batch's counters and its webhook events commit together."""
+
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.batches import lifecycle
+from jobs.batches.counts import LineCounts
+from jobs.batches.output import render
+from jobs.db.bulk import BulkUpdate
+from jobs.db.database import Database, now
+from jobs.db.records import Condition
+from jobs.db.tables.batches import PRIORITY
+from jobs.db.tables.jobs import has_status, jobs, transition_update
+from jobs.messaging.signals import Ended, SignalBus, TasksDue
+from jobs.metrics.journal import EndedJob, append_ended, append_totals
+from jobs.metrics.series import ENDED, Totals
+from jobs.model import responses
+from jobs.model.attempt import TokenTimes
+from jobs.model.job import Json, Priority, Status, Transition
+from jobs.model.strict_json import to_json
+from jobs.model.usage import Usage
+from jobs.webhooks.outbox import WebhookEvent, enqueue
+
+log = logging.getLogger(__name__)
+
+STORE = {t: BulkUpdate(transition_update(t), "end_number", "result", "error") for t in Transition}
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """The transition that ends a job, and what is stored with it."""
+
+    transition: Transition
+    result: Json | None = None
+    error: Json | None = None
+    token_times: TokenTimes | None = None
+
+
+class LockedJob(NamedTuple):
+    """A job whose row the current transaction has locked, with the columns that ending it needs."""
+
+    id: str
+    attempts: int
+    tenant: str
+    batch_id: str | None
+    custom_id: str
+    webhook_url: str | None
+    tokens: int
+    endpoint: str
+    model: str
+    priority: int
+    seconds_queued: float | None
+    seconds: float
+
+
+def lock_jobs(which: Condition) -> sa.Executable:
+    """Return a query that locks the matching jobs, and selects the fields of `LockedJob`."""
+    times = jobs.c.started_at - jobs.c.created_at, now() - jobs.c.created_at
+    columns = *jobs.c[LockedJob._fields[:-3]], PRIORITY, *times
+    return sa.select(*columns).where(which).order_by(jobs.c.id).with_for_update(of=jobs)
+
+
+class FinishTransaction:
+    """Ends jobs and batches within one database transaction.
+
+    It locks jobs before batches, and each in the order of their ids, so two never deadlock.
+    """
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self.connection = connection
+        self.ended_jobs: list[tuple[LockedJob, Ending]] = []
+        self.ended_batch_ids: list[str] = []
+        self.has_deliveries = False
+
+    def end_matching(self, which: Condition, ending: Ending) -> int:
+        """End the matching jobs whose status allows the transition, and return their number."""
+        query = lock_jobs(which & has_status(*ending.transition.sources))
+        locked = self.connection.execute(query).all()
+        self.end([(LockedJob(*row), ending) for row in locked])
+        return len(locked)
+
+    def end(self, endings: Sequence[tuple[LockedJob, Ending]]) -> None:
+        """End jobs that this transaction has locked, and any batch that they complete."""
+        counts: dict[str, LineCounts] = defaultdict(LineCounts)
+        texts, events = {}, list[WebhookEvent]()
+        for job, ending in endings:
+            status = ending.transition.target
+            texts[job.id] = result, error = _text(ending.result), _text(ending.error)
+            if job.batch_id:
+                size = len(render(job.id, job.custom_id, status, result, error))
+                usage = Usage.of(ending.result)
+                counts[job.batch_id].add(job.id, job.model, job.tokens, status, size, usage)
+            else:
+                events += self._events_of(job, ending)
+        end_numbers: dict[str, int] = {}
+        for batch_id in sorted(counts):
+            end_numbers |= counts[batch_id].apply(self.connection, batch_id)
+        rows = defaultdict(list)
+        for job, ending in endings:
+            rows[ending.transition].append((job.id, end_numbers.get(job.id), *texts[job.id]))
+        for transition in rows:
+            STORE[transition].run(self.connection, rows[transition])
+        # A refused line is erased if its file proves invalid, so only `start_batch` reports it.
+        self.ended_jobs += (pair for pair in endings if pair[1].transition != Transition.REFUSE)
+        self.enqueue_webhooks(events)
+        for batch_id in counts:
+            if counts[batch_id].includes_last_line:
+                self._finish_batch_if_done(batch_id)
+
+    def start_batch(self, batch: lifecycle.BatchRow) -> None:
+        """Start a batch whose file is valid. It ends at once if every line was refused."""
+        lifecycle.start(self.connection, batch)
+        if batch.failed:
+            refused = Totals()
+            refused.count(ENDED, "", Priority(batch.priority).label, Status.FAILED, by=batch.failed)
+            append_totals(self.connection, refused)
+        self._finish_batch_if_done(batch.id)
+
+    def fail_batch(self, batch: lifecycle.BatchRow, errors: list[Json]) -> None:
+        self._report_batch(lifecycle.fail(self.connection, batch, errors))
+
+    def enqueue_webhooks(self, events: Sequence[WebhookEvent]) -> None:
+        self.has_deliveries |= enqueue(self.connection, events)
+
+    def _finish_batch_if_done(self, batch_id: str) -> None:
+        if event := lifecycle.finish_if_done(self.connection, batch_id):
+            self._report_batch(event)
+
+    def _report_batch(self, event: WebhookEvent) -> None:
+        self.ended_batch_ids.append(event.subject_id)
+        self.enqueue_webhooks([event])
+
+    def _events_of(self, job: LockedJob, ending: Ending) -> Iterator[WebhookEvent]:
+        status = ending.transition.target
+        yield WebhookEvent(job.tenant, f"job.{status}", job.id, job.webhook_url)
+        if job.endpoint == responses.ENDPOINT:
+            query = sa.select(jobs.c.body).filter_by(id=job.id)
+            if self.connection.execute(query).scalar_one().get("background"):
+                kind = f"response.{responses.status_of(status, ending.result)}"
+                yield WebhookEvent(job.tenant, kind, responses.response_id(job.id), None)
+
+
+@contextlib.contextmanager
+def finish_transaction(database: Database, signals: SignalBus) -> Iterator[FinishTransaction]:
+    """Commit what the block ends together with its metrics, and only then signal and log it."""
+    with database.write() as connection:
+        yield (transaction := FinishTransaction(connection))
+        append_ended(connection, [_journal_entry(*pair) for pair in transaction.ended_jobs])
+    if transaction.has_deliveries:
+        signals.send(TasksDue())
+    if ids := (*(job.id for job, _ in transaction.ended_jobs), *transaction.ended_batch_ids):
+        signals.send(Ended(ids))
+    for job, ending in transaction.ended_jobs:
+        _log(job, ending)
+
+
+def _journal_entry(job: LockedJob, ending: Ending) -> EndedJob:
+    return EndedJob(
+        *(job.model, job.priority, ending.transition.target, job.batch_id is None, job.tokens),
+        *(job.seconds_queued, job.seconds, Usage.of(ending.result), ending.token_times),
+    )
+
+
+def _log(job: LockedJob, ending: Ending) -> None:
+    if log.isEnabledFor(level := logging.DEBUG if job.batch_id else logging.INFO):
+        # An error's message may quote the user's request, so only its code is logged.
+        cause = f" ({ending.error['code']})" if ending.error else ""
+        ids, status = {"job_id": job.id, "batch_id": job.batch_id}, ending.transition.target
+        log.log(level, "%s %s after %.2f s%s", job.id, status, job.seconds, cause, extra=ids)
+
+
+def _text(value: Json | None) -> str | None:
+    return None if value is None else to_json(value)

@@ -1,0 +1,126 @@
+"""Which workers live, and which models are known."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database, now
+from jobs.db.tables.batches import sub_batches
+from jobs.db.tables.fleet import leases, models, workers
+from jobs.db.tables.jobs import DISPATCHED, RUNNING, WAITING_SINGLE, jobs
+from jobs.model.catalog import Catalog
+
+BEATS_PER_LEASE = 5
+ALIVE = workers.c.expires_at > now()
+
+
+@dataclass(frozen=True, slots=True)
+class KnownModel:
+    name: str
+    created_at: float
+    slots: int  # of its live workers together
+    workers: int
+
+
+class Throughput(NamedTuple):
+    """Of one worker, in estimated tokens a second."""
+
+    while_busy: float
+    recent: list[float]  # for each tier, with idle time counted
+
+
+class WorkerStatus(NamedTuple):
+    """What a worker tells the fleet of itself."""
+
+    model: str
+    slots: int
+    revision: str = ""
+    throughput: Throughput | None = None
+    kv_use: float = 0
+
+
+class LiveWorker(NamedTuple):
+    id: str
+    model: str
+    slots: int
+    rate: float
+    kv_use: float
+    running: int
+
+
+class Fleet:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def announce(self, model: str) -> None:
+        with self._database.write() as connection:
+            self._announce(connection, model)
+
+    def heartbeat(self, worker_id: str, status: WorkerStatus, lease_seconds: float) -> None:
+        model, slots, revision, throughput, kv_use = status
+        lease: dict[str, Any] = {
+            "expires_at": now() + lease_seconds,
+            "revision": revision,
+            "kv_use": kv_use,
+        }
+        if throughput:
+            lease.update(rate=throughput.while_busy, recent_rates=throughput.recent)
+        insert = self._database.insert(workers).values(
+            id=worker_id, model=model, slots=slots, **lease
+        )
+        with self._database.write() as connection:
+            connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=lease))
+            self._announce(connection, model)  # each time, in case a stray `serve` has reset all
+
+    def leave(self, worker_id: str) -> None:
+        with self._database.write() as connection:
+            connection.execute(workers.delete().where(workers.c.id == worker_id))
+
+    def reset(self, keep_models: Collection[str]) -> None:
+        """For a process that is the whole service: whatever ran before it is gone."""
+        with self._database.write() as connection:
+            connection.execute(workers.delete())
+            connection.execute(leases.delete())
+            connection.execute(models.delete().where(models.c.name.not_in(keep_models)))
+
+    def models(self) -> list[KnownModel]:
+        with self._database.read() as connection:
+            return [KnownModel(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
+
+    def workers(self) -> list[LiveWorker]:
+        running = sa.select(sa.func.count()).where(RUNNING, jobs.c.worker_id == workers.c.id)
+        query = sa.select(
+            *workers.c["id", "model", "slots", "rate", "kv_use"], running.scalar_subquery()
+        )
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(ALIVE).order_by(workers.c.id))
+            return list(map(LiveWorker._make, rows))
+
+    def models_with_unfinished_jobs(self) -> set[str]:
+        """This reads an index of the whole backlog, so it is only called at start-up."""
+        states = WAITING_SINGLE, DISPATCHED, RUNNING
+        of_jobs = (sa.select(jobs.c.model).where(state) for state in states)
+        with self._database.read() as connection:
+            return set(connection.scalars(sa.union(*of_jobs, sa.select(sub_batches.c.model))))
+
+    def catalog(self, promised: Collection[str]) -> Catalog:
+        """`promised` models count as served even with no worker."""
+        known = self.models()
+        names = [model.name for model in known]
+        served = [model.name for model in known if model.slots or model.name in promised] or names
+        return Catalog(names, default=served[0] if len(served) == 1 else None)
+
+    def _announce(self, connection: sa.Connection, model: str) -> None:
+        insert = self._database.insert(models).values(name=model, created_at=now())
+        connection.execute(insert.on_conflict_do_nothing())
+
+
+MODELS_WITH_SLOTS = (
+    sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
+    .add_columns(sa.func.count(workers.c.id))
+    .outerjoin(workers, (workers.c.model == models.c.name) & ALIVE)
+    .group_by(models.c.name)
+    .order_by(models.c.name)
+)

@@ -1,0 +1,28 @@
+"""Queues from which no job starts. They go on accepting, and what runs is left to end."""
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database
+from jobs.db.tables.fleet import pauses
+from jobs.db.tables.jobs import jobs
+from jobs.messaging.signals import BacklogChanged, SignalBus
+from jobs.model.job import Priority
+
+PAUSED = sa.select(pauses.c.model, pauses.c.priority)
+# For a single job. The dispatcher takes back the lines of a batch.
+IS_PAUSED = sa.exists().where(pauses.c.model == jobs.c.model, pauses.c.priority == jobs.c.priority)
+
+
+def paused_queues(connection: sa.Connection) -> set[tuple[str, Priority]]:
+    return {(model, Priority(priority)) for model, priority in connection.execute(PAUSED)}
+
+
+def set_paused(
+    database: Database, signals: SignalBus, model: str, priorities: list[Priority], *, paused: bool
+) -> None:
+    with database.write() as connection:
+        for priority in priorities:
+            queue = {"model": model, "priority": priority.value}
+            pause = database.insert(pauses).values(queue).on_conflict_do_nothing()
+            connection.execute(pause if paused else pauses.delete().filter_by(**queue))
+    signals.send(BacklogChanged())

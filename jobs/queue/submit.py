@@ -1,0 +1,150 @@
+"""Turns a request into a queued job. Every job but a line of a batch enters here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database, now
+from jobs.db.records import IdempotencyKey, Records
+from jobs.db.tables.jobs import HAS_PREFIX, IN_LANE, WAITING_SINGLE, jobs
+from jobs.messaging.signals import BacklogChanged, SignalBus, UrgentJob
+from jobs.model.api_requests import JobRequest
+from jobs.model.bodies import BODIES
+from jobs.model.bodies.base import Body
+from jobs.model.catalog import Catalog
+from jobs.model.job import Job, Lane, Priority, Status
+from jobs.model.strict_json import Path, field_name
+from jobs.policies.fallback import Fallback
+from jobs.policies.order import Neighbour, Order, place_for
+from jobs.queue.admission import Admission, NewJob
+from jobs.queue.cache import ResponseCache, digest_of
+from jobs.queue.store import JOB
+from jobs.tenants.store import Tenants
+from jobs.webhooks.guard import AddressGuard
+
+# A new job may take the place of a waiting job with a similar prompt. To decide, one query finds
+# the job that it would otherwise follow, and the two whose prefix keys sort next to its own.
+_IN_LANE = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)
+_BY_PREFIX, _PREFIX = _IN_LANE.where(HAS_PREFIX), sa.bindparam("prefix", type_=sa.Text)
+_PREVIOUS = _IN_LANE.where(jobs.c.place <= now() + sa.bindparam("handicap")).order_by(
+    jobs.c.place.desc(), jobs.c.id.desc()
+)
+_NEAREST = (
+    _BY_PREFIX.where(jobs.c.prefix <= _PREFIX).order_by(jobs.c.prefix.desc(), jobs.c.place.desc()),
+    _BY_PREFIX.where(jobs.c.prefix > _PREFIX).order_by(jobs.c.prefix, jobs.c.place),
+)
+NEIGHBOURS = sa.union_all(
+    *(
+        sa.select(sa.literal(query is _PREVIOUS), now(), *query.subquery().c)
+        for query in (_PREVIOUS, *_NEAREST)
+    )
+)
+
+
+class SubmitMode(NamedTuple):
+    """The ways in which routes differ when they submit a job."""
+
+    body_path: Path  # Error messages name a field of the body by this path in the HTTP request.
+    default_priority: Priority
+
+
+AS_JOB = SubmitMode(("body",), Priority.NORMAL)
+SYNCHRONOUS = SubmitMode((), Priority.HIGH)
+IN_BACKGROUND = SubmitMode((), Priority.NORMAL)
+
+
+class Submitter:
+    def __init__(
+        self,
+        database: Database,
+        signals: SignalBus,
+        admission: Admission,
+        guard: AddressGuard,
+        catalog: Callable[[], Catalog],
+        order: Order = Order.ARRIVAL,
+    ) -> None:
+        self._database = database
+        self._signals = signals
+        self._admission = admission
+        self._guard = guard
+        self._catalog = catalog
+        self._order = order
+        self._records = Records(database, JOB)
+        self._tenants = Tenants(database)
+        self._cache = ResponseCache(database, signals)
+
+    def submit(
+        self,
+        tenant: str,
+        request: JobRequest,
+        mode: SubmitMode = AS_JOB,
+        idempotency_key: str | None = None,
+    ) -> tuple[Job, Body]:
+        """Validate the request and commit its job, or raise Refusal and store nothing."""
+        body = BODIES[request.endpoint].read(request.body, at=mode.body_path)
+        key = IdempotencyKey.of(idempotency_key, request.fingerprint()) if idempotency_key else None
+        # A retry gets its first job back, even if the service would now refuse the request.
+        if (job := self._records.replay(tenant, key)) is None:
+            new = self._resolve(tenant, request, body, mode)
+            self._admission.admit(new)
+            job = self._enqueue(new, request, body, key)
+        return job, body
+
+    def _resolve(self, tenant: str, request: JobRequest, body: Body, mode: SubmitMode) -> NewJob:
+        if request.webhook_url is not None:
+            self._guard.check_url(request.webhook_url, "webhook_url")
+        quota, catalog = self._tenants.quota(tenant), self._catalog()
+        asked = request.priority if "priority" in request.model_fields_set else None
+        priority = quota.priority(asked, mode.default_priority)
+        model = catalog.resolve(body.model, field_name((*mode.body_path, "model")))
+        others = [catalog.resolve(name, "fallback_models") for name in request.fallback_models]
+        models = list(dict.fromkeys([model, *others]))
+        fallback = Fallback(models, request.fallback_after) if len(models) > 1 else None
+        lane = Lane(model, priority, tenant)
+        return NewJob(lane, quota, body.estimate, request.expires_in, fallback)
+
+    def _enqueue(
+        self, new: NewJob, request: JobRequest, body: Body, key: IdempotencyKey | None
+    ) -> Job:
+        model, priority, tenant = new.lane
+        digest = digest_of(tenant, request.endpoint, body) if request.cache else None
+        job = self._records.create(
+            tenant,
+            key,
+            endpoint=request.endpoint,
+            model=model,
+            priority=priority.value,
+            tier=priority.tier.value,
+            place=self._place(new),
+            status=Status.QUEUED,
+            expires_at=now() + new.expires_in if new.expires_in else None,
+            fallback=new.fallback,
+            fallback_at=now() + new.fallback.seconds if new.fallback else None,
+            digest=digest,
+            webhook_url=request.webhook_url,
+            metadata=request.metadata,
+            body=request.body,
+            **new.estimate._asdict(),
+        )
+        if digest and self._cache.answer(model, {job.id: digest}):
+            return self._records.get(tenant, job.id)
+        # Only the dispatcher enforces `max_running`, so a capped tenant's job may not bypass it.
+        if priority == Priority.HIGH and new.quota.max_running is None:
+            self._signals.send(UrgentJob(model, job.id))
+        self._signals.send(BacklogChanged())
+        return job
+
+    def _place(self, new: NewJob) -> float | sa.ColumnElement[float]:
+        """Return the job's sort key within its lane. It is a time, and the earliest runs first."""
+        (tokens, prefix), rows = new.estimate, []
+        handicap = self._order.handicap(tokens)
+        if prefix:
+            wanted = new.lane.as_parameters() | {"prefix": prefix, "handicap": handicap}
+            with self._database.read() as connection:
+                rows = list(connection.execute(NEIGHBOURS, wanted))
+        if not rows:
+            return now() + handicap
+        previous = next((other for is_previous, _, other, _ in rows if is_previous), "")
+        neighbours = [Neighbour(*row[2:]) for row in rows]
+        return place_for(prefix, rows[0][1] + handicap, previous, neighbours)

@@ -1,0 +1,102 @@
+"""Makes one try at a delivery, logs it, and sets the time of the next."""
+
+import random
+import time
+from http import HTTPStatus
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.db.database import Database, now
+from jobs.db.leases import RowLease
+from jobs.db.tables.webhooks import (
+    DELIVERY,
+    ENDPOINT,
+    Delivery,
+    DeliveryStatus,
+    deliveries,
+    endpoints,
+)
+from jobs.metrics.journal import append_totals
+from jobs.metrics.series import TRIES, WEBHOOK_LAG, Totals
+from jobs.webhooks.sender import EventPayload, Reply, WebhookSender
+from jobs.webhooks.signing import tenant_secret
+
+HOUR = 3600
+DELAYS = (5, 30, 120, 600, HOUR, 4 * HOUR, 12 * HOUR, 24 * HOUR, 30 * HOUR)  # three days in all
+JITTER = 0.2
+LOGGED_ATTEMPTS = 20
+
+
+class Deliverer:
+    def __init__(self, database: Database, sender: WebhookSender) -> None:
+        self._database = database
+        self._sender = sender
+
+    def deliver(self, lease: RowLease) -> None:
+        with self._database.read() as connection:
+            query = sa.select(*DELIVERY.columns).where(lease.holds(deliveries))
+            if (row := connection.execute(query).first()) is None:
+                return
+        delivery = DELIVERY.read(row)
+        if destination := self._destination(delivery):
+            url, secrets = destination
+            message = EventPayload(
+                delivery.event_id, delivery.event_type, delivery.created_at, delivery.subject_id
+            )
+            reply = self._sender.send(url, message, secrets)
+            self._record(lease, delivery, url, reply, next_delay(delivery.failures, reply))
+        else:
+            reply = Reply(error="The endpoint is disabled or deleted.")
+            self._record(lease, delivery, delivery.url, reply, None)
+
+    def _destination(self, delivery: Delivery) -> tuple[str, list[str]] | None:
+        """An endpoint's URL and secrets are today's, so mending either mends what is pending."""
+        if delivery.endpoint_id is None:
+            return delivery.url, [tenant_secret(self._database, delivery.tenant)]
+        query = sa.select(*ENDPOINT.columns).where(
+            endpoints.c.id == delivery.endpoint_id, endpoints.c.enabled
+        )
+        with self._database.read() as connection:
+            if (row := connection.execute(query).first()) is None:
+                return None
+        endpoint = ENDPOINT.read(row)
+        return endpoint.url, endpoint.secrets
+
+    def _record(
+        self, lease: RowLease, delivery: Delivery, url: str, reply: Reply, delay: float | None
+    ) -> None:
+        attempt = {"at": time.time(), "status_code": reply.status_code, "error": reply.error}
+        values: dict[str, Any] = {
+            "url": url,
+            "attempts": [*delivery.attempts, attempt][-LOGGED_ATTEMPTS:],
+            "failures": delivery.failures + (not _succeeded(reply)),
+            "leased_until": None,
+        }
+        if delay is None:
+            status = DeliveryStatus.DELIVERED if _succeeded(reply) else DeliveryStatus.FAILED
+            values.update(status=status, finished_at=now(), due_at=None)
+        else:
+            values.update(due_at=now() + delay)
+        totals = Totals()
+        totals.count(TRIES, "delivered" if _succeeded(reply) else "failed")
+        if _succeeded(reply):
+            totals.observe(WEBHOOK_LAG, value=time.time() - delivery.created_at)
+        with self._database.write() as connection:
+            append_totals(connection, totals)
+            connection.execute(deliveries.update().where(lease.holds(deliveries)).values(values))
+            if reply.status_code == HTTPStatus.GONE and delivery.endpoint_id:
+                gone = endpoints.update().filter_by(id=delivery.endpoint_id, url=url)
+                connection.execute(gone.values(enabled=False, updated_at=now()))
+
+
+def next_delay(earlier_failures: int, reply: Reply) -> float | None:
+    """None if there is to be no further try."""
+    if _succeeded(reply) or reply.status_code == HTTPStatus.GONE or earlier_failures >= len(DELAYS):
+        return None
+    planned = DELAYS[earlier_failures] * random.uniform(1 - JITTER, 1 + JITTER)
+    return max(planned, min(reply.retry_after, DELAYS[-1]))
+
+
+def _succeeded(reply: Reply) -> bool:
+    return 200 <= (reply.status_code or 0) < 300
