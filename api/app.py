@@ -7,6 +7,7 @@ from fastapi import Depends, FastAPI
 from pydantic.json_schema import models_json_schema
 
 from api.dashboard import routes as dashboard
+from api.dependencies import Service, identify
 from api.errors import ErrorEnvelope, handle_errors
 from api.routes import (
     batches,
@@ -22,7 +23,6 @@ from api.routes import (
     webhook_endpoints,
     workers,
 )
-from api.service import Service, identify
 from jobs.model.api_requests import (
     BatchChanges,
     BatchRequest,

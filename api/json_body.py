@@ -6,7 +6,7 @@ from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
-from api.service import TheService
+from api.dependencies import TheService
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 from jobs.model.strict_json import read_object

@@ -8,9 +8,9 @@ from typing import Annotated
 from fastapi import Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from api.dependencies import KeyHeader, Tenant, TheService
 from api.errors import refusal_of
 from api.json_body import JsonBody
-from api.service import KeyHeader, Tenant, TheService
 from api.streams import formatter_for
 from api.streams.follow import follow, unless_hung_up
 from api.streams.relay import EventStream, relay

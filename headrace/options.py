@@ -253,7 +253,7 @@ class TenantChanges:
         str | None, Option(help="Signs the events sent to a webhook_url.")
     ] = None
 
-    def config(self) -> dict[str, Any]:
+    def quota(self) -> dict[str, Any]:
         """Those that were given."""
         given = {
             f.name: value

@@ -110,8 +110,8 @@ class Process:
     ) -> None:
         from api.app import create_app
         from api.auth import Authenticator
+        from api.dependencies import Service
         from api.server import serve
-        from api.service import Service
 
         keys, is_private = Keys(self._database), listener.family == socket.AF_UNIX
         if not is_private:

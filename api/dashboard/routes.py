@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse
 
-from api.service import Bearer, TheService, identify
+from api.dependencies import Bearer, TheService, identify
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 

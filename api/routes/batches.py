@@ -7,9 +7,9 @@ from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
+from api.dependencies import KeyHeader, Service, Tenant, TheService
 from api.json_body import JsonBody, documented
-from api.pages import Limit, Page, whole_seconds
-from api.service import KeyHeader, Service, Tenant, TheService
+from api.pagination import Limit, Page, whole_seconds
 from api.watcher import Wait
 from jobs.batches.output import read_results
 from jobs.batches.store import Creator

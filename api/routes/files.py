@@ -8,9 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from api.dependencies import KeyHeader, Tenant, TheService
 from api.multipart import FileForm
-from api.pages import Page, whole_seconds
-from api.service import KeyHeader, Tenant, TheService
+from api.pagination import Page, whole_seconds
 from jobs.db.tables.files import CHUNK_BYTES, File
 from jobs.model.api_requests import UploadRequest
 from jobs.model.errors import Unavailable

@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
+from api.dependencies import TheService
 from api.errors import try_later
-from api.service import TheService
 
 router = APIRouter(tags=["Health"])
 

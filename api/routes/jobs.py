@@ -9,9 +9,9 @@ from fastapi import APIRouter, Header, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
+from api.dependencies import KeyHeader, Tenant, TheService
 from api.json_body import JsonBody, documented
-from api.pages import Limit, Page
-from api.service import KeyHeader, Tenant, TheService
+from api.pagination import Limit, Page
 from api.streams import formatter_for
 from api.streams.formatter import ServerSentEvent, StreamFormatter
 from api.streams.relay import EVENT_STREAM, EventStream, relay

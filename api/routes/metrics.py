@@ -13,8 +13,8 @@ from prometheus_client.core import (
     Metric,
 )
 
+from api.dependencies import TheService, require_admin
 from api.routes.queues import list_queues
-from api.service import TheService, require_admin
 from jobs.metrics.series import ALL, MODEL, QUEUE, Series, Totals
 from jobs.model.job import Priority, Status
 from jobs.monitoring.snapshot import Snapshot, read_totals

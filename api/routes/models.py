@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from api.service import TheService
+from api.dependencies import TheService
 from jobs.model.errors import Refusal
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])

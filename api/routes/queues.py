@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Depends
 
+from api.dependencies import Service, TheService, require_admin
 from api.json_body import JsonBody, documented
-from api.service import Service, TheService, require_admin
 from jobs.model.api_requests import QueueChoice
 from jobs.model.job import Json, Priority
 from jobs.monitoring.snapshot import Snapshot, read_snapshot

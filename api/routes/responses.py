@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse
 
+from api.dependencies import Service, Tenant, TheService
 from api.json_body import documented
-from api.service import Service, Tenant, TheService
 from api.streams.relay import EVENT_STREAM, EventStream, relay
 from api.streams.response_events import ResponseEvents, response_of
 from api.synchronous import TheSynchronousRequest

@@ -6,8 +6,8 @@ from typing import Literal, Self
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from api.pages import Limit, Page
-from api.service import Tenant, TheService
+from api.dependencies import Tenant, TheService
+from api.pagination import Limit, Page
 from jobs.db.tables.webhooks import Delivery, DeliveryStatus
 
 router = APIRouter(prefix="/v1/webhook_deliveries", tags=["Webhooks"])

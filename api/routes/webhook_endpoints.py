@@ -5,9 +5,9 @@ from typing import Any, Literal, Self, get_args
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from api.dependencies import KeyHeader, Tenant, TheService
 from api.json_body import JsonBody, documented
-from api.pages import Limit, Page
-from api.service import KeyHeader, Tenant, TheService
+from api.pagination import Limit, Page
 from jobs.db.records import IdempotencyKey
 from jobs.db.tables.webhooks import WebhookEndpoint
 from jobs.model.api_requests import (

@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, Depends
 from pydantic import BaseModel
 
-from api.service import TheService, require_admin
+from api.dependencies import TheService, require_admin
 
 router = APIRouter(prefix="/v1/workers", tags=["Operating"], dependencies=[Depends(require_admin)])
 

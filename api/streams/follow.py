@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from api.service import Service
+from api.dependencies import Service
 from jobs.model.errors import Refusal, Unavailable
 from jobs.model.job import Job, Json
 

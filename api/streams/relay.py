@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from api.service import Service
+from api.dependencies import Service
 from api.streams.follow import follow, unless_hung_up
 from api.streams.formatter import ServerSentEvent, StreamFormatter, error_event
 from jobs.model.errors import Refusal

@@ -112,7 +112,8 @@ class Selector:
     ) -> dict[Queue, list[Group]]:
         if round_.now >= self._rewind_at:
             self.rewind()
-        lanes, selected = LaneReader(connection, self._cursors), defaultdict(list)
+        lanes = LaneReader(connection, self._cursors)
+        selected: dict[Queue, list[Group]] = defaultdict(list)
         # A tenant's `max_running` covers all models, so the models take turns to go first.
         rotation = deque(models)
         rotation.rotate(self._productive_rounds)

@@ -5,8 +5,8 @@ import pytest
 
 from api.app import create_app
 from api.auth import Authenticator
+from api.dependencies import Service
 from api.server import serve
-from api.service import Service
 from headrace.listening import listen
 from jobs.model.limits import Limits
 from jobs.queue.backlog_stats import BacklogStats

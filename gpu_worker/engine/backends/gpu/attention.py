@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.engine.backends.gpu.pages import Rows
+from gpu_worker.engine.backends.gpu.paged_cache import Rows
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.hardware.transfer import upload

@@ -9,7 +9,7 @@ from gpu_worker.engine.backends.base import KVCache, Matrix, Norm, Projection
 from gpu_worker.engine.backends.gpu.attention import TiledAttention
 from gpu_worker.engine.backends.gpu.fused import add_and_normalize, apply_gates, normalize_parts
 from gpu_worker.engine.backends.gpu.int8 import FusedInt8Matrix
-from gpu_worker.engine.backends.gpu.pages import Mix, PagedCache, Rows
+from gpu_worker.engine.backends.gpu.paged_cache import Mix, PagedCache, Rows
 from gpu_worker.engine.backends.reference import DenseMatrix, TorchBackend
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.families import Activation

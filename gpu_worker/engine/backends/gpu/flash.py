@@ -9,7 +9,7 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
-from gpu_worker.engine.backends.gpu.pages import Mix, Rows
+from gpu_worker.engine.backends.gpu.paged_cache import Mix, Rows
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.spec import ModelSpec
 
