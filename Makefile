@@ -4,16 +4,20 @@ WORKLOAD ?= build/example.jsonl
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
-.PHONY: serve test sanitize lint bench chaos soak
+.PHONY: serve test test-all sanitize lint bench chaos soak
 .DELETE_ON_ERROR:
 
 serve: $(INSTALLED)
 	@exec $(BIN)/headrace serve $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not long' $(ARGS)
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 # libstdc++ too, or the sanitizer cannot follow an exception. Python never frees all that it holds.
 sanitize: $(INSTALLED) build/sanitized

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import threading
 
 import pytest
@@ -28,9 +29,28 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz-examples", type=int, default=15, help="Schemathesis's, for each route")
 
 
+def pytest_generate_tests(metafunc):
+    """Choose the stacks, of database and broker, that a test runs on.
+
+    "embedded" is SQLite with the broker in memory; "redis" and "rabbitmq" go with PostgreSQL.
+    A test names its stacks with `@pytest.mark.stacks("embedded", long=["redis"])`. Those under
+    `long` run only in `make test-all`.
+    """
+    if "stack" in metafunc.fixturenames:
+        default = pytest.mark.stacks("embedded", long=["redis", "rabbitmq"]).mark
+        mark = metafunc.definition.get_closest_marker("stacks", default)
+        long = [pytest.param(name, marks=pytest.mark.long) for name in mark.kwargs.get("long", [])]
+        metafunc.parametrize("stack", [*mark.args, *long])
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("it needs an NVIDIA GPU")
+
+
+def migrate(url):
+    with contextlib.closing(Database(url)) as database:
+        migrations.upgrade(database)
 
 
 @pytest.fixture(scope="session")
@@ -57,33 +77,49 @@ def rabbitmq_server():
         yield server
 
 
-@pytest.fixture(params=["embedded", "redis", "rabbitmq"])
-def setup(request):
-    """SQLite goes with the broker in memory, and PostgreSQL with each of the others."""
-    return request.param
-
-
 @pytest.fixture
-def broker(request, setup):
-    """An empty server, or None."""
-    if setup == "embedded":
+def broker(request, stack):
+    """The stack's broker, emptied, or None for the broker in memory."""
+    if stack == "embedded":
         return None
-    (server := request.getfixturevalue(f"{setup}_server")).flush()
+    (server := request.getfixturevalue(f"{stack}_server")).flush()
     return server
 
 
+@pytest.fixture(scope="session")
+def migrated_sqlite(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "headrace.db"
+    migrate(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def migrated_postgresql(postgresql):
+    url = postgresql.new_database()
+    migrate(url)
+    return url.rpartition("/")[2]
+
+
 @pytest.fixture
-def database_url(request, setup, tmp_path):
-    """Of an empty database."""
-    if setup == "embedded":
+def empty_database_url(request, stack, tmp_path):
+    if stack == "embedded":
         return f"sqlite:///{tmp_path}/headrace.db"
     return request.getfixturevalue("postgresql").new_database()
 
 
 @pytest.fixture
+def database_url(request, stack, tmp_path):
+    """A copy of a migrated database, which is quicker to make than to migrate a new one."""
+    if stack == "embedded":
+        path = shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path)
+        return f"sqlite:///{path}"
+    template = request.getfixturevalue("migrated_postgresql")
+    return request.getfixturevalue("postgresql").new_database(template)
+
+
+@pytest.fixture
 def database(database_url):
     with contextlib.closing(Database(database_url)) as database:
-        migrations.upgrade(database)
         yield database
 
 

@@ -12,7 +12,7 @@ from tests.support.client import Client, chat
 from tests.support.queue import echo
 from tests.support.servers import program
 
-pytestmark = pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+pytestmark = pytest.mark.stacks("embedded")
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)<script><b>"
 expect.set_options(timeout=60_000)

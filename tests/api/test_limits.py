@@ -43,7 +43,7 @@ def test_room_that_others_make_or_take_is_seen_at_the_next_count(client, queue):
     assert client.post_job(chat()).status_code == 202
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 @pytest.mark.parametrize(
     "start",
     [

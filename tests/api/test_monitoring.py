@@ -20,7 +20,7 @@ from tests.support.metrics import scrape
 from tests.support.queue import MODEL, SPARE, echo
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+pytestmark = pytest.mark.stacks("embedded", "redis")
 
 
 def surveyed(client, queue):

@@ -6,7 +6,7 @@ from tests.support.batches import line
 from tests.support.client import chat
 from tests.support.queue import prompts
 
-pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+pytestmark = pytest.mark.stacks("embedded", "redis")
 
 
 def test_an_identical_request_is_answered_at_once_and_marked(client, queue):

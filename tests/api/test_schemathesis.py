@@ -28,7 +28,7 @@ def sender(sender):
     return NoNetwork(sender)
 
 
-@pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+@pytest.mark.stacks("embedded", "redis")
 def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, monkeypatch):
     def create_and_cancel(tenant, *arguments, submit=service.submitter.submit):
         """No worker would ever answer a waiting call."""

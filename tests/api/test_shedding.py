@@ -8,7 +8,7 @@ from tests.support.client import chat
 from tests.support.queue import SPARE
 
 pytestmark = [
-    pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True),
+    pytest.mark.stacks("embedded", "redis"),
     pytest.mark.usefixtures("fresh_counts"),
 ]
 

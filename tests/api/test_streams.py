@@ -16,7 +16,7 @@ from tests.support.events import events_of, text_in
 from tests.support.queue import echo
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+pytestmark = pytest.mark.stacks("embedded", "redis")
 
 
 def delta(number, text):

@@ -6,7 +6,7 @@ import sys
 import time
 from random import Random
 
-from tests.chaos.deployment import SETUPS
+from tests.chaos.deployment import STACKS
 from tests.chaos.faults import CLUSTER, EMBEDDED, schedule
 from tests.chaos.trial import run_trial
 
@@ -17,27 +17,27 @@ SABOTAGE = {
 }
 
 
-def report(setup, faults, seed, **options):
+def report(stack, faults, seed, **options):
     start = time.monotonic()
-    checker = run_trial(setup, faults, seed, **options)
+    checker = run_trial(stack, faults, seed, **options)
     problems = {problem: len(found) for problem, found in checker.problems.items()}
     figures = {"faults": len(faults), **checker.counts, "seconds": round(time.monotonic() - start)}
-    print(json.dumps({"setup": setup, **options, **figures, "problems": problems}), flush=True)
+    print(json.dumps({"stack": stack, **options, **figures, "problems": problems}), flush=True)
     return checker.problems
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--setups", nargs="*", choices=SETUPS, default=SETUPS)
+    parser.add_argument("--stacks", nargs="*", choices=STACKS, default=STACKS)
     parser.add_argument("--without", nargs="*", choices=SABOTAGE, default=SABOTAGE)
     parser.add_argument("--rounds", type=int, default=6, help="How often each kind of fault comes")
     parser.add_argument("--seed", type=int, default=0)
     arguments, failures = parser.parse_args(), []
-    for setup in arguments.setups:
-        kinds = EMBEDDED if setup == "embedded" else CLUSTER
-        faults = schedule(kinds, arguments.rounds, Random(f"{setup} {arguments.seed}"))
-        for problem, found in report(setup, faults, arguments.seed).items():
-            failures += [f"{setup}, {problem}: {subject}" for subject in found[:3]]
+    for stack in arguments.stacks:
+        kinds = EMBEDDED if stack == "embedded" else CLUSTER
+        faults = schedule(kinds, arguments.rounds, Random(f"{stack} {arguments.seed}"))
+        for problem, found in report(stack, faults, arguments.seed).items():
+            failures += [f"{stack}, {problem}: {subject}" for subject in found[:3]]
     for safeguard in arguments.without:
         faults, expected = SABOTAGE[safeguard]
         if expected not in report("redis", faults, arguments.seed, without=safeguard, patience=20):

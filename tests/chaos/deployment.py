@@ -11,7 +11,7 @@ from tests.support import tiny_model
 from tests.support.commands import Command
 from tests.support.servers import BROKERS, PostgreSQL, free_port
 
-SETUPS = ("embedded", *BROKERS)
+STACKS = ("embedded", *BROKERS)
 KEY = "the-admin-key-of-this-test"
 SECRET = "signs the events of this test"
 # A command that cannot start says so and ends, as it should.
@@ -39,8 +39,8 @@ class Part:
 class Deployment:
     """Every connection, but for a webhook's, passes through one of `proxies`."""
 
-    def __init__(self, setup, settings):
-        self.setup, self.parts, self.proxies = setup, [], {}
+    def __init__(self, stack, settings):
+        self.stack, self.parts, self.proxies = stack, [], {}
         self._settings = settings
         self._stack = contextlib.ExitStack()
 
@@ -48,11 +48,11 @@ class Deployment:
         return [part for part in self.parts if part.name in (name, "serve")]
 
     def __enter__(self):
-        with self._stack as stack:
-            folder, port = stack.enter_context(tempfile.TemporaryDirectory()), free_port()
+        with self._stack as exits:
+            folder, port = exits.enter_context(tempfile.TemporaryDirectory()), free_port()
             tiny_model.save_weights(folder)
             tiny_model.save_tokenizer(folder)
-            self.proxies["client"] = stack.enter_context(Proxy(port))
+            self.proxies["client"] = exits.enter_context(Proxy(port))
             env = self._settings | {
                 "HEADRACE_MODEL": f"tiny={folder}",
                 "HEADRACE_DTYPE": "float32",
@@ -63,18 +63,18 @@ class Deployment:
                 "HEADRACE_WEBHOOK_ALLOW": "127.0.0.1",
             }
             names = ["serve"]
-            if self.setup != "embedded":
-                env |= self._start_servers(stack)
+            if self.stack != "embedded":
+                env |= self._start_servers(exits)
                 with Command("migrate", env=env) as migration:
                     assert migration.wait() == 0
                 names = ["api", "tasks", "tasks", "worker", "worker"]
             for name in names:
                 self.parts.append(part := Part(name, env))
-                stack.callback(lambda part=part: part.command.close())
-            stack.enter_context(self._supervising())
+                exits.callback(lambda part=part: part.command.close())
+            exits.enter_context(self._supervising())
             for part in self.named("worker"):
                 part.command.wait_for("Serving tiny")
-            self._stack = stack.pop_all()
+            self._stack = exits.pop_all()
         return self
 
     def __exit__(self, failure, *_):
@@ -82,15 +82,15 @@ class Deployment:
             print(f"--- {part.name}", *part.crashes[:2], part.command.output[-3000:], sep="\n")
         self._stack.close()
 
-    def _start_servers(self, stack):
-        self.database = stack.enter_context(PostgreSQL())
-        self.broker = stack.enter_context(BROKERS[self.setup]())
+    def _start_servers(self, exits):
+        self.database = exits.enter_context(PostgreSQL())
+        self.broker = exits.enter_context(BROKERS[self.stack]())
         env = {}
         for name, server, url in (
             ("database", self.database, self.database.url()),
             ("broker", self.broker, self.broker.url),
         ):
-            proxy = self.proxies[name] = stack.enter_context(Proxy(server.port))
+            proxy = self.proxies[name] = exits.enter_context(Proxy(server.port))
             env[f"HEADRACE_{name.upper()}_URL"] = url.replace(str(server.port), str(proxy.port))
         return env
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.chaos.deployment import KEY, SETUPS, Deployment
+from tests.chaos.deployment import KEY, STACKS, Deployment
 from tests.support.batches import Batches, line
 from tests.support.client import Client, chat
 from tests.support.receiver import Receiver
@@ -41,12 +41,12 @@ def resident_mib(deployment):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.soak", description=__doc__)
-    parser.add_argument("--setup", choices=SETUPS, default="redis")
+    parser.add_argument("--stack", choices=STACKS, default="redis")
     parser.add_argument("--jobs", type=int, default=200_000)
     arguments, samples = parser.parse_args(), []
     rounds = max(1, arguments.jobs // ROUND // SAMPLES)
     with (
-        Deployment(arguments.setup, {"HEADRACE_KV_CACHE_MB": "16"}) as deployment,
+        Deployment(arguments.stack, {"HEADRACE_KV_CACHE_MB": "16"}) as deployment,
         Receiver() as receiver,
         ThreadPoolExecutor(4) as threads,
     ):

@@ -20,9 +20,9 @@ from tests.support.waiting import eventually
 JOBS_PER_FAULT = 100
 
 
-def run_trial(setup, schedule, seed, without="", patience=90):
+def run_trial(stack, schedule, seed, without="", patience=90):
     """A job is stuck if nothing at all has ended for `patience` seconds."""
-    with Deployment(setup, SHORTENED | {"WITHOUT": without}) as deployment, Receiver() as receiver:
+    with Deployment(stack, SHORTENED | {"WITHOUT": without}) as deployment, Receiver() as receiver:
         user = User(Client(deployment.proxies["client"].port, KEY), receiver.url)
         faults, work, hits = Faults(deployment, Random(seed)), Random(seed), 0
         with watching(user), ThreadPoolExecutor(1) as submitter:

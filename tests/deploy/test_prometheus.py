@@ -63,7 +63,7 @@ def test_promtool_accepts_the_rules():
     )
 
 
-@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+@pytest.mark.stacks("redis")
 def test_every_query_has_data_and_the_counts_are_the_databases(
     database, database_url, broker, headrace, tiny_model, receivers
 ):

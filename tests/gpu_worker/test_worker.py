@@ -25,7 +25,7 @@ def new_worker(queue, folder, signals, slots, clock=time.monotonic):
     )
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 def test_a_suspect_that_takes_its_whole_worker_down_is_the_only_one_charged(
     queue, tiny_model, in_background, monkeypatch
 ):
@@ -63,7 +63,7 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
     assert [outcome.attempt.job_id for outcome in finished] == [behind]
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
     queue, tiny_model, in_background
 ):
@@ -83,7 +83,7 @@ def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
     assert hints == [(holder.id, (second,))]
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 def test_an_idle_worker_takes_an_urgent_job_without_the_dispatcher_unless_it_is_capped(
     queue, tiny_model, in_background
 ):
@@ -97,7 +97,7 @@ def test_an_idle_worker_takes_an_urgent_job_without_the_dispatcher_unless_it_is_
     assert queue.store.get("capped", capped).status == queue.job(normal).status == Status.QUEUED
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 def test_jobs_of_many_requests_are_not_hoarded(queue, tiny_model, in_background):
     job_ids = [queue.submit(body=endless(n=20)) for _ in range(4)]
     in_background(queue.dispatcher.run, new_worker(queue, tiny_model, queue.signals, slots=16).run)

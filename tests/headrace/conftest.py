@@ -30,7 +30,6 @@ def service(database_url, broker, headrace, tiny_model, tmp_path):
         else:
             env["HEADRACE_DATABASE_URL"] = database_url
             env["HEADRACE_BROKER_URL"] = broker.url
-            assert headrace("migrate", env=env).wait() == 0
             service.start_tasks = lambda: headrace("tasks", env=env)
             service.tasks, api = service.start_tasks(), headrace("api", env=env)
             service.worker = headrace("worker", env=env)

@@ -6,7 +6,7 @@ from tests.support.client import chat, text_of
 from tests.support.waiting import eventually
 
 
-@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+@pytest.mark.stacks("redis")
 def test_workers_follow_the_signal_from_none_to_two_and_back(
     database, database_url, broker, headrace, tiny_model
 ):

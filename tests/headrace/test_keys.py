@@ -42,7 +42,7 @@ def test_a_key_from_creation_to_revocation(headrace, tiny_model, tmp_path):
         assert secret not in server.output + str(listed)
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 def test_an_address_beyond_loopback_needs_a_key_or_no_auth(database):
     keys = Keys(database)
     for address in ("127.0.0.1", "::1"):

@@ -84,7 +84,7 @@ def test_against_a_service(headrace, tiny_model, files, tmp_path):
     assert len(client.get("/v1/batches").json()["data"]) == 1
 
 
-@pytest.mark.parametrize("setup", ["embedded"], indirect=True)
+@pytest.mark.stacks("embedded")
 def test_in_a_services_folder_it_leaves_the_webhooks_alone(
     headrace, tiny_model, files, queue, receivers
 ):

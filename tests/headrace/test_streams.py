@@ -8,7 +8,7 @@ from tests.support.client import chat, text_of
 from tests.support.events import events_of, text_in
 
 
-@pytest.mark.parametrize("setup", ["redis", "rabbitmq"], indirect=True)
+@pytest.mark.stacks("redis", "rabbitmq")
 def test_a_stream_has_no_gap_or_repeat_when_its_worker_dies_or_its_reader_returns(
     service, headrace
 ):

@@ -20,7 +20,7 @@ from tests.chaos.proxy import Proxy
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
 
-SHARED = pytest.mark.parametrize("setup", ["redis", "rabbitmq"], indirect=True)
+SHARED = pytest.mark.stacks("redis", "rabbitmq")
 
 
 def tick(queue, times=1):
@@ -112,7 +112,7 @@ def test_a_heartbeat_makes_a_forgotten_model_known_again(queue):
     assert [model.name for model in queue.fleet.models()] == [NORMAL.model]
 
 
-@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+@pytest.mark.stacks("redis")
 def test_a_part_that_freezes_in_a_transaction_loses_its_locks(queue, database_url, monkeypatch):
     monkeypatch.setitem(databases.POSTGRESQL_SETTINGS, "idle_in_transaction_session_timeout", "1s")
     job_id, frozen = queue.submit(), databases.Database(database_url)
@@ -127,7 +127,7 @@ def test_a_part_that_freezes_in_a_transaction_loses_its_locks(queue, database_ur
     assert queue.job(job_id).status == "cancelled"
 
 
-@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+@pytest.mark.stacks("redis")
 def test_connections_that_drop_as_fast_as_they_are_made_are_an_outage(database):
     @sa.event.listens_for(database._engine, "checkout")
     def dropped(*_):

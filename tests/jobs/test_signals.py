@@ -48,7 +48,7 @@ def test_signals_cross_processes_and_survive_junk_and_a_restart(in_background, n
         assert heard_here == sent  # each once, with no echo
 
 
-@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+@pytest.mark.stacks("redis")
 def test_every_kind_of_signal_arrives_as_it_was_sent(broker, in_background):
     queue = Queue("a model, with spaces", Tier.LOW)
     signals = [

@@ -19,7 +19,7 @@ from jobs.policies.wait_estimator import Load
 from tests.support.client import chat
 from tests.support.queue import ManualQueue
 
-pytestmark = pytest.mark.parametrize("setup", ["embedded", "redis"], indirect=True)
+pytestmark = pytest.mark.stacks("embedded", "redis")
 
 
 def test_the_revisions_build_what_the_tables_describe(database):
@@ -28,9 +28,9 @@ def test_the_revisions_build_what_the_tables_describe(database):
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
-def test_an_empty_database_is_not_current(database_url):
+def test_an_empty_database_is_not_current(empty_database_url):
     with pytest.raises(ConfigurationError, match="run `headrace migrate`"):
-        migrations.require_current(Database(database_url))
+        migrations.require_current(Database(empty_database_url))
 
 
 def test_a_newer_database_is_refused_by_name(database):
@@ -53,14 +53,14 @@ def test_a_transaction_that_fails_leaves_nothing(database):
         assert not sa.inspect(connection).has_table("half")
 
 
-def test_processes_that_start_at_once_migrate_once(headrace, database_url):
-    commands = [headrace("migrate", "--database-url", database_url) for _ in range(4)]
+def test_processes_that_start_at_once_migrate_once(headrace, empty_database_url):
+    commands = [headrace("migrate", "--database-url", empty_database_url) for _ in range(4)]
     assert [command.wait() for command in commands] == [0] * 4
-    migrations.require_current(Database(database_url))
+    migrations.require_current(Database(empty_database_url))
 
 
-def test_a_job_of_an_earlier_revision_runs(database_url):
-    database, job_id = Database(database_url), new_id("job_")
+def test_a_job_of_an_earlier_revision_runs(empty_database_url):
+    database, job_id = Database(empty_database_url), new_id("job_")
     migrations.upgrade(database, "0001")
     with database.write() as connection:
         connection.exec_driver_sql(f"""
@@ -73,8 +73,8 @@ def test_a_job_of_an_earlier_revision_runs(database_url):
     assert (claim.body, claim.crashes, claim.checkpoint) == ([7], 0, None)
 
 
-def test_a_feed_of_an_earlier_revision_loses_the_lines_that_had_ended(database_url):
-    database, batch_id = Database(database_url), new_id("batch_")
+def test_a_feed_of_an_earlier_revision_loses_the_lines_that_had_ended(empty_database_url):
+    database, batch_id = Database(empty_database_url), new_id("batch_")
     migrations.upgrade(database, "0005")
     with database.write() as connection:
         batch = {"id": batch_id, "tenant": "t", "created_at": 1, "endpoint": "e", "priority": 2}
@@ -96,8 +96,8 @@ def test_a_feed_of_an_earlier_revision_loses_the_lines_that_had_ended(database_u
         ]
 
 
-def test_a_batch_that_was_half_run_at_an_earlier_revision_finishes(database_url):
-    database, batch_id = Database(database_url), new_id("batch_")
+def test_a_batch_that_was_half_run_at_an_earlier_revision_finishes(empty_database_url):
+    database, batch_id = Database(empty_database_url), new_id("batch_")
     migrations.upgrade(database, "0004")
     counters = "bytes_read, lines_read, lines_swept, completed, failed, output_bytes, error_bytes"
     with database.write() as connection:

@@ -134,10 +134,10 @@ class PostgreSQL(Server):
     def ping(self):
         psycopg.connect(self.url()).close()
 
-    def new_database(self):
+    def new_database(self, template="template1"):
         name = next(self._names)
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
 
