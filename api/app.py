@@ -4,11 +4,11 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI
-from pydantic.json_schema import models_json_schema
 
 from api.dashboard import routes as dashboard
 from api.dependencies import Service, identify
 from api.errors import ErrorEnvelope, handle_errors
+from api.openapi import complete_document
 from api.routes import (
     batches,
     completions,
@@ -23,41 +23,16 @@ from api.routes import (
     webhook_endpoints,
     workers,
 )
-from jobs.model.api_requests import (
-    BatchChanges,
-    BatchRequest,
-    EndpointChanges,
-    EndpointRequest,
-    JobRequest,
-    QueueChoice,
-    RetryRequest,
-    RotationRequest,
-    SampleRequest,
-)
-from jobs.model.bodies import BODIES
-from jobs.model.schema import Schema
 
 RESOURCES = (
     *(jobs, completions, responses, files, batches),
     *(webhook_endpoints, webhook_deliveries, models, workers, queues, metrics),
 )
-SCHEMAS: list[type[Schema]] = [
-    *BODIES.values(),
-    *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
-    *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
-]
 
 
 class App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Adds the schemas of the bodies that the routes read for themselves."""
-        document = super().openapi()
-        _, found = models_json_schema(
-            [(schema, "validation") for schema in SCHEMAS],
-            ref_template="#/components/schemas/{model}",
-        )
-        document["components"]["schemas"] |= found["$defs"]
-        return document
+        return complete_document(super().openapi())
 
 
 def create_app(service: Service) -> FastAPI:

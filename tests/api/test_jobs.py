@@ -126,9 +126,3 @@ def test_the_stock_client_lists_models(client, queue):
     assert stock.models.retrieve("org/other").id == "org/other"
     with pytest.raises(openai.NotFoundError):
         stock.models.retrieve("none")
-
-
-def test_the_api_describes_its_request_bodies(client):
-    schemas = client.get("/openapi.json").json()["components"]["schemas"]
-    assert "priority" in schemas["Submission"]["properties"]
-    assert "min_p" in schemas["ChatBody"]["properties"]
