@@ -4,10 +4,15 @@ RUN python -m venv /opt/headrace
 ENV PATH=/opt/headrace/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /src
 # torch is most of the image, so it gets a layer that a change to the source leaves alone.
+# Its default build brings gigabytes of CUDA libraries, so uv fetches the CPU build.
 COPY constraints.txt .
-RUN pip install --constraint constraints.txt torch
+RUN pip install uv \
+    && uv pip install --python /opt/headrace --no-cache --compile-bytecode \
+       --constraints constraints.txt --torch-backend cpu torch \
+    && pip uninstall --yes uv
 COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt . \
+    && python -c "import torch; assert torch.version.cuda is None, 'torch is a CUDA build'"
 
 FROM python:3.12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 \

@@ -3,52 +3,65 @@ PYTHON ?= python3
 WORKLOAD ?= build/example.jsonl
 
 BIN := .venv/bin
-INSTALLED := .venv/installed
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
-.PHONY: serve test test-all sanitize lint bench chaos soak
+# These files record what .venv holds: what serving needs, and the development tools besides.
+SERVING := .venv/serving
+DEV := .venv/dev
+
+.PHONY: serve dev test test-all sanitize lint bench chaos soak
 .DELETE_ON_ERROR:
 
-serve: $(INSTALLED)
+serve: $(SERVING)
 	@exec $(BIN)/headrace serve $(ARGS)
 
-test: $(INSTALLED)
+dev: $(DEV)
+
+test: $(DEV)
 	$(PYTEST) -m 'not long' $(ARGS)
 
-test-all: $(INSTALLED)
+test-all: $(DEV)
 	$(PYTEST) $(ARGS)
 
-# libstdc++ too, or the sanitizer cannot follow an exception. Python never frees all that it holds.
-sanitize: $(INSTALLED) build/sanitized
+# The sanitizer needs libstdc++ preloaded to follow an exception. Leak checks are off because
+# Python never frees all that it holds.
+sanitize: $(DEV) build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture sys \
 	  tests/gpu_worker/engine/cpu $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: $(INSTALLED)
+chaos: $(DEV)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-soak: $(INSTALLED)
+soak: $(DEV)
 	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
-bench: $(INSTALLED) $(WORKLOAD)
+bench: $(DEV) $(WORKLOAD)
 	$(BIN)/python -m benchmarks.backlog $(WORKLOAD) $(ARGS)
 
-build/example.jsonl: benchmarks/workload.py | $(INSTALLED)
+build/example.jsonl: benchmarks/workload.py | $(DEV)
 	mkdir -p build
 	$(BIN)/python -m benchmarks.workload > $@
 
-build/sanitized: $(KERNELS) | $(INSTALLED)
+build/sanitized: $(KERNELS) | $(DEV)
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --config-settings cmake.define.SANITIZE=ON .
 
-$(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(SERVING): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+	$(INSTALL) .
 	touch $@
+
+$(DEV): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	touch $@ $(SERVING)

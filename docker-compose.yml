@@ -29,7 +29,7 @@ services:
     volumes:
       - database:/var/lib/postgresql/data
     healthcheck:
-      # Over TCP, because the image first starts a temporary server on its socket alone.
+      # The check uses TCP, because the image first runs a temporary server on its Unix socket.
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, headrace]
       interval: 2s
       retries: 30
@@ -37,7 +37,7 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    command: [redis-server, --save, ""]  # it holds nothing that is not also in PostgreSQL
+    command: [redis-server, --save, ""]  # PostgreSQL holds every job, so Redis saves nothing.
     healthcheck:
       test: [CMD, redis-cli, ping]
       interval: 2s
@@ -55,7 +55,7 @@ services:
     command: [api, --host, 0.0.0.0, --port, "8000"]
     environment:
       <<: *environment
-      HEADRACE_ADMIN_KEY: ${HEADRACE_ADMIN_KEY:-} # needed until the database has a key
+      HEADRACE_ADMIN_KEY: ${HEADRACE_ADMIN_KEY:-} # The API needs it until a key is stored.
     ports:
       - 127.0.0.1:8000:8000
     healthcheck:
@@ -74,10 +74,13 @@ services:
   worker: &worker
     <<: *headrace
     command: [worker, --health-port, "8002"]
+    environment:
+      <<: *environment
+      HF_TOKEN: ${HF_TOKEN:-} # Gated models need a Hugging Face token.
     healthcheck:
       test: [CMD, python, -c, *fetch, "http://127.0.0.1:8002/readyz"]
       interval: 5s
-      start_period: 30m  # it may have a model to download
+      start_period: 30m  # The worker may have to download its model first.
     volumes:
       - models:/models
 

@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: {app: headrace-api}
     spec:
-      enableServiceLinks: false # or the Service `headrace` would set HEADRACE_PORT
+      enableServiceLinks: false # Links to the Service `headrace` would set HEADRACE_PORT.
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
       terminationGracePeriodSeconds: 30
@@ -34,7 +34,7 @@ spec:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
           lifecycle:
-            preStop: # until the Service has stopped sending it requests
+            preStop: # Keep serving until the Service has stopped routing requests to this pod.
               exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: 500m, memory: 512Mi}

@@ -6,9 +6,9 @@ spec:
   scaleTargetRef:
     name: headrace-worker
   minReplicaCount: 0
-  maxReplicaCount: 100 # HEADRACE_MAX_WORKERS is the limit that counts
+  maxReplicaCount: 100 # The effective limit is HEADRACE_MAX_WORKERS.
   pollingInterval: 5
-  # The signal is slow to fall by itself, so neither of these adds a delay.
+  # Headrace already delays scaling down, so the cooldown and stabilization window are short.
   cooldownPeriod: 10
   advanced:
     horizontalPodAutoscalerConfig:

@@ -1,5 +1,5 @@
-# It needs KEDA, PostgreSQL, a broker, an image built from Dockerfile.gpu, and the Secret
-# `headrace`. docs/scaling.md has the steps.
+# These manifests need KEDA, PostgreSQL, a broker, an image built from Dockerfile.gpu, and the
+# Secret `headrace`. docs/scaling.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: headrace
@@ -19,7 +19,7 @@ images:
 configMapGenerator:
   - name: headrace
     literals:
-      - HEADRACE_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct # autoscaling.yaml names it too
+      - HEADRACE_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct # Keep autoscaling.yaml in step.
       - HEADRACE_MIN_WORKERS=0
       - HEADRACE_MAX_WORKERS=8
       - HEADRACE_COLD_START_SECONDS=120

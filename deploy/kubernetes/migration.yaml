@@ -1,13 +1,14 @@
-# The other parts exit, and are restarted, until this has run.
+# The other pods exit, and are restarted, until this Job has migrated the database.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: headrace-migrate
 spec:
-  ttlSecondsAfterFinished: 60 # a Job cannot be changed, so it makes way for the next release's
+  # A Job is immutable, so this one is deleted to make way for the next release's.
+  ttlSecondsAfterFinished: 60
   template:
     spec:
-      enableServiceLinks: false # or the Service `headrace` would set HEADRACE_PORT
+      enableServiceLinks: false # Links to the Service `headrace` would set HEADRACE_PORT.
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
       restartPolicy: OnFailure

@@ -3,14 +3,14 @@ kind: Deployment
 metadata:
   name: headrace-tasks
 spec:
-  replicas: 2 # one dispatches, and the other takes over after a lease
+  replicas: 2 # One replica dispatches, and the other takes over if its lease expires.
   selector:
     matchLabels: {app: headrace-tasks}
   template:
     metadata:
       labels: {app: headrace-tasks}
     spec:
-      enableServiceLinks: false # or the Service `headrace` would set HEADRACE_PORT
+      enableServiceLinks: false # Links to the Service `headrace` would set HEADRACE_PORT.
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
       terminationGracePeriodSeconds: 30

@@ -5,17 +5,18 @@ metadata:
 spec:
   # KEDA sets the replicas.
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # there may be no spare GPU
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # There may be no spare GPU for a surge.
   selector:
     matchLabels: {app: headrace-worker}
   template:
     metadata:
       labels: {app: headrace-worker}
     spec:
-      enableServiceLinks: false # or the Service `headrace` would set HEADRACE_PORT
+      enableServiceLinks: false # Links to the Service `headrace` would set HEADRACE_PORT.
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
-      terminationGracePeriodSeconds: 90 # more than --grace-seconds, so the rest is handed back
+      # This exceeds --grace-seconds, so that the worker has time to hand unfinished jobs back.
+      terminationGracePeriodSeconds: 90
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
@@ -25,13 +26,17 @@ spec:
           envFrom:
             - configMapRef: {name: headrace}
             - secretRef: {name: headrace}
+          env:
+            - name: HF_TOKEN # Gated models need a Hugging Face token.
+              valueFrom:
+                secretKeyRef: {name: huggingface, key: HF_TOKEN, optional: true}
           ports:
             - {name: health, containerPort: 8002}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2
             failureThreshold: 150
-          readinessProbe: # once the model is loaded and warm
+          readinessProbe: # A worker is ready once its model is loaded and warmed up.
             httpGet: {path: /readyz, port: health}
           livenessProbe:
             httpGet: {path: /healthz, port: health}
@@ -46,7 +51,7 @@ spec:
         - name: models
           persistentVolumeClaim: {claimName: headrace-models}
 ---
-# Only a cache, so that a cold start downloads nothing. An emptyDir works too.
+# This volume only caches models, so that a cold start downloads nothing. An emptyDir works too.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -5,7 +5,7 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  # Every API process speaks for the whole service, so one address is enough.
+  # Every API process reports the metrics of the whole service, so one address is enough.
   - job_name: headrace
     authorization:
       credentials_file: /run/secrets/admin_key

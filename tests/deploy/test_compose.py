@@ -1,4 +1,4 @@
-"""docker-compose.yml, without a Docker engine: its commands run here as local processes."""
+"""Tests of docker-compose.yml that need no Docker engine: its commands run as local processes."""
 
 import os
 import re
@@ -15,11 +15,12 @@ ROOT = Path(__file__).parents[2]
 KEY = "the-first-key-of-this-cluster"
 
 
-def compose_services(model, profile="gpu"):
+def compose_services(model, profile="gpu", **variables):
+    variables |= {"PATH": os.environ["PATH"], "HEADRACE_MODEL": model, "HEADRACE_ADMIN_KEY": KEY}
     configuration = subprocess.check_output(
         [program("docker-compose"), "--profile", profile, "config"],
         cwd=ROOT,
-        env={"PATH": os.environ["PATH"], "HEADRACE_MODEL": model, "HEADRACE_ADMIN_KEY": KEY},
+        env=variables,
     )
     return yaml.safe_load(configuration)["services"]
 
@@ -33,13 +34,20 @@ def test_the_gpu_worker_is_a_worker_that_insists_on_a_gpu():
     assert (ROOT / on_gpu["build"]["dockerfile"]).exists()
 
 
+def test_only_the_workers_get_the_hugging_face_token():
+    services = compose_services("tiny", HF_TOKEN="hf_secret")
+    tokens = {name: each.get("environment", {}).get("HF_TOKEN") for name, each in services.items()}
+    given = {name: token for name, token in tokens.items() if token}
+    assert given == {"worker": "hf_secret", "gpu-worker": "hf_secret"}
+
+
 def test_the_services_own_commands_and_environment_answer_a_job(
     headrace, postgresql, redis_url, tiny_model
 ):
     services = compose_services(f"tiny={tiny_model}")
     login = services["postgres"]["environment"]
     user, password = login["POSTGRES_USER"], login["POSTGRES_PASSWORD"]
-    # Only the addresses change. A misspelt one is left as it is, and its part fails to start.
+    # Only these addresses are replaced, so a service with a misspelt address fails to start.
     addresses = {
         f"postgresql://{user}:{password}@postgres:5432/{user}": postgresql.new_database(),
         "redis://redis:6379": redis_url,
@@ -59,12 +67,12 @@ def test_the_services_own_commands_and_environment_answer_a_job(
         return check.returncode == 0
 
     assert start("migrate").wait() == 0
-    parts = {name: start(name) for name in ("api", "tasks", "worker")}
-    assert parts["api"].client().get("/v1/jobs").status_code == 401
-    assert parts["api"].client(KEY).run(chat(max_tokens=5))["status"] == "completed"
-    for name, part in parts.items():
+    processes = {name: start(name) for name in ("api", "tasks", "worker")}
+    assert processes["api"].client().get("/v1/jobs").status_code == 401
+    assert processes["api"].client(KEY).run(chat(max_tokens=5))["status"] == "completed"
+    for name, process in processes.items():
         assert is_healthy(name)
-        assert part.stop() == 0
+        assert process.stop() == 0
         assert not is_healthy(name)
 
 

@@ -1,4 +1,4 @@
-"""The manifests, with no cluster: they are built, validated, and their commands parsed."""
+"""Builds and validates the Kubernetes manifests and parses their commands, with no cluster."""
 
 import subprocess
 from pathlib import Path
@@ -26,7 +26,7 @@ def of_kind(objects, *kinds):
 
 
 @pytest.mark.parametrize("version", ["1.32", "1.35"])
-def test_they_are_valid(objects, version):
+def test_the_manifests_are_valid(objects, version):
     builtin = [each for each in objects if not each["apiVersion"].startswith("keda.sh/")]
     assert len(builtin) == 10
     for each in builtin:
@@ -48,6 +48,13 @@ def test_each_pod_runs_a_command_that_takes_its_settings_and_answers_its_probes(
         ports = [port["containerPort"] for port in container.get("ports", [])]
         assert ports == [given[option] for option in ("port", "health_port") if option in given]
         assert given.get("grace_seconds", -1) < pod.get("terminationGracePeriodSeconds", 0)
+
+
+def test_the_workers_get_the_hugging_face_token_if_there_is_one(objects):
+    (worker,) = (d for d in of_kind(objects, "Deployment") if "worker" in d["metadata"]["name"])
+    (container,) = worker["spec"]["template"]["spec"]["containers"]
+    secret = {"name": "huggingface", "key": "HF_TOKEN", "optional": True}
+    assert {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret}} in container["env"]
 
 
 def test_keda_reads_the_signal_of_the_workers_model(objects):

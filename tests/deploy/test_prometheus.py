@@ -1,4 +1,4 @@
-"""A real Prometheus, with our configuration, against two API processes and two workers."""
+"""Runs a real Prometheus, with our configuration, against two API processes and two workers."""
 
 import json
 import re
@@ -65,7 +65,7 @@ def test_promtool_accepts_the_rules():
 
 @pytest.mark.stacks("redis")
 def test_every_query_has_data_and_the_counts_are_the_databases(
-    database, database_url, broker, headrace, tiny_model, receivers
+    database_url, broker, headrace, tiny_model, receivers
 ):
     env = {"HEADRACE_DATABASE_URL": database_url, "HEADRACE_BROKER_URL": broker.url}
     env |= {"HEADRACE_MODEL": f"tiny={tiny_model}", "HEADRACE_WEBHOOK_ALLOW": "127.0.0.1"}
@@ -84,7 +84,7 @@ def test_every_query_has_data_and_the_counts_are_the_databases(
         eventually(lambda: prometheus.query("max(headrace_webhook_lag_seconds_count)") == [6])
         ended = "sum by (instance) (headrace_jobs_ended_total)"
         eventually(lambda: prometheus.query(ended) == [38, 38])
-        assert workers[0].stop() == 0  # and what it has counted stays
+        assert workers[0].stop() == 0  # A worker's metrics must outlast the worker.
 
         panels = json.loads((DEPLOY / "grafana/headrace.json").read_text())["panels"]
         for target in (target for panel in panels for target in panel["targets"]):
@@ -112,4 +112,4 @@ def test_every_query_has_data_and_the_counts_are_the_databases(
     (entry,) = (each for each in entries if each.get("job_id") == failed["id"])
     assert "invalid_prompt" in entry["message"]
     assert f"{cancelled['id']} cancelled" in apis[1].output
-    assert not any("Hello" in part.output for part in (*apis, *workers, tasks))
+    assert not any("Hello" in process.output for process in (*apis, *workers, tasks))
