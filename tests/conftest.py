@@ -17,16 +17,16 @@ from tests.support.servers import PostgreSQL, RabbitMQ, Redis
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-# Tests run side by side, and threads that wait for a busy core slow each other many times over.
+# Tests run in parallel, and OpenMP threads that compete for cores are many times slower than one.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel's module is imported.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fuzz-examples", type=int, default=15, help="Schemathesis's, for each route")
+    parser.addoption("--fuzz-examples", type=int, default=15, help="Fuzzed requests for each route")
 
 
 def pytest_generate_tests(metafunc):
@@ -135,19 +135,19 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def headrace():
-    """Starts commands, and kills those that outlive the test."""
+    """Give the test a function that starts `headrace` commands, and kill them afterwards."""
     with contextlib.ExitStack() as started:
         yield lambda *arguments, **options: started.enter_context(Command(*arguments, **options))
 
 
 @pytest.fixture
 def in_background():
-    """Runs parts in threads until the test ends."""
+    """Give the test a function that runs loops in threads, and stop the loops afterwards."""
     stopping, threads = threading.Event(), []
 
-    def start(*parts):
-        for part in parts:
-            threads.append(threading.Thread(target=part, args=(stopping,)))
+    def start(*loops):
+        for loop in loops:
+            threads.append(threading.Thread(target=loop, args=(stopping,)))
             threads[-1].start()
 
     yield start
@@ -158,7 +158,7 @@ def in_background():
 
 @pytest.fixture
 def receivers():
-    """Starts webhook receivers on loopback."""
+    """Give the test a function that starts webhook receivers on loopback."""
     with contextlib.ExitStack() as started:
         yield lambda **options: started.enter_context(Receiver(**options))
 

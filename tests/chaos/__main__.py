@@ -1,4 +1,4 @@
-"""Runs each set-up under faults, and then shows that the checker fails without the safeguards."""
+"""Runs each stack under faults, and then shows that the checker fails without the safeguards."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from tests.chaos.deployment import STACKS
 from tests.chaos.faults import CLUSTER, EMBEDDED, schedule
 from tests.chaos.trial import run_trial
 
-# Without each safeguard, these faults must bring about this problem.
+# Each safeguard maps to faults, and to the problem that they must cause once it is removed.
 SABOTAGE = {
     "fencing": (["freeze worker"] * 12, "from a stale attempt"),
     "repair": (["kill worker", "flush broker"], "stuck"),
@@ -41,7 +41,7 @@ def main():
     for safeguard in arguments.without:
         faults, expected = SABOTAGE[safeguard]
         if expected not in report("redis", faults, arguments.seed, without=safeguard, patience=20):
-            failures.append(f"The checker did not miss {safeguard}")
+            failures.append(f"The checker did not notice that {safeguard} was removed")
     sys.exit("\n".join(failures) or 0)
 
 

@@ -1,4 +1,4 @@
-"""Holds what the API says at the end against what it accepted and said before."""
+"""Checks the final state of every job and batch against what the API accepted and said earlier."""
 
 from collections import Counter, defaultdict
 
@@ -20,16 +20,18 @@ class Checker:
             (user.batches, "/v1/batches", self._check_batch),
         ):
             found = {item["id"]: item for item in user.each(path)}
-            for its_id in found.keys() | accepted.keys():
-                self._expect(its_id in found, "lost", its_id)
-                self._expect(its_id in accepted, "created twice", its_id)
-                if its_id in found and its_id in accepted:
-                    self._expect(its_id in user.first_seen, "stuck", its_id)
-                if its_id in found and its_id in accepted and its_id in user.first_seen:
-                    item, kinds = found[its_id], [event["type"] for event in events[its_id]]
-                    self._expect(item == user.first_seen[its_id], "changed", its_id)
-                    self._expect(kinds == [f"{item['object']}.{item['status']}"], "webhook", its_id)
-                    check_one(item, accepted[its_id])
+            for item_id in found.keys() | accepted.keys():
+                self._expect(item_id in found, "lost", item_id)
+                self._expect(item_id in accepted, "created twice", item_id)
+                if item_id in found and item_id in accepted:
+                    self._expect(item_id in user.first_seen, "stuck", item_id)
+                if item_id in found and item_id in accepted and item_id in user.first_seen:
+                    item, kinds = found[item_id], [event["type"] for event in events[item_id]]
+                    self._expect(item == user.first_seen[item_id], "changed", item_id)
+                    self._expect(
+                        kinds == [f"{item['object']}.{item['status']}"], "webhook", item_id
+                    )
+                    check_one(item, accepted[item_id])
         return self
 
     def _check_single_job(self, job, number):

@@ -1,4 +1,4 @@
-"""The whole service as real processes, each started again when it ends."""
+"""The whole service as real processes, each of which is restarted when it exits."""
 
 import contextlib
 import re
@@ -14,17 +14,17 @@ from tests.support.servers import BROKERS, PostgreSQL, free_port
 STACKS = ("embedded", *BROKERS)
 KEY = "the-admin-key-of-this-test"
 SECRET = "signs the events of this test"
-# A command that cannot start says so and ends, as it should.
+# A process that exits with one of these messages met a fault while starting, and has not crashed.
 REFUSED_TO_START = re.compile(r"^headrace: (Cannot use the|The engine ended .* loaded)", re.M)
-# Celery logs tracebacks of its own as it reconnects.
+# Only a traceback through our code counts as a crash, since Celery logs its own as it reconnects.
 ROOT = re.escape(str(Path(__file__).parents[2]))
 OUR_TRACEBACK = re.compile(f'File "{ROOT}/(api|gpu_worker|headrace|jobs)/')
 
 
-class Part:
+class SupervisedCommand:
     def __init__(self, name, env):
         self.name, self.crashes = name, []
-        self.command = Command(name, env=env, module="tests.chaos.part")
+        self.command = Command(name, env=env, module="tests.chaos.instrumented")
         self._env = env
 
     def restart_if_ended(self):
@@ -33,22 +33,22 @@ class Part:
             if OUR_TRACEBACK.search(output) if status <= 0 else not REFUSED_TO_START.search(output):
                 self.crashes.append(f"{self.name} ended with {status}: {output[-3000:]}")
             self.command.close()
-            self.command = Command(self.name, env=self._env, module="tests.chaos.part")
+            self.command = Command(self.name, env=self._env, module="tests.chaos.instrumented")
 
 
 class Deployment:
-    """Every connection, but for a webhook's, passes through one of `proxies`."""
+    """A service whose client, database and broker connections pass through `proxies`."""
 
     def __init__(self, stack, settings):
-        self.stack, self.parts, self.proxies = stack, [], {}
+        self.stack, self.members, self.proxies = stack, [], {}
         self._settings = settings
-        self._stack = contextlib.ExitStack()
+        self._exits = contextlib.ExitStack()
 
     def named(self, name):
-        return [part for part in self.parts if part.name in (name, "serve")]
+        return [member for member in self.members if member.name in (name, "serve")]
 
     def __enter__(self):
-        with self._stack as exits:
+        with self._exits as exits:
             folder, port = exits.enter_context(tempfile.TemporaryDirectory()), free_port()
             tiny_model.save_weights(folder)
             tiny_model.save_tokenizer(folder)
@@ -69,18 +69,20 @@ class Deployment:
                     assert migration.wait() == 0
                 names = ["api", "tasks", "tasks", "worker", "worker"]
             for name in names:
-                self.parts.append(part := Part(name, env))
-                exits.callback(lambda part=part: part.command.close())
+                self.members.append(member := SupervisedCommand(name, env))
+                exits.callback(lambda member=member: member.command.close())
             exits.enter_context(self._supervising())
-            for part in self.named("worker"):
-                part.command.wait_for("Serving tiny")
-            self._stack = exits.pop_all()
+            for member in self.named("worker"):
+                member.command.wait_for("Serving tiny")
+            self._exits = exits.pop_all()
         return self
 
     def __exit__(self, failure, *_):
-        for part in self.parts if failure else ():
-            print(f"--- {part.name}", *part.crashes[:2], part.command.output[-3000:], sep="\n")
-        self._stack.close()
+        for member in self.members if failure else ():
+            print(
+                f"--- {member.name}", *member.crashes[:2], member.command.output[-3000:], sep="\n"
+            )
+        self._exits.close()
 
     def _start_servers(self, exits):
         self.database = exits.enter_context(PostgreSQL())
@@ -98,8 +100,8 @@ class Deployment:
     def _supervising(self):
         def supervise():
             while not stopping.wait(0.2):
-                for part in self.parts:
-                    part.restart_if_ended()
+                for member in self.members:
+                    member.restart_if_ended()
 
         stopping = threading.Event()
         (thread := threading.Thread(target=supervise)).start()

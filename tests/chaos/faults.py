@@ -1,4 +1,4 @@
-"""What can go wrong, and a seeded order in which it does."""
+"""The faults that a chaos trial inflicts, and their seeded schedule."""
 
 import contextlib
 import threading
@@ -21,16 +21,16 @@ EMBEDDED = (
     *(f"{action} {target}" for action in ("kill", "freeze") for target in ("serve", "engine")),
     *("terminate serve", "drop client"),
 )
-PARTS = ("api", "tasks", "worker", "engine")
+TARGETS = ("api", "tasks", "worker", "engine")
 CLUSTER = (
-    *(f"{action} {target}" for action in ("kill", "freeze") for target in PARTS),
+    *(f"{action} {target}" for action in ("kill", "freeze") for target in TARGETS),
     *(f"drop {target}" for target in ("client", "database", "broker")),
     *("terminate worker", "flush broker", "restart broker", "restart database"),
 )
 
 
 def schedule(kinds, rounds, random):
-    """Each kind comes once before any comes again."""
+    """Return `rounds` rounds of faults, each with every kind once, in a random order."""
     return [kind for _ in range(rounds) for kind in random.sample(kinds, len(kinds))]
 
 
@@ -53,7 +53,7 @@ class Faults:
         self._signal(target, psutil.Process.terminate)
 
     def freeze(self, target):
-        """Mostly for longer than a lease. The next fault does not wait for its end."""
+        """Suspend a process, usually for longer than a lease, and resume it in the background."""
 
         def thaw():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -65,7 +65,8 @@ class Faults:
         self._thaws[-1].start()
 
     def drop(self, target):
-        for _ in range(20):  # often enough to fall between a commit and its reply
+        # Repeated drops make it likely that one falls between a commit and its reply.
+        for _ in range(20):
             self._deployment.proxies[target].drop()
             time.sleep(0.05)
 
@@ -79,12 +80,12 @@ class Faults:
         server.start()
 
     def _signal(self, target, send):
-        """If it is between two lives, the signal goes to the next."""
-        part = self._random.choice(self._deployment.named(target.replace("engine", "worker")))
+        """Signal a process of the target kind, waiting for its restart if it is down."""
+        member = self._random.choice(self._deployment.named(target.replace("engine", "worker")))
 
         def attempt():
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):
-                command = part.command
+                command = member.command
                 victim = (
                     command.engine() if target == "engine" else psutil.Process(command.process.pid)
                 )

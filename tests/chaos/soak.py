@@ -14,11 +14,12 @@ from tests.support.client import Client, chat
 from tests.support.receiver import Receiver
 
 ROUND, SAMPLES = 1000, 10
-TOLERANCE_MIB = 8  # from the second sample, when pools and caches have filled
+# Growth is measured from the second sample, by when pools and caches have filled.
+TOLERANCE_MIB = 8
 
 
 def run_round(client, batches, receiver, threads):
-    """Half are a batch's lines, and every tenth of the rest sends a webhook."""
+    """Run `ROUND` jobs: half as a batch, and half singly, every tenth of those with a webhook."""
 
     def submit(number):
         webhook_url = None if number % 10 else receiver.url
@@ -32,10 +33,10 @@ def run_round(client, batches, receiver, threads):
 
 def resident_mib(deployment):
     processes = {}
-    for number, part in enumerate(deployment.parts):
-        processes[f"{part.name} {number}"] = psutil.Process(part.command.process.pid)
-        if part in deployment.named("worker"):
-            processes[f"engine {number}"] = part.command.engine()
+    for number, member in enumerate(deployment.members):
+        processes[f"{member.name} {number}"] = psutil.Process(member.command.process.pid)
+        if member in deployment.named("worker"):
+            processes[f"engine {number}"] = member.command.engine()
     return {f"{n} ({p.pid})": p.memory_info().rss // 2**20 for n, p in processes.items()}
 
 
@@ -57,7 +58,7 @@ def main():
                 run_round(client, batches, receiver, threads)
             samples.append(resident_mib(deployment))
             print(json.dumps({"jobs": number * rounds * ROUND, **samples[-1]}), flush=True)
-    # A process that was restarted has another id in its name, and so counts as grown.
+    # A process that was restarted has another pid in its name, and so counts as grown.
     grown = [n for n, mib in samples[-1].items() if mib > samples[1].get(n, 0) + TOLERANCE_MIB]
     sys.exit(f"These have grown: {', '.join(grown)}" if grown else 0)
 

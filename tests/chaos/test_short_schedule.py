@@ -1,14 +1,24 @@
 from random import Random
 
+import pytest
+
 from tests.chaos.faults import CLUSTER, schedule
 from tests.chaos.trial import JOBS_PER_FAULT, run_trial
 
+SAMPLE = ["kill worker", "flush broker", "drop database"]
+EVERY_KIND = schedule(CLUSTER, 1, Random(0))
 
-def test_no_job_is_lost_under_one_fault_of_each_kind():
-    checker = run_trial("rabbitmq", schedule(CLUSTER, 1, Random(0)), seed=0)
+
+@pytest.mark.parametrize(
+    ("broker_name", "faults"),
+    [
+        pytest.param("redis", SAMPLE, id="sample"),
+        pytest.param("rabbitmq", EVERY_KIND, id="every-kind", marks=pytest.mark.long),
+    ],
+)
+def test_no_job_is_lost_under_faults(broker_name, faults):
+    checker = run_trial(broker_name, faults, seed=0)
     assert checker.problems == {}
-    assert (
-        checker.counts["completed"] + checker.counts["cancelled"] == len(CLUSTER) * JOBS_PER_FAULT
-    )
+    assert checker.counts["completed"] + checker.counts["cancelled"] == len(faults) * JOBS_PER_FAULT
     assert checker.counts["run again"]
     assert checker.counts["faults that met running jobs"]

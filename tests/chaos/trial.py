@@ -1,4 +1,4 @@
-"""One set-up, under one schedule of faults."""
+"""Runs one stack under one schedule of faults."""
 
 import contextlib
 import threading
@@ -21,7 +21,10 @@ JOBS_PER_FAULT = 100
 
 
 def run_trial(stack, schedule, seed, without="", patience=90):
-    """A job is stuck if nothing at all has ended for `patience` seconds."""
+    """Run jobs under the faults in `schedule`, and return the checker with its findings.
+
+    The jobs that are left count as stuck once none has ended for `patience` seconds.
+    """
     with Deployment(stack, SHORTENED | {"WITHOUT": without}) as deployment, Receiver() as receiver:
         user = User(Client(deployment.proxies["client"].port, KEY), receiver.url)
         faults, work, hits = Faults(deployment, Random(seed)), Random(seed), 0
@@ -32,13 +35,13 @@ def run_trial(stack, schedule, seed, without="", patience=90):
                 faults.inflict(fault)
                 submitted.result()
         faults.wait_for_thaws()
-        wait_while_shrinking(lambda: len(user.look()) and -len(user.first_seen), patience)
+        wait_while_changing(lambda: len(user.poll()) and -len(user.first_seen), patience)
         pending = {"status": "pending", "path": "/v1/webhook_deliveries"}
-        wait_while_shrinking(lambda: len(list(user.each(**pending))), patience)
+        wait_while_changing(lambda: len(list(user.each(**pending))), patience)
 
         checker = Checker(user).check(events_by_subject(receiver))
         checker.counts["faults that met running jobs"] = hits
-        if crashes := [crash for part in deployment.parts for crash in part.crashes]:
+        if crashes := [crash for member in deployment.members for crash in member.crashes]:
             checker.problems["crashed"] = crashes
         return checker
 
@@ -47,7 +50,7 @@ def run_trial(stack, schedule, seed, without="", patience=90):
 def watching(user):
     def watch():
         while not stopping.wait(0.5):
-            user.look()
+            user.poll()
 
     stopping = threading.Event()
     with ThreadPoolExecutor(1) as thread:
@@ -60,7 +63,7 @@ def watching(user):
 
 
 def wait_until_busy(user):
-    """Until a worker is seen to finish one job and hold others, so that a fault meets real work."""
+    """Wait until a job has just ended and others are running, so that a fault meets real work."""
     with contextlib.suppress(AssertionError):
         seen = len(user.first_seen)
         return eventually(
@@ -74,8 +77,8 @@ def wait_until_busy(user):
     return False
 
 
-def wait_while_shrinking(measure, patience):
-    """Until it is 0, or has not changed for that long."""
+def wait_while_changing(measure, patience):
+    """Wait until `measure()` is 0, or has not changed for `patience` seconds."""
     last, deadline = None, None
     while value := measure():
         if value != last:
@@ -86,7 +89,7 @@ def wait_while_shrinking(measure, patience):
 
 
 def events_by_subject(receiver):
-    """An event may arrive twice, but then with the same id."""
+    """Return the verified events of each job or batch, counting a redelivered event once."""
     events, webhooks = defaultdict(dict), openai.OpenAI(api_key="unused").webhooks
     for request in receiver.received:
         webhooks.verify_signature(request.body, request.headers, secret=SECRET, tolerance=86_400)

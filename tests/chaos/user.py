@@ -1,4 +1,4 @@
-"""A patient client. It submits work, and remembers each result as it first saw it."""
+"""A client that submits work, retries through outages, and records each result as first seen."""
 
 import json
 import uuid
@@ -19,14 +19,14 @@ BODIES = [
 class User:
     def __init__(self, client, webhook_url):
         self._client, self._webhook_url = client, webhook_url
-        self.jobs = {}  # id: the number of its body
-        self.batches = {}  # id: the numbers of its lines' bodies
+        self.jobs = {}  # Each job's id maps to the index of its body in BODIES.
+        self.batches = {}  # Each batch's id maps to the indexes of its lines' bodies in BODIES.
         self.cancelled = set()
-        self.first_seen = {}  # id: an ended job or batch, or a line of a batch's results
+        self.first_seen = {}  # Ended jobs, ended batches and result lines are kept here by id.
         self.cursors = {}
 
     def call(self, method, path, **options):
-        """Tries again after a broken connection or a 503, with the same Idempotency-Key."""
+        """Send a request, retrying a broken connection or a 503 with one Idempotency-Key."""
         headers = {"Idempotency-Key": uuid.uuid4().hex}
 
         def attempt():
@@ -54,7 +54,7 @@ class User:
         return [json.loads(line) for line in content.splitlines()]
 
     def submit(self, count, random):
-        """Half as a batch and half as jobs. A few are cancelled."""
+        """Submit `count` requests, half as one batch and half as single jobs, and cancel a few."""
         numbers = random.choices(range(len(BODIES)), k=count)
         content = jsonl({"custom_id": i, "body": BODIES[n]} for i, n in enumerate(numbers[::2]))
         file = self.call("POST", "/v1/files", data={"purpose": "batch"}, files={"file": content})
@@ -69,8 +69,8 @@ class User:
         if random.random() < 0.1:
             self._cancel("batches", batch_id)
 
-    def look(self):
-        """Returns the ids of what has not ended."""
+    def poll(self):
+        """Record new results, and return the ids of the jobs and batches that have not ended."""
         pending = {i for i in (*self.jobs, *self.batches) if i not in self.first_seen}
         if oldest := min((i for i in pending if i in self.jobs), default=None):
             for job in self.each("/v1/jobs"):
@@ -93,6 +93,6 @@ class User:
         request = fields | {"webhook_url": self._webhook_url}
         return self.call("POST", f"/v1/{kind}", json=request).json()["id"]
 
-    def _cancel(self, kind, its_id):
-        self.cancelled.add(its_id)
-        self.call("POST", f"/v1/{kind}/{its_id}/cancel")
+    def _cancel(self, kind, item_id):
+        self.cancelled.add(item_id)
+        self.call("POST", f"/v1/{kind}/{item_id}/cancel")

@@ -3,14 +3,28 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.commands import Command
 from tests.support.servers import free_port
 
 SECRET = "whsec_c2lnbnMgdGhlIHRlc3RzJyBldmVudHM="
 
 
+@pytest.fixture(scope="session")
+def shared_server(tiny_model, tmp_path_factory):
+    """Start one `headrace serve` for the tests that neither stop it nor need their own options."""
+    place = "--port", 0, "--data-dir", tmp_path_factory.mktemp("data")
+    options = "--model", f"gpt-4o-mini={tiny_model}", "--webhook-allow", "127.0.0.1"
+    with Command("serve", *place, *options, "--device", "auto", "--backend", "cpu") as server:
+        yield server
+
+
 @pytest.fixture
 def service(database_url, broker, headrace, tiny_model, tmp_path):
-    """The whole service as real processes. `tasks` is the one that runs the Celery worker."""
+    """Start the whole service as real processes.
+
+    `service.tasks` is the process that runs the background tasks: `serve` on the embedded stack,
+    and `headrace tasks` on the others.
+    """
     model = f"gpt-4o-mini={tiny_model}"
     env = {
         "HEADRACE_WEBHOOK_SECRET": SECRET,
@@ -22,7 +36,7 @@ def service(database_url, broker, headrace, tiny_model, tmp_path):
         "HEADRACE_PORT": str(free_port()),
     }
     service = SimpleNamespace(secret=SECRET, env=env, broker=broker)
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as exits:
         if broker is None:
             env["HEADRACE_DATA_DIR"] = str(tmp_path / "data")
             service.start_tasks = lambda: headrace("serve", env=env)
@@ -34,5 +48,5 @@ def service(database_url, broker, headrace, tiny_model, tmp_path):
             service.tasks, api = service.start_tasks(), headrace("api", env=env)
             service.worker = headrace("worker", env=env)
         service.client = api.client()
-        service.stock = stack.enter_context(service.client.openai())
+        service.stock = exits.enter_context(service.client.openai())
         yield service

@@ -1,4 +1,4 @@
-"""The test plays KEDA's part, with real workers."""
+"""Starts and stops real workers as `desired_workers` says, as KEDA would."""
 
 import pytest
 
@@ -6,9 +6,10 @@ from tests.support.client import chat, text_of
 from tests.support.waiting import eventually
 
 
+@pytest.mark.long
 @pytest.mark.stacks("redis")
 def test_workers_follow_the_signal_from_none_to_two_and_back(
-    database, database_url, broker, headrace, tiny_model
+    database_url, broker, headrace, tiny_model
 ):
     env = {"HEADRACE_DATABASE_URL": database_url, "HEADRACE_BROKER_URL": broker.url}
     env |= {"HEADRACE_MODEL": f"tiny={tiny_model}", "HEADRACE_LEASE_SECONDS": "3"}
@@ -30,9 +31,10 @@ def test_workers_follow_the_signal_from_none_to_two_and_back(
     assert eventually(follow_the_signal)["desired_workers"] == 0
     body = chat(max_tokens=400, ignore_eos=True)
     jobs = [client.submit(body) for _ in range(10)]
-    # Far more than one worker can do in time. They are cancelled once the second is at work.
+    # These jobs are too many for one worker, and are cancelled once a second worker is busy.
     surplus = [client.submit(body | {"max_tokens": 4000}) for _ in range(200)]
-    eventually(lambda: follow_the_signal()["workers"])  # each start gets a wait of its own
+    # Waiting for one worker at a time gives each start its own time limit.
+    eventually(lambda: follow_the_signal()["workers"])
     eventually(lambda: follow_the_signal()["workers"] == 2)
     eventually(lambda: all(w["running"] for w in client.get("/v1/workers").json()["data"]))
     for job in surplus:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from openai.types.chat import ChatCompletion
 
 from tests.support.batches import Batches, ids_of, line, numbered
@@ -12,6 +13,7 @@ from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
 
+@pytest.mark.stacks("embedded", "redis", "rabbitmq")
 def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     stock, batches, receiver = service.stock, Batches(service.stock), receivers()
     types = ["batch.completed", "batch.cancelled"]
@@ -33,7 +35,8 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     stock.batches.cancel(stopped.id)
     assert batches.ended(stopped).status == "cancelled"
     assert list(map(ids_of, batches.files(stopped))) == [["short"], ids_of(endless)]
-    assert service.client.run(chat(max_tokens=2))["status"] == "completed"  # its slots are free
+    # The cancelled batch has freed its slots, so a new job can run.
+    assert service.client.run(chat(max_tokens=2))["status"] == "completed"
 
     assert [batch.id for batch in stock.batches.list(limit=1)] == [stopped.id, done.id]
     assert len(list(stock.files.list(limit=2))) == 6
@@ -51,6 +54,7 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     assert "Traceback" not in service.tasks.output
 
 
+@pytest.mark.stacks("redis", long=["embedded", "rabbitmq"])
 def test_every_event_arrives_after_the_receiver_was_down_and_tasks_was_killed(service, receivers):
     client, port, hanging = service.client, free_port(), receivers(hangs=True)
 
@@ -76,7 +80,7 @@ def test_every_event_arrives_after_the_receiver_was_down_and_tasks_was_killed(se
             service.stock.webhooks.unwrap(request.body, request.headers, secret=service.secret)
         assert {request.event["data"]["id"] for request in receiver.received} == job_ids
         assert len({r.headers["webhook-id"] for r in receiver.received}) == len(job_ids)
-    assert len(hanging.received) > len(in_flight)  # those that were cut off came again
+    assert len(hanging.received) > len(in_flight)  # Interrupted deliveries were sent again.
 
 
 def test_a_batch_outlives_a_kill_half_way(service):
@@ -93,9 +97,8 @@ def test_a_batch_outlives_a_kill_half_way(service):
     assert all(item in output for item in before)
 
 
-def test_the_examples_run(headrace, tiny_model, tmp_path, request):
-    options = ("--model", f"gpt-4o-mini={tiny_model}", "--webhook-allow", "127.0.0.1")
-    client = headrace("serve", "--port", 0, "--data-dir", tmp_path, *options).client()
+def test_the_examples_run(shared_server, tmp_path, request):
+    client = shared_server.client()
     env = {"OPENAI_BASE_URL": str(client.base_url.join("/v1")), "OPENAI_API_KEY": "unused"}
     for name, last_words in [
         ("batch.py", "3 succeeded"),

@@ -13,9 +13,10 @@ from tests.support.waiting import eventually
 SLOTS = 2
 
 
-@pytest.fixture(params=BROKERS)
-def cluster(request, headrace, tiny_model):
-    with PostgreSQL() as postgresql, BROKERS[request.param]() as broker:
+@pytest.fixture
+def cluster(stack, headrace, tiny_model):
+    """Start a cluster with no workers, on servers of its own that the test may stop."""
+    with PostgreSQL() as postgresql, BROKERS[stack]() as broker:
         env = {
             "HEADRACE_DATABASE_URL": postgresql.url(),
             "HEADRACE_BROKER_URL": broker.url,
@@ -36,9 +37,10 @@ def cluster(request, headrace, tiny_model):
         yield SimpleNamespace(**locals())
 
 
+@pytest.mark.stacks("redis", long=["rabbitmq"])
 def test_two_workers_share_the_work_and_every_job_outlives_one_of_them(cluster):
     client, body = cluster.client, chat(max_tokens=3000, ignore_eos=True)
-    early = client.submit(chat(max_tokens=5))  # the fleet is at zero
+    early = client.submit(chat(max_tokens=5))  # No worker is running yet.
     workers = cluster.add_workers(2)
     assert client.ended(early)["status"] == "completed"
 
@@ -58,9 +60,10 @@ def test_two_workers_share_the_work_and_every_job_outlives_one_of_them(cluster):
     client.cancel(blockers[0])
     assert client.ended(behind)["status"] == "completed"
     assert workers[1].stop() == 0
-    assert client.job(blockers[1])["status"] == "queued"  # handed back
+    assert client.job(blockers[1])["status"] == "queued"  # The worker handed the job back.
 
 
+@pytest.mark.stacks("redis", long=["rabbitmq"])
 def test_work_goes_on_after_the_broker_and_the_database_come_back(cluster):
     client = cluster.client
     (worker,) = cluster.add_workers(1)
@@ -70,7 +73,7 @@ def test_work_goes_on_after_the_broker_and_the_database_come_back(cluster):
     cluster.broker.stop()
     accepted_meanwhile = client.submit(chat(max_tokens=5))
     for blocker in blockers:
-        client.cancel(blocker)  # with no signal to carry it
+        client.cancel(blocker)  # The broker is down, so no signal tells the worker.
     cluster.broker.start()
     assert text_of(client.ended(published)) == text_of(client.ended(accepted_meanwhile))
 

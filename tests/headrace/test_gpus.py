@@ -11,7 +11,7 @@ from tests.support.client import chat
 
 def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch; torch.cuda.device_count = lambda: 2")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # for the child that looks for devices
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # A child process counts the GPUs.
     process, added = Process(Storage(data_dir=tmp_path), Queueing()), []
     monkeypatch.setattr(process, "add_worker", lambda *worker: added.append(worker))
     process.add_workers([ModelSource(name, name) for name in "ab"], Inference())
@@ -20,7 +20,9 @@ def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path)
     ]
 
 
-@pytest.mark.parametrize("error", ["OutOfMemoryError", "AcceleratorError"])
+@pytest.mark.parametrize(
+    "error", ["OutOfMemoryError", pytest.param("AcceleratorError", marks=pytest.mark.long)]
+)
 def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model, tmp_path, error):
     fault = tmp_path / "fault"
     raise_once = f"""
@@ -40,7 +42,7 @@ def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model,
     options = ("--port", 0, "--model", tiny_model, "--data-dir", tmp_path)
     server = headrace("serve", *options, env={"PYTHONPATH": str(tmp_path)})
     client = server.client()
-    fault.touch()  # only now, since warming up takes steps too
+    fault.touch()  # Armed any earlier, the fault would hit the engine's warm-up.
     job = client.run(chat(max_tokens=3))
     assert (job["status"], job["attempts"]) == ("completed", 2)
     assert f"{error}: injected" in server.output

@@ -1,4 +1,4 @@
-"""`headrace keys`, and what `serve` does with and without them."""
+"""`headrace keys`, and what `serve` does with and without API keys."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""The stock clients, against one real `serve` with a chat model and an embedding model."""
+"""The stock `openai` and LangChain clients, against a real `serve` with two kinds of model."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def stock(client):
         yield stock
 
 
-def test_a_waiting_call_is_a_high_job_and_streams_the_same_choices(stock, client):
+def test_a_synchronous_request_is_a_high_job_and_streams_the_same_choices(stock, client):
     asked = CHAT | {"n": 3, "temperature": 1, "seed": 4, "logprobs": True, "top_logprobs": 2}
     asked["messages"] = [{"role": "developer", "content": "Be brief. " * 5}, *HELLO]
     whole = stock.chat.completions.create(**asked, user="u", store=False, service_tier="auto")
@@ -108,7 +108,7 @@ def test_a_required_call_can_be_parsed_and_sent_back(stock):
     assert stock.chat.completions.parse(messages=messages, **asked).choices[0].message.tool_calls
 
 
-def test_a_harness_scores_prompts(client):
+def test_an_evaluation_harness_scores_prompts(client):
     def complete(**body):
         asked = {"model": "chat", "temperature": 0, "logprobs": 1} | body
         return client.post("/v1/completions", json=asked).raise_for_status().json()
@@ -132,7 +132,8 @@ def test_a_harness_scores_prompts(client):
 def test_embeddings(client, encoder):
     texts = ["The Nile", "a", "A mill stands by the weir."]
     with client.openai().with_options() as stock:
-        stock._strict_response_validation = False  # it asks for base64, and its own type has none
+        # The client asks for base64 embeddings, which its own response type does not allow.
+        stock._strict_response_validation = False
         made = stock.embeddings.create(model="embed", input=texts)
     np.testing.assert_allclose(
         [e.embedding for e in made.data], encoder[1].encode(texts), atol=1e-4
@@ -172,7 +173,7 @@ def test_responses_stream_on_a_background_response(stock, created_as_stream):
     }
     if created_as_stream:
         with stock.responses.stream(**asked) as stream:
-            queued = next(iter(stream)).response  # and it hangs up
+            queued = next(iter(stream)).response  # The client hangs up after one event.
     else:
         queued = stock.responses.create(**asked)
     assert queued.background
@@ -262,7 +263,7 @@ def test_a_huge_maximum_at_worst_fails_its_job(client):
     ],
 )
 def test_each_endpoint_runs_as_batch_lines(client, stock, endpoint, good, bad):
-    bodies = {"good": good, "twin": good, "bad": good | bad}
+    bodies = {"good": good, "duplicate": good, "bad": good | bad}
     lines = (json.dumps({"custom_id": name, "body": body}) for name, body in bodies.items())
     file = stock.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
     batch = stock.batches.create(

@@ -23,7 +23,7 @@ def faults(tmp_path):
         env={
             "PYTHONPATH": faulty_engine.__path__[0],
             "FAULTS": str(tmp_path),
-            "HEADRACE_PROMPT_LOOKUP": "0",  # guesses would jump over the token to hang at
+            "HEADRACE_PROMPT_LOOKUP": "0",  # Speculation could skip the length to hang at.
         },
         hang=Path(tmp_path / "hang"),
         num_generated=lambda: generated.stat().st_size,
@@ -40,12 +40,11 @@ def answer(job):
     return text_of(job), job["result"]["usage"]["completion_tokens"]
 
 
-def test_another_worker_goes_on_from_the_checkpoint(
-    headrace, postgresql, redis_url, tiny_model, faults
+@pytest.mark.stacks("redis")
+def test_another_worker_resumes_from_the_checkpoint(
+    headrace, database_url, broker, tiny_model, faults
 ):
-    url = postgresql.new_database()
-    env = faults.env | {"HEADRACE_DATABASE_URL": url, "HEADRACE_BROKER_URL": redis_url}
-    assert headrace("migrate", env=env).wait() == 0
+    env = faults.env | {"HEADRACE_DATABASE_URL": database_url, "HEADRACE_BROKER_URL": broker.url}
     worker = ("worker", "--model", f"tiny={tiny_model}", "--dtype", "float32")
     first = headrace(*worker, "--lease-seconds", 3, "--checkpoint-seconds", 0.1, env=env)
     headrace("tasks", env=env)
@@ -54,7 +53,7 @@ def test_another_worker_goes_on_from_the_checkpoint(
 
     faults.hang.write_text("40")
     job = client.submit(GREEDY)
-    with psycopg.connect(url, autocommit=True) as connection:
+    with psycopg.connect(database_url, autocommit=True) as connection:
 
         def checkpoints():
             rows = connection.execute("SELECT checkpoint FROM jobs WHERE checkpoint IS NOT NULL")
@@ -72,7 +71,7 @@ def test_another_worker_goes_on_from_the_checkpoint(
     assert job["result"]["system_fingerprint"] == undisturbed["result"]["system_fingerprint"]
 
 
-def test_a_hung_engine_is_replaced_and_the_same_draws_go_on(serve, faults):
+def test_a_hung_engine_is_replaced_and_a_seeded_answer_is_unchanged(serve, faults):
     server = serve("--stall-seconds", 3, "--lease-seconds", 2)
     client = server.client()
     undisturbed = client.run(SAMPLED)
@@ -85,7 +84,7 @@ def test_a_hung_engine_is_replaced_and_the_same_draws_go_on(serve, faults):
     assert faults.num_generated() == 2 * 100
 
 
-def test_sigterm_lets_jobs_finish_and_hands_back_the_rest_free_of_charge(serve, faults):
+def test_sigterm_lets_jobs_finish_and_hands_back_the_rest_without_using_an_attempt(serve, faults):
     server = serve("--grace-seconds", 600, "--max-batch-size", 1)
     client = server.client()
     faults.hang.write_text("40")
@@ -93,7 +92,7 @@ def test_sigterm_lets_jobs_finish_and_hands_back_the_rest_free_of_charge(serve, 
     server.process.terminate()
     server.wait_for("Giving 1 jobs 600 seconds")
     faults.hang.unlink()
-    assert (server.wait(), faults.num_generated()) == (0, 100)  # it took no other job
+    assert (server.wait(), faults.num_generated()) == (0, 100)  # The waiting job never started.
 
     faults.hang.write_text("40")
     server = serve("--grace-seconds", 1, "--checkpoint-seconds", 600)

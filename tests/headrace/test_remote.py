@@ -1,4 +1,4 @@
-"""The everyday commands and `bench`, against one real `serve`."""
+"""The client commands, such as `submit`, `status` and `bench`, against one real `serve`."""
 
 import json
 import math
@@ -120,7 +120,7 @@ def test_bench_measures_each_rate_and_draws_it(run, tmp_path):
     )
     assert len(ElementTree.parse(tmp_path / "p.svg").findall("{*}circle")) == 6
     text = run("bench", "--slo", 0.001, *plan[4:], "--plot", tmp_path / "p.svg")
-    assert text.count("\n") == 4  # it stops at the first rate that misses
+    assert text.count("\n") == 4  # The sweep stops at the first rate that misses the SLO.
     assert "No rate was sustained" in text
 
 
@@ -130,10 +130,12 @@ def test_the_best_rate_is_sustained_and_gives_the_workers():
         return Point.of(sent, [latency_of(at) for at in sent], 0, seconds=100)
 
     easy, best = point(1, lambda _: 1), point(4, lambda _: 5)
-    growing = point(6, lambda at: 1 + at / 5)  # within the SLO only because the run is short
+    # This latency keeps growing, and stays within the SLO only because the run is short.
+    growing = point(6, lambda at: 1 + at / 5)
     shedding = point(8, lambda at: math.inf if at % 10 < 1 else 1)
     assert (best.throughput, shedding.p95, shedding.unanswered) == (4, None, 80)
     assert best_point([easy, best, growing, shedding], slo=30) is best
     assert growing.throughput == pytest.approx(5, rel=0.01)
-    assert point(10, lambda at: min(4 + at, 20)).meets(slo=30)  # as the engine's batch fills
+    # Latency that rises while the engine's slots fill, and then levels off, is sustainable.
+    assert point(10, lambda at: min(4 + at, 20)).meets(slo=30)
     assert workers_for(21, best, workers=2) == (11, 105, 10)

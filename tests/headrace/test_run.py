@@ -36,7 +36,11 @@ def test_from_file_to_file_with_no_server(headrace, tiny_model, files):
     assert sorted(source.parent.iterdir()) == [source, output]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "how",
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)],
+    ids=["ctrl-c", "kill"],
+)
 def test_the_same_command_resumes_and_repeats_no_finished_line(headrace, tiny_model, files, how):
     source, output = files
     lines = numbered(30, model="gpt-4o-mini", max_tokens=150, ignore_eos=True, temperature=1)
@@ -65,27 +69,33 @@ def test_the_same_command_resumes_and_repeats_no_finished_line(headrace, tiny_mo
     assert headrace(*command).wait() == 0
     assert ids_of(read(output)) == ids_of(lines)
     after = [item["response"]["body"] for item in read(output)]
-    assert all(answer in after for answer in before)  # they are random, so a repeat would differ
+    # The answers are sampled with no seed, so a line that ran again would differ.
+    assert all(answer in after for answer in before)
 
 
-def test_against_a_service(headrace, tiny_model, files, tmp_path):
+def test_a_run_against_a_service_resumes_its_one_batch(headrace, shared_server, files):
     source, output = files
-    client = headrace("serve", "--port", 0, "--data-dir", tmp_path, "--model", tiny_model).client()
+    client = shared_server.client()
+
+    def count_batches():
+        return len(client.get("/v1/batches", params={"limit": 100}).json()["data"])
+
+    before = count_batches()
     source.write_bytes(jsonl(lines := numbered(8, max_tokens=1500, ignore_eos=True)))
     command = ("run", source, "--output", output, "--url", client.base_url.join("/v1"))
     first = headrace(*command)
-    eventually(lambda: client.get("/v1/batches").json()["data"])
+    eventually(lambda: count_batches() > before)
     first.process.send_signal(signal.SIGSTOP)
     second = headrace(*command)
     assert (second.wait(), "Another run is writing" in second.output) == (2, True)
     first.kill()
     assert headrace(*command).wait() == 0
     assert ids_of(read(output)) == ids_of(lines)
-    assert len(client.get("/v1/batches").json()["data"]) == 1
+    assert count_batches() == before + 1
 
 
 @pytest.mark.stacks("embedded")
-def test_in_a_services_folder_it_leaves_the_webhooks_alone(
+def test_a_run_in_a_services_folder_leaves_the_webhooks_alone(
     headrace, tiny_model, files, queue, receivers
 ):
     source, output = files
@@ -120,7 +130,7 @@ def test_a_model_that_the_lines_name_and_that_cannot_load_points_to_the_option(
         ([], 2, "holds no request"),
     ],
 )
-def test_check(headrace, files, lines, status, pattern):
+def test_check_reports_each_problem_and_exits_by_the_worst(headrace, files, lines, status, pattern):
     files[0].write_bytes(jsonl(lines))
     run = headrace("run", files[0], "--check")
     assert run.wait() == status

@@ -39,6 +39,11 @@ def test_a_high_job_runs_on_a_full_worker_and_the_low_one_loses_nothing(client):
     assert eventually(lambda: client.job(blocker)["estimated_finish_at"]) > blocker["started_at"]
 
 
+def test_two_models_are_served_side_by_side(client):
+    for name in ("main", "spare"):
+        assert client.run(chat(model=name, max_tokens=2))["result"]["model"] == name
+
+
 def test_the_result_names_the_model_that_answered(client):
     client.started(client.submit(endless(model="main")))
     job = client.run(
@@ -53,20 +58,20 @@ def test_a_cached_answer_has_its_own_id(client):
     assert second["result"]["id"] == f"chatcmpl-{second['id'].removeprefix('job_')}"
 
 
-def test_terms_that_are_set_hold_on_the_running_service(client, headrace, folder):
-    def set_terms(*options):
+def test_a_changed_tenant_quota_applies_to_the_running_service(client, headrace, folder):
+    def set_quota(*options):
         command = headrace("tenants", "set", "default", "--data-dir", folder, *options)
         return command.wait(), command.output
 
     client.started(client.submit(endless(model="main")))
-    status, output = set_terms("--reserved-slots", 2, "--max-priority", "normal", "--weight", 3)
+    status, output = set_quota("--reserved-slots", 2, "--max-priority", "normal", "--weight", 3)
     assert status == 0
     assert "Warning: 2 slots are reserved, and the workers of main have 1" in output
     assert client.post_job(chat(model="main"), priority="high").status_code == 403
     assert client.run(chat(model="main", max_tokens=2), priority="low")["status"] == "completed"
 
-    assert set_terms("--weight", "nan")[0] != 0
-    _, output = set_terms("--reserved-slots", 0, "--max-priority", "high", "--max-running", 0)
+    assert set_quota("--weight", "nan")[0] != 0
+    _, output = set_quota("--reserved-slots", 0, "--max-priority", "high", "--max-running", 0)
     assert json.loads(output) == {
         "name": "default",
         "weight": 3,

@@ -23,7 +23,8 @@ def serve(tiny_model, folder, *options):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    options = (*ONE_SLOT, "--kv-cache-mb", 15)  # 30,720 tokens: less than the context
+    # This cache holds 30,720 tokens, which is less than the model's context.
+    options = (*ONE_SLOT, "--kv-cache-mb", 15)
     with Command(*serve(tiny_model, tmp_path_factory.mktemp("data"), *options)) as server:
         yield server
 
@@ -39,11 +40,10 @@ def test_the_start_up_line_names_the_tuned_path(server):
     )
 
 
-def test_only_the_engine_loads_torch(headrace, tiny_model, tmp_path):
-    server = headrace(*serve(tiny_model, tmp_path, "--device", "auto", "--backend", "cpu"))
-    assert server.client().run(chat(max_tokens=3))["status"] == "completed"
-    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-    assert "PyTorch" not in server.output
+def test_only_the_engine_loads_torch(shared_server):
+    assert shared_server.client().run(chat(max_tokens=3))["status"] == "completed"
+    assert "libtorch" not in Path(f"/proc/{shared_server.process.pid}/maps").read_text()
+    assert "PyTorch" not in shared_server.output
 
 
 def test_a_chat_job_gives_the_answer_of_transformers(client, tiny_model):
@@ -105,7 +105,7 @@ def test_a_cancel_frees_the_slot_for_the_highest_priority(client):
     low, normal, high = (
         client.submit(chat(max_tokens=20), priority=p) for p in ("low", "normal", "high")
     )
-    client.ended(high)  # it needs no free slot
+    client.ended(high)  # A high-priority job starts without waiting for a free slot.
     assert client.cancel(blocker)["status"] == "cancelled"
     assert client.ended(normal)["started_at"] < client.ended(low)["started_at"]
 
@@ -128,7 +128,7 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
     assert "Traceback" not in server.output
 
     client = (server := headrace(*command)).client()
-    assert client.started(running)["attempts"] == 1  # the first was handed back
+    assert client.started(running)["attempts"] == 1  # A clean stop costs no attempt.
     engine = server.engine()
     server.kill()
     eventually(lambda: has_ended(engine))
@@ -139,29 +139,24 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
 
     client = headrace(*command).client()
     assert client.job(done) == done
-    eventually(lambda: client.job(running)["attempts"] == 2)  # without waiting for the lease
+    # The restarted server retries the job at once, without waiting out the 600-second lease.
+    eventually(lambda: client.job(running)["attempts"] == 2)
     client.cancel(running)
     assert text_of(client.ended(waiting)) == text_of(done)
 
 
 def test_int8_with_a_draft_model_answers_as_int8_alone(headrace, client, tiny_model, tmp_path):
     save_weights(tmp_path / "draft", num_hidden_layers=1, intermediate_size=16)
-    guessing = headrace(
+    speculating = headrace(
         *serve(
             tiny_model, tmp_path / "a", "--quantize", "int8", "--draft-model", tmp_path / "draft"
         )
     )
     plain = headrace(*serve(tiny_model, tmp_path / "b", "--quantize", "int8", "--no-prompt-lookup"))
-    guessing.wait_for(r"weights int8.*guesses by prompt lookup, guesses by a draft model")
+    speculating.wait_for(r"weights int8.*guesses by prompt lookup, guesses by a draft model")
     plain.wait_for(r"weights int8.*context [\d,]+\n")
     body = chat("ab" * 20, max_tokens=300, ignore_eos=True)
-    clients = guessing.client(), plain.client(), client
-    with_guesses, without, unquantized = (each.run(body)["result"] for each in clients)
-    assert with_guesses["choices"] == without["choices"]
-    assert with_guesses["system_fingerprint"] != unquantized["system_fingerprint"]
-
-
-def test_two_models_are_served_side_by_side(headrace, tiny_model, tmp_path):
-    client = headrace(*serve(tiny_model, tmp_path, "--model", f"twin={tiny_model}")).client()
-    for name in ("tiny", "twin"):
-        assert client.run(chat(model=name, max_tokens=2))["result"]["model"] == name
+    clients = speculating.client(), plain.client(), client
+    with_draft, without, unquantized = (each.run(body)["result"] for each in clients)
+    assert with_draft["choices"] == without["choices"]
+    assert with_draft["system_fingerprint"] != unquantized["system_fingerprint"]

@@ -56,7 +56,7 @@ def test_a_kind_of_database_that_is_not_supported(failure):
     assert "must be postgresql" in failure("migrate", "--database-url", "mysql://127.0.0.1/x")
 
 
-def test_a_part_of_a_cluster_needs_a_broker_and_a_migrated_database(failure, redis_url):
+def test_a_cluster_process_needs_a_broker_and_a_migrated_database(failure, redis_url):
     assert "needs a --broker-url" in failure("tasks")
     assert "run `headrace migrate`" in failure("tasks", "--broker-url", redis_url)
 

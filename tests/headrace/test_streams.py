@@ -8,19 +8,19 @@ from tests.support.client import chat, text_of
 from tests.support.events import events_of, text_in
 
 
-@pytest.mark.stacks("redis", "rabbitmq")
+@pytest.mark.stacks("rabbitmq", long=["redis"])
 def test_a_stream_has_no_gap_or_repeat_when_its_worker_dies_or_its_reader_returns(
     service, headrace
 ):
     client, body = service.client, chat(ignore_eos=True, max_tokens=3000, temperature=1, seed=1)
     job = client.submit(body | {"stream": True})
     path = f"/v1/jobs/{job['id']}/events"
-    with client.stream("GET", path) as steady:
-        with client.stream("GET", path) as fickle:
-            start = list(islice(events_of(fickle), 5))
+    with client.stream("GET", path) as connected:
+        with client.stream("GET", path) as dropped:
+            start = list(islice(events_of(dropped), 5))
         service.worker.kill_with_engine()
         headrace("worker", env=service.env)
-        events = list(events_of(steady))
+        events = list(events_of(connected))
     assert [number for number, _, _ in events] == list(range(len(events)))
     *_, (_, _, done), (_, name, ended) = events
     assert (done, name, ended["attempts"]) == ("[DONE]", "job", 2)

@@ -13,7 +13,7 @@ from tests.support.client import Client
 from tests.support.waiting import eventually
 
 DEFAULTS = {
-    "OMP_NUM_THREADS": "1",  # several engines share the test machine's few cores
+    "OMP_NUM_THREADS": "1",  # Several engines share the test machine's few cores.
     "PYTHONPATH": str(Path(__file__).with_name("paced_engine")),
     "HEADRACE_DEVICE": "cpu",
     "HEADRACE_GRACE_SECONDS": "0",
@@ -46,7 +46,7 @@ class Command:
         return eventually(found)
 
     def client(self, key=None):
-        """Once the server is ready."""
+        """Wait until the server is ready, and return a client for it."""
         client = Client(int(self.wait_for(r"Listening on http://\S+:(\d+)")[1]), key)
         eventually(lambda: client.is_ready() or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
@@ -81,5 +81,5 @@ class Command:
         return self
 
     def __exit__(self, *_):
-        print(self.output, end="")  # shown if the test fails
+        print(self.output, end="")  # pytest shows the log if the test fails.
         self.close()

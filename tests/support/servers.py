@@ -21,8 +21,8 @@ from jobs.messaging.broker import Queue
 from jobs.model.job import Tier
 from tests.support.waiting import eventually
 
-# Below the ports that the kernel hands out, or another socket could take one before it is used.
-# Processes that run side by side start far apart.
+# These ports lie below the kernel's ephemeral range, so no outgoing connection takes one before it
+# is used. Each test process starts at its own offset, so that parallel tests do not collide.
 PORTS = (10_000 + number % 22_000 for number in itertools.count(os.getpid() * 997))
 
 
@@ -34,7 +34,7 @@ def free_port():
 
 
 def program(name):
-    # Debian keeps PostgreSQL's programs off the path, and wraps RabbitMQ's for its own node.
+    # Debian keeps PostgreSQL's programs off PATH, and its RabbitMQ wrappers use the system's node.
     folders = ["/usr/lib/rabbitmq/bin", os.environ["PATH"]]
     folders += [*sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")))]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
@@ -79,9 +79,9 @@ class Server:
         self.process.wait()
 
     def kill(self):
-        """As a loss of power would."""
+        """Kill the server and all its children at once, as a loss of power would."""
         main = psutil.Process(self.process.pid)
-        main.suspend()  # or it might start another child
+        main.suspend()  # A suspended server cannot start another child.
         family = [main, *main.children(recursive=True)]
         for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -107,8 +107,8 @@ class Server:
 
 
 class PostgreSQL(Server):
-    stop_signal = signal.SIGINT  # does not wait for clients
-    user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+    stop_signal = signal.SIGINT  # This is PostgreSQL's fast shutdown, which disconnects clients.
+    user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
 
     def __init__(self):
         initdb = program("initdb")
@@ -194,7 +194,7 @@ class RabbitMQ(Server):
         self._mapper.kill()
         self._mapper.wait()
 
-    stop = Server.kill  # a clean stop takes seconds, and proves less
+    stop = Server.kill  # A clean stop takes seconds, and tests less than a kill does.
 
     def command(self):
         return [self._program]
@@ -204,7 +204,7 @@ class RabbitMQ(Server):
             pass
 
     def flush(self, models=("tiny", "gpt-4o-mini", "other")):
-        """AMQP cannot list the queues."""
+        """Delete the queues that tests use. They are named here because AMQP cannot list queues."""
         queues = [Queue(model, tier).name for model in models for tier in Tier]
         with amqp.Connection(f"127.0.0.1:{self.port}") as connection:
             channel = connection.channel()

@@ -2,7 +2,7 @@ import time
 
 
 def eventually(condition, seconds=90, pause=0.02):
-    """The first true value of `condition()`. The limit only ends a test that would hang."""
+    """Poll `condition()` and return its first true value. The time limit only prevents a hang."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"

@@ -1,6 +1,7 @@
 """The `headrace` command, with each result stamped by the attempt that made it.
 
-WITHOUT=fencing or WITHOUT=repair takes that safeguard out, to show that the checker notices.
+Setting WITHOUT to `fencing` or `repair` removes that safeguard, so that a trial can show
+that the checker notices.
 """
 
 import os
@@ -14,12 +15,12 @@ from jobs.queue.claim import Claims
 from jobs.queue.finish import LockedJob, lock_jobs
 
 
-def stamped(answer, *arguments, response=Generation.response):
-    return response(answer, *arguments) | {"attempt": answer.attempt.number}
+def stamped(generation, *arguments, response=Generation.response):
+    return response(generation, *arguments) | {"attempt": generation.attempt.number}
 
 
 def no_fence(_, connection, attempts):
-    """Any attempt may change a running job, whoever holds it."""
+    """Replace `Claims._fence`, letting even a stale attempt change a running job."""
     by_id = {attempt.job_id: attempt for attempt in attempts}
     rows = connection.execute(lock_jobs(RUNNING & jobs.c.id.in_(by_id)))
     return {by_id[row.id]: LockedJob(*row) for row in rows}
