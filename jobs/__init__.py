@@ -1,1 +1,1 @@
-"""What a job is and how it moves. All SQL and all broker traffic live here."""
+"""The durable job queue. All SQL and all broker traffic are in this package."""

@@ -1,1 +1,1 @@
-"""Work that Celery runs. SQL says what is due, so the broker may lose any task."""
+"""Background tasks, run by Celery. SQL records what is due, so the broker may lose any task."""

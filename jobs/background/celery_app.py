@@ -1,4 +1,4 @@
-"""Celery, as a pool of threads in this process. It keeps no results and no schedule."""
+"""Runs Celery as a pool of threads in this process, with no result backend and no schedule."""
 
 import contextlib
 import logging
@@ -26,10 +26,11 @@ class CeleryApp:
     def __init__(self, broker_url: str, tasks: Iterable[Task], threads: int) -> None:
         self._broker = Broker(broker_url)
         self._threads = threads
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
         self._app.conf.update(
-            # Unlike broker_url, these two do not give way to another program's CELERY_BROKER_URL.
+            # A CELERY_BROKER_URL that is set for another program would override `broker_url`, but
+            # it does not override these two settings.
             broker_read_url=self._broker.url,
             broker_write_url=self._broker.url,
             broker_transport=None if self._broker.is_shared else IN_MEMORY,
@@ -43,22 +44,22 @@ class CeleryApp:
             worker_enable_remote_control=False,
         )
         for task in (*tasks, _wake_up):
-            self._app.task(name=task.__name__, shared=False, lazy=False)(_logging_outages(task))
+            self._app.task(name=task.__name__, shared=False, lazy=False)(_with_outage_logging(task))
 
     def send(self, task: Task, *arguments: object) -> None:
-        with self._sending, self._broker.connected() as connection:
+        with self._send_lock, self._broker.connected() as connection:
             producer = kombu.Producer(connection.default_channel, auto_declare=False)
             self._app.send_task(task.__name__, arguments, producer=producer, ignore_result=True)
 
     def run_worker(self, stopping: threading.Event) -> None:
-        def stop_when_told() -> None:
+        def stop_at_shutdown() -> None:
             stopping.wait()
             state.should_stop = 0
             with contextlib.suppress(Unavailable):
                 for _ in range(2):
                     self.send(_wake_up)
 
-        self._app.set_default()  # where the pool's threads look for it
+        self._app.set_default()  # The pool's threads look up the default app.
         state.should_stop = None
         worker = self._app.WorkController(
             pool_cls="threads",
@@ -67,15 +68,18 @@ class CeleryApp:
             without_heartbeat=True,
             without_mingle=True,
         )
-        threading.Thread(target=stop_when_told, daemon=True).start()
+        threading.Thread(target=stop_at_shutdown, daemon=True).start()
         worker.start()
 
 
 def _wake_up() -> None:
-    """The worker looks at `should_stop` only between messages, and then waits for one more."""
+    """Do nothing but wake the Celery worker at shutdown.
+
+    Celery checks `should_stop` only between messages, and then waits for one more message.
+    """
 
 
-def _logging_outages(task: Task) -> Task:
+def _with_outage_logging(task: Task) -> Task:
     def run(*arguments: object) -> None:
         try:
             task(*arguments)
@@ -88,13 +92,16 @@ def _logging_outages(task: Task) -> Task:
 WAIT_SECONDS = 1.0
 
 
-class WaitingChannel(memory.Channel):  # type: ignore[misc]
+class BlockingChannel(memory.Channel):  # type: ignore[misc]
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         return self._queue_for(queue).get(timeout=WAIT_SECONDS)
 
 
 class BlockingMemoryTransport(memory.Transport):  # type: ignore[misc]
-    """The in-memory broker for a consumer of one queue. It waits for a task and never polls."""
+    """An in-memory broker that blocks until a task arrives instead of polling.
 
-    Channel = WaitingChannel
+    It only works for a consumer that reads a single queue.
+    """
+
+    Channel = BlockingChannel
     polling_interval = 0.001

@@ -1,4 +1,4 @@
-"""Erases what has been deleted or kept long enough, in small groups."""
+"""Erases deleted and expired files, batches, jobs and deliveries, in short transactions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,57 +16,61 @@ from jobs.db.tables.webhooks import deliveries
 from jobs.files.upload import erase_upload
 from jobs.queue.store import erase_jobs
 
-GROUP = 500
-READING = batches.c.due_at.is_not(None) & UNVALIDATED  # the first half finds the index
+ROWS_AT_ONCE = 500
+# Testing `due_at` lets the query use the partial index `batches_due`.
+INGESTING = batches.c.due_at.is_not(None) & UNVALIDATED
 
 
 class Retention:
     def __init__(self, database: Database, seconds: float) -> None:
         self._database = database
-        self._long_ago = now() - seconds
+        self._cutoff = now() - seconds
 
     def steps(self) -> Iterator[None]:
-        """Whatever names another thing is erased after it, so a crash strands nothing."""
-        yield from self._files(files.c.expires_at <= now())
-        yield from self._files(files.c.created_at <= self._long_ago)
-        yield from self._batches()
-        yield from self._jobs()
-        yield from self._deliveries()
+        """Erase everything that has expired, and yield after each commit.
 
-    def _files(self, which: Condition) -> Iterator[None]:
+        A file or batch is erased after the rows that belong to it, so a crash leaves no orphans.
+        """
+        yield from self._erase_files(files.c.expires_at <= now())
+        yield from self._erase_files(files.c.created_at <= self._cutoff)
+        yield from self._erase_batches()
+        yield from self._erase_jobs()
+        yield from self._erase_deliveries()
+
+    def _erase_files(self, which: Condition) -> Iterator[None]:
         being_read = sa.exists().where(
-            READING,
+            INGESTING,
             (batches.c.input_file_id == files.c.id) | (batches.c.retry_of == files.c.batch_id),
         )
         query = sa.select(files.c.id, files.c.batch_id, files.c.is_errors).where(which, ~being_read)
         while found := self._first(query):
             file_id, batch_id, is_errors = found
-            this = files.c.id == file_id
-            self._execute(files.update().where(this).values(expires_at=now(), idempotency_key=None))
+            hide = files.update().where(files.c.id == file_id)
+            self._execute(hide.values(expires_at=now(), idempotency_key=None))
             if batch_id:
                 yield from delete_in_groups(self._database, jobs.c.id, in_file(batch_id, is_errors))
             yield from erase_upload(self._database, file_id)
             yield
 
-    def _batches(self) -> Iterator[None]:
-        retried = sa.select(batches.c.retry_of).where(READING, batches.c.retry_of.is_not(None))
+    def _erase_batches(self) -> Iterator[None]:
+        retried = sa.select(batches.c.retry_of).where(INGESTING, batches.c.retry_of.is_not(None))
         query = sa.select(batches.c.id).where(
-            batches.c.finished_at <= self._long_ago, batches.c.id.not_in(retried.correlate(None))
+            batches.c.finished_at <= self._cutoff, batches.c.id.not_in(retried.correlate(None))
         )
         while found := self._first(query):
             yield from delete_in_groups(self._database, jobs.c.id, lines_of(found.id))
             self._execute(batches.delete().where(batches.c.id == found.id))
             yield
 
-    def _jobs(self) -> Iterator[None]:
-        group = _group(jobs, SINGLE_ENDED & (jobs.c.finished_at <= self._long_ago))
+    def _erase_jobs(self) -> Iterator[None]:
+        group = _next_ids(jobs, SINGLE_ENDED & (jobs.c.finished_at <= self._cutoff))
         while self._first(group):
             with self._database.write() as connection:
                 erase_jobs(connection, jobs.c.id.in_(group))
             yield
 
-    def _deliveries(self) -> Iterator[None]:
-        group = _group(deliveries, deliveries.c.finished_at <= self._long_ago)
+    def _erase_deliveries(self) -> Iterator[None]:
+        group = _next_ids(deliveries, deliveries.c.finished_at <= self._cutoff)
         while self._first(group):
             self._execute(deliveries.delete().where(deliveries.c.id.in_(group)))
             yield
@@ -80,5 +84,5 @@ class Retention:
             connection.execute(statement)
 
 
-def _group(table: sa.Table, which: Condition) -> sa.Select[Any]:
-    return sa.select(table.c.id).where(which).limit(GROUP).correlate(None)
+def _next_ids(table: sa.Table, which: Condition) -> sa.Select[Any]:
+    return sa.select(table.c.id).where(which).limit(ROWS_AT_ONCE).correlate(None)

@@ -1,4 +1,4 @@
-"""Sends a task for whatever SQL says is due. Any number of schedulers may run."""
+"""Sends a task for each batch and delivery that is due. Several task schedulers may run."""
 
 import threading
 import time
@@ -19,11 +19,10 @@ from jobs.model.errors import Outage
 TICK_SECONDS = 0.5
 RETENTION_SECONDS = 5.0
 
-
 BATCHES_AT_ONCE = 4
 DELIVERIES_AT_ONCE = 256
 PER_RECEIVER = 8
-# Celery starts each of these threads only when a task needs it.
+# THREADS is only a maximum: Celery starts a thread when a task needs it.
 THREADS = DELIVERIES_AT_ONCE + 2 * BATCHES_AT_ONCE
 
 DUE_BATCHES = (
@@ -35,7 +34,10 @@ COUNT_LEASED_BATCHES = sa.select(sa.func.count()).where(
 
 
 def due_batches(database: Database) -> list[str]:
-    """A batch is due while a task has it, so both queries read only the few that are."""
+    """Return the ids of due batches, up to the limit on batches that are worked on at once.
+
+    A leased batch stays due, so both queries scan only the few due batches.
+    """
     with database.read() as connection:
         if not (batch_ids := connection.scalars(DUE_BATCHES).all()):
             return []
@@ -44,9 +46,10 @@ def due_batches(database: Database) -> list[str]:
 
 
 def due_deliveries(database: Database) -> list[str]:
-    """A receiver gets a few connections, and only one once half of all are taken.
+    """Return the ids of the due deliveries for which a connection is free.
 
-    So those that hang cannot take the connections that the others need.
+    Each receiver may use a few connections, but only one when half of all connections are taken.
+    Receivers that hang therefore cannot starve the other receivers.
     """
     chosen: list[str] = []
     with database.read() as connection:
@@ -57,15 +60,15 @@ def due_deliveries(database: Database) -> list[str]:
         for receiver in receivers:
             free = DELIVERIES_AT_ONCE - busy.total() - len(chosen)
             share = PER_RECEIVER if free > DELIVERIES_AT_ONCE // 2 else 1
-            if (room := min(share - busy[receiver], free)) > 0:
+            if (limit := min(share - busy[receiver], free)) > 0:
                 query = sa.select(deliveries.c.id).filter_by(receiver=receiver)
                 query = query.where(is_due(deliveries)).order_by(deliveries.c.due_at)
-                chosen += connection.scalars(query.limit(room))
+                chosen += connection.scalars(query.limit(limit))
     return chosen
 
 
 def _due_receivers() -> sa.Select[str]:
-    """A dead one's backlog is not read."""
+    """Build a query that lists due receivers without scanning their pending deliveries."""
     known = distinct_values(deliveries.c.receiver, PENDING).subquery()
     soonest = (
         sa.select(sa.func.min(deliveries.c.due_at))
@@ -73,7 +76,8 @@ def _due_receivers() -> sa.Select[str]:
         .scalar_subquery()
     )
     query = sa.select(known.c.value).where(soonest <= now()).order_by(soonest)
-    return query.limit(2 * DELIVERIES_AT_ONCE)  # at most half of these can be busy
+    # At most DELIVERIES_AT_ONCE receivers are busy, so twice as many include enough idle receivers.
+    return query.limit(2 * DELIVERIES_AT_ONCE)
 
 
 DUE_RECEIVERS = _due_receivers()
@@ -105,10 +109,10 @@ class TaskScheduler:
         while not stopping.is_set():
             self._wake.clear()
             with outage:
-                self._send_what_is_due()
+                self._send_due_tasks()
             (stopping if outage.ongoing else self._wake).wait(TICK_SECONDS)
 
-    def _send_what_is_due(self) -> None:
+    def _send_due_tasks(self) -> None:
         database, tasks = self._database, self._tasks
         if self._sends_webhooks:
             seconds = tasks.delivery_seconds + self._lease_seconds

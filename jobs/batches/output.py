@@ -1,7 +1,7 @@
-"""A batch's results as lines of JSON.
+"""Renders a batch's results as lines of JSON.
 
-Its output and error files are never written out: they are read from its jobs when they are asked
-for, so a batch of any size is finished the moment its last line is.
+The output and error files are never stored. They are rendered from the batch's jobs on each
+download, so a batch of any size is complete as soon as its last line ends.
 """
 
 import json
@@ -17,27 +17,31 @@ from jobs.model.batch import Batch, line_number
 from jobs.model.job import ENGINE_CRASHED, Status
 from jobs.model.strict_json import to_json
 
-GROUP = 256
+LINES_AT_ONCE = 256
 SUCCEEDED = has_status(Status.COMPLETED)
 CANCELLED = to_json({"code": "batch_cancelled", "message": "The request was cancelled."})
-OUR_FAULT, THEIR_FAULT = (500, "server_error"), (400, "invalid_request_error")
+SERVER_ERROR, CLIENT_ERROR = (500, "server_error"), (400, "invalid_request_error")
 
-# The stored JSON is ASCII, and goes into a line without being parsed.
-_PARTS = [
+# Results and errors are stored as ASCII JSON, so they are copied into a line without parsing.
+_LINE_COLUMNS = [
     *jobs.c["id", "custom_id", "status"],
     *(sa.type_coerce(column, sa.Text).label(column.name) for column in jobs.c["result", "error"]),
 ]
 
 
 def render(job_id: str, custom_id: str, status: str, result: str | None, error: str | None) -> str:
-    """Files' stored sizes count on this, so the form of a line may never change."""
+    """Return a job's line of the output or error file.
+
+    The stored file sizes are sums of these lines' lengths, so the format must never change.
+    """
     response = f'{{"status_code":200,"request_id":"{job_id}","body":{result}}}'
     if status != Status.COMPLETED:
         response, error = "null", error or CANCELLED
     if status == Status.FAILED:
-        # OpenAI gives a refused request as a response, and scripts look there or in `error`.
+        # OpenAI reports a refused request under `response`. Clients look either there or under
+        # `error`, so a failed line fills in both.
         cause = json.loads(str(error))
-        code, kind = OUR_FAULT if cause["code"] == ENGINE_CRASHED else THEIR_FAULT
+        code, kind = SERVER_ERROR if cause["code"] == ENGINE_CRASHED else CLIENT_ERROR
         body = to_json({"error": {"type": kind, "param": None} | cause})
         response = f'{{"status_code":{code},"request_id":"{job_id}","body":{body}}}'
     return (
@@ -47,16 +51,17 @@ def render(job_id: str, custom_id: str, status: str, result: str | None, error: 
 
 
 def in_file(batch_id: str, is_errors: bool, after: int = 0) -> Condition:
+    """Select the jobs of the batch's output or error file, from the line after `after`."""
     return lines_of(batch_id, after) & (~SUCCEEDED if is_errors else SUCCEEDED)
 
 
 def read_file(database: Database, batch_id: str, is_errors: bool) -> Iterator[bytes]:
-    """In the order of the input."""
+    """Yield the content of the batch's output or error file, in the order of the input lines."""
     after = 0
     while True:
-        query = sa.select(*_PARTS).where(in_file(batch_id, is_errors, after))
+        query = sa.select(*_LINE_COLUMNS).where(in_file(batch_id, is_errors, after))
         with database.read() as connection:
-            rows = connection.execute(query.order_by(jobs.c.id).limit(GROUP)).all()
+            rows = connection.execute(query.order_by(jobs.c.id).limit(LINES_AT_ONCE)).all()
         if not rows:
             return
         yield "".join(render(*row) for row in rows).encode()
@@ -64,16 +69,16 @@ def read_file(database: Database, batch_id: str, is_errors: bool) -> Iterator[by
 
 
 def read_results(database: Database, batch: Batch, after: int, limit: int) -> dict[int, str]:
-    """By their places in the order of completion.
+    """Return the rendered lines that follow position `after`, keyed by their order of ending.
 
-    Those are given out under the lock on the batch's row, so no line can later appear before one
-    that has been seen.
+    Positions are assigned while the batch's row is locked, so a new line never appears before a
+    line that a client has already seen.
     """
     if batch.validated_at is None:
         return {}
-    query = sa.select(jobs.c.end_number, *_PARTS).where(
+    query = sa.select(jobs.c.end_number, *_LINE_COLUMNS).where(
         jobs.c.batch_id == batch.id, jobs.c.end_number > after
     )
     with database.read() as connection:
         rows = connection.execute(query.order_by(jobs.c.end_number).limit(limit))
-        return {number: render(*parts) for number, *parts in rows}
+        return {number: render(*columns) for number, *columns in rows}

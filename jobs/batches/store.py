@@ -1,4 +1,4 @@
-"""What a client does with batches."""
+"""Creates, retries, changes and cancels batches for a client."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from jobs.policies.quota import TenantQuota
 
 
 class Creator(NamedTuple):
-    """What a new batch needs to know of the call that creates it."""
+    """The tenant that creates a batch, and the context of its HTTP request."""
 
     tenant: str
     quota: TenantQuota
@@ -51,47 +51,60 @@ class BatchStore:
                 param="input_file_id",
             )
         expiry = request.output_expires_after
-        handicap = self._order.handicap(file.size // BYTES_PER_TOKEN)
-        return self._start(creator, request, handicap, output_seconds=expiry and expiry.seconds)
+        size_penalty = self._order.size_penalty(file.size // BYTES_PER_TOKEN)
+        return self._insert(
+            creator, request, size_penalty, output_seconds=expiry and expiry.seconds
+        )
 
     def retry(self, creator: Creator, batch_id: str, changes: RetryRequest) -> Batch:
-        first = self.get(creator.tenant, batch_id)
-        if hindrance := self._why_no_retry(first):
-            raise Refusal(hindrance, code="batch_not_retryable", status=409)
+        """Create a batch that runs the unsuccessful lines of an ended batch again."""
+        original = self.get(creator.tenant, batch_id)
+        if reason := self._why_not_retryable(original):
+            raise Refusal(reason, code="batch_not_retryable", status=409)
         inherited = {
-            "input_file_id": first.input_file_id,
-            "endpoint": first.endpoint,
-            "completion_window": first.completion_window,
-            "priority": creator.quota.priority(None, first.priority).label,
-            "cache": first.cache,
-            "model": first.model_override,
-            "webhook_url": first.webhook_url,
-            "metadata": first.metadata,
+            "input_file_id": original.input_file_id,
+            "endpoint": original.endpoint,
+            "completion_window": original.completion_window,
+            "priority": creator.quota.priority(None, original.priority).label,
+            "cache": original.cache,
+            "model": original.model_override,
+            "webhook_url": original.webhook_url,
+            "metadata": original.metadata,
         }
         request = BatchRequest.read(inherited | changes.model_dump(exclude_none=True))
-        handicap = (first.place - first.created_at) * first.failed / first.total
-        return self._start(
-            creator, request, handicap, retry_of=first.id, output_seconds=first.output_seconds
+        size_penalty = (original.place - original.created_at) * original.failed / original.total
+        return self._insert(
+            creator,
+            request,
+            size_penalty,
+            retry_of=original.id,
+            output_seconds=original.output_seconds,
         )
 
     def change(
         self, tenant: str, batch_id: str, changes: BatchChanges, quota: TenantQuota
     ) -> Batch:
-        """It touches one row. The dispatcher takes back the few lines that are on the broker."""
+        """Change a batch's priority or deadline, or pause or resume the batch.
+
+        Only the batch's row is updated. The dispatcher recalls the few lines that are on the
+        broker.
+        """
         values: dict[str, Any] = changes.model_dump(exclude_none=True)
         if changes.priority:
             values["priority"] = quota.priority(changes.priority, Priority.LOW).value
-        may_change = lifecycle.IS_OPEN & _is_to_come(batches.c.expires_at)
-        update = batches.update().where(BATCH.the(tenant, batch_id), may_change)
+        may_change = lifecycle.IS_OPEN & _has_not_passed(batches.c.expires_at)
+        update = batches.update().where(BATCH.with_id(tenant, batch_id), may_change)
         if changes.completion_window:
             seconds = window_seconds(changes.completion_window)
             deadline = sa.null() if seconds is None else batches.c.created_at + seconds
             due_at = sa.case((batches.c.validated_at.is_(None), batches.c.due_at), else_=deadline)
             values.update(expires_at=deadline, due_at=due_at)
-            update = update if seconds is None else update.where(_is_to_come(deadline))
+            update = update if seconds is None else update.where(_has_not_passed(deadline))
         with self._database.write() as connection:
             has_changed = not values or connection.execute(update.values(values)).rowcount
-            is_open = connection.scalar(sa.select(may_change).where(BATCH.the(tenant, batch_id)))
+            is_open = connection.scalar(
+                sa.select(may_change).where(BATCH.with_id(tenant, batch_id))
+            )
         batch = self.get(tenant, batch_id)
         if not is_open:
             message = "The batch has ended, been cancelled or passed its deadline."
@@ -104,12 +117,12 @@ class BatchStore:
 
     def cancel(self, tenant: str, batch_id: str) -> Batch:
         with self._database.write() as connection:
-            lifecycle.cancel(connection, BATCH.the(tenant, batch_id))
+            lifecycle.cancel(connection, BATCH.with_id(tenant, batch_id))
         batch = self.get(tenant, batch_id)
         self._signals.send(TasksDue())
         return batch
 
-    def _why_no_retry(self, batch: Batch) -> str | None:
+    def _why_not_retryable(self, batch: Batch) -> str | None:
         if not batch.status.has_ended:
             return f"The batch is {batch.status}; wait for it to end, or cancel it."
         if batch.status == BatchStatus.FAILED:
@@ -122,8 +135,8 @@ class BatchStore:
             return "The batch's error file is gone, and its lines with it."
         return None
 
-    def _start(
-        self, creator: Creator, request: BatchRequest, handicap: float, **more: Any
+    def _insert(
+        self, creator: Creator, request: BatchRequest, size_penalty: float, **columns: Any
     ) -> Batch:
         tenant, quota, catalog, key = creator
         seconds = window_seconds(request.completion_window)
@@ -136,7 +149,7 @@ class BatchStore:
             model_override=override,
             default_model=catalog.default,
             priority=quota.priority(request.priority, Priority.LOW).value,
-            place=now() + handicap,
+            place=now() + size_penalty,
             cache=request.cache,
             status=BatchStatus.VALIDATING,
             completion_window=request.completion_window,
@@ -145,11 +158,11 @@ class BatchStore:
             webhook_url=request.webhook_url,
             errors=[],
             metadata=request.metadata,
-            **more,
+            **columns,
         )
         self._signals.send(TasksDue())
         return batch
 
 
-def _is_to_come(deadline: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+def _has_not_passed(deadline: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
     return deadline.is_(None) | (deadline > now())

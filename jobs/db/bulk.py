@@ -1,4 +1,4 @@
-"""Reads and writes many rows at once, in the way that each database does fastest."""
+"""Bulk reads and writes, each in the form that is fastest on SQLite or on PostgreSQL."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,11 +18,11 @@ Rows = Sequence[tuple[Any, ...]]
 def bulk_insert(
     connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Rows
 ) -> None:
-    """The values go to the driver as they are, with no conversion and no defaults."""
+    """Insert rows straight through the driver, without SQLAlchemy's conversions and defaults."""
     target = f"{table.name} ({', '.join(columns)})"
     if connection.dialect.name == "sqlite":
-        marks = ", ".join("?" * len(columns))
-        connection.exec_driver_sql(f"INSERT INTO {target} VALUES ({marks})", list(rows))
+        placeholders = ", ".join("?" * len(columns))
+        connection.exec_driver_sql(f"INSERT INTO {target} VALUES ({placeholders})", list(rows))
         return
     cursor: Any = connection.connection.cursor()
     try:
@@ -35,16 +35,16 @@ def bulk_insert(
 
 
 class BulkUpdate:
-    """An update that gives each row values of its own, for columns of integers or of text.
+    """An UPDATE that sets different values in each row. The columns must be integers or text.
 
-    A text is never empty and has no line break, which holds for ids and for our JSON.
+    A text value must be non-empty and have no line break. Ids and `to_json` output both qualify.
     """
 
     def __init__(self, update: sa.Update, *columns: str) -> None:
         table: Any = update.table
         self._names = [f"new_{name}" for name in ("id", *columns)]
 
-        def assigning(row_id: Any, *values: Any) -> sa.Update:
+        def build_update(row_id: Any, *values: Any) -> sa.Update:
             return update.where(table.c.id == row_id).values(
                 {
                     name: sa.cast(value, sa.Integer)
@@ -55,15 +55,16 @@ class BulkUpdate:
             )
 
         parameters = [sa.bindparam(name, type_=sa.Text) for name in self._names]
-        self._one_row = assigning(*parameters)
-        # One statement, with a string for each column: psycopg takes longer to quote an array of
-        # texts than PostgreSQL takes to store them.
+        self._one_row = build_update(*parameters)
+        # PostgreSQL gets a single statement, with each column's values joined into one string.
+        # Arrays would be slower, because psycopg takes longer to quote them than PostgreSQL takes
+        # to store them.
         arrays = (sa.func.string_to_array(parameter, "\n", "") for parameter in parameters)
         given = sa.func.unnest(*arrays).table_valued(*self._names).render_derived("given")
-        self._all_rows = assigning(*given.c)
+        self._all_rows = build_update(*given.c)
 
     def run(self, connection: sa.Connection, rows: Rows) -> None:
-        """Each row is an id, and then its values."""
+        """Update the rows. Each tuple holds a row's id, and then a new value for each column."""
         if connection.dialect.name == "sqlite":
             connection.execute(
                 self._one_row, [dict(zip(self._names, r, strict=True)) for r in rows]
@@ -74,8 +75,11 @@ class BulkUpdate:
         connection.execute(self._all_rows, dict(zip(self._names, texts, strict=True)))
 
 
-class among(FunctionElement[bool]):
-    """`column IN (the list of that name)`, but prepared once for lists of any length."""
+class in_list(FunctionElement[bool]):
+    """The condition `column IN (...)`, with the list bound as the one JSON parameter `name`.
+
+    The SQL is the same for lists of any length, so the statement is prepared only once.
+    """
 
     inherit_cache = True
 
@@ -83,8 +87,8 @@ class among(FunctionElement[bool]):
         super().__init__(column, sa.bindparam(name, type_=JsonText))
 
 
-@compiles(among)
-def _among(element: among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(in_list)
+def _compile_in_list(element: in_list, compiler: SQLCompiler, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     if compiler.dialect.name == "sqlite":
         return f"{column} IN (SELECT value FROM json_each({values}))"
@@ -94,7 +98,10 @@ def _among(element: among, compiler: SQLCompiler, **options: Any) -> str:
 def delete_in_groups(
     database: Database, key: sa.Column[Any], where: sa.ColumnElement[bool], size: int = 1000
 ) -> Iterator[None]:
-    """A short transaction a step. `key` must tell apart the rows that `where` selects."""
+    """Delete the matching rows `size` at a time, and yield after each short transaction.
+
+    `key` must be unique among the rows that `where` selects.
+    """
     remaining = where
     while True:
         with database.read() as connection:
@@ -110,7 +117,10 @@ def delete_in_groups(
 
 
 def distinct_values(column: sa.Column[Any], where: sa.ColumnElement[bool]) -> sa.Select[Any]:
-    """Hops through an index from one value to the next, however many rows have each."""
+    """Build a query for a column's distinct values, as a loose index scan.
+
+    It jumps through the index from one value to the next, however many rows share each value.
+    """
     first = sa.select(column).where(where).order_by(column).limit(1)
     known = sa.select(first.correlate(None).scalar_subquery().label("value")).cte(recursive=True)
     following = first.where(column > known.c.value).correlate(known).scalar_subquery()

@@ -9,7 +9,7 @@ from jobs.model.strict_json import to_json
 
 
 class JsonText(sa.TypeDecorator[Any]):
-    """JSON as ASCII text. PostgreSQL's jsonb and text both refuse a NUL character."""
+    """Stores JSON as escaped ASCII text, because PostgreSQL's jsonb and text both reject NUL."""
 
     impl = sa.Text
     cache_ok = True
@@ -21,7 +21,7 @@ class JsonText(sa.TypeDecorator[Any]):
         return None if value is None else json.loads(value)
 
 
-# Compared byte by byte, whatever the database's locale.
+# Ids are compared byte by byte, whatever the database's locale is.
 Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
@@ -34,20 +34,21 @@ def partial_index(
     sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
-def defaulted(name: str, kind: Any, default: Any) -> sa.Column[Any]:
+def column_with_default(name: str, kind: Any, default: Any) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False, server_default=default)
 
 
 def owned_table(name: str, *columns: sa.Column[Any]) -> sa.Table:
-    """A table of things that tenants create."""
+    """Define a table whose rows belong to a tenant and may be created with an idempotency key."""
     table = sa.Table(
         name,
         metadata,
         sa.Column("id", Id, primary_key=True),
         sa.Column("tenant", sa.Text, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
-        sa.Column("idempotency_key", sa.Text),  # hashed
-        sa.Column("fingerprint", sa.Text),  # of the request that first used the key
+        sa.Column("idempotency_key", sa.Text),  # The key is stored as a hash.
+        # The fingerprint identifies the request that first used the key.
+        sa.Column("fingerprint", sa.Text),
         *columns,
     )
     key = table.c.idempotency_key

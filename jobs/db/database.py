@@ -1,4 +1,4 @@
-"""Connections to SQLite or PostgreSQL, and the little that differs between the two."""
+"""Opens connections to SQLite or PostgreSQL, and hides the few differences between them."""
 
 import contextlib
 import fcntl
@@ -20,18 +20,19 @@ from jobs.model.errors import ConfigurationError, DatabaseUnavailable, DiskFull,
 RESERVATION_LOCK = int.from_bytes(b"hr-serve")
 POSTGRESQL_DEFAULTS = {
     "connect_timeout": "5",
-    # Without these, a connection to a machine that has vanished hangs for hours.
+    # Without TCP keepalives, a connection to a machine that has vanished hangs for hours.
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "tcp_user_timeout": "30000",
 }
 POSTGRESQL_SETTINGS = {
-    # Each query is written for an index. A table can grow a thousandfold between two updates of its
-    # statistics, and a plan made for the small one would then read all of the large.
+    # Every query is written for an index, so other scans are turned off. A table can grow a
+    # thousandfold before its statistics are updated, and a plan that was made for the small table
+    # would then read all of the large table.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "jit": "off",
-    # A part that freezes or vanishes within a transaction must not keep its locks.
+    # A process that freezes or vanishes during a transaction must not keep its locks.
     "idle_in_transaction_session_timeout": "10s",
     "tcp_keepalives_idle": "10s",
     "tcp_keepalives_interval": "5s",
@@ -41,7 +42,7 @@ POSTGRESQL_SETTINGS = {
 
 
 class now(FunctionElement[float]):
-    """Unix seconds on the database's clock: the one clock that all machines share."""
+    """The current Unix time in seconds on the database's clock, which all machines share."""
 
     type = sa.Double()
     inherit_cache = True
@@ -75,8 +76,9 @@ class Database:
         else:
             raise ConfigurationError("--database-url must be postgresql://… or sqlite:///FILE")
         self._reservation = contextlib.ExitStack()
-        # SQLite has one writer. Our own threads queue here rather than in its sleeping retries.
-        self._write_turn = threading.Lock() if self.file else contextlib.nullcontext()
+        # SQLite allows one writer at a time. This process's threads wait on a lock, which is faster
+        # than SQLite's sleeping and retrying.
+        self._write_lock = threading.Lock() if self.file else contextlib.nullcontext()
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Database":
@@ -89,7 +91,7 @@ class Database:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:
-        """Each statement stands alone."""
+        """Yield a connection in autocommit mode, and raise DatabaseUnavailable on an outage."""
         try:
             with self._connect() as connection:
                 yield connection
@@ -107,14 +109,15 @@ class Database:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        """One transaction, on disk when the block ends."""
-        with self._write_turn, self.read() as connection:
+        """Run the block in one transaction, which is durably committed when the block ends."""
+        with self._write_lock, self.read() as connection:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
             yield connection
-            connection.exec_driver_sql("COMMIT")  # else the pool rolls back
+            # If the block raises, the COMMIT is skipped and the connection pool rolls back.
+            connection.exec_driver_sql("COMMIT")
 
     def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
-        """An insert that has the `on_conflict_*` methods."""
+        """Return this dialect's INSERT, which has the `on_conflict_*` methods."""
         return (sqlite if self.file else postgresql).insert(table)  # type: ignore[no-any-return]
 
     def ping(self) -> None:
@@ -122,7 +125,10 @@ class Database:
             connection.execute(sa.select(1))
 
     def reserve(self) -> None:
-        """Refuse this database to any other process that calls this, until `close`."""
+        """Take an exclusive lock on the database until `close`, or raise ConfigurationError.
+
+        The lock only keeps out other processes that also call `reserve`.
+        """
         if self.file:
             try:
                 lock = self._reservation.enter_context(Path(f"{self.file}.lock").open("w"))  # noqa: SIM115
@@ -148,7 +154,8 @@ class Database:
     def _connect(self) -> sa.Connection:
         try:
             return self._engine.connect()
-        except sa.exc.InvalidRequestError as error:  # the pool's replacement was dropped too
+        # The pool replaced a dropped connection, and the replacement was dropped too.
+        except sa.exc.InvalidRequestError as error:
             raise DatabaseUnavailable(f"Cannot use the database at {self.name}: {error}") from error
 
 
@@ -172,7 +179,8 @@ def _open_postgresql(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "before_cursor_execute", named=True)
     def choose_format(cursor: psycopg.Cursor[Any], context: Any, **_: object) -> None:
-        if context.execution_options.get("binary"):  # else bytes travel as hexadecimal text
+        # In the default text format, bytes would travel as hexadecimal digits.
+        if context.execution_options.get("binary"):
             cursor.format = psycopg.pq.Format.BINARY
 
     @sa.event.listens_for(engine, "connect")
@@ -197,7 +205,8 @@ def _open(url: sa.URL, **options: Any) -> sa.Engine:
     return sa.create_engine(
         url,
         isolation_level="AUTOCOMMIT",
-        hide_parameters=True,  # they hold prompts, and errors are logged
+        # Parameters hold users' prompts, which must not appear in logged errors.
+        hide_parameters=True,
         pool_size=8,
         max_overflow=8,
         pool_timeout=10,

@@ -23,7 +23,10 @@ class LeaderLease:
         self._renew_at = 0.0
 
     def hold(self) -> bool:
-        """Take or renew the lease, unless another holds it. Cheap enough to call in a loop."""
+        """Take or renew the lease, and return False if another process holds it.
+
+        Most calls do not touch the database, so a loop may call this on every iteration.
+        """
         asked_at = time.monotonic()
         if asked_at < self._renew_at:
             return True
@@ -47,7 +50,8 @@ class RowLease(NamedTuple):
     """The right of one background task to work on one row, such as a batch or a delivery."""
 
     id: str
-    leased_until: float  # tells this lease from a later one, so a late task changes nothing
+    # The expiry time also identifies the lease, so a task whose lease was replaced changes nothing.
+    leased_until: float
 
     def holds(self, table: sa.Table) -> Condition:
         return (table.c.id == self.id) & (table.c.leased_until == self.leased_until)
@@ -61,7 +65,7 @@ def is_due(table: sa.Table) -> Condition:
 def lease_rows(
     database: Database, table: sa.Table, ids: Sequence[str], seconds: float
 ) -> list[RowLease]:
-    """Of those that nobody else has leased meanwhile."""
+    """Lease the rows that are still due, and skip rows that another process has leased."""
     if not ids:
         return []
     free = sa.select(table.c.id).where(table.c.id.in_(ids), is_due(table))

@@ -1,4 +1,4 @@
-"""What jobs, files, batches and webhooks share: each is one tenant's, found by id or in pages."""
+"""Queries that jobs, files, batches and webhooks share: create, get and list for one tenant."""
 
 import hashlib
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ Condition = sa.ColumnElement[bool]
 
 @dataclass(frozen=True)
 class IdempotencyKey:
-    """An Idempotency-Key, with the request that it came with."""
+    """The hash of an Idempotency-Key header, and the fingerprint of the request that sent it."""
 
     digest: str
     fingerprint: str
@@ -51,8 +51,9 @@ class RecordType(Generic[Record]):
         self._record = record
         sources = {**table.c, **(computed or {})}
         self.columns = [sources[field.name].label(field.name) for field in fields(record)]
-        its = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
-        self.by_id = sa.select(*self.columns).where(its, self.visible)  # built once, for polls
+        is_wanted = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
+        # This query is built only once, because clients poll with it.
+        self.by_id = sa.select(*self.columns).where(is_wanted, self.visible)
 
     def read(self, row: sa.Row[*tuple[Any, ...]]) -> Record:
         pairs = zip(fields(self._record), row, strict=False)
@@ -62,7 +63,8 @@ class RecordType(Generic[Record]):
         code = f"{self.noun.replace(' ', '_')}_not_found"
         return Refusal(f"There is no {self.noun} with this id.", code=code, param=param, status=404)
 
-    def the(self, tenant: str, record_id: str) -> Condition:
+    def with_id(self, tenant: str, record_id: str) -> Condition:
+        """Return the condition that selects this record, if it is visible and the tenant's own."""
         if not is_id(self.prefix, record_id):
             return sa.false()
         return (self.table.c.id == record_id) & (self.table.c.tenant == tenant) & self.visible
@@ -103,7 +105,7 @@ class Records(Generic[Record]):
             return list(map(kind.read, connection.execute(query)))
 
     def create(self, tenant: str, key: IdempotencyKey | None, **values: Any) -> Record:
-        """Once this returns, the record is on disk. A key seen before returns its first record."""
+        """Insert and commit a record. If the key was used before, return the earlier record."""
         insert = self._database.insert(self._table).values(
             id=new_id(self._kind.prefix), tenant=tenant, created_at=now(), **values
         )
@@ -113,12 +115,12 @@ class Records(Generic[Record]):
             returning = insert.on_conflict_do_nothing().returning(*self._kind.columns)
             row = connection.execute(returning).first()
         if row is None:
-            # If the first was deleted just now, its key is free again.
+            # The key is in use. If its record has been deleted since, the insert is tried again.
             return self.replay(tenant, key) or self.create(tenant, key, **values)
         return self._kind.read(row)
 
     def replay(self, tenant: str, key: IdempotencyKey | None) -> Record | None:
-        """The record that this key has made, if any."""
+        """Return the record that was created with this idempotency key, if there is any."""
         if key is None:
             return None
         table = self._table
@@ -137,7 +139,10 @@ class Records(Generic[Record]):
         return self._kind.read(row) if row else None
 
     def _check_cursor(self, tenant: str, after: str) -> None:
-        """One that has been erased still marks its place, so a client can delete as it pages."""
+        """Refuse a pagination cursor that is malformed or that names another tenant's record.
+
+        The id of an erased record is accepted, so a client can delete records while it lists them.
+        """
         if not is_id(self._kind.prefix, after):
             message = f"after should be the id of a {self._kind.noun}."
             raise Refusal(message, code="invalid_value", param="after")

@@ -36,7 +36,7 @@ class PrefixAffinity:
         """
         for _ in range(len(self._unindexed)):
             worker_id, model, tenant, prefix = self._unindexed.popleft()
-            self._index.note((model, tenant), prefix, worker_id)
+            self._index.record((model, tenant), prefix, worker_id)
         firsts = (jobs[message[0]] for message in messages)
         found = (self._index.find((queue.model, job.tenant), job.prefix) for job in firsts)
         holders = list(filter(None, found))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
-from jobs.db.bulk import BulkUpdate, among, distinct_values
+from jobs.db.bulk import BulkUpdate, distinct_values, in_list
 from jobs.db.database import Database
 from jobs.db.tables.jobs import (
     CACHE_SOURCE,
@@ -24,7 +24,7 @@ from jobs.policies.grouping import Candidate
 RELEASED_AT_ONCE = 5000
 
 IN_FLIGHT = sa.select(jobs.c.batch_id, jobs.c.digest, jobs.c.id).where(
-    CACHE_SOURCE, among(jobs.c.digest, "digests"), DISPATCHED | RUNNING
+    CACHE_SOURCE, in_list(jobs.c.digest, "digests"), DISPATCHED | RUNNING
 )
 HOLD_BACK = BulkUpdate(jobs.update(), "twin_id")
 
@@ -59,10 +59,10 @@ class Deduplication:
         ended = [job_id for job_id, status in originals if not status or Status(status).has_ended]
         if not ended:
             return
-        which = skip_locked(DUPLICATE & among(jobs.c.twin_id, "ended"), RELEASED_AT_ONCE)
+        which = skip_locked(DUPLICATE & in_list(jobs.c.twin_id, "ended"), RELEASED_AT_ONCE)
         # The duplicates of a failed line lose their digest and run side by side. Otherwise each in
         # turn would become the original, and fail while the rest waited.
-        digest = sa.case((among(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
+        digest = sa.case((in_list(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
         with self._database.write() as connection:
             update = jobs.update().where(which).values(twin_id=None, digest=digest)
             connection.execute(update, {"ended": ended, "failed": failed})

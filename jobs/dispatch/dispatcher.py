@@ -115,7 +115,7 @@ class Dispatcher:
         self._deduplication.release()
 
     def top_up(self) -> float:
-        """Fill each broker queue to its window. Return the seconds to rest afterwards."""
+        """Fill each broker queue to its window. Return the seconds to pause afterwards."""
         models = {model.name: model for model in Fleet(self._database).models() if model.slots}
         quotas = Tenants(self._database).custom_quotas()
         self._warn_of_overbooking(models.values(), quotas)
@@ -127,12 +127,12 @@ class Dispatcher:
         round_ = Round(self._clock(), quotas, paused, sub_batches, in_flight)
         with self._database.read() as connection:
             selected = self._selector.select(connection, list(models.values()), round_)
-        self._has_full_window, rests = round_.has_full_window, []
+        self._has_full_window, pause_seconds = round_.has_full_window, []
         for queue in sorted(selected):
             model = models[queue.model]
             self._publish(queue, selected[queue], round_.allows_affinity(model, queue.tier))
-            rests.append(self._selector.window(model, queue.tier, round_.now).rest)
-        return min(rests, default=0)
+            pause_seconds.append(self._selector.window(model, queue.tier, round_.now).pause_seconds)
+        return min(pause_seconds, default=0)
 
     def _could_dispatch_more(self, received: set[type[Signal]]) -> bool:
         """Say whether these signals call for a round. A needless one takes CPU from the engine."""

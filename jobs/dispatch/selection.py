@@ -31,7 +31,7 @@ from jobs.queue.fleet import KnownModel
 
 # Sub-batches are read from their start again this often, to find lines that workers handed back.
 REWIND_SECONDS = 2.0
-LARGEST_PAGE = 512
+MAX_ROWS_AT_ONCE = 512
 
 Row = sa.Row[*tuple[Any, ...]]
 # The jobs of a group travel in one broker message, and so reach the same worker.
@@ -66,9 +66,8 @@ class Round:
         self.sub_batches: dict[Lane, list[SubBatch]] = {}
         self.on_broker: Counter[Queue] = Counter()
         self.in_flight_by_tenant: Counter[str] = Counter()
-        self.reserved_slots_used: Counter[tuple[str, str]] = (
-            Counter()
-        )  # The key is (model, tenant).
+        # Reserved slots are counted by (model, tenant).
+        self.reserved_slots_used: Counter[tuple[str, str]] = Counter()
         self.has_full_window = False
         for sub_batch in sub_batches:
             self.sub_batches.setdefault(sub_batch.lane, []).append(sub_batch)
@@ -105,7 +104,9 @@ class Selector:
         self._cursors: dict[tuple[str, str], Cursor] = {}  # The key is (batch id, model).
         self._rewind_at = 0.0
         self._productive_rounds = 0
-        signals.listen(TokensUsed, lambda s: self._calibration.note(s.tenant, s.estimated, s.used))
+        signals.listen(
+            TokensUsed, lambda s: self._calibration.record(s.tenant, s.estimated, s.used)
+        )
 
     def select(
         self, connection: sa.Connection, models: list[KnownModel], round_: Round
@@ -170,8 +171,9 @@ class Selector:
         }
 
         def groups_of(tenant: str) -> Iterator[tuple[int, Group]]:
-            lane, page = Lane(model.name, priority, tenant), free // len(tenants) + window.group + 1
-            waiting = self._waiting(lanes, lane, round_, page, taken)
+            lane = Lane(model.name, priority, tenant)
+            fetch_size = free // len(tenants) + window.group + 1
+            waiting = self._waiting(lanes, lane, round_, fetch_size, taken)
             largest = max(window.group, _largest_group(model))
             for group in split_into_groups(waiting, window.group, largest):
                 yield sum(job.tokens for job in group), group
@@ -188,11 +190,16 @@ class Selector:
                 round_.has_full_window = True
                 break
         if count:
-            self._rates[queue].note(round_.now, count)
+            self._rates[queue].record(round_.now, count)
         return groups
 
     def _waiting(
-        self, lanes: "LaneReader", lane: Lane, round_: Round, page: int, taken: Collection[str] = ()
+        self,
+        lanes: "LaneReader",
+        lane: Lane,
+        round_: Round,
+        fetch_size: int,
+        taken: Collection[str] = (),
     ) -> Iterator[Candidate]:
         """Return the lane's next jobs that are not `taken`, up to the tenant's allowance."""
         if (allowance := round_.allowance(lane.tenant)) == 0:
@@ -200,7 +207,7 @@ class Selector:
         sub_batches, horizon = round_.sub_batches.get(lane, []), None
         if lanes.has_deadlines(lane, sub_batches):
             horizon = self._stats.estimator(lane.model, may_be_old=True).risk_horizon(lane)
-        in_order = lanes.read(lane, sub_batches, horizon, page)
+        in_order = lanes.read(lane, sub_batches, horizon, fetch_size)
         return islice((job for job in in_order if job.id not in taken), allowance)
 
 
@@ -208,7 +215,7 @@ def _largest_group(model: KnownModel) -> int:
     return min(MAX_PREFIX_GROUP, 2 * model.slots // model.workers)
 
 
-def _page(where: sa.ColumnElement[bool], key: sa.Column[Any]) -> sa.Executable:
+def _paginated(where: sa.ColumnElement[bool], key: sa.Column[Any]) -> sa.Executable:
     after = sa.tuple_(key, jobs.c.id) > sa.tuple_(sa.bindparam("key"), sa.bindparam("after"))
     query = sa.select(*jobs.c[Candidate._fields], key.label("key")).where(where, after)
     return query.order_by(key, jobs.c.id).limit(sa.bindparam("limit"))
@@ -216,12 +223,12 @@ def _page(where: sa.ColumnElement[bool], key: sa.Column[Any]) -> sa.Executable:
 
 _SINGLES = WAITING_SINGLE & IN_LANE
 _UNEXPIRED = jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now())
-BY_PLACE = _page(_SINGLES & _UNEXPIRED, jobs.c.place)
-BY_DEADLINE = _page(
+BY_PLACE = _paginated(_SINGLES & _UNEXPIRED, jobs.c.place)
+BY_DEADLINE = _paginated(
     _SINGLES & (jobs.c.expires_at > now()) & (jobs.c.expires_at < sa.bindparam("horizon")),
     jobs.c.expires_at,
 )
-BY_PREFIX = _page(
+BY_PREFIX = _paginated(
     WAITING_LINE
     & (jobs.c.batch_id == sa.bindparam("batch_id"))
     & (jobs.c.model == sa.bindparam("model")),
@@ -263,16 +270,16 @@ class LaneReader:
         return self._connection.scalar(SOONEST_DEADLINE, lane.as_parameters()) is not None
 
     def read(
-        self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float | None, page: int
+        self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float | None, fetch_size: int
     ) -> Iterator[Candidate]:
         """Yield the work whose deadline is before `horizon` first, and then the rest by place."""
-        singles = self._rows(BY_PLACE, lane.as_parameters(), page)
+        singles = self._rows(BY_PLACE, lane.as_parameters(), fetch_size)
         by_place = heapq.merge(
             ((row.key, [_candidate(row)]) for row in singles),
-            sorted(((s.place, self._lines(s, page)) for s in sub_batches), key=itemgetter(0)),
+            sorted(((s.place, self._lines(s, fetch_size)) for s in sub_batches), key=itemgetter(0)),
             key=itemgetter(0),
         )
-        at_risk = self._by_deadline(lane, sub_batches, horizon, page) if horizon else ()
+        at_risk = self._by_deadline(lane, sub_batches, horizon, fetch_size) if horizon else ()
         seen: set[str] = set()
         for candidate in chain.from_iterable(work for _, work in chain(at_risk, by_place)):
             if candidate.id not in seen:
@@ -280,10 +287,10 @@ class LaneReader:
                 yield candidate
 
     def _by_deadline(
-        self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float, page: int
+        self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float, fetch_size: int
     ) -> Iterator[tuple[float, Iterator[Candidate]]]:
-        singles = self._rows(BY_DEADLINE, lane.as_parameters() | {"horizon": horizon}, page)
-        batches = ((s.expires_at or math.inf, self._lines(s, page)) for s in sub_batches)
+        singles = self._rows(BY_DEADLINE, lane.as_parameters() | {"horizon": horizon}, fetch_size)
+        batches = ((s.expires_at or math.inf, self._lines(s, fetch_size)) for s in sub_batches)
         return heapq.merge(
             ((row.key, self._with_same_prefix(lane, _candidate(row))) for row in singles),
             sorted((batch for batch in batches if batch[0] < horizon), key=itemgetter(0)),
@@ -297,23 +304,23 @@ class LaneReader:
             rows = self._connection.execute(IN_SAME_PLACE, lane.as_parameters() | {"id": job.id})
             yield from map(_candidate, rows.all())
 
-    def _lines(self, sub_batch: SubBatch, page: int) -> Iterator[Candidate]:
+    def _lines(self, sub_batch: SubBatch, fetch_size: int) -> Iterator[Candidate]:
         wanted = {"batch_id": sub_batch.batch_id, "model": sub_batch.lane.model}
         # The index before the cursor is full of dead entries, which PostgreSQL is slow to skip.
         if cursor := self._cursors.get((sub_batch.batch_id, sub_batch.lane.model)):
-            yield from map(_candidate, self._rows(BY_PREFIX, wanted, page, cursor))
-        yield from map(_candidate, self._rows(BY_PREFIX, wanted, page, ("", "")))
+            yield from map(_candidate, self._rows(BY_PREFIX, wanted, fetch_size, cursor))
+        yield from map(_candidate, self._rows(BY_PREFIX, wanted, fetch_size, ("", "")))
 
     def _rows(
         self, query: sa.Executable, wanted: Json, limit: int, start: Cursor = (0.0, "")
     ) -> Iterator[Row]:
         key, after = start
         while True:
-            page = wanted | {"key": key, "after": after, "limit": limit}
-            yield from (rows := self._connection.execute(query, page).all())
+            parameters = wanted | {"key": key, "after": after, "limit": limit}
+            yield from (rows := self._connection.execute(query, parameters).all())
             if len(rows) < limit:
                 return
-            key, after, limit = rows[-1].key, rows[-1].id, min(2 * limit, LARGEST_PAGE)
+            key, after, limit = rows[-1].key, rows[-1].id, min(2 * limit, MAX_ROWS_AT_ONCE)
 
 
 def _candidate(row: Row) -> Candidate:

@@ -1,1 +1,1 @@
-"""Files, kept in the database so that no two parts need a disk in common."""
+"""Uploaded files. They are stored in the database, so processes need no shared disk."""

@@ -14,10 +14,10 @@ class ContentGone(Exception):
 
 
 def open_upload(database: Database, file_id: str, position: int = 0) -> IO[bytes]:
-    return io.BufferedReader(_Chunks(database, file_id, position), CHUNK_BYTES)
+    return io.BufferedReader(_ChunkReader(database, file_id, position), CHUNK_BYTES)
 
 
-class _Chunks(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
     def __init__(self, database: Database, file_id: str, position: int) -> None:
         self._database = database
         self._file_id = file_id
@@ -36,10 +36,10 @@ class _Chunks(io.RawIOBase):
         number, start = divmod(self._position, CHUNK_BYTES)
         query = sa.select(file_chunks.c.content).filter_by(file_id=self._file_id, number=number)
         query = query.execution_options(binary=True)
-        part = memoryview(self._fetch(query))[start : start + len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)
+        data = memoryview(self._fetch(query))[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
     def _fetch(self, query: sa.Select[Any]) -> Any:
         with self._database.read() as connection:

@@ -1,4 +1,4 @@
-"""What a client does with files."""
+"""Uploads, lists, reads and deletes files for a client."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,8 +27,8 @@ class FileStore:
     def page(
         self, tenant: str, limit: int, after: str | None, purpose: str | None, oldest_first: bool
     ) -> list[File]:
-        among = PURPOSES.get(purpose, sa.false()) if purpose else sa.true()
-        return self._records.page(tenant, limit, after, among, oldest_first=oldest_first)
+        has_purpose = PURPOSES.get(purpose, sa.false()) if purpose else sa.true()
+        return self._records.page(tenant, limit, after, has_purpose, oldest_first=oldest_first)
 
     def content(self, file: File) -> Iterator[bytes]:
         if file.batch_id:
@@ -36,8 +36,8 @@ class FileStore:
         return iter(partial(open_upload(self._database, file.id).read, CHUNK_BYTES), b"")
 
     def delete(self, tenant: str, file_id: str) -> None:
-        """Hides it. Retention erases it, once no batch is reading it."""
+        """Hide the file at once. The retention task erases it when no batch is reading it."""
         self.get(tenant, file_id)
-        update = files.update().where(FILE.the(tenant, file_id))
+        update = files.update().where(FILE.with_id(tenant, file_id))
         with self._database.write() as connection:
             connection.execute(update.values(expires_at=now(), idempotency_key=None))

@@ -1,4 +1,4 @@
-"""Stores a file as it arrives. Nobody sees it until it is whole."""
+"""Stores an upload chunk by chunk. The file stays hidden until the upload is complete."""
 
 import hashlib
 from collections.abc import Iterator
@@ -13,7 +13,8 @@ from jobs.db.tables.files import CHUNK_BYTES, FILE, UNEXPIRED, File, file_chunks
 from jobs.model.api_requests import UploadRequest
 from jobs.model.errors import Refusal
 
-STALLED_SECONDS = 600  # after which retention takes it for what a dead process left
+# An upload that is idle for this long is assumed to belong to a dead process, and is erased.
+STALLED_SECONDS = 600
 
 
 class Upload:
@@ -29,17 +30,18 @@ class Upload:
         self._tail = b""
 
     def append(self, chunk: bytes) -> None:
-        """Each but the last must have CHUNK_BYTES."""
+        """Store the next chunk. Every chunk but the last must have exactly CHUNK_BYTES bytes."""
         with self._database.write() as connection:
             self._update(connection, expires_at=now() + STALLED_SECONDS)
             row = {"file_id": self._id, "number": self._size // CHUNK_BYTES, "content": chunk}
             connection.execute(file_chunks.insert(), row)
         self._hash.update(chunk)
         self._size += len(chunk)
-        self._min_lines += _count_ends(self._tail + chunk) - _count_ends(self._tail)
+        self._min_lines += _count_line_ends(self._tail + chunk) - _count_line_ends(self._tail)
         self._tail = chunk[-2:]
 
     def finish(self, filename: str, request: UploadRequest, key_header: str | None) -> File:
+        """Make the file visible. If the idempotency key is not new, return the earlier file."""
         key = IdempotencyKey.of(key_header, self._hash.hexdigest() + request.fingerprint())
         expiry = request.expires_after
         try:
@@ -71,8 +73,11 @@ class Upload:
         return FILE.read(row)
 
 
-def _count_ends(text: bytes) -> int:
-    """So that a file with too many requests is refused without being read."""
+def _count_line_ends(text: bytes) -> int:
+    """Count the lines that end in a closing brace, as a lower bound on the number of requests.
+
+    A file with too many requests can then be refused without being parsed.
+    """
     return text.count(b"}\n") + (text.count(b"}\r\n") if b"\r" in text else 0)
 
 

@@ -1,7 +1,7 @@
-"""Validates a batch and stores its lines as jobs, in one pass and a group at a time.
+"""Validates a batch's input and stores its lines as jobs, in one pass and in groups of lines.
 
-Each group commits with the position that it has reached, so a crash loses at most one. No line
-is released until the whole file has proved valid.
+Each group is committed together with the read position, so a crash loses at most one group. No line
+is dispatched until the whole file has proved valid.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.bulk import among, bulk_insert
+from jobs.db.bulk import bulk_insert, in_list
 from jobs.db.database import Database
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
 from jobs.db.tables.jobs import jobs
@@ -34,7 +34,7 @@ COLUMNS = (
     *("id", "custom_id", "model", "body", "tokens", "prefix", "digest"),
     *("status", "tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
 )
-LOCK_REFUSED = lock_jobs(among(jobs.c.id, "ids"))
+LOCK_REFUSED = lock_jobs(in_list(jobs.c.id, "ids"))
 
 
 class LineRow(NamedTuple):
@@ -49,7 +49,7 @@ class LineRow(NamedTuple):
 
 @dataclass
 class LineGroup:
-    start: tuple[int, int]  # bytes and lines read before it
+    start: tuple[int, int]  # `start` and `end` are read positions, as (bytes, lines).
     end: tuple[int, int]
     rows: list[LineRow] = field(default_factory=list)
     refusals: dict[str, Json] = field(default_factory=dict)  # These errors are keyed by job id.
@@ -69,7 +69,10 @@ class Ingestion:
         self._errors = list(batch.errors)
 
     def steps(self) -> Iterator[None]:
-        """Ends early if another task has got ahead of this one."""
+        """Ingest the unread lines, and yield after each commit.
+
+        This stops early if another task has got further in the same batch.
+        """
         batch = self._batch
         source = unread_lines(self._database, batch, self._limits)
         position = batch.bytes_read, batch.lines_read
@@ -81,7 +84,7 @@ class Ingestion:
 
     def _read_group(self, source: Source, start: tuple[int, int]) -> LineGroup:
         group, limits = LineGroup(start, start), self._limits
-        for item, bytes_read in () if self._has_seen_enough() else source:
+        for item, bytes_read in () if self._should_stop_reading() else source:
             if isinstance(item, BatchLine):
                 if self._total == limits.max_batch_requests:
                     item = too_many(item.number, limits)
@@ -93,16 +96,16 @@ class Ingestion:
             else:
                 self._errors.append(item.as_json())
                 group.end = bytes_read, item.line or group.end[1]
-                if self._has_seen_enough():
+                if self._should_stop_reading():
                     break
             if len(group.rows) == GROUP_LINES or bytes_read - start[0] >= GROUP_BYTES:
                 return group
         group.is_last = True
         return group
 
-    def _has_seen_enough(self) -> bool:
-        is_stuck = bool(self._errors) and self._errors[-1]["code"] in FATAL_CODES
-        return is_stuck or len(self._errors) >= self._limits.max_validation_errors
+    def _should_stop_reading(self) -> bool:
+        is_fatal = bool(self._errors) and self._errors[-1]["code"] in FATAL_CODES
+        return is_fatal or len(self._errors) >= self._limits.max_validation_errors
 
     def _add_line(self, group: LineGroup, line: BatchLine) -> None:
         batch, text = self._batch, to_json(line.body)
@@ -119,7 +122,7 @@ class Ingestion:
             group.rows.append(LineRow(job_id, line.custom_id, model, text, *body.estimate, digest))
 
     def _store(self, group: LineGroup) -> bool:
-        """Commit the group with the new read position. Return False if another task did first."""
+        """Commit the group and the new read position, or return False if another task has."""
         batch, (bytes_read, lines_read) = self._batch, group.end
         advance = (
             batches.update()

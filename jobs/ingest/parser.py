@@ -1,7 +1,7 @@
-"""Reads a batch file.
+"""Parses a batch's input file.
 
-A fault in its structure is a `Fault`, and fails the whole file. A fault in a request leaves the
-line standing, to fail alone.
+An error in the file's structure is a `ValidationFailure`, and fails the whole batch. An invalid
+request body only fails its own line.
 """
 
 import codecs
@@ -17,16 +17,17 @@ from jobs.model.job import Json
 from jobs.model.limits import Limits
 from jobs.model.strict_json import to_json
 
-FORMAT = "The file must hold one JSON object a line, in UTF-8."
-MAX_CUSTOM_ID = 1024
-LINES_PER_REQUEST = 4  # blank lines are free, but not without end
-# The codes of the faults after which nothing can be read.
+FORMAT_HINT = "The file must hold one JSON object a line, in UTF-8."
+MAX_CUSTOM_ID_LENGTH = 1024
+# Blank lines do not count as requests, but this ratio limits the total number of lines.
+MAX_LINES_PER_REQUEST = 4
+# After an error with one of these codes, the rest of the file is not read.
 FATAL_CODES = ("too_many_requests", "line_too_long", "invalid_encoding", "input_gone")
 
 
 class BatchLine(NamedTuple):
     number: int
-    custom_id: str  # as JSON, which is how it is stored and given back
+    custom_id: str  # The id is kept as JSON text, the form in which it is stored and returned.
     endpoint: str | None
     body: Json
 
@@ -46,7 +47,7 @@ class ValidationFailure:
         return {"code": self.code, "message": self.message, "param": self.param, "line": self.line}
 
 
-EMPTY = ValidationFailure(None, "empty_file", f"The file holds no request. {FORMAT}")
+EMPTY = ValidationFailure(None, "empty_file", f"The file holds no request. {FORMAT_HINT}")
 
 
 def repeated(number: int, custom_id: str, first: int) -> ValidationFailure:
@@ -69,14 +70,17 @@ def mismatched(line: BatchLine, endpoint: str) -> ValidationFailure | None:
 def read_lines(
     file: IO[bytes], limits: Limits, number: int = 0
 ) -> Iterator[BatchLine | ValidationFailure]:
-    """`number` is that of the line before the file's position. Blank lines yield nothing."""
+    """Yield a parsed line or a failure for each non-blank line, from the file's position on.
+
+    `number` is the number of lines before that position.
+    """
     while raw := file.readline(limits.max_request_bytes + len(b"\r\n")):
         number += 1
-        if number > LINES_PER_REQUEST * limits.max_batch_requests:
+        if number > MAX_LINES_PER_REQUEST * limits.max_batch_requests:
             yield too_many(number, limits)
         elif len(raw) > limits.max_request_bytes < len(raw.rstrip(b"\r\n")):
             size = f"{limits.max_request_bytes:,} bytes (--max-request-bytes)"
-            message = f"The line is longer than {size}. {FORMAT}"
+            message = f"The line is longer than {size}. {FORMAT_HINT}"
             yield ValidationFailure(number, "line_too_long", message)
         elif item := _parse(number, raw, limits):
             yield item
@@ -86,14 +90,14 @@ def _parse(number: int, raw: bytes, limits: Limits) -> BatchLine | ValidationFai
     try:
         if not (text := raw.removeprefix(codecs.BOM_UTF8).decode().strip()):
             return None
-        return _line(number, json.loads(text))
+        return _validate_line(number, json.loads(text))
     except UnicodeDecodeError:
         message = "The line is not UTF-8. Save the file as UTF-8, with one JSON object a line."
         return ValidationFailure(number, "invalid_encoding", message)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
         return ValidationFailure(
-            number, "invalid_json_line", f"The line is not JSON: {cause}. {FORMAT}"
+            number, "invalid_json_line", f"The line is not JSON: {cause}. {FORMAT_HINT}"
         )
     except ValueError:
         return ValidationFailure(
@@ -104,17 +108,17 @@ def _parse(number: int, raw: bytes, limits: Limits) -> BatchLine | ValidationFai
         return ValidationFailure(number, too_deep.code, too_deep.message)
 
 
-def _line(number: int, given: Any) -> BatchLine | ValidationFailure:
+def _validate_line(number: int, given: Any) -> BatchLine | ValidationFailure:
     if not isinstance(given, dict):
         return ValidationFailure(
-            number, "invalid_json_line", f"The line is not an object. {FORMAT}"
+            number, "invalid_json_line", f"The line is not an object. {FORMAT_HINT}"
         )
     custom_id, method, url, body = map(given.get, ("custom_id", "method", "url", "body"))
     if custom_id is None or body is None:
         name = "custom_id" if custom_id is None else "body"
         return ValidationFailure(number, "missing_required_parameter", f"{name} is required.", name)
-    if type(custom_id) not in (str, int) or len(str(custom_id)) > MAX_CUSTOM_ID:
-        wanted = f"a string of up to {MAX_CUSTOM_ID:,} characters, or an integer"
+    if type(custom_id) not in (str, int) or len(str(custom_id)) > MAX_CUSTOM_ID_LENGTH:
+        wanted = f"a string of up to {MAX_CUSTOM_ID_LENGTH:,} characters, or an integer"
         return ValidationFailure(
             number, "invalid_value", f"custom_id should be {wanted}.", "custom_id"
         )
@@ -122,11 +126,12 @@ def _line(number: int, given: Any) -> BatchLine | ValidationFailure:
         return ValidationFailure(number, "invalid_method", "method should be POST.", "method")
     if not isinstance(body, dict):
         return ValidationFailure(number, "invalid_value", "body should be an object.", "body")
-    body.pop("stream", None)  # an answer in a file is whole either way
-    return BatchLine(number, to_json(custom_id), None if url is None else _endpoint(str(url)), body)
+    body.pop("stream", None)  # `stream` is ignored, because an output file holds whole answers.
+    endpoint = None if url is None else _normalise_endpoint(str(url))
+    return BatchLine(number, to_json(custom_id), endpoint, body)
 
 
-def _endpoint(url: str) -> str:
-    """What is no endpoint stays as it was typed, to be quoted."""
+def _normalise_endpoint(url: str) -> str:
+    """Normalise the URL of a known endpoint. Any other URL is kept as typed, for the error."""
     path = f"/{url.strip().strip('/')}"
     return path if path in BODIES else url

@@ -1,4 +1,4 @@
-"""Where a batch's lines come from: its file, or the batch that it retries."""
+"""Reads a batch's lines from its input file, or from the earlier batch that it retries."""
 
 import json
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ from jobs.ingest.parser import BatchLine, ValidationFailure, read_lines, too_man
 from jobs.model.batch import Batch, line_number
 from jobs.model.limits import Limits
 
-GROUP = 16  # a body can be megabytes
-GONE = ValidationFailure(None, "input_gone", "The input was erased before it had been read.")
+LINES_AT_ONCE = 16  # Few lines are read at once, because one request body can be megabytes long.
+INPUT_GONE = ValidationFailure(None, "input_gone", "The input was erased before it had been read.")
 
-# Each item comes with the number of bytes that have been read with it.
+# A source pairs each item with the number of bytes read so far, including that item.
 Source = Iterator[tuple[BatchLine | ValidationFailure, int]]
 
 
@@ -38,18 +38,18 @@ def _lines_of_file(database: Database, batch: Batch, limits: Limits) -> Source:
         for item in read_lines(file, limits, batch.lines_read):
             yield item, file.tell()
     except ContentGone:
-        yield GONE, batch.bytes_read
+        yield INPUT_GONE, batch.bytes_read
 
 
-def _unsuccessful_lines(database: Database, batch: Batch, first_id: str) -> Source:
+def _unsuccessful_lines(database: Database, batch: Batch, original_id: str) -> Source:
     after, count, position = batch.lines_read, batch.total, batch.bytes_read
     while True:
         query = sa.select(jobs.c.id, jobs.c.custom_id, sa.type_coerce(jobs.c.body, sa.Text))
-        query = query.where(in_file(first_id, is_errors=True, after=after))
+        query = query.where(in_file(original_id, is_errors=True, after=after))
         with database.read() as connection:
-            rows = connection.execute(query.order_by(jobs.c.id).limit(GROUP)).all()
+            rows = connection.execute(query.order_by(jobs.c.id).limit(LINES_AT_ONCE)).all()
             expected = connection.scalar(
-                sa.select(batches.c.failed).where(batches.c.id == first_id)
+                sa.select(batches.c.failed).where(batches.c.id == original_id)
             )
         if not rows:
             break
@@ -57,4 +57,4 @@ def _unsuccessful_lines(database: Database, batch: Batch, first_id: str) -> Sour
             after, count, position = line_number(job_id), count + 1, position + len(body)
             yield BatchLine(after, custom_id, None, json.loads(body)), position
     if count != expected:
-        yield GONE, position
+        yield INPUT_GONE, position

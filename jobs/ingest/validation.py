@@ -16,11 +16,11 @@ from jobs.queue.finish import finish_transaction
 def finish_validation(
     database: Database, signals: SignalBus, limits: Limits, batch_id: str
 ) -> None:
-    repeats = _repeated_ids(database, batch_id, limits.max_validation_errors)
+    duplicates = _duplicate_custom_ids(database, batch_id, limits.max_validation_errors)
     with finish_transaction(database, signals) as transaction:
         if (batch := lifecycle.lock_unvalidated(transaction.connection, batch_id)) is None:
             return
-        errors = [*batch.errors, *(failure.as_json() for failure in repeats)]
+        errors = [*batch.errors, *(failure.as_json() for failure in duplicates)]
         if errors or not batch.total:
             errors.sort(key=lambda error: error["line"] or 0)
             errors = errors[: limits.max_validation_errors] or [EMPTY.as_json()]
@@ -30,8 +30,11 @@ def finish_validation(
     signals.send(BacklogChanged())
 
 
-def _repeated_ids(database: Database, batch_id: str, limit: int) -> list[ValidationFailure]:
-    """The database sorts on disk, where a set of our own would grow with the file."""
+def _duplicate_custom_ids(database: Database, batch_id: str, limit: int) -> list[ValidationFailure]:
+    """Return a failure for each line that repeats the `custom_id` of an earlier line.
+
+    The database finds them by sorting on disk. A set in memory would grow with the file.
+    """
     first = sa.func.min(jobs.c.id).over(partition_by=jobs.c.custom_id).label("first")
     lines = sa.select(jobs.c.id, jobs.c.custom_id, first).where(lines_of(batch_id)).subquery()
     query = sa.select(lines).where(lines.c.id != lines.c.first).order_by(lines.c.id).limit(limit)

@@ -1,4 +1,4 @@
-"""A queue of job ids for each model and tier, through kombu."""
+"""The broker's queues of job ids, one for each model and tier, accessed through kombu."""
 
 import contextlib
 import re
@@ -22,12 +22,12 @@ TRANSPORT_OPTIONS = {
     "socket_timeout": TIMEOUT_SECONDS,
     "read_timeout": TIMEOUT_SECONDS,
     "write_timeout": TIMEOUT_SECONDS,
-    "max_retries": 0,  # our own loops try again, and can be stopped while they do
+    "max_retries": 0,  # Callers retry in their own loops, which a shutdown can interrupt.
 }
 
 JOB_ID = re.compile("job_[0-9a-f]{32}")
 
-JobIds = list[str]  # job ids
+JobIds = list[str]  # A broker message holds one list of job ids.
 
 
 class Queue(NamedTuple):
@@ -40,12 +40,16 @@ class Queue(NamedTuple):
 
 
 class Broker:
-    """One connection, opened when needed and again after a failure. Each thread needs its own."""
+    """A broker connection that opens on first use, and reopens after a failure.
+
+    It is not thread-safe, so each thread needs its own `Broker`.
+    """
 
     def __init__(self, url: str) -> None:
         if url.partition("://")[0] not in SCHEMES:
             raise ConfigurationError("--broker-url must be redis://…, amqp://… or memory://")
-        self.url = f"{url}localhost" if url.endswith("://") else url  # or kombu warns
+        # A URL without a host gets "localhost", because kombu would otherwise warn.
+        self.url = f"{url}localhost" if url.endswith("://") else url
         try:
             self._template = kombu.Connection(
                 self.url,
@@ -61,12 +65,12 @@ class Broker:
 
     @property
     def is_shared(self) -> bool:
-        """Whether other processes can reach it."""
+        """Say whether other processes can reach this broker."""
         return not self.url.startswith(IN_MEMORY)
 
     def publish(self, queue: Queue, messages: list[JobIds]) -> None:
         with self._channel_for(queue) as channel:
-            # The anonymous exchange needs no binding, which a flush of Redis would erase.
+            # The default exchange needs no bindings, which a flush of Redis would erase.
             producer = kombu.Producer(channel, routing_key=queue.name, auto_declare=False)
             with producer.batch():
                 for job_ids in messages:
@@ -74,9 +78,9 @@ class Broker:
                     producer.publish(body, content_type="text/plain", delivery_mode=1)
 
     def pull(self, queue: Queue, limit: int) -> list[str]:
-        """Whole messages, so the last may pass the limit.
+        """Take about `limit` job ids. Messages are taken whole, so there may be a few more.
 
-        Nothing is acknowledged: the claim in SQL is what counts.
+        Messages are not acknowledged, because only the claim in SQL gives a job to a worker.
         """
         job_ids: list[str] = []
         with self._channel_for(queue) as channel:
@@ -92,7 +96,8 @@ class Broker:
     def ping(self) -> None:
         with self.connected() as connection:
             try:
-                connection.default_channel  # noqa: B018 (opening it is the check)
+                # Reading this property opens the channel, which tests the connection.
+                connection.default_channel  # noqa: B018
             except (TypeError, ValueError) as error:
                 raise ConfigurationError(f"Cannot use --broker-url: {error}") from error
 
@@ -110,7 +115,7 @@ class Broker:
             yield connection
         except (*failures, *connection.connection_errors, *connection.channel_errors) as error:
             self.close()
-            where = self._template.as_uri()  # without the password
+            where = self._template.as_uri()  # `as_uri` hides the password.
             raise BrokerUnavailable(
                 f"Cannot use the broker at {where}: {first_line(error)}"
             ) from error

@@ -1,4 +1,4 @@
-"""Signals tell other parts of the service that something has changed in the database.
+"""Signals tell other components that something has changed in the database.
 
 A signal only saves its listener from waiting for the next poll of SQL, so any signal may be lost.
 """

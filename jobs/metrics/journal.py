@@ -1,4 +1,7 @@
-"""What has happened since the last survey. Writers only append, so none waits for another."""
+"""The journal holds the metrics that the monitor has not yet added to the totals.
+
+Processes only append to it, so no writer waits for another.
+"""
 
 import contextlib
 import threading
@@ -18,21 +21,24 @@ APPEND = journal.insert()
 
 
 class EndedJob(NamedTuple):
-    """Of one job. It is stored as a JSON array, so fields may only be added at the end."""
+    """The metrics of one ended job.
+
+    They are stored as a JSON array, so fields may only be added at the end.
+    """
 
     model: str
     priority: int
     status: str
     is_single: bool = False
     estimated_tokens: int = 0
-    seconds_queued: float | None = None  # None if it never started
+    seconds_queued: float | None = None  # This is None if the job never started.
     seconds: float = 0
     usage: Sequence[int] = ()
     token_times: Sequence[float | None] | None = None
 
 
 def append_ended(connection: sa.Connection, ended: Sequence[EndedJob]) -> None:
-    """In the transaction that ends them, so that the counts are exact."""
+    """Record ended jobs. Call this in the transaction that ends them, to keep counts exact."""
     if ended:
         connection.execute(APPEND, {"ended": ended, "totals": []})
 
@@ -42,7 +48,10 @@ def append_totals(connection: sa.Connection, totals: Totals) -> None:
 
 
 class MetricsBuffer:
-    """Counts in memory, for what is too frequent to write one by one. A crash loses its page."""
+    """Collects frequent metrics in memory, and writes them to the journal once a second.
+
+    A crash loses up to one second of metrics.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -54,16 +63,16 @@ class MetricsBuffer:
             yield self._totals
 
     def flush(self) -> None:
-        """Through an outage, the counts stay for the next time."""
+        """Write the buffered metrics. If the database is down, keep them for the next flush."""
         with self._lock:
-            page, self._totals = self._totals, Totals()
+            pending, self._totals = self._totals, Totals()
         try:
-            if page.values:
+            if pending.values:
                 with self._database.write() as connection:
-                    append_totals(connection, page)
+                    append_totals(connection, pending)
         except Unavailable:
             with self.writing() as totals:
-                totals.merge(page.rows())
+                totals.merge(pending.rows())
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.wait(FLUSH_SECONDS):
@@ -72,7 +81,7 @@ class MetricsBuffer:
 
     @contextlib.contextmanager
     def flushing(self) -> Iterator[None]:
-        """Runs in a thread of its own until the block ends."""
+        """Flush periodically in a background thread until the block ends."""
         ended = threading.Event()
         with ThreadPoolExecutor(1) as thread:
             running = thread.submit(self.run, ended)

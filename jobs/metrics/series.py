@@ -1,51 +1,74 @@
-"""The counters and histograms, and sums of them. Prometheus knows each as `headrace_NAME`."""
+"""Defines the counters and histograms, which Prometheus sees as `headrace_NAME`."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600, 14_400, 86_400)
-MILLISECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
-SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+SECONDS_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600, 14_400, 86_400)
+PER_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 QUEUE, MODEL = ("model", "priority"), ("model",)
 
-SUM = -1  # in place of a bucket's number
+SUM = -1  # This bucket number stands for a counter's value, or for a histogram's sum.
 
 
 class Series(NamedTuple):
     name: str
     help: str
     labels: tuple[str, ...]
-    buckets: tuple[float, ...] = ()  # if it is a histogram
+    buckets: tuple[float, ...] = ()  # Only a histogram has buckets.
 
 
 ALL = (
     ENDED := Series("jobs_ended", "Jobs and batch lines that have ended.", (*QUEUE, "status")),
     SHED := Series("jobs_shed", "Jobs refused with a 429.", (*QUEUE, "code")),
-    JUDGED := Series(
-        "jobs_against_target", "Single jobs, by their latency target.", (*QUEUE, "target")
+    AGAINST_TARGET := Series(
+        "jobs_against_target",
+        "Single jobs that met or missed their latency target.",
+        (*QUEUE, "target"),
     ),
-    PROMPT := Series("prompt_tokens", "Of completed jobs.", MODEL),
+    PROMPT := Series("prompt_tokens", "Prompt tokens of completed jobs.", MODEL),
     CACHED := Series("cached_tokens", "Prompt tokens that were found in a cache.", MODEL),
-    OUTPUT := Series("output_tokens", "Of completed jobs.", MODEL),
-    COMPUTED := Series("engine_tokens", "Computed by engines, of prompts and answers.", MODEL),
+    OUTPUT := Series("output_tokens", "Output tokens of completed jobs.", MODEL),
+    COMPUTED := Series("engine_tokens", "Prompt and output tokens that engines computed.", MODEL),
     PREEMPTIONS := Series("preemptions", "Sequences that lost their KV pages.", MODEL),
-    TRIES := Series("webhook_tries", "Tries at delivering an event.", ("outcome",)),
-    QUEUE_DELAY := Series("queue_delay_seconds", "From submit to the last start.", QUEUE, SECONDS),
-    FIRST_TOKEN := Series("time_to_first_token_seconds", "From submit.", QUEUE, SECONDS),
-    PER_TOKEN := Series("time_per_output_token_seconds", "A job's mean.", QUEUE, MILLISECONDS),
-    DURATION := Series("job_duration_seconds", "From submit to result.", QUEUE, SECONDS),
-    BATCH_SIZE := Series("step_sequences", "The batch size of each step.", MODEL, SIZES),
-    COLD_START := Series(
-        "cold_start_seconds", "From loading a model to serving it.", MODEL, SECONDS
+    WEBHOOK_ATTEMPTS := Series(
+        "webhook_tries", "Attempts to deliver a webhook event.", ("outcome",)
     ),
-    WEBHOOK_LAG := Series("webhook_lag_seconds", "From an event to its delivery.", (), SECONDS),
+    QUEUE_DELAY := Series(
+        "queue_delay_seconds", "Time from submit to the last start.", QUEUE, SECONDS_BUCKETS
+    ),
+    FIRST_TOKEN := Series(
+        "time_to_first_token_seconds",
+        "Time from submit to the first token.",
+        QUEUE,
+        SECONDS_BUCKETS,
+    ),
+    PER_TOKEN := Series(
+        "time_per_output_token_seconds",
+        "A job's mean time between tokens.",
+        QUEUE,
+        PER_TOKEN_BUCKETS,
+    ),
+    DURATION := Series(
+        "job_duration_seconds", "Time from submit to result.", QUEUE, SECONDS_BUCKETS
+    ),
+    BATCH_SIZE := Series("step_sequences", "The batch size of each step.", MODEL, SIZE_BUCKETS),
+    COLD_START := Series(
+        "cold_start_seconds", "Time from loading a model to serving it.", MODEL, SECONDS_BUCKETS
+    ),
+    WEBHOOK_LAG := Series(
+        "webhook_lag_seconds", "Time from an event to its delivery.", (), SECONDS_BUCKETS
+    ),
 )
 
 
 class Totals:
-    """A key is a series' name, a bucket's number or SUM, and the values of its labels."""
+    """The accumulated values of counters and histograms.
+
+    Each key holds the series' name, a bucket number or SUM, and then the values of the labels.
+    """
 
     def __init__(self, rows: Iterable[list[Any]] = ()) -> None:
         self.values = Counter[tuple[Any, ...]]()

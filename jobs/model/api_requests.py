@@ -1,4 +1,7 @@
-"""The JSON that our routes take. The inference endpoints' own bodies are in `bodies/`."""
+"""The request schemas of the job, file, batch, webhook and queue routes.
+
+The request bodies of the inference endpoints are in `bodies/`.
+"""
 
 import re
 from typing import Annotated, Literal
@@ -16,21 +19,24 @@ UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 class JobRequest(Schema):
     endpoint: EndpointName = "/v1/chat/completions"
-    body: Json = Field(description="Exactly what that endpoint takes.")
+    body: Json = Field(description="The request body, exactly as the endpoint takes it.")
     priority: PriorityName = Field(
-        "normal", description="If left out, no higher than the key may use."
+        "normal", description="The default is capped at the highest priority that the key may use."
     )
-    expires_in: float | None = Field(None, gt=0, le=YEAR, description="Seconds that it may wait.")
+    expires_in: float | None = Field(
+        None, gt=0, le=YEAR, description="Seconds that the job may wait to start."
+    )
     fallback_models: list[str] = Field(default_factory=list, max_length=8, fail_fast=True)
     fallback_after: float = Field(60, ge=0, le=YEAR, description="Seconds to wait for each model.")
     cache: bool = Field(False, description="Reuse the result of an identical job.")
-    webhook_url: str | None = Field(None, description="Told when the job ends.")
+    webhook_url: str | None = Field(None, description="Receives an event when the job ends.")
     metadata: Metadata = Field(default_factory=dict)
 
 
 class ExpiresAfter(Schema):
     anchor: Literal["created_at"] = "created_at"
-    seconds: int = Field(gt=0, le=YEAR, strict=False)  # a form has only text
+    # Parsing is not strict, because a multipart form sends the number as text.
+    seconds: int = Field(gt=0, le=YEAR, strict=False)
 
 
 class UploadRequest(Schema):
@@ -47,12 +53,12 @@ def window_seconds(window: str) -> int | None:
     return seconds
 
 
-def _readable(window: str) -> str:
+def _validate_window(window: str) -> str:
     window_seconds(window)
     return window
 
 
-CompletionWindow = Annotated[str, AfterValidator(_readable)]
+CompletionWindow = Annotated[str, AfterValidator(_validate_window)]
 
 
 class BatchRequest(Schema):
@@ -68,7 +74,7 @@ class BatchRequest(Schema):
 
 
 class RetryRequest(Schema):
-    """What is left out is as in the first batch."""
+    """A field that is left out takes its value from the batch that is retried."""
 
     completion_window: CompletionWindow | None = None
     priority: PriorityName | None = None
@@ -79,9 +85,11 @@ class RetryRequest(Schema):
 
 
 class BatchChanges(Schema):
-    """What is left out stays as it is."""
+    """A field that is left out keeps its current value."""
 
-    completion_window: CompletionWindow | None = Field(None, description="From its creation.")
+    completion_window: CompletionWindow | None = Field(
+        None, description="Counted from the batch's creation."
+    )
     priority: PriorityName | None = None
     paused: bool | None = None
 
@@ -114,7 +122,7 @@ class EndpointChanges(Schema):
     name: Name | None = None
     url: str | None = None
     event_types: EventTypes | None = None
-    enabled: bool | None = Field(None, description="A new url enables it too.")
+    enabled: bool | None = Field(None, description="A new url also enables the endpoint.")
 
 
 class RotationRequest(Schema):
@@ -127,7 +135,7 @@ class SampleRequest(Schema):
 
 class QueueChoice(Schema):
     model: str | None = None
-    priority: PriorityName | None = Field(None, description="All three, if left out.")
+    priority: PriorityName | None = Field(None, description="All three priorities, if left out.")
 
     @property
     def priorities(self) -> list[Priority]:

@@ -12,9 +12,9 @@ class BatchStatus(StrEnum):
     VALIDATING = "validating"
     IN_PROGRESS = "in_progress"
     CANCELLING = "cancelling"
-    FINALIZING = "finalizing"  # past its deadline, while its remaining lines are cut off
+    FINALIZING = "finalizing"  # The deadline has passed, and the remaining lines are being expired.
     COMPLETED = "completed"
-    FAILED = "failed"  # its file is not valid, and no line has run
+    FAILED = "failed"  # The input file is invalid, and no line has run.
     CANCELLED = "cancelled"
     EXPIRED = "expired"
 
@@ -25,7 +25,7 @@ class BatchStatus(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The fields are explained beside their columns, in `tables.py`."""
+    """A row of the `batches` table, whose columns are explained in `jobs/db/tables/batches.py`."""
 
     id: str
     tenant: str
@@ -64,7 +64,10 @@ class Batch:
 
 
 def line_id(batch_id: str, number: int) -> str:
-    """A batch's lines are one range of the jobs' primary key, in the order of its file."""
+    """Return the job id of a batch's line.
+
+    A batch's lines form one range of the `jobs` table's primary key, in the order of the file.
+    """
     return f"job_{batch_id.removeprefix('batch_')[:-LINE_DIGITS]}{number:0{LINE_DIGITS}x}"
 
 

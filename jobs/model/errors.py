@@ -5,7 +5,7 @@ from types import TracebackType
 
 
 class Refusal(Exception):
-    """A request that we will not carry out. Without `retry_after`, sending it again is no help."""
+    """The service refuses a request. Retrying can only help if `retry_after` is set."""
 
     def __init__(
         self,
@@ -25,11 +25,11 @@ class Refusal(Exception):
 
 
 class ConfigurationError(Exception):
-    """A command cannot start as it was asked to."""
+    """A command cannot start with the options that it was given."""
 
 
 class Unavailable(Exception):
-    """Something we depend on does not answer. Nothing is lost by trying again later."""
+    """A dependency, such as the database or the broker, is down. Retrying later is safe."""
 
 
 class DatabaseUnavailable(Unavailable):
@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 
 
 class Outage:
-    """A context manager that swallows `Unavailable`, and logs only when that starts and ends."""
+    """A context manager that suppresses `Unavailable`, and logs when an outage starts and ends."""
 
     def __init__(self, activity: str) -> None:
         self._activity = activity

@@ -1,41 +1,43 @@
-"""What can be told of a request without a tokenizer, which only workers have."""
+"""Estimates a request's tokens and prompt prefix without a tokenizer, which only workers have."""
 
 import zlib
 from typing import NamedTuple, Self
 
 BYTES_PER_TOKEN = 4
-USUAL_ANSWER, LONGEST_ANSWER = 256, 4096
+DEFAULT_ANSWER_TOKENS, MAX_ANSWER_TOKENS = 256, 4096
 
-# A prefix key has a short hash of the text up to each of these lengths. So sorting by key brings
-# texts with a common start together, and two keys tell how long that start is.
-LEVELS = [round(256 * 2 ** (step / 2)) for step in range(19)]
-DIGITS = 6
+# A prefix key joins short hashes of the prompt's first N bytes, for each length N in this list.
+# Sorting by key brings prompts with a common prefix together, and comparing two keys shows roughly
+# how long that prefix is.
+PREFIX_LENGTHS = [round(256 * 2 ** (step / 2)) for step in range(19)]
+HASH_DIGITS = 6
 
 
 class Estimate(NamedTuple):
-    tokens: int  # of the prompt and the answer
-    prefix: str  # its key, which is empty for a short prompt
+    tokens: int  # This counts both the prompt and the answer.
+    prefix: str  # This is the prompt's prefix key, which is empty for a short prompt.
 
     @classmethod
     def of(cls, prompt: str, token_limit: int | None, choices: int = 1) -> Self:
         text, hashes, checksum, start = prompt.encode(), [], 0, 0
-        for end in LEVELS:
+        for end in PREFIX_LENGTHS:
             if end > len(text):
                 break
             checksum, start = zlib.crc32(text[start:end], checksum), end
-            hashes.append(f"{checksum:08x}"[:DIGITS])
-        answer = min(USUAL_ANSWER if token_limit is None else token_limit, LONGEST_ANSWER)
+            hashes.append(f"{checksum:08x}"[:HASH_DIGITS])
+        limit = DEFAULT_ANSWER_TOKENS if token_limit is None else token_limit
+        answer = min(limit, MAX_ANSWER_TOKENS)
         return cls(len(text) // BYTES_PER_TOKEN + max(answer, 1) * choices, "".join(hashes))
 
 
-def starts_of(prefix: str) -> list[str]:
-    """The key itself, and then those of its prompt's ever shorter starts."""
-    return [prefix[:end] for end in range(len(prefix), 0, -DIGITS)]
+def prefix_keys_of(prefix: str) -> list[str]:
+    """Return the prefix key, followed by the keys of ever shorter prefixes of the same prompt."""
+    return [prefix[:end] for end in range(len(prefix), 0, -HASH_DIGITS)]
 
 
 def shared_tokens(prefix: str, other: str) -> int:
-    """At least this many start both prompts."""
-    levels = min(len(prefix), len(other)) // DIGITS
-    while not prefix.startswith(other[: levels * DIGITS]):
+    """Given two prefix keys, estimate from below how many leading tokens their prompts share."""
+    levels = min(len(prefix), len(other)) // HASH_DIGITS
+    while not prefix.startswith(other[: levels * HASH_DIGITS]):
         levels -= 1
-    return LEVELS[levels - 1] // BYTES_PER_TOKEN if levels else 0
+    return PREFIX_LENGTHS[levels - 1] // BYTES_PER_TOKEN if levels else 0

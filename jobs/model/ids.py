@@ -1,4 +1,4 @@
-"""Ids that sort by the time they were made, so that one index gives both lookup and order."""
+"""Ids that sort by creation time, so that one index serves both lookups and ordered lists."""
 
 import re
 import secrets

@@ -1,14 +1,17 @@
-"""How much input is taken. Past a limit, the refusal names its option."""
+"""The limits on what the service accepts. A refusal names the option that sets the limit."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_request_bytes: int = 8 * 2**20  # of a JSON request, or of one line of a file
+    # This limit applies to a JSON request, and to each line of a batch's file.
+    max_request_bytes: int = 8 * 2**20
     max_json_depth: int = 64
     max_file_bytes: int = 8 * 2**30
     max_batch_requests: int = 1_000_000
     max_validation_errors: int = 100
-    max_waiting_jobs: int = 100_000  # of one tenant, outside batches
-    max_queue_seconds: float | None = None  # that a new job is expected to wait
+    # This limit is per tenant, and the lines of batches do not count.
+    max_waiting_jobs: int = 100_000
+    # A new job is refused if it is expected to wait longer than this.
+    max_queue_seconds: float | None = None

@@ -1,4 +1,7 @@
-"""OpenAI's response object. A worker makes that of a finished job, and the API all others."""
+"""Builds the response object of OpenAI's Responses API.
+
+The worker builds it for a completed job, and the API builds it for a job in any other status.
+"""
 
 from jobs.model.bodies.responses import ResponseBody
 from jobs.model.job import Json, Status
@@ -15,12 +18,16 @@ def job_id_of(response_id: str) -> str:
 
 
 def status_of(status: Status, result: Json | None) -> str:
-    """OpenAI has no expired response, and calls one incomplete if it reached its limit."""
+    """Translate a job's status to the status of its response.
+
+    OpenAI has no "expired", so that becomes "failed". A result carries its own status, which is
+    "incomplete" if the answer reached its token limit.
+    """
     return result["status"] if result else "failed" if status == Status.EXPIRED else status.value
 
 
 def response_object(job_id: str, model: str, body: ResponseBody, status: str) -> Json:
-    """With no output yet."""
+    """Return a response object whose output and usage are still empty."""
     wanted = body.text.format
     shown = wanted.model_dump(by_alias=True) if wanted.type == "json_schema" else {}
     return {

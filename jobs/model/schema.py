@@ -1,4 +1,4 @@
-"""The rules that all request schemas share, and their errors as refusals."""
+"""The base class of all request schemas, and the translation of their errors to refusals."""
 
 import hashlib
 import json
@@ -15,44 +15,51 @@ from jobs.model.strict_json import Path, field_name
 MAX_METADATA_BYTES = 16 * 1024
 
 
-def _small_enough(metadata: Json) -> Json:
+def _limit_metadata_size(metadata: Json) -> Json:
     if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
         raise ValueError(f"Input should be at most {MAX_METADATA_BYTES:,} bytes of JSON")
     return metadata
 
 
-Metadata = Annotated[Json, AfterValidator(_small_enough)]
+Metadata = Annotated[Json, AfterValidator(_limit_metadata_size)]
 
 
 class Schema(BaseModel):
-    """Null means "not given". A field that is neither declared nor listed below is refused."""
+    """The base of all request schemas. A null counts as a field that was left out.
+
+    An undeclared field is refused, unless one of the class variables below says to ignore it.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
-    # Fields that cannot change the answer.
+    # These fields are accepted and ignored, because they cannot change the answer.
     harmless: ClassVar[frozenset[str]] = frozenset()
-    # Values that ask for nothing, even of fields that we do not support.
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # A field with one of these values asks for nothing, so it is ignored even if it is unsupported.
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: Any) -> Any:
+    def _normalise(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        harmless, neutral = cls.harmless, cls.neutral
-        tidy = {
-            # A table with gaps saves its whole numbers as 40.0.
+        harmless, ignored_values = cls.harmless, cls.ignored_values
+        kept = {
+            # Data frames write the integers of a column with missing values as floats, such as
+            # 40.0.
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given.items()
-            if value is not None and name not in harmless and value not in neutral.get(name, ())
+            if value is not None
+            and name not in harmless
+            and value not in ignored_values.get(name, ())
         }
-        if len(tidy) > (known := len(cls.model_fields)):
-            # Among these is an unknown name. An error for each of a million would take a gigabyte.
-            return dict(islice(tidy.items(), known + 1))
-        return tidy
+        if len(kept) > (known := len(cls.model_fields)):
+            # There are more fields than the schema has, so the first `known + 1` include an unknown
+            # field. The rest are dropped, because a million errors would take a gigabyte of memory.
+            return dict(islice(kept.items(), known + 1))
+        return kept
 
     def fingerprint(self) -> str:
-        """Equal for requests that differ only in spacing, key order or spelt-out defaults."""
+        """Hash the request, ignoring its whitespace, its key order and any explicit defaults."""
         canonical = json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True)
         return hashlib.sha256(canonical.encode()).hexdigest()
 
@@ -61,15 +68,16 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            # A misspelt field is also a missing one, and the spelling is the cause.
-            fault = min(error.errors(include_url=False), key=lambda f: f["type"] == "missing")
-            raise refusal_for(fault, (*at, *fault["loc"])) from None
+            # A misspelt field is reported as both unknown and missing. The unknown name is the more
+            # helpful error, so "missing" errors come last.
+            detail = min(error.errors(include_url=False), key=lambda f: f["type"] == "missing")
+            raise refusal_for(detail, (*at, *detail["loc"])) from None
 
 
-def refusal_for(fault: Mapping[str, Any], path: Path) -> Refusal:
-    """Words one of pydantic's faults."""
+def refusal_for(detail: Mapping[str, Any], path: Path) -> Refusal:
+    """Turn one of pydantic's validation errors into a Refusal that names the field."""
     name = field_name(path)
-    match fault["type"]:
+    match detail["type"]:
         case "missing":
             code, message = "missing_required_parameter", f"{name} is required."
         case "extra_forbidden":
@@ -79,6 +87,6 @@ def refusal_for(fault: Mapping[str, Any], path: Path) -> Refusal:
         case _:
             code, message = (
                 "invalid_value",
-                f"{name}: {fault['msg'].removeprefix('Value error, ')}.",
+                f"{name}: {detail['msg'].removeprefix('Value error, ')}.",
             )
     return Refusal(message, code=code, param=name)

@@ -1,4 +1,4 @@
-"""Reads users' JSON, and refuses what Python would accept but could not store or tokenise."""
+"""Parses users' JSON, and refuses values that Python accepts but cannot store or tokenise."""
 
 import json
 import math
@@ -12,7 +12,8 @@ from jobs.model.job import Json
 
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 STRING = re.compile(rb'"[^"]*"?')
-BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")  # +1 and -1
+# Read as signed bytes, an opening bracket becomes +1 and a closing bracket becomes -1.
+BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 Path = tuple[str | int, ...]
@@ -34,7 +35,7 @@ class TooDeep(Refusal):
 
 
 def read_object(raw: bytes, max_depth: int) -> Json:
-    if raw.count(b"[") + raw.count(b"{") > max_depth and nesting(raw) > max_depth:
+    if raw.count(b"[") + raw.count(b"{") > max_depth and nesting_depth(raw) > max_depth:
         raise TooDeep(max_depth)
     try:
         value = json.loads(raw)
@@ -48,26 +49,31 @@ def read_object(raw: bytes, max_depth: int) -> Json:
     return value
 
 
-def nesting(raw: bytes) -> int:
-    """Found without parsing, since parsed values can take 25 times the memory of their text."""
+def nesting_depth(raw: bytes) -> int:
+    """Return the depth to which the JSON text is nested.
+
+    The text is not parsed, because parsed values can take 25 times as much memory as their text.
+    """
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(BRACKETS_AS_STEPS, NOT_STRUCTURE).replace(b'""', b"")
     return max(accumulate(memoryview(STRING.sub(b"", marks)).cast("b")), default=0)
 
 
 def field_name(path: Path) -> str:
-    """As OpenAI writes it: `messages[0].content`."""
+    """Format the path of a field as OpenAI does, for example `messages[0].content`."""
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)
     return name.removeprefix(".").encode(errors="backslashreplace").decode()
 
 
 def check(container: Json | list[Any], path: Path, max_depth: int) -> None:
+    """Refuse lone surrogates, non-finite numbers and nesting deeper than `max_depth`."""
     if len(path) >= max_depth:
         raise TooDeep(max_depth)
     items: Iterable[tuple[str | int, Any]]
     if isinstance(container, dict):
         items = container.items()
-        if not "".join(container).isascii():  # keys are text too
+        # Keys may hold lone surrogates too, so they are checked like values.
+        if not "".join(container).isascii():
             items = [*zip(container, container, strict=True), *items]
     else:
         items = enumerate(container)

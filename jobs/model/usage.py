@@ -1,4 +1,4 @@
-"""The tokens that a job used. Each endpoint has its own words for them."""
+"""A job's token counts, and the different field names under which each endpoint reports them."""
 
 from typing import NamedTuple, Self
 
@@ -7,7 +7,7 @@ from jobs.model.job import Json
 
 class Usage(NamedTuple):
     prompt: int = 0
-    cached: int = 0  # of the prompt
+    cached: int = 0  # This many of the prompt's tokens came from a cache.
     answer: int = 0
 
     @classmethod

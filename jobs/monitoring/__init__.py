@@ -1,6 +1,6 @@
-"""What the whole fleet has done and is doing.
+"""Fleet-wide metrics and the state of the queues.
 
-Parts write what happens to a journal in SQL. One observer adds that up, counts the backlog, and
-stores a survey. So any API process can speak for all, by reading one row, and the counts of a
-worker outlast it.
+Every process appends its metrics to a journal in SQL. One monitor adds them up, counts the backlog,
+and stores a snapshot. Any API process can then report on the whole fleet by reading one row, and a
+worker's counts survive that worker.
 """

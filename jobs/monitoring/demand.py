@@ -1,4 +1,7 @@
-"""Counts each queue's work, and says when it is due. This reads every waiting single job."""
+"""Counts each queue's work and when it is due, for the snapshot and the autoscaler.
+
+Counting reads every waiting job that is not in a batch.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,10 +15,12 @@ from jobs.db.tables.jobs import DISPATCHED, IN_LANE, LOAD, RUNNING, SINGLE, WAIT
 from jobs.model.job import Priority
 from jobs.policies.scaling import Demand
 
-NO_DEADLINE_SECONDS = 86_400  # a batch without one is always planned to take this long
+# A batch without a deadline is always treated as due this many seconds from now.
+NO_DEADLINE_SECONDS = 86_400
 
 _QUEUE = jobs.c.model, jobs.c.priority
-_ARRIVALS = sa.func.min(jobs.c.id), sa.func.max(jobs.c.id)  # the index has ids, and not times
+# Ids sort by creation time. They are used here because the index does not hold `created_at`.
+_ARRIVALS = sa.func.min(jobs.c.id), sa.func.max(jobs.c.id)
 _DEADLINES = sa.func.min(jobs.c.expires_at), sa.func.max(jobs.c.expires_at)
 WAITING = sa.select(*_QUEUE, *LOAD, *_ARRIVALS).where(WAITING_SINGLE).group_by(*_QUEUE)
 EXPIRING = (
@@ -23,22 +28,24 @@ EXPIRING = (
     .where(WAITING_SINGLE, jobs.c.expires_at.is_not(None))
     .group_by(*_QUEUE)
 )
-_OWN = jobs.c.model, PRIORITY.label("priority"), SINGLE.label("is_single")
-_ALL_RUNNING, _ALL_SENT = (
+_JOB_KIND = jobs.c.model, PRIORITY.label("priority"), SINGLE.label("is_single")
+_ALL_RUNNING, _ALL_DISPATCHED = (
     sa.select(
-        *_OWN, sa.literal(state is RUNNING).label("runs"), *jobs.c["tokens", "created_at"]
+        *_JOB_KIND,
+        sa.literal(state is RUNNING).label("is_running"),
+        *jobs.c["tokens", "created_at"],
     ).where(state)
     for state in (RUNNING, DISPATCHED)
 )
-_FLYING = sa.union_all(_ALL_RUNNING, _ALL_SENT).subquery()
-_KIND = _FLYING.c["model", "priority", "is_single", "runs"]
+_IN_FLIGHT_JOBS = sa.union_all(_ALL_RUNNING, _ALL_DISPATCHED).subquery()
+_GROUP_KEY = _IN_FLIGHT_JOBS.c["model", "priority", "is_single", "is_running"]
 IN_FLIGHT = sa.select(
-    *_KIND,
+    *_GROUP_KEY,
     sa.func.count(),
-    sa.func.sum(_FLYING.c.tokens),
-    sa.func.min(_FLYING.c.created_at),
-    sa.func.max(_FLYING.c.created_at),
-).group_by(*_KIND)
+    sa.func.sum(_IN_FLIGHT_JOBS.c.tokens),
+    sa.func.min(_IN_FLIGHT_JOBS.c.created_at),
+    sa.func.max(_IN_FLIGHT_JOBS.c.created_at),
+).group_by(*_GROUP_KEY)
 CREATED_AT = sa.select(jobs.c.created_at).where(jobs.c.id == sa.bindparam("id"))
 NEXT_BEHIND = (
     sa.select(jobs.c.created_at)
@@ -53,16 +60,16 @@ class QueueDemand:
     waiting: float = 0
     waiting_tokens: float = 0
     running: int = 0
-    oldest: float = 0  # in seconds, of those that wait
-    single_tokens: float = 0  # of single jobs that wait or run
+    oldest_seconds: float = 0  # This is the age of the oldest waiting job.
+    single_tokens: float = 0  # These are the tokens of waiting and running jobs outside batches.
     demands: list[Demand] = field(default_factory=list)
 
     def add_waiting(self, count: float, tokens: float, age: float) -> None:
         self.waiting, self.waiting_tokens = self.waiting + count, self.waiting_tokens + tokens
-        self.oldest = max(self.oldest, age)
+        self.oldest_seconds = max(self.oldest_seconds, age)
 
 
-def count_backlogs(
+def count_demand(
     connection: sa.Connection, now: float, targets: Mapping[Priority, float]
 ) -> dict[tuple[str, Priority], QueueDemand]:
     found: dict[tuple[str, Priority], QueueDemand] = defaultdict(QueueDemand)
@@ -74,36 +81,38 @@ def count_backlogs(
         backlog.single_tokens += tokens
         due = [targets[priority] - age for age in ages]
         if (model, priority) in expiring:
-            hurried, *deadlines = expiring[model, priority]
+            expiring_tokens, *deadlines = expiring[model, priority]
             sooner = (min(each, at - now) for each, at in zip(due, deadlines, strict=True))
-            backlog.demands.append(Demand(hurried, *sooner))
-            tokens = max(0, tokens - hurried)
+            backlog.demands.append(Demand(expiring_tokens, *sooner))
+            tokens = max(0, tokens - expiring_tokens)
         backlog.demands.append(Demand(tokens, *due))
 
     for sub_batch in runnable_sub_batches(connection):
         backlog, left = found[sub_batch.lane.model, sub_batch.lane.priority], sub_batch.unfinished
         if left.jobs:
             due_at = sub_batch.expires_at or now + NO_DEADLINE_SECONDS
-            if backlog.single_tokens and (since := _holds_up_since(connection, sub_batch)):
+            if backlog.single_tokens and (since := _blocking_since(connection, sub_batch)):
                 due_at = min(due_at, since + targets[sub_batch.lane.priority])
             backlog.add_waiting(left.jobs, left.tokens, now - sub_batch.created_at)
             backlog.demands.append(Demand(left.tokens, due_at - now, due_at - now))
 
-    for model, priority, is_single, runs, count, tokens, *times in connection.execute(IN_FLIGHT):
+    in_flight = connection.execute(IN_FLIGHT)
+    for model, priority, is_single, is_running, count, tokens, *times in in_flight:
         backlog = found[model, Priority(priority)]
-        backlog.running += count * runs
+        backlog.running += count * is_running
         if is_single:
             backlog.single_tokens += tokens
             backlog.demands.append(Demand(tokens, *(at + targets[priority] - now for at in times)))
-            if not runs:
+            if not is_running:
                 backlog.add_waiting(count, tokens, now - times[0])
-        elif runs:  # its batch has counted it as unfinished
+        elif is_running:
+            # A running line was counted above as waiting, among its batch's unfinished lines.
             backlog.add_waiting(-count, -tokens, 0)
     return found
 
 
-def _holds_up_since(connection: sa.Connection, sub_batch: SubBatch) -> float | None:
-    """When the next single job came that must wait for the whole feed."""
+def _blocking_since(connection: sa.Connection, sub_batch: SubBatch) -> float | None:
+    """Return the creation time of the first single job that waits behind this sub-batch."""
     since: float | None = connection.scalar(
         NEXT_BEHIND, sub_batch.lane.as_parameters() | {"place": sub_batch.place}
     )

@@ -1,4 +1,8 @@
-"""Takes the survey. One acts at a time, and if two ever do, they take turns on its row."""
+"""The monitor adds up the metrics journal and stores a snapshot of the queues and models.
+
+A lease lets one monitor act at a time. If two ever overlap, the lock on the snapshot's row keeps
+the totals right.
+"""
 
 import contextlib
 import statistics
@@ -16,7 +20,7 @@ from jobs.metrics.journal import EndedJob
 from jobs.metrics.series import COMPUTED, Totals
 from jobs.model.errors import Outage, Unavailable
 from jobs.model.job import Priority, Status
-from jobs.monitoring.demand import QueueDemand, count_backlogs
+from jobs.monitoring.demand import QueueDemand, count_demand
 from jobs.monitoring.recent import RecentActivity, add_to_totals
 from jobs.monitoring.snapshot import ModelSnapshot, QueueSnapshot, Snapshot
 from jobs.policies.scaling import Autoscaler, ScalingConfig, ScalingInput
@@ -24,7 +28,7 @@ from jobs.queue.backlog_stats import MAX_DUTY_CYCLE
 from jobs.queue.fleet import Fleet, LiveWorker
 from jobs.queue.pauses import paused_queues
 
-SURVEY_SECONDS, LONGEST_REST_SECONDS = 2.0, 30.0
+SNAPSHOT_SECONDS, MAX_SNAPSHOT_SECONDS = 2.0, 30.0
 ENTRIES_AT_ONCE = 500
 
 _OLDEST = sa.select(journal.c.id).order_by(journal.c.id).limit(ENTRIES_AT_ONCE).correlate(None)
@@ -41,15 +45,14 @@ class Monitor:
         self._recent = RecentActivity()
 
     def run(self, stopping: threading.Event) -> None:
-        outage, due_at = Outage("Surveying"), 0.0
+        outage, due_at = Outage("Monitoring"), 0.0
         while not stopping.is_set():
             with outage:
                 if self._lease.hold() and (start := monotonic()) >= due_at:
                     self.take_snapshot()
-                    due_at = start + min(
-                        (monotonic() - start) / MAX_DUTY_CYCLE, LONGEST_REST_SECONDS
-                    )
-            stopping.wait(SURVEY_SECONDS)
+                    period = (monotonic() - start) / MAX_DUTY_CYCLE
+                    due_at = start + min(period, MAX_SNAPSHOT_SECONDS)
+            stopping.wait(SNAPSHOT_SECONDS)
         with contextlib.suppress(Unavailable):
             self._lease.release()
 
@@ -60,26 +63,26 @@ class Monitor:
         fleet, targets = Fleet(self._database), self._config.targets
         with self._database.read() as connection:
             time = connection.execute(sa.select(now())).scalar_one()
-            backlogs, paused = count_backlogs(connection, time, targets), paused_queues(connection)
+            backlogs, paused = count_demand(connection, time, targets), paused_queues(connection)
             stored = connection.execute(sa.select(snapshot.c.scalers)).scalar_one()
-        self._recent.note(time, ended)
+        self._recent.record(time, ended)
         finished = Counter[tuple[str, int]]()
         for job in ended:
             if job.is_single and job.status != Status.CANCELLED:
                 finished[job.model, job.priority] += job.estimated_tokens
 
-        findings, scalers, workers = Snapshot(as_of=time), {}, fleet.workers()
+        latest, scalers, workers = Snapshot(as_of=time), {}, fleet.workers()
         for model in (model.name for model in fleet.models()):
-            own = [worker for worker in workers if worker.model == model]
+            model_workers = [worker for worker in workers if worker.model == model]
             queues = {
                 priority: backlogs.get((model, priority), QueueDemand()) for priority in Priority
             }
-            findings.data += (self._of_queue(model, *queue) for queue in queues.items())
+            latest.data += (self._queue_snapshot(model, *queue) for queue in queues.items())
             active = {p: backlog for p, backlog in queues.items() if (model, p) not in paused}
             state = ScalingInput(
                 now=time,
-                workers=len(own),
-                rate=_mean([worker.rate for worker in own if worker.rate]),
+                workers=len(model_workers),
+                rate=_mean([worker.rate for worker in model_workers if worker.rate]),
                 jobs=sum(backlog.waiting + backlog.running for backlog in active.values()),
                 demands=[demand for backlog in active.values() for demand in backlog.demands],
                 unfinished={p: backlog.single_tokens for p, backlog in queues.items()},
@@ -87,15 +90,18 @@ class Monitor:
                 paused=queues.keys() - active.keys(),
             )
             scaler = Autoscaler(**stored.get(model, {}))
-            findings.models.append(self._of_model(model, own, scaler, state, totals))
+            latest.models.append(self._model_snapshot(model, model_workers, scaler, state, totals))
             scalers[model] = asdict(scaler)
         with self._database.write() as connection:
             connection.execute(
-                snapshot.update(), {"findings": findings.model_dump(), "scalers": scalers}
+                snapshot.update(), {"findings": latest.model_dump(), "scalers": scalers}
             )
 
     def _add_up_journal(self, ended: list[EndedJob]) -> Totals | None:
-        """Some of it. The totals are returned once they hold all."""
+        """Move the oldest journal entries into the totals, and append their jobs to `ended`.
+
+        Return the totals if that emptied the journal, or None if more entries may remain.
+        """
         with self._database.write() as connection:
             totals = Totals(
                 connection.execute(sa.select(snapshot.c.totals).with_for_update()).scalar_one()
@@ -110,7 +116,9 @@ class Monitor:
         ended += new
         return totals if len(entries) < ENTRIES_AT_ONCE else None
 
-    def _of_queue(self, model: str, priority: Priority, backlog: QueueDemand) -> QueueSnapshot:
+    def _queue_snapshot(
+        self, model: str, priority: Priority, backlog: QueueDemand
+    ) -> QueueSnapshot:
         depth = max(0, round(backlog.waiting))
         return QueueSnapshot(
             model=model,
@@ -118,12 +126,12 @@ class Monitor:
             depth=depth,
             tokens=depth and max(0, round(backlog.waiting_tokens)),
             running=backlog.running,
-            oldest_seconds=depth and backlog.oldest,
+            oldest_seconds=depth and backlog.oldest_seconds,
             target_seconds=self._config.targets[priority],
-            **self._recent.of_queue((model, priority)),
+            **self._recent.queue_stats((model, priority)),
         )
 
-    def _of_model(
+    def _model_snapshot(
         self,
         model: str,
         workers: list[LiveWorker],

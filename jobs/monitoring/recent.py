@@ -1,4 +1,4 @@
-"""Turns ended jobs into totals, and remembers the last minute of them."""
+"""Adds ended jobs to the metric totals, and keeps the last minute's rates and latencies."""
 
 import statistics
 from collections import Counter, defaultdict, deque
@@ -10,9 +10,9 @@ from jobs.metrics.series import Totals
 from jobs.model.job import Json, Priority, Status
 
 WINDOW_SECONDS, RATE_SECONDS = 60, 5
-SAMPLES = 500  # of a queue's latencies in one survey
+MAX_SAMPLES = 500  # Each snapshot keeps at most this many of a queue's latencies.
 
-Queue = tuple[str, Priority]
+QueueKey = tuple[str, Priority]
 
 
 def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, float]) -> None:
@@ -20,7 +20,7 @@ def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, floa
     totals.count(series.ENDED, *queue, job.status)
     if job.is_single and job.status in (Status.COMPLETED, Status.EXPIRED):
         is_met = job.status == Status.COMPLETED and job.seconds <= targets[Priority(job.priority)]
-        totals.count(series.JUDGED, *queue, "met" if is_met else "missed")
+        totals.count(series.AGAINST_TARGET, *queue, "met" if is_met else "missed")
     if job.seconds_queued is not None:
         totals.observe(series.QUEUE_DELAY, *queue, value=job.seconds_queued)
     if job.status != Status.COMPLETED:
@@ -39,27 +39,32 @@ def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, floa
 
 class RecentActivity:
     def __init__(self) -> None:
-        self._completed: deque[tuple[float, Counter[Queue], dict[Queue, list[float]]]] = deque()
+        self._completed: deque[tuple[float, Counter[QueueKey], dict[QueueKey, list[float]]]] = (
+            deque()
+        )
         self._computed: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
 
-    def note(self, now: float, ended: Sequence[EndedJob]) -> None:
-        seconds: dict[Queue, list[float]] = defaultdict(list)
+    def record(self, now: float, ended: Sequence[EndedJob]) -> None:
+        seconds: dict[QueueKey, list[float]] = defaultdict(list)
         for job in ended:
             if job.status == Status.COMPLETED:
                 seconds[job.model, Priority(job.priority)].append(job.seconds)
         counts = Counter({queue: len(each) for queue, each in seconds.items()})
-        sampled = {queue: each[:: len(each) // SAMPLES + 1] for queue, each in seconds.items()}
+        sampled = {queue: each[:: len(each) // MAX_SAMPLES + 1] for queue, each in seconds.items()}
         self._completed.append((now, counts, sampled))
         while self._completed[0][0] < now - WINDOW_SECONDS:
             self._completed.popleft()
 
-    def of_queue(self, queue: Queue) -> Json:
-        """The oldest survey only marks when the count begins."""
+    def queue_stats(self, queue: QueueKey) -> Json:
+        """Return the queue's drain rate and latency percentiles over the last minute.
+
+        The oldest entry only marks the start of that period, so its jobs do not count in the rate.
+        """
         (start, *_), *later = self._completed
         count = sum(counts[queue] for _, counts, _ in later)
         seconds = [each for _, _, sampled in self._completed for each in sampled.get(queue, ())]
         found: Json = {"drain_rate": count and count / max(later[-1][0] - start, 1e-3)}
-        if seconds:  # twice over, since quantiles wants more than one
+        if seconds:  # The samples are doubled, because `quantiles` needs at least two values.
             cuts = statistics.quantiles(seconds * 2, n=20, method="inclusive")
             found |= {"p50_seconds": cuts[9], "p95_seconds": cuts[18]}
         return found

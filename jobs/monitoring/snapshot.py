@@ -1,4 +1,4 @@
-"""What a survey says of the present. `GET /v1/queues` gives it as it is."""
+"""The monitor's snapshot of the queues and models, in the form that `GET /v1/queues` returns."""
 
 from typing import Literal
 
@@ -15,11 +15,13 @@ class QueueSnapshot(BaseModel):
     priority: str
     paused: bool = False
     depth: int = Field(0, description="Jobs and batch lines that wait.")
-    tokens: int = Field(0, description="Theirs, as estimated.")
+    tokens: int = Field(0, description="The estimated tokens of the waiting work.")
     running: int = 0
-    oldest_seconds: float = Field(0, description="The age of the oldest.")
+    oldest_seconds: float = Field(0, description="The age of the oldest waiting job.")
     drain_rate: float = Field(0, description="Jobs completed a second, over the last minute.")
-    p50_seconds: float | None = Field(None, description="From submit to result, of those jobs.")
+    p50_seconds: float | None = Field(
+        None, description="Time from submit to result, over the last minute."
+    )
     p95_seconds: float | None = None
     target_seconds: float
 
@@ -28,8 +30,8 @@ class ModelSnapshot(BaseModel):
     model: str
     workers: int
     desired_workers: int
-    kv_use: float = Field(description="The share of pages that running jobs hold.")
-    tokens_per_second: float = Field(description="Computed, of prompts and answers.")
+    kv_use: float = Field(description="The share of KV cache pages that running jobs hold.")
+    tokens_per_second: float = Field(description="Prompt and output tokens computed a second.")
     worker_rate: float = Field(
         description="Estimated tokens a second of a busy worker; 0 if unknown."
     )

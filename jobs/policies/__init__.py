@@ -1,1 +1,1 @@
-"""The rules of scheduling. They read no database and no clock."""
+"""Scheduling and scaling policies, as pure logic that reads no database and no clock."""

@@ -1,46 +1,50 @@
-"""Which worker holds a prefix, and whether more of its jobs should go there."""
+"""Tracks which worker has cached each prompt prefix, and whether it can take more jobs."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from jobs.model.estimate import starts_of
+from jobs.model.estimate import prefix_keys_of
 from jobs.policies.grouping import MAX_PREFIX_GROUP
 
-REMEMBERED = 20_000
-NEAR_LEVELS = 3  # a start this near the end of a key is over a third of its prompt
+MAX_INDEXED_PREFIXES = 20_000
+# Only a prompt's longest prefixes are looked up. Each of these covers over a third of the prompt.
+PREFIXES_TO_TRY = 3
 
 
 class SlotUse(NamedTuple):
-    """Of one worker."""
+    """A worker's total slots, and how many of them are taken."""
 
     slots: int
     taken: int
 
 
 class PrefixIndex:
-    """The last worker to run a prefix is the likeliest to have its pages."""
+    """Maps each prefix to the last worker that ran it, which most likely still has it cached."""
 
     def __init__(self) -> None:
         self._last: OrderedDict[tuple[Hashable, str], str] = OrderedDict()
 
-    def note(self, cache: Hashable, prefix: str, worker: str) -> None:
-        """Only jobs of one `cache` can share pages."""
-        for start in starts_of(prefix):
-            self._last[cache, start] = worker
-            self._last.move_to_end((cache, start))
-        while len(self._last) > REMEMBERED:
+    def record(self, cache: Hashable, prefix: str, worker: str) -> None:
+        """Record that the worker has run this prefix.
+
+        `cache` is a namespace: only jobs with the same value can share KV cache pages.
+        """
+        for key in prefix_keys_of(prefix):
+            self._last[cache, key] = worker
+            self._last.move_to_end((cache, key))
+        while len(self._last) > MAX_INDEXED_PREFIXES:
             self._last.popitem(last=False)
 
     def find(self, cache: Hashable, prefix: str) -> str | None:
-        """The one that holds the most of it, if that is worth the trouble."""
-        found = (self._last.get((cache, start)) for start in starts_of(prefix)[:NEAR_LEVELS])
+        """Return the worker with the longest match for this prefix, unless that is too short."""
+        found = (self._last.get((cache, key)) for key in prefix_keys_of(prefix)[:PREFIXES_TO_TRY])
         return next(filter(None, found), None)
 
 
 def can_take(holder: str, jobs: int, fleet: Mapping[str, SlotUse]) -> bool:
-    """It must have the slots, and may not get far ahead of the idlest worker."""
+    """Say whether `holder` has free slots for the jobs, and stays near the idlest worker's load."""
     if holder not in fleet:
         return False
-    idlest = min(seats.taken for seats in fleet.values())
+    idlest = min(use.taken for use in fleet.values())
     return fleet[holder].taken + jobs <= min(fleet[holder].slots, idlest + MAX_PREFIX_GROUP)

@@ -10,56 +10,70 @@ from jobs.model.job import Priority
 
 Work = TypeVar("Work")
 
-MEMORY_TOKENS = 50_000
-ONE_IN = 11
+# A job's weight in the calibration halves each time its tenant uses this many more tokens.
+HALF_LIFE_TOKENS = 50_000
+# Normal or low priority goes first in one of this many rounds.
+ROUNDS_PER_PROMOTION = 11
 
 
 def priority_order(round_number: int) -> list[Priority]:
-    """In which priorities draw on a tenant's cap. Now and then a lower one goes first."""
-    turn, rest = divmod(round_number, ONE_IN)
-    first = (Priority.NORMAL, Priority.LOW)[turn % 2] if rest == ONE_IN - 1 else Priority.HIGH
+    """Return the order in which priorities use up a tenant's `max_running` in this round.
+
+    High priority usually goes first. A lower priority does now and then, so that it never starves.
+    """
+    cycle, position = divmod(round_number, ROUNDS_PER_PROMOTION)
+    promotes = position == ROUNDS_PER_PROMOTION - 1
+    first = (Priority.NORMAL, Priority.LOW)[cycle % 2] if promotes else Priority.HIGH
     return sorted(Priority, key=lambda priority: priority != first)
 
 
 class FairQueue:
-    """A tenant that was idle has saved nothing up, but goes next."""
+    """Interleaves tenants' work. An idle tenant earns no credit, but is served next on return."""
 
     def __init__(self) -> None:
-        self._served = 0.0  # the weighted tokens of a tenant that has always had work
-        self._latest: dict[str, tuple[float, int]] = {}  # where its last work started, and its size
+        # The virtual time is the weighted tokens served to a tenant that has always had work.
+        self._virtual_time = 0.0
+        # Each tenant's last item is remembered as (virtual start time, tokens).
+        self._latest: dict[str, tuple[float, int]] = {}
 
     def interleave(
-        self, lines: Mapping[str, Iterator[tuple[int, Work]]], price: Callable[[str], float]
+        self, queues: Mapping[str, Iterator[tuple[int, Work]]], price: Callable[[str], float]
     ) -> Iterator[tuple[str, Work]]:
-        """Each piece of work comes with its tokens, and each tenant has a price for one.
+        """Yield (tenant, work) in fair order, from each tenant's queue of (tokens, work).
 
-        Work is paid for as it is taken, so the caller may stop at any point. The last piece is
-        priced anew each time, so that a poor first guess holds up no tenant for long.
+        `price` gives a tenant's cost per token. A tenant is charged as each item is yielded, so the
+        caller may stop at any point. Each call prices a tenant's last item again, so that a poor
+        first estimate does not hold the tenant back for long.
         """
-        paid = {t: start + tokens * price(t) for t, (start, tokens) in self._latest.items()}
-        self._latest = {t: last for t, last in self._latest.items() if paid[t] > self._served}
-        turns = [(max(paid.get(tenant, 0), self._served), tenant) for tenant in lines]
-        heapq.heapify(turns)
-        while turns:
-            start, tenant = heapq.heappop(turns)
-            for tokens, work in islice(lines[tenant], 1):
-                self._served, self._latest[tenant] = start, (start, tokens)
-                heapq.heappush(turns, (start + tokens * price(tenant), tenant))
+        finish_times = {t: start + tokens * price(t) for t, (start, tokens) in self._latest.items()}
+        self._latest = {
+            t: last for t, last in self._latest.items() if finish_times[t] > self._virtual_time
+        }
+        heap = [(max(finish_times.get(tenant, 0), self._virtual_time), tenant) for tenant in queues]
+        heapq.heapify(heap)
+        while heap:
+            start, tenant = heapq.heappop(heap)
+            for tokens, work in islice(queues[tenant], 1):
+                self._virtual_time, self._latest[tenant] = start, (start, tokens)
+                heapq.heappush(heap, (start + tokens * price(tenant), tenant))
                 yield tenant, work
 
 
 class Calibration:
-    """Learns what estimates are worth, since `max_tokens` may be far above what is written."""
+    """Learns how each tenant's real token use compares with the estimates.
+
+    Estimates rely on `max_tokens`, which may be far above the real length of the answers.
+    """
 
     def __init__(self) -> None:
         self._estimated: dict[str, float] = defaultdict(float)
         self._used: dict[str, float] = defaultdict(float)
 
-    def note(self, tenant: str, estimated: int, used: int) -> None:
-        kept = 0.5 ** (used / MEMORY_TOKENS)
+    def record(self, tenant: str, estimated: int, used: int) -> None:
+        kept = 0.5 ** (used / HALF_LIFE_TOKENS)
         self._estimated[tenant] = self._estimated[tenant] * kept + max(estimated, 1)
         self._used[tenant] = self._used[tenant] * kept + used
 
     def ratio(self, tenant: str) -> float:
-        """Tokens used for each that was estimated."""
+        """Return the tenant's recent ratio of used tokens to estimated tokens."""
         return used / self._estimated[tenant] if (used := self._used.get(tenant)) else 1

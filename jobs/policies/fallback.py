@@ -1,16 +1,23 @@
-"""Which model a job goes to when it has waited long enough for its own."""
+"""Chooses the fallback model for a job that has waited too long for its current model."""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
 
 class Fallback(NamedTuple):
-    """It is stored as a JSON array, so fields may only be added at the end."""
+    """A job's fallback settings.
 
-    models: list[str]  # the job's own, and then the others
-    seconds: float  # that it waits for each
+    They are stored as a JSON array, so fields may only be added at the end.
+    """
+
+    models: list[str]  # The requested model comes first, and the fallback models follow.
+    seconds: float  # The job waits this long for each model.
 
     def next_model(self, current: str, served: Collection[str]) -> str:
-        """It goes back only from a model with no worker, or it could circle for ever."""
+        """Return the next model in the list that has a worker, or else `current`.
+
+        A job returns to an earlier model only if `current` has no worker. Otherwise it could cycle
+        through the models for ever.
+        """
         later = self.models[self.models.index(current) + 1 :]
         return next((m for m in (*later, current, *self.models) if m in served), current)

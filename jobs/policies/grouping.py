@@ -1,41 +1,49 @@
-"""Cuts a line of jobs into messages, each of which reaches one worker."""
+"""Splits a sequence of jobs into groups. Each group is one message, and reaches one worker."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobs.model.estimate import shared_tokens
 
-MAX_PREFIX_GROUP = 16  # so that a larger group spreads over the fleet
-WORTH = 10  # a prefix holds together jobs whose other tokens are up to this many times its own
+# More jobs than this with one prefix are split, to spread them over the fleet.
+MAX_PREFIX_GROUP = 16
+# Jobs stay together while their unshared tokens total at most this many times the shared prefix.
+MAX_UNSHARED_RATIO = 10
 
 
 class Candidate(NamedTuple):
     id: str
     tokens: int
     prefix: str
-    digest: str | None  # if it may be answered from the response cache
+    digest: str | None  # The digest is set if the response cache may answer the job.
     batch_id: str | None
     tenant: str
 
 
 def split_into_groups(
-    line: Iterator[Candidate], least: int, most: int
+    candidates: Iterator[Candidate], least: int, most: int
 ) -> Iterator[list[Candidate]]:
-    """Between `least` and `most` jobs each, parted where the least prefix is shared."""
-    held: list[Candidate] = []
-    joints: list[int] = []  # the tokens that each shares with the next
-    for candidate in line:
-        if held:
-            joints.append(shared_tokens(held[-1].prefix, candidate.prefix))
-        held.append(candidate)
-        while len(held) > least and (len(held) > most or not _is_worth_joining(held, joints)):
-            size = min(range(least, len(held)), key=lambda size: (joints[size - 1], -size))
-            yield held[:size]
-            held, joints = held[size:], joints[size:]
-    if held:
-        yield held
+    """Yield groups of `least` to `most` jobs, split where neighbours share the fewest tokens.
+
+    The last group may be smaller than `least`.
+    """
+    pending: list[Candidate] = []
+    # `overlaps[i]` is the number of prefix tokens that `pending[i]` shares with the next job.
+    overlaps: list[int] = []
+    for candidate in candidates:
+        if pending:
+            overlaps.append(shared_tokens(pending[-1].prefix, candidate.prefix))
+        pending.append(candidate)
+        while len(pending) > least and (
+            len(pending) > most or not _is_worth_joining(pending, overlaps)
+        ):
+            size = min(range(least, len(pending)), key=lambda size: (overlaps[size - 1], -size))
+            yield pending[:size]
+            pending, overlaps = pending[size:], overlaps[size:]
+    if pending:
+        yield pending
 
 
-def _is_worth_joining(jobs: list[Candidate], joints: list[int]) -> bool:
-    shared = min(joints)
-    return sum(job.tokens - shared for job in jobs) <= WORTH * shared
+def _is_worth_joining(jobs: list[Candidate], overlaps: list[int]) -> bool:
+    shared = min(overlaps)
+    return sum(job.tokens - shared for job in jobs) <= MAX_UNSHARED_RATIO * shared

@@ -1,4 +1,4 @@
-"""The order of one tenant's work within a priority. A place in it is a time: earlier goes first."""
+"""Orders one tenant's work within a priority. The sort key, `place`, is a time."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jobs.model.estimate import shared_tokens
 
 AGEING_TOKENS_PER_SECOND = 10
-LONGEST_HANDICAP = 3600
+MAX_SIZE_PENALTY_SECONDS = 3600
 JOIN_SECONDS = 300
 
 
@@ -15,11 +15,14 @@ class Order(StrEnum):
     ARRIVAL = "arrival"
     SHORTEST = "shortest"
 
-    def handicap(self, tokens: int) -> float:
-        """Seconds by which work counts as arriving later. After those, nothing new overtakes it."""
+    def size_penalty(self, tokens: int) -> float:
+        """Return the seconds that are added to the arrival time of work of this size.
+
+        Once the work has waited that long, no new work can overtake it.
+        """
         if self is Order.ARRIVAL:
             return 0
-        return min(tokens / AGEING_TOKENS_PER_SECOND, LONGEST_HANDICAP)
+        return min(tokens / AGEING_TOKENS_PER_SECOND, MAX_SIZE_PENALTY_SECONDS)
 
 
 class Neighbour(NamedTuple):
@@ -28,10 +31,11 @@ class Neighbour(NamedTuple):
 
 
 def place_for(prefix: str, own: float, previous: str, neighbours: Iterable[Neighbour]) -> float:
-    """A job takes the place of a waiting one whose prompt starts as its own does.
+    """Return a new job's place: that of a waiting job with a similar prompt, or else `own`.
 
-    It has no need to if the job just before its `own` place shares as much. And only a recent place
-    can be joined, which bounds how long a group holds up those behind it.
+    `previous` is the prefix key of the job just before `own`. The new job moves only if a neighbour
+    shares more tokens with it than that job does. It can only join a recent place, which limits how
+    long a growing group delays the jobs behind it.
     """
     best, place = shared_tokens(prefix, previous), own
     for neighbour in neighbours:

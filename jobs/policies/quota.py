@@ -1,4 +1,4 @@
-"""What an operator allows a tenant."""
+"""The quota that an operator sets for a tenant."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,11 +11,15 @@ from jobs.model.job import Priority
 class TenantQuota:
     weight: float = 1
     max_running: int | None = None
-    reserved_slots: int = 0  # on each model
+    reserved_slots: int = 0  # This many slots are reserved on each model.
     requests_per_minute: float | None = None
     max_priority: Priority = Priority.HIGH
 
     def priority(self, asked: str | None, default: Priority) -> Priority:
+        """Return the requested priority, or the default capped at `max_priority`.
+
+        An explicit request for a priority above `max_priority` is refused.
+        """
         if asked is None:
             return max(default, self.max_priority)
         if (priority := Priority.named(asked)) < self.max_priority:
@@ -31,9 +35,9 @@ class TenantQuota:
 DEFAULT_QUOTA = TenantQuota()
 
 
-def overbooking(quota: Mapping[str, TenantQuota], model: str, slots: int) -> str | None:
-    """A warning, if more slots are reserved than a model's workers have."""
-    reserved = sum(tenant.reserved_slots for tenant in quota.values())
+def overbooking(quotas: Mapping[str, TenantQuota], model: str, slots: int) -> str | None:
+    """Return a warning if tenants have reserved more slots than the model's workers have."""
+    reserved = sum(quota.reserved_slots for quota in quotas.values())
     if not 0 < slots < reserved:
         return None
     return f"{reserved} slots are reserved, and the workers of {model} have {slots}"

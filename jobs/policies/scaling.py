@@ -1,7 +1,7 @@
-"""How many workers a model needs: the fewest that get all its work done in time.
+"""The autoscaler finds the fewest workers that finish all of a model's work in time.
 
-Work that can wait is left to wait, so workers are seldom idle. But a new one is of no use until it
-has started, so what will arrive until then counts too.
+Work that can wait is left to wait, so workers are seldom idle. A new worker is useless until it has
+started, so the work that will arrive during its cold start is counted too.
 """
 
 import math
@@ -13,12 +13,16 @@ from typing import NamedTuple
 
 from jobs.model.job import Priority
 
-MARGIN = 0.9  # work is planned to take this share of the time that it has
-CATCH_UP_SECONDS = 60  # for work that is due before a new worker could start
-BUSIEST = 0.8  # workers are kept so busy by work that cannot wait for a new one
-LEVEL_SECONDS, TREND_SECONDS = 60, 900  # over which arrivals, and their change, are averaged
+DEADLINE_MARGIN = 0.9  # Work is planned to finish within this share of the time until it is due.
+# Work that is due before a new worker could start is given this long after the cold start.
+CATCH_UP_SECONDS = 60
+# Workers are sized to this utilisation for work that cannot wait for a cold start.
+TARGET_UTILISATION = 0.8
+# The arrival rate is averaged over LEVEL_SECONDS, and its trend over TREND_SECONDS.
+LEVEL_SECONDS, TREND_SECONDS = 60, 900
 RATE_SECONDS = 60
-NEGLIGIBLE = 0.1  # of a worker
+# Arrivals that need less than this share of a worker do not keep that worker.
+NEGLIGIBLE_LOAD = 0.1
 
 TARGETS = {Priority.HIGH: 30.0, Priority.NORMAL: 300.0, Priority.LOW: 3600.0}
 
@@ -41,7 +45,10 @@ class Demand(NamedTuple):
 
 
 def tokens_due(demands: Sequence[Demand], soonest: float) -> dict[float, float]:
-    """By each time at which a demand begins or ends, from `soonest` on."""
+    """Return the total tokens that are due by each time at which a demand begins or ends.
+
+    Times before `soonest` count as `soonest`.
+    """
     times = sorted({max(seconds, soonest) for d in demands for seconds in (d.first, d.last)})
     whole, partly = [0.0] * len(times), [0.0] * len(times)
     for tokens, first, last in demands:
@@ -53,15 +60,18 @@ def tokens_due(demands: Sequence[Demand], soonest: float) -> dict[float, float]:
 
 @dataclass(frozen=True, kw_only=True)
 class ScalingInput:
-    """Tokens are as estimated, in the rate too."""
+    """The state of one model's queues and workers. All token counts and rates are estimated."""
 
     now: float
     workers: int
-    rate: float  # of one of them while it is busy; 0 if none has measured it
-    jobs: float  # that wait or run
+    rate: float  # This is one busy worker's tokens per second, or 0 if no worker has measured it.
+    jobs: float  # This counts both waiting and running jobs.
     demands: Sequence[Demand]
-    unfinished: Mapping[Priority, float]  # the tokens of single jobs: a batch makes no trend
-    finished: Mapping[Priority, float]  # likewise, since the last decision; not the cancelled
+    # These are the tokens of unfinished single jobs. Batches are left out, because a batch says
+    # nothing about the rate of arrivals.
+    unfinished: Mapping[Priority, float]
+    # These are the tokens of uncancelled single jobs that have ended since the last decision.
+    finished: Mapping[Priority, float]
     paused: Collection[Priority] = ()
 
 
@@ -71,67 +81,82 @@ def _by_priority() -> list[float]:
 
 @dataclass
 class Autoscaler:
-    """What is remembered of one model. It is stored as JSON."""
+    """Decides how many workers one model needs. Its fields are stored as JSON between decisions."""
 
     at: float | None = None
     desired: int = 0
     rate: float = 0
     unfinished: list[float] = field(default_factory=_by_priority)
-    arrivals: list[float] = field(default_factory=_by_priority)  # tokens a second
+    # These two fields are a fast and a slow average of the tokens that arrive per second.
+    arrivals: list[float] = field(default_factory=_by_priority)
     earlier_arrivals: list[float] = field(default_factory=_by_priority)
-    wishes: list[tuple[float, int]] = field(default_factory=list)  # ever later, and ever fewer
+    # These are recent (time, workers needed) pairs, with rising times and falling counts. The first
+    # pair is therefore the peak within the scale-down delay.
+    wishes: list[tuple[float, int]] = field(default_factory=list)
 
     def decide(self, state: ScalingInput, config: ScalingConfig) -> int:
-        self._learn(state)
+        self._update_averages(state)
         since = state.now - config.scale_down_seconds
         self.wishes = [(at, count) for at, count in self.wishes if at > since]
         if self.rate:
-            needed = min(self._for_deadlines(state, config), state.jobs)
-            needed = max(needed, self._for_the_impatient(state, config))
+            needed = min(self._workers_for_deadlines(state, config), state.jobs)
+            needed = max(needed, self._workers_for_short_targets(state, config))
         else:
             needed = min(state.workers, state.jobs)
-        wish = min(max(math.ceil(needed - 1e-6), state.jobs > 0), config.max_workers)
-        self.wishes = [(at, count) for at, count in self.wishes if count > wish]
-        self.wishes.append((state.now, int(wish)))
-        # One that the arrivals would keep busy stays, or its cold start would soon be paid again.
+        recommended = min(max(math.ceil(needed - 1e-6), state.jobs > 0), config.max_workers)
+        self.wishes = [(at, count) for at, count in self.wishes if count > recommended]
+        self.wishes.append((state.now, int(recommended)))
+        # A worker that the arrivals would keep busy is not removed, or its cold start would soon be
+        # paid again.
         arriving = sum(self.arrivals[p] for p in Priority if p not in state.paused)
-        busy = min(self.desired, math.ceil(arriving / self.rate - NEGLIGIBLE)) if self.rate else 0
+        kept_busy = math.ceil(arriving / self.rate - NEGLIGIBLE_LOAD) if self.rate else 0
+        busy = min(self.desired, kept_busy)
         self.desired = max(
             config.min_workers, min(max(self.wishes[0][1], busy), config.max_workers)
         )
         return self.desired
 
-    def _learn(self, state: ScalingInput) -> None:
+    def _update_averages(self, state: ScalingInput) -> None:
         seconds = 0 if self.at is None else state.now - self.at
         for priority in Priority:
             unfinished = state.unfinished.get(priority, 0)
             if seconds > 0:
                 new = unfinished - self.unfinished[priority] + state.finished.get(priority, 0)
-                level = _towards(self.arrivals[priority], new / seconds, seconds / LEVEL_SECONDS)
-                level = max(0, level)  # a cancel takes back an arrival, which may have faded
-                earlier = _towards(self.earlier_arrivals[priority], level, seconds / TREND_SECONDS)
+                level = _moving_average(
+                    self.arrivals[priority], new / seconds, seconds / LEVEL_SECONDS
+                )
+                # A cancellation subtracts an arrival that may have faded from the average already.
+                level = max(0, level)
+                earlier = _moving_average(
+                    self.earlier_arrivals[priority], level, seconds / TREND_SECONDS
+                )
                 self.arrivals[priority], self.earlier_arrivals[priority] = level, earlier
             self.unfinished[priority] = unfinished
-        # A worker with little to do measures less than it could. One that is behind does not.
+        # A lightly loaded worker measures less than its capacity. So the rate may rise at any time,
+        # but it only falls while the workers are behind.
         if state.rate > self.rate:
             self.rate = state.rate
         elif state.rate and _is_behind(state):
-            self.rate = _towards(self.rate, state.rate, seconds / RATE_SECONDS)
+            self.rate = _moving_average(self.rate, state.rate, seconds / RATE_SECONDS)
         self.at = state.now
 
-    def _expected(self, priority: Priority, cold_start: float) -> float:
-        """Tokens a second, one cold start from now. The average itself lags by LEVEL_SECONDS."""
+    def _predicted_arrivals(self, priority: Priority, cold_start: float) -> float:
+        """Predict the tokens that will arrive per second, one cold start from now.
+
+        The trend is extended by another LEVEL_SECONDS, because the average lags by that much.
+        """
         level = self.arrivals[priority]
         trend = max(0, level - self.earlier_arrivals[priority]) / TREND_SECONDS
         return max(0, level + trend * (cold_start + LEVEL_SECONDS))
 
-    def _for_deadlines(self, state: ScalingInput, config: ScalingConfig) -> int:
+    def _workers_for_deadlines(self, state: ScalingInput, config: ScalingConfig) -> int:
         cold, demands = config.cold_start_seconds, list(state.demands)
         for priority, target in config.targets.items():
             if priority not in state.paused:
-                demands.append(Demand(self._expected(priority, cold) * cold, target, target + cold))
-        due = tokens_due(demands, soonest=(cold + CATCH_UP_SECONDS) / MARGIN)
-        work = {at * MARGIN: tokens / self.rate for at, tokens in due.items()}
+                arriving = self._predicted_arrivals(priority, cold) * cold
+                demands.append(Demand(arriving, target, target + cold))
+        due = tokens_due(demands, soonest=(cold + CATCH_UP_SECONDS) / DEADLINE_MARGIN)
+        work = {at * DEADLINE_MARGIN: tokens / self.rate for at, tokens in due.items()}
 
         def is_enough(workers: int) -> bool:
             return all(
@@ -144,7 +169,11 @@ class Autoscaler:
     def _worker_seconds(
         self, workers: int, within: float, state: ScalingInput, config: ScalingConfig
     ) -> float:
-        """Those who are held for earlier wishes count too, so the work they do keeps nobody on."""
+        """Return the worker-seconds that this many workers provide in the next `within` seconds.
+
+        Workers that the scale-down delay keeps anyway are counted too, so that the work they will
+        do is not a reason to keep other workers.
+        """
         held = [(at + config.scale_down_seconds - state.now, count) for at, count in self.wishes]
         total = start = 0.0
         for until, count in [*held, (within, 0)]:
@@ -154,13 +183,14 @@ class Autoscaler:
             start = end
         return total
 
-    def _for_the_impatient(self, state: ScalingInput, config: ScalingConfig) -> float:
-        """Work whose target is too short to wait for a worker must find one ready."""
+    def _workers_for_short_targets(self, state: ScalingInput, config: ScalingConfig) -> float:
+        """Return the workers to keep ready for work whose target is shorter than a cold start."""
         cold = config.cold_start_seconds
-        impatient = (p for p, target in config.targets.items() if target * MARGIN <= cold)
-        tokens = sum(self._expected(p, cold) for p in impatient if p not in state.paused)
-        needed = tokens / self.rate / BUSIEST
-        return needed if needed > 1 else 0  # the first worker is kept by the jobs themselves
+        urgent = (p for p, target in config.targets.items() if target * DEADLINE_MARGIN <= cold)
+        tokens = sum(self._predicted_arrivals(p, cold) for p in urgent if p not in state.paused)
+        needed = tokens / self.rate / TARGET_UTILISATION
+        # The first worker is not kept ready, because any job already asks for one worker.
+        return needed if needed > 1 else 0
 
 
 def _is_behind(state: ScalingInput) -> bool:
@@ -169,5 +199,5 @@ def _is_behind(state: ScalingInput) -> bool:
     return is_late or backlog > RATE_SECONDS * state.rate * state.workers
 
 
-def _towards(old: float, new: float, steps: float) -> float:
-    return new + (old - new) * math.exp(-steps)
+def _moving_average(old: float, new: float, time_constants: float) -> float:
+    return new + (old - new) * math.exp(-time_constants)

@@ -1,8 +1,9 @@
-"""How many ids wait on the broker, and how many share one message.
+"""Sizes the window of job ids on the broker, and the groups of ids that share a message.
 
-What is on the broker can no longer be reordered, so the window is short. A message costs about as
-much as all else that the service does for a job, so a fast fleet needs groups. But a worker takes a
-message whole, room or no room, so a group is kept to what the fleet gets through in a moment.
+Jobs on the broker can no longer be reordered, so the window is short. A message costs about as much
+as everything else that the service does for a job, so a fast fleet needs groups. But a worker takes
+a whole message even without enough free slots, so a group is limited to what the fleet finishes in
+a moment.
 """
 
 from collections import deque
@@ -11,15 +12,15 @@ from itertools import islice
 
 WINDOW_SECONDS = 0.5
 GROUP_SECONDS = 0.02
-LONGEST_REST = 0.05
-LARGEST_GROUP = 32
+MAX_PAUSE_SECONDS = 0.05
+MAX_GROUP_SIZE = 32
 SLOTS_PER_GROUPED_JOB = 8
 
 
 @dataclass(frozen=True)
 class Window:
-    slots: int  # of the fleet
-    rate: int  # jobs a second
+    slots: int  # This counts the slots of all the model's workers.
+    rate: int  # This is the number of jobs dispatched per second.
 
     @property
     def size(self) -> int:
@@ -29,25 +30,26 @@ class Window:
     @property
     def group(self) -> int:
         wanted = int(self.rate * GROUP_SECONDS)
-        return max(1, min(wanted, LARGEST_GROUP, self.slots // SLOTS_PER_GROUPED_JOB))
+        return max(1, min(wanted, MAX_GROUP_SIZE, self.slots // SLOTS_PER_GROUPED_JOB))
 
     @property
-    def rest(self) -> float:
-        """Seconds for which a fast queue can be left alone, so that it is topped up in bulk."""
-        return min(self.size / 4 / max(self.rate, 1), LONGEST_REST) if self.group > 1 else 0
+    def pause_seconds(self) -> float:
+        """Return how long the dispatcher may pause, so that it tops up a fast queue in bulk."""
+        return min(self.size / 4 / max(self.rate, 1), MAX_PAUSE_SECONDS) if self.group > 1 else 0
 
 
 class DispatchRate:
-    """Of one queue, over the last second."""
+    """Counts the jobs that were dispatched to one queue during the last second."""
 
     def __init__(self) -> None:
         self._counts: deque[tuple[float, int]] = deque()
 
-    def note(self, now: float, count: int) -> None:
+    def record(self, now: float, count: int) -> None:
         self._counts.append((now, count))
 
     def at(self, now: float) -> int:
         while self._counts and self._counts[0][0] < now - 1:
             self._counts.popleft()
-        # The oldest may have filled an empty window, which says nothing about the rate.
+        # The oldest count is left out. It may have filled an empty window, which says nothing about
+        # the rate.
         return sum(count for _, count in islice(self._counts, 1, None))

@@ -118,9 +118,9 @@ class Admission:
             estimator, lane = self._stats.estimator(model), job.lane._replace(model=model)
             if number and not estimator.slots:
                 continue
-            wait = estimator.safe_wait(lane, estimator.all_of(lane))
+            wait = estimator.conservative_wait(lane, estimator.waiting_in(lane))
             if wait and wait > allowed and is_deadline:
-                wait = estimator.safe_wait(lane, self._due_sooner(lane, allowed))
+                wait = estimator.conservative_wait(lane, self._due_sooner(lane, allowed))
             waits.append(number * seconds_each + (wait or 0))
             if waits[-1] <= allowed:
                 return

@@ -69,7 +69,7 @@ class BacklogStats:
     def add(self, lane: Lane, load: Load) -> None:
         """Add newly accepted work to the cached count."""
         if estimator := self._estimators.get(lane.model):
-            estimator.note(lane, load)
+            estimator.add_load(lane, load)
 
     def _try_recount(self) -> None:
         with contextlib.suppress(Unavailable):
@@ -91,9 +91,9 @@ class BacklogStats:
             self._database_clock_offset = database_time - time.monotonic()
             for model, priority, tenant, count, tokens, *places in connection.execute(SINGLES):
                 lane = Lane(model, Priority(priority), tenant)
-                found[model].add(lane, BacklogSpan(Load(count, tokens), *places))
+                found[model].add_span(lane, BacklogSpan(Load(count, tokens), *places))
             for sub_batch in runnable_sub_batches(connection):
-                found[sub_batch.lane.model].add(sub_batch.lane, sub_batch.span)
+                found[sub_batch.lane.model].add_span(sub_batch.lane, sub_batch.span)
             for model, tier, count, tokens in connection.execute(ON_BROKER):
                 found[model].on_broker[Tier(tier)] = Load(count, tokens)
             for model, tier, count, _ in connection.execute(IN_WORKERS):

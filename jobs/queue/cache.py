@@ -1,4 +1,4 @@
-"""The response cache: a job that asks is answered from the stored result of an identical one."""
+"""The response cache answers a job that opts in with the stored result of an identical job."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from jobs.db.bulk import among
+from jobs.db.bulk import in_list
 from jobs.db.database import Database
 from jobs.db.tables.fleet import workers
 from jobs.db.tables.jobs import CACHE_SOURCE, QUEUED, has_status, jobs
@@ -24,11 +24,11 @@ STORED = (
     .where(jobs.c.revision.in_(_SERVED))
     .limit(1)
 )
-LOCK_QUEUED = lock_jobs(QUEUED & among(jobs.c.id, "ids"))
+LOCK_QUEUED = lock_jobs(QUEUED & in_list(jobs.c.id, "ids"))
 
 
 def digest_of(tenant: str, endpoint: str, body: Body) -> str | None:
-    """None for a request that may get another answer each time, or is streamed."""
+    """Return the request's cache key, or None if its answer is random or streamed."""
     if not body.may_be_cached:
         return None
     request = body.model_dump(exclude_defaults=True, exclude={"model"})
@@ -41,7 +41,10 @@ class ResponseCache:
         self._signals = signals
 
     def answer(self, model: str, digests: dict[str, str]) -> Collection[str]:
-        """Takes each job's digest by its id, and returns the ids for which there was a result."""
+        """Complete the jobs whose results are in the cache, and return their ids.
+
+        `digests` maps each job's id to its cache key.
+        """
         with self._database.read() as connection:
             stored = {
                 digest: connection.execute(STORED, {"model": model, "digest": digest}).first()
@@ -51,16 +54,17 @@ class ResponseCache:
         if hits:
             with finish_transaction(self._database, self._signals) as transaction:
                 rows = transaction.connection.execute(LOCK_QUEUED, {"ids": list(hits)}).all()
-                results = {row.id: _copy(row.id, model, *hits[row.id]) for row in rows}
+                results = {row.id: _copy_result(row.id, model, *hits[row.id]) for row in rows}
                 transaction.end(
                     [(LockedJob(*r), Ending(Transition.REUSE, results[r.id])) for r in rows]
                 )
         return hits.keys()
 
 
-def _copy(job_id: str, model: str, source_id: str, result: Json) -> Json:
-    theirs, ours = (each.removeprefix("job_") for each in (source_id, job_id))
-    copy: Json = json.loads(to_json(result).replace(theirs, ours))  # within its ids
+def _copy_result(job_id: str, model: str, source_id: str, result: Json) -> Json:
+    old_id, new_id = (each.removeprefix("job_") for each in (source_id, job_id))
+    # The ids inside a result are derived from the job's id, so they are rewritten.
+    copy: Json = json.loads(to_json(result).replace(old_id, new_id))
     usage = copy["usage"]
     for side in ("prompt", "input"):
         if details := usage.get(f"{side}_tokens_details"):

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from jobs.batches.sub_batches import MAY_RUN
-from jobs.db.bulk import BulkUpdate, among
+from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
 from jobs.db.tables.batches import batches
 from jobs.db.tables.fleet import workers
@@ -41,18 +41,18 @@ _BATCH_MAY_RUN = sa.exists().where(batches.c.id == jobs.c.batch_id, MAY_RUN)
 _HELD = RUNNING & (jobs.c.worker_id == sa.bindparam("worker"))
 CLAIM = (
     transition_update(Transition.CLAIM)
-    .where(among(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
+    .where(in_list(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
     .where(_WORKER_REVISION.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN, ~IS_PAUSED)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
     .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION.scalar_subquery())
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
     .returning(*jobs.c["crashes", "checkpoint", "tokens", "prefix", "model"])
 )
-LOCK_HELD = lock_jobs(_HELD & among(jobs.c.id, "ids"))
+LOCK_HELD = lock_jobs(_HELD & in_list(jobs.c.id, "ids"))
 HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(_HELD)
 STREAMED_CHECKPOINTS = (
     sa.select(deltas.c.job_id, deltas.c.checkpoint)
-    .where(among(deltas.c.job_id, "ids"))
+    .where(in_list(deltas.c.job_id, "ids"))
     .order_by(deltas.c.job_id, deltas.c.number)
 )
 SAVE = BulkUpdate(jobs.update(), "checkpoint")
@@ -125,7 +125,7 @@ class Claims:
     def requeue(self, attempts: Collection[Attempt], *, has_crashed: bool) -> None:
         with self._database.write() as connection:
             job_ids = [attempt.job_id for attempt in self._fence(connection, attempts)]
-            update = requeue_update(has_crashed=has_crashed).where(among(jobs.c.id, "ids"))
+            update = requeue_update(has_crashed=has_crashed).where(in_list(jobs.c.id, "ids"))
             connection.execute(update, {"ids": job_ids})
         self._signals.send(BacklogChanged())
 

@@ -1,4 +1,4 @@
-"""Which workers live, and which models are known."""
+"""The registry of live workers and of known models."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,19 +20,19 @@ ALIVE = workers.c.expires_at > now()
 class KnownModel:
     name: str
     created_at: float
-    slots: int  # of its live workers together
+    slots: int  # This is the total over the model's live workers.
     workers: int
 
 
 class Throughput(NamedTuple):
-    """Of one worker, in estimated tokens a second."""
+    """One worker's speed, in estimated tokens per second."""
 
     while_busy: float
-    recent: list[float]  # for each tier, with idle time counted
+    recent: list[float]  # This list has a rate for each tier, averaged over idle time too.
 
 
 class WorkerStatus(NamedTuple):
-    """What a worker tells the fleet of itself."""
+    """The state that a worker reports in each heartbeat."""
 
     model: str
     slots: int
@@ -72,14 +72,20 @@ class Fleet:
         )
         with self._database.write() as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=lease))
-            self._announce(connection, model)  # each time, in case a stray `serve` has reset all
+            # Every heartbeat registers the model again, in case a stray `headrace serve` has reset
+            # the fleet.
+            self._announce(connection, model)
 
     def leave(self, worker_id: str) -> None:
         with self._database.write() as connection:
             connection.execute(workers.delete().where(workers.c.id == worker_id))
 
     def reset(self, keep_models: Collection[str]) -> None:
-        """For a process that is the whole service: whatever ran before it is gone."""
+        """Forget all workers and leases, and all models but `keep_models`.
+
+        Only a process that is the whole service may call this, since no earlier process can be
+        alive.
+        """
         with self._database.write() as connection:
             connection.execute(workers.delete())
             connection.execute(leases.delete())
@@ -99,14 +105,20 @@ class Fleet:
             return list(map(LiveWorker._make, rows))
 
     def models_with_unfinished_jobs(self) -> set[str]:
-        """This reads an index of the whole backlog, so it is only called at start-up."""
+        """Return the models that have waiting or running jobs.
+
+        This reads an index of the whole backlog, so it is only called at start-up.
+        """
         states = WAITING_SINGLE, DISPATCHED, RUNNING
         of_jobs = (sa.select(jobs.c.model).where(state) for state in states)
         with self._database.read() as connection:
             return set(connection.scalars(sa.union(*of_jobs, sa.select(sub_batches.c.model))))
 
     def catalog(self, promised: Collection[str]) -> Catalog:
-        """`promised` models count as served even with no worker."""
+        """Return the known models, with a default if exactly one model is served.
+
+        The `promised` models count as served even while they have no worker.
+        """
         known = self.models()
         names = [model.name for model in known]
         served = [model.name for model in known if model.slots or model.name in promised] or names

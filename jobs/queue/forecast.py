@@ -1,4 +1,4 @@
-"""Where a job stands in its queue, and when a job or a batch should end."""
+"""Estimates a job's position in its queue, and when a job or a batch will end."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ from jobs.db.tables.batches import sub_batches
 from jobs.db.tables.jobs import DISPATCHED, IN_LANE, WAITING_SINGLE, jobs
 from jobs.model.batch import Batch, BatchStatus
 from jobs.model.job import Job, Lane
-from jobs.policies.wait_estimator import NOTHING, Load, WaitEstimator
+from jobs.policies.wait_estimator import NO_LOAD, Load, WaitEstimator
 from jobs.queue.backlog_stats import BacklogStats
 
-MAX_POSITION = 1000  # counting further would make polling slower as the backlog grows
+# Positions are capped, because counting further would slow down polls as the backlog grows.
+MAX_POSITION = 1000
 
 _BEFORE_IN_LANE = (
     sa.select(jobs.c.tokens)
@@ -24,21 +25,21 @@ _BEFORE_IN_LANE = (
     .limit(MAX_POSITION)
     .subquery()
 )
-_SENT_BEFORE = sa.select(sa.func.count()).where(
+_DISPATCHED_BEFORE = sa.select(sa.func.count()).where(
     DISPATCHED,
     jobs.c.model == sa.bindparam("model"),
     sa.tuple_(jobs.c.tier, jobs.c.dispatched_at, jobs.c.id)
     < sa.tuple_(sa.bindparam("tier"), sa.bindparam("sent"), sa.bindparam("id")),
 )
 AHEAD = sa.select(
-    _SENT_BEFORE.scalar_subquery(),
+    _DISPATCHED_BEFORE.scalar_subquery(),
     sa.func.count(),
     sa.func.coalesce(sa.func.sum(_BEFORE_IN_LANE.c.tokens), 0),
 )
 
 
 class JobForecast(NamedTuple):
-    queue_position: int | None = None  # 1 for the job that is next
+    queue_position: int | None = None  # The job that starts next has position 1.
     estimated_finish_at: float | None = None
 
 
@@ -54,14 +55,16 @@ class Forecaster:
         if job.status.has_ended or (job.batch_id and not job.started_at):
             return UNKNOWN
         estimator = self._stats.estimator(job.model)
-        position, start = (None, job.started_at) if job.started_at else self._start(job, estimator)
+        position, start = (
+            (None, job.started_at) if job.started_at else self._position_and_start(job, estimator)
+        )
         duration = estimator.duration(job.tokens)
         if start is None or duration is None:
             return JobForecast(position)
         return JobForecast(position, max(start + duration, estimator.now))
 
     def of_batch(self, batch: Batch) -> float | None:
-        """When its last line should end."""
+        """Estimate when the batch's last line will end, or return None if that is unknown."""
         if batch.status != BatchStatus.IN_PROGRESS or batch.paused:
             return None
         unfinished = sa.select(sub_batches.c.model).where(
@@ -71,13 +74,11 @@ class Forecaster:
             models = connection.scalars(unfinished).all()
         ends = []
         for model in models:
-            estimator, lane = (
-                self._stats.estimator(model),
-                Lane(model, batch.priority, batch.tenant),
-            )
+            estimator = self._stats.estimator(model)
+            lane = Lane(model, batch.priority, batch.tenant)
             spans = estimator.spans.get(lane, [])
             own = next((s.load for s in spans if s.batch_id == batch.id), None)
-            if own is None or not estimator.is_moving(lane):
+            if own is None or not estimator.is_draining(lane):
                 return None
             before = sum((s.before(batch.place) for s in spans), own)
             ends.append(
@@ -85,22 +86,23 @@ class Forecaster:
             )
         return max(ends, default=None)
 
-    def _start(self, job: Job, estimator: WaitEstimator) -> tuple[int, float | None]:
+    def _position_and_start(self, job: Job, estimator: WaitEstimator) -> tuple[int, float | None]:
         lane, place = Lane(job.model, job.priority, job.tenant), job.place or 0
-        sent = job.dispatched_at or estimator.now + 86_400  # after all that have been
+        # A job that has not been dispatched sorts after every job that has.
+        sent = job.dispatched_at or estimator.now + 86_400
         tier = job.tier if job.dispatched_at else job.priority.tier.value
         wanted = lane.as_parameters() | {"place": place, "id": job.id, "tier": tier, "sent": sent}
         with self._database.read() as connection:
             sent_before, count, tokens = connection.execute(AHEAD, wanted).one()
-        own, ahead = NOTHING, NOTHING
+        own, ahead = NO_LOAD, NO_LOAD
         if not job.dispatched_at:
             spans = estimator.spans.get(lane, [])
-            batches = sum((s.before(place) for s in spans if s.batch_id), NOTHING)
+            batches = sum((s.before(place) for s in spans if s.batch_id), NO_LOAD)
             own = Load(count, tokens) + batches
             if count == MAX_POSITION:
-                guess = sum((s.before(place) for s in spans), NOTHING)
-                own = max(own, guess, key=lambda load: load.jobs)
-            ahead = own + estimator.rivals(lane, own)
+                approximate = sum((s.before(place) for s in spans), NO_LOAD)
+                own = max(own, approximate, key=lambda load: load.jobs)
+            ahead = own + estimator.competing_load(lane, own)
         wait = estimator.wait(lane, own)
         position = min(sent_before + round(ahead.jobs) + 1, MAX_POSITION)
         return position, None if wait is None else estimator.now + wait

@@ -1,4 +1,4 @@
-"""Queues from which no job starts. They go on accepting, and what runs is left to end."""
+"""A paused queue starts no jobs. It still accepts new jobs, and its running jobs finish."""
 
 import sqlalchemy as sa
 
@@ -9,7 +9,7 @@ from jobs.messaging.signals import BacklogChanged, SignalBus
 from jobs.model.job import Priority
 
 PAUSED = sa.select(pauses.c.model, pauses.c.priority)
-# For a single job. The dispatcher takes back the lines of a batch.
+# This condition only matches single jobs. The dispatcher recalls a paused queue's batch lines.
 IS_PAUSED = sa.exists().where(pauses.c.model == jobs.c.model, pauses.c.priority == jobs.c.priority)
 
 

@@ -5,12 +5,7 @@ import sqlalchemy as sa
 from jobs.db.database import Database
 from jobs.db.records import Condition, Records, RecordType
 from jobs.db.tables.batches import PRIORITY, lines_of
-from jobs.db.tables.jobs import (
-    SINGLE,
-    deltas,
-    has_status,
-    jobs,
-)
+from jobs.db.tables.jobs import SINGLE, deltas, has_status, jobs
 from jobs.messaging.signals import SignalBus
 from jobs.model.errors import Refusal
 from jobs.model.job import Job, Json, Status, Transition
@@ -30,7 +25,7 @@ NEXT_DELTAS = (
 
 
 def erase_jobs(connection: sa.Connection, which: Condition) -> None:
-    """With what they have streamed."""
+    """Delete the matching jobs together with their streamed deltas."""
     erased = connection.scalars(jobs.delete().where(which).returning(jobs.c.id)).all()
     connection.execute(deltas.delete().where(deltas.c.job_id.in_(erased)))
 
@@ -50,10 +45,10 @@ class JobStore:
         status: Status | None = None,
         batch_id: str | None = None,
     ) -> list[Job]:
-        """The lines of a batch, or else the jobs that are in none."""
-        among = lines_of(batch_id) if batch_id else SINGLE
+        """List a batch's lines, or the jobs outside batches if no batch is given, newest first."""
+        scope = lines_of(batch_id) if batch_id else SINGLE
         return self._records.page(
-            tenant, limit, after, among, has_status(status) if status else sa.true()
+            tenant, limit, after, scope, has_status(status) if status else sa.true()
         )
 
     def body(self, job: Job) -> Json:
@@ -64,15 +59,15 @@ class JobStore:
         return body
 
     def deltas(self, job: Job, after: int, limit: int) -> list[Json]:
-        """The contents of those that follow the first `after`."""
+        """Return the contents of the job's streamed deltas whose numbers are above `after`."""
         with self._database.read() as connection:
             wanted = {"job_id": job.id, "after": after, "limit": limit}
             return list(connection.scalars(NEXT_DELTAS, wanted))
 
     def cancel(self, tenant: str, job_id: str) -> Job:
-        """A job that has already ended stays as it is."""
+        """Cancel the job and return it. A job that has already ended is left unchanged."""
         with finish_transaction(self._database, self._signals) as transaction:
-            transaction.end_matching(JOB.the(tenant, job_id), CANCELLED)
+            transaction.end_matching(JOB.with_id(tenant, job_id), CANCELLED)
         return self.get(tenant, job_id)
 
     def delete(self, tenant: str, job_id: str) -> None:
@@ -90,4 +85,4 @@ class JobStore:
                 status=409,
             )
         with self._database.write() as connection:
-            erase_jobs(connection, JOB.the(tenant, job_id))
+            erase_jobs(connection, JOB.with_id(tenant, job_id))

@@ -27,7 +27,7 @@ from jobs.webhooks.guard import AddressGuard
 # the job that it would otherwise follow, and the two whose prefix keys sort next to its own.
 _IN_LANE = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)
 _BY_PREFIX, _PREFIX = _IN_LANE.where(HAS_PREFIX), sa.bindparam("prefix", type_=sa.Text)
-_PREVIOUS = _IN_LANE.where(jobs.c.place <= now() + sa.bindparam("handicap")).order_by(
+_PREVIOUS = _IN_LANE.where(jobs.c.place <= now() + sa.bindparam("size_penalty")).order_by(
     jobs.c.place.desc(), jobs.c.id.desc()
 )
 _NEAREST = (
@@ -138,13 +138,13 @@ class Submitter:
     def _place(self, new: NewJob) -> float | sa.ColumnElement[float]:
         """Return the job's sort key within its lane. It is a time, and the earliest runs first."""
         (tokens, prefix), rows = new.estimate, []
-        handicap = self._order.handicap(tokens)
+        size_penalty = self._order.size_penalty(tokens)
         if prefix:
-            wanted = new.lane.as_parameters() | {"prefix": prefix, "handicap": handicap}
+            wanted = new.lane.as_parameters() | {"prefix": prefix, "size_penalty": size_penalty}
             with self._database.read() as connection:
                 rows = list(connection.execute(NEIGHBOURS, wanted))
         if not rows:
-            return now() + handicap
+            return now() + size_penalty
         previous = next((other for is_previous, _, other, _ in rows if is_previous), "")
         neighbours = [Neighbour(*row[2:]) for row in rows]
-        return place_for(prefix, rows[0][1] + handicap, previous, neighbours)
+        return place_for(prefix, rows[0][1] + size_penalty, previous, neighbours)

@@ -1,4 +1,4 @@
-"""API keys. Only a hash of each is stored."""
+"""Creates, finds and revokes API keys. The database stores a hash of each key, never the key."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ from jobs.model.ids import new_id
 from jobs.model.job import DEFAULT_TENANT
 from jobs.tenants.store import check_name
 
-CHOSEN_KEY = re.compile(r"[!-~]{16,256}")
+VALID_ADMIN_KEY = re.compile(r"[!-~]{16,256}")
 
 
 ALL = sa.select(*api_keys.c["id", "hint", "tenant", "is_admin", "created_at", "revoked_at"])
@@ -43,8 +43,8 @@ class Keys:
         return secret
 
     def adopt_admin_key(self, secret: str) -> ApiKey:
-        """One that has been revoked stays revoked."""
-        if not CHOSEN_KEY.fullmatch(secret):
+        """Store the key that was given as `--admin-key`. A revoked key stays revoked."""
+        if not VALID_ADMIN_KEY.fullmatch(secret):
             raise ConfigurationError(
                 "--admin-key should be 16 to 256 ASCII characters with no space, "
                 "as from `openssl rand -hex 24`"
@@ -94,5 +94,5 @@ class Keys:
 
 
 def _digest(secret: str) -> str:
-    """A key is random, so a fast hash hides it as well as a slow one would."""
+    """Hash a key. Keys are random, so a fast hash protects them as well as a slow hash would."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

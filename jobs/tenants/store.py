@@ -1,4 +1,4 @@
-"""Each tenant's terms, and the request rate that all API processes hold it to together."""
+"""Stores each tenant's quota, and enforces its rate limit across all API processes."""
 
 import math
 import re
@@ -14,18 +14,18 @@ from jobs.model.job import Priority
 from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota
 from jobs.webhooks.signing import tenant_secret
 
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+VALID_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 MINUTE = 60
 
 _QUOTA = [tenants.c[field.name] for field in fields(TenantQuota)]
-ONE = sa.select(*_QUOTA).where(tenants.c.name == sa.bindparam("tenant"))
-UNUSUAL = sa.select(*_QUOTA, tenants.c.name).where(
+QUOTA_OF_TENANT = sa.select(*_QUOTA).where(tenants.c.name == sa.bindparam("tenant"))
+CUSTOM_QUOTAS = sa.select(*_QUOTA, tenants.c.name).where(
     sa.or_(*(column.is_distinct_from(getattr(DEFAULT_QUOTA, column.name)) for column in _QUOTA))
 )
 
 
 def check_name(name: str) -> None:
-    if not NAME.fullmatch(name):
+    if not VALID_NAME.fullmatch(name):
         raise ConfigurationError(
             "A tenant's name should be up to 64 letters, digits and _.@-, and start with no sign"
         )
@@ -41,16 +41,17 @@ class Tenants:
 
     def quota(self, tenant: str) -> TenantQuota:
         with self._database.read() as connection:
-            row = connection.execute(ONE, {"tenant": tenant}).first()
-        return _read(row) if row else DEFAULT_QUOTA
+            row = connection.execute(QUOTA_OF_TENANT, {"tenant": tenant}).first()
+        return _read_quota(row) if row else DEFAULT_QUOTA
 
     def custom_quotas(self) -> dict[str, TenantQuota]:
         with self._database.read() as connection:
-            return {row.name: _read(row) for row in connection.execute(UNUSUAL)}
+            return {row.name: _read_quota(row) for row in connection.execute(CUSTOM_QUOTAS)}
 
     def change(self, tenant: str, **quota: Any) -> None:
         check_name(tenant)
-        tenant_secret(self._database, tenant)  # makes its row
+        # This call creates the tenant's row if it is missing.
+        tenant_secret(self._database, tenant)
         if "requests_per_minute" in quota:
             quota["paid_until"] = 0
         if quota:
@@ -58,7 +59,11 @@ class Tenants:
                 connection.execute(tenants.update().filter_by(name=tenant).values(quota))
 
     def charge_request(self, tenant: str, quota: TenantQuota) -> None:
-        """Each request costs its part of a minute, and a tenant may be a minute in debt."""
+        """Count one request against the tenant's rate limit, or raise a Refusal with status 429.
+
+        Each request moves `paid_until` forward by its share of a minute. That time may run up to a
+        minute ahead of the clock, which allows a burst of one minute's requests.
+        """
         if not (per_minute := quota.requests_per_minute):
             return
         cost, paid_until = MINUTE / per_minute, tenants.c.paid_until
@@ -77,6 +82,6 @@ class Tenants:
         )
 
 
-def _read(row: sa.Row[*tuple[Any, ...]]) -> TenantQuota:
+def _read_quota(row: sa.Row[*tuple[Any, ...]]) -> TenantQuota:
     values = {column.name: value for column, value in zip(_QUOTA, row, strict=False)}
     return TenantQuota(**values | {"max_priority": Priority(row.max_priority)})

@@ -1,1 +1,1 @@
-"""Webhooks: events, where they go, and how they get there."""
+"""Webhook endpoints, the outbox of events, and their delivery."""

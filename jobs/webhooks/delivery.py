@@ -1,4 +1,4 @@
-"""Makes one try at a delivery, logs it, and sets the time of the next."""
+"""Makes one attempt at a webhook delivery, records it, and schedules the next attempt."""
 
 import random
 import time
@@ -18,12 +18,13 @@ from jobs.db.tables.webhooks import (
     endpoints,
 )
 from jobs.metrics.journal import append_totals
-from jobs.metrics.series import TRIES, WEBHOOK_LAG, Totals
+from jobs.metrics.series import WEBHOOK_ATTEMPTS, WEBHOOK_LAG, Totals
 from jobs.webhooks.sender import EventPayload, Reply, WebhookSender
 from jobs.webhooks.signing import tenant_secret
 
 HOUR = 3600
-DELAYS = (5, 30, 120, 600, HOUR, 4 * HOUR, 12 * HOUR, 24 * HOUR, 30 * HOUR)  # three days in all
+# The delays between attempts add up to about three days.
+RETRY_DELAYS = (5, 30, 120, 600, HOUR, 4 * HOUR, 12 * HOUR, 24 * HOUR, 30 * HOUR)
 JITTER = 0.2
 LOGGED_ATTEMPTS = 20
 
@@ -41,17 +42,20 @@ class Deliverer:
         delivery = DELIVERY.read(row)
         if destination := self._destination(delivery):
             url, secrets = destination
-            message = EventPayload(
+            payload = EventPayload(
                 delivery.event_id, delivery.event_type, delivery.created_at, delivery.subject_id
             )
-            reply = self._sender.send(url, message, secrets)
+            reply = self._sender.send(url, payload, secrets)
             self._record(lease, delivery, url, reply, next_delay(delivery.failures, reply))
         else:
             reply = Reply(error="The endpoint is disabled or deleted.")
             self._record(lease, delivery, delivery.url, reply, None)
 
     def _destination(self, delivery: Delivery) -> tuple[str, list[str]] | None:
-        """An endpoint's URL and secrets are today's, so mending either mends what is pending."""
+        """Return the URL and the signing secrets, or None if the endpoint is disabled or deleted.
+
+        They are read at each attempt, so a change to the endpoint applies to pending deliveries.
+        """
         if delivery.endpoint_id is None:
             return delivery.url, [tenant_secret(self._database, delivery.tenant)]
         query = sa.select(*ENDPOINT.columns).where(
@@ -79,7 +83,7 @@ class Deliverer:
         else:
             values.update(due_at=now() + delay)
         totals = Totals()
-        totals.count(TRIES, "delivered" if _succeeded(reply) else "failed")
+        totals.count(WEBHOOK_ATTEMPTS, "delivered" if _succeeded(reply) else "failed")
         if _succeeded(reply):
             totals.observe(WEBHOOK_LAG, value=time.time() - delivery.created_at)
         with self._database.write() as connection:
@@ -91,11 +95,15 @@ class Deliverer:
 
 
 def next_delay(earlier_failures: int, reply: Reply) -> float | None:
-    """None if there is to be no further try."""
-    if _succeeded(reply) or reply.status_code == HTTPStatus.GONE or earlier_failures >= len(DELAYS):
+    """Return the seconds until the next attempt, or None if there will be no more attempts."""
+    if (
+        _succeeded(reply)
+        or reply.status_code == HTTPStatus.GONE
+        or earlier_failures >= len(RETRY_DELAYS)
+    ):
         return None
-    planned = DELAYS[earlier_failures] * random.uniform(1 - JITTER, 1 + JITTER)
-    return max(planned, min(reply.retry_after, DELAYS[-1]))
+    planned = RETRY_DELAYS[earlier_failures] * random.uniform(1 - JITTER, 1 + JITTER)
+    return max(planned, min(reply.retry_after, RETRY_DELAYS[-1]))
 
 
 def _succeeded(reply: Reply) -> bool:

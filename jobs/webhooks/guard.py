@@ -1,4 +1,4 @@
-"""Keeps webhooks off the operator's own networks, which whoever submits a job must not reach."""
+"""Protects against SSRF: a client's webhook URL must not reach the operator's private networks."""
 
 import re
 import socket
@@ -16,8 +16,8 @@ MAX_URL_LENGTH = 2048
 HOST = re.compile(r"[\w.:-]{1,253}")
 NAT64 = IPv6Network("64:ff9b::/96")
 GLOBAL_UNICAST = IPv6Network("2000::/3")
-# Not every version of Python knows that these are not on the internet.
-SPECIAL = (IPv4Network("192.0.0.0/24"), IPv6Network("2001::/23"), IPv6Network("2002::/16"))
+# These ranges are not public, but `is_global` says that they are in some versions of Python.
+RESERVED_RANGES = (IPv4Network("192.0.0.0/24"), IPv6Network("2001::/23"), IPv6Network("2002::/16"))
 
 
 def resolve(host: str, flags: int = 0) -> list[str]:
@@ -37,22 +37,29 @@ class AddressGuard:
         self._resolver = resolver
 
     def check_url(self, text: str, param: str) -> None:
-        """An early refusal of what needs no lookup. A name is judged each time it is called."""
+        """Refuse a URL that is invalid, or that is visibly private without a DNS lookup.
+
+        Other host names are resolved and checked at each delivery.
+        """
         host = _host_of(text, param)
         if host.removesuffix(".").rpartition(".")[2] == "localhost":
             self._keep_permitted(["127.0.0.1", "::1"], param)
         try:
-            literals = resolve(host, socket.AI_NUMERICHOST)  # 0x7f.1 is an address too
+            # The resolver also recognises unusual spellings of an address, such as 0x7f.1.
+            literals = resolve(host, socket.AI_NUMERICHOST)
         except OSError:
             return
         self._keep_permitted(literals, param)
 
     def addresses_for(self, host: str) -> list[str]:
-        """The caller must connect to one of these, since a second lookup could differ."""
+        """Resolve the host, and return its permitted addresses.
+
+        The caller must connect to one of them, because a second lookup could give other addresses.
+        """
         return self._keep_permitted(self._resolver(host), "url")
 
     def permits(self, text: str) -> bool:
-        address = _really_reached(ip_address(text))
+        address = _unwrap_ipv4(ip_address(text))
         return _is_public(address) or any(address in network for network in self._allowed)
 
     def _keep_permitted(self, addresses: list[str], param: str) -> list[str]:
@@ -79,7 +86,7 @@ def _host_of(text: str, param: str) -> str:
     return url.raw_host.decode()
 
 
-def _really_reached(address: Address) -> Address:
+def _unwrap_ipv4(address: Address) -> Address:
     if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in NAT64):
         return IPv4Address(address.packed[-4:])
     return address
@@ -88,4 +95,8 @@ def _really_reached(address: Address) -> Address:
 def _is_public(address: Address) -> bool:
     if isinstance(address, IPv6Address) and address not in GLOBAL_UNICAST:
         return False
-    return address.is_global and not address.is_multicast and not any(address in n for n in SPECIAL)
+    return (
+        address.is_global
+        and not address.is_multicast
+        and not any(address in n for n in RESERVED_RANGES)
+    )

@@ -1,4 +1,7 @@
-"""Events are stored in the transaction that causes them, so none is lost and none is premature."""
+"""The outbox stores each webhook event in the transaction that causes the event.
+
+So no event is lost, and no event is sent before its cause has been committed.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,14 +10,14 @@ from typing import NamedTuple
 import httpx
 import sqlalchemy as sa
 
-from jobs.db.bulk import among
+from jobs.db.bulk import in_list
 from jobs.db.database import now
 from jobs.db.tables.webhooks import DELIVERY, DeliveryStatus, deliveries, endpoints
 from jobs.model.ids import new_id
 from jobs.model.job import Json
 
 SUBSCRIBED = sa.select(*endpoints.c["id", "tenant", "url", "event_types"]).where(
-    among(endpoints.c.tenant, "tenants"), endpoints.c.enabled
+    in_list(endpoints.c.tenant, "tenants"), endpoints.c.enabled
 )
 
 
@@ -26,7 +29,7 @@ class WebhookEvent(NamedTuple):
 
 
 def enqueue(connection: sa.Connection, events: Sequence[WebhookEvent]) -> bool:
-    """Returns whether anyone is to be told."""
+    """Store a delivery for each destination of each event. Return whether there was any."""
     if rows := list(_deliveries(connection, events)) if events else []:
         insert = deliveries.insert().values(
             created_at=now(), due_at=now(), status=DeliveryStatus.PENDING, failures=0, attempts=[]

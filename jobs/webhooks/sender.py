@@ -1,4 +1,4 @@
-"""One try at posting one event."""
+"""Makes one HTTP request that posts a signed webhook event."""
 
 import asyncio
 import base64
@@ -38,7 +38,7 @@ class EventPayload:
 @dataclass(frozen=True, slots=True)
 class Reply:
     status_code: int | None = None
-    error: str | None = None  # why there is no status
+    error: str | None = None  # The error says why no HTTP status was received.
     retry_after: float = 0
 
 
@@ -48,15 +48,16 @@ class WebhookSender:
         self.timeout = timeout
         self._tls = ssl.create_default_context()
 
-    def send(self, url: str, message: EventPayload, secrets: list[str]) -> Reply:
-        body, target = message.body(), httpx.URL(url)
-        headers = signed_headers(message.event_id, body, secrets) | {
+    def send(self, url: str, payload: EventPayload, secrets: list[str]) -> Reply:
+        body, target = payload.body(), httpx.URL(url)
+        headers = signed_headers(payload.event_id, body, secrets) | {
             "host": target.netloc.decode(),
             "content-type": "application/json",
             "user-agent": "Headrace",
         }
         try:
-            # httpx times each read alone, so a receiver that trickles would never time out.
+            # The timeout covers the whole request. httpx only times each read, so a receiver that
+            # trickles bytes would never time out.
             post = self._post(target, headers, body)
             response = asyncio.run(asyncio.wait_for(post, self.timeout))
         except Refusal as refusal:
@@ -70,14 +71,18 @@ class WebhookSender:
         )
 
     async def _look_up(self, host: str) -> list[str]:
-        # Not in the loop's own executor, which `asyncio.run` would wait for after a timeout.
+        # The lookup gets its own thread. After a timeout, `asyncio.run` would wait for a lookup in
+        # the event loop's default executor.
         thread = ThreadPoolExecutor(1)
         lookup = thread.submit(self.guard.addresses_for, host)
         thread.shutdown(wait=False)
         return await asyncio.wrap_future(lookup)
 
     async def _post(self, url: httpx.URL, headers: dict[str, str], body: bytes) -> httpx.Response:
-        """The bare transport knows no proxies and no redirects. The answer's body is not read."""
+        """Post to the host's permitted addresses in turn, until one accepts the connection.
+
+        A bare transport follows no proxies and no redirects. The response's body is never read.
+        """
         addresses = await self._look_up(url.raw_host.decode())
         if url.userinfo:
             pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
@@ -100,7 +105,7 @@ class WebhookSender:
 
 
 def retry_after(header: str) -> float:
-    """Seconds from now, given either as such or as a date."""
+    """Parse a Retry-After header, which holds seconds or a date, into seconds from now."""
     if header.isascii() and header.isdigit():
         return float(header)
     try:

@@ -1,4 +1,4 @@
-"""Standard Webhooks' `v1` signatures, and the secrets that make them."""
+"""Signs events with the Standard Webhooks `v1` scheme, and manages tenants' signing secrets."""
 
 import base64
 import hmac
@@ -30,7 +30,7 @@ def signed_headers(event_id: str, body: bytes, signers: list[str]) -> dict[str, 
 
 
 def tenant_secret(database: Database, tenant: str) -> str:
-    """Made when it is first needed."""
+    """Return the tenant's webhook secret, which is created on first use."""
     with database.read() as connection:
         secret = connection.scalar(sa.select(tenants.c.webhook_secret).filter_by(name=tenant))
     if secret:
@@ -59,7 +59,10 @@ def set_tenant_secret(database: Database, tenant: str, secret: str) -> None:
 
 
 def _key(secret: str) -> bytes:
-    """Without the prefix a secret is its own bytes, as the `openai` client has it."""
+    """Return a secret's HMAC key.
+
+    A secret without the `whsec_` prefix is used as raw bytes, as the `openai` client does.
+    """
     if secret.startswith(PREFIX):
         return base64.b64decode(secret.removeprefix(PREFIX), validate=True)
     return secret.encode()

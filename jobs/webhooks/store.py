@@ -1,4 +1,4 @@
-"""What a client does with webhook endpoints and with the log of deliveries."""
+"""Manages a client's webhook endpoints, and lists and replays its deliveries."""
 
 import time
 from typing import Any
@@ -22,7 +22,8 @@ from jobs.webhooks.sender import EventPayload, WebhookSender
 from jobs.webhooks.signing import new_secret
 
 DAY = 86_400
-MAX_ENDPOINTS = 100  # each may add a row to the transaction that ends a job
+# Endpoints are limited, because each may add a row to the transaction that ends a job.
+MAX_ENDPOINTS = 100
 
 
 class EndpointStore:
@@ -64,11 +65,11 @@ class EndpointStore:
         )
 
     def send_sample(self, tenant: str, endpoint_id: str, event_type: str) -> int:
-        """Returns the receiver's status. It is tried once, and not logged."""
+        """Send a test event, and return the receiver's HTTP status. It is not retried or logged."""
         endpoint = self.get(tenant, endpoint_id)
         subject_id = f"{event_type.partition('.')[0]}_test"
-        message = EventPayload(new_id("evt_"), event_type, time.time(), subject_id)
-        reply = self._sender.send(endpoint.url, message, endpoint.secrets)
+        payload = EventPayload(new_id("evt_"), event_type, time.time(), subject_id)
+        reply = self._sender.send(endpoint.url, payload, endpoint.secrets)
         if reply.status_code is None:
             raise Refusal(f"The test event was not delivered: {reply.error}", code="webhook_failed")
         return reply.status_code
@@ -76,10 +77,10 @@ class EndpointStore:
     def delete(self, tenant: str, endpoint_id: str) -> None:
         self.get(tenant, endpoint_id)
         with self._database.write() as connection:
-            connection.execute(endpoints.delete().where(ENDPOINT.the(tenant, endpoint_id)))
+            connection.execute(endpoints.delete().where(ENDPOINT.with_id(tenant, endpoint_id)))
 
     def _change(self, tenant: str, endpoint_id: str, **values: Any) -> WebhookEndpoint:
-        update = endpoints.update().where(ENDPOINT.the(tenant, endpoint_id))
+        update = endpoints.update().where(ENDPOINT.with_id(tenant, endpoint_id))
         with self._database.write() as connection:
             connection.execute(update.values(**values, updated_at=now()))
         return self.get(tenant, endpoint_id)
@@ -100,12 +101,12 @@ class DeliveryLog:
         return self._records.page(tenant, limit, after, *filters)
 
     def replay(self, tenant: str, delivery_id: str) -> Delivery:
-        """Sends the same event again now, with all its tries before it."""
+        """Make the delivery due again at once, with a fresh schedule of retries."""
         endpoint_id = self.get(tenant, delivery_id).endpoint_id
         if endpoint_id and not self._endpoints.get(tenant, endpoint_id).enabled:
             message = 'Its endpoint is disabled; update that with {"enabled": true} first.'
             raise Refusal(message, code="webhook_endpoint_disabled", status=409)
-        update = deliveries.update().where(DELIVERY.the(tenant, delivery_id))
+        update = deliveries.update().where(DELIVERY.with_id(tenant, delivery_id))
         with self._database.write() as connection:
             connection.execute(
                 update.values(status=DeliveryStatus.PENDING, failures=0, finished_at=None).values(

@@ -1,3 +1,5 @@
+"""Claims, and the fencing that keeps a stale attempt from changing a job."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,6 +8,8 @@ from jobs.model.attempt import Checkpoint, ChoiceProgress, Outcome
 from jobs.model.errors import Refusal
 from jobs.model.job import DEFAULT_TENANT
 from jobs.queue.fleet import WorkerStatus
+
+pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 
 
 def test_each_job_is_claimed_once_however_many_workers_ask(queue):
@@ -74,7 +78,8 @@ def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
     (stale,) = sleeper.claim([job_id])
     sleeper.save_checkpoints({stale.attempt: saved})
     queue.dispatcher.repair()
-    assert sleeper.claim([job_id]) == []  # until its heartbeat is heard again
+    # The removed worker can claim nothing until its next heartbeat.
+    assert sleeper.claim([job_id]) == []
 
     successor = queue.add_worker()
     (current,) = successor.claim([job_id])

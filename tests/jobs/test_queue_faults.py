@@ -1,4 +1,4 @@
-"""Faults that other queues are known to stumble over, with each broker."""
+"""Broker and database faults that are known to make other job queues lose or repeat jobs."""
 
 import pickle
 import threading
@@ -9,7 +9,6 @@ import pytest
 import sqlalchemy as sa
 
 from jobs.background.task_scheduler import due_deliveries
-from jobs.db import database as databases
 from jobs.db.leases import lease_rows
 from jobs.db.tables.webhooks import deliveries
 from jobs.dispatch.dispatcher import Dispatcher
@@ -20,25 +19,26 @@ from tests.chaos.proxy import Proxy
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
 
-SHARED = pytest.mark.stacks("redis", "rabbitmq")
+pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
+EVERY_BROKER = pytest.mark.stacks("embedded", "redis", "rabbitmq")
 
 
-def tick(queue, times=1):
+def repair_and_dispatch(queue, times=1):
     for _ in range(times):
         with Outage("The test"):
             queue.dispatcher.repair()
             queue.dispatcher.top_up()
 
 
-@SHARED
+@pytest.mark.stacks("redis", "rabbitmq")
 def test_work_goes_on_after_the_broker_is_flushed(queue, broker):
     before, worker = queue.submit(), queue.add_worker()
-    tick(queue)
+    repair_and_dispatch(queue)
     broker.flush()
     after, claimed = queue.submit(), set()
 
     def take():
-        tick(queue)
+        repair_and_dispatch(queue)
         with Outage("The test"):
             claimed.update(c.attempt for c in worker.claim(queue.broker.pull(NORMAL, 9)))
         return claimed == {(before, 1), (after, 1)}
@@ -46,25 +46,27 @@ def test_work_goes_on_after_the_broker_is_flushed(queue, broker):
     eventually(take)
 
 
+@EVERY_BROKER
 def test_a_job_that_outlasts_every_timeout_runs_once(queue):
     job_id, worker = queue.submit(expires_in=60), queue.add_worker()
-    tick(queue)
+    repair_and_dispatch(queue)
     (claim,) = worker.claim(queue.broker.pull(NORMAL, 9))
-    queue.broker.close()  # at which a broker would deliver an unacknowledged message again
+    # A broker would redeliver an unacknowledged message when its connection closes.
+    queue.broker.close()
     queue.let_time_pass("jobs", "created_at started_at expires_at", 30 * 86_400)
-    tick(queue, 3)
+    repair_and_dispatch(queue, 3)
     assert queue.broker.pull(NORMAL, 9) == []
     worker.finish([Outcome(claim.attempt, result={})])
     assert (queue.job(job_id).status, queue.job(job_id).attempts) == ("completed", 1)
 
 
-def test_two_copies_of_the_periodic_parts_do_nothing_twice(queue):
+def test_two_dispatchers_and_task_schedulers_do_nothing_twice(queue):
     url = "http://127.0.0.1:9/"
     orphan, _ = queue.submit(), queue.submit(expires_in=1e-9, webhook_url=url)
     queue.add_worker(lease_seconds=-1).claim([orphan])
     worker, together = queue.add_worker(), threading.Barrier(2)
 
-    def act(_):  # as if both held the dispatcher's lease
+    def act(_):  # Both threads act as if they held the dispatcher's lease.
         copy = Dispatcher(queue.database, Broker(queue.broker.url), queue.signals, 60)
         together.wait()
         copy.repair()
@@ -76,7 +78,7 @@ def test_two_copies_of_the_periodic_parts_do_nothing_twice(queue):
 
     with ThreadPoolExecutor(2) as threads:
         assert sorted(map(len, threads.map(act, range(2)))) == [0, 1]
-    tick(queue)
+    repair_and_dispatch(queue)
     (claim,) = worker.claim(queue.broker.pull(NORMAL, 9))
     assert (claim.attempt, claim.crashes) == ((orphan, 2), 1)
 
@@ -95,7 +97,7 @@ def test_after_an_outage_workers_get_time_to_renew_their_leases(queue):
     assert statuses == ["in_progress", "in_progress", "queued"]
 
 
-def test_a_dispatcher_that_has_just_started_gives_them_time_too(queue, in_background):
+def test_a_new_dispatcher_gives_workers_time_to_renew_their_leases(queue, in_background):
     silent, orphan = queue.submit(), queue.submit()
     gone = queue.add_worker()
     gone.claim([orphan])
@@ -113,13 +115,16 @@ def test_a_heartbeat_makes_a_forgotten_model_known_again(queue):
 
 
 @pytest.mark.stacks("redis")
-def test_a_part_that_freezes_in_a_transaction_loses_its_locks(queue, database_url, monkeypatch):
-    monkeypatch.setitem(databases.POSTGRESQL_SETTINGS, "idle_in_transaction_session_timeout", "1s")
-    job_id, frozen = queue.submit(), databases.Database(database_url)
+def test_a_process_that_freezes_in_a_transaction_loses_its_locks(queue, database):
+    job_id, timeout = queue.submit(), "idle_in_transaction_session_timeout"
+    with database.read() as connection:
+        assert connection.exec_driver_sql(f"SHOW {timeout}").scalar() == "10s"
 
     def freeze_while_the_job_is_cancelled():
-        with frozen.write() as connection:
+        with database.write() as connection:
             connection.exec_driver_sql("UPDATE jobs SET status = 'completed'")
+            # PostgreSQL's clock cannot be advanced, so this transaction gets a shorter timeout.
+            connection.exec_driver_sql(f"SET LOCAL {timeout} = '100ms'")
             queue.store.cancel("default", job_id)
 
     with pytest.raises(DatabaseUnavailable):
@@ -137,7 +142,7 @@ def test_connections_that_drop_as_fast_as_they_are_made_are_an_outage(database):
         database.ping()
 
 
-def test_a_broker_that_goes_between_two_publishes_is_an_outage(redis_server):
+def test_losing_the_broker_between_two_publishes_is_an_outage(redis_server):
     with Proxy(redis_server.port) as proxy:
         broker = Broker(f"redis://127.0.0.1:{proxy.port}")
         broker.publish(NORMAL, [["first"]])
@@ -145,6 +150,7 @@ def test_a_broker_that_goes_between_two_publishes_is_an_outage(redis_server):
         broker.publish(NORMAL, [["second"]])
 
 
+@EVERY_BROKER
 def test_only_ids_are_read_from_a_message(queue):
     with queue.broker.connected() as connection:
         queue.broker.depth(NORMAL)
@@ -153,5 +159,5 @@ def test_only_ids_are_read_from_a_message(queue):
         )
     job_id = queue.submit()
     queue.add_worker()
-    tick(queue)
+    repair_and_dispatch(queue)
     assert eventually(lambda: queue.broker.pull(NORMAL, 9)) == [job_id]

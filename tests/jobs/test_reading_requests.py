@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from jobs.model.api_requests import EndpointRequest
 from jobs.model.bodies.chat import ChatBody
-from jobs.model.strict_json import nesting
+from jobs.model.strict_json import nesting_depth
 from tests.support.client import chat
 
 TEXT = st.text('[]{}"\\aé', max_size=6)
@@ -25,7 +25,7 @@ def depth_of(value):
 
 @given(VALUES)
 def test_nesting_is_measured_without_parsing_and_ignores_brackets_in_text(value):
-    assert nesting(json.dumps(value, ensure_ascii=False).encode()) == depth_of(value)
+    assert nesting_depth(json.dumps(value, ensure_ascii=False).encode()) == depth_of(value)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_nesting_is_measured_without_parsing_and_ignores_brackets_in_text(value)
         (EndpointRequest, {"event_types": MANY}),
     ],
 )
-def test_a_thousand_faults_do_not_make_a_thousand_errors(schema, request_):
+def test_a_thousand_invalid_values_do_not_make_a_thousand_errors(schema, request_):
     with pytest.raises(ValidationError) as refusal:
         schema.model_validate(request_)
     assert refusal.value.error_count() < 30

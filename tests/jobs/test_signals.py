@@ -19,33 +19,34 @@ from jobs.messaging.signals import (
     UrgentJob,
 )
 from jobs.model.job import Tier
-from tests.support.servers import BROKERS
 from tests.support.waiting import eventually
 
 
-@pytest.mark.parametrize("name", BROKERS)
-def test_signals_cross_processes_and_survive_junk_and_a_restart(in_background, name):
-    with BROKERS[name]() as broker:
-        here, there, heard_here, heard_there = SignalBus(broker.url), SignalBus(broker.url), [], []
-        here.listen(Ended, lambda signal: heard_here.extend(signal.ids))
-        there.listen(Ended, lambda signal: heard_there.extend(signal.ids))
-        in_background(here.run_sender, here.run_receiver, there.run_receiver)
-        sent = []
+@pytest.mark.stacks("redis", "rabbitmq")
+def test_signals_cross_processes_and_survive_junk_and_a_restart(broker, in_background):
+    here, there, heard_here, heard_there = SignalBus(broker.url), SignalBus(broker.url), [], []
+    here.listen(Ended, lambda signal: heard_here.extend(signal.ids))
+    there.listen(Ended, lambda signal: heard_there.extend(signal.ids))
+    in_background(here.run_sender, here.run_receiver, there.run_receiver)
+    sent = []
 
-        def arrives(name):
-            sent.append(name)
-            here.send(Ended((name,)))
-            return name in heard_there
+    def arrives(name):
+        sent.append(name)
+        here.send(Ended((name,)))
+        return name in heard_there
 
-        eventually(lambda: arrives("before"))
-        with Broker(broker.url).connected() as connection:
-            kombu.Producer(connection.default_channel, FANOUT).publish({}, serializer="pickle")
-        eventually(lambda: arrives("behind a pickle"))
-        broker.stop()
+    eventually(lambda: arrives("before"))
+    with Broker(broker.url).connected() as connection:
+        kombu.Producer(connection.default_channel, FANOUT).publish({}, serializer="pickle")
+    eventually(lambda: arrives("behind a pickle"))
+    broker.stop()
+    try:
         arrives("during")
-        broker.start()
-        eventually(lambda: arrives("after"))
-        assert heard_here == sent  # each once, with no echo
+    finally:
+        broker.start()  # Later tests share this server.
+    eventually(lambda: arrives("after"))
+    # The sender's own listener gets each signal once, with no echo from the broker.
+    assert heard_here == sent
 
 
 @pytest.mark.stacks("redis")

@@ -1,12 +1,13 @@
-"""A clock for the parts that take one, so that a test decides when their polls are due."""
+"""A clock to inject into components, so that a test decides when their polls are due."""
 
 import time
 
 
 class ManualClock:
-    """It runs like `time.monotonic` until it is stopped."""
+    """Runs like `time.monotonic` until it is stopped. A test can advance it at any time."""
 
     def __init__(self):
+        # The clock jumps forward by this much each time that it is read.
         self.seconds_per_reading = 0
         self._offset, self._stopped_at = 0, None
 

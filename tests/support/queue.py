@@ -1,4 +1,4 @@
-"""The queue's parts on a real database and broker, moved one step at a time by the test."""
+"""The queue's components on a real database and broker, driven step by step by a test."""
 
 from itertools import product
 from types import SimpleNamespace
@@ -50,7 +50,8 @@ class ManualQueue:
         self.database = database
         self.signals = SignalBus(broker_url)
         self.broker = Broker(broker_url)
-        # RabbitMQ shows a message a moment after it is sent, and a test's next step looks at once.
+        # RabbitMQ makes a message visible shortly after it is sent. Publisher confirms make
+        # `publish` wait for that, so the test's next step sees the message.
         self.broker._template.transport_options = TRANSPORT_OPTIONS | {"confirm_publish": True}
         self.clock, self.stats_clock = ManualClock(), ManualClock()
         self.order = Order.ARRIVAL
@@ -67,7 +68,8 @@ class ManualQueue:
         )
         self.monitor = Monitor(database, ScalingConfig(), lease_seconds=60)
         self.fleet.announce(MODEL)
-        for model, tier in product((MODEL, SPARE), Tier):  # the broker in memory outlives a test
+        # The in-memory broker keeps messages from earlier tests, so its queues are emptied.
+        for model, tier in product((MODEL, SPARE), Tier):
             self.broker.pull(Queue(model, tier), 10**6)
 
     def submit(self, tenant=DEFAULT_TENANT, key=None, **fields):
@@ -85,19 +87,20 @@ class ManualQueue:
         return job.id
 
     def step_batches(self, limits=None):
-        """Does all that is due."""
+        """Run the background work of every due batch, until no batch is due."""
         while batch_ids := due_batches(self.database):
             for batch_id in batch_ids:
                 list(batch_steps(self.database, self.signals, limits or Limits(), batch_id))
 
     def take(self, count, tier=Tier.LOW):
-        """A worker, and its claims on the next jobs."""
-        worker = self.add_worker(slots=4 * count)  # whose window holds that many
+        """Add a worker, and return it with its claims on the next `count` jobs."""
+        # The window is a quarter of the slots, so it holds `count` jobs.
+        worker = self.add_worker(slots=4 * count)
         self.dispatcher.top_up()
         return worker, worker.claim(self.broker.pull(Queue(MODEL, tier), count))
 
     def drain(self, worker, tier=Tier.NORMAL, model=MODEL, limit=10**6):
-        """Completes jobs one message at a time, as many as the dispatcher offers."""
+        """Dispatch and complete jobs one message at a time, and return their claims in order."""
         done = []
         while len(done) < limit:
             self.dispatcher.top_up()
@@ -108,7 +111,7 @@ class ManualQueue:
         return done
 
     def answer(self, count, tier=Tier.LOW):
-        """Completes the next jobs, last first. An answer repeats its prompt."""
+        """Complete the next `count` jobs in reverse order. Each answer repeats its prompt."""
         worker, claims = self.take(count, tier)
         worker.finish([Outcome(claim.attempt, result=echo(claim.body)) for claim in claims[::-1]])
         return claims
@@ -132,6 +135,7 @@ class ManualQueue:
         return Claims(self.database, self.signals, worker_id)
 
     def let_time_pass(self, table, columns, seconds):
+        """Simulate the passing of time, by moving the named time columns of every row back."""
         earlier = ", ".join(f"{name} = {name} - {seconds}" for name in columns.split())
         with self.database.write() as connection:
             connection.exec_driver_sql(f"UPDATE {table} SET {earlier}")

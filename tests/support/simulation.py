@@ -1,4 +1,4 @@
-"""Runs a scheduler with no model, against a cache that records what each slot holds."""
+"""Runs the engine's scheduler without a model, on a fake KV cache that records each slot."""
 
 from collections import Counter
 from itertools import starmap
@@ -30,8 +30,9 @@ class Simulation:
         chunks = scheduler.schedule()
         written = [self._slot(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
         read = [(c.sequence, i, self._slot(c.sequence, i)) for c in chunks for i in range(c.end)]
-        self._collect()  # a device has these tokens by the time that it runs the new step
-        assert chunks or self.steps_ahead or not scheduler.has_work, "it stalled"
+        # A real device has sampled the previous step's tokens before it runs the new step.
+        self._collect()
+        assert chunks or self.steps_ahead or not scheduler.has_work, "the scheduler stalled"
         assert len(chunks) <= scheduler.limits.sequences
         assert sum(c.end - c.start for c in chunks) <= scheduler.limits.tokens
         assert [c.size > 1 for c in chunks] == sorted(c.size > 1 for c in chunks), "decodes first"
@@ -39,7 +40,9 @@ class Simulation:
         places = [(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
         self.slots.update(zip(written, starmap(self._content, places), strict=True))
         for sequence, position, slot in read:
-            assert self.slots[slot] == self._content(sequence, position), "another's context"
+            assert self.slots[slot] == self._content(sequence, position), (
+                "a slot holds other tokens"
+            )
         self.in_flight = chunks
         if not self.steps_ahead:
             self._collect()
@@ -62,7 +65,7 @@ class Simulation:
         for _ in range(5000):
             if not self.step() and not self.scheduler.has_work:
                 return
-        pytest.fail("it never ends")
+        pytest.fail("the scheduler never finishes its work")
 
     @staticmethod
     def _slot(sequence, position):

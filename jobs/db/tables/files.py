@@ -1,4 +1,4 @@
-"""The tables of files."""
+"""The tables of files and of the chunks that hold their content."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,13 @@ CHUNK_BYTES = 2**20
 
 files = owned_table(
     "files",
-    sa.Column("expires_at", sa.Double),  # from then on it is hidden, and soon erased
-    sa.Column("size", sa.BigInteger),  # null until its upload is whole
-    # A batch's output and error files have no chunks: they are read from its lines.
+    sa.Column("expires_at", sa.Double),  # An expired file is hidden at once, and erased soon after.
+    sa.Column("size", sa.BigInteger),  # The size is null until the upload is complete.
+    # A batch's output and error files have no chunks, because they are rendered from its jobs.
     sa.Column("batch_id", Id),
     sa.Column("is_errors", sa.Boolean, nullable=False, default=False),
     sa.Column("filename", JsonText, nullable=False),
-    sa.Column("min_lines", sa.BigInteger),  # it has at least this many that are not blank
+    sa.Column("min_lines", sa.BigInteger),  # The file has at least this many non-blank lines.
 )
 sa.Index("files_by_tenant", files.c.tenant, files.c.id)
 sa.Index("files_by_age", files.c.created_at)
@@ -29,7 +29,8 @@ file_chunks = sa.Table(
     metadata,
     sa.Column("file_id", Id, primary_key=True),
     sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
-    sa.Column("content", sa.LargeBinary, nullable=False),  # CHUNK_BYTES, or fewer in the last
+    # Every chunk but a file's last has exactly CHUNK_BYTES bytes.
+    sa.Column("content", sa.LargeBinary, nullable=False),
 )
 
 

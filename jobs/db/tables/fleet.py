@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from jobs.db.columns import Id, JsonText, defaulted, metadata
+from jobs.db.columns import Id, JsonText, column_with_default, metadata
 
 workers = sa.Table(
     "workers",
@@ -11,10 +11,12 @@ workers = sa.Table(
     sa.Column("model", sa.Text, nullable=False),
     sa.Column("slots", sa.Integer, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
-    defaulted("revision", sa.Text, ""),  # workers with the same one give the same answers
-    defaulted("rate", sa.Double, "0"),  # these two are its `Rates`
+    # Workers with the same revision give the same answers.
+    column_with_default("revision", sa.Text, ""),
+    # `rate` and `recent_rates` store the worker's `Throughput`.
+    column_with_default("rate", sa.Double, "0"),
     sa.Column("recent_rates", JsonText),
-    defaulted("kv_use", sa.Double, "0"),
+    column_with_default("kv_use", sa.Double, "0"),
 )
 
 

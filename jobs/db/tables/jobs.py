@@ -2,8 +2,8 @@
 
 import sqlalchemy as sa
 
-from jobs.db.bulk import among
-from jobs.db.columns import Id, JsonText, defaulted, metadata, owned_table, partial_index
+from jobs.db.bulk import in_list
+from jobs.db.columns import Id, JsonText, column_with_default, metadata, owned_table, partial_index
 from jobs.db.database import now
 from jobs.model.job import Status, Transition
 
@@ -11,35 +11,43 @@ jobs = owned_table(
     "jobs",
     sa.Column("endpoint", sa.Text, nullable=False),
     sa.Column("model", sa.Text, nullable=False),
-    sa.Column("priority", sa.SmallInteger),  # null for a line, which has its batch's
+    # The priority is null for a line of a batch, which uses the batch's priority.
+    sa.Column("priority", sa.SmallInteger),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False, default=0),
     sa.Column("worker_id", Id),
     sa.Column("expires_at", sa.Double),
-    sa.Column("dispatched_at", sa.Double),  # set while its id should be on the broker
-    sa.Column("message_id", Id),  # the first of the ids that went there together with it
+    # `dispatched_at` is set while the job's id should be on the broker.
+    sa.Column("dispatched_at", sa.Double),
+    sa.Column("message_id", Id),  # A broker message is identified by the first job id in it.
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("batch_id", Id),
-    sa.Column("end_number", sa.Integer),  # 1 for the first line of its batch to end
-    sa.Column("custom_id", Id),  # as JSON
+    # A batch's lines are numbered from 1 in the order in which they end.
+    sa.Column("end_number", sa.Integer),
+    sa.Column("custom_id", Id),  # The custom id is stored as JSON text.
     sa.Column("webhook_url", sa.Text),
     # The large columns come late, since SQLite reads a row from its start.
     sa.Column("metadata", JsonText, nullable=False),
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
     sa.Column("body", JsonText, nullable=False),
-    defaulted("crashes", sa.Integer, "0"),  # since its checkpoint
+    # Crashes are counted since the job's last checkpoint from a stable run.
+    column_with_default("crashes", sa.Integer, "0"),
     sa.Column("checkpoint", JsonText),
-    defaulted("tokens", sa.Integer, "256"),  # these two are its `Estimate`
-    defaulted("prefix", Id, ""),
-    sa.Column("place", sa.Double),  # in the order of its lane; null for a line
-    sa.Column("tier", sa.SmallInteger),  # null while it is held back from the workers
+    # `tokens` and `prefix` store the job's `Estimate`.
+    column_with_default("tokens", sa.Integer, "256"),
+    column_with_default("prefix", Id, ""),
+    # `place` is the job's sort key within its lane. It is null for a line of a batch.
+    sa.Column("place", sa.Double),
+    sa.Column("tier", sa.SmallInteger),  # No worker can claim a job while its tier is null.
     sa.Column("fallback_at", sa.Double),
     sa.Column("fallback", JsonText),
-    sa.Column("digest", Id),  # of its request, if it uses the response cache
-    sa.Column("revision", sa.Text),  # that of the worker that took it
-    sa.Column("twin_id", Id),  # an identical line, whose result it waits for
+    # The digest is a hash of the request. It is set only if the job uses the response cache.
+    sa.Column("digest", Id),
+    sa.Column("revision", sa.Text),  # This is the revision of the worker that claimed the job.
+    # A duplicate line waits for the result of the identical line with this id.
+    sa.Column("twin_id", Id),
 )
 
 deltas = sa.Table(
@@ -53,7 +61,10 @@ deltas = sa.Table(
 
 
 def has_status(*statuses: Status) -> sa.ColumnElement[bool]:
-    """Spelt out in the SQL, because a planner cannot match a parameter to a partial index."""
+    """Select jobs by status, with the statuses written into the SQL as literals.
+
+    The query planner cannot match a bound parameter to a partial index.
+    """
     return sa.or_(*(jobs.c.status == sa.literal_column(f"'{status}'") for status in statuses))
 
 
@@ -97,7 +108,7 @@ IN_LANE = sa.and_(*(column == sa.bindparam(column.name) for column in LANE))
 # These two columns give the number of the selected jobs and the sum of their estimated tokens.
 LOAD = sa.func.count(), sa.func.coalesce(sa.func.sum(jobs.c.tokens), 0)
 LOCK_WAITING = (
-    sa.select(jobs.c.id).where(among(jobs.c.id, "ids"), WAITING).with_for_update(skip_locked=True)
+    sa.select(jobs.c.id).where(in_list(jobs.c.id, "ids"), WAITING).with_for_update(skip_locked=True)
 )
 
 partial_index("jobs_by_tenant", SINGLE, jobs.c.tenant, jobs.c.id)

@@ -1,4 +1,4 @@
-"""The tables of monitoring."""
+"""The tables of the metrics journal and of the monitoring snapshot."""
 
 import sqlalchemy as sa
 
@@ -12,12 +12,13 @@ journal = sa.Table(
     sa.Column("totals", JsonText, nullable=False),
 )
 
-# It has one row.
+# This table has exactly one row, which the monitor updates.
 snapshot = sa.Table(
     "survey",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("totals", JsonText, nullable=False),
-    sa.Column("findings", JsonText, nullable=False),
-    sa.Column("scalers", JsonText, nullable=False),  # so that another observer can take over
+    sa.Column("findings", JsonText, nullable=False),  # This column holds the latest `Snapshot`.
+    # Each model's autoscaler state is stored, so that another monitor can take over.
+    sa.Column("scalers", JsonText, nullable=False),
 )

@@ -2,19 +2,21 @@
 
 import sqlalchemy as sa
 
-from jobs.db.columns import Id, defaulted, metadata
+from jobs.db.columns import Id, column_with_default, metadata
 
 tenants = sa.Table(
     "tenants",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
-    sa.Column("webhook_secret", sa.Text, nullable=False),  # signs for a job's own `webhook_url`
-    defaulted("weight", sa.Double, "1"),
+    # This secret signs the events that go to a job's or a batch's own `webhook_url`.
+    sa.Column("webhook_secret", sa.Text, nullable=False),
+    column_with_default("weight", sa.Double, "1"),
     sa.Column("max_running", sa.Integer),
-    defaulted("reserved_slots", sa.Integer, "0"),
+    column_with_default("reserved_slots", sa.Integer, "0"),
     sa.Column("requests_per_minute", sa.Double),
-    defaulted("max_priority", sa.SmallInteger, "0"),
-    defaulted("paid_until", sa.Double, "0"),  # by the requests that it has made
+    column_with_default("max_priority", sa.SmallInteger, "0"),
+    # The rate limiter moves this time forward for each request that the tenant makes.
+    column_with_default("paid_until", sa.Double, "0"),
 )
 
 api_keys = sa.Table(
@@ -26,5 +28,6 @@ api_keys = sa.Table(
     sa.Column("tenant", sa.Text, nullable=False),
     sa.Column("is_admin", sa.Boolean, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("revoked_at", sa.Double),  # the row stays, so that the service never opens again
+    # A revoked key keeps its row, so revoking the last key does not turn authentication off.
+    sa.Column("revoked_at", sa.Double),
 )

@@ -1,4 +1,4 @@
-"""The tables of webhooks."""
+"""The tables of webhook endpoints and deliveries, and the dataclasses of their rows."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -23,7 +23,7 @@ endpoints = owned_table(
 )
 sa.Index("webhook_endpoints_by_tenant", endpoints.c.tenant, endpoints.c.id)
 
-# The outbox and the log in one: a row for each event and each place that it goes to.
+# This table is both the outbox and the delivery log. It has a row per event and destination.
 deliveries = sa.Table(
     "webhook_deliveries",
     metadata,
@@ -35,9 +35,11 @@ deliveries = sa.Table(
     sa.Column("subject_id", Id, nullable=False),
     sa.Column("endpoint_id", Id),
     sa.Column("url", sa.Text, nullable=False),
-    sa.Column("receiver", Id, nullable=False),  # deliveries to one share a limit on connections
+    # Deliveries with the same receiver share a limit on connections.
+    sa.Column("receiver", Id, nullable=False),
     sa.Column("status", sa.Text, nullable=False),
-    sa.Column("failures", sa.Integer, nullable=False),  # since it was made, or last replayed
+    # Failed attempts are counted since the delivery was created or last replayed.
+    sa.Column("failures", sa.Integer, nullable=False),
     sa.Column("due_at", sa.Double),
     sa.Column("leased_until", sa.Double),
     sa.Column("finished_at", sa.Double),
@@ -63,7 +65,7 @@ class WebhookEndpoint:
     url: str
     event_types: list[str]
     secret: str
-    old_secret: str | None  # while it still signs
+    old_secret: str | None  # After a rotation, the old secret also signs events until it expires.
 
     @property
     def secrets(self) -> list[str]:

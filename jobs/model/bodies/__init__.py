@@ -1,4 +1,4 @@
-"""What each endpoint takes. The API checks a body with these, and the worker reads it with them."""
+"""The request body of each inference endpoint. Both the API and the worker parse with these."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""What all bodies share, and those that generate text."""
+"""The base classes of all request bodies, and of the bodies that ask for generated text."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
@@ -41,13 +41,13 @@ class Body(Schema):
 
 
 class GenerationBody(Body):
-    """A setting that is None is the model's to choose."""
+    """A request to generate text. A sampling setting that is None uses the model's default."""
 
     harmless = frozenset(
         {"user", "store", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"n": (1,), "stream": (False,)}
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"n": (1,), "stream": (False,)}
 
     max_tokens: TokenCount | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -65,27 +65,30 @@ class GenerationBody(Body):
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict
     )
-    regex: str | None = Field(None, max_length=8192, description="The whole answer matches it.")
+    regex: str | None = Field(
+        None, max_length=8192, description="The whole answer must match this."
+    )
     choice: list[Phrase] | None = Field(
         None,
         min_length=1,
         max_length=4096,
         fail_fast=True,
-        description="The answer is one of them.",
+        description="The answer must be one of these strings.",
     )
     stream: bool = False
     stream_options: Any = Field(None, description="`include_usage` adds a last chunk.")
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _few_biases(cls, given: Any) -> Any:
-        if isinstance(given, dict) and len(given) > 1024:  # before each gets an error of its own
+    def _limit_bias_count(cls, given: Any) -> Any:
+        # The size is checked first, or pydantic could build an error for each of countless entries.
+        if isinstance(given, dict) and len(given) > 1024:
             raise ValueError("Input should have at most 1,024 tokens")
         return given
 
     @field_validator("choice")
     @classmethod
-    def _alone(cls, choice: list[str], info: ValidationInfo) -> list[str]:
+    def _forbid_regex(cls, choice: list[str], info: ValidationInfo) -> list[str]:
         require_no_pattern(info)
         return choice
 
@@ -95,12 +98,12 @@ class GenerationBody(Body):
 
     @property
     def num_choices(self) -> int:
-        """For each prompt."""
+        """Return the number of choices to generate for each prompt."""
         return 1
 
     @property
     def num_top_logprobs(self) -> int | None:
-        """None if no log probabilities are wanted."""
+        """Return the number of top log probabilities per token, or None if logprobs are off."""
         return None
 
     @property
@@ -115,7 +118,7 @@ class GenerationBody(Body):
 
     @property
     def texts(self) -> list[str]:
-        """They stand in for the prompts where there is no tokenizer."""
+        """Return text that approximates each prompt, for estimates made without a tokenizer."""
         raise NotImplementedError
 
     @property
@@ -133,6 +136,7 @@ class GenerationBody(Body):
 
 
 def require_no_pattern(info: ValidationInfo) -> None:
+    """Reject the field under validation if the request also has `regex` or `choice`."""
     for name in ("regex", "choice"):
         if info.data.get(name) is not None:
             raise ValueError(f"It cannot be given together with {name}")

@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""The request body of /v1/chat/completions."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,8 @@ FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class NamedSchema(Schema):
-    harmless = frozenset({"name", "description", "strict"})  # every schema is enforced
+    # `strict` changes nothing, because every schema is enforced.
+    harmless = frozenset({"name", "description", "strict"})
 
     schema_: Json = Field(ANY_OBJECT, alias="schema")
 
@@ -34,7 +35,7 @@ class ResponseFormat(Schema):
     json_schema: NamedSchema | None = None
 
     @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
+    def _check_schema_matches_type(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError("json_schema goes with the type json_schema, and with no other")
         return self
@@ -53,7 +54,7 @@ class Tool(Schema):
     function: Function
 
 
-def _tool_choice(given: Any) -> Any:
+def _validate_tool_choice(given: Any) -> Any:
     match given:
         case "none" | "auto" | "required":
             return given
@@ -65,8 +66,8 @@ def _tool_choice(given: Any) -> Any:
 
 class ChatBody(GenerationBody):
     harmless = GenerationBody.harmless - {"parallel_tool_calls"} | {"prediction"}
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationBody.neutral,
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationBody.ignored_values,
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "logprobs": (False,),
@@ -79,44 +80,48 @@ class ChatBody(GenerationBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: ResponseFormat | None = None
     tools: list[Tool] = Field(default_factory=list, max_length=128, fail_fast=True)
-    tool_choice: Annotated[Any, PlainValidator(_tool_choice, json_schema_input_type=str | Json)] = (
-        "auto"
-    )
+    tool_choice: Annotated[
+        Any, PlainValidator(_validate_tool_choice, json_schema_input_type=str | Json)
+    ] = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = Field(default_factory=dict, description="Its variables.")
+    chat_template_kwargs: Json = Field(
+        default_factory=dict, description="Variables for the chat template."
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _harmless_without_tools(cls, given: Any) -> Any:
+    def _drop_unused_parallel_tool_calls(cls, given: Any) -> Any:
         if isinstance(given, dict) and "parallel_tool_calls" in given and not given.get("tools"):
             return {name: value for name, value in given.items() if name != "parallel_tool_calls"}
         return given
 
     @field_validator("top_logprobs")
     @classmethod
-    def _with_logprobs(cls, count: int, info: ValidationInfo) -> int:
+    def _require_logprobs(cls, count: int, info: ValidationInfo) -> int:
         if count and not info.data.get("logprobs"):
             raise ValueError("It needs logprobs to be true")
         return count
 
     @field_validator("response_format", "tools")
     @classmethod
-    def _without_a_pattern(cls, given: Any, info: ValidationInfo) -> Any:
+    def _forbid_pattern(cls, given: Any, info: ValidationInfo) -> Any:
         if given:
             require_no_pattern(info)
         return given
 
     @field_validator("tool_choice")
     @classmethod
-    def _among_the_tools(cls, choice: Any, info: ValidationInfo) -> Any:
-        if choice not in ("none", "auto") and not _callable(info.data.get("tools", []), choice):
+    def _require_known_tool(cls, choice: Any, info: ValidationInfo) -> Any:
+        if choice not in ("none", "auto") and not _allowed_functions(
+            info.data.get("tools", []), choice
+        ):
             raise ValueError("It asks for a tool that is not in tools")
         return choice
 
     @property
     def functions(self) -> list[Function]:
-        """Those that the answer may call."""
-        return _callable(self.tools, self.tool_choice)
+        """Return the functions that `tool_choice` allows the answer to call."""
+        return _allowed_functions(self.tools, self.tool_choice)
 
     @property
     def token_limit(self) -> int | None:
@@ -142,6 +147,6 @@ class ChatBody(GenerationBody):
         return [tools + transcript(self.messages)]
 
 
-def _callable(tools: list[Tool], choice: Any) -> list[Function]:
+def _allowed_functions(tools: list[Tool], choice: Any) -> list[Function]:
     functions = [] if choice == "none" else [tool.function for tool in tools]
     return [f for f in functions if choice in TOOL_MODES or f.name == choice["function"]["name"]]

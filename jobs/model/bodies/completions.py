@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""The request body of /v1/completions."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -6,12 +6,12 @@ from typing import ClassVar
 from pydantic import Field, ValidationInfo, field_validator
 
 from jobs.model.bodies.base import MAX_TOP_LOGPROBS, Choices, GenerationBody
-from jobs.model.bodies.inputs import MAX_INPUTS, Input, Inputs, as_list, stand_in
+from jobs.model.bodies.inputs import MAX_INPUTS, Input, Inputs, as_list, text_for_estimate
 
 
 class CompletionBody(GenerationBody):
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationBody.neutral,
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationBody.ignored_values,
         "best_of": (1,),
         "echo": (False,),
         "suffix": ("",),
@@ -25,7 +25,7 @@ class CompletionBody(GenerationBody):
 
     @field_validator("n")
     @classmethod
-    def _not_too_many(cls, n: int, info: ValidationInfo) -> int:
+    def _limit_total_choices(cls, n: int, info: ValidationInfo) -> int:
         if n * len(as_list(info.data.get("prompt", ""))) > MAX_INPUTS:
             raise ValueError(f"Times the number of prompts, it should be at most {MAX_INPUTS:,}")
         return n
@@ -44,4 +44,4 @@ class CompletionBody(GenerationBody):
 
     @property
     def texts(self) -> list[str]:
-        return list(map(stand_in, self.prompts))
+        return list(map(text_for_estimate, self.prompts))

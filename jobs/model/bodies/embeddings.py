@@ -1,11 +1,11 @@
-"""/v1/embeddings"""
+"""The request body of /v1/embeddings."""
 
 from typing import Literal
 
 from pydantic import Field
 
 from jobs.model.bodies.base import Body
-from jobs.model.bodies.inputs import Input, Inputs, as_list, stand_in
+from jobs.model.bodies.inputs import Input, Inputs, as_list, text_for_estimate
 from jobs.model.estimate import BYTES_PER_TOKEN, Estimate
 
 
@@ -23,5 +23,5 @@ class EmbeddingBody(Body):
 
     @property
     def estimate(self) -> Estimate:
-        sizes = (len(stand_in(given).encode()) for given in self.inputs)
+        sizes = (len(text_for_estimate(given).encode()) for given in self.inputs)
         return Estimate(sum(size // BYTES_PER_TOKEN + 1 for size in sizes), prefix="")

@@ -18,7 +18,7 @@ def _is_input(given: Any) -> bool:
     )
 
 
-def _checked(given: Any) -> Any:
+def _validate_inputs(given: Any) -> Any:
     if not _is_input(given):
         if not (isinstance(given, list) and given and all(map(_is_input, given))):
             raise ValueError("Input should be a string, a list of token ids, or a list of either")
@@ -27,15 +27,20 @@ def _checked(given: Any) -> Any:
     return given
 
 
-Inputs = Annotated[Any, PlainValidator(_checked, json_schema_input_type=Input | list[Input])]
+Inputs = Annotated[
+    Any, PlainValidator(_validate_inputs, json_schema_input_type=Input | list[Input])
+]
 
 
 def as_list(inputs: Inputs) -> list[Input]:
     return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
 
 
-def stand_in(given: Input) -> str:
-    """For an estimate: a text that is as long, and starts alike when the tokens do."""
+def text_for_estimate(given: Input) -> str:
+    """Return the input as text, for estimating its length and its prefix key.
+
+    Token ids become text of the same estimated length, in which equal tokens give equal text.
+    """
     if isinstance(given, str):
         return given
     return "".join([f"{token:08x}"[-BYTES_PER_TOKEN:] for token in given])

@@ -1,4 +1,4 @@
-"""The turns of a conversation."""
+"""The messages of a chat conversation."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -17,22 +17,23 @@ def _as_parts(given: Any) -> Any:
 
 
 class TextPart(Schema):
-    harmless = frozenset({"annotations", "logprobs", "parsed"})  # of an answer that is sent back
+    # These fields appear when a client sends an earlier answer back as input.
+    harmless = frozenset({"annotations", "logprobs", "parsed"})
 
     type: Literal["text", "input_text", "output_text"]
     text: str
 
     @field_validator("type", mode="before")
     @classmethod
-    def _only_text(cls, kind: Any) -> Any:
+    def _require_text(cls, kind: Any) -> Any:
         if kind not in TEXT_TYPES:
             raise ValueError(f"The models take only text, and this part is {kind!a:.40}")
         return kind
 
     @model_validator(mode="before")
     @classmethod
-    def _judged_by_its_type(cls, given: Any) -> Any:
-        """An image's other fields would only hide the cause."""
+    def _reduce_non_text_to_type(cls, given: Any) -> Any:
+        """Drop the other fields of a non-text part, so that the error is about the part's type."""
         is_other = isinstance(given, dict) and (given.get("type") or "text") not in TEXT_TYPES
         return {"type": given["type"]} if is_other else given
 
@@ -53,9 +54,9 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    # What a client sends back when it appends our own answer to the conversation.
+    # These fields appear when a client appends the service's own answer to the conversation.
     harmless = frozenset({"parsed"})
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"annotations": ([],)}
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
@@ -69,7 +70,7 @@ class Message(Schema):
 
     @model_validator(mode="before")
     @classmethod
-    def _calls_need_no_content(cls, given: Any) -> Any:
+    def _default_content_of_tool_calls(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("tool_calls") and given.get("content") is None:
             return given | {"content": ""}
         return given

@@ -1,4 +1,4 @@
-"""/v1/responses, for text."""
+"""The request body of /v1/responses. Only text input and output are supported."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -17,7 +17,7 @@ class InputMessage(Message):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_messages(cls, given: Any) -> Any:
+    def _require_message(cls, given: Any) -> Any:
         if isinstance(given, dict) and (kind := given.get("type")) not in (None, "message"):
             raise ValueError(f"Only messages are supported, and this item is {kind!a:.40}")
         return given
@@ -31,14 +31,14 @@ class TextFormat(Schema):
     schema_: Json | None = Field(default=None, alias="schema")
 
     @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
+    def _check_schema_matches_type(self) -> Self:
         if (self.type == "json_schema") != (self.schema_ is not None):
             raise ValueError("schema goes with the type json_schema, and with no other")
         return self
 
 
 class TextOptions(Schema):
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
 
     format: TextFormat = TextFormat()
 
@@ -49,8 +49,8 @@ def _as_messages(given: Any) -> Any:
 
 class ResponseBody(GenerationBody):
     harmless = GenerationBody.harmless - {"metadata"}
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationBody.neutral,
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationBody.ignored_values,
         "include": ([],),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
@@ -71,7 +71,7 @@ class ResponseBody(GenerationBody):
 
     @field_validator("text")
     @classmethod
-    def _without_a_pattern(cls, text: TextOptions, info: ValidationInfo) -> TextOptions:
+    def _forbid_pattern(cls, text: TextOptions, info: ValidationInfo) -> TextOptions:
         if text.format.type != "text":
             require_no_pattern(info)
         return text

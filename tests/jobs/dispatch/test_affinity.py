@@ -1,4 +1,4 @@
-"""Which of two workers gets a job. The one without the prefix always looks first."""
+"""Prefix affinity between two workers. The worker without the cached prefix always polls first."""
 
 import pytest
 
@@ -21,75 +21,79 @@ def clock():
 
 @pytest.fixture
 def intakes(queue, clock):
-    """The second has run DOCUMENT, and both have seen the queues empty since."""
+    """Two workers' intakes. The second worker has run DOCUMENT, and both have since polled."""
     pair = []
     for claims in (queue.add_worker(SLOTS), queue.add_worker(SLOTS)):
         pair.append(intake.Intake(queue.broker, claims, MODEL, clock))
         queue.signals.listen(Published, pair[-1].on_published)
-    ask(queue)
-    assert counts(pair[::-1]) == [1, 0]
+    submit_and_dispatch(queue)
+    assert claim_counts(pair[::-1]) == [1, 0]
     return pair
 
 
-def ask(queue, text=DOCUMENT, **options):
+def submit_and_dispatch(queue, text=DOCUMENT, **options):
     queue.submit(body=chat(text, max_tokens=4), **options)
     queue.dispatcher.top_up()
 
 
-def counts(intakes):
+def claim_counts(intakes):
+    """Let each worker poll once, in order, and return how many jobs each has claimed."""
     return [len(each.take(Capacity(SLOTS))) for each in intakes]
 
 
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 def test_a_job_goes_to_the_worker_that_holds_its_prefix_and_runs_once(queue, intakes, clock):
-    ask(queue, f"{DOCUMENT} Why?")
+    submit_and_dispatch(queue, f"{DOCUMENT} Why?")
     waits = [each.seconds_until_due(Capacity(SLOTS)) for each in intakes]
     assert waits == pytest.approx([intake.HEAD_START_SECONDS, 0])
-    assert counts(intakes) == [0, 1]
+    assert claim_counts(intakes) == [0, 1]
     clock.advance(intake.HEAD_START_SECONDS + 1e-6)
-    assert counts(intakes) == [0, 0]
+    assert claim_counts(intakes) == [0, 0]
     assert queue.broker.depth(NORMAL) == 0
 
 
-def test_another_worker_takes_what_the_holder_leaves(queue, intakes, clock):
-    ask(queue)
+def test_another_worker_takes_an_assigned_job_after_the_head_start(queue, intakes, clock):
+    submit_and_dispatch(queue)
     clock.advance(intake.HEAD_START_SECONDS + 1e-6)
-    assert counts(intakes) == [1, 0]
+    assert claim_counts(intakes) == [1, 0]
 
 
 @pytest.mark.parametrize(
     "options", [{"text": "other " * 300}, {"tenant": "other"}, {"priority": "high"}], ids=min
 )
-def test_another_prefix_another_tenant_and_urgent_work_wait_for_nobody(queue, intakes, options):
-    ask(queue, **options)
-    assert counts(intakes) == [1, 0]
+def test_a_job_with_another_prefix_another_tenant_or_high_priority_is_not_assigned(
+    queue, intakes, options
+):
+    submit_and_dispatch(queue, **options)
+    assert claim_counts(intakes) == [1, 0]
 
 
-def test_a_job_is_not_assigned_past_one_that_waits(queue, intakes):
-    ask(queue, "short")
-    ask(queue)
+def test_affinity_does_not_let_a_job_overtake_a_job_on_the_broker(queue, intakes):
+    submit_and_dispatch(queue, "short")
+    submit_and_dispatch(queue)
     assert len(intakes[1].take(Capacity(1))) == 1
     assert [claim.body for claim in intakes[0].take(Capacity(1))] == [chat(DOCUMENT, max_tokens=4)]
 
 
-def test_a_job_that_goes_out_beside_a_held_prefix_waits_for_nobody(queue, intakes):
+def test_no_job_is_assigned_if_another_in_the_same_round_has_no_cached_prefix(queue, intakes):
     queue.submit(body=chat("short", max_tokens=4), tenant="other")
-    ask(queue)
-    assert counts(intakes) == [2, 0]
+    submit_and_dispatch(queue)
+    assert claim_counts(intakes) == [2, 0]
 
 
-def test_the_holder_takes_no_more_than_it_has_room_for(queue, intakes, clock):
-    for _ in range(3):  # long answers, so each is a message of its own
+def test_an_assigned_worker_takes_no_more_jobs_than_it_has_free_slots(queue, intakes, clock):
+    for _ in range(3):  # The answers are long, so each job gets its own message.
         queue.submit(body=chat(DOCUMENT, max_tokens=4000))
     queue.dispatcher.top_up()
-    assert counts(intakes[:1]) == [0]
+    assert claim_counts(intakes[:1]) == [0]
     assert len(intakes[1].take(Capacity(1))) == 1
     clock.advance(intake.HEAD_START_SECONDS + 1e-6)
-    assert counts(intakes) == [2, 0]
+    assert claim_counts(intakes) == [2, 0]
 
 
-def test_a_stream_of_one_prefix_spreads(queue, intakes):
+def test_many_jobs_with_one_prefix_spill_over_to_another_worker(queue, intakes):
     taken = []
     for _ in range(16):
-        ask(queue)
-        taken.append(counts(intakes))
+        submit_and_dispatch(queue)
+        taken.append(claim_counts(intakes))
     assert taken == [[0, 1]] * 15 + [[1, 0]]

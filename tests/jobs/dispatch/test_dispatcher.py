@@ -1,12 +1,18 @@
+"""The dispatcher's window on the broker, its repairs and its lease."""
+
+import pytest
+
 from jobs.db.leases import LeaderLease
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 
 
 def test_the_broker_holds_only_a_window_of_the_backlog(queue):
     job_ids = [queue.submit() for _ in range(10)]
     queue.dispatcher.top_up()
-    assert queue.broker.depth(NORMAL) == 0  # no worker, no window
+    assert queue.broker.depth(NORMAL) == 0  # A model without workers has no window.
 
     worker = queue.add_worker(slots=2)
     for _ in range(3):
@@ -19,6 +25,7 @@ def test_the_broker_holds_only_a_window_of_the_backlog(queue):
     assert queue.broker.pull(NORMAL, 100) == job_ids[3:7]
 
 
+@pytest.mark.stacks("embedded", "redis", "rabbitmq")
 def test_an_id_that_was_pulled_and_never_claimed_is_published_again(queue):
     lost, kept = queue.submit(), queue.submit()
     queue.add_worker()
@@ -51,7 +58,7 @@ def test_a_job_that_waits_too_long_expires_and_takes_no_compute(queue):
     assert queue.job(overdue).error["code"] == "expired"
 
 
-def test_one_holder_has_the_lease_until_it_leaves_or_falls_silent(database):
+def test_one_leader_holds_the_lease_until_it_releases_it_or_stops_renewing(database):
     first, second, third = (LeaderLease(database, "x", seconds) for seconds in (600, 0.05, 600))
     assert (first.hold(), second.hold()) == (True, False)
     first.release()

@@ -41,7 +41,7 @@ def test_jobs_that_all_share_a_system_prompt_keep_their_order(queue):
     assert prompts(queue.drain(queue.add_worker())) == texts
 
 
-def test_shortest_first_lets_a_long_job_go_once_it_has_waited(queue):
+def test_shortest_first_does_not_starve_a_long_job(queue):
     queue.order = Order.SHORTEST
     queue.submit(body=chat("old and long", max_tokens=3000))
     queue.let_time_pass("jobs", "place", 400)
@@ -51,7 +51,7 @@ def test_shortest_first_lets_a_long_job_go_once_it_has_waited(queue):
 
 
 def test_only_a_deadline_that_is_at_risk_goes_first(queue):
-    for _ in range(10):  # 100 seconds each
+    for _ in range(10):  # Each of these jobs takes about 100 seconds.
         queue.submit(body=chat("patient", max_tokens=1000))
     for seconds in (86_400, 900, 600):
         queue.submit(body=chat(str(seconds)), expires_in=seconds)
@@ -59,7 +59,7 @@ def test_only_a_deadline_that_is_at_risk_goes_first(queue):
     assert order == ["600", "900", *["patient"] * 10, "86400"]
 
 
-def test_a_deadline_does_not_take_another_tenants_turn(queue):
+def test_a_deadline_does_not_take_another_tenants_share(queue):
     for _ in range(4):
         queue.submit("hasty", expires_in=50)
         queue.submit("calm")
@@ -75,7 +75,7 @@ def test_a_tenants_few_jobs_do_not_wait_for_anothers_many(queue):
     assert Counter(claim.tenant for claim in queue.drain(worker, limit=11))["few"] == 3
 
 
-def test_weights_share_the_tokens_that_are_used_not_those_that_are_asked_for(queue):
+def test_weights_apply_to_used_tokens_and_not_to_requested_tokens(queue):
     queue.tenants.change("heavy", weight=3)
     for _ in range(50):
         queue.submit("heavy", body=chat(max_tokens=4000))
@@ -85,7 +85,7 @@ def test_weights_share_the_tokens_that_are_used_not_those_that_are_asked_for(que
     assert later["heavy"] == pytest.approx(36, abs=1)
 
 
-def test_a_cap_holds_across_workers_and_priorities_and_delays_no_other_tenant(queue):
+def test_max_running_holds_across_workers_and_priorities_and_delays_no_other_tenant(queue):
     queue.tenants.change("capped", max_running=2)
     for tenant in ("capped", "free") * 4:
         queue.submit(tenant)
@@ -143,7 +143,7 @@ def test_a_job_does_not_fall_back_to_a_model_with_no_worker(queue):
     assert queue.job(job_id).model == SPARE
 
 
-def test_time_spent_running_does_not_bring_a_fallback_nearer(queue):
+def test_running_time_does_not_count_towards_fallback_after(queue):
     job_id = queue.submit(fallback_models=[SPARE], fallback_after=100)
     worker, _ = queue.add_worker(), queue.add_worker(model=SPARE)
     (claim,) = worker.claim([job_id])
@@ -153,7 +153,7 @@ def test_time_spent_running_does_not_bring_a_fallback_nearer(queue):
     assert queue.job(job_id).model == MODEL
 
 
-def test_a_cap_goes_to_the_highest_priority_on_any_model_and_now_and_then_to_the_lowest(queue):
+def test_max_running_favours_high_priority_across_models_but_does_not_starve_low(queue):
     queue.tenants.change("default", max_running=1)
     workers = {model: queue.add_worker(model=model) for model in (MODEL, SPARE)}
     queue.submit(body=chat(model=SPARE), priority="low")
@@ -166,7 +166,7 @@ def test_a_cap_goes_to_the_highest_priority_on_any_model_and_now_and_then_to_the
     assert 5 < order.index(Tier.LOW) < 25
 
 
-def test_jobs_for_a_model_with_no_worker_neither_hold_a_cap_nor_pass_it_later(queue):
+def test_jobs_for_a_model_with_no_worker_neither_use_up_max_running_nor_exceed_it_later(queue):
     queue.tenants.change("default", max_running=1)
     queue.submit(body=chat(model=SPARE))
     gone = queue.add_worker(model=SPARE)

@@ -1,4 +1,4 @@
-"""The rule alone, on values: nothing here opens a connection or asks a name server."""
+"""The SSRF guard's rules, tested on values only. No test here opens a connection or uses DNS."""
 
 import pytest
 
@@ -17,14 +17,14 @@ PUBLIC = "93.184.216.34"
         *("::ffff:10.0.0.1", "::10.0.0.1", "64:ff9b::10.0.0.1", "2002:a00:1::", "2001::1"),
     ],
 )
-def test_what_is_not_on_the_internet_is_refused(address):
+def test_a_non_public_address_is_refused(address):
     assert not AddressGuard().permits(address)
 
 
 @pytest.mark.parametrize(
     "address", [PUBLIC, "2606:2800::1", f"::ffff:{PUBLIC}", f"64:ff9b::{PUBLIC}"]
 )
-def test_what_is_on_the_internet_is_permitted(address):
+def test_a_public_address_is_permitted(address):
     assert AddressGuard().permits(address)
 
 
@@ -61,12 +61,12 @@ def test_each_spelling_of_a_private_address_is_refused_at_once(host):
     ],
     ids=range(10),
 )
-def test_what_is_no_web_address_is_refused(url):
+def test_an_invalid_url_is_refused(url):
     with pytest.raises(Refusal, match="http or https URL"):
         AddressGuard().check_url(url, "url")
 
 
-def test_a_name_is_judged_by_what_it_resolves_to_each_time():
+def test_a_host_name_is_resolved_and_checked_each_time():
     answers = iter([[PUBLIC], ["10.0.0.1", PUBLIC], ["10.0.0.1"]])
     guard = AddressGuard(resolver=lambda _: next(answers))
     guard.check_url("https://a.example/", "url")

@@ -1,4 +1,4 @@
-"""Every name resolves, through an injected resolver, to a receiver that the test has started."""
+"""The webhook sender. A stub resolver sends every host name to the test's loopback receiver."""
 
 import base64
 import ssl
@@ -19,7 +19,7 @@ def send(url, allowed=("127.0.0.1",), timeout=60):
     return sender.send(url, EventPayload("evt_1", "job.completed", 0, "job_1"), ["secret"])
 
 
-def test_it_connects_to_the_address_that_was_judged(receivers):
+def test_the_sender_connects_to_the_address_that_the_guard_checked(receivers):
     receiver = receivers()
     assert send(f"http://me:p%40ss@a.invalid:{receiver.port}/p?q=1") == Reply(204)
     (request,) = receiver.received
@@ -44,7 +44,7 @@ def test_neither_a_redirect_nor_a_proxy_is_followed(receivers, monkeypatch):
 @pytest.mark.parametrize(
     ("start", "expected"), [(b"", "--webhook-timeout"), (b"\r\n", None)], ids=["headers", "body"]
 )
-def test_an_answer_without_end_does_not_hold_the_sender(receivers, start, expected):
+def test_an_endless_response_does_not_block_the_sender(receivers, start, expected):
     def trickle(handler):
         handler.wfile.write(b"HTTP/1.1 200 OK\r\n" + start)
         for _ in range(2000):
@@ -57,7 +57,7 @@ def test_an_answer_without_end_does_not_hold_the_sender(receivers, start, expect
     assert expected in reply.error if expected else reply == Reply(200)
 
 
-def test_a_lookup_without_end_does_not_hold_the_sender():
+def test_a_hanging_dns_lookup_does_not_block_the_sender():
     released = threading.Event()
 
     def hang(_):
@@ -72,7 +72,7 @@ def test_a_lookup_without_end_does_not_hold_the_sender():
     assert "--webhook-timeout" in reply.error
 
 
-def test_the_certificate_must_be_for_the_name(receivers, tmp_path, monkeypatch):
+def test_the_certificate_must_match_the_host_name(receivers, tmp_path, monkeypatch):
     pem = tmp_path / "a.pem"
     options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=DNS:a.invalid"
     command = [program("openssl"), *options.split(), "-keyout", pem, "-out", pem]
