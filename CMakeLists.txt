@@ -10,13 +10,13 @@ set(SOURCES gpu_worker/engine/backends/csrc)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-# torch loads the same OpenMP runtime, so the two share one pool of threads.
+# The kernels and torch load the same OpenMP runtime, so they share one thread pool.
 find_package(OpenMP REQUIRED)
 
 option(SANITIZE "Build for AddressSanitizer, as `make sanitize` does" OFF)
 set(OPTIMISE -O3)
 if(SANITIZE)
-  set(OPTIMISE -O1)  # which builds in a fraction of the time
+  set(OPTIMISE -O1)  # This level compiles in a fraction of the time that -O3 takes.
   add_compile_options(-fsanitize=address -g1)
   add_link_options(-fsanitize=address)
 endif()

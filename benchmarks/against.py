@@ -1,4 +1,4 @@
-"""Times workloads through the service in this checkout and in another, in interleaved pairs."""
+"""Compares the service's speed in this checkout and in another, alternating between the two."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ def time_in(checkout: Path, workload: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path, help="A checkout that has its .venv")
+    parser.add_argument("other", type=Path, help="Another checkout, with its own .venv")
     parser.add_argument("workloads", type=Path, nargs="+")
     parser.add_argument("--pairs", type=int, default=3)
     arguments = parser.parse_args()
@@ -24,7 +24,7 @@ def main() -> None:
             [time_in(checkout, workload) for checkout in (arguments.other, Path.cwd())]
             for _ in range(arguments.pairs)
         ]
-        ratio = round(statistics.median(ours / other for other, ours in pairs), 3)
+        ratio = round(statistics.median(current / other for other, current in pairs), 3)
         print(json.dumps({"workload": workload.stem, "ratio": ratio, "pairs": pairs}), flush=True)
 
 

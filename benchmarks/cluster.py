@@ -1,4 +1,4 @@
-"""`api`, `tasks` and any workers as processes, on a database of their own."""
+"""Runs `headrace api`, `headrace tasks` and workers as processes, on a temporary database."""
 
 import contextlib
 import os

@@ -1,7 +1,7 @@
-"""Times a batch of 5,000 texts through `headrace serve`, beside sentence-transformers' `encode`.
+"""Times embedding 5,000 texts with `headrace serve` and with sentence-transformers' `encode`.
 
-Each text is a line of its own, and our clock runs from the upload to the downloaded results.
-Further options go to `headrace serve`.
+Each text is one line of a batch, and Headrace is timed from the upload to the downloaded results.
+Any other options are passed to `headrace serve`.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from benchmarks.service import run_batch, serving
 TEXTS = 5000
 
 
-def some_texts() -> list[str]:
-    """Stretches of Python's own manual, from a few words to a page."""
+def sample_texts() -> list[str]:
+    """Return random excerpts of Python's built-in manual, each up to 300 words long."""
     generator, words = random.Random(0), " ".join(topics.values()).split()
     lengths = (min(300, round(generator.lognormvariate(3.3, 0.9)) + 1) for _ in range(TEXTS))
     spans = ((generator.randrange(len(words) - length), length) for length in lengths)
@@ -39,18 +39,18 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--runs", type=int, default=3)
     arguments, options = parser.parse_known_args()
-    texts, peer = some_texts(), SentenceTransformer(arguments.model)
+    texts, peer = sample_texts(), SentenceTransformer(arguments.model)
     with serving(["--model", arguments.model, *options]) as client:
         embed(client, texts[:32])
         peer.encode(texts[:32])
         for _ in range(arguments.runs):
             start = time.perf_counter()
-            ours = np.array(embed(client, texts))
+            actual = np.array(embed(client, texts))
             middle = time.perf_counter()
-            theirs = np.asarray(peer.encode(texts))
+            expected = np.asarray(peer.encode(texts))
             seconds = {"ours": middle - start, "encode": time.perf_counter() - middle}
-            lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-            cosine = {"least_cosine": round(((ours * theirs).sum(1) / lengths).min(), 7)}
+            lengths = np.linalg.norm(actual, axis=1) * np.linalg.norm(expected, axis=1)
+            cosine = {"least_cosine": round(((actual * expected).sum(1) / lengths).min(), 7)}
             print(json.dumps({k: round(v, 1) for k, v in seconds.items()} | cosine), flush=True)
 
 

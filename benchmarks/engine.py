@@ -1,6 +1,6 @@
-"""Times a workload on the bare engine, to show what the service around it costs.
+"""Times a workload on the bare engine, as the baseline for the service's overhead.
 
-Loading and one warm-up request are outside the clock; tokenising is inside it.
+The time includes tokenising, and excludes loading the model and one warm-up request.
 """
 
 import argparse
@@ -30,7 +30,7 @@ ENGINE_OPTIONS.add_argument("--prompt-lookup", action=argparse.BooleanOptionalAc
 ENGINE_OPTIONS.add_argument("--draft-model")
 
 
-def options_of(arguments: argparse.Namespace) -> EngineOptions:
+def parse_engine_options(arguments: argparse.Namespace) -> EngineOptions:
     names = vars(ENGINE_OPTIONS.parse_args([]))
     return replace(EngineOptions(), **{name: getattr(arguments, name) for name in names})
 
@@ -42,8 +42,8 @@ def serve_arguments(options: EngineOptions) -> list[str]:
     return precision + lookup[options.prompt_lookup] + draft
 
 
-class Bench:
-    """An engine with its tokenizer."""
+class BareEngine:
+    """An engine and its tokenizer, called directly with no queue or API in front."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         folder = ModelSource.parse(model).fetch(read_spec)
@@ -59,7 +59,7 @@ class Bench:
         return [request for claim in claims for request in begin_answer(claim, model).requests]
 
     def run(self, bodies: list[Body]) -> tuple[float, list[list[int]]]:
-        """The seconds, and the tokens of each answer."""
+        """Run the requests, and return the elapsed seconds and each answer's tokens."""
         start, answers = time.perf_counter(), defaultdict(list)
         for request in (requests := self.requests(bodies)):
             self.engine.add(request)
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("workload", type=Path)
     arguments = parser.parse_args()
     bodies = read_bodies(arguments.workload)
-    bench = Bench(bodies[0]["model"], options_of(arguments))
+    bench = BareEngine(bodies[0]["model"], parse_engine_options(arguments))
     bench.run([WARM_UP])
     seconds, answers = bench.run(bodies)
     result = figures("engine", arguments.workload, seconds, sum(map(len, answers)))

@@ -1,6 +1,7 @@
-"""The memory (PSS) of a worker and its engine, idle and after a workload, beside what they hold.
+"""Measures the memory (PSS) of a worker and its engine, when idle and after a workload.
 
-Further options go to `headrace worker`.
+The sizes of the weights and of the cached KV pages are printed for comparison. Any other options
+are passed to `headrace worker`.
 """
 
 import argparse
@@ -17,14 +18,14 @@ from gpu_worker.runtime.model_source import ModelSource
 MIB, PAGE_TOKENS = 2**20, 16
 
 
-def mebibytes(pid: int) -> int:
+def pss_mib(pid: int) -> int:
     family = [worker := psutil.Process(pid), *worker.children(recursive=True)]
     return sum(process.memory_full_info().pss for process in family) // MIB
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", type=Path, help="Of at most 100 requests")
+    parser.add_argument("workload", type=Path, help="A batch file of at most 100 requests")
     parser.add_argument("--database-url", required=True, help="A server to make a database on")
     parser.add_argument("--broker-url", required=True)
     arguments, options = parser.parse_known_args()
@@ -34,18 +35,19 @@ def main() -> None:
         cluster.start("worker", "headrace", "worker", "--model", model, *options)
         worker = cluster.processes["worker"].pid
         run(cluster.client, [WARM_UP])
-        idle = mebibytes(worker)
+        idle = pss_mib(worker)
         run(cluster.client, bodies)
-        after = mebibytes(worker)
+        after = pss_mib(worker)
         jobs = cluster.client.get("/v1/jobs", params={"limit": 100}).json()["data"]
 
-    # Only now: had we loaded torch too, PSS would have charged us a share of its library.
+    # This import loads torch, so it comes after the measurements. PSS divides a shared library
+    # among the processes that map it, which would have lowered the worker's figure.
     from gpu_worker.engine.config.reader import read_spec
 
     spec = read_spec(ModelSource.parse(model).fetch(read_spec))
     usages = (job["result"]["usage"] for job in jobs)
     computed = (u["total_tokens"] - u["prompt_tokens_details"]["cached_tokens"] for u in usages)
-    # Full pages stay cached. The last page of an answer is used again, and is left out.
+    # Only full pages stay cached. An answer's last, partial page is freed, so it is not counted.
     cached = sum(tokens // PAGE_TOKENS * PAGE_TOKENS for tokens in computed)
     result = {
         "idle": idle,

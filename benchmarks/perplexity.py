@@ -1,4 +1,4 @@
-"""The perplexity of a model on a text file at each precision, in windows of 512 tokens."""
+"""Measures a model's perplexity on a text file at each precision, in windows of 512 tokens."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from benchmarks.engine import Bench
+from benchmarks.engine import BareEngine
 from benchmarks.workload import MODEL
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.core.sequence import Chunk, Sequence
@@ -26,8 +26,8 @@ PRECISIONS = {
 
 
 @torch.inference_mode()
-def surprises(runner: ModelRunner, tokens: list[int]) -> torch.Tensor:
-    """The negative log probability of each token but the first."""
+def token_losses(runner: ModelRunner, tokens: list[int]) -> torch.Tensor:
+    """Return the negative log probability of each token except the first."""
     backend, rows = runner.model.backend, len(tokens) - 1
     pages = list(range(rows // backend.page_size + 1))
     sequence = Sequence(Request("", tokens, 1), 0, len(tokens), tokens, pages=pages)
@@ -43,10 +43,10 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     arguments, exact = parser.parse_args(), None
     for name, options in PRECISIONS.items():
-        bench = Bench(arguments.model, options)
+        bench = BareEngine(arguments.model, options)
         tokens = bench.tokenizer.encode_text(arguments.text.read_text("utf-8-sig"))
         windows = (tokens[i : i + WINDOW + 1] for i in range(0, len(tokens) - 1, WINDOW))
-        losses = torch.cat([surprises(bench.engine.runner, window) for window in windows])
+        losses = torch.cat([token_losses(bench.engine.runner, window) for window in windows])
         exact = losses if exact is None else exact
         result = {
             "precision": name,

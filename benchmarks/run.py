@@ -1,6 +1,6 @@
-"""Times a workload through `headrace run` and on the bare engine, in interleaved pairs.
+"""Times a workload through `headrace run` and on the bare engine, alternating between the two.
 
-The run's clock goes from the moment its model has loaded until its process has ended.
+`headrace run` is timed from the moment its model has loaded until its process exits.
 """
 
 import argparse

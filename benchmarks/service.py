@@ -1,6 +1,7 @@
 """Times a workload through a new `headrace serve`, from the first submit to the last result.
 
-Loading and one warm-up job are outside the clock. Further options go to `headrace serve`.
+The time excludes loading the model and one warm-up job. Any other options are passed to `headrace
+serve`.
 """
 
 import argparse
@@ -26,7 +27,7 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def connect(port: int, server: subprocess.Popen[bytes]) -> Iterator[httpx.Client]:
-    """Once the server is ready."""
+    """Wait until the server is ready and yield a client for it. Exit if the server dies first."""
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False) as client:
         while not _is_ready(client):
             if server.poll() is not None:
@@ -58,7 +59,7 @@ def _is_ready(client: httpx.Client) -> bool:
 
 
 def run(client: httpx.Client, bodies: list[Body]) -> int:
-    """Returns the number of tokens generated."""
+    """Run each body as a job, and return the total number of tokens generated."""
     return sum(result["usage"]["completion_tokens"] for result in results(client, bodies))
 
 
@@ -73,7 +74,7 @@ def results(client: httpx.Client, bodies: list[Body]) -> Iterator[Body]:
 
 
 def run_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
-    """Returns the batch, once every line has completed."""
+    """Run the bodies as one batch and return it. Raise an error unless every line completes."""
     file = "".join(f"{json.dumps({'custom_id': n, 'body': b})}\n" for n, b in enumerate(bodies))
     upload = client.post("/v1/files", data={"purpose": "batch"}, files={"file": file.encode()})
     request = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": endpoint}
@@ -86,7 +87,7 @@ def run_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
 
 
 def measure(bodies: list[Body], options: list[str]) -> tuple[float, int]:
-    """The seconds, and the tokens generated."""
+    """Run the bodies on a new server, and return the elapsed seconds and the tokens generated."""
     with serving(["--model", bodies[0]["model"], *options]) as client:
         run(client, [WARM_UP])
         start = time.perf_counter()

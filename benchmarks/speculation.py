@@ -1,6 +1,7 @@
-"""Times answers that copy from their prompt, one at a time, with guesses and without.
+"""Times answers that copy from their prompt, with and without speculative decoding.
 
-They are greedy and end by themselves. It fails if guesses change a token.
+The requests run one at a time, are greedy, and may stop at an end token. The benchmark fails if
+speculative decoding changes any token.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import sys
 import textwrap
 from dataclasses import replace
 
-from benchmarks.engine import ENGINE_OPTIONS, Bench, options_of
+from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options
 from benchmarks.workload import MODEL, WARM_UP
 
 TASKS = [
@@ -28,20 +29,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[ENGINE_OPTIONS])
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
-    options = options_of(arguments)
-    guessing = Bench(arguments.model, options)
-    plain = Bench(arguments.model, replace(options, prompt_lookup=False, draft_model=None))
-    for bench in (plain, guessing):
+    options = parse_engine_options(arguments)
+    speculative = BareEngine(arguments.model, options)
+    plain = BareEngine(arguments.model, replace(options, prompt_lookup=False, draft_model=None))
+    for bench in (plain, speculative):
         bench.run([WARM_UP])
 
     total_without = total_with = 0.0
     for task, text in TASKS:
         body = {"messages": [{"role": "user", "content": f"{task}\n\n{text}"}], "temperature": 0}
         without, (expected,) = plain.run([body | {"max_tokens": 600}])
-        seconds, (tokens,) = guessing.run([body | {"max_tokens": 600}])
+        seconds, (tokens,) = speculative.run([body | {"max_tokens": 600}])
         if tokens != expected:
-            sys.exit(f"Guesses changed the answer to: {task}")
-        if stopped := tokens[-1] in plain.tokenizer.end_tokens:  # a loop would flatter guesses
+            sys.exit(f"Speculative decoding changed the answer to: {task}")
+        # An answer that never stops is repeating itself, which would exaggerate the speed-up.
+        if stopped := tokens[-1] in plain.tokenizer.end_tokens:
             total_without, total_with = total_without + without, total_with + seconds
         result = {"tokens": len(tokens), "stopped": stopped, "gain": round(without / seconds, 2)}
         print(json.dumps({"task": task} | result), flush=True)

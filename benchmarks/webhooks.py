@@ -1,6 +1,6 @@
-"""Times a webhook on an idle service, from the end of its job to its arrival.
+"""Measures the delay from a job's end to its webhook's arrival, on an idle service.
 
-Options go to `headrace serve`.
+Options are passed to `headrace serve`.
 """
 
 import argparse
@@ -21,18 +21,19 @@ JOBS = 100
 def time_webhooks(client: httpx.Client) -> Body:
     arrivals, delays = [], []
 
-    class Receiver(BaseHTTPRequestHandler):
+    class ArrivalRecorder(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             arrivals.append(time.time())
             self.rfile.read(int(self.headers["Content-Length"]))
             self.send_response_only(204)
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
+    with HTTPServer(("127.0.0.1", 0), ArrivalRecorder) as server:
         server.timeout = 60
         request = {"body": WARM_UP, "webhook_url": f"http://127.0.0.1:{server.server_port}/"}
         for _ in range(JOBS):
-            time.sleep(random.uniform(0.1, 0.2))  # out of step with any polling
+            # A random pause keeps the jobs from lining up with any polling interval.
+            time.sleep(random.uniform(0.1, 0.2))
             job_id = client.post("/v1/jobs", json=request).raise_for_status().json()["id"]
             server.handle_request()
             delays.append(arrivals.pop() - client.get(f"/v1/jobs/{job_id}").json()["finished_at"])

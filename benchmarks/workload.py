@@ -42,7 +42,7 @@ def main() -> None:
             "messages": [{"role": "user", "content": text}],
             "max_tokens": length(),
             "temperature": 0,
-            "ignore_eos": True,  # so that every engine does the same work
+            "ignore_eos": True,  # Fixed lengths make every engine do the same work.
         }
         line = {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions"}
         print(json.dumps(line | {"body": body}))

@@ -1,4 +1,4 @@
-"""A script for OpenAI's Batch API. Only OPENAI_BASE_URL says that Headrace answers it."""
+"""Runs a batch with OpenAI's client. Setting OPENAI_BASE_URL is all it takes to use Headrace."""
 
 import json
 import time

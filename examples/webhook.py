@@ -1,4 +1,4 @@
-"""Hears that a batch has ended. The service needs --webhook-allow 127.0.0.1 to reach this."""
+"""Receives a webhook when a batch ends. Start the service with --webhook-allow 127.0.0.1."""
 
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from openai import OpenAI
 
 
-class Receiver(BaseHTTPRequestHandler):
+class WebhookHandler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        # This raises unless the signature is right and recent.
+        # `unwrap` raises an error unless the signature is valid and recent.
         event = client.webhooks.unwrap(body, dict(self.headers), secret=endpoint.signing_secret)
         print(event.type, event.data.id)
         self.send_response(204)
@@ -17,7 +17,7 @@ class Receiver(BaseHTTPRequestHandler):
 
 
 client = OpenAI()
-server = HTTPServer(("127.0.0.1", 0), Receiver)
+server = HTTPServer(("127.0.0.1", 0), WebhookHandler)
 endpoint = client.webhooks.create(
     name="example",
     url=f"http://127.0.0.1:{server.server_port}/",

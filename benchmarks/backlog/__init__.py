@@ -1,1 +1,1 @@
-"""Workloads through the whole service, beside their floor and other engines."""
+"""Compares the service's time on a workload with a lower bound and with other engines."""

@@ -1,6 +1,7 @@
-"""Prints each workload's time through the service beside its floor on this CPU, and beside peers.
+"""Prints the service's time on each workload, with a lower bound and other engines' times.
 
-The engine's options, and any further ones, go to `headrace serve`.
+The lower bound ("the floor") is computed for this CPU. The engine options, and any options not
+listed here, are passed to `headrace serve`.
 """
 
 import argparse
@@ -10,10 +11,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import service
-from benchmarks.backlog.floor import work_for
+from benchmarks.backlog.floor import count_work
 from benchmarks.backlog.rates import Rates
-from benchmarks.backlog.report import FLOOR, OURS, Seconds, plot, read_results, table
-from benchmarks.engine import ENGINE_OPTIONS, Bench, options_of, serve_arguments
+from benchmarks.backlog.report import FLOOR, HEADRACE, Seconds, plot, read_results, table
+from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options, serve_arguments
 from benchmarks.workload import read_bodies
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 
@@ -21,35 +22,37 @@ from gpu_worker.engine.backends.cpu.backend import CpuBackend
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[ENGINE_OPTIONS])
     parser.add_argument("workloads", type=Path, nargs="+", help="Batch files")
-    parser.add_argument("--runs", type=int, default=3, help="Of each, for the median")
+    parser.add_argument("--runs", type=int, default=3, help="Runs per workload, for the median")
     parser.add_argument(
         "--results",
         type=Path,
-        help='Lines of {"peer", "workload", "seconds"}, where the workload is a file\'s stem. '
-        "Those of benchmarks.service stand in for our runs",
+        help='A JSONL file of {"peer", "workload", "seconds"}, where the workload is a file stem. '
+        "Lines printed by benchmarks.service are used instead of running the service",
     )
     parser.add_argument("--plot", type=Path, help="An image to write")
-    arguments, further = parser.parse_known_args()
-    options = options_of(arguments)
-    flags = serve_arguments(options) + further
+    arguments, other_options = parser.parse_known_args()
+    options = parse_engine_options(arguments)
+    flags = serve_arguments(options) + other_options
     known = read_results(arguments.results) if arguments.results else {}
-    seconds: Seconds = {OURS: {}, FLOOR: {}}
+    seconds: Seconds = {HEADRACE: {}, FLOOR: {}}
 
     rates = None
     for file in arguments.workloads:
         bodies = read_bodies(file)
         runs = (service.measure(bodies, flags)[0] for _ in range(arguments.runs))
-        seconds[OURS][file.stem] = known.get(OURS, {}).get(file.stem) or statistics.median(runs)
+        seconds[HEADRACE][file.stem] = known.get(HEADRACE, {}).get(file.stem) or statistics.median(
+            runs
+        )
         if torch.cuda.is_available():
-            continue  # benchmarks.gpu has a GPU's limits
-        bench = Bench(bodies[0]["model"], options)
+            continue  # The floor is for CPUs only; benchmarks.gpu measures a GPU's peak rates.
+        bench = BareEngine(bodies[0]["model"], options)
         model = bench.engine.model
         assert isinstance(model.backend, CpuBackend)
-        rates = rates or Rates.of(model.backend)
-        work = work_for(bench.requests(bodies), model.spec, model.backend)
+        rates = rates or Rates.measure(model.backend)
+        work = count_work(bench.requests(bodies), model.spec, model.backend)
         seconds[FLOOR][file.stem] = work.floor(rates)
 
-    seconds |= {name: times for name, times in known.items() if name != OURS}
+    seconds |= {name: times for name, times in known.items() if name != HEADRACE}
     print(rates or "", table(seconds), sep="\n\n")
     if arguments.plot:
         plot(seconds, arguments.plot)

@@ -1,6 +1,7 @@
-"""The least time in which a machine could finish a workload, unless it guesses tokens.
+"""A roofline lower bound (the floor) on a workload's time without speculative decoding.
 
-It is the longer of two: all arithmetic at the peak rate, and all reading at the full bandwidth.
+The floor is the longer of two times: all arithmetic at the peak rate, and all memory reads at the
+full bandwidth.
 """
 
 from dataclasses import dataclass
@@ -15,24 +16,24 @@ from gpu_worker.engine.request import Request
 
 @dataclass(frozen=True)
 class Work:
-    product_operations: int
+    matmul_operations: int
     attention_operations: int
     bytes_read: int
 
     def floor(self, rates: Rates) -> float:
-        arithmetic = self.product_operations / rates.product_operations
+        arithmetic = self.matmul_operations / rates.matmul_operations
         arithmetic += self.attention_operations / rates.attention_operations
         return max(arithmetic, self.bytes_read / rates.bytes_read)
 
 
-def work_for(requests: list[Request], spec: ModelSpec, backend: Backend) -> Work:
-    """Each request is taken to run to its `max_tokens`, and each prefix to be computed once."""
+def count_work(requests: list[Request], spec: ModelSpec, backend: Backend) -> Work:
+    """Count the work, if each request reaches `max_tokens` and each prefix is computed once."""
     rows = attended = cached_read = 0
     requests = sorted(requests, key=lambda request: request.prompt)
     for previous, request in pairwise([Request("", [], 0), *requests]):
         shared = sum(takewhile(bool, map(eq, previous.prompt, request.prompt)))
         prompt = len(request.prompt)
-        end = prompt + request.max_tokens - 1  # the last token is never fed back
+        end = prompt + request.max_tokens - 1  # The last token is never fed to the model.
         rows += end - shared
         attended += sum(range(shared + 1, end + 1))
         cached_read += sum(range(prompt - shared + 1, end - shared + 1))
@@ -42,7 +43,7 @@ def work_for(requests: list[Request], spec: ModelSpec, backend: Backend) -> Work
     layers = spec.num_parameters - head * (1 if spec.tied_embeddings else 2)
     weights_read = max(answers) * (layers + head) * backend.weight_dtype.itemsize
     return Work(
-        product_operations=2 * (rows * layers + sum(answers) * head),
+        matmul_operations=2 * (rows * layers + sum(answers) * head),
         attention_operations=4 * attended * spec.num_layers * spec.num_heads * spec.head_dim,
         bytes_read=weights_read + cached_read * spec.kv_values_per_token * backend.dtype.itemsize,
     )

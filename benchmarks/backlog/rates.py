@@ -1,4 +1,4 @@
-"""What this machine can do at best, with the kernels and the threads that a model would get."""
+"""Measures this machine's peak rates, with the kernels and threads that a model would use."""
 
 import time
 from collections.abc import Callable
@@ -10,38 +10,38 @@ import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 
-MEMORY_BYTES = 2**30  # far more than any cache
+MEMORY_BYTES = 2**30  # This is far larger than any CPU cache.
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Each a second."""
+    """Peak arithmetic and memory rates, all per second."""
 
-    product_operations: float
+    matmul_operations: float
     attention_operations: float
     bytes_read: float
 
     def __str__(self) -> str:
         return (
-            f"At best: products {self.product_operations / 1e9:.0f} G operations/s, "
+            f"Peak rates: matmul {self.matmul_operations / 1e9:.0f} G operations/s, "
             f"attention {self.attention_operations / 1e9:.0f} GFLOP/s, "
             f"memory {self.bytes_read / 1e9:.1f} GB/s"
         )
 
     @classmethod
-    def of(cls, backend: CpuBackend) -> Self:
-        caching = CpuBackend(backend.dtype, backend.instruction_set)
-        return cls(peak_rate(backend), peak_rate(caching), _bandwidth(caching))
+    def measure(cls, backend: CpuBackend) -> Self:
+        attention_backend = CpuBackend(backend.dtype, backend.instruction_set)
+        return cls(peak_rate(backend), peak_rate(attention_backend), _bandwidth(attention_backend))
 
 
 def peak_rate(backend: CpuBackend) -> float:
-    """Of products whose operands never leave the first-level cache."""
+    """Return the operations per second of a matmul whose operands stay in the L1 cache."""
     like = backend.matrix(torch.ones(32, 16)).native
     return best_rate(partial(backend.kernels.saturate, like, 100_000))
 
 
 def best_rate(work: Callable[[], float], tries: int = 30) -> float:
-    """`work` returns how much it did."""
+    """Return the highest rate per second over `tries` calls. `work` returns the amount it did."""
 
     def rate() -> float:
         start = time.perf_counter()
@@ -51,7 +51,7 @@ def best_rate(work: Callable[[], float], tries: int = 30) -> float:
 
 
 def _bandwidth(backend: CpuBackend) -> float:
-    """The better of torch's sum and our product of one row."""
+    """Return the bytes read per second by torch's sum or a one-row matmul, whichever is faster."""
     values = torch.ones(MEMORY_BYTES // backend.dtype.itemsize // 1024, 1024, dtype=backend.dtype)
     readers = values.view(torch.float32).sum, partial(backend.matrix(values), torch.ones(1, 1024))
 

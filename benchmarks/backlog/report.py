@@ -1,22 +1,22 @@
-"""Results as a table and as a plot."""
+"""Formats the backlog benchmark's results as a table and as a plot."""
 
 import json
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
-OURS, FLOOR = "Headrace", "The floor"
+HEADRACE, FLOOR = "Headrace", "The floor"
 
-Seconds = dict[str, dict[str, float]]  # by contender, then by workload
+Seconds = dict[str, dict[str, float]]  # Times are keyed by engine name and then by workload.
 
 
 def read_results(file: Path) -> Seconds:
-    """The median of each contender on each workload. Only the service's times count as ours."""
+    """Return each engine's median time per workload, ignoring results of `benchmarks.engine`."""
     runs = defaultdict[tuple[str, str], list[float]](list)
     with file.open("rb") as lines:
         for result in map(json.loads, filter(bytes.strip, lines)):
             if result.get("benchmark") != "engine":
-                runs[result.get("peer", OURS), result["workload"]].append(result["seconds"])
+                runs[result.get("peer", HEADRACE), result["workload"]].append(result["seconds"])
     medians: Seconds = {}
     for (name, workload), seconds in runs.items():
         medians.setdefault(name, {})[workload] = statistics.median(seconds)
@@ -24,26 +24,26 @@ def read_results(file: Path) -> Seconds:
 
 
 def table(seconds: Seconds) -> str:
-    """In Markdown. Beside each time stands how many times ours it is."""
-    ours = seconds[OURS]
-    rows = [["Seconds", *(f"`{workload}`" for workload in ours)], ["---"] * (1 + len(ours))]
+    """Return a Markdown table of the times, each followed by its ratio to Headrace's time."""
+    headrace = seconds[HEADRACE]
+    rows = [["Seconds", *(f"`{workload}`" for workload in headrace)], ["---"] * (1 + len(headrace))]
     for name, times in seconds.items():
         cells = {
-            w: f"{time:.3g}" + ("" if name == OURS else f" ({time / ours[w]:.2f})")
+            w: f"{time:.3g}" + ("" if name == HEADRACE else f" ({time / headrace[w]:.2f})")
             for w, time in times.items()
-            if w in ours
+            if w in headrace
         }
-        rows.append([name, *(cells.get(workload, "") for workload in ours)])
+        rows.append([name, *(cells.get(workload, "") for workload in headrace)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def plot(seconds: Seconds, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    workloads, names = list(seconds[OURS]), [name for name in seconds if name != FLOOR]
+    workloads, names = list(seconds[HEADRACE]), [name for name in seconds if name != FLOOR]
     figure = Figure(figsize=(2 + 2.2 * len(workloads), 1.2 + 0.3 * len(names)), layout="tight")
     (panels,) = figure.subplots(1, len(workloads), sharey=True, squeeze=False)
-    colours = ["#1f6fb2" if name.startswith(OURS) else "#a9b0b8" for name in names]
+    colours = ["#1f6fb2" if name.startswith(HEADRACE) else "#a9b0b8" for name in names]
     for panel, workload in zip(panels, workloads, strict=True):
         times = [seconds[name].get(workload, 0) for name in names]
         bars = panel.barh(names, times, color=colours)

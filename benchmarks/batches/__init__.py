@@ -1,1 +1,1 @@
-"""The service around the engine, timed with an engine that does nothing."""
+"""Measures the service's own overhead on batches, using an engine that does no work."""

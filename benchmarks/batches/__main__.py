@@ -1,7 +1,7 @@
-"""Takes files of 1 KB lines from upload to download, beside what PostgreSQL and Celery do alone.
+"""Times batches of 1 KB lines from upload to download, with PostgreSQL and Celery baselines.
 
-It makes and drops databases of its own, and needs 8 GB of disk for a million lines. Nothing else
-may be using the Redis database.
+The benchmark creates and drops its own databases, and needs 8 GB of disk for a million lines.
+Nothing else may be using the Redis database.
 """
 
 import argparse
@@ -9,8 +9,8 @@ import json
 
 from benchmarks.batches import no_op
 from benchmarks.batches.bare_sql import time_bare_sql
-from benchmarks.batches.journey import time_journey
 from benchmarks.batches.plain_celery import time_celery
+from benchmarks.batches.round_trip import time_round_trip
 from benchmarks.cluster import running, scratch_database
 from benchmarks.webhooks import time_webhooks
 
@@ -30,7 +30,7 @@ def main() -> None:
         with running(server, broker, no_op.MODEL) as cluster:
             cluster.start("worker", no_op.__name__)
             figures |= time_webhooks(cluster.client)
-            print(json.dumps(time_journey(cluster, count) | figures), flush=True)
+            print(json.dumps(time_round_trip(cluster, count) | figures), flush=True)
     print(json.dumps(time_celery(broker, CELERY_TASKS)))
 
 

@@ -1,14 +1,14 @@
-"""What PostgreSQL alone does with rows of the same size, as a yardstick."""
+"""A baseline: how fast PostgreSQL alone inserts, claims and finishes rows the size of a job."""
 
 import time
 from itertools import islice
 
 import psycopg
 
-from benchmarks.batches.journey import lines
+from benchmarks.batches.round_trip import lines
 from benchmarks.workload import Body
 
-GROUP = 64
+ROWS_PER_CLAIM = 64
 RESULT = "x" * 400
 CLAIM = """
     UPDATE jobs SET status = 'running'
@@ -35,7 +35,7 @@ def time_bare_sql(url: str, count: int) -> Body:
 
         connection.execute("CREATE INDEX ON jobs (id) WHERE status = 'queued'; ANALYZE jobs")
         start = time.perf_counter()
-        while claimed := connection.execute(CLAIM, [GROUP]).fetchall():
+        while claimed := connection.execute(CLAIM, [ROWS_PER_CLAIM]).fetchall():
             connection.execute(FINISH, [[row[0] for row in claimed], [RESULT] * len(claimed)])
         move_seconds = time.perf_counter() - start
     return {"copy_per_s": round(count / copy_seconds), "moves_per_s": round(count / move_seconds)}

@@ -1,4 +1,4 @@
-"""A real worker whose runtime answers every job at once with one token. `python -m` runs it."""
+"""A runnable worker whose fake runtime answers every job at once with one token."""
 
 import os
 import time
@@ -58,7 +58,7 @@ class NoOpRuntime(Runtime):
         pass
 
     def _chat_completion(self, job_id: str) -> Json:
-        """The result has every field of a real one, so that storing it costs as much."""
+        """Return a result with every field of a real completion, so it costs as much to store."""
         message = {"role": "assistant", "content": "word ", "refusal": None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "length"}
         return {

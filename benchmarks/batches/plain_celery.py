@@ -1,4 +1,4 @@
-"""A Celery task for each job, with the prefork pool: the usual way to build such a service."""
+"""A baseline with the usual design: one Celery task per job, on the prefork pool."""
 
 import os
 import subprocess
@@ -25,7 +25,7 @@ app.task(name="no_op")(no_op)
 
 
 def time_celery(broker_url: str, count: int) -> Body:
-    """The tasks are queued beforehand, and the clock starts when the first is taken."""
+    """Queue `count` empty tasks, and time a worker from taking the first to taking the last."""
     app.conf.broker_url = broker_url
     app.control.purge()
     for _ in range(count):

@@ -1,1 +1,1 @@
-"""Checks and times the GPU path: `python -m benchmarks.gpu`."""
+"""Checks and times the GPU backends. Run it with `python -m benchmarks.gpu`."""

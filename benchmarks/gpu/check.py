@@ -1,7 +1,7 @@
-"""Checks a backend through the whole engine, against the reference.
+"""Checks a backend against the reference backend by running the whole engine.
 
-Two right engines part ways in 16 bits, at the first near tie. So the reference is fed our tokens,
-and each must be one that it too would choose, or nearly.
+In 16 bits, two correct engines diverge at the first near tie between tokens. So the reference is
+fed the backend's tokens, and each token must be at or near the reference's highest logit.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.plan import BenchmarkPlan
 from benchmarks.gpu.random_weights import RandomWeights
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.spec import ModelSpec
@@ -25,9 +25,10 @@ from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request, Sampling
 
-# In standard deviations of the logits. A token picked at random falls short by about 4.
+# A token's logit may be this many standard deviations below the reference's highest logit. A token
+# picked at random would be about 4 below.
 TOLERANCE = 0.5
-SHARED_PREFIX = 300  # more than any backend's page
+SHARED_PREFIX_TOKENS = 300  # The prefix is longer than a KV cache page of any backend.
 EVERY_FILTER = Sampling(
     temperature=0.8, top_k=50, top_p=0.9, frequency_penalty=0.1, repetition_penalty=1.1
 )
@@ -41,19 +42,19 @@ def random_model(spec: ModelSpec, options: EngineOptions) -> Decoder:
     return load_model(spec, RandomWeights(devices_for(options)[0]), options)
 
 
-def check(plan: Plan, spec: ModelSpec, options: EngineOptions) -> str:
+def check(plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions) -> str:
     generator, vocabulary = random.Random(0), range(spec.vocab_size)
-    prefix = generator.choices(vocabulary, k=SHARED_PREFIX)
+    prefix = generator.choices(vocabulary, k=SHARED_PREFIX_TOKENS)
     requests = [
         Request(
             str(number),
             prefix * (number % 2 == 0) + generator.choices(vocabulary, k=generator.randint(1, 90)),
-            max_tokens=generator.randint(4, min(40, plan.longest)),
+            max_tokens=generator.randint(4, min(40, plan.max_length)),
         )
         for number in range(plan.num_checked)
     ]
     answers = _generate(plan, spec, options, [*requests, Request("drawn", [1], 4, EVERY_FILTER)])
-    gc.collect()  # that engine has filled the GPU
+    gc.collect()  # Free the tested engine, whose KV cache fills the GPU.
     reference = random_model(spec, replace(options, backend="reference"))
     shortfall = torch.cat([shortfalls(reference, r.prompt, answers[r.id]) for r in requests])
     summary = (
@@ -67,7 +68,7 @@ def check(plan: Plan, spec: ModelSpec, options: EngineOptions) -> str:
 
 @torch.inference_mode()
 def shortfalls(reference: Decoder, prompt: list[int], answer: list[int]) -> torch.Tensor:
-    """How far each token's logit is below the highest."""
+    """Return how far each answer token's logit is below the highest, in standard deviations."""
     tokens, device = prompt + answer[:-1], reference.backend.device
     pages = list(range(len(tokens) // reference.backend.page_size + 1))
     sequence = Sequence(Request("", prompt, len(answer)), 0, len(tokens), tokens, pages=pages)
@@ -79,13 +80,13 @@ def shortfalls(reference: Decoder, prompt: list[int], answer: list[int]) -> torc
 
 
 def _generate(
-    plan: Plan, spec: ModelSpec, options: EngineOptions, requests: list[Request]
+    plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions, requests: list[Request]
 ) -> dict[str, list[int]]:
-    options = replace(options, max_batch_tokens=plan.checked_step)
+    options = replace(options, max_batch_tokens=plan.check_step_tokens)
     engine, answers = build_engine(random_model(spec, options), options), defaultdict(list)
     for request in requests:
         engine.add(request)
-    with _refusing_to_wait(engine.model.backend.device):
+    with _forbidding_host_sync(engine.model.backend.device):
         while engine.has_work:
             for output in engine.step():
                 answers[output.request_id].append(output.token)
@@ -93,8 +94,8 @@ def _generate(
 
 
 @contextlib.contextmanager
-def _refusing_to_wait(device: torch.device) -> Iterator[None]:
-    """Within it, torch raises at any call that makes the host wait for all the GPU's work."""
+def _forbidding_host_sync(device: torch.device) -> Iterator[None]:
+    """Make torch raise an error at any call that synchronizes the host with the GPU."""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("error")

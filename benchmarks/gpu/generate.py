@@ -1,4 +1,4 @@
-"""The peer: transformers' `generate` on one padded batch of the backlog."""
+"""The baseline: transformers' `generate`, run on a padded batch of the backlog's requests."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -7,53 +7,57 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.gpu.meters import now
-from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.measurement import synchronized_time
+from benchmarks.gpu.plan import BenchmarkPlan
 from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.request import Request
 
 PROBED_STEPS = 4
-NEARLY = 0.97  # a size this close to the best is timed in its place if it is smaller, to save time
+# To save time, the smallest batch size that is expected to reach this share of the best rate is the
+# size that gets timed.
+NEAR_BEST_RATIO = 0.97
 
 
 @dataclass
 class StepClock:
-    """A streamer. It is called with the prompt, and then with each step's tokens."""
+    """A streamer for `generate` that records the time at the start and after each step."""
 
     device: torch.device
     times: list[float] = field(default_factory=list)
 
     def put(self, _: torch.Tensor) -> None:
-        self.times.append(now(self.device))
+        self.times.append(synchronized_time(self.device))
 
     def end(self) -> None:
         pass
 
 
-def time_generate(plan: Plan, spec: ModelSpec) -> tuple[int, float]:
-    """The best batch size that fits, and its tokens a second. Padding is not counted as output."""
-    # cuDNN's attention plans anew at each step's length, which would make the peer look slow.
+def time_generate(plan: BenchmarkPlan, spec: ModelSpec) -> tuple[int, float]:
+    """Return the best batch size that fits and its output tokens per second, without padding."""
+    # cuDNN's attention builds a new plan for each length, which would slow the baseline unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model, backlog = _build(spec, devices_for(plan.options)[0]), plan.backlog(spec)
-    _run(model, backlog[:1], plan.shortest, 2)
+    _run(model, backlog[:1], plan.min_length, 2)
     expected = {}
     with contextlib.suppress(torch.OutOfMemoryError):
         for size in plan.generate_batch_sizes:
             expected[size] = _expected_rate(model, backlog[:size])
     while expected:
-        size = min(s for s, rate in expected.items() if rate >= NEARLY * max(expected.values()))
+        size = min(
+            s for s, rate in expected.items() if rate >= NEAR_BEST_RATIO * max(expected.values())
+        )
         del expected[size]
         with contextlib.suppress(torch.OutOfMemoryError):
             requests = backlog[:size]
-            times = _run(model, requests, *_longest(requests))
+            times = _run(model, requests, *_max_lengths(requests))
             return size, sum(r.max_tokens for r in requests) / (times[-1] - times[0])
     raise torch.OutOfMemoryError("No batch size fits")
 
 
 def _expected_rate(model: Any, requests: list[Request]) -> float:
-    """From a few steps at the mean context, since a whole run of each size would take minutes."""
-    prompt, answer = _longest(requests)
+    """Estimate tokens per second from a few steps, since a full run per size takes minutes."""
+    prompt, answer = _max_lengths(requests)
     mean_context = prompt + answer // 2
     times = _run(model, requests, mean_context, PROBED_STEPS + 2)
     prefill = (times[1] - times[0]) * prompt / mean_context
@@ -61,7 +65,7 @@ def _expected_rate(model: Any, requests: list[Request]) -> float:
     return sum(request.max_tokens for request in requests) / (prefill + step * answer)
 
 
-def _longest(requests: list[Request]) -> tuple[int, int]:
+def _max_lengths(requests: list[Request]) -> tuple[int, int]:
     return max(len(r.prompt) for r in requests), max(r.max_tokens for r in requests)
 
 

@@ -1,4 +1,4 @@
-"""What is run: the models' shapes and the requests."""
+"""The model shapes and the requests that the GPU benchmark runs."""
 
 import random
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ LLAMA_8B = ModelSpec(
     rope={"rope_type": "default", "rope_theta": 500_000.0},
     tied_embeddings=False,
 )
-# The dimensions of Qwen3-0.6B, which other engines publish figures for.
+# These are the dimensions of Qwen3-0.6B, for which other engines publish figures.
 LLAMA_06B = replace(
     LLAMA_8B,
     vocab_size=151_936,
@@ -43,22 +43,22 @@ TINY = replace(
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchmarkPlan:
     shapes: dict[str, ModelSpec]
     options: EngineOptions
     num_checked: int
-    checked_step: int  # tokens: few enough that some prompts are split
+    check_step_tokens: int  # The check's token budget is small, so some prompts are chunked.
     num_timed: int
-    shortest: int  # of a prompt, and of an answer
-    longest: int
+    min_length: int  # The bounds apply to both prompts and answers, in tokens.
+    max_length: int
     generate_batch_sizes: tuple[int, ...]
-    product_size: int  # the side of the matrices that measure the device's limits
+    matmul_size: int  # Square matrices of this size measure the device's peak rates.
 
     def backlog(self, spec: ModelSpec, seed: int = 0) -> list[Request]:
         generator = random.Random(seed)
 
         def length() -> int:
-            return generator.randint(self.shortest, self.longest)
+            return generator.randint(self.min_length, self.max_length)
 
         return [
             Request(str(number), generator.choices(range(spec.vocab_size), k=length()), length())
@@ -66,29 +66,29 @@ class Plan:
         ]
 
     def single_stream(self, spec: ModelSpec) -> list[Request]:
-        prompt = self.backlog(spec, seed=1)[0].prompt[: self.shortest]
-        return [Request("single", prompt, self.longest)]
+        prompt = self.backlog(spec, seed=1)[0].prompt[: self.min_length]
+        return [Request("single", prompt, self.max_length)]
 
 
-FULL = Plan(
+FULL = BenchmarkPlan(
     shapes={"8B": LLAMA_8B, "0.6B": LLAMA_06B},
     options=EngineOptions(device="cuda"),
     num_checked=96,
-    checked_step=2048,
+    check_step_tokens=2048,
     num_timed=256,
-    shortest=100,
-    longest=1024,
+    min_length=100,
+    max_length=1024,
     generate_batch_sizes=(32, 64, 128, 256),
-    product_size=8192,
+    matmul_size=8192,
 )
-SMOKE = Plan(
+SMOKE = BenchmarkPlan(
     shapes={"tiny": TINY},
     options=EngineOptions(device="cpu", dtype="float32", max_batch_size=4),
     num_checked=3,
-    checked_step=300,
+    check_step_tokens=300,
     num_timed=4,
-    shortest=4,
-    longest=12,
+    min_length=4,
+    max_length=12,
     generate_batch_sizes=(2, 4),
-    product_size=256,
+    matmul_size=256,
 )

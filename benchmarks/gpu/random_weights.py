@@ -1,4 +1,4 @@
-"""Weights made on the device, so that a model of any shape needs no download."""
+"""Random weights generated on the device, so that a model of any shape needs no download."""
 
 import zlib
 
@@ -7,13 +7,15 @@ from torch import Tensor
 
 
 class RandomWeights:
-    """A weight depends on its name alone. Each product keeps its input's scale."""
+    """Weights seeded by their names, and scaled so that each matmul keeps its input's variance."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        return name != "lm_head.weight"  # asked only of tied models
+        # Only a model with tied embeddings checks for a weight, and it should have no separate
+        # head.
+        return name != "lm_head.weight"
 
     def take(self, name: str, *shape: int) -> Tensor:
         generator = self._generator.manual_seed(zlib.crc32(name.encode()))

@@ -1,1 +1,1 @@
-"""What it costs to be safe: resuming, checkpoints, and refusing what is too large."""
+"""Measures the cost of resuming jobs, saving checkpoints and refusing oversized input."""

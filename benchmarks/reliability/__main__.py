@@ -1,6 +1,7 @@
-"""Times refusals, the resuming of a killed worker's job, and checkpoints, at default settings.
+"""Times refusing oversized input, resuming a killed worker's job, and saving checkpoints.
 
-It makes and drops databases of its own. Nothing else may be using the broker.
+The service runs with default settings. The benchmark creates and drops its own databases. Nothing
+else may be using the broker.
 """
 
 import argparse
@@ -8,7 +9,7 @@ import json
 from pathlib import Path
 
 from benchmarks.cluster import running
-from benchmarks.reliability.limits import time_refusals
+from benchmarks.reliability.refusals import time_refusals
 from benchmarks.reliability.resume import time_resume
 from benchmarks.service import run
 from benchmarks.workload import MODEL, read_bodies

@@ -1,4 +1,4 @@
-"""Kills the worker of a greedy float32 job half way."""
+"""Kills a worker halfway through a greedy float32 job, and times how a new worker resumes it."""
 
 import time
 
@@ -15,13 +15,13 @@ def time_resume(cluster: Cluster) -> Body:
     def submit() -> str:
         return str(client.post("/v1/jobs", json={"body": BODY}).raise_for_status().json()["id"])
 
-    def ended(job_id: str) -> Body:
+    def wait_for_end(job_id: str) -> Body:
         while not (job := client.get(f"/v1/jobs/{job_id}?wait=60").json())["finished_at"]:
             pass
         return dict(job)
 
     cluster.start("first", *WORKER)
-    undisturbed = ended(submit())
+    undisturbed = wait_for_end(submit())
     whole_seconds = undisturbed["finished_at"] - undisturbed["started_at"]
 
     job_id = submit()
@@ -29,7 +29,7 @@ def time_resume(cluster: Cluster) -> Body:
     cluster.processes["first"].kill()
     killed_at = time.time()
     cluster.start("second", *WORKER)
-    job = ended(job_id)
+    job = wait_for_end(job_id)
     return {
         "undisturbed_seconds": round(whole_seconds, 1),
         "resumed_after_seconds": round(job["started_at"] - killed_at, 1),

@@ -1,4 +1,7 @@
-"""The `headrace` command. At its end it prints the CPU time that checkpoints took after loading."""
+"""The `headrace` command, patched to print the CPU time spent on checkpoints at shutdown.
+
+The worker's and the engine's total CPU times since the model loaded are printed too.
+"""
 
 import json
 import time

@@ -1,1 +1,1 @@
-"""Replays traffic through the real scaling rule, and through thresholds on the queue's length."""
+"""Compares Headrace's autoscaler with scaling on queue length, in a simulation."""

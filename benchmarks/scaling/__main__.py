@@ -1,30 +1,33 @@
-"""For each kind of traffic: the share of jobs in time and the worker-hours, of each rule.
+"""Prints each scaling rule's share of on-time jobs and its worker-hours, per traffic pattern.
 
-The share is of the jobs that a full fleet, always on, gets done in time. Each traffic has the
-threshold that serves it most cheaply, found with hindsight.
+The share is relative to the jobs that an always-on, full-size fleet finishes on time. The
+queue-length rule gets the cheapest threshold that reaches 99%, picked with hindsight for each
+pattern.
 """
 
 import argparse
 import json
 
-from benchmarks.scaling.fleet import everything_always, our_rule, replay, threshold_rule
+from benchmarks.scaling.simulation import full_fleet_rule, headrace_rule, replay, threshold_rule
 from benchmarks.scaling.traffic import TRAFFIC, Arrivals
 
 GOAL = 0.99
-THRESHOLDS = range(20, 1001, 20)  # jobs for each worker
+JOBS_PER_WORKER_THRESHOLDS = range(20, 1001, 20)
 
 
-def compare(arrivals: Arrivals, thresholds: range = THRESHOLDS) -> dict[str, float]:
-    possible = replay(arrivals, everything_always).in_time
-    ours = replay(arrivals, our_rule())
+def compare(arrivals: Arrivals, thresholds: range = JOBS_PER_WORKER_THRESHOLDS) -> dict[str, float]:
+    possible = replay(arrivals, full_fleet_rule).jobs_in_time
+    headrace = replay(arrivals, headrace_rule())
     tried = {threshold: replay(arrivals, threshold_rule(threshold)) for threshold in thresholds}
-    adequate = [threshold for threshold, each in tried.items() if each.in_time >= GOAL * possible]
+    adequate = [
+        threshold for threshold, each in tried.items() if each.jobs_in_time >= GOAL * possible
+    ]
     best = min(adequate, key=lambda threshold: tried[threshold].worker_hours)
     return {
-        "in_time": round(ours.in_time / possible, 4),
-        "worker_hours": round(ours.worker_hours, 2),
+        "in_time": round(headrace.jobs_in_time / possible, 4),
+        "worker_hours": round(headrace.worker_hours, 2),
         "best_threshold": best,
-        "its_in_time": round(tried[best].in_time / possible, 4),
+        "its_in_time": round(tried[best].jobs_in_time / possible, 4),
         "its_worker_hours": round(tried[best].worker_hours, 2),
     }
 

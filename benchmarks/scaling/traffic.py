@@ -1,4 +1,4 @@
-"""Arrivals in each tick: Poisson in number, and log-normal in size."""
+"""Synthetic traffic: the jobs per tick are Poisson-distributed, and their sizes log-normal."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 TICK_SECONDS = 5
 HOUR = 3600
 MEAN_TOKENS, SPREAD = 600, 0.8
-WORKER_RATE = 1200  # tokens a second, so two jobs
+WORKER_RATE = 1200  # A worker computes this many tokens, or two average jobs, per second.
 
 
 class Arrivals(NamedTuple):
@@ -18,7 +18,7 @@ class Arrivals(NamedTuple):
 
 class Traffic(NamedTuple):
     seconds: int
-    rate: Callable[[float], float]  # jobs a second, at a time
+    rate: Callable[[float], float]  # This function maps a time to the jobs arriving per second.
 
     def draw(self, seed: int) -> Arrivals:
         generator = np.random.default_rng(seed)
@@ -29,10 +29,10 @@ class Traffic(NamedTuple):
 
 
 TRAFFIC = {
-    # A trickle, and then twenty times as much for five minutes.
+    # One job arrives per second, except for five minutes at twenty times that rate.
     "burst": Traffic(2 * HOUR, lambda at: 20 if 1800 <= at < 2100 else 1),
     "ramp": Traffic(2 * HOUR, lambda at: 30 * at / (2 * HOUR)),
-    # Nothing for a quarter of the night.
+    # The rate follows a daily cycle, with no jobs for about six hours around midnight.
     "day": Traffic(
         24 * HOUR, lambda at: max(0, 10 - 14 * float(np.cos(at / (24 * HOUR) * 2 * np.pi)))
     ),

@@ -1,1 +1,1 @@
-"""The scenarios of docs/scheduling.md."""
+"""Benchmarks of job scheduling: priorities, fairness, overload, prefix affinity and dispatch."""

@@ -1,6 +1,7 @@
-"""A shuffled batch of 200 long prefixes with 10 jobs each, on a cache that holds 10 of them.
+"""Measures how many prompt tokens are recomputed, with and without ordering jobs by prefix.
 
-Then single jobs that come one at a time to two workers, with 12 prefixes among them.
+Two cases run a shuffled batch of 200 long prefixes with 10 jobs each, on KV caches that hold 10
+prefixes. A third sends single jobs with 12 distinct prefixes to two workers, one job at a time.
 """
 
 import contextlib
@@ -16,16 +17,16 @@ import httpx
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.cluster import scratch_database
-from benchmarks.scheduling.stage import ENDPOINT, Stage, staged
+from benchmarks.scheduling.traced_service import ENDPOINT, TracedService, traced_service
 from benchmarks.service import run_batch
 from benchmarks.workload import MODEL, WORDS, Body
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.chat import ChatBody
 
-PREFIXES, EACH, ANSWER = 200, 10, 8
-TRICKLED_PREFIXES = 12  # more than one cache holds, and fewer than two do
+PREFIXES, JOBS_PER_PREFIX, ANSWER_TOKENS = 200, 10, 8
+SEQUENTIAL_PREFIXES = 12  # These prefixes overflow one worker's cache but fit in two.
 PREFIX_WORDS = 1000
-CACHE_MB = 5  # 10,240 tokens of the model below
+CACHE_MB = 5  # This cache holds 10,240 tokens of the tiny model.
 
 
 def measure(server_url: str, broker_url: str) -> Body:
@@ -33,7 +34,7 @@ def measure(server_url: str, broker_url: str) -> Body:
     cases: dict[str, tuple[Callable[[httpx.Client, list[Body]], object], int, list[Body]]] = {
         "batch_on_1": (as_batch, 1, _bodies(PREFIXES)),
         "batch_on_2": (as_batch, 2, _bodies(PREFIXES)),
-        "one_at_a_time_on_2": (_run_in_turn, 2, _bodies(TRICKLED_PREFIXES)),
+        "one_at_a_time_on_2": (_run_sequentially, 2, _bodies(SEQUENTIAL_PREFIXES)),
     }
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -42,38 +43,47 @@ def measure(server_url: str, broker_url: str) -> Body:
             unique = _unique_tokens(Tokenizer(Path(folder), 2048), bodies)
             for order, without in (("prefix", ""), ("arrival", "1")):
                 env = {"HEADRACE_BROKER_URL": broker_url, "WITHOUT_PREFIXES": without}
-                with _fleet(workers, folder, server_url, env) as stage:
-                    run(stage.client, bodies)
-                    tokens = sum(step.tokens for step in stage.steps())
-                prompt_tokens = tokens - len(bodies) * (ANSWER - 1)
+                with _service_with_workers(workers, folder, server_url, env) as service:
+                    run(service.client, bodies)
+                    tokens = sum(step.tokens for step in service.steps())
+                prompt_tokens = tokens - len(bodies) * (ANSWER_TOKENS - 1)
                 figures[f"{name}_by_{order}"] = round(prompt_tokens / unique, 3)
     return figures
 
 
 @contextlib.contextmanager
-def _fleet(workers: int, folder: str, server_url: str, env: dict[str, str]) -> Iterator[Stage]:
-    """The worker within `serve` hears of every job first, so it is given another model's name."""
+def _service_with_workers(
+    workers: int, folder: str, server_url: str, env: dict[str, str]
+) -> Iterator[TracedService]:
+    """Start `headrace serve` and `workers` separate workers for the tiny model.
+
+    The worker inside `serve` would hear of every job first, so it serves an unused model name.
+    """
     env = env | {"HEADRACE_MODEL": f"unused={folder}", "OMP_NUM_THREADS": "1"}
     with (
         scratch_database(server_url) as url,
-        staged("--kv-cache-mb", str(CACHE_MB), HEADRACE_DATABASE_URL=url, **env) as stage,
+        traced_service("--kv-cache-mb", str(CACHE_MB), HEADRACE_DATABASE_URL=url, **env) as service,
     ):
         for _ in range(workers):
-            stage.start("worker", "--model", f"tiny={folder}")
-        while len(stage.client.get("/v1/workers").json()["data"]) <= workers:
+            service.start("worker", "--model", f"tiny={folder}")
+        while len(service.client.get("/v1/workers").json()["data"]) <= workers:
             time.sleep(0.5)
-        yield stage
+        yield service
 
 
 def _bodies(count: int) -> list[Body]:
     generator, words = random.Random(0), WORDS.split()
 
-    def turn(role: str, length: int) -> Body:
+    def message(role: str, length: int) -> Body:
         return {"role": role, "content": " ".join(generator.choices(words, k=length))}
 
-    options = {"model": "tiny", "max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
-    prefixes = [turn("system", PREFIX_WORDS) for _ in range(count)]
-    bodies = [{"messages": [p, turn("user", 20)], **options} for p in prefixes for _ in range(EACH)]
+    options = {"model": "tiny", "max_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True}
+    prefixes = [message("system", PREFIX_WORDS) for _ in range(count)]
+    bodies = [
+        {"messages": [p, message("user", 20)], **options}
+        for p in prefixes
+        for _ in range(JOBS_PER_PREFIX)
+    ]
     generator.shuffle(bodies)
     return bodies
 
@@ -93,7 +103,7 @@ def _unique_tokens(tokenizer: Tokenizer, bodies: list[Body]) -> int:
     return sum(map(len, prompts)) - sum(map(sum, shared))
 
 
-def _run_in_turn(client: httpx.Client, bodies: list[Body]) -> None:
+def _run_sequentially(client: httpx.Client, bodies: list[Body]) -> None:
     for body in bodies:
         job = client.post("/v1/jobs", json={"body": body}).raise_for_status().json()
         if client.get(f"/v1/jobs/{job['id']}?wait=60").json()["status"] != "completed":

@@ -1,4 +1,4 @@
-"""Rounds of dispatch over 1,000 tenants. Between two, a worker with no engine finishes 64 jobs."""
+"""Times dispatch rounds over 1,000 tenants, while a fake worker finishes 64 jobs per round."""
 
 import contextlib
 import statistics
@@ -6,7 +6,7 @@ import time
 
 import migrations
 from benchmarks.cluster import scratch_database
-from benchmarks.scheduling.stage import load_backlog
+from benchmarks.scheduling.traced_service import load_backlog
 from benchmarks.workload import WARM_UP, Body
 from jobs.db.database import Database
 from jobs.dispatch.dispatcher import Dispatcher
@@ -18,7 +18,7 @@ from jobs.model.job import Priority, Tier
 from jobs.queue.claim import Claims
 from jobs.queue.fleet import Fleet, Throughput, WorkerStatus
 
-TENANTS, SLOTS, TAKEN, ROUNDS = 1000, 256, 64, 300
+TENANTS, SLOTS, JOBS_PER_ROUND, ROUNDS = 1000, 256, 64, 300
 
 
 def measure(server_url: str, broker_url: str) -> Body:
@@ -33,14 +33,15 @@ def measure(server_url: str, broker_url: str) -> Body:
 
 
 def _time_rounds(database: Database, broker_url: str, size: int) -> list[float]:
-    """Every tenth tenant's jobs have deadlines."""
+    """Return each round's duration on a backlog of `size` jobs. One tenant in ten has deadlines."""
     model, worker_id = new_id("no-op-"), new_id("worker_")
     bodies = [WARM_UP | {"model": model}] * (size // TENANTS)
     for number in range(TENANTS):
         expires_in = None if number % 10 else 86_400
         load_backlog(database, f"tenant-{number}", Priority.NORMAL, bodies, expires_in)
     with database.read() as connection:
-        connection.exec_driver_sql("VACUUM ANALYZE")  # as would have happened while they came
+        # Autovacuum would have run by now if the jobs had arrived gradually.
+        connection.exec_driver_sql("VACUUM ANALYZE")
     broker, signals, queue = Broker(broker_url), SignalBus("memory://"), Queue(model, Tier.NORMAL)
     Fleet(database).heartbeat(
         worker_id, WorkerStatus(model, SLOTS, "", Throughput(10_000, [0] * 4)), 3600
@@ -52,7 +53,7 @@ def _time_rounds(database: Database, broker_url: str, size: int) -> list[float]:
         dispatcher.repair()
         dispatcher.top_up()
         seconds.append(time.perf_counter() - start)
-        if len(taken := claims.claim(broker.pull(queue, TAKEN))) < TAKEN:
+        if len(taken := claims.claim(broker.pull(queue, JOBS_PER_ROUND))) < JOBS_PER_ROUND:
             raise RuntimeError(f"A round left only {len(taken)} jobs to take")
         claims.finish([Outcome(claim.attempt, result={}) for claim in taken])
     broker.pull(queue, size)

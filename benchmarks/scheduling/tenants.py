@@ -1,11 +1,11 @@
-"""Ten jobs behind another tenant's 100,000; then two busy tenants, weighted 3 to 1."""
+"""Measures fairness for ten jobs behind another tenant's 100,000, and for weights of 3 to 1."""
 
 import statistics
 import time
 from collections import Counter
 from itertools import islice
 
-from benchmarks.scheduling.stage import endlessly, load_backlog, staged
+from benchmarks.scheduling.traced_service import load_backlog, traced_service, unique_bodies
 from benchmarks.workload import Body
 from jobs.db.tables.jobs import jobs
 from jobs.model.job import Priority
@@ -16,24 +16,25 @@ SETTLE_SECONDS, MEASURE_SECONDS = 60, 120
 
 
 def measure(bodies: list[Body]) -> Body:
-    with staged("--model", bodies[0]["model"]) as stage:
-        database, source = stage.database, endlessly(bodies)
+    with traced_service("--model", bodies[0]["model"]) as service:
+        database, source = service.database, unique_bodies(bodies)
         load_backlog(database, "many", Priority.NORMAL, islice(source, 100_000))
         time.sleep(SETTLE_SECONDS)
         headers, start = {"Authorization": f"Bearer {Keys(database).create('few')}"}, time.time()
         for body in islice(source, 10):
-            stage.client.post("/v1/jobs", json={"body": body}, headers=headers).raise_for_status()
+            service.client.post("/v1/jobs", json={"body": body}, headers=headers).raise_for_status()
         time.sleep(SETTLE_SECONDS)
-        delays = [job.started_at - job.created_at for job in stage.jobs(jobs.c.tenant == "few")]
-        durations = [j.finished_at - j.started_at for j in stage.jobs(jobs.c.finished_at > start)]
+        delays = [job.started_at - job.created_at for job in service.jobs(jobs.c.tenant == "few")]
+        durations = [j.finished_at - j.started_at for j in service.jobs(jobs.c.finished_at > start)]
 
-        # Its answers may end before `max_tokens`, so its estimates are off where the other's hold.
-        vague = (body | {"max_tokens": 256, "ignore_eos": False} for body in source)
+        # The heavy tenant's answers may stop before `max_tokens`, so its token estimates are too
+        # high while the other tenant's are accurate. The 3 to 1 split should hold anyway.
+        open_ended = (body | {"max_tokens": 256, "ignore_eos": False} for body in source)
         Tenants(database).change("heavy", weight=3)
-        load_backlog(database, "heavy", Priority.NORMAL, islice(vague, 10_000))
+        load_backlog(database, "heavy", Priority.NORMAL, islice(open_ended, 10_000))
         time.sleep(2 * SETTLE_SECONDS + MEASURE_SECONDS)
-        steps = stage.steps(time.time() - MEASURE_SECONDS)
-    tokens = sum((Counter(step.by_tenant) for step in steps), Counter[str]())
+        steps = service.steps(time.time() - MEASURE_SECONDS)
+    tokens = sum((Counter(step.tokens_by_tenant) for step in steps), Counter[str]())
     return {
         "longest_wait_of_the_few_s": round(max(delays), 1),
         "mean_job_s": round(statistics.mean(durations), 1),

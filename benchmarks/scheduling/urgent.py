@@ -1,4 +1,4 @@
-"""High jobs of 32 tokens in and 16 out, on an idle service and behind 10,000 low jobs."""
+"""Times short high-priority jobs on an idle service and behind over 10,000 low-priority jobs."""
 
 import random
 import statistics
@@ -6,17 +6,23 @@ import time
 from itertools import islice
 from typing import NamedTuple
 
-from benchmarks.scheduling.stage import Stage, endlessly, load_backlog, p95, staged
+from benchmarks.scheduling.traced_service import (
+    TracedService,
+    load_backlog,
+    p95,
+    traced_service,
+    unique_bodies,
+)
 from benchmarks.workload import Body
 from gpu_worker.engine.options import DEFAULT_LIMITS
 from jobs.model.job import DEFAULT_TENANT, Priority
 
 ONE_TOKEN_WORDS = [" the", " river", " water", " stone", " night", " wheel", " down", " heavy"]
-PROMPT, ANSWER = 32, 16
-PERIOD, PAIRS, FURTHER_JOBS = 10, 15, 45
+PROMPT_TOKENS, ANSWER_TOKENS = 32, 16
+PERIOD_SECONDS, PAIRS, FURTHER_JOBS = 10, 15, 45
 
 
-class Timing(NamedTuple):
+class JobTiming(NamedTuple):
     job_id: str
     sent_at: float
     seconds: float
@@ -24,30 +30,33 @@ class Timing(NamedTuple):
 
 def measure(bodies: list[Body]) -> Body:
     generator = random.Random(0)
-    with staged("--model", bodies[0]["model"]) as stage:
+    with traced_service("--model", bodies[0]["model"]) as service:
 
-        def run_after(seconds: float) -> Timing:
+        def run_after(seconds: float) -> JobTiming:
             time.sleep(seconds)
-            return _run_high_job(stage, "".join(generator.choices(ONE_TOKEN_WORDS, k=PROMPT)))
+            return _run_high_job(
+                service, "".join(generator.choices(ONE_TOKEN_WORDS, k=PROMPT_TOKENS))
+            )
 
         idle = [run_after(0.3) for _ in range(21)][1:]
         load_backlog(
-            stage.database, DEFAULT_TENANT, Priority.LOW, islice(endlessly(bodies), 15_000)
+            service.database, DEFAULT_TENANT, Priority.LOW, islice(unique_bodies(bodies), 15_000)
         )
-        time.sleep(6 * PERIOD)
+        time.sleep(6 * PERIOD_SECONDS)
         start, loaded = time.time(), []
-        for pair in range(1, PAIRS + 1):  # a period with one high job, and a period with none
+        # Each pair is one period with a high-priority job and one period without.
+        for pair in range(1, PAIRS + 1):
             loaded.append(run_after(generator.uniform(1, 6)))
-            time.sleep(start + pair * 2 * PERIOD - time.time())
+            time.sleep(start + pair * 2 * PERIOD_SECONDS - time.time())
         loaded += [run_after(generator.uniform(1, 2)) for _ in range(FURTHER_JOBS)]
-        steps = stage.steps()
-    first_token = {job_id: step.ended_at for step in steps for job_id in step.first_tokens}
+        steps = service.steps()
+    first_token = {job_id: step.ended_at for step in steps for job_id in step.first_token_job_ids}
     full = [
         s.seconds for s in steps if s.ended_at > start and s.tokens == DEFAULT_LIMITS["cpu"].tokens
     ]
-    tokens = [-PAIRS * (PROMPT + ANSWER), 0]
+    tokens = [-PAIRS * (PROMPT_TOKENS + ANSWER_TOKENS), 0]
     for step in steps:
-        if 0 <= (period := int((step.ended_at - start) // PERIOD)) < 2 * PAIRS:
+        if 0 <= (period := int((step.ended_at - start) // PERIOD_SECONDS)) < 2 * PAIRS:
             tokens[period % 2] += step.tokens
     figures = {
         "idle_first_token_s": statistics.median(first_token[t.job_id] - t.sent_at for t in idle),
@@ -61,14 +70,14 @@ def measure(bodies: list[Body]) -> Body:
     return {name: round(value, 3) for name, value in figures.items()}
 
 
-def _run_high_job(stage: Stage, prompt: str) -> Timing:
-    body = {"prompt": prompt, "max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
+def _run_high_job(service: TracedService, prompt: str) -> JobTiming:
+    body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True}
     request, sent_at = (
         {"endpoint": "/v1/completions", "body": body, "priority": "high"},
         time.time(),
     )
-    job = stage.client.post("/v1/jobs", json=request).raise_for_status().json()
-    job = stage.client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
-    if job["result"]["usage"]["total_tokens"] != PROMPT + ANSWER:
+    job = service.client.post("/v1/jobs", json=request).raise_for_status().json()
+    job = service.client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
+    if job["result"]["usage"]["total_tokens"] != PROMPT_TOKENS + ANSWER_TOKENS:
         raise RuntimeError(f"The job has another length: {job}")
-    return Timing(job["id"], sent_at, time.time() - sent_at)
+    return JobTiming(job["id"], sent_at, time.time() - sent_at)

@@ -1,1 +1,1 @@
-"""Constrained decoding: whether answers end and validate, and what it costs."""
+"""Measures whether schema-constrained answers finish and validate, and how fast they decode."""

@@ -1,7 +1,8 @@
 """Samples ten answers for each of twenty schemas through `headrace serve`, and validates them.
 
-Then it times the same prompts with no schema, held to the same numbers of tokens. Since forced
-tokens flatter that, it also times a schema that forces none. Options go to `headrace serve`.
+The benchmark then compares throughput with the same prompts and answer lengths but no schema.
+Tokens that a schema forces are cheap and hide the constraint's cost, so a schema that forces no
+tokens is timed too. Any other options are passed to `headrace serve`.
 """
 
 import argparse
@@ -25,7 +26,7 @@ def with_schema(body: Body, schema: Body) -> Body:
     return body | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-def tokens_a_second(client: httpx.Client, bodies: list[Body]) -> float:
+def tokens_per_second(client: httpx.Client, bodies: list[Body]) -> float:
     start = time.perf_counter()
     tokens = sum(int(result["usage"]["completion_tokens"]) for result in results(client, bodies))
     return tokens / (time.perf_counter() - start)
@@ -41,10 +42,12 @@ def main() -> None:
         | {"seed": seed, "temperature": 1, "max_tokens": MAX_TOKENS}
         for seed, kind in enumerate(kinds)
     ]
-    held = [with_schema(b, kind.model_json_schema()) for b, kind in zip(plain, kinds, strict=True)]
+    constrained = [
+        with_schema(b, kind.model_json_schema()) for b, kind in zip(plain, kinds, strict=True)
+    ]
     with serving(["--model", arguments.model, *options]) as client:
         unended, invalid = Counter[str](), []
-        for kind, body, result in zip(kinds, plain, results(client, held), strict=True):
+        for kind, body, result in zip(kinds, plain, results(client, constrained), strict=True):
             body |= {"max_tokens": result["usage"]["completion_tokens"], "ignore_eos": True}
             (choice,) = result["choices"]
             if choice["finish_reason"] != "stop":
@@ -57,11 +60,14 @@ def main() -> None:
         ended = len(kinds) - unended.total()
         print(json.dumps({"ended": ended, "unended": unended, "invalid": invalid}), flush=True)
 
-        ways = {"plain": plain, "schemas": held}
-        ways["nothing_forced"] = [with_schema(body, ENDLESS_STRING) for body in plain]
-        rounds = [[tokens_a_second(client, way) for way in ways.values()] for _ in range(ROUNDS)]
+        variants = {"plain": plain, "schemas": constrained}
+        variants["nothing_forced"] = [with_schema(body, ENDLESS_STRING) for body in plain]
+        rounds = [
+            [tokens_per_second(client, variant) for variant in variants.values()]
+            for _ in range(ROUNDS)
+        ]
     medians = (round(statistics.median(rates)) for rates in zip(*rounds, strict=True))
-    print(json.dumps({"tokens_a_second": dict(zip(ways, medians, strict=True))}))
+    print(json.dumps({"tokens_a_second": dict(zip(variants, medians, strict=True))}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Twenty schemas as pydantic writes them. Each class's docstring is its task."""
+"""Twenty pydantic models to use as JSON schemas. Each class's docstring is the prompt for it."""
 
 import datetime
 from enum import Enum
@@ -135,7 +135,7 @@ class Entities(BaseModel):
     entities: list[Entity]
 
 
-class Answer(BaseModel):
+class Arithmetic(BaseModel):
     """What is 17 plus 25?"""
 
     reason: str = Field(max_length=120)
@@ -174,5 +174,5 @@ class Setting(BaseModel):
 
 SCHEMAS: list[type[BaseModel]] = [
     *(Review, Person, Address, Customer, Item, Invoice, Meeting, Ticket, Keywords, Place),
-    *(Owner, Topic, Stock, Pair, Entities, Answer, Translation, LogLine, Record, Setting),
+    *(Owner, Topic, Stock, Pair, Entities, Arithmetic, Translation, LogLine, Record, Setting),
 ]

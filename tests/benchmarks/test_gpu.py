@@ -1,16 +1,17 @@
-"""`python -m benchmarks.gpu`, as far as it goes without a GPU."""
+"""Tests of the parts of `python -m benchmarks.gpu` that run without a GPU."""
 
 import os
 import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.gpu import check
+from benchmarks.gpu import check, suite
+from benchmarks.gpu.isolation import IsolatedRunner
 from benchmarks.gpu.plan import SMOKE, TINY
-from benchmarks.gpu.trials import Trials
 from gpu_worker.engine import overlap
 from gpu_worker.engine.options import EngineOptions
 
@@ -25,11 +26,21 @@ def benchmark(request, *arguments):
     )
 
 
-def test_the_smoke_run(request):
+@pytest.mark.long
+def test_the_smoke_run_checks_triton_and_times_the_baseline(request):
     run = benchmark(request, "--smoke")
     assert run.returncode == 0, run.stdout + run.stderr
     for words in ("triton", "the reference's choice", "generate"):
         assert words in run.stdout
+
+
+def test_the_suite_prints_checks_timings_and_the_baseline(monkeypatch, capsys):
+    """The cases run in this process on the reference backend, since interpreted Triton is slow."""
+    monkeypatch.setattr(suite, "_can_interpret", lambda: False)
+    suite.run_suite(SMOKE, SimpleNamespace(run=lambda _name, case: case()))
+    printed = capsys.readouterr().out
+    for words in ("passed tiny reference", "tiny reference, backlog:", "tiny generate, batch of"):
+        assert words in printed
 
 
 def test_the_full_run_needs_a_gpu(request):
@@ -38,17 +49,17 @@ def test_the_full_run_needs_a_gpu(request):
     assert run.stderr.strip().endswith("or use --smoke")
 
 
-def test_a_failing_trial_does_not_hide_the_next(capsys):
-    trials = Trials(seconds_in_all=600, seconds_each=600)
-    assert trials.run("raises", partial(int, "x")) is None
-    assert trials.run("dies", partial(os._exit, 1)) is None
-    assert trials.run("works", partial(int, "7")) == 7
-    assert trials.failures == ["raises", "dies"]
+def test_a_failing_case_does_not_stop_later_cases(capsys):
+    runner = IsolatedRunner(total_seconds=600, case_seconds=600)
+    assert runner.run("raises", partial(int, "x")) is None
+    assert runner.run("dies", partial(os._exit, 1)) is None
+    assert runner.run("works", partial(int, "7")) == 7
+    assert runner.failures == ["raises", "dies"]
     assert "FAILED dies: its process died" in capsys.readouterr().out
 
 
-def test_a_trial_that_hangs_is_ended(capsys):
-    assert Trials(600, seconds_each=0.1).run("hangs", partial(time.sleep, 600)) is None
+def test_a_case_that_hangs_is_killed(capsys):
+    assert IsolatedRunner(600, case_seconds=0.1).run("hangs", partial(time.sleep, 600)) is None
     assert "FAILED hangs: out of time" in capsys.readouterr().out
 
 

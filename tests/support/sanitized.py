@@ -1,4 +1,4 @@
-"""The pytest plugin of `make sanitize`: it loads the kernels built for AddressSanitizer."""
+"""A pytest plugin for `make sanitize` that loads the kernels built with AddressSanitizer."""
 
 import importlib.util
 import sys
@@ -16,6 +16,6 @@ sys.modules[NAME] = importlib.util.module_from_spec(
 )
 spec.loader.exec_module(sys.modules[NAME])
 
-# The sanitizer guards what malloc gives, and not what mmap does.
+# AddressSanitizer checks memory from malloc but not from mmap, so allocate everything with malloc.
 host_memory.ARENA_BYTES = 0
 host_memory.lazy_zeros = lambda shape, dtype: torch.zeros(shape, dtype=dtype)

@@ -1,1 +1,1 @@
-"""The tuned CPU path: the Python side of the kernels in `csrc/`."""
+"""The CPU backend: the Python side of the C++ kernels in `csrc/`."""

@@ -1,7 +1,7 @@
-"""Hands large products to torch on CPUs with AMX, where its products may be faster than ours.
+"""Runs large matmuls in torch on CPUs with AMX, where torch may beat Headrace's kernels.
 
-The weights are stored once, for our kernels, and laid out for torch at each call. That pays only
-from some number of rows, which is measured at start.
+The weights are stored once, in the kernels' layout, and are rearranged for torch at each call. That
+cost pays off only above some number of rows, which is measured at start-up.
 """
 
 from collections.abc import Callable
@@ -13,14 +13,17 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.reference import ACTIVATIONS
 
-TRIED_ROWS = (32, 64, 128, 256, 512)
-PANELS_AT_ONCE = 128
+CANDIDATE_ROWS = (32, 64, 128, 256, 512)
+PANELS_PER_CALL = 128
 
 
 def multiply_with_torch(x: Tensor, panels: Tensor, gate: str = "none") -> Tensor:
-    """`panels` is [panel, depth / 2, column, 2] in bfloat16. Padding columns are in the result."""
+    """Multiply `x` by packed weights. The result includes the weights' padding columns.
+
+    `panels` is a bfloat16 tensor with the layout [panel, depth / 2, column, 2].
+    """
     x, pairs = x.bfloat16(), panels.view(torch.int32).squeeze(-1)
-    weights = (part.transpose(1, 2).contiguous() for part in pairs.split(PANELS_AT_ONCE))
+    weights = (part.transpose(1, 2).contiguous() for part in pairs.split(PANELS_PER_CALL))
     out = torch.cat([F.linear(x, w.flatten(0, 1).view(torch.bfloat16)) for w in weights], 1).float()
     if gate != "none":
         gates, ups = out.unflatten(1, (-1, 2, panels.shape[2])).unbind(2)
@@ -28,13 +31,15 @@ def multiply_with_torch(x: Tensor, panels: Tensor, gate: str = "none") -> Tensor
     return out
 
 
-def fewest_rows_won(
-    challenger: Callable[[Tensor], Tensor], holder: Callable[[Tensor], Tensor], depth: int
+def find_crossover_rows(
+    candidate: Callable[[Tensor], Tensor], baseline: Callable[[Tensor], Tensor], depth: int
 ) -> int | None:
-    """From how many rows the challenger is clearly the faster, if it ever is."""
+    """Return the fewest rows at which `candidate` takes under 80% of `baseline`'s time, or None."""
 
-    def seconds(product: Callable[[Tensor], Tensor], rows: int) -> float:
+    def seconds(matmul: Callable[[Tensor], Tensor], rows: int) -> float:
         x = torch.ones(rows, depth)
-        return min(repeat(lambda: product(x), repeat=3, number=1))
+        return min(repeat(lambda: matmul(x), repeat=3, number=1))
 
-    return next((n for n in TRIED_ROWS if seconds(challenger, n) < 0.8 * seconds(holder, n)), None)
+    return next(
+        (n for n in CANDIDATE_ROWS if seconds(candidate, n) < 0.8 * seconds(baseline, n)), None
+    )

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from gpu_worker.engine.backends._cpu_kernels import Gate, instruction_sets
 from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Norm, Projection
-from gpu_worker.engine.backends.cpu.amx import fewest_rows_won
-from gpu_worker.engine.backends.cpu.launcher import Launcher, Replay, layout_of
+from gpu_worker.engine.backends.cpu.amx import find_crossover_rows
+from gpu_worker.engine.backends.cpu.launcher import Launcher, RecordedForward, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
 from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
 from gpu_worker.engine.backends.step_input import StepInput
@@ -36,17 +36,22 @@ class CpuBackend:
         self._arena = Arena()
 
     def describe(self) -> str:
-        rows = self._launcher.torch_from_rows
+        rows = self._launcher.torch_min_rows
         return (
             f"device cpu ({torch.get_num_threads()} threads), backend cpu, "
             f"instruction set {self.instruction_set}"
-        ) + (f", torch's products from {rows} rows" if rows else "")
+        ) + (f", torch's matmuls from {rows} rows" if rows else "")
 
     def try_torch(self, depth: int) -> None:
-        """Use its products for as many rows as it proves faster with. They take only bfloat16."""
+        """Time torch's matmuls, and use them from the number of rows at which they are faster.
+
+        Only bfloat16 weights can be handed to torch.
+        """
         if self.weight_dtype == torch.bfloat16:
-            ours = self.matrix(torch.ones(2048, depth))
-            self._launcher.torch_from_rows = fewest_rows_won(ours.with_torch, ours, depth)
+            probe = self.matrix(torch.ones(2048, depth))
+            self._launcher.torch_min_rows = find_crossover_rows(
+                probe.multiply_with_torch, probe, depth
+            )
 
     def matrix(self, weight: Tensor) -> PackedMatrix:
         return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype)
@@ -93,10 +98,10 @@ class CpuBackend:
         return out
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
-        return BlockCache(self._launcher, spec, num_pages, self.dtype)
+        return CpuKVCache(self._launcher, spec, num_pages, self.dtype)
 
     def record(self, forward: Forward) -> Forward:
-        return Replay(self._launcher, forward)
+        return RecordedForward(self._launcher, forward)
 
     def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
         table = [
@@ -109,11 +114,11 @@ class CpuBackend:
 
 
 def fastest_16_bits() -> torch.dtype:
-    """The type of weight that this CPU multiplies soonest."""
+    """Return the 16-bit weight dtype that this CPU multiplies fastest."""
     return torch.int16 if next(iter(instruction_sets().values())).prefers_int16 else torch.bfloat16
 
 
-class BlockCache:
+class CpuKVCache:
     def __init__(
         self, launcher: Launcher, spec: ModelSpec, num_pages: int, dtype: torch.dtype
     ) -> None:

@@ -1,7 +1,7 @@
-"""Runs kernels at once, or records a whole forward pass as one program.
+"""Runs kernels eagerly, or records a whole forward pass as one program.
 
-A recorded step is a single call from Python, in a single parallel region, on buffers that are
-reused. It is to the CPU what a CUDA graph is to a GPU, but one recording serves any smaller step.
+A recorded step is a single call from Python, in a single parallel region, on reused buffers. A
+recording is the CPU's counterpart of a CUDA graph, except that it also serves any smaller step.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.backends.host_memory import lazy_zeros
 from gpu_worker.engine.backends.step_input import StepInput
 
-FEWEST_ROWS = 128  # of a recording. Rows that no step uses take no memory
+MIN_RECORDED_ROWS = 128  # Unused rows of a recording take no memory.
 
 
 def layout_of(batch: StepInput) -> Layout:
@@ -27,32 +27,37 @@ def layout_of(batch: StepInput) -> Layout:
 
 class Launcher:
     def __init__(self, kernels: Kernels) -> None:
-        self.torch_from_rows: int | None = None  # see amx.py
+        # Steps with at least this many rows use torch's matmuls; amx.py explains why.
+        self.torch_min_rows: int | None = None
         self._kernels = kernels
         self._recording: Program | None = None
-        self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        self._free_buffers: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
     @property
     def is_recording(self) -> bool:
         return self._recording is not None
 
     def prefers_torch(self, rows: int) -> bool:
-        fewest = self.torch_from_rows
-        return fewest is not None and rows >= fewest and not self.is_recording
+        min_rows = self.torch_min_rows
+        return min_rows is not None and rows >= min_rows and not self.is_recording
 
     @contextmanager
     def launch(
         self, rows: int, width: int, consumes: Tensor | None = None, layout: Layout | None = None
     ) -> Iterator[tuple[Program, Tensor]]:
-        """A program to add one kernel to, and its result. Nothing reads `consumes` after it."""
+        """Yield a program to add one kernel to, and the tensor for that kernel's output.
+
+        Outside a recording, the kernel runs when the block exits. While recording, the buffer of
+        `consumes` is reused for later outputs, so the caller must not read it again.
+        """
         if self._recording is None:
             yield (program := Program(self._kernels)), torch.empty(rows, width)
             program.run(rows, layout)
             return
-        spare = self._spare[rows, width]
-        yield self._recording, spare.pop() if spare else lazy_zeros((rows, width), torch.float32)
+        free = self._free_buffers[rows, width]
+        yield self._recording, free.pop() if free else lazy_zeros((rows, width), torch.float32)
         if consumes is not None:
-            self._spare[consumes.shape].append(consumes)
+            self._free_buffers[consumes.shape].append(consumes)
 
     @contextmanager
     def recording(self) -> Iterator[Program]:
@@ -61,23 +66,23 @@ class Launcher:
             yield self._recording
         finally:
             self._recording = None
-            self._spare.clear()
+            self._free_buffers.clear()
 
 
-class Replay:
+class RecordedForward:
     def __init__(self, launcher: Launcher, forward: Forward) -> None:
         self._launcher = launcher
         self._forward = forward
-        self._most_rows = self._most_sampled = 0
+        self._max_rows = self._max_sampled = 0
 
     def __call__(self, batch: StepInput) -> Tensor:
-        """The logits, which the next call overwrites."""
+        """Run one step and return its logits, in a buffer that the next call may overwrite."""
         token_ids, sampled = batch.token_ids.numpy(), batch.sampled_rows.shape[0]
         if self._launcher.prefers_torch(len(token_ids)):
             return self._forward(batch)
-        if len(token_ids) > self._most_rows or sampled > self._most_sampled:
-            self._most_rows = _grown(self._most_rows, len(token_ids))
-            self._most_sampled = _grown(self._most_sampled, sampled)
+        if len(token_ids) > self._max_rows or sampled > self._max_sampled:
+            self._max_rows = _grow_capacity(self._max_rows, len(token_ids))
+            self._max_sampled = _grow_capacity(self._max_sampled, sampled)
             self._record(batch)
         self._token_ids[: len(token_ids)] = token_ids
         self.program.run(len(token_ids), layout_of(batch))
@@ -86,12 +91,12 @@ class Replay:
     def _record(self, batch: StepInput) -> None:
         largest = replace(
             batch,
-            token_ids=torch.zeros(self._most_rows, dtype=torch.int32),
-            sampled_rows=torch.zeros(self._most_sampled, dtype=torch.int32),
+            token_ids=torch.zeros(self._max_rows, dtype=torch.int32),
+            sampled_rows=torch.zeros(self._max_sampled, dtype=torch.int32),
         )
         with self._launcher.recording() as self.program:
             self._token_ids, self._logits = largest.token_ids.numpy(), self._forward(largest)
 
 
-def _grown(size: int, needed: int) -> int:
-    return max(size, FEWEST_ROWS, 1 << (needed - 1).bit_length())
+def _grow_capacity(size: int, needed: int) -> int:
+    return max(size, MIN_RECORDED_ROWS, 1 << (needed - 1).bit_length())

@@ -1,4 +1,4 @@
-"""Weights, packed once into the panels that the product kernels read."""
+"""Weight matrices, packed once into the panels that the matmul kernels read."""
 
 from typing import Any
 
@@ -44,12 +44,12 @@ class PackedMatrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._launcher.prefers_torch(len(x)):
-            return self.with_torch(x)
+            return self.multiply_with_torch(x)
         with self._launcher.launch(len(x), self._width, consumes=x) as (program, out):
             program.linear(self.native, x.numpy(), out.numpy())
         return out
 
-    def with_torch(self, x: Tensor) -> Tensor:
+    def multiply_with_torch(self, x: Tensor) -> Tensor:
         out = multiply_with_torch(x, self._panels, self._gate.name)
         if self._bias is not None:
             out += self._bias
@@ -66,7 +66,7 @@ def as_numpy(tensor: Tensor) -> NDArray[Any]:
 
 
 def _convert(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The values to store, and the scale of each output."""
+    """Return the weight's values converted to `dtype`, and the scale of each output feature."""
     if dtype == torch.int8:
         return to_int8(weight)
     if dtype == torch.int16:
@@ -75,8 +75,8 @@ def _convert(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Scales are powers of two, so that all but the smallest bfloat16 weights stay exact."""
+    """Quantize with power-of-two scales, which keep all but tiny bfloat16 weights exact."""
     weight = weight.float()
-    least = torch.maximum(weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / 32767)
-    scales = torch.exp2(torch.frexp(least.clamp_(min=1e-30)).exponent.float())
+    min_scales = torch.maximum(weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / 32767)
+    scales = torch.exp2(torch.frexp(min_scales.clamp_(min=1e-30)).exponent.float())
     return (weight / scales.unsqueeze(1)).round_().short(), scales

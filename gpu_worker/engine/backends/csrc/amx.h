@@ -1,4 +1,5 @@
-// A tile's sums in Intel's matrix registers. A bfloat16 block is already laid out as they take it.
+// Accumulates a tile's sums in Intel's AMX registers. A bfloat16 block already has the layout that
+// the AMX instructions read.
 #pragma once
 
 #include "vec.h"
@@ -10,7 +11,7 @@ namespace {
 // upper and lower activations, and 6 and 7 the left and right blocks.
 class MatrixSums {
  public:
-  static constexpr Index kHalf = 16;  // the most rows that a register holds
+  static constexpr Index kHalf = 16;  // An AMX register holds at most this many rows.
 
   ALWAYS_INLINE explicit MatrixSums(Index rows) : has_lower_(rows > kHalf) {
     shape_for(rows);
@@ -20,8 +21,8 @@ class MatrixSums {
     _tile_zero(3);
   }
 
-  // x is [row][16].
-  ALWAYS_INLINE void add_products(const bfloat16* x, const bfloat16* left, const bfloat16* right) {
+  // The activations `x` have the layout [row][16].
+  ALWAYS_INLINE void multiply_add(const bfloat16* x, const bfloat16* left, const bfloat16* right) {
     _tile_loadd(4, x, kActivationBytes);
     _tile_loadd(6, left, kRowBytes);
     _tile_dpbf16ps(0, 4, 6);
@@ -50,7 +51,8 @@ class MatrixSums {
     std::uint8_t rows[16];
   };
 
-  // Reshaping is slow, so it asks first. It cannot remember: torch uses the same threads' registers.
+  // Loading a tile configuration is slow, so this function skips the load if the current one
+  // matches. The current one must be read each time, because torch changes it on the same threads.
   static ALWAYS_INLINE void shape_for(Index rows) {
     const std::uint8_t upper = min(rows, kHalf), lower = max(rows - kHalf, 1), pairs = kBlock / 2;
     const Shapes wanted{1, {},
@@ -58,8 +60,10 @@ class MatrixSums {
                          kActivationBytes, kRowBytes, kRowBytes},
                         {upper, upper, lower, lower, upper, lower, pairs, pairs}};
     Shapes present;
-    asm volatile("sttilecfg %0" : "=m"(present) : : "memory");  // GCC's loads declare no input
-    if (__builtin_memcmp(&present, &wanted, sizeof wanted)) asm volatile("ldtilecfg %0" ::"m"(wanted));
+    // The "memory" clobber is needed because GCC's tile loads do not declare what they read.
+    asm volatile("sttilecfg %0" : "=m"(present) : : "memory");
+    if (__builtin_memcmp(&present, &wanted, sizeof wanted))
+      asm volatile("ldtilecfg %0" ::"m"(wanted));
   }
 
   const bool has_lower_;

@@ -1,8 +1,8 @@
-// Paged attention that reads keys and values where they lie.
+// Paged attention that reads keys and values in place, without gathering them first.
 //
-// The rows of a tile are (token, query head) pairs that read the same pages of one KV head. So each
-// load serves a whole group of heads, several tokens of a prefill, or several sequences that have a
-// prefix in common.
+// The rows of a tile are (token, query head) pairs that read the same pages of one KV head. Each
+// load thus serves all of that KV head's query heads, and also several tokens of a prefill or
+// several sequences with a common prefix.
 #pragma once
 
 #include "team.h"
@@ -11,15 +11,16 @@
 namespace headrace {
 namespace {
 
-// One row's attention over some segments, not yet divided by its total.
+// The online-softmax state of one row over some segments: the highest score, the sum of the softmax
+// weights, and the weighted sum of the values, which is not yet divided by `total`.
 struct Partial {
   float peak, total;
   alignas(64) float mixed[];
 
   static Index bytes(Index head_dim) { return sizeof(Partial) + head_dim * sizeof(float); }
 
-  // Never inlined, so that it rounds alike wherever it is called from.
-  __attribute__((noinline)) void fold(const Partial& next, Index head_dim) {
+  // This function is never inlined, so that its rounding is the same for every caller.
+  __attribute__((noinline)) void merge(const Partial& next, Index head_dim) {
     const float higher = peak > next.peak ? peak : next.peak;
     const Floats shrink = exp(Floats{peak - higher, next.peak - higher});
     for (Index i = 0; i < head_dim; i += kLanes)
@@ -40,8 +41,8 @@ struct Partials {
 template <class T>
 struct KvHead {
   const Attention& op;
-  const Itinerary& plan;
-  const Index kv_head, head_dim = op.head_dim, fan = op.heads / op.kv_heads;
+  const AttentionPlan& plan;
+  const Index kv_head, head_dim = op.head_dim, q_per_kv = op.heads / op.kv_heads;
   const Index area = head_dim * kBlock;
 
   T* keys(Index page) const {
@@ -75,16 +76,17 @@ struct KvHead {
     }
   }
 
-  // As [block][row][16], for all the rows of a group.
+  // Rotates and scales the queries, and packs them as [block][row][16] with space for a full group.
   __attribute__((noinline)) void pack_queries(Operand<T>* to, Index first, Index tokens) const {
-    for (Index row = 0; row < tokens * fan; ++row) {
+    for (Index row = 0; row < tokens * q_per_kv; ++row) {
       float query[kMaxHeadDim];
-      rotate(query, plan.tokens[first + row / fan], kv_head * fan + row % fan);
-      pack_row(to, kGroupTokens * fan, row, query, head_dim, 1.f / __builtin_sqrtf(head_dim));
+      rotate(query, plan.tokens[first + row / q_per_kv], kv_head * q_per_kv + row % q_per_kv);
+      pack_row(to, kGroupTokens * q_per_kv, row, query, head_dim, 1.f / __builtin_sqrtf(head_dim));
     }
   }
 
-  // Finds the pages that a visit reads, and returns how many. The last is repeated after that.
+  // Fills `found` with the pages that a visit reads, and returns their number. The remaining
+  // entries of `found` repeat the last page.
   Index find_pages(const void** found, const Visit& visit) const {
     const Token* last = plan.tokens + visit.first_token;
     for (const Token* token = last; token < plan.tokens + visit.first_token + visit.tokens; ++token)
@@ -95,13 +97,14 @@ struct KvHead {
     return min(last->position / kBlock + 1 - visit.segment * kSegmentPages, kSegmentPages);
   }
 
-  // scores[page][row][16] = queries · keys. It writes a page too many if `count` is odd.
+  // Computes scores[page][row][16] = queries · keys. Pages are taken in pairs, so an odd `count`
+  // writes one extra page of scores.
   void score(Index rows, const Operand<T>* queries, const void* const* pages, Index count,
-             float* scores, Lookahead& ahead) const {
+             float* scores, Prefetcher& ahead) const {
     for (Index page = 0; page < count; page += 2) {
       const Index gap = static_cast<const T*>(pages[page + 1]) - static_cast<const T*>(pages[page]);
       multiply<T>({.rows = rows, .slices = head_dim / kBlock,
-                   .x = queries, .x_step = kGroupTokens * fan * kBlock,
+                   .x = queries, .x_step = kGroupTokens * q_per_kv * kBlock,
                    .base = pages + page, .offset_step = kBlockArea, .to_right_block = gap,
                    .out = scores + page * rows * kBlock, .out_step = kBlock,
                    .to_right_out = rows * kBlock},
@@ -109,7 +112,8 @@ struct KvHead {
     }
   }
 
-  // Turns one row's scores into weights on its tokens from `hidden` up to `visible`.
+  // Turns one row's scores into unnormalised softmax weights. Tokens before `hidden` and from
+  // `visible` onwards are masked.
   static void exponentiate(float* scores, Operand<T>* weights, Index stride, Index count,
                            Index hidden, Index visible, Partial& partial) {
     for (Index token = 0; token < hidden; ++token)
@@ -132,9 +136,10 @@ struct KvHead {
     partial.peak = peak, partial.total = sum_of(total);
   }
 
-  // mixed = weights · values. An odd last block is paired with itself.
+  // Computes mixed = weights · values. Blocks are taken in pairs, so an odd last block is paired
+  // with itself.
   void mix(Index rows, const Operand<T>* weights, const void* const* pages, Index count,
-           Partials out, Lookahead& ahead) const {
+           Partials out, Prefetcher& ahead) const {
     for (Index left = 0; left < head_dim; left += kStrip) {
       const Index gap = left + kBlock < head_dim ? kBlock : 0;
       multiply<T>({.rows = rows, .slices = count,
@@ -149,18 +154,18 @@ struct KvHead {
 
   void attend(Index index, const Operand<T>* queries, Partials out) const {
     const Visit& visit = plan.visits[index];
-    const Index all_rows = visit.tokens * fan, height = even_share(all_rows, kMostRows<T>);
+    const Index all_rows = visit.tokens * q_per_kv, height = even_split(all_rows, kMostRows<T>);
     const void *pages[kSegmentPages], *next_pages[kSegmentPages];
     const Index passes = ceil_div(all_rows, height) * passes_for(height);
     const Index slices = passes * find_pages(pages, visit) * head_dim / kBlock;
     const KvHead next_head{op, plan, (kv_head + (index + 1) / plan.visit_count) % op.kv_heads};
     const Index next = next_head.find_pages(next_pages, plan.visits[(index + 1) % plan.visit_count]);
-    Lookahead ahead(next_pages, next, 2 * area * sizeof(T), slices);
+    Prefetcher ahead(next_pages, next, 2 * area * sizeof(T), slices);
     for (Index first = 0; first < all_rows; first += height) {
       const Index rows = min(height, all_rows - first);
       Index hidden[kMostRows<T>], visible[kMostRows<T>], count = 0;
       for (Index row = 0; row < rows; ++row) {
-        const Token& token = plan.tokens[visit.first_token + (first + row) / fan];
+        const Token& token = plan.tokens[visit.first_token + (first + row) / q_per_kv];
         hidden[row] = token.first_visible - visit.segment * kSegment;
         visible[row] = min(token.position + 1 - visit.segment * kSegment, kSegment);
         count = max(count, ceil_div(visible[row], kBlock));
@@ -175,23 +180,25 @@ struct KvHead {
     }
   }
 
-  // Folds the results of a group's visits, which result_of(visit) gives, into its rows of `out`.
+  // Merges the partial results of a group's visits, and writes the group's rows of `op.out`.
+  // `result_of(visit)` returns the partial results of one visit.
   template <class ResultOf>
   void gather(const Group& group, Partials totals, ResultOf result_of) const {
     for (Index index = group.first_visit; index < group.first_visit + group.visits; ++index) {
       const Visit& visit = plan.visits[index];
       const Partials results = result_of(index);
-      const Partials so_far = totals.from((visit.first_token - group.first_token) * fan);
-      for (Index token = 0, row = 0; token < visit.tokens; ++token, row += fan) {
+      const Partials so_far = totals.from((visit.first_token - group.first_token) * q_per_kv);
+      for (Index token = 0, row = 0; token < visit.tokens; ++token, row += q_per_kv) {
         if (plan.tokens[visit.first_token + token].first_visible / kSegment == visit.segment)
-          __builtin_memcpy(so_far.from(row).memory, results.from(row).memory, fan * results.stride);
+          __builtin_memcpy(so_far.from(row).memory, results.from(row).memory,
+                           q_per_kv * results.stride);
         else
-          for (Index i = row; i < row + fan; ++i) so_far[i].fold(results[i], head_dim);
+          for (Index i = row; i < row + q_per_kv; ++i) so_far[i].merge(results[i], head_dim);
       }
     }
-    for (Index row = 0; row < group.tokens * fan; ++row) {
-      const Token& token = plan.tokens[group.first_token + row / fan];
-      float* out = op.out + (token.row * op.heads + kv_head * fan + row % fan) * head_dim;
+    for (Index row = 0; row < group.tokens * q_per_kv; ++row) {
+      const Token& token = plan.tokens[group.first_token + row / q_per_kv];
+      float* out = op.out + (token.row * op.heads + kv_head * q_per_kv + row % q_per_kv) * head_dim;
       for (Index i = 0; i < head_dim; i += kLanes)
         store(out + i, load(totals[row].mixed + i) * (1.f / totals[row].total));
     }
@@ -199,55 +206,56 @@ struct KvHead {
 };
 
 template <class T>
-void attend_all(const Attention& op, const Itinerary& plan, Team& team) {
-  const Index fan = op.heads / op.kv_heads, rows = kGroupTokens * fan;
+void attend_all(const Attention& op, const AttentionPlan& plan, Team& team) {
+  const Index q_per_kv = op.heads / op.kv_heads, rows = kGroupTokens * q_per_kv;
   const Index stride = Partial::bytes(op.head_dim), groups = plan.group_count;
   const Partials totals{workspace(Workspace::own, 3 * rows * stride), stride};
   const Partials results = totals.from(rows);
   auto* queries = reinterpret_cast<Operand<T>*>(results.from(rows).memory);
 
   if (op.kv_heads * groups >= 2 * team.size) {
-    meet(team);
-    return share(team, op.kv_heads * groups, [&](Index item) {
+    barrier(team);
+    return parallel_for(team, op.kv_heads * groups, [&](Index item) {
       const KvHead<T> head{op, plan, item / groups};
       const Group& group = plan.groups[item % groups];
       head.pack_queries(queries, group.first_token, group.tokens);
       head.gather(group, totals, [&](Index visit) {
-        const Index skipped = (plan.visits[visit].first_token - group.first_token) * fan;
+        const Index skipped = (plan.visits[visit].first_token - group.first_token) * q_per_kv;
         head.attend(visit, queries + skipped * kBlock, results);
         return results;
       });
     });
   }
 
-  // Too few groups to keep the threads busy, as with one long sequence: they share the visits.
+  // There are too few groups to keep all threads busy, as with one long sequence. So the threads
+  // divide the visits among them, and merge the results afterwards.
   const Visit& last = plan.visits[plan.visit_count - 1];
-  const Index rows_a_head = (last.tokens_before + last.tokens) * fan;
-  const Partials all{meet_over(team, op.kv_heads * rows_a_head * stride), stride};
+  const Index rows_per_head = (last.tokens_before + last.tokens) * q_per_kv;
+  const Partials all{barrier_with_buffer(team, op.kv_heads * rows_per_head * stride), stride};
   const auto results_of = [&](Index kv_head, Index visit) {
-    return all.from(kv_head * rows_a_head + plan.visits[visit].tokens_before * fan);
+    return all.from(kv_head * rows_per_head + plan.visits[visit].tokens_before * q_per_kv);
   };
-  share(team, op.kv_heads * plan.visit_count, [&](Index item) {
+  parallel_for(team, op.kv_heads * plan.visit_count, [&](Index item) {
     const KvHead<T> head{op, plan, item / plan.visit_count};
     const Index visit = item % plan.visit_count;
     head.pack_queries(queries, plan.visits[visit].first_token, plan.visits[visit].tokens);
     head.attend(visit, queries, results_of(head.kv_head, visit));
   });
-  meet(team);
-  share(team, op.kv_heads * groups, [&](Index item) {
+  barrier(team);
+  parallel_for(team, op.kv_heads * groups, [&](Index item) {
     const KvHead<T> head{op, plan, item / groups};
     head.gather(plan.groups[item % groups], totals,
                 [&](Index visit) { return results_of(head.kv_head, visit); });
   });
 }
 
-// All appends end before any read begins: a sequence may use a prefix that another writes in this
-// very step.
+// All keys and values are appended before any are read, because a sequence may read a prefix that
+// another sequence writes in the same step.
 template <class T>
-void append_and_attend(const Attention& op, const Itinerary& appending, const Itinerary& attending,
-                       Team& team) {
-  meet(team);
-  share(team, op.kv_heads * appending.group_count, [&](Index item) {
+void append_and_attend(const Attention& op, const AttentionPlan& appending,
+                       const AttentionPlan& attending, Team& team) {
+  barrier(team);
+  parallel_for(team, op.kv_heads * appending.group_count, [&](Index item) {
     const KvHead<T> head{op, appending, item / appending.group_count};
     const Group& group = appending.groups[item % appending.group_count];
     for (Index token = 0; token < group.tokens; ++token)
@@ -256,8 +264,8 @@ void append_and_attend(const Attention& op, const Itinerary& appending, const It
   if (attending.group_count) attend_all<T>(op, attending, team);
 }
 
-inline void attention(const Attention& op, const Itinerary& appending, const Itinerary& attending,
-                      Team& team) {
+inline void attention(const Attention& op, const AttentionPlan& appending,
+                      const AttentionPlan& attending, Team& team) {
   const auto typed =
       op.format == Format::float32 ? append_and_attend<float> : append_and_attend<bfloat16>;
   typed(op, appending, attending, team);

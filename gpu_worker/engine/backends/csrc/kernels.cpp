@@ -1,4 +1,4 @@
-// Compiled once per instruction set; the build defines INSTRUCTION_SET as its name.
+// This file is compiled once per instruction set. The build defines INSTRUCTION_SET as its name.
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
@@ -6,6 +6,6 @@
 
 namespace headrace {
 
-const Kernels INSTRUCTION_SET = {linear, norm, part_norm, attention, choose, saturate, kBest16Bits};
+const Kernels INSTRUCTION_SET = {linear, norm, part_norm, attention, sample, saturate, kBest16Bits};
 
 }  // namespace headrace

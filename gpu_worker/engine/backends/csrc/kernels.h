@@ -1,10 +1,10 @@
-// What a program and the kernels agree on. kernels.cpp is compiled once per instruction set, and
-// each build fills one Kernels table.
+// The types that a Program and the kernels share. kernels.cpp is compiled once per instruction set,
+// and each build fills one Kernels table.
 //
 // Weights, keys and values are all stored as blocks of 16 (depth) by 16 (columns), so that one
-// product routine serves them all. A float32 block is [depth][column]. Every other block is
-// [depth / 2][column][2], which is what the dot-product instructions read. Between kernels,
-// activations are always float32.
+// matmul routine serves them all. "Depth" is the inner dimension of a matmul. A float32 block is
+// [depth][column]. A block of any other type is [depth / 2][column][2], which is what the
+// dot-product instructions read. Between kernels, activations are always float32.
 #pragma once
 
 #include <cstddef>
@@ -14,26 +14,27 @@ namespace headrace {
 
 using Index = std::int64_t;
 
-constexpr Index kBlock = 16;  // also the tokens in a KV page
+constexpr Index kBlock = 16;  // A KV cache page also holds this many tokens.
 constexpr Index kBlockArea = kBlock * kBlock;
-constexpr Index kStrip = 2 * kBlock;  // the columns that are multiplied together
+constexpr Index kStrip = 2 * kBlock;  // A strip is the columns that are multiplied together.
 constexpr Index kMaxHeadDim = 512;
 
 enum class bfloat16 : std::uint16_t {};
 enum class Format { float32, bfloat16, int16, int8 };
 enum class Gate { none, silu, gelu };
 
-// Integer sums are exact. By Cauchy-Schwarz none overflows 32 bits, since columns and rows are
-// scaled to these Euclidean lengths at most, and rounding adds little to either.
+// Integer weight columns and activation rows are scaled to at most these Euclidean lengths, and
+// rounding adds little. By Cauchy-Schwarz, no integer dot product then overflows 32 bits.
 constexpr Index kColumnLength = 65536, kRowLength = 32000, kMaxDepth = 1 << 18;
 
-// A run of strips, each two panels that are 16 columns wide and `depth` deep. With a gate, they
-// are a gate and an up panel, and yield activation(gate) * up.
+// A packed weight matrix is a sequence of strips. A strip is two panels, each 16 columns wide and
+// `depth` deep. In a gated matrix the two are a gate panel and an up panel, and the strip's output
+// is activation(gate) * up.
 struct Matrix {
   Format format;
   const void* panels;
-  const float* scales;  // of each column, if the format is an integer one
-  const float* biases;  // of each column, or null
+  const float* scales;  // Integer formats have one scale per column.
+  const float* biases;  // There is one bias per column, or the pointer is null.
   Index depth, strips, width, strip_bytes;
   Gate gate;
 };
@@ -43,17 +44,18 @@ struct RmsNorm {
   float epsilon = 0;
 };
 
-// out = x · matrix, with x normalised first if `norm` has a weight, and += if it accumulates.
+// Computes out = x · matrix, or out += x · matrix if `accumulates` is set. If `norm` has a weight,
+// x is normalised first.
 struct Linear {
   const Matrix* matrix;
   const float* x;
   float* out;
   RmsNorm norm = {};
   bool accumulates = false;
-  const Matrix* upcoming = nullptr;  // that of the next product, to be fetched ahead of time
+  const Matrix* upcoming = nullptr;  // The next matmul's weights are prefetched.
 };
 
-// residual += update, if there is one; out = norm(residual).
+// Adds `update` to `residual` unless `update` is null, and then computes out = norm(residual).
 struct Norm {
   float* residual;
   const float* update;
@@ -62,7 +64,8 @@ struct Norm {
   RmsNorm norm;
 };
 
-// The first `parts` runs of `size` values in each row are normalised, each with its own weights.
+// Normalises the first `parts` slices of each row, such as the query and key heads. Each slice has
+// `size` values and its own weights. The rest of the row is copied.
 struct PartNorm {
   const float* x;
   float* out;
@@ -70,8 +73,9 @@ struct PartNorm {
   RmsNorm norm;
 };
 
-// Attention cuts every context into segments at the same positions, and folds their results in
-// order. So a result is the same whichever thread takes a segment, and whoever else reads it.
+// Attention splits every context into segments at fixed positions and merges the segments' results
+// in order. The output is thus the same whichever thread computes a segment, and whichever other
+// sequences share the segment.
 constexpr Index kSegmentPages = 16, kSegment = kSegmentPages * kBlock;
 constexpr Index kGroupTokens = 16;
 
@@ -80,18 +84,20 @@ struct Token {
   const std::int32_t* pages;
 };
 
-// Consecutive tokens of a group that attend to one segment, in the same pages.
+// A visit is one pass over one segment of the KV cache, made for consecutive tokens of a group that
+// read that segment from the same pages.
 struct Visit {
   Index first_token, tokens, segment;
-  Index tokens_before;  // in all earlier visits
+  Index tokens_before;  // This is the sum of `tokens` over all earlier visits.
 };
 
-// Tokens that share pages: those of one sequence, or of several with a common prefix.
+// A group is up to kGroupTokens tokens that share pages, because they belong to one sequence or to
+// sequences with a common prefix.
 struct Group {
   Index first_token, tokens, first_visit, visits;
 };
 
-struct Itinerary {
+struct AttentionPlan {
   const Token* tokens;
   const Visit* visits;
   const Group* groups;
@@ -101,46 +107,49 @@ struct Itinerary {
 // Rotates queries and keys, appends keys and values to the cache, and attends causally.
 struct Attention {
   Format format;
-  const float* qkv;     // [row][heads + 2 * kv_heads][head_dim]
-  const float* rotary;  // [position][cosines, then sines]
-  void* cache;          // [page][kv_head][keys, then values][head_dim / 16 blocks]
-  float* out;           // [row][heads][head_dim]
+  const float* qkv;     // The layout is [row][heads + 2 * kv_heads][head_dim].
+  const float* rotary;  // The layout is [position][cosines, then sines].
+  void* cache;          // The layout is [page][kv_head][keys, then values][head_dim / 16 blocks].
+  float* out;           // The layout is [row][heads][head_dim].
   Index heads, kv_heads, head_dim;
 };
 
 struct Sampling {
-  float temperature;  // 0 for the likeliest token
+  float temperature;  // A temperature of 0 means greedy decoding.
   float top_k, top_p, min_p;
-  float draw;  // in (0, 1]
+  float draw;  // This is a uniform random number in (0, 1].
 };
 
+// Counts how many of a thread's work items have been taken. Barriers alternate the two counters.
 struct alignas(64) Cursor {
   Index next[2];
 };
 
-// One thread of those that run a program together. team.h has what they do.
+// One thread's view of the OpenMP team that runs a program. team.h has the functions that use it.
 struct Team {
   Index thread, size;
-  Cursor* cursors;  // one for each thread
+  Cursor* cursors;  // The array has one cursor per thread.
   std::byte** common;
-  Index meetings = 0;
+  Index barriers_passed = 0;
 };
 
-// Every thread of a team calls each of the first four.
+// The kernels built for one instruction set. All threads of a team must call a kernel that takes a
+// Team, since such a kernel contains barriers.
 struct Kernels {
   void (*linear)(const Linear&, Index rows, Team&);
   void (*norm)(const Norm&, Index rows, Team&);
   void (*part_norm)(const PartNorm&, Index rows, Team&);
-  void (*attention)(const Attention&, const Itinerary& appending, const Itinerary& attending,
-                    Team&);
-  Index (*choose)(const float* logits, Index count, const Sampling&);
+  void (*attention)(const Attention&, const AttentionPlan& appending,
+                    const AttentionPlan& attending, Team&);
+  Index (*sample)(const float* logits, Index count, const Sampling&);
   double (*saturate)(Format, Index rounds);
   Format best_16_bits;
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, amx;
 
-// Reusable memory of the calling thread, 64-byte aligned and valid until it next asks for that one.
+// Returns the calling thread's scratch buffer of the given kind, aligned to 64 bytes. The buffer
+// stays valid until the same thread asks for the same kind again.
 enum class Workspace { own, common };
 std::byte* workspace(Workspace, Index bytes);
 

@@ -1,5 +1,5 @@
-// The sequences of one step: checked once, arranged by the pages they share, and then used by every
-// layer.
+// The layout of one step's sequences. The layout is validated once, sorted so that sequences with
+// shared pages are adjacent, and then used by every layer.
 #pragma once
 
 #include <algorithm>
@@ -17,10 +17,11 @@ inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-// Cuts tokens into groups, and a group's contexts into visits. Neighbours share what they can.
-class Route {
+// Splits tokens into groups, and each group's contexts into visits. Adjacent tokens that read a
+// segment from the same pages share one visit.
+class AttentionPlanner {
  public:
-  explicit Route(std::vector<Token> tokens) : tokens_(std::move(tokens)) {
+  explicit AttentionPlanner(std::vector<Token> tokens) : tokens_(std::move(tokens)) {
     std::vector<Index> shared(tokens_.size());
     for (Index i = 1; i < std::ssize(tokens_); ++i)
       shared[i] = shared_segments(tokens_[i - 1], tokens_[i]);
@@ -31,7 +32,7 @@ class Route {
     }
   }
 
-  Itinerary itinerary() const {
+  AttentionPlan plan() const {
     return {tokens_.data(), visits_.data(), groups_.data(), std::ssize(visits_),
             std::ssize(groups_)};
   }
@@ -77,7 +78,7 @@ class Layout {
   std::vector<std::int32_t> pages, sampled_rows;
   Index rows = 0, longest_context = 0, highest_page = 0;
 
-  Layout(const Layout&) = delete;  // tokens point into pages
+  Layout(const Layout&) = delete;  // A copy's tokens would point into the original's `pages`.
   Layout(Indices query_starts, Indices context_lengths, Indices page_tables, Index width,
          Indices wanted)
       : pages(page_tables.begin(), page_tables.end()), sampled_rows(wanted.begin(), wanted.end()) {
@@ -102,7 +103,7 @@ class Layout {
       is_sampled_[row] = true;
     }
 
-    // In the order of their page tables, sequences with a common prefix are neighbours.
+    // Sorting by page table makes sequences with a common prefix adjacent.
     const auto table = [&](Index sequence) { return Indices(&pages[sequence * width], width); };
     std::vector<Index> order(sequences);
     std::iota(order.begin(), order.end(), 0);
@@ -114,23 +115,24 @@ class Layout {
     }
   }
 
-  // For layers in which a token sees the last `window` tokens, or all if that is 0.
-  Itinerary itinerary(Index window, bool sampled_only) {
-    if (!routes_.contains({window, sampled_only})) {
+  // Returns the plan for layers in which a token sees the last `window` tokens, or all tokens if
+  // `window` is 0. With `sampled_only`, the plan covers only the rows whose logits are needed.
+  AttentionPlan plan(Index window, bool sampled_only) {
+    if (!planners_.contains({window, sampled_only})) {
       std::vector<Token> tokens;
       for (Token token : tokens_) {
         if (window) token.first_visible = std::max<Index>(0, token.position + 1 - window);
         if (!sampled_only || is_sampled_[token.row]) tokens.push_back(token);
       }
-      routes_.try_emplace({window, sampled_only}, std::move(tokens));
+      planners_.try_emplace({window, sampled_only}, std::move(tokens));
     }
-    return routes_.at({window, sampled_only}).itinerary();
+    return planners_.at({window, sampled_only}).plan();
   }
 
  private:
   std::vector<Token> tokens_;
   std::vector<bool> is_sampled_;
-  std::map<std::pair<Index, bool>, Route> routes_;
+  std::map<std::pair<Index, bool>, AttentionPlanner> planners_;
 };
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// Matrix products over packed weights, with the norm before them and the gate or add after them.
+// Matmuls over packed weights, fused with the norm before them and the gate or addition after them.
 #pragma once
 
 #include "norm.h"
@@ -7,10 +7,11 @@
 namespace headrace {
 namespace {
 
-// A band of rows stays in the second-level cache while the weights stream past it.
-// That cache is twice as large, or more, on CPUs with wider vectors.
+// A band is as many activation rows as stay in the L2 cache while the weights stream past. CPUs
+// with AVX-512 have an L2 cache that is at least twice as large.
 constexpr Index kBandBytes = (kLanes == 16 ? 256 : 128) << 10, kMinBandRows = 96;
-// Up to this many rows, each thread packs its own copy sooner than it could meet the others.
+// Up to this many rows, each thread packs its own copy of the input, which is faster than dividing
+// the packing and waiting at further barriers.
 constexpr Index kFewRows = 4;
 
 struct Strip {
@@ -23,11 +24,12 @@ struct Strip {
 };
 
 template <class T>
-struct Product {
+struct Matmul {
   const Linear& op;
-  const Index rows, height = even_share(rows, kMostRows<T>), depth = op.matrix->depth;
-  const Index columns = op.matrix->gate == Gate::none ? kStrip : kBlock;  // that a strip gives
-  Operand<T>* packed = nullptr;  // [tile][block][row][16]
+  const Index rows, height = even_split(rows, kMostRows<T>), depth = op.matrix->depth;
+  // Each strip produces this many output columns.
+  const Index columns = op.matrix->gate == Gate::none ? kStrip : kBlock;
+  Operand<T>* packed = nullptr;  // The packed input has the layout [tile][block][row][16].
   float* row_scales = nullptr;
 
   Index packed_bytes() const { return rows * (depth * sizeof(Operand<T>) + sizeof(float)); }
@@ -53,7 +55,7 @@ struct Product {
   void multiply_band(Index begin, Index end, Index strip, Strip next) const {
     const void *panels = Strip{*op.matrix, strip}.panels(), *next_panels = next.panels();
     const Index passes = ceil_div(end - begin, height) * passes_for(height);
-    Lookahead ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
+    Prefetcher ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
     for (Index first = begin; first < end; first += height) {
       const Index count = min(height, end - first);
       for (Index row = first; row < first + count; ++row)
@@ -68,7 +70,7 @@ struct Product {
     }
   }
 
-  // Scales a tile's sums, gates them, and stores or adds them.
+  // Applies the scales, biases and gate to a tile's sums, and stores or adds them to the output.
   ALWAYS_INLINE void finish(Index first, Index count, Index strip, float (*sums)[kStrip]) const {
     const Matrix matrix = *op.matrix;
     const bool accumulates = op.accumulates;
@@ -101,49 +103,50 @@ struct Product {
     const Index most_rows = max(kMinBandRows, kBandBytes / (depth * sizeof(Operand<T>)));
     const Index enough_bands = ceil_div(2 * team.size, strips);
     const Index band =
-        height * even_share(tiles, min(most_rows / height, ceil_div(tiles, enough_bands)));
+        height * even_split(tiles, min(most_rows / height, ceil_div(tiles, enough_bands)));
     const Index items = ceil_div(rows, band) * strips;
 
     const Index row_bytes = depth * sizeof(float);
     std::byte* own = workspace(Workspace::own, row_bytes + (rows <= kFewRows ? packed_bytes() : 0));
     float* spare_row = reinterpret_cast<float*>(own);
     if (rows <= kFewRows) {
-      meet(team);
+      barrier(team);
       place(own + row_bytes);
       pack_tile(0, spare_row);
     } else {
-      place(meet_over(team, packed_bytes()));
-      share(team, tiles, [&](Index tile) { pack_tile(tile * height, spare_row); });
-      meet(team);
+      place(barrier_with_buffer(team, packed_bytes()));
+      parallel_for(team, tiles, [&](Index tile) { pack_tile(tile * height, spare_row); });
+      barrier(team);
     }
     const Matrix& upcoming = op.upcoming ? *op.upcoming : *op.matrix;
-    const Strip afterwards{upcoming, first_of(team, team.thread, upcoming.strips)};
-    share(team, items, [&](Index item) {
+    const Strip afterwards{upcoming, first_item(team, team.thread, upcoming.strips)};
+    parallel_for(team, items, [&](Index item) {
       const Index begin = item / strips * band;
-      const bool goes_on = item + 1 != first_of(team, team.thread + 1, items);
+      const bool has_next = item + 1 != first_item(team, team.thread + 1, items);
       multiply_band(begin, min(begin + band, rows), item % strips,
-                    goes_on ? Strip{*op.matrix, (item + 1) % strips} : afterwards);
+                    has_next ? Strip{*op.matrix, (item + 1) % strips} : afterwards);
     });
   }
 };
 
 inline void linear(const Linear& op, Index rows, Team& team) {
-  with_type(op.matrix->format, [&]<class T>() { Product<T>{op, rows}.run(team); });
+  with_type(op.matrix->format, [&]<class T>() { Matmul<T>{op, rows}.run(team); });
 }
 
-// Multiplies one small tile over and over, to measure what a core can do when it never waits for
-// memory. Returns the operations done.
+// Multiplies one small tile repeatedly, to measure a core's peak rate when it never waits for
+// memory. Returns the number of arithmetic operations done.
 inline double saturate(Format format, Index slices) {
   return with_type(format, [&]<class T>() {
     alignas(64) Operand<T> x[kMostRows<T> * kBlock] = {};
     alignas(64) T blocks[2 * kBlockArea] = {};
     alignas(64) float sums[kMostRows<T> * kStrip];
     const void* base = blocks;
-    Lookahead nothing(&base, 0, 0, 1);
+    Prefetcher nothing(&base, 0, 0, 1);
     Tile<T> tile{.rows = kMostRows<T>, .slices = slices, .x = x, .x_step = 0,
                  .base = &base, .to_right_block = kBlockArea,
                  .out = sums, .out_step = kStrip, .to_right_out = kBlock};
-    asm volatile("" : "+m"(tile));  // so that the compiler cannot make a special case of it
+    // This barrier stops the compiler from specialising the loop for the constant tile.
+    asm volatile("" : "+m"(tile));
     multiply(tile, nothing);
     return 2.0 * slices * kMostRows<T> * kStrip * kBlock;
   });

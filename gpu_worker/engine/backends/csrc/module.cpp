@@ -1,4 +1,5 @@
-// The Python boundary. Shapes are checked here and indices in Program::run, so kernels need not.
+// The Python bindings. Shapes are checked here and indices in Program::run, so the kernels need no
+// checks of their own.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <sys/syscall.h>
@@ -36,7 +37,7 @@ bool has_shape(const auto& matrix, Index rows, Index columns) {
   return Index(matrix.shape(0)) == rows && Index(matrix.shape(1)) == columns;
 }
 
-// NumPy has no bfloat16, so its bits arrive as uint16.
+// NumPy has no bfloat16, so bfloat16 arrays arrive as uint16.
 Format format_of(const auto& array) {
   if (array.dtype() == nb::dtype<float>()) return Format::float32;
   if (array.dtype() == nb::dtype<std::uint16_t>()) return Format::bfloat16;
@@ -121,14 +122,14 @@ void select(Program& program, Input x, Output out) {
   program.add(Select{x.data(), out.data(), Index(x.shape(1)), Index(x.shape(0))}, out.shape(0));
 }
 
-void choose(const Kernels& kernels, Input logits, Input settings, Array<std::int64_t, 1> tokens) {
+void sample(const Kernels& kernels, Input logits, Input settings, Array<std::int64_t, 1> tokens) {
   const Index rows = logits.shape(0), count = logits.shape(1);
   require(count > 0 && has_shape(settings, rows, 5) && Index(tokens.size()) == rows,
           "settings and tokens must match logits");
 #pragma omp parallel for schedule(dynamic) if (rows > 1)
   for (Index row = 0; row < rows; ++row) {
     const float* s = &settings(row, 0);
-    tokens(row) = kernels.choose(&logits(row, 0), count, {s[0], s[1], s[2], s[3], s[4]});
+    tokens(row) = kernels.sample(&logits(row, 0), count, {s[0], s[1], s[2], s[3], s[4]});
   }
 }
 
@@ -140,7 +141,8 @@ double saturate(const Kernels& kernels, const Matrix& like, Index rounds) {
 }
 
 #ifdef __x86_64__
-// Linux lends the matrix registers only to a process that asks. Older headers lack these names.
+// Linux lets a process use the AMX registers only after the process asks for permission. The
+// constants are spelled out because older kernel headers lack them.
 bool may_use_amx() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
@@ -149,7 +151,7 @@ bool may_use_amx() {
 
 nb::dict instruction_sets() {
   nb::dict found;
-  const auto offer = [&](const char* name, const Kernels& kernels) {
+  const auto add_set = [&](const char* name, const Kernels& kernels) {
     found[name] = nb::cast(&kernels, nb::rv_policy::reference);
   };
 #ifdef __x86_64__
@@ -159,20 +161,21 @@ nb::dict instruction_sets() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
-  if (has_bf16 && __builtin_cpu_supports("amx-bf16") && may_use_amx()) offer("amx", amx);
-  if (has_bf16) offer("avx512_bf16", avx512_bf16);
-  if (has_vnni) offer("avx512_vnni", avx512_vnni);
-  if (has_avx512) offer("avx512", avx512);
-  if (has_avx2) offer("avx2", avx2);
+  if (has_bf16 && __builtin_cpu_supports("amx-bf16") && may_use_amx()) add_set("amx", amx);
+  if (has_bf16) add_set("avx512_bf16", avx512_bf16);
+  if (has_vnni) add_set("avx512_vnni", avx512_vnni);
+  if (has_avx512) add_set("avx512", avx512);
+  if (has_avx2) add_set("avx2", avx2);
 #endif
-  offer("portable", portable);
+  add_set("portable", portable);
   return found;
 }
 
-// A converted copy would be slow as an input, and silently lost as an output.
+// Declares an argument that nanobind must not convert. Converting makes a copy, which is slow for
+// an input and silently loses the results for an output.
 auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
-// What holds pointers into its arguments keeps them alive.
+// Keeps argument N alive as long as `self`, which stores a raw pointer into that argument.
 template <std::size_t N>
 using Keeps = nb::keep_alive<1, N + 1>;
 
@@ -191,11 +194,11 @@ NB_MODULE(_cpu_kernels, module) {
   nb::class_<Layout>(module, "Layout")
       .def("__init__", new_layout, "query_starts"_a, "context_lengths"_a, "page_tables"_a,
            "sampled_rows"_a)
-      .def_prop_ro("visits", [](Layout& self) { return self.itinerary(0, false).visit_count; });
+      .def_prop_ro("visits", [](Layout& self) { return self.plan(0, false).visit_count; });
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",
                    [](const Kernels& self) { return self.best_16_bits == Format::int16; })
-      .def("choose", choose, exact("logits"), exact("settings"), exact("tokens"))
+      .def("choose", sample, exact("logits"), exact("settings"), exact("tokens"))
       .def("saturate", saturate, "like"_a, "rounds"_a);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Kernels&>(), "kernels"_a)

@@ -1,4 +1,4 @@
-// RMS normalisation. A program fuses it into the product that follows, where there is one.
+// RMS normalisation. When a matmul follows a norm, Program fuses the norm into the matmul.
 #pragma once
 
 #include "team.h"
@@ -23,8 +23,8 @@ inline void normalize(float* to, const float* row, Index width, const RmsNorm& n
 }
 
 inline void norm(const Norm& op, Index rows, Team& team) {
-  meet(team);
-  share(team, rows, [&](Index row) {
+  barrier(team);
+  parallel_for(team, rows, [&](Index row) {
     float* residual = op.residual + row * op.width;
     for (Index i = 0; op.update && i < op.width; i += kLanes)
       store(residual + i, load(residual + i) + load(op.update + row * op.width + i));
@@ -33,8 +33,8 @@ inline void norm(const Norm& op, Index rows, Team& team) {
 }
 
 inline void part_norm(const PartNorm& op, Index rows, Team& team) {
-  meet(team);
-  share(team, rows, [&](Index row) {
+  barrier(team);
+  parallel_for(team, rows, [&](Index row) {
     const float* x = op.x + row * op.width;
     float* out = op.out + row * op.width;
     const Index end = op.parts * op.size;

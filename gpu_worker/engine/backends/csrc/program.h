@@ -1,7 +1,7 @@
-// A list of kernels over fixed buffers, which one team of threads runs from end to end.
+// A program is a list of kernel calls over fixed buffers, run in a single OpenMP parallel region.
 //
-// It fuses neighbours as they are added. That relies on a rule of the decoder: the result of a
-// product, a norm or an attention is read by the next operation alone.
+// Adjacent operations are fused as they are added. Fusion relies on a rule that the decoder
+// follows: only the next operation reads the result of a matmul, a norm or an attention.
 #pragma once
 
 #include <omp.h>
@@ -15,7 +15,7 @@
 
 namespace headrace {
 
-// out[row] = the matrix's column ids[row]
+// An embedding lookup, which copies the matrix's column ids[row] to out[row].
 struct Lookup {
   Matrix matrix;
   const std::int32_t* ids;
@@ -34,7 +34,7 @@ struct Lookup {
   }
 };
 
-// out = the sampled rows of x. Whatever follows has that many rows.
+// Copies the sampled rows of x to out. All later operations run on only that many rows.
 struct Select {
   const float* x;
   float* out;
@@ -44,7 +44,7 @@ struct Select {
 struct Attend : Attention {
   Index pages, positions, window;
   bool sampled_only = false;
-  Itinerary appending = {}, attending = {};  // of the step that runs
+  AttentionPlan appending = {}, attending = {};  // Program::run sets both plans for each step.
 };
 
 class Program {
@@ -53,32 +53,32 @@ class Program {
 
   explicit Program(const Kernels& kernels) : kernels_(kernels) {}
 
-  Index size() const { return std::ssize(steps_); }
+  Index size() const { return std::ssize(nodes_); }
 
-  // `capacity` is the number of rows that its buffers hold.
+  // `capacity` is the number of rows that the operation's buffers hold.
   void add(Operation operation, Index capacity) {
-    if (!steps_.empty()) {
-      Step& last = steps_.back();
+    if (!nodes_.empty()) {
+      Node& last = nodes_.back();
       const auto fuse_both = [](auto& earlier, auto& later) { return fuse(earlier, later); };
-      if (std::visit(fuse_both, last.operation, operation)) steps_.pop_back();
+      if (std::visit(fuse_both, last.operation, operation)) nodes_.pop_back();
     }
-    if (const Linear* product = std::get_if<Linear>(&operation)) {
-      if (last_product_) std::get<Linear>(steps_[*last_product_].operation).upcoming = product->matrix;
-      last_product_ = size();
+    if (const Linear* matmul = std::get_if<Linear>(&operation)) {
+      if (last_matmul_) std::get<Linear>(nodes_[*last_matmul_].operation).upcoming = matmul->matrix;
+      last_matmul_ = size();
     }
-    steps_.push_back({operation, capacity});
+    nodes_.push_back({operation, capacity});
   }
 
   void run(Index rows, Layout* layout) {
-    for (Step& step : steps_) {
-      if (std::holds_alternative<Select>(step.operation) && layout)
+    for (Node& node : nodes_) {
+      if (std::holds_alternative<Select>(node.operation) && layout)
         rows = std::ssize(layout->sampled_rows);
-      require(0 <= rows && rows <= step.capacity, "a buffer has too few rows");
-      std::visit([&](const auto& op) { check(op, rows, layout); }, step.operation);
-      step.rows = rows;
-      if (Attend* attend = std::get_if<Attend>(&step.operation)) {
-        attend->appending = layout->itinerary(attend->window, false);
-        attend->attending = layout->itinerary(attend->window, attend->sampled_only);
+      require(0 <= rows && rows <= node.capacity, "a buffer has too few rows");
+      std::visit([&](const auto& op) { check(op, rows, layout); }, node.operation);
+      node.rows = rows;
+      if (Attend* attend = std::get_if<Attend>(&node.operation)) {
+        attend->appending = layout->plan(attend->window, false);
+        attend->attending = layout->plan(attend->window, attend->sampled_only);
       }
     }
     std::vector<Cursor> cursors(omp_get_max_threads());
@@ -86,31 +86,31 @@ class Program {
 #pragma omp parallel
     {
       Team team{omp_get_thread_num(), omp_get_num_threads(), cursors.data(), &common};
-      for (const Step& step : steps_)
-        if (step.rows)
-          std::visit([&](const auto& op) { compute(op, step.rows, layout, team); }, step.operation);
+      for (const Node& node : nodes_)
+        if (node.rows)
+          std::visit([&](const auto& op) { compute(op, node.rows, layout, team); }, node.operation);
     }
   }
 
  private:
-  struct Step {
+  struct Node {
     Operation operation;
     Index capacity, rows = 0;
   };
 
-  // Each returns whether the earlier operation has become needless.
+  // Each overload fuses two adjacent operations, and returns whether the first can be dropped.
   static bool fuse(auto&, auto&) { return false; }
 
-  static bool fuse(Linear& product, Norm& norm) {
-    if (product.out == norm.update && product.x != norm.residual &&
-        product.matrix->width == norm.width)
-      product.out = norm.residual, product.accumulates = true, norm.update = nullptr;
+  static bool fuse(Linear& matmul, Norm& norm) {
+    if (matmul.out == norm.update && matmul.x != norm.residual &&
+        matmul.matrix->width == norm.width)
+      matmul.out = norm.residual, matmul.accumulates = true, norm.update = nullptr;
     return false;
   }
 
-  static bool fuse(Norm& norm, Linear& product) {
-    if (norm.out != product.x || norm.update || norm.width != product.matrix->depth) return false;
-    product.x = norm.residual, product.norm = norm.norm;
+  static bool fuse(Norm& norm, Linear& matmul) {
+    if (norm.out != matmul.x || norm.update || norm.width != matmul.matrix->depth) return false;
+    matmul.x = norm.residual, matmul.norm = norm.norm;
     return true;
   }
 
@@ -153,23 +153,23 @@ class Program {
   }
 
   void compute(const Lookup& op, Index rows, const Layout*, Team& team) const {
-    meet(team);
-    share(team, rows, [&](Index row) {
+    barrier(team);
+    parallel_for(team, rows, [&](Index row) {
       for (Index depth = 0; depth < op.matrix.depth; ++depth)
         op.out[row * op.matrix.depth + depth] = op.weight(op.ids[row], depth);
     });
   }
 
   void compute(const Select& op, Index rows, const Layout* layout, Team& team) const {
-    meet(team);
-    share(team, rows, [&](Index row) {
+    barrier(team);
+    parallel_for(team, rows, [&](Index row) {
       std::copy_n(op.x + layout->sampled_rows[row] * op.width, op.width, op.out + row * op.width);
     });
   }
 
   const Kernels& kernels_;
-  std::vector<Step> steps_;
-  std::optional<Index> last_product_;
+  std::vector<Node> nodes_;
+  std::optional<Index> last_matmul_;
 };
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// Chooses a token from one row of logits, as sampler.py does, but without sorting the vocabulary.
+// Samples a token from one row of logits, as sampler.py does, but without sorting the vocabulary.
 #pragma once
 
 #include "vec.h"
@@ -6,9 +6,9 @@
 namespace headrace {
 namespace {
 
-constexpr Index kRun = 8 * kLanes;  // tokens whose weights are summed in one go
+constexpr Index kRun = 8 * kLanes;  // The vocabulary is scanned in runs of this many tokens.
 
-// Past the end of the row, tokens are impossible.
+// Loads kLanes logits. Lanes past the end of the row get -infinity, so they are never sampled.
 ALWAYS_INLINE Floats load_logits(const float* logits, Index at, Index count) {
   if (at + kLanes <= count) return load(logits + at);
   Floats padded = broadcast(-kInfinity);
@@ -16,7 +16,7 @@ ALWAYS_INLINE Floats load_logits(const float* logits, Index at, Index count) {
   return padded;
 }
 
-inline Index likeliest(const float* logits, Index count) {
+inline Index argmax(const float* logits, Index count) {
   Index best = 0;
   float peak = -kInfinity;
   for (Index first = 0; first < count; first += kRun) {
@@ -29,7 +29,7 @@ inline Index likeliest(const float* logits, Index count) {
   return best;
 }
 
-// The sum of the weights that reach `lowest`, or how many do.
+// Returns the sum of the weights that are at least `lowest`, or their number if `Counts` is set.
 template <bool Counts>
 ALWAYS_INLINE float measure(const float* weights, Index count, float lowest) {
   Floats sums[4] = {};
@@ -42,10 +42,10 @@ ALWAYS_INLINE float measure(const float* weights, Index count, float lowest) {
   return sum_of(sums[0] + sums[1] + sums[2] + sums[3]);
 }
 
-// The highest cut, from `lowest` to 1, that keeps a measure of `goal`. Positive floats are ordered
-// as their bits are, so 30 halvings find it exactly.
+// Returns the highest cutoff between `lowest` and 1 for which `measure` is still at least `goal`.
+// Positive floats sort like their bit patterns, so a binary search of 30 rounds is exact.
 template <bool Counts>
-float highest_cut(const float* weights, Index count, float lowest, float goal) {
+float highest_cutoff(const float* weights, Index count, float lowest, float goal) {
   std::uint32_t low = load<std::uint32_t>(&lowest), high = 0x3f800000;
   while (low < high) {
     const std::uint32_t middle = (low + high + 1) / 2;
@@ -57,39 +57,39 @@ float highest_cut(const float* weights, Index count, float lowest, float goal) {
   return load<float>(&low);
 }
 
-inline Index choose(const float* logits, Index count, const Sampling& sampling) {
-  Index chosen = likeliest(logits, count);
-  if (sampling.temperature == 0) return chosen;
+inline Index sample(const float* logits, Index count, const Sampling& sampling) {
+  Index sampled = argmax(logits, count);
+  if (sampling.temperature == 0) return sampled;
 
   const Index padded = ceil_div(count, kRun) * kRun;
   auto* weights = reinterpret_cast<float*>(workspace(Workspace::own, padded * sizeof(float)));
-  const float peak = logits[chosen], sharpness = 1 / sampling.temperature;
+  const float peak = logits[sampled], inverse_temperature = 1 / sampling.temperature;
   for (Index at = 0; at < padded; at += kLanes)
-    store(weights + at, exp((load_logits(logits, at, count) - peak) * sharpness));
+    store(weights + at, exp((load_logits(logits, at, count) - peak) * inverse_temperature));
 
-  float cut = 1e-36f;  // above 0, and below every other result of exp
+  float cutoff = 1e-36f;  // This value is above 0 and below every nonzero result of exp.
   if (0 < sampling.top_k && sampling.top_k < count)
-    cut = highest_cut<true>(weights, padded, cut, sampling.top_k);
+    cutoff = highest_cutoff<true>(weights, padded, cutoff, sampling.top_k);
   if (sampling.top_p < 1)
-    cut = highest_cut<false>(weights, padded, cut,
-                             sampling.top_p * measure<false>(weights, padded, cut));
-  if (sampling.min_p > cut) cut = sampling.min_p;
+    cutoff = highest_cutoff<false>(weights, padded, cutoff,
+                                   sampling.top_p * measure<false>(weights, padded, cutoff));
+  if (sampling.min_p > cutoff) cutoff = sampling.min_p;
 
-  // The first token whose running total reaches the draw.
+  // Sample the first token whose cumulative probability reaches the random draw.
   double left = 0;
   for (Index first = 0; first < padded; first += kRun)
-    left += measure<false>(weights + first, kRun, cut);
+    left += measure<false>(weights + first, kRun, cutoff);
   left *= sampling.draw;
   for (Index first = 0; first < padded; first += kRun) {
-    const float mass = measure<false>(weights + first, kRun, cut);
+    const float mass = measure<false>(weights + first, kRun, cutoff);
     if (mass >= left) {
       for (Index token = first; token < min(first + kRun, count) && left > 0; ++token)
-        if (weights[token] >= cut) chosen = token, left -= weights[token];
+        if (weights[token] >= cutoff) sampled = token, left -= weights[token];
       break;
     }
     left -= mass;
   }
-  return chosen;
+  return sampled;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How the threads of a program share its work.
+// Barriers and work sharing for the threads that run a program.
 #pragma once
 
 #include "kernels.h"
@@ -6,35 +6,39 @@
 namespace headrace {
 namespace {
 
-// Waits until every thread has ended what came before. One `share` may follow.
-inline void meet(Team& team) {
-  team.cursors[team.thread].next[++team.meetings % 2] = 0;  // the other may still be taken from
+// Waits until every thread has finished its earlier work. At most one `parallel_for` may follow
+// each barrier.
+inline void barrier(Team& team) {
+  // Only one of the two counters is reset, because slower threads may still be using the other.
+  team.cursors[team.thread].next[++team.barriers_passed % 2] = 0;
 #pragma omp barrier
 }
 
-// The start of a thread's own part of `items`.
-inline Index first_of(const Team& team, Index thread, Index items) {
+// Returns the first item of the contiguous range of `items` that `thread` owns.
+inline Index first_item(const Team& team, Index thread, Index items) {
   return items * thread / team.size;
 }
 
-// A thread takes its own items in order, so that it can fetch the next ahead of time. Then it helps
-// a few neighbours, since the cores of a busy or virtual machine seldom run equally fast.
+// Calls `body` once for each item. A thread takes its own items in order, so that it can prefetch
+// the next item. It then steals items from up to three other threads, because the cores of a busy
+// or virtual machine seldom run equally fast.
 template <class Body>
-void share(Team& team, Index items, Body body) {
+void parallel_for(Team& team, Index items, Body body) {
   for (Index distance = 0; distance < team.size && distance < 4; ++distance) {
     const Index owner = (team.thread + distance) % team.size;
-    const Index first = first_of(team, owner, items), end = first_of(team, owner + 1, items);
-    Index* next = &team.cursors[owner].next[team.meetings % 2];
+    const Index first = first_item(team, owner, items), end = first_item(team, owner + 1, items);
+    Index* next = &team.cursors[owner].next[team.barriers_passed % 2];
     for (Index item; (item = first + __atomic_fetch_add(next, 1, __ATOMIC_RELAXED)) < end;)
       body(item);
   }
 }
 
-// A meeting, at which all threads are given the same memory. It is theirs until the next such.
-inline std::byte* meet_over(Team& team, Index bytes) {
-  meet(team);
+// A barrier that also returns one shared buffer to all threads. The buffer stays valid until the
+// next call of this function.
+inline std::byte* barrier_with_buffer(Team& team, Index bytes) {
+  barrier(team);
   if (team.thread == 0) *team.common = workspace(Workspace::common, bytes);
-  meet(team);
+  barrier(team);
   return *team.common;
 }
 

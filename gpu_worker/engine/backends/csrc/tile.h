@@ -1,7 +1,7 @@
-// The one product routine: a few rows of activations times a strip of 32 columns.
+// The matmul microkernel, which multiplies a few rows of activations by a strip of 32 columns.
 //
-// Each sum is taken in the same order whatever else is in the tile. A token's result therefore
-// does not depend on its neighbours, on chunking or on the number of threads.
+// Each sum is accumulated in the same order whatever else is in the tile. A token's result thus
+// does not depend on the other tokens in the step, on chunking or on the number of threads.
 #pragma once
 
 #include "vec.h"
@@ -13,7 +13,7 @@
 namespace headrace {
 namespace {
 
-// How many depths of one column lie side by side in a block.
+// A block stores this many consecutive values of one column side by side.
 template <class T>
 constexpr Index kInterleave = std::is_same_v<T, float> ? 1 : 2;
 
@@ -22,7 +22,8 @@ constexpr Index block_offset(Index depth, Index column) {
   return (depth / kInterleave<T> * kBlock + column) * kInterleave<T> + depth % kInterleave<T>;
 }
 
-// kLanes columns of a block as add_products takes them, at one depth or at two.
+// Loads kLanes columns of a block in the form that multiply_add takes. Each lane holds one float or
+// a pair of 16-bit values.
 template <class T>
 ALWAYS_INLINE auto load_columns(const T* columns, Index depth) {
   columns += depth / kInterleave<T> * kInterleave<T> * kBlock;
@@ -36,15 +37,16 @@ ALWAYS_INLINE auto load_columns(const T* columns, Index depth) {
     return load<Words>(columns);
 }
 
-// A product, as `slices` of 16 depths. Slice i multiplies [row][16] activations by two blocks.
+// Describes one small matmul, split along the depth into slices of 16. Each slice multiplies
+// [row][16] activations by a left and a right block of weights.
 template <class T>
 struct Tile {
   Index rows, slices;
-  const Operand<T>* x;  // + i * x_step
+  const Operand<T>* x;  // Slice i reads its activations at x + i * x_step.
   Index x_step;
   const void* const* base;
   Index base_step = 0, offset = 0, offset_step = 0, to_right_block;
-  float* out;  // + row * out_step, for the left block's 16 columns
+  float* out;  // The left block's 16 results for a row go to out + row * out_step.
   Index out_step, to_right_out;
 
   ALWAYS_INLINE const T* left_block(Index i) const {
@@ -52,46 +54,51 @@ struct Tile {
   }
 };
 
-// Fetches what will be multiplied next, a little with each slice, so that memory and arithmetic
-// overlap. It is `count` stretches of one length.
-struct Lookahead {
-  const void *const *stretch, *const *end;
+// Prefetches the next operands a little with each slice, so that memory reads overlap with the
+// arithmetic. The operands are `count` memory regions of equal length.
+struct Prefetcher {
+  const void *const *region, *const *end;
   Index length, step, offset = 0;
 
-  Lookahead(const void* const* stretches, Index count, Index bytes, Index slices)
-      : stretch(stretches), end(stretches + count), length(bytes),
+  Prefetcher(const void* const* regions, Index count, Index bytes, Index slices)
+      : region(regions), end(regions + count), length(bytes),
         step(64 * ceil_div(count * bytes, 64 * slices)) {}
 
   ALWAYS_INLINE void advance() {
-    if (stretch == end) return;
-    prefetch(static_cast<const char*>(*stretch) + offset, min(step, length - offset));
-    if ((offset += step) >= length) offset = 0, ++stretch;
+    if (region == end) return;
+    prefetch(static_cast<const char*>(*region) + offset, min(step, length - offset));
+    if ((offset += step) >= length) offset = 0, ++region;
   }
 };
 
-// Fewer rows leave registers for more columns, and need them to keep the multipliers busy.
+// Returns how many vectors of columns one pass covers. A tile with fewer rows has registers for
+// more columns, and needs more columns to keep the multipliers busy.
 constexpr Index vectors_for(Index rows) {
   Index vectors = kStrip / kLanes;
   while ((rows + 1) * vectors > 2 * (kTileRows + 1)) vectors /= 2;
   return vectors;
 }
 
-// How many times a tile goes through its slices.
-constexpr Index passes_for(Index rows) { return kStrip / kLanes / vectors_for(min(rows, kTileRows)); }
+// Returns how many passes over its slices a tile needs to cover all columns of a strip.
+constexpr Index passes_for(Index rows) {
+  return kStrip / kLanes / vectors_for(min(rows, kTileRows));
+}
 
-// One pass, over the columns from `first`. Inlined into its callers, it would spill registers.
+// Computes one pass, starting at column `first`. Inlining this function would spill registers.
 template <Index Rows, class T>
-__attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, Lookahead& shared) {
+__attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, Prefetcher& shared) {
   constexpr Index kVectors = vectors_for(Rows), kDepthsAtOnce = 4 / sizeof(Operand<T>);
   const Index start = first / kBlock * tile.to_right_block + block_offset<T>(0, first % kBlock);
-  Lookahead ahead = shared;
+  Prefetcher ahead = shared;
   Sums<T> sums[Rows][kVectors] = {};
   for (Index i = 0; i < tile.slices; ++i) {
     ahead.advance();
     const Operand<T>* x = tile.x + i * tile.x_step;
     const T* left = tile.left_block(i) + start;
     UNROLLED for (Index depth = 0; depth < kBlock; depth += kDepthsAtOnce) {
-      asm volatile("" : "+r"(left));  // a pair is loaded again, or it would hold on to a register
+      // This barrier forces a reload of each bfloat16 pair, which would otherwise occupy a
+      // register.
+      asm volatile("" : "+r"(left));
       decltype(load_columns(left, 0)) columns[kVectors];
       UNROLLED for (Index v = 0; v < kVectors; ++v) {
         const T* block = left + v * kLanes / kBlock * tile.to_right_block;
@@ -99,7 +106,7 @@ __attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, L
       }
       UNROLLED for (Index row = 0; row < Rows; ++row)
         UNROLLED for (Index v = 0; v < kVectors; ++v)
-          sums[row][v] = add_products(sums[row][v], x + row * kBlock + depth, columns[v]);
+          sums[row][v] = multiply_add(sums[row][v], x + row * kBlock + depth, columns[v]);
     }
   }
   shared = ahead;
@@ -111,7 +118,7 @@ __attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, L
 }
 
 template <class T, Index Rows = kTileRows>
-ALWAYS_INLINE void multiply(const Tile<T>& tile, Lookahead& ahead) {
+ALWAYS_INLINE void multiply(const Tile<T>& tile, Prefetcher& ahead) {
   if (tile.rows == Rows) {
     for (Index first = 0; first < kStrip; first += vectors_for(Rows) * kLanes)
       multiply_pass<Rows>(tile, first, ahead);
@@ -120,7 +127,7 @@ ALWAYS_INLINE void multiply(const Tile<T>& tile, Lookahead& ahead) {
   }
 }
 
-// The most rows of one call to `multiply`.
+// One call to `multiply` handles at most this many rows.
 template <class T>
 constexpr Index kMostRows = kTileRows;
 
@@ -129,20 +136,20 @@ template <>
 constexpr Index kMostRows<bfloat16> = 2 * MatrixSums::kHalf;
 
 template <>
-ALWAYS_INLINE void multiply(const Tile<bfloat16>& tile, Lookahead& shared) {
-  Lookahead ahead = shared;
+ALWAYS_INLINE void multiply(const Tile<bfloat16>& tile, Prefetcher& shared) {
+  Prefetcher ahead = shared;
   MatrixSums sums(tile.rows);
   for (Index i = 0; i < tile.slices; ++i) {
     ahead.advance();
     const bfloat16* left = tile.left_block(i);
-    sums.add_products(tile.x + i * tile.x_step, left, left + tile.to_right_block);
+    sums.multiply_add(tile.x + i * tile.x_step, left, left + tile.to_right_block);
   }
   shared = ahead;
   sums.store(tile.out, tile.out + tile.to_right_out, tile.out_step);
 }
 #endif
 
-// Lays out one row of `rows` as slices hold them: [block][row][16].
+// Scales one row and writes it into a tile of `rows` rows, which has the layout [block][row][16].
 template <class O>
 ALWAYS_INLINE void pack_row(O* tile, Index rows, Index row, const float* from, Index depth,
                             float scale = 1) {
@@ -151,8 +158,8 @@ ALWAYS_INLINE void pack_row(O* tile, Index rows, Index row, const float* from, I
       store(tile + (block * rows + row) * kBlock + lane, load(from + block * kBlock + lane) * scale);
 }
 
-// The size of each part when `total` is split evenly into parts of at most `limit`.
-constexpr Index even_share(Index total, Index limit) {
+// Returns the size of each part when `total` is split evenly into parts of at most `limit`.
+constexpr Index even_split(Index total, Index limit) {
   return ceil_div(total, ceil_div(total, limit));
 }
 

@@ -1,7 +1,7 @@
-// The vector layer: all that the kernels know about the instruction set they are compiled for.
+// The SIMD layer, which hides the instruction set from the kernels.
 //
 // Kernel code has internal linkage and calls no standard library functions. Otherwise the linker
-// could keep an AVX-512 copy of a shared inline function and run it on a CPU that lacks it.
+// could keep an AVX-512 copy of a shared inline function and run it on a CPU without AVX-512.
 #pragma once
 
 #include <type_traits>
@@ -18,7 +18,7 @@
 namespace headrace {
 namespace {
 
-// A tile keeps 2 * kTileRows sums in registers and leaves a few for its operands.
+// A tile keeps 2 * kTileRows sums in registers and leaves a few registers for its operands.
 #if defined(__AVX512F__)
 constexpr Index kLanes = 16, kTileRows = 12;
 #elif defined(__AVX2__)
@@ -29,8 +29,9 @@ constexpr Index kLanes = 4, kTileRows = 12;
 constexpr Index kLanes = 4, kTileRows = 6;
 #endif
 
-// Where bfloat16 has to be widened, int16 products do twice the work an instruction. Plain AVX-512
-// loses that again, since their additions compete for the same two ports.
+// On CPUs that must widen bfloat16 to float32, an int16 multiply does twice the work per
+// instruction. AVX-512 without VNNI gains nothing, because the separate additions compete with the
+// multiplies for the same two execution ports.
 #if !defined(__AVX512BF16__) && (defined(__AVX512VNNI__) || (__AVX2__ && !__AVX512F__))
 constexpr Format kBest16Bits = Format::int16;
 #else
@@ -39,10 +40,12 @@ constexpr Format kBest16Bits = Format::bfloat16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));  // or pairs of 16 bits
+// Each lane of Words holds 32 raw bits, which may be a pair of 16-bit values.
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
-constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+// Adding this constant to a float leaves the nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
 
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index max(Index a, Index b) { return a > b ? a : b; }
@@ -61,7 +64,7 @@ ALWAYS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 ALWAYS_INLINE Floats as_floats(Floats value) { return value; }
 ALWAYS_INLINE Floats as_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
-// Asks for memory that will be needed soon, into the second-level cache.
+// Prefetches a range of memory into the L2 cache.
 ALWAYS_INLINE void prefetch(const void* from, Index bytes) {
   for (Index offset = 0; offset < bytes; offset += 64)
     __builtin_prefetch(static_cast<const char*>(from) + offset, 0, 2);
@@ -86,19 +89,20 @@ ALWAYS_INLINE float max_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// e^x for x <= 0, to about one part in 10^7. It is exactly 0 below -80, so masked scores weigh
-// nothing.
+// Returns e^x for x <= 0, to about one part in 10^7. The result is exactly 0 below -80, so masked
+// scores get no weight.
 ALWAYS_INLINE Floats exp(Floats x) {
   const Floats rounded = x * 1.44269504f + kRounder;
   const Floats n = rounded - kRounder;
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two exact steps
+  // This computes r = x - n ln 2, with ln 2 split in two terms for accuracy.
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = r * (1.f / 720) + 1.f / 120;
   series = ((((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
   const Floats power = Floats((Words(rounded) + 127) << 23);
   return x < -80.f ? Floats{} : series * power;
 }
 
-// x * sigmoid(y), where y has the sign of x.
+// Returns x * sigmoid(y). The caller must ensure that y has the same sign as x.
 ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats y) {
   const Floats small = exp(-max(y, -y));
   return (x < 0 ? x * small : x) / (1.f + small);
@@ -113,7 +117,8 @@ ALWAYS_INLINE void narrow(float* to, float value) { *to = value; }
 
 ALWAYS_INLINE void narrow(bfloat16* to, float value) {
   const auto bits = load<std::uint32_t>(&value);
-  *to = bfloat16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);  // to nearest, ties to even
+  // This rounds to nearest, with ties to even.
+  *to = bfloat16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
@@ -122,7 +127,7 @@ ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
   __builtin_memcpy(to, &rounded, sizeof rounded);
 }
 
-// 2 * kLanes bytes, each widened to 16 bits.
+// Loads 2 * kLanes signed bytes and widens each to 16 bits.
 ALWAYS_INLINE Words widen(const std::int8_t* from) {
 #if defined(__AVX512F__)
   return Words(_mm512_cvtepi8_epi16(load<__m256i>(from)));
@@ -135,9 +140,10 @@ ALWAYS_INLINE Words widen(const std::int8_t* from) {
 #endif
 }
 
-// sum + a[0] * columns: one depth in floats, and two in 16 bits. A tile takes all 16 registers of
-// AVX2. Given anything but assembly, the compiler reorders it and spills sums, at half the speed.
-ALWAYS_INLINE Floats add_products(Floats sum, const float* a, Floats columns) {
+// Returns sum + a[0] * columns. The 16-bit overloads do the same for a[0] and a[1] at once.
+// AVX2 uses inline assembly because a tile needs all 16 registers. With intrinsics, the compiler
+// reorders the instructions and spills sums, which halves the speed.
+ALWAYS_INLINE Floats multiply_add(Floats sum, const float* a, Floats columns) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(broadcast(*a)), "v"(columns));
   return sum;
@@ -146,7 +152,7 @@ ALWAYS_INLINE Floats add_products(Floats sum, const float* a, Floats columns) {
 #endif
 }
 
-ALWAYS_INLINE Ints add_products(Ints sum, const std::int16_t* a, Words columns) {
+ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) {
   [[maybe_unused]] const Words pair = load<std::uint32_t>(a) + Words{};
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pair), __m512i(columns)));
@@ -159,7 +165,8 @@ ALWAYS_INLINE Ints add_products(Ints sum, const std::int16_t* a, Words columns) 
 #else
   sum += a[0] * (Ints(columns << 16) >> 16) + a[1] * (Ints(columns) >> 16);
 #ifdef __aarch64__
-  asm volatile("" : "+w"(sum));  // likewise
+  // This barrier stops the compiler from reordering the sums and spilling registers.
+  asm volatile("" : "+w"(sum));
 #endif
   return sum;
 #endif
@@ -173,14 +180,15 @@ ALWAYS_INLINE void store(bfloat16* to, Floats value) {
   __builtin_memcpy(to, &narrowed, sizeof narrowed);
 }
 
-ALWAYS_INLINE Floats add_products(Floats sum, const bfloat16* a, Words columns) {
+ALWAYS_INLINE Floats multiply_add(Floats sum, const bfloat16* a, Words columns) {
   return _mm512_dpbf16_ps(sum, __m512bh(load<std::uint32_t>(a) + Words{}), __m512bh(columns));
 }
 #else
 using Bfloat16Operand = float;
 #endif
 
-// The type in which activations meet blocks of T, and that in which their products add up.
+// For weights of type T, Operand<T> is the type that activations are converted to, and Sums<T> is
+// the type of the accumulators.
 template <class T>
 using Operand = std::conditional_t<std::is_integral_v<T>, std::int16_t,
                                    std::conditional_t<sizeof(T) == 2, Bfloat16Operand, float>>;

@@ -7,7 +7,10 @@ from gpu_worker.engine.backends.reference import ReferenceBackend
 
 @pytest.fixture(params=[torch.int16, torch.int8], ids=str)
 def backends(request, instruction_set):
-    """Ours, and one that holds the same weights: the originals, or the same int8 values."""
+    """Return a CPU backend with integer weights, and a reference backend to compare it with.
+
+    For int16 the reference keeps the original weights. For int8 it quantizes them the same way.
+    """
     quantized = torch.int8 if request.param == torch.int8 else None
     return (
         CpuBackend(torch.bfloat16, instruction_set, request.param),
@@ -20,26 +23,29 @@ def relative_error(actual, expected):
 
 
 @pytest.mark.parametrize(("columns", "depth"), [(32, 16), (259, 96), (1100, 48), (48, 14336)])
-def test_products_are_closer_than_with_activations_in_bfloat16(backends, columns, depth):
+def test_integer_matmul_is_more_accurate_than_bfloat16_activations(backends, columns, depth):
     weight = torch.randn(columns, depth).bfloat16()
-    ours, reference = (backend.matrix(weight) for backend in backends)
+    native, reference = (backend.matrix(weight) for backend in backends)
     x = torch.randn(130, depth) * torch.logspace(-6, 6, 130).unsqueeze(1)
     expected = reference(x)
     rounded = relative_error(reference(x.bfloat16().float()), expected)
     for rows in (*range(1, 15), 130):
-        assert relative_error(ours(x[:rows]), expected[:rows]) < rounded
+        assert relative_error(native(x[:rows]), expected[:rows]) < rounded
     indices = torch.tensor([columns - 1, 0, 17], dtype=torch.int32)
-    assert relative_error(ours.rows(indices), reference.rows(indices)) < 1e-3
+    assert relative_error(native.rows(indices), reference.rows(indices)) < 1e-3
 
 
-def test_gated_product(backends):
+def test_gated_matmul_matches_the_reference(backends):
     gate, up, x = torch.randn(112, 96) / 10, torch.randn(112, 96), torch.randn(7, 96)
     assert relative_error(*(backend.gated(gate, up)(x) for backend in backends)) < 1e-3
 
 
 @pytest.mark.parametrize("depth", [16, 4096, 65536])
 def test_the_largest_sums_do_not_overflow(backends, depth):
-    """Rows that are parallel to columns, of lengths just below a power of two and just above."""
+    """Dot products are largest when an input row is parallel to a weight column.
+
+    Scales are powers of two, so the columns' lengths lie just below and just above a power of two.
+    """
     spread, spike = torch.ones(depth), torch.eye(1, depth)[0]
     x = torch.stack([spread, -spread, spike, -spike])
     weight = torch.cat([x * 0.999, x * 1.001])

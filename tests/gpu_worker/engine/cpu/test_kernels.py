@@ -1,4 +1,4 @@
-"""Every instruction set that this CPU can run, against the reference backend."""
+"""Tests of the kernels against the reference backend, on every instruction set of this CPU."""
 
 import random
 
@@ -24,18 +24,18 @@ def weight(columns, depth):
 
 
 @pytest.mark.parametrize(("columns", "depth"), [(32, 16), (259, 96), (48, 1536)])
-def test_products(backend, columns, depth):
+def test_matmul_and_lookup_match_the_reference(backend, columns, depth):
     w = weight(columns, depth)
-    ours, reference = backend.matrix(w), REFERENCE.matrix(w)
+    native, reference = backend.matrix(w), REFERENCE.matrix(w)
     for rows in (*range(35), 301):
         x = torch.randn(rows, depth)
-        assert_close(backend, ours(x), reference(x))
+        assert_close(backend, native(x), reference(x))
     indices = torch.tensor([columns - 1, 0, 17], dtype=torch.int32)
-    assert ours.rows(indices).equal(reference.rows(indices))
+    assert native.rows(indices).equal(reference.rows(indices))
 
 
-def test_products_take_turns_with_those_of_torch(instruction_set):
-    """With AMX, both shape the same registers."""
+def test_matmul_stays_correct_when_interleaved_with_torch_matmuls(instruction_set):
+    """With AMX, torch and the native kernels reconfigure the same tile registers."""
     backend = CpuBackend(torch.bfloat16, instruction_set)
     w, x = weight(256, 256), torch.randn(40, 256)
     for _ in range(3):
@@ -43,7 +43,7 @@ def test_products_take_turns_with_those_of_torch(instruction_set):
 
 
 @pytest.mark.parametrize("rows", [1, 7, 130])
-def test_gated_product(backend, rows):
+def test_gated_matmul_matches_the_reference(backend, rows):
     gate, up, x = weight(112, 96), weight(112, 96), torch.randn(rows, 96)
     assert_close(backend, backend.gated(gate, up)(x), REFERENCE.gated(gate, up)(x))
 
@@ -57,17 +57,17 @@ def test_gate_saturates_without_overflow(backend):
 @pytest.mark.parametrize("rows", [1, 200])
 def test_norm_adds_in_place(backend, rows):
     scales, residual, update = torch.randn(96), torch.randn(rows, 96), torch.randn(rows, 96)
-    ours, theirs = residual.clone(), residual.clone()
+    native, reference = residual.clone(), residual.clone()
     for addend in (None, update):
-        expected = REFERENCE.norm(scales, 1e-5)(theirs, addend)
-        torch.testing.assert_close(backend.norm(scales, 1e-5)(ours, addend), expected)
-    assert ours.equal(residual + update)
+        expected = REFERENCE.norm(scales, 1e-5)(reference, addend)
+        torch.testing.assert_close(backend.norm(scales, 1e-5)(native, addend), expected)
+    assert native.equal(residual + update)
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"), [(2, 2, 16), (9, 3, 64), (8, 1, 128), (14, 1, 48)]
 )
-def test_attention_over_scattered_pages(backend, heads, kv_heads, head_dim):
+def test_attention_over_scattered_pages_matches_the_reference(backend, heads, kv_heads, head_dim):
     spec = spec_with_heads(heads, kv_heads, head_dim)
     rotary, tables = (
         rotary_table(spec.rope, spec.head_dim, 128),
@@ -79,13 +79,13 @@ def test_attention_over_scattered_pages(backend, heads, kv_heads, head_dim):
         lengths = lengths + torch.tensor(new_tokens).int()
         batch = batch_of(new_tokens, lengths, tables)
         qkv = torch.randn(sum(new_tokens), (heads + 2 * kv_heads) * head_dim)
-        ours, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
-        assert_close(backend, ours, expected)
+        actual, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
+        assert_close(backend, actual, expected)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_attention_over_a_shared_prefix_of_several_segments(backend, threads):
-    """With seven threads there are too few groups, and contexts are split among them."""
+def test_attention_over_a_long_shared_prefix_matches_the_reference(backend, threads):
+    """Seven threads outnumber the token groups, so the kernel splits contexts among threads."""
     torch.set_num_threads(threads)
     spec = spec_with_heads(6, 2, 32)
     rotary, tables = (
@@ -98,11 +98,11 @@ def test_attention_over_a_shared_prefix_of_several_segments(backend, threads):
     for new_tokens in ([600, 255, 3, 250], [1, 1, 1, 1], [1, 1, 5, 1]):
         lengths = lengths + torch.tensor(new_tokens)
         batch, qkv = batch_of(new_tokens, lengths, tables), torch.randn(sum(new_tokens), 320)
-        ours, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
-        assert_close(backend, ours, expected)
+        actual, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
+        assert_close(backend, actual, expected)
 
 
-def test_a_shared_prefix_is_visited_once_for_all_that_decode_after_it():
+def test_a_shared_prefix_is_read_once_for_all_decoding_sequences():
     tables = torch.arange(12 * 40).int().view(12, 40)
     apart = layout_of(batch_of([1] * 12, [600] * 12, tables))
     tables[0::2, :32], tables[1::2, :32] = tables[0, :32].clone(), tables[1, :32].clone()
@@ -110,17 +110,17 @@ def test_a_shared_prefix_is_visited_once_for_all_that_decode_after_it():
     assert (apart.visits, sharing.visits) == (12 * 3, 2 * 2 + 12)
 
 
-def test_logits_do_not_depend_on_sharing_or_threads(any_backend, tiny_model):
+def test_logits_do_not_depend_on_prefix_sharing_or_threads(any_backend, tiny_model):
     choices = random.Random(0).choices
-    stem = choices(range(259), k=530)
-    prompts = [stem[:length] + choices(range(259), k=9) for length in (530, 250, 530, 300)]
+    prefix = choices(range(259), k=530)
+    prompts = [prefix[:length] + choices(range(259), k=9) for length in (530, 250, 530, 300)]
     model = load_model(tiny_model, any_backend)
     together = next_logits(model, prompts)
     torch.set_num_threads(5)
     assert torch.cat([next_logits(model, [prompt], 200) for prompt in prompts]).equal(together)
 
 
-def test_logits_do_not_depend_on_neighbours_or_chunking(any_backend, tiny_model):
+def test_logits_do_not_depend_on_other_sequences_or_chunking(any_backend, tiny_model):
     generator = random.Random(0)
     prompts = [generator.choices(range(259), k=length) for length in (1, 70, 16, 33)]
     model = load_model(tiny_model, any_backend)

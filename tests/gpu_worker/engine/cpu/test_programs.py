@@ -1,4 +1,4 @@
-"""Recorded steps, and what the boundary refuses."""
+"""Tests of recorded forward passes, and of the argument checks in the C++ bindings."""
 
 import os
 import subprocess
@@ -33,43 +33,50 @@ def zeros(*shape):
 
 
 @pytest.mark.parametrize("step", [50, 4096])
-def test_a_recording_gives_the_logits_of_single_calls(any_backend, tiny_model, monkeypatch, step):
+def test_a_recording_gives_the_same_logits_as_eager_calls(
+    any_backend, tiny_model, monkeypatch, step
+):
     model = load_model(tiny_model, any_backend)
     recorded = next_logits(model, PROMPTS, step)
     monkeypatch.setattr(any_backend, "record", lambda forward: forward)
     torch.testing.assert_close(recorded, next_logits(model, PROMPTS, step), atol=0.03, rtol=0)
-    if any_backend.dtype == torch.float32:  # in 16 bits, a fused add can tip a rounding
+    # Only float32 must match closely. In 16 bits, a fused addition can change a later rounding.
+    if any_backend.dtype == torch.float32:
         torch.testing.assert_close(recorded, next_logits(model, PROMPTS, step))
 
 
-def test_a_model_is_recorded_anew_only_for_a_larger_step_and_is_fused(tiny_model, monkeypatch):
+def test_a_model_is_fused_and_is_recorded_again_only_for_a_larger_step(tiny_model, monkeypatch):
     model = load_model(tiny_model, cpu.CpuBackend(torch.float32))
     engine, forward, recorded = new_engine(model), model.forward, []
     monkeypatch.setattr(model, "forward", lambda *a: recorded.append(a[0]) or forward(*a))
     for prompt in (*PROMPTS, *PROMPTS):
         generate(engine, [Request("a", prompt, 3)])
     assert [len(batch.token_ids) for batch in recorded] == [128, 256]
-    # Four products and an attention a layer; a lookup, two selections and the head.
+    # Each layer has four matmuls and one attention. The other four operations are the embedding
+    # lookup, two row selections and the output head.
     assert len(engine.runner._forward.program) == 5 * model.spec.num_layers + 4
 
 
 def test_with_amx_large_steps_go_to_torch_if_it_is_faster(tiny_model, monkeypatch):
     options = EngineOptions(dtype="bfloat16", device="cpu")
     monkeypatch.setattr(machine, "has_amx", lambda: True)
-    monkeypatch.setattr(cpu, "fewest_rows_won", lambda *_: None)
-    ours = load_engine(tiny_model, options).model
-    monkeypatch.setattr(cpu, "fewest_rows_won", lambda *_: 64)
-    monkeypatch.setattr(amx, "PANELS_AT_ONCE", 4)
+    monkeypatch.setattr(cpu, "find_crossover_rows", lambda *_: None)
+    native = load_engine(tiny_model, options).model
+    monkeypatch.setattr(cpu, "find_crossover_rows", lambda *_: 64)
+    monkeypatch.setattr(amx, "PANELS_PER_CALL", 4)
     mixed = load_engine(tiny_model, options).model
-    assert "torch's products from 64 rows" in mixed.backend.describe()
-    assert next_logits(mixed, PROMPTS, 63).equal(next_logits(ours, PROMPTS, 63))
-    assert 0 < (next_logits(mixed, PROMPTS) - next_logits(ours, PROMPTS)).abs().max() < 0.15
+    assert "torch's matmuls from 64 rows" in mixed.backend.describe()
+    assert next_logits(mixed, PROMPTS, 63).equal(next_logits(native, PROMPTS, 63))
+    assert 0 < (next_logits(mixed, PROMPTS) - next_logits(native, PROMPTS)).abs().max() < 0.15
 
 
 @pytest.mark.parametrize(("fixed_cost", "expected"), [(0, 32), (80, 128), (1000, None)])
-def test_the_rows_from_which_torch_wins(monkeypatch, fixed_cost, expected):
-    monkeypatch.setattr(amx, "repeat", lambda call, **_: [call()])  # each product returns its time
-    assert amx.fewest_rows_won(lambda x: fixed_cost + len(x) / 10, len, depth=16) == expected
+def test_the_crossover_is_the_fewest_rows_at_which_torch_is_faster(
+    monkeypatch, fixed_cost, expected
+):
+    # The fake matmuls below return their own duration, so nothing is really timed.
+    monkeypatch.setattr(amx, "repeat", lambda call, **_: [call()])
+    assert amx.find_crossover_rows(lambda x: fixed_cost + len(x) / 10, len, depth=16) == expected
 
 
 @pytest.mark.parametrize(
@@ -124,6 +131,6 @@ instruction_sets()["portable"].choose(logits, np.zeros((1, 5), np.float32), np.z
 
 
 @pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="for make sanitize")
-def test_the_sanitizer_would_see_an_overrun():
+def test_the_sanitizer_detects_a_buffer_overrun():
     run = subprocess.run([sys.executable, "-c", OVERRUN], capture_output=True, text=True)
     assert "heap-buffer-overflow" in run.stderr

@@ -1,6 +1,6 @@
-"""The `headrace` command. It appends a line to the file $TRACE for each step of its engine.
+"""The `headrace` command, patched to append a line to the file $TRACE for each engine step.
 
-With $WITHOUT_PREFIXES it gives no job a prefix key, so all run in the order of their arrival.
+If $WITHOUT_PREFIXES is set, no job gets a prefix key, so jobs run in order of arrival.
 """
 
 import json

@@ -1,10 +1,10 @@
-"""Times our engine, and counts the least that its steps had to read and compute."""
+"""Times Headrace's engine, and counts the minimum memory reads and arithmetic for its steps."""
 
 from dataclasses import dataclass, replace
 
 from benchmarks.gpu.check import random_model
-from benchmarks.gpu.meters import Reading, measuring
-from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.measurement import Measurement, measuring
+from benchmarks.gpu.plan import BenchmarkPlan
 from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.loading import build_engine
@@ -13,18 +13,20 @@ from gpu_worker.engine.request import Request
 
 
 @dataclass(frozen=True)
-class Timing:
+class EngineTiming:
     output_tokens: int
-    reading: Reading
+    measurement: Measurement
     bytes_read: int
     flops: int
 
     @property
     def tokens_per_second(self) -> float:
-        return self.output_tokens / self.reading.seconds
+        return self.output_tokens / self.measurement.seconds
 
 
-def time_engine(plan: Plan, spec: ModelSpec, options: EngineOptions) -> dict[str, Timing]:
+def time_engine(
+    plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions
+) -> dict[str, EngineTiming]:
     engine = build_engine(random_model(spec, options), options)
     _time(engine, [replace(request, max_tokens=4) for request in plan.backlog(spec, seed=2)[:32]])
     return {
@@ -33,20 +35,20 @@ def time_engine(plan: Plan, spec: ModelSpec, options: EngineOptions) -> dict[str
     }
 
 
-def _time(engine: Engine, requests: list[Request]) -> Timing:
+def _time(engine: Engine, requests: list[Request]) -> EngineTiming:
     tokens = steps = 0
-    with measuring(engine.model.backend.device) as reading:
+    with measuring(engine.model.backend.device) as measurement:
         for request in requests:
             engine.add(request)
         while engine.has_work:
             outputs = engine.step()
             tokens, steps = tokens + len(outputs), steps + bool(outputs)
-    values, flops = least_work(engine.model.spec, requests, steps)
-    return Timing(tokens, reading, values * engine.model.backend.dtype.itemsize, flops)
+    values, flops = minimum_work(engine.model.spec, requests, steps)
+    return EngineTiming(tokens, measurement, values * engine.model.backend.dtype.itemsize, flops)
 
 
-def least_work(spec: ModelSpec, requests: list[Request], steps: int) -> tuple[int, int]:
-    """The values read and the operations done. Padding and recomputation do not count."""
+def minimum_work(spec: ModelSpec, requests: list[Request], steps: int) -> tuple[int, int]:
+    """Return the values read and the operations done, excluding padding and recomputation."""
     head = spec.vocab_size * spec.hidden_size
     layers = spec.num_parameters - head * (1 if spec.tied_embeddings else 2)
     values, flops = steps * (layers + head), 0

@@ -1,4 +1,4 @@
-"""The rate of our products and of torch's, for a model's four shapes and some numbers of rows."""
+"""Compares Headrace's and torch's matmul rates on a model's four weight shapes, by row count."""
 
 import argparse
 import json
@@ -8,37 +8,38 @@ from functools import partial
 import torch
 
 from benchmarks.backlog.rates import best_rate
-from benchmarks.engine import ENGINE_OPTIONS, Bench, options_of
+from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options
 from benchmarks.workload import MODEL
 from gpu_worker.engine.backends.base import Projection
 from gpu_worker.engine.backends.reference import DenseMatrix
 
 ROWS = (1, 8, 32, 128, 512)
-WEIGHTS = 50_000_000  # of each shape in all, so that they come from memory and not from a cache
+# Each shape is repeated up to this many weights, so that they are read from memory, not a cache.
+WEIGHTS_PER_SHAPE = 50_000_000
 
 
-def multiply_all(products: Sequence[Projection], x: torch.Tensor) -> float:
-    return sum(2 * product(x).numel() * x.shape[1] for product in products)
+def multiply_all(matrices: Sequence[Projection], x: torch.Tensor) -> float:
+    return sum(2 * matrix(x).numel() * x.shape[1] for matrix in matrices)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[ENGINE_OPTIONS])
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
-    model = Bench(arguments.model, options_of(arguments)).engine.model
+    model = BareEngine(arguments.model, parse_engine_options(arguments)).engine.model
     hidden, inner = model.spec.hidden_size, model.spec.intermediate_size
     queries = model.spec.num_heads * model.spec.head_dim
     qkv = queries + 2 * model.spec.num_kv_heads * model.spec.head_dim
     for columns, depth in ((qkv, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)):
-        weights = torch.randn(-(-WEIGHTS // (columns * depth)), columns, depth)
+        weights = torch.randn(-(-WEIGHTS_PER_SHAPE // (columns * depth)), columns, depth)
         contenders: dict[str, tuple[Sequence[Projection], torch.dtype]] = {
             "ours": (list(map(model.backend.matrix, weights)), torch.float32),
             "torch_float32": (list(map(DenseMatrix, weights)), torch.float32),
             "torch_bfloat16": (list(map(DenseMatrix, weights.bfloat16())), torch.bfloat16),
         }
-        for name, (products, dtype) in contenders.items():
+        for name, (matrices, dtype) in contenders.items():
             work = (
-                partial(multiply_all, products, torch.ones(n, depth, dtype=dtype)) for n in ROWS
+                partial(multiply_all, matrices, torch.ones(n, depth, dtype=dtype)) for n in ROWS
             )
             rates = {n: round(best_rate(w, tries=2) / 1e9) for n, w in zip(ROWS, work, strict=True)}
             print(json.dumps({"shape": [columns, depth], "by": name, "gflops_by_rows": rates}))

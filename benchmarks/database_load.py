@@ -1,6 +1,6 @@
-"""Drains a batch with 1, 4 and 16 workers whose engines answer at once, and meters PostgreSQL.
+"""Measures the load on PostgreSQL while 1, 4 and 16 workers with no-op engines drain a batch.
 
-The server must be on this machine. Nothing else may be using it, or the Redis database.
+PostgreSQL must run on this machine. Nothing else may be using PostgreSQL or the Redis database.
 """
 
 import argparse
@@ -13,14 +13,14 @@ import psutil
 import psycopg
 
 from benchmarks.batches import no_op
-from benchmarks.batches.journey import ENDPOINT, lines
+from benchmarks.batches.round_trip import ENDPOINT, lines
 from benchmarks.cluster import Cluster, running
 
 IDLE_SECONDS = 10
 
 
 def cpu_seconds(connection: psycopg.Connection[Any]) -> float:
-    """Of the server and all its processes, ended ones too."""
+    """Return the CPU time used by all of PostgreSQL's processes, including those that exited."""
     server, total = psutil.Process(connection.info.backend_pid).parent(), 0.0
     assert server
     for process in (server, *server.children()):
@@ -41,7 +41,8 @@ def measure(cluster: Cluster, workers: int, count: int) -> dict[str, float]:
         cluster.start(f"worker {number}", no_op.__name__)
     while len(client.get("/v1/workers").json()["data"]) < workers:
         time.sleep(0.5)
-    client.post("/v1/queues/pause").raise_for_status()  # so that ingestion is timed apart
+    # Pausing the queues lets ingestion be measured separately from running the jobs.
+    client.post("/v1/queues/pause").raise_for_status()
     with psycopg.connect(cluster.database_url, autocommit=True) as connection:
         marks = [counters(connection)]
         time.sleep(IDLE_SECONDS)

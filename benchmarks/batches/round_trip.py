@@ -1,4 +1,4 @@
-"""One file from upload to download."""
+"""Times each phase of one batch, from uploading its input file to downloading its output."""
 
 import json
 import statistics
@@ -24,7 +24,7 @@ def lines(count: int) -> Iterator[bytes]:
     return (filled % number for number in range(count))
 
 
-def time_journey(cluster: Cluster, count: int) -> Body:
+def time_round_trip(cluster: Cluster, count: int) -> Body:
     client, polls = cluster.client, []
     with tempfile.TemporaryFile() as file:
         file.writelines(lines(count))

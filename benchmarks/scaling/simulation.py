@@ -1,4 +1,7 @@
-"""A fleet that follows a scaler. It works in order of arrival, and is paid for while it starts."""
+"""Simulates a fleet of workers that is resized by a scaling rule.
+
+Jobs run in order of arrival. A worker is paid for from its launch, including its cold start.
+"""
 
 import math
 from collections import deque
@@ -10,14 +13,14 @@ from benchmarks.scaling.traffic import HOUR, TICK_SECONDS, WORKER_RATE, Arrivals
 from jobs.model.job import Priority
 from jobs.policies.scaling import Autoscaler, Demand, ScalingConfig, ScalingInput
 
-TERMS = ScalingConfig(max_workers=32, cold_start_seconds=120)
-TARGET = TERMS.targets[Priority.NORMAL]
+CONFIG = ScalingConfig(max_workers=32, cold_start_seconds=120)
+TARGET_SECONDS = CONFIG.targets[Priority.NORMAL]
 
 Rule = Callable[[ScalingInput], int]
 
 
-class Result(NamedTuple):
-    in_time: float  # jobs
+class SimulationResult(NamedTuple):
+    jobs_in_time: float
     worker_hours: float
 
 
@@ -28,8 +31,8 @@ class Cohort:
     jobs_per_token: float
 
 
-def replay(arrivals: Arrivals, rule: Rule) -> Result:
-    """It goes on until the last worker has left, or for an hour after the last arrival."""
+def replay(arrivals: Arrivals, rule: Rule) -> SimulationResult:
+    """Simulate the arrivals under `rule`, and one more hour for the fleet to drain and shrink."""
     queue, ready_at = deque[Cohort](), list[float]()
     in_time = paid = jobs = tokens = 0.0
     for tick in range(len(arrivals.jobs) + HOUR // TICK_SECONDS):
@@ -41,15 +44,16 @@ def replay(arrivals: Arrivals, rule: Rule) -> Result:
             done = min(cohort.tokens, capacity - finished)
             cohort.tokens, finished = cohort.tokens - done, finished + done
             jobs -= done * cohort.jobs_per_token
-            in_time += done * cohort.jobs_per_token * (now - cohort.arrived_at <= TARGET)
+            in_time += done * cohort.jobs_per_token * (now - cohort.arrived_at <= TARGET_SECONDS)
             if cohort.tokens == 0:
                 queue.popleft()
         if tick < len(arrivals.jobs) and (count := arrivals.jobs[tick]):
             queue.append(Cohort(now, arrivals.tokens[tick], count / arrivals.tokens[tick]))
             jobs, tokens = jobs + count, tokens + arrivals.tokens[tick]
         jobs, tokens = (jobs, tokens - finished) if queue else (0, 0)
-        # As the observer sees it: a sum, and the ages of the oldest and the newest.
-        due = [queue[end].arrived_at + TARGET - now for end in (0, -1) if queue]
+        # The rule gets what the real service reports: the queue's total tokens, and the time left
+        # for its oldest and its newest job.
+        due = [queue[end].arrived_at + TARGET_SECONDS - now for end in (0, -1) if queue]
         desired = rule(
             ScalingInput(
                 now=now,
@@ -61,26 +65,26 @@ def replay(arrivals: Arrivals, rule: Rule) -> Result:
                 finished={Priority.NORMAL: finished},
             )
         )
-        ready_at = (ready_at + [now + TERMS.cold_start_seconds] * desired)[:desired]
+        ready_at = (ready_at + [now + CONFIG.cold_start_seconds] * desired)[:desired]
         paid += desired * TICK_SECONDS
-    return Result(in_time, paid / HOUR)
+    return SimulationResult(in_time, paid / HOUR)
 
 
-def our_rule() -> Rule:
+def headrace_rule() -> Rule:
     scaler = Autoscaler()
-    return lambda situation: scaler.decide(situation, TERMS)
+    return lambda state: scaler.decide(state, CONFIG)
 
 
 def threshold_rule(jobs_per_worker: float) -> Rule:
-    """As an autoscaler does on a queue's length, and as slow to scale down as ours."""
-    wishes = deque[int](maxlen=int(TERMS.scale_down_seconds / TICK_SECONDS))
+    """Return a rule that scales on queue length, with the same scale-down delay as Headrace."""
+    recommendations = deque[int](maxlen=int(CONFIG.scale_down_seconds / TICK_SECONDS))
 
-    def rule(situation: ScalingInput) -> int:
-        wishes.append(min(math.ceil(situation.jobs / jobs_per_worker), TERMS.max_workers))
-        return max(wishes)
+    def rule(state: ScalingInput) -> int:
+        recommendations.append(min(math.ceil(state.jobs / jobs_per_worker), CONFIG.max_workers))
+        return max(recommendations)
 
     return rule
 
 
-def everything_always(_: ScalingInput) -> int:
-    return TERMS.max_workers
+def full_fleet_rule(_: ScalingInput) -> int:
+    return CONFIG.max_workers

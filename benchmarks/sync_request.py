@@ -1,6 +1,6 @@
-"""Times a waiting call on an idle service, and the same request on a bare engine, in turns.
+"""Measures the latency that an idle service adds to a synchronous request over a bare engine.
 
-With `--database-url` and `--broker-url` the service is a cluster, and otherwise `headrace serve`.
+With `--database-url` and `--broker-url` the service is a cluster. Otherwise it is `headrace serve`.
 """
 
 import argparse
@@ -13,20 +13,21 @@ import time
 import httpx
 
 from benchmarks import cluster
-from benchmarks.engine import Bench
+from benchmarks.engine import BareEngine
 from benchmarks.service import serving
 from benchmarks.workload import MODEL
 from gpu_worker.engine.options import EngineOptions
 
-CALLS = 100
+REQUESTS = 100
 
 
 def compare(client: httpx.Client) -> None:
-    bench, times = Bench(MODEL, EngineOptions()), []
-    for number in range(CALLS):
+    bench, times = BareEngine(MODEL, EngineOptions()), []
+    for number in range(REQUESTS):
         messages = [{"role": "user", "content": f"What follows {number}?"}]
         body = {"messages": messages, "max_tokens": 2, "temperature": 0, "ignore_eos": True}
-        time.sleep(random.uniform(0.1, 0.2))  # out of step with any polling
+        # A random pause keeps the requests from lining up with any polling interval.
+        time.sleep(random.uniform(0.1, 0.2))
         start = time.perf_counter()
         client.post("/v1/chat/completions", json=body).raise_for_status()
         call = time.perf_counter() - start
@@ -39,15 +40,15 @@ def compare(client: httpx.Client) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--database-url", help="Of a server, on which a database is made")
+    parser.add_argument("--database-url", help="A server to make a database on")
     parser.add_argument("--broker-url")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
         if arguments.database_url:
             running = cluster.running(arguments.database_url, arguments.broker_url, MODEL)
-            parts = stack.enter_context(running)
-            parts.start("worker", "headrace", "worker", "--model", MODEL)
-            compare(parts.client)
+            service = stack.enter_context(running)
+            service.start("worker", "headrace", "worker", "--model", MODEL)
+            compare(service.client)
         else:
             compare(stack.enter_context(serving(["--model", MODEL])))
 

@@ -1,4 +1,4 @@
-"""Measures time, how busy a GPU is, and the most that it can do."""
+"""Measures elapsed time, GPU utilization, and a device's peak memory and matmul rates."""
 
 import contextlib
 import shutil
@@ -11,60 +11,64 @@ from dataclasses import dataclass
 import torch
 
 POLL_MS = 100
-LAGGING_POLLS = 10  # the driver averages over as much as the last second
+# The first polls are dropped, because the driver averages over up to the last second.
+LAGGING_POLLS = 10
 
 
 @dataclass(frozen=True)
-class Limits:
+class PeakRates:
     name: str
     bytes_per_second: float
     flops: float
 
 
 @dataclass
-class Reading:
+class Measurement:
     seconds: float = 0.0
-    busy: float | None = None  # the share of the time in which a kernel ran
+    utilization: float | None = None  # This is the share of the time in which a kernel ran.
 
 
-def measure_limits(device: torch.device, size: int) -> Limits:
-    """The best rates of a large copy and of a large product, which are below the data sheet's."""
+def measure_peak_rates(device: torch.device, size: int) -> PeakRates:
+    """Measure a large copy and a large matmul, whose rates are below the data sheet's."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     source = matrix.repeat(8, 1)
     target = torch.empty_like(source)
-    return Limits(
+    return PeakRates(
         torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         2 * source.nbytes / _best_seconds(device, lambda: target.copy_(source)),
         2 * size**3 / _best_seconds(device, lambda: matrix @ matrix.T),
     )
 
 
-def now(device: torch.device) -> float:
-    """Once all that is queued has ended."""
+def synchronized_time(device: torch.device) -> float:
+    """Wait for the device's queued work to finish, and return the time."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 @contextlib.contextmanager
-def measuring(device: torch.device) -> Iterator[Reading]:
-    reading = Reading()
+def measuring(device: torch.device) -> Iterator[Measurement]:
+    measurement = Measurement()
     can_watch = device.type == "cuda" and shutil.which("nvidia-smi")
-    with _watching(device, reading) if can_watch else contextlib.nullcontext():
-        start = now(device)
-        yield reading
-        reading.seconds = now(device) - start
+    with _polling_utilization(device, measurement) if can_watch else contextlib.nullcontext():
+        start = synchronized_time(device)
+        yield measurement
+        measurement.seconds = synchronized_time(device) - start
 
 
-def busy_share(polls: str) -> float | None:
+def mean_utilization(polls: str) -> float | None:
     percentages = [int(word) for word in polls.split() if word.isdigit()][LAGGING_POLLS:]
     return statistics.mean(percentages) / 100 if percentages else None
 
 
 @contextlib.contextmanager
-def _watching(device: torch.device, reading: Reading) -> Iterator[None]:
-    """The driver's count. Events around a step would count the gaps between its kernels as work."""
+def _polling_utilization(device: torch.device, measurement: Measurement) -> Iterator[None]:
+    """Poll `nvidia-smi` while the block runs, and store the GPU's mean utilization.
+
+    CUDA events around a step would not do, because they count the gaps between kernels as work.
+    """
     command = [
         "nvidia-smi",
         f"--id=GPU-{torch.cuda.get_device_properties(device).uuid}",
@@ -77,14 +81,14 @@ def _watching(device: torch.device, reading: Reading) -> Iterator[None]:
             yield
         finally:
             poller.terminate()
-        reading.busy = busy_share(poller.communicate()[0])
+        measurement.utilization = mean_utilization(poller.communicate()[0])
 
 
 def _best_seconds(device: torch.device, work: Callable[[], object], repeats: int = 10) -> float:
     def seconds() -> float:
-        start = now(device)
+        start = synchronized_time(device)
         for _ in range(repeats):
             work()
-        return (now(device) - start) / repeats
+        return (synchronized_time(device) - start) / repeats
 
     return min(seconds() for _ in range(5))

@@ -1,4 +1,7 @@
-"""Input just past each default limit, while the parts may map little more memory than at start."""
+"""Times how fast the service refuses input that exceeds each default limit.
+
+Each process may grow by only `MEMORY_HEADROOM` bytes, so buffering a huge input fails the run.
+"""
 
 import contextlib
 import itertools
@@ -16,7 +19,7 @@ from benchmarks.cluster import Cluster
 from benchmarks.workload import MODEL, WARM_UP, Body
 from jobs.model.limits import Limits
 
-MORE_MEMORY = 192 * 2**20
+MEMORY_HEADROOM = 192 * 2**20
 LIMITS = Limits()
 LINE = b'{"custom_id": 1, "body": {}}\n'
 TOO_DEEP = b"[" * LIMITS.max_json_depth + b"]" * LIMITS.max_json_depth
@@ -31,7 +34,7 @@ FILL_QUEUE = """
 def time_refusals(cluster: Cluster) -> Body:
     client, seconds = cluster.client, {}
     for process in cluster.processes.values():
-        cap = psutil.Process(process.pid).memory_info().data + MORE_MEMORY
+        cap = psutil.Process(process.pid).memory_info().data + MEMORY_HEADROOM
         resource.prlimit(process.pid, resource.RLIMIT_DATA, (cap, cap))
 
     @contextlib.contextmanager
@@ -41,7 +44,7 @@ def time_refusals(cluster: Cluster) -> Body:
         seconds[name] = round(time.perf_counter() - start, 3)
 
     def send(name: str, status: int, start: str, more: Iterable[bytes] = ()) -> None:
-        """Sends until an answer comes, as `curl` does."""
+        """Send raw HTTP until the server responds, as `curl` does, and check the status."""
         address = "127.0.0.1", client.base_url.port
         with timing(name), socket.create_connection(address) as connection:
             with contextlib.suppress(ConnectionError):

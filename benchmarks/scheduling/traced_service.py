@@ -1,4 +1,4 @@
-"""A traced service, and a backlog that is put straight into its database."""
+"""A service that logs every engine step, and a loader that inserts a backlog into its database."""
 
 import contextlib
 import json
@@ -32,16 +32,19 @@ COLUMNS = (
 )
 
 
-class Step(NamedTuple):
+class TracedStep(NamedTuple):
+    """One engine step, as `traced_cli` logs it."""
+
     ended_at: float
     seconds: float
-    tokens: int  # computed in it
+    tokens: int  # The step computed this many tokens.
     running: int
-    first_tokens: list[str]  # the high jobs that got theirs
-    by_tenant: dict[str, int]  # each prompt counts whole, with its first token
+    first_token_job_ids: list[str]  # These high-priority jobs got their first token in this step.
+    # A tenant is charged a whole prompt in the step that yields the job's first token.
+    tokens_by_tenant: dict[str, int]
 
 
-class Stage:
+class TracedService:
     def __init__(self, stack: contextlib.ExitStack, options: Sequence[str], **env: str) -> None:
         folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
         self._stack, self._options, self._trace = stack, options, folder / "trace"
@@ -52,15 +55,15 @@ class Stage:
         self.database = stack.enter_context(contextlib.closing(Database(url)))
 
     def start(self, *command: str) -> subprocess.Popen[bytes]:
-        program = [sys.executable, "-m", "benchmarks.scheduling.traced"]
+        program = [sys.executable, "-m", "benchmarks.scheduling.traced_cli"]
         arguments = [*program, *command, *self._options, "--grace-seconds", "0"]
         process = self._stack.enter_context(subprocess.Popen(arguments, env=self._env))
         self._stack.callback(process.terminate)
         return process
 
-    def steps(self, start: float = 0, end: float = float("inf")) -> list[Step]:
+    def steps(self, start: float = 0, end: float = float("inf")) -> list[TracedStep]:
         *whole, _ = self._trace.read_text().split("\n")
-        return [s for line in whole if start <= (s := Step(*json.loads(line))).ended_at < end]
+        return [s for line in whole if start <= (s := TracedStep(*json.loads(line))).ended_at < end]
 
     def jobs(self, *where: sa.ColumnElement[bool]) -> Sequence[sa.Row[*tuple[Any, ...]]]:
         with self.database.read() as connection:
@@ -68,13 +71,13 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(*options: str, **env: str) -> Iterator[Stage]:
+def traced_service(*options: str, **env: str) -> Iterator[TracedService]:
     with contextlib.ExitStack() as stack:
-        yield Stage(stack, options, **env)
+        yield TracedService(stack, options, **env)
 
 
-def endlessly(bodies: list[Body], first: int = 0) -> Iterator[Body]:
-    """Each starts with its own number, so that no prompt is ever found in the cache."""
+def unique_bodies(bodies: list[Body], first: int = 0) -> Iterator[Body]:
+    """Cycle through the bodies forever, numbering each prompt to defeat the prefix cache."""
     for number, body in zip(count(first), cycle(bodies)):
         opening, *rest = body["messages"]
         yield body | {"messages": [opening | {"content": f"{number} {opening['content']}"}, *rest]}
@@ -87,7 +90,7 @@ def load_backlog(
     bodies: Iterable[Body],
     expires_in: float | None = None,
 ) -> None:
-    """As if each had been submitted, which for so many would take longer than the scenario."""
+    """Insert queued jobs directly, since submitting so many would take longer than the scenario."""
     rows = []
     for body in bodies:
         now, estimate = time.time(), ChatBody.read(body).estimate

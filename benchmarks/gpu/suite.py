@@ -1,4 +1,4 @@
-"""Every check, then every timing, each printed as it ends."""
+"""Runs all correctness checks and then all timings, and prints each result as it arrives."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,24 +9,24 @@ from importlib.util import find_spec
 from packaging.version import Version
 
 from benchmarks.gpu.check import check
+from benchmarks.gpu.engine_timing import EngineTiming, time_engine
 from benchmarks.gpu.generate import time_generate
-from benchmarks.gpu.meters import Limits, measure_limits
-from benchmarks.gpu.plan import Plan
-from benchmarks.gpu.throughput import Timing, time_engine
-from benchmarks.gpu.trials import Trials
+from benchmarks.gpu.isolation import IsolatedRunner
+from benchmarks.gpu.measurement import PeakRates, measure_peak_rates
+from benchmarks.gpu.plan import BenchmarkPlan
 from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.options import BackendName
 
 say = partial(print, flush=True)
 
 
-def report(plan: Plan, trials: Trials) -> None:
+def run_suite(plan: BenchmarkPlan, runner: IsolatedRunner) -> None:
     device = devices_for(plan.options)[0]
-    limits = trials.run("limits", partial(measure_limits, device, plan.product_size))
-    if limits:
+    peaks = runner.run("peak rates", partial(measure_peak_rates, device, plan.matmul_size))
+    if peaks:
         say(
-            f"{limits.name}, torch {version('torch')}: copies {limits.bytes_per_second / 1e9:,.0f} "
-            f"GB/s, multiplies at {limits.flops / 1e12:,.2f} TFLOP/s"
+            f"{peaks.name}, torch {version('torch')}: copies {peaks.bytes_per_second / 1e9:,.0f} "
+            f"GB/s, multiplies at {peaks.flops / 1e12:,.2f} TFLOP/s"
         )
     backends = list(_backends(plan))
     cases = [
@@ -37,25 +37,25 @@ def report(plan: Plan, trials: Trials) -> None:
     for shape, spec, options in cases:
         for graphs in (False,) if options.backend == "reference" else (False, True):
             name = f"{shape} {options.backend}, graphs {'on' if graphs else 'off'}"
-            trial = partial(check, plan, spec, replace(options, cuda_graphs=graphs))
-            if summary := trials.run(name, trial):
+            case = partial(check, plan, spec, replace(options, cuda_graphs=graphs))
+            if summary := runner.run(name, case):
                 say(f"passed {name}: {summary}")
 
     best: dict[str, float] = {}
     for shape, spec, options in cases:
         name = f"{shape} {options.backend}"
-        if timings := trials.run(f"{name}, timing", partial(time_engine, plan, spec, options)):
+        if timings := runner.run(f"{name}, timing", partial(time_engine, plan, spec, options)):
             best[shape] = max(best.get(shape, 0), timings["backlog"].tokens_per_second)
             for workload, timing in timings.items():
-                say(f"{name}, {workload}: {_figures(timing, limits)}")
+                say(f"{name}, {workload}: {_figures(timing, peaks)}")
     for shape, spec in plan.shapes.items():
-        if result := trials.run(f"{shape} generate", partial(time_generate, plan, spec)):
+        if result := runner.run(f"{shape} generate", partial(time_generate, plan, spec)):
             size, rate = result
-            ratio = f"; ours is {best[shape] / rate:.2f} times that" if shape in best else ""
+            ratio = f"; Headrace is {best[shape] / rate:.2f} times that" if shape in best else ""
             say(f"{shape} generate, batch of {size}: {rate:,.0f} tokens/s{ratio}")
 
 
-def _backends(plan: Plan) -> Iterator[BackendName]:
+def _backends(plan: BenchmarkPlan) -> Iterator[BackendName]:
     if plan.options.device != "cpu":
         yield "triton"
         if find_spec("flash_attn"):
@@ -75,11 +75,11 @@ def _can_interpret() -> bool:
     )
 
 
-def _figures(timing: Timing, limits: Limits | None) -> str:
-    seconds, busy = timing.reading.seconds, timing.reading.busy
+def _figures(timing: EngineTiming, peaks: PeakRates | None) -> str:
+    seconds, utilization = timing.measurement.seconds, timing.measurement.utilization
     parts = [f"{timing.tokens_per_second:,.0f} tokens/s in {seconds:.1f} s"]
-    parts.append("busy share not measured" if busy is None else f"{busy:.0%} busy")
-    if limits:
-        parts.append(f"{timing.bytes_read / seconds / limits.bytes_per_second:.0%} of bandwidth")
-        parts.append(f"{timing.flops / seconds / limits.flops:.0%} of compute")
+    parts.append("busy share not measured" if utilization is None else f"{utilization:.0%} busy")
+    if peaks:
+        parts.append(f"{timing.bytes_read / seconds / peaks.bytes_per_second:.0%} of bandwidth")
+        parts.append(f"{timing.flops / seconds / peaks.flops:.0%} of compute")
     return ", ".join(parts)

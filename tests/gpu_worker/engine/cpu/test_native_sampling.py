@@ -1,4 +1,4 @@
-"""The native choice of a token, against the one that sorts."""
+"""Tests of the C++ sampling kernel against the torch sampler, which sorts the vocabulary."""
 
 import pytest
 import torch
