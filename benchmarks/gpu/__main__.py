@@ -25,7 +25,11 @@ def main() -> None:
         plan, os.environ["TRITON_INTERPRET"] = SMOKE, "1"
     elif arguments.shape:
         plan = replace(FULL, shapes={arguments.shape: FULL.shapes[arguments.shape]})
-    runner = IsolatedRunner(total_seconds=arguments.seconds, case_seconds=arguments.seconds * 0.4)
+    runner = IsolatedRunner(
+        total_seconds=arguments.seconds,
+        case_seconds=arguments.seconds * 0.4,
+        preload=[run_suite.__module__],
+    )
     try:
         run_suite(plan, runner)
     except SetupError as error:

@@ -3,7 +3,7 @@
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -11,13 +11,15 @@ Result = TypeVar("Result")
 
 
 class IsolatedRunner:
-    def __init__(self, total_seconds: float, case_seconds: float) -> None:
+    def __init__(
+        self, total_seconds: float, case_seconds: float, preload: Sequence[str] = ()
+    ) -> None:
         self.failures: list[str] = []
         self._deadline = time.monotonic() + total_seconds
         self._case_seconds = case_seconds
-        # The fork server imports torch once for all cases, and never initialises CUDA.
+        # The fork server imports the `preload` modules once for all cases, and never starts CUDA.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["benchmarks.gpu.suite"])
+        self._context.set_forkserver_preload(list(preload))
 
     def run(self, name: str, case: Callable[[], Result]) -> Result | None:
         """Return the case's result. If the case fails or times out, print why and return None."""

@@ -13,8 +13,7 @@ class RandomWeights:
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        # Only a model with tied embeddings checks for a weight, and it should have no separate
-        # head.
+        # The loader asks this only for models with tied embeddings, which need no separate head.
         return name != "lm_head.weight"
 
     def take(self, name: str, *shape: int) -> Tensor:

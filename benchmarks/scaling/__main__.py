@@ -8,7 +8,12 @@ pattern.
 import argparse
 import json
 
-from benchmarks.scaling.simulation import full_fleet_rule, headrace_rule, replay, threshold_rule
+from benchmarks.scaling.fleet_simulation import (
+    full_fleet_rule,
+    headrace_rule,
+    replay,
+    threshold_rule,
+)
 from benchmarks.scaling.traffic import TRAFFIC, Arrivals
 
 GOAL = 0.99

@@ -45,7 +45,7 @@ def measure(server_url: str, broker_url: str) -> Body:
                 env = {"HEADRACE_BROKER_URL": broker_url, "WITHOUT_PREFIXES": without}
                 with _service_with_workers(workers, folder, server_url, env) as service:
                     run(service.client, bodies)
-                    tokens = sum(step.tokens for step in service.steps())
+                    tokens = sum(step.computed_tokens for step in service.steps())
                 prompt_tokens = tokens - len(bodies) * (ANSWER_TOKENS - 1)
                 figures[f"{name}_by_{order}"] = round(prompt_tokens / unique, 3)
     return figures

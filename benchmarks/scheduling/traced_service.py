@@ -37,7 +37,7 @@ class TracedStep(NamedTuple):
 
     ended_at: float
     seconds: float
-    tokens: int  # The step computed this many tokens.
+    computed_tokens: int
     running: int
     first_token_job_ids: list[str]  # These high-priority jobs got their first token in this step.
     # A tenant is charged a whole prompt in the step that yields the job's first token.

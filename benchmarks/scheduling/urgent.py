@@ -52,12 +52,14 @@ def measure(bodies: list[Body]) -> Body:
         steps = service.steps()
     first_token = {job_id: step.ended_at for step in steps for job_id in step.first_token_job_ids}
     full = [
-        s.seconds for s in steps if s.ended_at > start and s.tokens == DEFAULT_LIMITS["cpu"].tokens
+        s.seconds
+        for s in steps
+        if s.ended_at > start and s.computed_tokens == DEFAULT_LIMITS["cpu"].tokens
     ]
     tokens = [-PAIRS * (PROMPT_TOKENS + ANSWER_TOKENS), 0]
     for step in steps:
         if 0 <= (period := int((step.ended_at - start) // PERIOD_SECONDS)) < 2 * PAIRS:
-            tokens[period % 2] += step.tokens
+            tokens[period % 2] += step.computed_tokens
     figures = {
         "idle_first_token_s": statistics.median(first_token[t.job_id] - t.sent_at for t in idle),
         "idle_total_s": statistics.median(t.seconds for t in idle),

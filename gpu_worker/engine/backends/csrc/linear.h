@@ -145,7 +145,7 @@ inline double saturate(Format format, Index slices) {
     Tile<T> tile{.rows = kMostRows<T>, .slices = slices, .x = x, .x_step = 0,
                  .base = &base, .to_right_block = kBlockArea,
                  .out = sums, .out_step = kStrip, .to_right_out = kBlock};
-    // This barrier stops the compiler from specialising the loop for the constant tile.
+    // The empty asm statement stops the compiler from specialising the loop for this constant tile.
     asm volatile("" : "+m"(tile));
     multiply(tile, nothing);
     return 2.0 * slices * kMostRows<T> * kStrip * kBlock;

@@ -96,8 +96,8 @@ __attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, P
     const Operand<T>* x = tile.x + i * tile.x_step;
     const T* left = tile.left_block(i) + start;
     UNROLLED for (Index depth = 0; depth < kBlock; depth += kDepthsAtOnce) {
-      // This barrier forces a reload of each bfloat16 pair, which would otherwise occupy a
-      // register.
+      // The empty asm statement makes the compiler load each bfloat16 pair again for its second
+      // half, instead of keeping the pair in a register.
       asm volatile("" : "+r"(left));
       decltype(load_columns(left, 0)) columns[kVectors];
       UNROLLED for (Index v = 0; v < kVectors; ++v) {

@@ -165,7 +165,7 @@ ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) 
 #else
   sum += a[0] * (Ints(columns << 16) >> 16) + a[1] * (Ints(columns) >> 16);
 #ifdef __aarch64__
-  // This barrier stops the compiler from reordering the sums and spilling registers.
+  // The empty asm statement stops the compiler from reordering the sums and spilling registers.
   asm volatile("" : "+w"(sum));
 #endif
   return sum;
