@@ -1,1 +1,1 @@
-"""The worker: takes jobs from the queues, runs them on an engine, stores the results."""
+"""The worker, which takes jobs from the queues, runs them on an engine and stores the results."""

@@ -1,4 +1,4 @@
-"""Renews a worker's lease while its work moves. Once it lapses, the jobs run again elsewhere."""
+"""Renews a worker's lease while it makes progress. If the lease expires, its jobs are requeued."""
 
 import contextlib
 import logging
@@ -15,16 +15,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerTiming:
-    """In seconds."""
+    """A worker's timeouts and intervals, all in seconds."""
 
     lease: float = 15
-    stall: float = 120  # longer than the lease, since one step of a large model can be too
+    # The stall timeout exceeds the lease, because one step of a large model can outlast a lease.
+    stall: float = 120
     checkpoint: float = 5
     grace: float = 5
 
 
 class Heartbeat:
-    """It has its own thread, so that a slow broker or a long step cannot cost the lease."""
+    """Renews the lease from its own thread, so a slow broker or a long step cannot lose it."""
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Heartbeat:
         self._stalls_at = time.monotonic() + self._timing.stall
 
     def start(self) -> None:
-        """Returns once the fleet knows the worker and its model."""
+        """Register the worker and its model with the fleet, then start the heartbeat thread."""
         self._beat()
         self.note_progress()
         self._thread.start()
@@ -68,13 +69,14 @@ class Heartbeat:
                 self._fleet.leave(self._worker_id)
 
     def _run(self) -> None:
-        outage, quiet_beats = Outage("The heartbeat"), 0
+        outage, stalled_beats = Outage("The heartbeat"), 0
         while not self._stopping.wait(self._timing.lease / BEATS_PER_LEASE):
-            quiet_beats = quiet_beats + 1 if self.has_stalled else 0
-            if quiet_beats == 0:
+            stalled_beats = stalled_beats + 1 if self.has_stalled else 0
+            if stalled_beats == 0:
                 with outage:
                     self._beat()
-            elif quiet_beats == 2:  # after one, the whole process may only have been paused
+            # One stalled beat proves nothing, because the whole process may have been paused.
+            elif stalled_beats == 2:
                 log.error("No step has ended in %g seconds (--stall-seconds)", self._timing.stall)
                 self._on_stall()
 

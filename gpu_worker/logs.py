@@ -1,11 +1,12 @@
-"""One format for the logs of a command and of the engines that it starts."""
+"""The logging configuration shared by a command and the engine processes that it starts."""
 
 import json
 import logging
 import os
 from datetime import UTC, datetime
 
-FIELDS = ("job_id", "batch_id", "worker_id")  # that a record may carry as `extra`
+# A JSON log entry includes any of these fields that the logging call passed in `extra`.
+EXTRA_FIELDS = ("job_id", "batch_id", "worker_id")
 
 
 class JsonFormatter(logging.Formatter):
@@ -13,15 +14,16 @@ class JsonFormatter(logging.Formatter):
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "message": super().format(record),  # with any traceback
+            # The base formatter appends the traceback, if the record has one.
+            "message": super().format(record),
         }
         return json.dumps(
-            entry | {name: v for name in FIELDS if (v := getattr(record, name, None))}
+            entry | {name: v for name in EXTRA_FIELDS if (v := getattr(record, name, None))}
         )
 
 
 def log_to_stderr(*packages: str) -> None:
-    """Its settings are in the environment, which is how they reach an engine."""
+    """Set up logging from environment variables, which an engine's child process inherits."""
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(

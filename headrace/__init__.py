@@ -1,1 +1,1 @@
-"""The command line, and the wiring of the parts."""
+"""The command line, and the code that assembles the service's components into a process."""

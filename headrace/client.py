@@ -1,4 +1,4 @@
-"""How commands call a service."""
+"""The HTTP client with which commands call a running service."""
 
 import contextlib
 import heapq
@@ -13,6 +13,17 @@ from jobs.model.errors import ConfigurationError, Unavailable, first_line
 from jobs.model.job import Json
 
 TIMEOUT = httpx.Timeout(120, connect=10)
+
+
+class NotFoundError(ConfigurationError):
+    """The service responded with status 404."""
+
+
+class TooManyRequestsError(ConfigurationError):
+    """The service responded with status 429, because of load shedding or a rate limit."""
+
+
+ERRORS_BY_STATUS = {404: NotFoundError, 429: TooManyRequestsError}
 
 
 class ServiceClient:
@@ -32,17 +43,19 @@ class ServiceClient:
             raise ConfigurationError(f"Cannot use --url: {error}") from error
 
     def get(self, path: str, **parameters: Any) -> Json:
-        return self._json("GET", path, params=parameters)
+        return self._request_json("GET", path, params=parameters)
 
     def post(self, path: str, body: Json) -> Json:
-        return self._json("POST", path, content=json.dumps(body))
+        return self._request_json("POST", path, content=json.dumps(body))
 
-    def upload(self, name: str, file: IO[bytes], key: str) -> str:
+    def upload(self, name: str, file: IO[bytes], idempotency_key: str) -> str:
+        headers = {"Idempotency-Key": idempotency_key}
         form = {"data": {"purpose": "batch"}, "files": {"file": (name, file)}}
-        return str(self._json("POST", "/v1/files", headers={"Idempotency-Key": key}, **form)["id"])
+        return str(self._request_json("POST", "/v1/files", headers=headers, **form)["id"])
 
-    def create_batch(self, request: Json, key: str) -> Json:
-        return self._json("POST", "/v1/batches", json=request, headers={"Idempotency-Key": key})
+    def create_batch(self, request: Json, idempotency_key: str) -> Json:
+        headers = {"Idempotency-Key": idempotency_key}
+        return self._request_json("POST", "/v1/batches", json=request, headers=headers)
 
     def batch(self, batch_id: str, wait: float = 0) -> Json:
         return self.get(f"/v1/batches/{batch_id}", wait=wait)
@@ -51,20 +64,23 @@ class ServiceClient:
         return [model["id"] for model in self.get("/v1/models")["data"]]
 
     def results(self, batch: Json) -> Iterator[str]:
-        """Both files as one. A line starts with its id, and those rise with the input's lines."""
-        file_ids = filter(None, (batch["output_file_id"], batch["error_file_id"]))
-        return heapq.merge(*map(self._lines, file_ids))
+        """Return the lines of a batch's output file and error file, merged in input order.
 
-    def _lines(self, file_id: str) -> Iterator[str]:
-        with self._answer("GET", f"/v1/files/{file_id}/content") as response:
+        Comparing whole lines works because each starts with its id, and ids rise in input order.
+        """
+        file_ids = filter(None, (batch["output_file_id"], batch["error_file_id"]))
+        return heapq.merge(*map(self._download_lines, file_ids))
+
+    def _download_lines(self, file_id: str) -> Iterator[str]:
+        with self._request("GET", f"/v1/files/{file_id}/content") as response:
             yield from response.iter_lines()
 
-    def _json(self, method: str, path: str, **options: Any) -> Json:
-        with self._answer(method, path, **options) as response:
+    def _request_json(self, method: str, path: str, **options: Any) -> Json:
+        with self._request(method, path, **options) as response:
             return self._parse(response, "object")
 
     @contextlib.contextmanager
-    def _answer(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
             with self._http.stream(method, path, **options) as response:
                 if response.is_server_error:
@@ -72,10 +88,8 @@ class ServiceClient:
                 if not response.is_success:
                     error = self._parse(response, "error")["error"]
                     message = error.get("message") if isinstance(error, dict) else None
-                    refused = {404: Missing, 429: Busy}.get(
-                        response.status_code, ConfigurationError
-                    )
-                    raise refused(message or f"The service answers {response.status_code}")
+                    error_type = ERRORS_BY_STATUS.get(response.status_code, ConfigurationError)
+                    raise error_type(message or f"The service answers {response.status_code}")
                 yield response
         except httpx.HTTPError as error:
             where = self._http.base_url.netloc.decode()
@@ -83,16 +97,8 @@ class ServiceClient:
                 f"Cannot reach the service at {where}: {first_line(error)}"
             ) from error
 
-    def _parse(self, response: httpx.Response, key: str) -> Json:
+    def _parse(self, response: httpx.Response, required_key: str) -> Json:
         with contextlib.suppress(TypeError, ValueError):
-            if key in (found := dict(json.loads(response.read()))):
+            if required_key in (found := dict(json.loads(response.read()))):
                 return found
         raise ConfigurationError(f"--url answers {response.status_code}, and not as Headrace does")
-
-
-class Missing(ConfigurationError):
-    """The service has no such thing."""
-
-
-class Busy(ConfigurationError):
-    """The service has shed the request."""

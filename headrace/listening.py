@@ -1,4 +1,4 @@
-"""Opens a port. Called before anything slow, so that a busy one is reported at once."""
+"""Opens listening sockets. Commands do this early, so that a port in use is reported at once."""
 
 import socket
 
@@ -14,7 +14,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigurationError(
             f"Cannot listen on {host}:{port}: {reason}; choose another host or port"
         ) from error
-    # Inherited by each connection. Without it, a reply's body waits 40 ms behind its headers.
+    # Each connection inherits TCP_NODELAY, without which a body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -10,7 +10,10 @@ from typer.models import OptionInfo
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Also gives every option its environment variable."""
+    """Expand each dataclass parameter of a command into one option for each of its fields.
+
+    Every option can also be set by an environment variable, `HEADRACE_<NAME>`.
+    """
     declared = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         name: p.annotation for name, p in declared.items() if is_dataclass(p.annotation)

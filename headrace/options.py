@@ -1,11 +1,11 @@
-"""The options that commands share."""
+"""Groups of options that commands take. A field's name is the public name of its option."""
 
 import contextlib
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
@@ -15,11 +15,10 @@ from jobs.model.errors import ConfigurationError
 from jobs.model.job import Priority
 from jobs.model.limits import Limits
 from jobs.policies.order import Order
-from jobs.policies.quota import TenantQuota
 from jobs.policies.scaling import TARGETS, ScalingConfig
 
 if TYPE_CHECKING:
-    from headrace.client import ServiceClient
+    from jobs.db.database import Database
 
 PACKAGES = ("api", "gpu_worker", "headrace", "jobs")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,8 +31,15 @@ class Storage:
         DATA_HOME / "headrace"
     )
     database_url: Annotated[
-        str | None, Option(help="postgresql://USER:PASSWORD@HOST/NAME, in place of SQLite.")
+        str | None, Option(help="postgresql://USER:PASSWORD@HOST/NAME, instead of SQLite.")
     ] = None
+
+    def open_database(self) -> "Database":
+        from jobs.db.database import Database
+
+        if self.database_url:
+            return Database(self.database_url)
+        return Database.in_folder(self.data_dir.expanduser())
 
 
 @dataclass(frozen=True)
@@ -42,14 +48,15 @@ class Queueing:
         str, Option(help="redis://HOST, amqp://USER:PASSWORD@HOST, or memory:// in one process.")
     ] = "memory://"
     lease_seconds: Annotated[
-        float, Option(min=1, help="How long a part may be silent before others take its work.")
+        float,
+        Option(min=1, help="How long a process may miss heartbeats before it loses its work."),
     ] = WorkerTiming.lease
 
 
 @dataclass(frozen=True)
-class Recovery:
+class RecoveryOptions:
     checkpoint_seconds: Annotated[
-        float, Option(min=0.1, help="How often unfinished answers are saved.")
+        float, Option(min=0.1, help="How often the tokens of unfinished jobs are saved.")
     ] = WorkerTiming.checkpoint
     stall_seconds: Annotated[
         float, Option(min=1, help="How long one step may take before the engine counts as hung.")
@@ -68,39 +75,43 @@ class Recovery:
 
 
 @dataclass(frozen=True)
-class Http:
+class HttpOptions:
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free port.")
+    ] = 8000
 
 
 @dataclass(frozen=True)
-class Auth:
+class AuthOptions:
     admin_key: Annotated[
-        str | None, Option(help="Store this as an admin key of the default tenant.")
+        str | None, Option(help="A key to store as an admin key of the default tenant.")
     ] = None
     no_auth: Annotated[
         bool, Option("--no-auth", help="Listen beyond loopback though there is no API key.")
     ] = False
     allow_host: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A name to answer at while there is no key. Repeatable."),
+        Option(metavar="NAME", help="A host name to accept while no API key exists. Repeatable."),
     ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputLimits(Limits):
+class LimitOptions(Limits):
     max_request_bytes: Annotated[
-        int, Option(min=1, help="The largest JSON request, or line of a file.")
+        int, Option(min=1, help="The size limit of a JSON request, or of a line of a file.")
     ] = Limits.max_request_bytes
-    max_json_depth: Annotated[int, Option(min=8, max=200, help="Its deepest nesting.")] = (
-        Limits.max_json_depth
+    max_json_depth: Annotated[
+        int, Option(min=8, max=200, help="The deepest nesting allowed in a JSON request.")
+    ] = Limits.max_json_depth
+    max_file_bytes: Annotated[int, Option(min=1, help="The size limit of a file.")] = (
+        Limits.max_file_bytes
     )
-    max_file_bytes: Annotated[int, Option(min=1, help="The largest file.")] = Limits.max_file_bytes
     max_batch_requests: Annotated[
         int, Option(min=1, max=10**8, help="The most requests in one batch.")
     ] = Limits.max_batch_requests
     max_validation_errors: Annotated[
-        int, Option(min=1, max=10_000, help="The most faults reported for one file.")
+        int, Option(min=1, max=10_000, help="The most errors reported for one file.")
     ] = Limits.max_validation_errors
     max_waiting_jobs: Annotated[
         int, Option(min=1, help="The most queued jobs of one tenant, outside batches.")
@@ -111,56 +122,59 @@ class InputLimits(Limits):
 
 
 @dataclass(frozen=True)
-class Ordering:
+class OrderingOptions:
     order: Annotated[
         Order,
-        Option(help="Of a tenant's work within a priority. With shortest, waiting counts too."),
+        Option(
+            help="The order of a tenant's work within a priority. With shortest, time spent "
+            "waiting also moves work forward."
+        ),
     ] = Order.ARRIVAL
 
 
 @dataclass(frozen=True)
-class Webhooks:
+class WebhookOptions:
     webhook_secret: Annotated[
         str | None,
-        Option(help="Signs the events sent to a webhook_url.", show_default="a random one"),
+        Option(help="The secret that signs events sent to a webhook_url.", show_default="random"),
     ] = None
     webhook_allow: Annotated[
         list[str] | None,
-        Option(metavar="CIDR", help="A private range that webhooks may go to. Repeatable."),
+        Option(metavar="CIDR", help="A private network that webhooks may be sent to. Repeatable."),
     ] = None
     webhook_timeout: Annotated[
-        float, Option(min=0.1, max=300, help="Seconds that a receiver has to answer.")
+        float, Option(min=0.1, max=300, help="The seconds that a webhook receiver has to respond.")
     ] = 10
 
 
 @dataclass(frozen=True)
-class Keeping:
+class RetentionOptions:
     retention_days: Annotated[
         float, Option(min=0, help="How long results, files and the delivery log are kept.")
     ] = 30
 
 
 @dataclass(frozen=True)
-class Scaling:
+class ScalingOptions:
     latency_target: Annotated[
         list[str] | None,
         Option(
             metavar="PRIORITY=SECONDS",
-            help="From submit to result, for single jobs. Repeatable.",
+            help="The target time from submit to result, for jobs outside batches. Repeatable.",
             show_default=" ".join(f"{p.label}={seconds:g}" for p, seconds in TARGETS.items()),
         ),
     ] = None
-    min_workers: Annotated[int, Option(min=0, help="The fewest desired for each model.")] = (
-        ScalingConfig.min_workers
-    )
-    max_workers: Annotated[int, Option(min=1, help="The most desired for each model.")] = (
-        ScalingConfig.max_workers
-    )
+    min_workers: Annotated[
+        int, Option(min=0, help="The lower bound on each model's desired workers.")
+    ] = ScalingConfig.min_workers
+    max_workers: Annotated[
+        int, Option(min=1, help="The upper bound on each model's desired workers.")
+    ] = ScalingConfig.max_workers
     cold_start_seconds: Annotated[
-        int, Option(min=0, max=86_400, help="From desiring a worker to its first job.")
+        int, Option(min=0, max=86_400, help="How long a new worker takes to start its first job.")
     ] = int(ScalingConfig.cold_start_seconds)
     scale_down_seconds: Annotated[
-        int, Option(min=0, max=86_400, help="How long a worker stays desired after it was needed.")
+        int, Option(min=0, max=86_400, help="How long a worker stays desired after the need ends.")
     ] = int(ScalingConfig.scale_down_seconds)
 
     def config(self) -> ScalingConfig:
@@ -171,11 +185,11 @@ class Scaling:
             max_workers=self.max_workers,
             cold_start_seconds=self.cold_start_seconds,
             scale_down_seconds=self.scale_down_seconds,
-            targets=TARGETS | dict(map(_read_target, self.latency_target or ())),
+            targets=TARGETS | dict(map(_parse_latency_target, self.latency_target or ())),
         )
 
 
-def _read_target(text: str) -> tuple[Priority, float]:
+def _parse_latency_target(text: str) -> tuple[Priority, float]:
     name, _, number = text.partition("=")
     with contextlib.suppress(KeyError, ValueError):
         if 0 < (seconds := float(number)) < math.inf:
@@ -184,12 +198,13 @@ def _read_target(text: str) -> tuple[Priority, float]:
 
 
 @dataclass(frozen=True)
-class Logging:
-    log_format: Annotated[Literal["text", "json"], Option(help="json gives an object a line.")] = (
-        "text"
-    )
+class LoggingOptions:
+    log_format: Annotated[
+        Literal["text", "json"], Option(help="json writes one object on each line.")
+    ] = "text"
     log_level: Annotated[
-        Literal["debug", "info", "warning"], Option(help="debug adds each start, and batch lines.")
+        Literal["debug", "info", "warning"],
+        Option(help="debug also logs the start of each job, and the end of each job in a batch."),
     ] = "info"
 
     def apply(self) -> None:
@@ -198,34 +213,7 @@ class Logging:
 
 
 @dataclass(frozen=True)
-class Remote:
-    url: Annotated[str, Option(help="Of the service.")] = "http://localhost:8000"
-    api_key: Annotated[str | None, Option(help="Sent to --url.")] = None
-    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
-
-    def client(self) -> "ServiceClient":
-        from headrace.client import ServiceClient
-
-        return ServiceClient(self.url, self.api_key)
-
-
-@dataclass(frozen=True)
-class RunTarget:
-    url: Annotated[str | None, Option(help="A service to run it on, in place of this machine.")] = (
-        None
-    )
-    api_key: Annotated[str | None, Option(help="Sent to --url.")] = None
-    model: Annotated[
-        str | None,
-        Option(help="In place of the lines' own: as for serve, or a name that --url knows."),
-    ] = None
-    data_dir: Annotated[
-        Path | None, Option(help="The folder of its database.", show_default="beside the output")
-    ] = None
-
-
-@dataclass(frozen=True)
-class Probes:
+class ProbeOptions:
     health_host: Annotated[str, Option(help="The address of --health-port.")] = "127.0.0.1"
     health_port: Annotated[
         int | None, Option(min=1, max=65535, help="Answer /healthz and /readyz on this port.")
@@ -233,36 +221,18 @@ class Probes:
 
 
 @dataclass(frozen=True)
-class TenantChanges:
-    weight: Annotated[
-        float | None, Option(min=0.001, max=10**6, help="Its share of a priority; 1 at first.")
-    ] = None
-    max_running: Annotated[
-        int | None, Option(min=0, max=10**9, help="The most jobs that run at once; 0 for no cap.")
-    ] = None
-    reserved_slots: Annotated[
-        int | None, Option(min=0, max=10**9, help="On each model. Others borrow them until wanted.")
-    ] = None
-    requests_per_minute: Annotated[
-        float | None, Option(min=0, max=10**9, help="New jobs and batches; 0 for no limit.")
-    ] = None
-    max_priority: Annotated[
-        Literal["high", "normal", "low"] | None, Option(help="The highest that it may use.")
-    ] = None
-    webhook_secret: Annotated[
-        str | None, Option(help="Signs the events sent to a webhook_url.")
-    ] = None
+class RunOptions:
+    """The options that say where `headrace run` runs its batch, and on which model."""
 
-    def quota(self) -> dict[str, Any]:
-        """Those that were given."""
-        given = {
-            f.name: value
-            for f in fields(TenantQuota)
-            if (value := getattr(self, f.name)) is not None
-        }
-        if any(isinstance(value, float) and math.isnan(value) for value in given.values()):
-            raise ConfigurationError("A weight or a rate should be a number")
-        if self.max_priority:
-            given["max_priority"] = Priority.named(self.max_priority).value
-        limits = ("max_running", "requests_per_minute")
-        return given | {name: None for name in limits if given.get(name) == 0}
+    url: Annotated[
+        str | None, Option(help="A service to run the batch on, instead of this machine.")
+    ] = None
+    api_key: Annotated[str | None, Option(help="The API key to send to --url.")] = None
+    model: Annotated[
+        str | None,
+        Option(help="Overrides each line's model: as for serve, or a name that --url serves."),
+    ] = None
+    data_dir: Annotated[
+        Path | None,
+        Option(help="The folder of the run's database.", show_default="beside the output"),
+    ] = None

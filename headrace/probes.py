@@ -1,4 +1,4 @@
-"""`/healthz` and `/readyz` for the commands that have no API."""
+"""Serves `/healthz` and `/readyz` for the commands that run no API server."""
 
 import socket
 import threading
@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 def serve_probes(
     listener: socket.socket, is_ready: Callable[[], bool], stopping: threading.Event
 ) -> None:
-    class Probe(BaseHTTPRequestHandler):
+    class ProbeHandler(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
@@ -25,7 +25,7 @@ def serve_probes(
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    with ThreadingHTTPServer(("", 0), Probe, bind_and_activate=False) as server:
+    with ThreadingHTTPServer(("", 0), ProbeHandler, bind_and_activate=False) as server:
         server.socket.close()
         server.socket, server.timeout = listener, 0.25
         while not stopping.is_set():

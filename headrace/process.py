@@ -1,4 +1,7 @@
-"""Wires the parts together. `serve` adds all of them; a cluster's commands add one each."""
+"""Assembles a process from components: the API, the background tasks and workers.
+
+`headrace serve` adds all three kinds, and each command of a cluster adds one kind.
+"""
 
 import gc
 import ipaddress
@@ -16,12 +19,19 @@ from gpu_worker.runtime.local import LocalRuntime
 from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.text.tokenizer import import_tokenizers
 from gpu_worker.worker import Worker
-from headrace.inference import Inference
+from headrace.inference_options import InferenceOptions
 from headrace.listening import listen
-from headrace.options import Auth, Keeping, Probes, Queueing, Recovery, Storage, Webhooks
+from headrace.options import (
+    AuthOptions,
+    ProbeOptions,
+    Queueing,
+    RecoveryOptions,
+    RetentionOptions,
+    Storage,
+    WebhookOptions,
+)
 from headrace.probes import serve_probes
-from headrace.supervisor import Part, run_parts
-from jobs.db.database import Database
+from headrace.supervisor import Component, run_components
 from jobs.dispatch.dispatcher import Dispatcher
 from jobs.messaging.broker import Broker
 from jobs.messaging.signals import SignalBus
@@ -39,13 +49,8 @@ from jobs.webhooks.signing import set_tenant_secret
 log = logging.getLogger(__name__)
 
 
-def open_database(storage: Storage) -> Database:
-    if storage.database_url:
-        return Database(storage.database_url)
-    return Database.in_folder(storage.data_dir.expanduser())
-
-
-def prepare_keys(keys: Keys, auth: Auth, address: str) -> None:
+def prepare_keys(keys: Keys, auth: AuthOptions, address: str) -> None:
+    """Store `--admin-key`, and refuse to listen beyond loopback with no key, unless `--no-auth`."""
     if auth.admin_key and keys.adopt_admin_key(auth.admin_key).revoked_at:
         log.warning("--admin-key has been revoked, and stays so; choose another")
     if keys.any_exists():
@@ -62,22 +67,23 @@ def prepare_keys(keys: Keys, auth: Auth, address: str) -> None:
 
 class Process:
     def __init__(
-        self, storage: Storage, queueing: Queueing, recovery: Recovery | None = None
+        self, storage: Storage, queueing: Queueing, recovery: RecoveryOptions | None = None
     ) -> None:
         self._queueing = queueing
-        self._timing = (recovery or Recovery()).timing(queueing.lease_seconds)
+        self._timing = (recovery or RecoveryOptions()).timing(queueing.lease_seconds)
         self._signals = SignalBus(queueing.broker_url)
-        self._database = open_database(storage)
+        self._database = storage.open_database()
         self._stopping = threading.Event()
-        self._parts: list[Part] = [self._signals.announce_stop]
-        self._readiness: list[Callable[[], bool]] = []
+        self._components: list[Component] = [self._signals.announce_stop]
+        self._readiness_checks: list[Callable[[], bool]] = []
         if self._new_broker().is_shared:
-            self._parts += [self._signals.run_sender, self._signals.run_receiver]
+            self._components += [self._signals.run_sender, self._signals.run_receiver]
 
     def join_cluster(self, *, needs_broker: bool = True) -> None:
+        """Check that the broker is shared between processes, and that the schema is current."""
         if not self._new_broker().is_shared:
             raise ConfigurationError(
-                "This command is one part of a cluster, and needs a --broker-url such as "
+                "This command is one process of a cluster, and needs a --broker-url such as "
                 "redis://localhost; `headrace serve` runs alone"
             )
         try:
@@ -87,8 +93,9 @@ class Process:
                 raise
         migrations.require_current(self._database)
 
-    def stand_alone(self, model_names: list[str]) -> None:
-        # A broker in memory reaches no other process, so no other may share the database.
+    def start_standalone(self, model_names: list[str]) -> None:
+        """Prepare to run the whole service in this process, and migrate the database."""
+        # An in-memory broker reaches no other process, so no other process may use the database.
         is_alone = not self._new_broker().is_shared
         if is_alone or self._database.file:
             self._database.reserve()
@@ -102,8 +109,8 @@ class Process:
     def add_api(
         self,
         listener: socket.socket,
-        auth: Auth,
-        webhooks: Webhooks,
+        auth: AuthOptions,
+        webhooks: WebhookOptions,
         limits: Limits,
         model_names: list[str],
         order: Order = Order.ARRIVAL,
@@ -129,20 +136,20 @@ class Process:
         )
         for name in model_names:
             service.fleet.announce(name)
-        self._parts += [partial(serve, create_app(service), listener), service.metrics.run]
+        self._components += [partial(serve, create_app(service), listener), service.metrics.run]
         if not is_private:
             host, port, *_ = listener.getsockname()
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
-    def add_probes(self, probes: Probes) -> None:
+    def add_probes(self, probes: ProbeOptions) -> None:
         if probes.health_port:
             listener = listen(probes.health_host, probes.health_port)
-            self._parts.append(partial(serve_probes, listener, self._is_ready))
+            self._components.append(partial(serve_probes, listener, self._is_ready))
 
     def add_tasks(
         self,
-        keeping: Keeping,
-        webhooks: Webhooks,
+        retention: RetentionOptions,
+        webhooks: WebhookOptions,
         limits: Limits,
         scaling: ScalingConfig,
         *,
@@ -155,9 +162,9 @@ class Process:
 
         database, signals, lease = self._database, self._signals, self._queueing.lease_seconds
         sender = self._prepare_webhooks(webhooks)
-        tasks = Tasks(database, signals, sender, limits, keeping.retention_days * 86_400)
+        tasks = Tasks(database, signals, sender, limits, retention.retention_days * 86_400)
         celery = CeleryApp(self._queueing.broker_url, tasks.all, THREADS)
-        self._parts += [
+        self._components += [
             Dispatcher(database, self._new_broker(), signals, lease).run,
             TaskScheduler(
                 database, signals, celery, tasks, lease, sends_webhooks=sends_webhooks
@@ -166,41 +173,43 @@ class Process:
             Monitor(database, scaling, lease).run,
         ]
 
-    def add_workers(self, sources: list[ModelSource], inference: Inference) -> None:
-        """One for each model on each device. The models share a GPU's memory equally."""
+    def add_workers(self, sources: list[ModelSource], inference: InferenceOptions) -> None:
+        """Add a worker for each model on each device. The models share a GPU's memory equally."""
         share = inference.gpu_memory_fraction / len(sources)
         for device in find_devices(inference.engine_options()):
             on_device = replace(inference, device=device, gpu_memory_fraction=share)
             for source in sources:
                 self.add_worker(source, on_device)
 
-    def add_worker(self, source: ModelSource, inference: Inference) -> None:
-        # Now and not when the engine is ready, when the seconds that it takes would hold up jobs.
+    def add_worker(self, source: ModelSource, inference: InferenceOptions) -> None:
+        # This import takes seconds, and would delay jobs if it were left until the engine is ready.
         import_tokenizers()
         options = inference.engine_options()
         self.add_runtime(LocalRuntime(source, options, inference.default_max_tokens))
 
     def add_runtime(self, runtime: Runtime) -> None:
         worker = Worker(runtime, self._database, self._new_broker(), self._signals, self._timing)
-        self._parts.append(worker.run)
-        self._readiness.append(lambda: worker.is_ready)
+        self._components.append(worker.run)
+        self._readiness_checks.append(lambda: worker.is_ready)
 
-    def run(self, *more: Part) -> None:
+    def run(self, *extra_components: Component) -> None:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
-        gc.freeze()  # or each full collection walks all that has been imported
+        # Freezing keeps each full garbage collection from walking every imported object.
+        gc.freeze()
         try:
-            run_parts([*self._parts, *more], self._stopping)
+            run_components([*self._components, *extra_components], self._stopping)
         finally:
             self._database.close()
-            gc.freeze()  # and so would the interpreter's exit
+            # Freezing again shortens the garbage collection that runs when the interpreter exits.
+            gc.freeze()
 
-    def _prepare_webhooks(self, webhooks: Webhooks) -> WebhookSender:
+    def _prepare_webhooks(self, webhooks: WebhookOptions) -> WebhookSender:
         if webhooks.webhook_secret is not None:
             set_tenant_secret(self._database, DEFAULT_TENANT, webhooks.webhook_secret)
         return WebhookSender(AddressGuard(webhooks.webhook_allow or ()), webhooks.webhook_timeout)
 
     def _is_ready(self) -> bool:
-        return all(is_ready() for is_ready in self._readiness)
+        return all(is_ready() for is_ready in self._readiness_checks)
 
     def _new_broker(self) -> Broker:
         return Broker(self._queueing.broker_url)

@@ -1,4 +1,4 @@
-"""Runs the parts of one process, each in a thread, until a signal comes or one of them ends."""
+"""Runs each component of a process in a thread, until a signal arrives or a component ends."""
 
 import math
 import signal
@@ -7,28 +7,32 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
-Part = Callable[[threading.Event], None]
+# A component runs until the event that it is given is set.
+Component = Callable[[threading.Event], None]
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-ECHO_SECONDS = 1.0  # make passes on a signal that its whole group has just been sent
+# A signal repeated within this time counts once. For example, `make` forwards a signal to its
+# child even though the whole process group has just received that signal.
+DUPLICATE_SIGNAL_SECONDS = 1.0
 
 
-def run_parts(parts: list[Part], stopping: threading.Event) -> None:
-    """Raises what the first failing part raised, once all have stopped."""
-    impatient_at = math.inf
+def run_components(components: list[Component], stopping: threading.Event) -> None:
+    """Run the components until all have stopped, then raise the first failure, if any."""
+    force_exit_after = math.inf
 
     def stop(number: int, _: object) -> None:
-        nonlocal impatient_at
-        if time.monotonic() > impatient_at:  # a second signal does not wait
+        nonlocal force_exit_after
+        # A second signal ends the process at once, without waiting for the components.
+        if time.monotonic() > force_exit_after:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        impatient_at = min(impatient_at, time.monotonic() + ECHO_SECONDS)
+        force_exit_after = min(force_exit_after, time.monotonic() + DUPLICATE_SIGNAL_SECONDS)
         stopping.set()
 
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
-    with ThreadPoolExecutor(len(parts)) as threads:
-        running = [threads.submit(part, stopping) for part in parts]
+    with ThreadPoolExecutor(len(components)) as threads:
+        running = [threads.submit(component, stopping) for component in components]
         first, _ = wait(running, return_when=FIRST_COMPLETED)
         stopping.set()
-    for part in (*first, *running):
-        part.result()
+    for component in (*first, *running):
+        component.result()

@@ -42,7 +42,7 @@ class EngineReady:
 
 @dataclass(frozen=True)
 class StepReport:
-    """Sent after each step."""
+    """The message that the engine process sends to the worker after each step."""
 
     outputs: Sequence[Output | Vector]
     rejections: dict[str, RequestError] = field(default_factory=dict)
@@ -62,21 +62,24 @@ class EngineProcess:
     def __init__(
         self, source: ModelSource, options: EngineOptions, on_event: Callable[[EngineEvent], None]
     ) -> None:
-        # A fork would inherit locks held by our threads, and CUDA does not survive one.
+        # A forked child would inherit locks held by other threads, and CUDA breaks after a fork.
         context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_main, args=(theirs, source, options), daemon=True)
+        self._pipe, child_pipe = context.Pipe()
+        self._process = context.Process(
+            target=_main, args=(child_pipe, source, options), daemon=True
+        )
         self._process.start()
-        theirs.close()
+        child_pipe.close()
         self._reader = threading.Thread(target=self._read, args=(on_event,), daemon=True)
         self._reader.start()
 
     def send(self, requests: list[Request], aborts: list[str]) -> None:
-        with contextlib.suppress(OSError):  # it has died, and `Exited` is on its way
+        # Sending fails if the engine has died, which an `EngineExited` event will soon report.
+        with contextlib.suppress(OSError):
             self._pipe.send((requests, aborts))
 
     def kill(self) -> None:
-        """From any thread. `Exited` follows."""
+        """Kill the engine, from any thread. An `EngineExited` event follows."""
         self._process.kill()
 
     def stop(self) -> None:
@@ -93,10 +96,10 @@ class EngineProcess:
 
 
 def find_devices(options: EngineOptions) -> list[str]:
-    """It asks a child, so that this process never loads torch."""
+    """Return the devices to run on. A child process looks, so this process never imports torch."""
     if options.device == "cpu":
         return ["cpu"]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_child) as child:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _init_child_process) as child:
         return child.submit(_device_names, options).result()
 
 
@@ -106,8 +109,8 @@ def _device_names(options: EngineOptions) -> list[str]:
     return list(map(str, devices_for(options)))
 
 
-def _become_child() -> None:
-    # Ctrl-C and service managers signal the whole group. The parent decides when we end.
+def _init_child_process() -> None:
+    # Ctrl-C and service managers signal the whole group, but only the parent may stop this child.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -115,7 +118,7 @@ def _become_child() -> None:
 
 
 def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
-    _become_child()
+    _init_child_process()
 
     from gpu_worker.engine.config.reader import read_any_spec, read_spec
     from gpu_worker.engine.loading import load_any_engine
@@ -128,23 +131,26 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
     except SetupError as error:
         pipe.send(error)
         return
-    except Exception as error:  # a config can hold anything, and fail far from where it is read
+    except Exception as error:
+        # A malformed config can cause any exception, far from where the config was read.
         pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
         return
-    gc.freeze()  # or a full collection, which walks all of torch, would stall a step
+    # Without freezing, a full garbage collection would walk all of torch and stall a step.
+    gc.freeze()
     try:
         pipe.send(EngineReady(folder, weights, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
     except (EOFError, ConnectionError):
-        pass  # the worker has gone
-    except Exception:  # out of memory, or a device fault, after which CUDA's clean-up can hang
+        pass  # The worker has exited, so the engine exits too.
+    except Exception:
+        # CUDA's clean-up can hang after a device fault or an out-of-memory error, so it is skipped.
         log.exception("The engine failed")
         os._exit(1)
 
 
 def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> StepReport:
-    rejections = {} if engine.has_work else _gather(pipe, engine, max_wait)
+    rejections = {} if engine.has_work else _wait_for_requests(pipe, engine, max_wait)
     start = time.monotonic()
     rejections |= _receive(pipe, engine)
     outputs = engine.step()
@@ -153,10 +159,10 @@ def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> Ste
     return StepReport(outputs, rejections, engine.activity, seconds)
 
 
-def _gather(
+def _wait_for_requests(
     pipe: Connection, engine: "Engine | Embedder", max_wait: float
 ) -> dict[str, RequestError]:
-    """An idle engine waits for a message, and then a little for more."""
+    """Block until a message arrives, then wait up to `max_wait` for more to fill the first step."""
     pipe.poll(None)
     deadline, rejections = time.monotonic() + max_wait, _receive(pipe, engine)
     while engine.has_work and engine.could_take_more:
@@ -167,7 +173,7 @@ def _gather(
 
 
 def _receive(pipe: Connection, engine: "Engine | Embedder") -> dict[str, RequestError]:
-    """Apply every message that has arrived."""
+    """Apply the requests and aborts waiting in the pipe. Return the rejected requests' errors."""
     rejections = {}
     while pipe.poll():
         requests, aborts = pipe.recv()

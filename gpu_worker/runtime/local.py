@@ -21,7 +21,7 @@ from gpu_worker.runtime.engine_process import (
     StepReport,
 )
 from gpu_worker.runtime.model_source import ModelSource
-from gpu_worker.runtime.throughput import ThroughputMeter
+from gpu_worker.runtime.throughput_meter import ThroughputMeter
 from gpu_worker.text import begin_answer
 from gpu_worker.text.answer import Answer
 from gpu_worker.text.loaded_model import LoadedModel

@@ -1,4 +1,4 @@
-"""`--model [NAME=]SOURCE[@REVISION]`, and the folder that it stands for."""
+"""Parses `--model [NAME=]SOURCE[@REVISION]`, fetches the model folder, and fingerprints it."""
 
 import hashlib
 import os
@@ -10,16 +10,20 @@ from typing import Self
 from gpu_worker.engine.errors import SetupError, blaming_the_draft
 from gpu_worker.engine.options import Quantization
 
-MAX_NAME_BYTES = 200  # it is part of a queue's name, and RabbitMQ allows 255
-FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
-# Folders hold other formats, except sentence-transformers' numbered ones.
-OTHER_FORMATS = "[!0-9]*/*"
+# A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
+MAX_NAME_BYTES = 200
+DOWNLOAD_PATTERNS = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+# Subfolders hold the weights in other formats, so they are not downloaded. The exceptions are the
+# numbered subfolders of sentence-transformers, such as `1_Pooling`.
+IGNORE_PATTERN = "[!0-9]*/*"
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # what jobs call it
-    location: str  # a folder, or a name on the Hugging Face Hub
+    # Jobs ask for the model by this name.
+    name: str
+    # The location is a local folder, or a repository on the Hugging Face Hub.
+    location: str
     revision: str | None = None
 
     @classmethod
@@ -39,28 +43,33 @@ class ModelSource:
         return cls(name, location, revision)
 
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
-        """The model's folder. `check_config` can refuse a model before its weights are fetched."""
+        """Return the model folder, downloading it if necessary.
+
+        `check_config` runs before the weights are downloaded, and may raise to refuse the model.
+        """
         if _is_folder(self.location):
             if self.revision:
                 raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
             return Path(self.location).expanduser()
 
-        # Not at the top: the API parses model names too, and should stay small.
+        # This import is deferred because the API also parses model names, and should stay small.
         from huggingface_hub import hf_hub_download, snapshot_download
 
         try:
             config = hf_hub_download(self.location, "config.json", revision=self.revision)
             check_config(snapshot := Path(config).parent)
-            # The folder is named for its commit. A branch, looked up again, may lead elsewhere.
+            # The snapshot folder is named after its commit. The weights are fetched by that commit,
+            # because the branch may have moved since the config was checked.
             folder = snapshot_download(
                 self.location,
                 revision=snapshot.name,
-                allow_patterns=FILES,
-                ignore_patterns=OTHER_FORMATS,
+                allow_patterns=DOWNLOAD_PATTERNS,
+                ignore_patterns=IGNORE_PATTERN,
             )
         except SetupError:
             raise
-        except Exception as error:  # the hub, its HTTP client and the disk each have their own
+        except Exception as error:
+            # The hub, its HTTP client and the disk each raise their own exception types.
             raise SetupError(
                 f"{self.location} is not a folder, and cannot be fetched from Hugging Face: {error}"
             ) from error
@@ -73,20 +82,23 @@ def fetch_draft(text: str | None, check_config: Callable[[Path], object]) -> Pat
 
 
 def _is_folder(text: str) -> bool:
-    return bool(text) and os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112 (never raise)
+    # Unlike their pathlib equivalents, these functions do not raise on a strange path.
+    return bool(text) and os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112
 
 
-DESCRIPTIONS = (
+CONFIG_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
 )
-# Training changes nearly every value of a matrix that it touches, so samples are enough.
+# The fingerprint hashes only samples of the weights. That is enough, because training changes
+# nearly every value of any matrix that it touches.
 SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
 
 
 def fingerprint(folder: Path, quantize: Quantization = "none") -> str:
+    """Return an id of the model's configuration and weights, wherever its folder is."""
     digest = hashlib.sha256(b"" if quantize == "none" else quantize.encode())
-    for file in (folder / name for name in DESCRIPTIONS):
+    for file in (folder / name for name in CONFIG_FILES):
         digest.update(file.read_bytes() if file.exists() else b"")
     for file in sorted(folder.glob("*.safetensors")):
         with file.open("rb", buffering=0) as weights:

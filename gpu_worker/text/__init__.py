@@ -1,4 +1,4 @@
-"""One claimed job in the engine: from body to requests, from outputs to response."""
+"""Turns a claimed job's body into engine requests, and the engine's outputs into a response."""
 
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.text.answer import Answer
@@ -12,7 +12,7 @@ from jobs.model.bodies.embeddings import EmbeddingBody
 
 
 def begin_answer(claim: Claim, model: LoadedModel) -> Answer:
-    """Raises RequestError or Refusal if the job cannot run."""
+    """Return a new answer for the job. Raise RequestError or Refusal if the job cannot run."""
     body = BODIES[claim.endpoint].read(claim.body, at=("body",))
     if isinstance(body, EmbeddingBody) and model.sentence:
         return Embedding(claim, body, model, model.sentence)

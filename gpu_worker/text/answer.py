@@ -1,4 +1,4 @@
-"""What a worker asks of any job that it holds."""
+"""The base class of a job's answer while the engine computes it."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,33 +9,37 @@ from jobs.model.job import Json
 
 
 class Answer(ABC):
+    """A running job: its engine requests, and the response that is built from their outputs."""
+
     def __init__(self, claim: Claim) -> None:
         self.attempt, self.tier = claim.attempt, claim.tier
         self.estimated_tokens = claim.estimated_tokens
         self.requests: list[Request] = []
-        self.unfinished: dict[str, int] = {}  # the index of each request that has yet to end
-        self.num_new_tokens = 0  # of this attempt
+        # This maps the id of each unfinished request to the index of its choice or input.
+        self.unfinished: dict[str, int] = {}
+        # Tokens that were restored from an earlier attempt are not counted here.
+        self.num_new_tokens = 0
         self.token_times: TokenTimes | None = None
         self._tenant = claim.tenant
 
     @abstractmethod
     def take(self, output: Any) -> int:
-        """Returns how many tokens of work that stands for."""
+        """Add one output of the engine, and return how many tokens were computed for it."""
 
     @abstractmethod
     def response(self) -> Json:
-        """Once nothing is unfinished."""
+        """Return the job's result. Call this only once all its requests have finished."""
 
     def take_checkpoint(self) -> Checkpoint | None:
-        """None if the last one still holds."""
+        """Return a new checkpoint, or None if there is no progress since the last checkpoint."""
         return None
 
     def take_deltas(self) -> list[Delta]:
         return []
 
-    def _ask(self, index: int, prompt: list[int], max_tokens: int, **more: Any) -> None:
-        # Tokens still in the pipe from an earlier attempt must not join this one.
+    def _add_request(self, index: int, prompt: list[int], max_tokens: int, **options: Any) -> None:
+        # The id includes the attempt, so that late tokens of an earlier attempt are ignored.
         request_id = f"{self.attempt.job_id}#{self.attempt.number}#{index}"
-        more |= {"priority": self.tier.value, "cache_salt": self._tenant}
-        self.requests.append(Request(request_id, prompt, max_tokens, **more))
+        options |= {"priority": self.tier.value, "cache_salt": self._tenant}
+        self.requests.append(Request(request_id, prompt, max_tokens, **options))
         self.unfinished[request_id] = index

@@ -1,4 +1,4 @@
-"""Writes a conversation as a model's prompt."""
+"""Renders a conversation as a prompt, with the model's chat template."""
 
 import contextlib
 import inspect
@@ -12,7 +12,7 @@ from jobs.model.bodies.chat import Function
 from jobs.model.bodies.messages import Message, ToolCall
 from jobs.model.job import Json
 
-PROBE = Function(name="a_probing_function", description="", parameters={"properties": {}})
+PROBE_FUNCTION = Function(name="a_probing_function", description="", parameters={"properties": {}})
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -21,16 +21,21 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._tokenizer = tokenizer
-        # transformers takes variables among its own arguments, and one of those is a template.
+        # transformers takes template variables as keyword arguments, next to its own parameters.
+        # Those names are reserved, because one of them would replace the template itself.
         renderers = tokenizer.apply_chat_template, render_jinja_template
         self._reserved = {"messages", "self"}.union(
             *(inspect.signature(f).parameters for f in renderers)
         )
-        self._knows_tools, shown = True, ""
-        with contextlib.suppress(RequestError):  # it also compiles it, ahead of the first job
-            shown = self.render([Message.read({"role": "user", "content": "?"})], [PROBE])
-        self._knows_tools = PROBE.name in shown
-        self.call_format = _format_asked_for(shown) if self._knows_tools else None
+        self._supports_tools, probe_prompt = True, ""
+        # Rendering a probe shows whether the template supports tools, and compiles the template
+        # before the first job needs it.
+        with contextlib.suppress(RequestError):
+            probe_prompt = self.render(
+                [Message.read({"role": "user", "content": "?"})], [PROBE_FUNCTION]
+            )
+        self._supports_tools = PROBE_FUNCTION.name in probe_prompt
+        self.call_format = _detect_call_format(probe_prompt) if self._supports_tools else None
 
     def render(
         self,
@@ -38,39 +43,45 @@ class ChatTemplate:
         functions: Sequence[Function] = (),
         variables: Json | None = None,
     ) -> str:
-        """Where the template knows no tools, they and their calls are written into the text."""
+        """Return the prompt. If the template has no tool support, tools and calls become text."""
         if not self._tokenizer.chat_template:
             message = "This model has no chat template; use /v1/completions."
             raise RequestError("no_chat_template", message)
         if taken := self._reserved.intersection(variables or ()):
             message = f"chat_template_kwargs cannot set {min(taken)}."
             raise RequestError("invalid_value", message)
-        turns, tools = list(map(self._as_turn, messages)), list(map(_as_tool, functions))
-        if tools and not self._knows_tools:
+        conversation = list(map(self._as_template_message, messages))
+        tools = list(map(_as_tool, functions))
+        if tools and not self._supports_tools:
             described = "\n".join(json.dumps(t["function"], ensure_ascii=False) for t in tools)
-            turns[-1]["content"] += f"\n\nAnswer by calling a function, in JSON:\n{described}"
+            conversation[-1]["content"] += (
+                f"\n\nAnswer by calling a function, in JSON:\n{described}"
+            )
         try:
             options = {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
-            return str(self._tokenizer.apply_chat_template(turns, **options, **variables or {}))
-        except Exception as error:  # a template is a program, and may raise anything
+            return str(
+                self._tokenizer.apply_chat_template(conversation, **options, **variables or {})
+            )
+        except Exception as error:  # A template is a program, so it may raise any exception.
             message = f"The model's chat template refused the messages: {error}"
             raise RequestError("invalid_prompt", message) from error
 
-    def _as_turn(self, message: Message) -> Json:
+    def _as_template_message(self, message: Message) -> Json:
         role = "system" if message.role == "developer" else message.role
-        turn: Json = {"role": role, "content": message.text}
+        entry: Json = {"role": role, "content": message.text}
         calls = list(map(_as_call, message.tool_calls))
-        if not self._knows_tools:
-            turn["content"] += "\n".join(
+        if not self._supports_tools:
+            entry["content"] += "\n".join(
                 json.dumps(c["function"], ensure_ascii=False) for c in calls
             )
             calls = []
         optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-        return turn | {name: value for name, value in optional.items() if value}
+        return entry | {name: value for name, value in optional.items() if value}
 
 
-def _format_asked_for(prompt: str) -> ToolCallFormat | None:
-    if HERMES.opening in prompt and "<function=" not in prompt:  # that is XML in the same tags
+def _detect_call_format(prompt: str) -> ToolCallFormat | None:
+    # Templates with "<function=" use the Hermes tags, but put XML inside them instead of JSON.
+    if HERMES.opening in prompt and "<function=" not in prompt:
         return HERMES
     return LLAMA_3 if "<|start_header_id|>" in prompt else None
 
@@ -84,10 +95,11 @@ def _as_tool(function: Function) -> Json:
 
 
 def _as_call(call: ToolCall) -> Json:
-    """Templates want the arguments as an object."""
-    turn = call.model_dump()
+    """Return the tool call with its arguments parsed from JSON, as chat templates expect."""
+    entry = call.model_dump()
     with contextlib.suppress(ValueError, RecursionError):
         arguments = json.loads(call.function.arguments)
-        json.dumps(arguments, ensure_ascii=False).encode()  # half a surrogate pair stays escaped
-        turn["function"]["arguments"] = arguments
-    return turn
+        # Encoding fails on a lone surrogate, in which case the arguments stay an escaped string.
+        json.dumps(arguments, ensure_ascii=False).encode()
+        entry["function"]["arguments"] = arguments
+    return entry

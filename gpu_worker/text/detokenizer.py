@@ -1,45 +1,53 @@
-"""Turns tokens into text as they come, with the same result as decoding them all at once."""
+"""Incremental detokenization, which gives the same text as decoding all the tokens at once."""
 
 from collections.abc import Callable
 
-INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-MOST_UNREAD, CHARACTER_TOKENS = 16, 4
+REPLACEMENT_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+MAX_UNREAD_TOKENS = 16
+MAX_TOKENS_PER_CHARACTER = 4
 
 
 class Detokenizer:
-    """A token's text can depend on those before it, so each is decoded behind a few of them."""
+    """Decodes new tokens after a few earlier ones, since a token's text can depend on context."""
 
     def __init__(self, decode: Callable[[list[int]], str], continues: list[int]) -> None:
         self._decode = decode
-        self._context = _whole_characters_ending(continues, decode)
+        self._context = _initial_context(continues, decode)
         self._unread: list[int] = []
 
     def append(self, token: int) -> None:
         self._unread.append(token)
 
     def read(self, *, final: bool) -> str:
-        """The text of the unread tokens. Half a character is held back, unless this is the end."""
-        text = self._after(self._context, self._unread)
-        if not text or (text.endswith(INCOMPLETE) and not final):
-            return self._shorten(text) if len(self._unread) > MOST_UNREAD else ""
+        """Return the unread tokens' text. Unless `final`, hold back an incomplete character."""
+        text = self._decode_after(self._context, self._unread)
+        if not text or (text.endswith(REPLACEMENT_CHARACTER) and not final):
+            return self._trim_unread(text) if len(self._unread) > MAX_UNREAD_TOKENS else ""
         self._context, self._unread = self._unread, []
         return text
 
-    def _shorten(self, text: str) -> str:
-        """Reads the start of a run that never yields, or each token would decode it all again."""
-        start, rest = self._unread[:-CHARACTER_TOKENS], self._unread[-CHARACTER_TOKENS:]
-        context = start if (ready := self._after(self._context, start)) else self._context
-        if ready + self._after(context, rest) != text:
+    def _trim_unread(self, text: str) -> str:
+        """Consume all but the last few of a long run of unread tokens, and return their text.
+
+        Otherwise a run that never ends in a whole character would be decoded again for each token.
+        """
+        start, rest = (
+            self._unread[:-MAX_TOKENS_PER_CHARACTER],
+            self._unread[-MAX_TOKENS_PER_CHARACTER:],
+        )
+        context = start if (ready := self._decode_after(self._context, start)) else self._context
+        if ready + self._decode_after(context, rest) != text:
             return ""
         self._context, self._unread = context, rest
         return ready
 
-    def _after(self, context: list[int], tokens: list[int]) -> str:
+    def _decode_after(self, context: list[int], tokens: list[int]) -> str:
         return self._decode(context + tokens)[len(self._decode(context)) :]
 
 
-def _whole_characters_ending(tokens: list[int], decode: Callable[[list[int]], str]) -> list[int]:
+def _initial_context(tokens: list[int], decode: Callable[[list[int]], str]) -> list[int]:
+    """Return the shortest tail of the tokens, 8 at most, that starts with a whole character."""
     for length in range(1, 9):
-        if (text := decode(tokens[-length:])) and not text.startswith(INCOMPLETE):
+        if (text := decode(tokens[-length:])) and not text.startswith(REPLACEMENT_CHARACTER):
             break
     return tokens[-length:]

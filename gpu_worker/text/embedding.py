@@ -1,4 +1,4 @@
-"""A job for /v1/embeddings. Each input is a request of its own, so that jobs share steps."""
+"""The answer to an embeddings job. Each input is an engine request, so jobs can share a step."""
 
 import base64
 
@@ -15,7 +15,8 @@ from jobs.model.bodies.inputs import Input
 from jobs.model.job import Json
 from jobs.model.usage import Usage
 
-DECIMALS = 9  # what float32 holds of a unit vector, in half the characters of its exact value
+# This many decimals keep a float32 unit vector's precision, in half the JSON of its exact values.
+DECIMALS = 9
 
 
 class Embedding(Answer):
@@ -28,7 +29,7 @@ class Embedding(Answer):
             message = f"dimensions is {body.dimensions}, and the model has {model.dimensions}."
             raise RequestError("invalid_value", message)
         for index, given in enumerate(body.inputs):
-            self._ask(index, self._encode(index, given), max_tokens=0)
+            self._add_request(index, self._encode(index, given), max_tokens=0)
         self._vectors = [b""] * len(self.requests)
 
     def take(self, output: Vector) -> int:
@@ -37,7 +38,7 @@ class Embedding(Answer):
 
     def response(self) -> Json:
         data = [
-            {"object": "embedding", "index": index, "embedding": self._written(vector)}
+            {"object": "embedding", "index": index, "embedding": self._format_vector(vector)}
             for index, vector in enumerate(self._vectors)
         ]
         usage = Usage(sum(len(request.prompt) for request in self.requests)).for_embeddings()
@@ -57,7 +58,7 @@ class Embedding(Answer):
             )
         return tokens[:limit]
 
-    def _written(self, values: bytes) -> str | list[float]:
+    def _format_vector(self, values: bytes) -> str | list[float]:
         vector = np.nan_to_num(np.frombuffer(values, np.float32)[: self._body.dimensions])
         if self._sentence.normalizes and len(vector) < self._model.dimensions:
             vector /= np.linalg.norm(vector) or 1

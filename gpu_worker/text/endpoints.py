@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.text import logprobs
-from gpu_worker.text.choice import Piece, Prompt
+from gpu_worker.text.choice import ChoiceSpan, Prompt
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.structured_output import format_grammar, tools_grammar
 from gpu_worker.text.tool_calls import PLAIN, ToolCallParser
@@ -25,7 +25,7 @@ AnyBody = TypeVar("AnyBody", bound=GenerationBody)
 class GenerationInput(NamedTuple):
     prompts: list[Prompt]
     grammar: str | None
-    calls: ToolCallParser | None = None
+    tool_parser: ToolCallParser | None = None
 
 
 class Endpoint(ABC, Generic[AnyBody]):
@@ -36,14 +36,14 @@ class Endpoint(ABC, Generic[AnyBody]):
         self._tokenizer = model.tokenizer
 
     @abstractmethod
-    def plan(self) -> GenerationInput: ...
+    def build_input(self) -> GenerationInput: ...
 
     @abstractmethod
-    def delta(self, piece: Piece) -> Json:
-        """What the API makes one event of a stream from."""
+    def delta(self, span: ChoiceSpan) -> Json:
+        """Return the JSON from which the API builds one event of a stream."""
 
     @abstractmethod
-    def response(self, choices: list[Piece], usage: Usage) -> Json: ...
+    def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json: ...
 
     def _completion(self, id_prefix: str, kind: str, choices: list[Json], usage: Usage) -> Json:
         return {
@@ -58,7 +58,7 @@ class Endpoint(ABC, Generic[AnyBody]):
 
 
 class ChatCompletions(Endpoint[ChatBody]):
-    def plan(self) -> GenerationInput:
+    def build_input(self) -> GenerationInput:
         body, template = self._body, self._tokenizer.template
         offered = [tool.function for tool in body.tools] if body.functions else []
         text = template.render(body.messages, offered, body.chat_template_kwargs)
@@ -71,56 +71,56 @@ class ChatCompletions(Endpoint[ChatBody]):
                 "This model's chat template has no tools in the Hermes, Qwen or Llama 3 format, so "
                 "it cannot choose whether to call one. Set tool_choice to required, or name one.",
             )
-        form = template.call_format or PLAIN
-        reader = ToolCallParser(form, [function.name for function in body.functions])
-        return GenerationInput(prompts, tools_grammar(body, form, self._tokenizer), reader)
+        call_format = template.call_format or PLAIN
+        parser = ToolCallParser(call_format, [function.name for function in body.functions])
+        return GenerationInput(prompts, tools_grammar(body, call_format, self._tokenizer), parser)
 
-    def delta(self, piece: Piece) -> Json:
-        delta: Json = {"role": "assistant"} if piece.is_first else {}
-        if piece.text or (piece.is_first and not piece.calls):
-            delta["content"] = piece.text
-        if calls := self._calls(piece):
+    def delta(self, span: ChoiceSpan) -> Json:
+        delta: Json = {"role": "assistant"} if span.is_first else {}
+        if span.text or (span.is_first and not span.calls):
+            delta["content"] = span.text
+        if calls := self._calls(span):
             delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-        return self._choice(piece, delta=delta)
+        return self._choice(span, delta=delta)
 
-    def response(self, choices: list[Piece], usage: Usage) -> Json:
-        whole = [self._choice(piece, message=self._message(piece)) for piece in choices]
+    def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
+        whole = [self._choice(span, message=self._message(span)) for span in choices]
         return self._completion("chatcmpl", "chat.completion", whole, usage)
 
-    def _message(self, piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text, "refusal": None}
-        if calls := self._calls(piece):
-            return message | {"content": piece.text or None, "tool_calls": calls}
+    def _message(self, span: ChoiceSpan) -> Json:
+        message = {"role": "assistant", "content": span.text, "refusal": None}
+        if calls := self._calls(span):
+            return message | {"content": span.text or None, "tool_calls": calls}
         return message
 
-    def _calls(self, piece: Piece) -> list[Json]:
-        stem = f"call_{self._job_id[-24:]}_{piece.choice}"
+    def _calls(self, span: ChoiceSpan) -> list[Json]:
+        stem = f"call_{self._job_id[-24:]}_{span.choice}"
         return [
             {"id": f"{stem}_{number}", "type": "function", "function": call._asdict()}
             for number, call in enumerate(
-                piece.calls[: None if self._body.parallel_tool_calls else 1]
+                span.calls[: None if self._body.parallel_tool_calls else 1]
             )
         ]
 
-    def _choice(self, piece: Piece, **content: Json) -> Json:
-        scores = None if piece.scored is None else logprobs.for_chat(piece.scored, self._tokenizer)
-        return _choice(piece, content, scores)
+    def _choice(self, span: ChoiceSpan, **content: Json) -> Json:
+        scores = None if span.scored is None else logprobs.for_chat(span.scored, self._tokenizer)
+        return _choice(span, content, scores)
 
 
 class Completions(Endpoint[CompletionBody]):
-    default_max_tokens = 16  # OpenAI's
+    default_max_tokens = 16  # This is OpenAI's default for /v1/completions.
 
-    def plan(self) -> GenerationInput:
+    def build_input(self) -> GenerationInput:
         return GenerationInput(
             list(map(self._prompt, self._body.prompts)), format_grammar(self._body)
         )
 
-    def delta(self, piece: Piece) -> Json:
-        scored, tokenizer = piece.scored, self._tokenizer
+    def delta(self, span: ChoiceSpan) -> Json:
+        scored, tokenizer = span.scored, self._tokenizer
         scores = None if scored is None else logprobs.for_completions(scored, tokenizer)
-        return _choice(piece, {"text": piece.text}, scores)
+        return _choice(span, {"text": span.text}, scores)
 
-    def response(self, choices: list[Piece], usage: Usage) -> Json:
+    def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
         return self._completion("cmpl", "text_completion", list(map(self.delta, choices)), usage)
 
     def _prompt(self, given: Input) -> Prompt:
@@ -132,31 +132,31 @@ class Completions(Endpoint[CompletionBody]):
 
 
 class Responses(Endpoint[ResponseBody]):
-    def plan(self) -> GenerationInput:
+    def build_input(self) -> GenerationInput:
         text = self._tokenizer.template.render(self._body.messages)
         return GenerationInput(
             [Prompt(self._tokenizer.encode_chat(text))], format_grammar(self._body)
         )
 
-    def delta(self, piece: Piece) -> Json:
-        return {"text": piece.text}
+    def delta(self, span: ChoiceSpan) -> Json:
+        return {"text": span.text}
 
-    def response(self, choices: list[Piece], usage: Usage) -> Json:
-        (piece,) = choices
-        status = "incomplete" if piece.finish_reason == "length" else "completed"
+    def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
+        (span,) = choices
+        status = "incomplete" if span.finish_reason == "length" else "completed"
         return responses.response_object(self._job_id, self._model.name, self._body, status) | {
             "created_at": int(time.time()),
-            "output": [responses.message_item(self._job_id, status, piece.text)],
+            "output": [responses.message_item(self._job_id, status, span.text)],
             "usage": usage.for_responses(),
         }
 
 
-def _choice(piece: Piece, content: Json, scores: Json | None) -> Json:
+def _choice(span: ChoiceSpan, content: Json, scores: Json | None) -> Json:
     return {
-        "index": piece.choice,
+        "index": span.choice,
         **content,
         "logprobs": scores,
-        "finish_reason": piece.finish_reason,
+        "finish_reason": span.finish_reason,
     }
 
 

@@ -1,4 +1,7 @@
-"""A job that generates text. Each choice is a request, and those of one prompt share its pages."""
+"""The answer to a job that generates text.
+
+Each choice is one engine request. The choices of a prompt share that prompt's KV cache pages.
+"""
 
 import random
 import time
@@ -15,10 +18,19 @@ from jobs.model.bodies.base import GenerationBody
 from jobs.model.job import STREAM_INTERRUPTED, Json
 from jobs.model.usage import Usage
 
-SETTINGS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-SEEDS_APART = 2**65  # so that no choice draws as one of a job with another seed does
-# A result is held and stored whole. A log probability takes as much of it as so many tokens.
-MOST_TOKENS, TOKENS_PER_LOGPROB = 16_000_000, 32
+DEFAULT_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+# The seeds of a job's choices are this far apart, so none can equal a seed of another job's choice.
+CHOICE_SEED_STRIDE = 2**65
+# A result is held in memory and stored whole, so its size is limited.
+MAX_RESULT_TOKENS = 16_000_000
+# One logprob takes about as much space in a result as this many tokens of text.
+TOKENS_PER_LOGPROB = 32
 
 
 class Generation(Answer):
@@ -26,12 +38,12 @@ class Generation(Answer):
         super().__init__(claim)
         self._body, self._model, self._claimed_at = body, model, time.monotonic()
         self._endpoint = ENDPOINTS[claim.endpoint](claim.attempt.job_id, body, model)
-        self._plan = self._endpoint.plan()
-        self._longest = self._longest_choice()
+        self._input = self._endpoint.build_input()
+        self._choice_cap = self._max_choice_tokens()
         if body.num_top_logprobs is not None:
             model.tokenizer.prepare_bytes()
         self._num_deltas, self._num_saved_tokens = claim.num_deltas, 0
-        self._grown: dict[int, Choice] = {}
+        self._changed_choices: dict[int, Choice] = {}
         if not (claim.checkpoint and self._resume(claim.checkpoint)):
             if claim.num_deltas:
                 raise RequestError(
@@ -43,15 +55,16 @@ class Generation(Answer):
             self._resume(Checkpoint(model.fingerprint, seed, []))
         for choice in self._choices:
             if not choice.finish_reason:
-                self._ask_for(choice)
+                self._add_choice_request(choice)
 
     def take(self, output: Output) -> int:
         choice = self._choices[index := self.unfinished[output.request_id]]
         is_first = choice.cached_tokens is None and index % self._body.num_choices == 0
-        choice.take(output)
-        self._grown[index], self.num_new_tokens = choice, self.num_new_tokens + 1
+        choice.add_output(output)
+        self._changed_choices[index] = choice
+        self.num_new_tokens += 1
         if self.num_new_tokens == 1 or choice.finish_reason:
-            self._note_token_times()
+            self._record_token_times()
         if choice.finish_reason:
             del self.unfinished[output.request_id]
         return 1 + is_first * len(choice.prompt.tokens)
@@ -60,80 +73,86 @@ class Generation(Answer):
         if self._num_saved_tokens == self.num_new_tokens:
             return None
         self._num_saved_tokens = self.num_new_tokens
-        # The progress of a stream is in its deltas.
+        # A streamed job's tokens are saved with its deltas, so the checkpoint omits them.
         progress = [] if self._body.stream else [choice.progress() for choice in self._choices]
         return Checkpoint(self._model.fingerprint, self._seed, progress)
 
     def take_deltas(self) -> list[Delta]:
         deltas = []
-        while self._body.stream and self._grown:
-            if news := self._grown.pop(next(iter(self._grown))).take_news():
-                piece, progress = news
+        while self._body.stream and self._changed_choices:
+            if unsent := self._changed_choices.pop(next(iter(self._changed_choices))).take_unsent():
+                span, progress = unsent
                 self._num_deltas += 1
-                step = Checkpoint(self._model.fingerprint, self._seed, [progress])
-                deltas.append(Delta(self._num_deltas, self._endpoint.delta(piece), step))
+                checkpoint = Checkpoint(self._model.fingerprint, self._seed, [progress])
+                deltas.append(Delta(self._num_deltas, self._endpoint.delta(span), checkpoint))
         return deltas
 
     def response(self) -> Json:
-        firsts = self._choices[:: self._body.num_choices]
+        first_choices = self._choices[:: self._body.num_choices]
         usage = Usage(
-            prompt=sum(len(choice.prompt.tokens) for choice in firsts),
-            cached=sum(choice.cached_tokens or 0 for choice in firsts),
+            prompt=sum(len(choice.prompt.tokens) for choice in first_choices),
+            cached=sum(choice.cached_tokens or 0 for choice in first_choices),
             answer=sum(len(choice.tokens) for choice in self._choices),
         )
         return self._endpoint.response([choice.whole() for choice in self._choices], usage)
 
-    def _note_token_times(self) -> None:
+    def _record_token_times(self) -> None:
         seconds = time.monotonic() - self._claimed_at
         first = self.token_times.first_token if self.token_times else seconds
-        later_tokens = self.num_new_tokens / len(self.requests) - 1  # of each choice
+        # This is the mean number of tokens in a choice after its first token.
+        later_tokens = self.num_new_tokens / len(self.requests) - 1
         self.token_times = TokenTimes(
             first, (seconds - first) / later_tokens if later_tokens >= 1 else None
         )
 
     def _resume(self, saved: Checkpoint) -> bool:
-        """Whether this worker can go on from there."""
+        """Rebuild the choices from a checkpoint. Return False if this worker cannot continue it."""
         if saved.weights != self._model.fingerprint:
             return False
-        prompts = [prompt for prompt in self._plan.prompts for _ in range(self._body.num_choices)]
+        prompts = [prompt for prompt in self._input.prompts for _ in range(self._body.num_choices)]
         self._seed = saved.seed
         self._choices = [
-            Choice(index, prompt, self._body, self._model.tokenizer, self._plan.calls)
+            Choice(index, prompt, self._body, self._model.tokenizer, self._input.tool_parser)
             for index, prompt in enumerate(prompts)
         ]
         for progress in saved.progress:
             self._choices[progress.choice].replay(progress)
-        return all(c.finish_reason or len(c.tokens) < self._limit(c) for c in self._choices)
+        return all(c.finish_reason or len(c.tokens) < self._max_tokens(c) for c in self._choices)
 
-    def _longest_choice(self) -> int:
-        """Raises RequestError if the result could not hold what is asked for."""
-        body, prompts, top = self._body, self._plan.prompts, self._body.num_top_logprobs
-        most = MOST_TOKENS // (1 if top is None else TOKENS_PER_LOGPROB * (top + 1))
+    def _max_choice_tokens(self) -> int:
+        """Return the most tokens that each choice may have if the result is to fit its size limit.
+
+        Raise RequestError if the body asks for more than that.
+        """
+        body, prompts, top = self._body, self._input.prompts, self._body.num_top_logprobs
+        size_per_token = 1 if top is None else TOKENS_PER_LOGPROB * (top + 1)
+        max_result_tokens = MAX_RESULT_TOKENS // size_per_token
         echoed = sum(len(prompt.tokens) for prompt in prompts if prompt.echo is not None)
-        longest = (most // body.num_choices - echoed) // len(prompts)
+        longest = (max_result_tokens // body.num_choices - echoed) // len(prompts)
         if longest < min(body.token_limit or 1, self._model.max_length):
             raise RequestError(
                 "result_too_large",
-                f"Such a result holds {most:,} tokens, over all its choices. "
+                f"Such a result holds {max_result_tokens:,} tokens, over all its choices. "
                 "Ask for fewer tokens, choices or logprobs.",
             )
         return longest
 
-    def _limit(self, choice: Choice) -> int:
+    def _max_tokens(self, choice: Choice) -> int:
         model = self._model
         defaults = model.default_max_tokens, self._endpoint.default_max_tokens
         limits = self._body.token_limit, *defaults, model.defaults.get("max_tokens")
         limit: int = next((limit for limit in limits if limit is not None), model.max_length)
-        return min(max(limit, 1), self._longest, model.max_length - len(choice.prompt.tokens))
+        return min(max(limit, 1), self._choice_cap, model.max_length - len(choice.prompt.tokens))
 
-    def _ask_for(self, choice: Choice) -> None:
-        body, grammar = self._body, self._plan.grammar
+    def _add_choice_request(self, choice: Choice) -> None:
+        body, grammar = self._body, self._input.grammar
         ends = frozenset() if body.ignore_eos and not grammar else self._model.tokenizer.end_tokens
-        self._ask(
+        seed = self._seed + choice.index * CHOICE_SEED_STRIDE
+        self._add_request(
             choice.index,
             choice.prompt.tokens,
-            self._limit(choice),
-            sampling=_sampling(body, self._model.defaults, self._seed + choice.index * SEEDS_APART),
+            self._max_tokens(choice),
+            sampling=_sampling(body, self._model.defaults, seed),
             end_tokens=ends,
             generated=choice.tokens.copy(),
             grammar=grammar,
@@ -143,13 +162,13 @@ class Generation(Answer):
 
 
 def _sampling(body: GenerationBody, defaults: Json, seed: int) -> Sampling:
-    chosen: dict[str, Any] = {
-        name: defaults.get(name, usual) if (given := getattr(body, name)) is None else given
-        for name, usual in SETTINGS.items()
+    settings: dict[str, Any] = {
+        name: defaults.get(name, fallback) if (given := getattr(body, name)) is None else given
+        for name, fallback in DEFAULT_SAMPLING.items()
     }
-    chosen["top_k"] = max(chosen["top_k"], 0)
+    settings["top_k"] = max(settings["top_k"], 0)
     return Sampling(
-        **chosen,
+        **settings,
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         logit_bias=tuple((int(token), bias) for token, bias in body.logit_bias.items()),

@@ -15,8 +15,8 @@ from jobs.model.job import Json
 
 log = logging.getLogger(__name__)
 
-# From the names in generation_config.json to those in a body.
-DEFAULTS = {
+# This maps each setting in generation_config.json to its name in a request body.
+BODY_NAMES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
 }
@@ -29,8 +29,10 @@ class LoadedModel:
     tokenizer: Tokenizer
     max_length: int
     default_max_tokens: int | None = None
-    defaults: Json = field(default_factory=dict)  # the model's own, by their names in a body
-    sentence: SentenceSpec | None = None  # if it embeds, and so cannot generate
+    # These defaults come from generation_config.json, and are named as in a request body.
+    defaults: Json = field(default_factory=dict)
+    # Only an embedding model has a sentence spec, and such a model cannot generate text.
+    sentence: SentenceSpec | None = None
     dimensions: int = 0
 
     @classmethod
@@ -52,7 +54,7 @@ class LoadedModel:
 
     @property
     def revision(self) -> str:
-        """All that decides an answer, beside its request."""
+        """A string of everything, other than the request, that determines this model's answers."""
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
         return " ".join(
             [f"{self.fingerprint} {self.max_length} {self.default_max_tokens}", *defaults]
@@ -64,9 +66,9 @@ def read_defaults(folder: Path) -> Json:
     config = json.loads(file.read_bytes()) if file.exists() else {}
     if config.get("do_sample") is False:
         config["temperature"] = 0
-    for theirs, ours in DEFAULTS.items():
+    for config_name, body_name in BODY_NAMES.items():
         try:
-            defaults |= GenerationBody.read({ours: config.get(theirs)}).model_dump(
+            defaults |= GenerationBody.read({body_name: config.get(config_name)}).model_dump(
                 exclude_unset=True
             )
         except Refusal as refusal:

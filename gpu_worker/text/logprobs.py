@@ -1,4 +1,4 @@
-"""Log probabilities, in the two forms that OpenAI gives them."""
+"""Formats log probabilities for OpenAI's chat completions and text completions."""
 
 import codecs
 from collections.abc import Sequence
@@ -8,27 +8,32 @@ from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.job import Json
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     token: int
-    offset: int  # in the choice's text
-    logprob: float | None  # None for a prompt's first token, which follows nothing
+    text_offset: int
+    # A prompt's first token has no logprob, because no token precedes it.
+    logprob: float | None
     top: Sequence[tuple[int, float]]
 
 
 def score_prompt(
     tokens: list[int], text: str, logprobs: list[Any], tokenizer: Tokenizer
-) -> list[Scored]:
-    """A token takes no room in the text if it is not there, as a BOS that was added."""
+) -> list[ScoredToken]:
+    """Pair each token of an echoed prompt with its logprob and its offset in the text.
+
+    A token that does not appear in the text, such as an added BOS, does not advance the offset.
+    """
     decoder, scored, offset = codecs.getincrementaldecoder("utf-8")("replace"), [], 0
     for token, (logprob, top) in zip(tokens, [(None, ()), *logprobs], strict=True):
-        scored.append(Scored(token, offset, logprob, top))
+        scored.append(ScoredToken(token, offset, logprob, top))
         spelt = decoder.decode(tokenizer.bytes_of(token))
-        spellings = spelt, spelt.removeprefix(" ")  # SentencePiece adds one before the first word
+        # SentencePiece adds a space before the first word, which the text does not have.
+        spellings = spelt, spelt.removeprefix(" ")
         offset += next((len(each) for each in spellings if text.startswith(each, offset)), 0)
     return scored
 
 
-def for_chat(scored: list[Scored], tokenizer: Tokenizer) -> Json:
+def for_chat(scored: list[ScoredToken], tokenizer: Tokenizer) -> Json:
     def entry(token: int, logprob: float | None) -> Json:
         raw = tokenizer.bytes_of(token)
         return {"token": raw.decode(errors="backslashreplace"), "logprob": logprob, "bytes": [*raw]}
@@ -40,25 +45,28 @@ def for_chat(scored: list[Scored], tokenizer: Tokenizer) -> Json:
     return {"content": content, "refusal": None}
 
 
-def for_completions(scored: list[Scored], tokenizer: Tokenizer) -> Json:
-    def name(token: int) -> str:
+def for_completions(scored: list[ScoredToken], tokenizer: Tokenizer) -> Json:
+    def token_text(token: int) -> str:
         try:
             return (raw := tokenizer.bytes_of(token)).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def likeliest(each: Scored) -> Json | None:
-        """And the token itself. Where two are spelt alike, the likelier stands."""
+    def top_logprobs(each: ScoredToken) -> Json | None:
+        """Return the logprobs of the top tokens and of the actual token, keyed by their text.
+
+        If two tokens have the same text, the likelier token is kept.
+        """
         if each.logprob is None:
             return None
         top: Json = {}
         for token, logprob in (*each.top, (each.token, each.logprob)):
-            top.setdefault(name(token), logprob)
+            top.setdefault(token_text(token), logprob)
         return top
 
     return {
-        "tokens": [name(each.token) for each in scored],
+        "tokens": [token_text(each.token) for each in scored],
         "token_logprobs": [each.logprob for each in scored],
-        "top_logprobs": list(map(likeliest, scored)),
-        "text_offset": [each.offset for each in scored],
+        "top_logprobs": list(map(top_logprobs, scored)),
+        "text_offset": [each.text_offset for each in scored],
     }

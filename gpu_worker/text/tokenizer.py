@@ -16,23 +16,25 @@ if TYPE_CHECKING:
 
 
 def import_tokenizers() -> None:
-    """With torch hidden: transformers would load it, and a worker has no use for those 200 MiB."""
+    """Import transformers' tokenizers with torch hidden, which saves the worker 200 MiB."""
     if "torch" not in sys.modules:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it is missing
+        # Without this setting, transformers warns that torch is missing.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         sys.modules["torch"] = None  # type: ignore[assignment]
     importlib.import_module("transformers.models.auto.tokenization_auto")
 
 
 class Tokenizer:
     def __init__(self, folder: Path, max_context: int) -> None:
-        from transformers import AutoTokenizer  # not at the top; see import_tokenizers
+        # This import is deferred so that `import_tokenizers` can hide torch first.
+        from transformers import AutoTokenizer
 
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.end_tokens = _end_tokens(folder, self._tokenizer.eos_token_id)
-        except Exception as error:  # transformers and tokenizers raise many unrelated types
+        except Exception as error:  # The libraries raise many unrelated exception types.
             raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
-        # With its vocabulary's file missing, transformers makes one of the special tokens alone.
+        # If the vocabulary file is missing, transformers builds a tokenizer of only special tokens.
         if not self.decode(self._tokenizer.encode("a", add_special_tokens=False)):
             raise SetupError(
                 f"The tokenizer in {folder} has no vocabulary; is tokenizer.json there?"
@@ -43,15 +45,16 @@ class Tokenizer:
         self.template = ChatTemplate(self._tokenizer)
 
     def encode_text(self, text: str) -> list[int]:
-        """With the model's BOS, unless the text brings its own."""
+        """Encode a plain prompt, adding the model's BOS unless the text already starts with it."""
         bos = self._tokenizer.bos_token
         return self._encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
     def encode_chat(self, rendered: str) -> list[int]:
-        return self._encode(rendered, add_special_tokens=False)  # the template writes them
+        # The chat template has already written the special tokens.
+        return self._encode(rendered, add_special_tokens=False)
 
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
-        """Of a long text, only as much is read as gives plenty of tokens."""
+        """Encode an input to embed. Read only enough of a long text to overfill the context."""
         encode, end = partial(self._tokenizer.encode, verbose=False), 16 * self.max_context
         while end < len(text) and len(encode(text[:end])) < self.max_context + 128:
             end *= 4
@@ -66,12 +69,15 @@ class Tokenizer:
         return token
 
     def bytes_of(self, token: int) -> bytes:
-        """It may be part of a character. A model can have more tokens than its tokenizer."""
+        """Return a token's bytes, which may be only part of a character.
+
+        A model's vocabulary can be larger than its tokenizer's. The extra tokens have no bytes.
+        """
         vocabulary = self._byte_vocabulary
         return vocabulary.decode_bytes([token]) if token < vocabulary.vocab_size else b""
 
     def prepare_bytes(self) -> None:
-        """Raises RequestError if `bytes_of` cannot work."""
+        """Load what `bytes_of` needs. Raise RequestError if this tokenizer cannot support it."""
         try:
             self.bytes_of(0)
         except ValueError as error:
@@ -86,7 +92,7 @@ class Tokenizer:
         )
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Megabytes take seconds to tokenise, and other jobs would wait for it.
+        # Tokenizing megabytes would block other jobs for seconds, so refuse text that cannot fit.
         if len(text) > self.max_context * self._longest_token:
             raise RequestError(
                 "context_length_exceeded",
@@ -105,7 +111,7 @@ class Tokenizer:
 
 
 def _end_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
-    """Models name them in up to three places, as one or a list, and the places often differ."""
+    """Return the EOS tokens of the tokenizer and of both config files, which often disagree."""
     found = {tokenizer_eos}
     for file in (folder / "config.json", folder / "generation_config.json"):
         if file.exists():

@@ -1,1 +1,1 @@
-"""`headrace bench`: the throughput and latency of a running service, at rising rates."""
+"""`headrace bench` measures a running service's throughput and latency at rising arrival rates."""

@@ -1,18 +1,23 @@
-"""What the measurements at each rate come to."""
+"""The latency and throughput at each arrival rate, and the number of workers that they imply."""
 
 import math
 import statistics
 from dataclasses import dataclass
 from typing import Self
 
-KEEPS_UP = 0.9  # of the rate that was sent. Below it, the queue would grow for ever
+# A rate is sustained if throughput reaches this fraction of it. Otherwise the queue keeps growing.
+SUSTAINED_FRACTION = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """Rates are jobs a second, and latencies seconds. A percentile is None if it never ended."""
+    """The measurements at one arrival rate. Rates are in jobs a second, and latencies in seconds.
 
-    rate: float  # at which jobs were really sent
+    A percentile is None if the job at that percentile got no answer.
+    """
+
+    # This is the rate at which jobs were really sent, which may differ from the rate asked for.
+    rate: float
     throughput: float
     tokens_per_second: float
     mean: float | None
@@ -20,14 +25,16 @@ class Point:
     p95: float | None
     p99: float | None
     sent: int
-    unanswered: int  # refused, failed, or given up on
+    # A job is unanswered if it was refused, failed or timed out.
+    unanswered: int
 
     @classmethod
     def of(cls, sent_at: list[float], latencies: list[float], tokens: int, seconds: float) -> Self:
-        """The latency of a job that got no answer is infinite."""
+        """Summarise the jobs sent over `seconds`. An unanswered job has an infinite latency."""
         answered = [latency for latency in latencies if latency < math.inf]
         ends = (at + latency for at, latency in zip(sent_at, latencies, strict=True))
-        took = seconds + _fell_behind(answered, [end - seconds for end in ends if end < math.inf])
+        overruns = [end - seconds for end in ends if end < math.inf]
+        took = seconds + _backlog_seconds(answered, overruns)
 
         def percentile(share: float) -> float | None:
             latency = sorted(latencies)[math.ceil(share * len(latencies)) - 1]
@@ -46,19 +53,25 @@ class Point:
         )
 
     def meets(self, slo: float) -> bool:
-        return self.p95 is not None and self.p95 <= slo and self.throughput >= KEEPS_UP * self.rate
+        return (
+            self.p95 is not None
+            and self.p95 <= slo
+            and self.throughput >= SUSTAINED_FRACTION * self.rate
+        )
 
 
-def _fell_behind(latencies: list[float], ends: list[float]) -> float:
-    """The seconds of work that queued up during a run. Its `ends` count from when it stopped.
+def _backlog_seconds(latencies: list[float], overruns: list[float]) -> float:
+    """Estimate the seconds of work that queued up while jobs were being sent.
 
-    Even with no queue, the last answer comes a job's time late. That time is taken a quarter of the
-    way in, once the engine's batch has filled, so the other three quarters show the growth.
+    `overruns` says how long after sending stopped each job ended. Even with no queue, the last job
+    overruns by its own latency, so a baseline latency is subtracted. The baseline is measured a
+    quarter of the way in, once the engine is at full batch size. What is left has therefore built
+    up over three quarters of the time, and is scaled by 4/3.
     """
     if not latencies:
         return 0
-    usual = statistics.median(latencies[: math.ceil(len(latencies) / 2)])
-    return max(0, max(ends) - usual) * 4 / 3
+    baseline = statistics.median(latencies[: math.ceil(len(latencies) / 2)])
+    return max(0, max(overruns) - baseline) * 4 / 3
 
 
 def best_point(points: list[Point], slo: float) -> Point | None:
@@ -66,9 +79,10 @@ def best_point(points: list[Point], slo: float) -> Point | None:
 
 
 def workers_for(target_rate: float, best: Point, workers: int) -> tuple[int, float, float]:
-    """By Little's law, jobs in flight are the rate times the mean latency.
+    """Return the workers needed for the target rate, its jobs in flight, and the jobs per worker.
 
-    Returns the workers, the jobs in flight at the target rate, and those that one worker holds.
+    By Little's law, the number of jobs in flight is the arrival rate times the mean latency.
     """
-    in_flight, each = target_rate * (best.mean or 0), best.rate * (best.mean or 0) / workers
-    return math.ceil(in_flight / each - 1e-9), in_flight, each
+    in_flight = target_rate * (best.mean or 0)
+    per_worker = best.rate * (best.mean or 0) / workers
+    return math.ceil(in_flight / per_worker - 1e-9), in_flight, per_worker

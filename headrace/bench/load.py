@@ -1,4 +1,4 @@
-"""Sends jobs at one rate, on a schedule that no slow answer can hold up."""
+"""An open-loop load generator: jobs are sent on schedule, however slowly the service responds."""
 
 import math
 import random
@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from headrace.bench.curve import Point
-from headrace.client import Busy, ServiceClient
+from headrace.client import ServiceClient, TooManyRequestsError
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Json
 
-SENDERS = 64
+SENDER_THREADS = 64
 WORDS = "the mill wheel turns when water from a river runs down its narrow channel all night"
 
 
@@ -21,33 +21,39 @@ class LoadGenerator:
     model: str | None
     prompt_words: int
     max_tokens: int
-    patience: float  # seconds after the last is sent
+    # Jobs that have not ended this many seconds after the last one was sent are cancelled.
+    timeout: float
 
-    def time_one(self) -> float:
-        """On its own. Raises ConfigurationError if it does not complete."""
+    def time_one_job(self) -> float:
+        """Send one job alone and return its latency. Raise ConfigurationError if it fails."""
         job, _ = self._send(time.monotonic())
-        if job is None or (job := self._ended(job, time.monotonic() + self.patience))["error"]:
+        if (
+            job is None
+            or (job := self._wait_for_end(job, time.monotonic() + self.timeout))["error"]
+        ):
             cause = job["error"]["message"] if job else "The service is too busy."
             raise ConfigurationError(f"The first job failed. {cause}")
         if job["status"] != "completed":
             raise ConfigurationError(
-                f"The first job did not end in {self.patience:g} s; is there a worker?"
+                f"The first job did not end in {self.timeout:g} s; is there a worker?"
             )
         return float(job["finished_at"] - job["created_at"])
 
     def measure(self, rate: float, seconds: float) -> Point:
-        """Given their number, Poisson arrivals are spread evenly at random."""
+        """Send jobs as a Poisson process at this rate, and return the measurements."""
+        # Once their number is fixed, Poisson arrival times are uniformly distributed.
         sent_at = sorted(random.uniform(0, seconds) for _ in range(max(1, round(rate * seconds))))
         start, sending, jobs = time.monotonic(), [], []
-        with ThreadPoolExecutor(SENDERS) as senders:
+        with ThreadPoolExecutor(SENDER_THREADS) as senders:
             try:
                 for offset in sent_at:
                     time.sleep(max(0, start + offset - time.monotonic()))
                     sending.append(senders.submit(self._send, start + offset))
-                deadline = start + seconds + self.patience
+                deadline = start + seconds + self.timeout
                 for job, lateness in (future.result() for future in sending):
-                    jobs.append((job and self._ended(job, deadline), lateness))
-            finally:  # after Ctrl-C too, nothing is left in the queue
+                    jobs.append((job and self._wait_for_end(job, deadline), lateness))
+            finally:
+                # Leftover jobs are cancelled, so that not even Ctrl-C leaves any in the queue.
                 for future in sending[len(jobs) :]:
                     if not future.exception() and (job := future.result()[0]):
                         self.client.post(f"/v1/jobs/{job['id']}/cancel", {})
@@ -59,16 +65,17 @@ class LoadGenerator:
         return Point.of(sent_at, latencies, sum(u["completion_tokens"] for u in usages), seconds)
 
     def _send(self, due: float) -> tuple[Json | None, float]:
-        """The job, unless it was shed, and how long after `due` the service had it."""
+        """Submit a job. Return it (None if shed) and the seconds from `due` to its acceptance."""
         text = " ".join(random.choices(WORDS.split(), k=self.prompt_words))
         body = {"model": self.model, "messages": [{"role": "user", "content": text}]}
         request = {"body": body | {"max_tokens": self.max_tokens, "ignore_eos": True}}
         try:
             return self.client.post("/v1/jobs", request), time.monotonic() - due
-        except Busy:
+        except TooManyRequestsError:
             return None, 0
 
-    def _ended(self, job: Json, deadline: float) -> Json:
+    def _wait_for_end(self, job: Json, deadline: float) -> Json:
+        """Return the job once it has ended. Cancel it if it has not ended by the deadline."""
         while not job["finished_at"]:
             if (left := deadline - time.monotonic()) <= 0:
                 return self.client.post(f"/v1/jobs/{job['id']}/cancel", {})

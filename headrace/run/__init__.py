@@ -1,1 +1,1 @@
-"""`headrace run`: a batch file from start to end, as a client of the API."""
+"""`headrace run` runs a batch file from start to end, as a client of the Batch API."""

@@ -1,4 +1,4 @@
-"""What a run shows, all on standard error."""
+"""The progress bar and the messages of `headrace run`, which all go to standard error."""
 
 import sys
 import time
@@ -12,7 +12,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from jobs.model.job import Json
 
-LOG_SECONDS = 30  # between lines, where there is no terminal
+# While no progress bar is drawn, as without a terminal, a line of progress is printed this often.
+LOG_INTERVAL_SECONDS = 30
 
 
 class ProgressBar:
@@ -21,14 +22,16 @@ class ProgressBar:
             BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
             console=Console(stderr=True),
-            auto_refresh=False,  # drawing would take time from the engine
+            # Redrawing in the background would take CPU time from the engine.
+            auto_refresh=False,
             transient=True,
             disable=not sys.stderr.isatty(),
         )
         self._task = self._bar.add_task("", total=None)
-        self._first: tuple[float, int] | None = None  # when and where it was last seen not to move
-        self._has_moved = False
-        self._log_at = time.monotonic() + LOG_SECONDS
+        # The rate is measured from this time and this count of ended lines.
+        self._baseline: tuple[float, int] | None = None
+        self._has_advanced = False
+        self._log_at = time.monotonic() + LOG_INTERVAL_SECONDS
 
     def __enter__(self) -> Self:
         return self
@@ -43,39 +46,41 @@ class ProgressBar:
         if not total:
             return
         text = f"{ended:,} of {total:,} lines, {counts['failed']:,} failed"
-        # The rate counts from the first new result, so neither loading nor resuming bends it.
-        if self._first is None or (not self._has_moved and ended != self._first[1]):
-            self._first, self._has_moved = (now, ended), self._first is not None
-        elif ended > self._first[1]:
-            rate = (ended - self._first[1]) / (now - self._first[0])
+        # The rate starts at the first new result, so model loading and resuming do not skew it.
+        if self._baseline is None or (not self._has_advanced and ended != self._baseline[1]):
+            self._baseline, self._has_advanced = (now, ended), self._baseline is not None
+        elif ended > self._baseline[1]:
+            rate = (ended - self._baseline[1]) / (now - self._baseline[0])
             text += f", {rate:,.1f}/s, {timedelta(seconds=round((total - ended) / rate))} left"
-        # Until it has moved, a model's download may be drawing.
-        if self._has_moved and not self._bar.disable:
+        # The bar waits for the first new result, since a model download may be drawing its own.
+        if self._has_advanced and not self._bar.disable:
             self._bar.start()
             self._bar.update(
                 self._task, total=total, completed=ended, description=text, refresh=True
             )
         elif now >= self._log_at:
-            say(text)
-            self._log_at = now + LOG_SECONDS
+            print_status(text)
+            self._log_at = now + LOG_INTERVAL_SECONDS
 
 
-def say(text: str) -> None:
+def print_status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def say_faults(file: Path, faults: Iterable[Json]) -> None:
-    for fault in faults:
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in fault["message"])
-        say(f"{file}:{fault['line']}: {message}" if fault["line"] else f"{file}: {message}")
+def print_errors(file: Path, errors: Iterable[Json]) -> None:
+    for error in errors:
+        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in error["message"])
+        print_status(
+            f"{file}:{error['line']}: {message}" if error["line"] else f"{file}: {message}"
+        )
 
 
-def say_summary(batch: Json, output: Path, seconds: float) -> None:
+def print_summary(batch: Json, output: Path, seconds: float) -> None:
     counts, usage = batch["request_counts"], batch["usage"]
-    say(
+    print_status(
         f"{counts['completed']:,} of {counts['total']:,} lines succeeded and {counts['failed']:,} "
         f"failed; {usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out; "
         f"{timedelta(seconds=round(seconds))}. Wrote {output}"
     )
     if counts["failed"]:
-        say('Each line that failed has its cause under "error".')
+        print_status('Each line that failed has its cause under "error".')

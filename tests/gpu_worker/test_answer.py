@@ -1,4 +1,4 @@
-"""From a body to a prompt, and from tokens to a response, with real tokenizers."""
+"""Tests of how a body becomes a prompt and tokens become a response, with real tokenizers."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ def tokenizer(tiny_model):
 
 
 def respond(tokenizer, body, text, *, end_token=None):
-    """The response if the engine were to generate `text`."""
+    """Return the text, finish reason and token count that result if the engine generates `text`."""
     play(answer := begin(tokenizer, body), tokenizer.encode_text(text)[1:], end_token)
     (choice,), usage = answer.response()["choices"], answer.response()["usage"]
     return choice["text"], choice["finish_reason"], usage["completion_tokens"]
@@ -53,7 +53,7 @@ def test_an_end_token_is_counted_and_not_shown(tokenizer):
     assert respond(tokenizer, {"prompt": "x"}, "hi", end_token=ordinary_token) == ("hi", "stop", 3)
 
 
-def test_every_end_token_of_the_model_counts(tokenizer):
+def test_every_end_token_of_the_model_ends_a_request_unless_eos_is_ignored(tokenizer):
     assert begin(tokenizer, chat()).requests[0].end_tokens == {EOS, END_OF_TURN}
     assert begin(tokenizer, chat(ignore_eos=True)).requests[0].end_tokens == set()
 
@@ -64,7 +64,7 @@ def test_a_prompt_has_one_bos(tokenizer, body):
     assert (prompt[0], prompt.count(BOS)) == (BOS, 1)
 
 
-def test_text_parts_are_the_same_as_the_string(tokenizer):
+def test_text_parts_give_the_same_prompt_as_one_string(tokenizer):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
     assert (
         begin(tokenizer, chat(parts)).requests[0].prompt
@@ -82,11 +82,11 @@ def test_text_parts_are_the_same_as_the_string(tokenizer):
         ({"prompt": "x"}, None, 16),
     ],
 )
-def test_the_limit_on_the_answer(tokenizer, body, default, expected):
+def test_max_tokens_comes_from_the_body_or_else_a_default(tokenizer, body, default, expected):
     assert begin(tokenizer, body, default).requests[0].max_tokens == expected
 
 
-def test_requests_without_a_seed_get_different_ones(tokenizer):
+def test_requests_without_a_seed_get_different_seeds(tokenizer):
     assert len({begin(tokenizer, chat()).requests[0].sampling.seed for _ in range(3)}) == 3
     assert begin(tokenizer, chat(seed=0)).requests[0].sampling.seed == 0
 
@@ -109,7 +109,10 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
 
 
 def sentencepiece_like():
-    """As Llama 2's: it drops a text's first space, and spells rare characters in bytes."""
+    """Return `encode` and `decode` for a tokenizer that behaves like Llama 2's.
+
+    The tokenizer drops the first space of a text, and encodes rare characters as single bytes.
+    """
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
     vocabulary = {piece: number for number, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(
@@ -123,7 +126,7 @@ def sentencepiece_like():
     return (lambda text: tokenizer.encode(text).ids), tokenizer.decode
 
 
-def read_piece_by_piece(detokenizer, tokens):
+def decode_incrementally(detokenizer, tokens):
     text = ""
     for token in tokens:
         detokenizer.append(token)
@@ -135,29 +138,28 @@ texts = st.text("ab é日🙂\n", max_size=12)
 
 
 @given(prompt=texts, answer=texts)
-def test_an_answer_continues_its_prompt_whole(tokenizer, prompt, answer):
+def test_an_answer_decoded_after_its_prompt_loses_no_character(tokenizer, prompt, answer):
     bytewise = (lambda text: tokenizer.encode_text(text)[1:]), tokenizer.decode
     for encode, decode in (bytewise, sentencepiece_like()):
         detokenizer = Detokenizer(decode, continues=encode(f"a{prompt}"))
-        assert read_piece_by_piece(detokenizer, encode(answer)) == answer
+        assert decode_incrementally(detokenizer, encode(answer)) == answer
 
 
 @given(st.lists(st.integers(0, 258), max_size=30))
-def test_any_tokens_read_as_if_decoded_at_once(tokenizer, tokens):
+def test_incremental_decoding_matches_decoding_at_once(tokenizer, tokens):
     detokenizer = Detokenizer(tokenizer.decode, continues=[])
-    assert read_piece_by_piece(detokenizer, tokens) == tokenizer.decode(tokens)
+    assert decode_incrementally(detokenizer, tokens) == tokenizer.decode(tokens)
 
 
-def test_an_answer_goes_on_from_its_checkpoint_within_a_character_and_a_stop_string(tokenizer):
+def test_an_answer_resumes_from_a_checkpoint_within_a_character_and_a_stop_string(tokenizer):
     body, tokens = {"prompt": "x", "stop": "🙂!"}, tokenizer.encode_text("a🙂!")[1:]
     first = begin(tokenizer, body)
     for token in tokens[:3]:
         first.take(Output(first.requests[0].id, token, None, 0))
     second = begin(tokenizer, body, checkpoint=first.take_checkpoint())
     assert (first.take_checkpoint(), second.take_checkpoint()) == (None, None)
-    assert second.requests[0] == replace(
-        first.requests[0], generated=tokens[:3]
-    )  # with the same seed
+    # The resumed request differs only in its generated tokens, so it has the same seed too.
+    assert second.requests[0] == replace(first.requests[0], generated=tokens[:3])
     play(second, [*tokens[3:], 9])
     response = second.response()
     assert (response["choices"][0]["text"], response["usage"]["completion_tokens"]) == ("a", 6)
@@ -169,9 +171,9 @@ def test_an_answer_goes_on_from_its_checkpoint_within_a_character_and_a_stop_str
         Checkpoint("fp_other", 1, [ChoiceProgress(0, [9])]),
         Checkpoint("fp_1", 1, [ChoiceProgress(0, [9] * 498)]),
     ],
-    ids=["other weights", "no room to go on"],
+    ids=["other weights", "context is full"],
 )
-def test_a_checkpoint_that_does_not_suit_the_worker_is_left_out(tokenizer, checkpoint):
+def test_a_checkpoint_that_the_worker_cannot_continue_is_ignored(tokenizer, checkpoint):
     body = {"prompt": "x", "max_tokens": 1000}
     assert begin(tokenizer, body, checkpoint=checkpoint).requests[0].generated == []
 
@@ -189,7 +191,7 @@ def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tm
     stored=st.integers(0, 10),
     ends=st.sampled_from([None, EOS]),
 )
-def test_a_stream_goes_on_from_any_delta_with_no_gap_or_repeat(tokenizer, text, stored, ends):
+def test_a_stream_resumes_from_any_delta_with_no_gap_or_repeat(tokenizer, text, stored, ends):
     body = {"prompt": "x", "stop": ["ab!", "🙂🙂"], "stream": True, "echo": True, "max_tokens": 99}
     tokens = tokenizer.encode_chat(text)
     deltas = play(first := begin(tokenizer, body | {"seed": 1}), tokens, ends)
@@ -240,14 +242,16 @@ def test_a_checkpoint_of_bare_tokens_resumes(tokenizer):
         ({"temperature": "hot", "top_k": 5, "repetition_penalty": None}, {}, (1, 5, 1)),
     ],
 )
-def test_the_model_supplies_what_a_body_leaves_out(tokenizer, tmp_path, config, body, expected):
+def test_generation_config_supplies_the_sampling_defaults(
+    tokenizer, tmp_path, config, body, expected
+):
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     (request,) = begin(tokenizer, {"prompt": "x"} | body, defaults=read_defaults(tmp_path)).requests
-    chosen = request.sampling
-    assert (chosen.temperature, chosen.top_k, chosen.repetition_penalty) == expected
+    sampling = request.sampling
+    assert (sampling.temperature, sampling.top_k, sampling.repetition_penalty) == expected
 
 
-def scored(tokenizer, body, text):
+def logprobs_for(tokenizer, body, text):
     answer = begin(tokenizer, body | {"logprobs": 0})
     (request,), tokens = answer.requests, tokenizer.encode_chat(text)
     first = len(request.prompt) if request.scores_prompt else 1
@@ -261,12 +265,12 @@ def scored(tokenizer, body, text):
 
 
 def test_offsets_count_special_tokens_that_were_typed(tokenizer):
-    found = scored(tokenizer, {"prompt": "a<|end|>b", "echo": True}, "c")
+    found = logprobs_for(tokenizer, {"prompt": "a<|end|>b", "echo": True}, "c")
     assert found["text_offset"] == [0, 0, 1, 8, 9]
 
 
 def test_a_stop_string_has_no_logprobs(tokenizer):
-    assert scored(tokenizer, {"prompt": "x", "stop": "END"}, "abENDc")["tokens"] == ["a", "b"]
+    assert logprobs_for(tokenizer, {"prompt": "x", "stop": "END"}, "abENDc")["tokens"] == ["a", "b"]
 
 
 @pytest.mark.parametrize("piece", ["<s>", "\N{REPLACEMENT CHARACTER}"])
@@ -277,11 +281,11 @@ def test_a_run_that_yields_no_text_is_not_decoded_over_and_over(tokenizer, piece
         lengths.append(len(tokens))
         return tokenizer.decode(tokens)
 
-    assert read_piece_by_piece(Detokenizer(decode, []), tokens) == tokenizer.decode(tokens)
+    assert decode_incrementally(Detokenizer(decode, []), tokens) == tokenizer.decode(tokens)
     assert max(lengths) < 50
 
 
-def test_a_result_has_a_size_that_can_be_stored(tokenizer):
+def test_max_tokens_is_capped_so_that_the_result_can_be_stored(tokenizer):
     body = chat(n=128, logprobs=True, top_logprobs=20)
     assert begin(tokenizer, body).requests[0].max_tokens == 500_000 // 21 // 128
     with pytest.raises(RequestError, match="holds 23,809 tokens"):

@@ -1,4 +1,4 @@
-"""Embeddings are sentence-transformers', from a body to a response."""
+"""Tests that embeddings, from request body to response, match those of sentence-transformers."""
 
 import base64
 import json
@@ -25,17 +25,17 @@ TEXTS = ["", "a", "b", "The Nile", "日本の川 🙂", "A mill stands by the we
 LONG = "The water ran down the channel to the wheel. " * 60
 
 
-class Served:
+class EmbeddingModel:
     def __init__(self, folder, **options):
         self.engine = load_any_engine(folder, EngineOptions(device="cpu", **options))
         tokenizer = Tokenizer(folder, self.engine.capacity.max_context)
-        self.model = LoadedModel.of(
+        self.loaded = LoadedModel.of(
             "encoder", folder, "fp_1", self.engine.capacity, tokenizer, None
         )
 
     def respond(self, body, endpoint="/v1/embeddings"):
         claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Tier.NORMAL, body)
-        answer = begin_answer(claim, self.model)
+        answer = begin_answer(claim, self.loaded)
         for request in answer.requests:
             self.engine.add(request)
         while self.engine.has_work:
@@ -51,17 +51,17 @@ class Served:
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    oracle = save_encoder(folder := tmp_path_factory.mktemp("encoder"))
-    return Served(folder, dtype="float32"), oracle
+    reference_model = save_encoder(folder := tmp_path_factory.mktemp("encoder"))
+    return EmbeddingModel(folder, dtype="float32"), reference_model
 
 
-def test_a_real_model_in_float32_and_by_default():
+def test_a_real_model_matches_in_float32_and_in_the_default_dtype():
     folder = ModelSource.parse("sentence-transformers/all-MiniLM-L6-v2").fetch(read_any_spec)
     texts = [*TEXTS, LONG * 9, " " * 60_000 + "The Nile", f"data:{'A' * 8000} The Nile"]
-    theirs = SentenceTransformer(str(folder), device="cpu").encode(texts)
-    for dtype, least in (("float32", 0.999999), ("auto", 0.9995)):
-        ours = Served(folder, dtype=dtype).embed(texts, truncate=True)
-        assert (ours * theirs).sum(1).min() >= least
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    for dtype, min_similarity in (("float32", 0.999999), ("auto", 0.9995)):
+        actual = EmbeddingModel(folder, dtype=dtype).embed(texts, truncate=True)
+        assert (actual * expected).sum(1).min() >= min_similarity
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -75,27 +75,29 @@ def test_a_real_model_in_float32_and_by_default():
         ("xlm-roberta", "mean_sqrt_len_tokens", {"normalizes": False}),
     ],
 )
-def test_a_model_has_its_own_pooling(tmp_path, backend, model_type, pooling, options):
-    oracle = save_encoder(tmp_path, model_type, pooling, **options)
-    served = Served(tmp_path, backend=backend, dtype="float32", max_batch_tokens=30)
-    ours = served.embed([*TEXTS, LONG], truncate=True)
-    np.testing.assert_allclose(ours, oracle.encode([*TEXTS, LONG]), atol=1e-4)
+def test_each_architecture_and_pooling_mode_matches(
+    tmp_path, backend, model_type, pooling, options
+):
+    reference_model = save_encoder(tmp_path, model_type, pooling, **options)
+    model = EmbeddingModel(tmp_path, backend=backend, dtype="float32", max_batch_tokens=30)
+    actual = model.embed([*TEXTS, LONG], truncate=True)
+    np.testing.assert_allclose(actual, reference_model.encode([*TEXTS, LONG]), atol=1e-4)
 
 
-def test_base64_and_fewer_dimensions(tiny):
-    served, oracle = tiny
-    response = served.respond({"input": "Nile", "encoding_format": "base64", "dimensions": 8})
-    ours = np.frombuffer(base64.b64decode(response["data"][0]["embedding"]), "<f4")
-    theirs = oracle.encode("Nile", truncate_dim=8, normalize_embeddings=True)
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+def test_a_shortened_embedding_in_base64_matches(tiny):
+    model, reference_model = tiny
+    response = model.respond({"input": "Nile", "encoding_format": "base64", "dimensions": 8})
+    actual = np.frombuffer(base64.b64decode(response["data"][0]["embedding"]), "<f4")
+    expected = reference_model.encode("Nile", truncate_dim=8, normalize_embeddings=True)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert response["usage"] == {"prompt_tokens": 5, "total_tokens": 5}
 
 
-def test_token_ids_are_taken_as_they_are(tiny):
-    served, _ = tiny
-    tokens = served.model.tokenizer.encode_sentence("Nile", truncate=False)
-    assert served.embed(tokens).tolist() == served.embed([tokens]).tolist()
-    assert served.embed(tokens).tolist() == served.embed("Nile").tolist()
+def test_token_ids_embed_the_same_as_their_text(tiny):
+    model, _ = tiny
+    tokens = model.loaded.tokenizer.encode_sentence("Nile", truncate=False)
+    assert model.embed(tokens).tolist() == model.embed([tokens]).tolist()
+    assert model.embed(tokens).tolist() == model.embed("Nile").tolist()
 
 
 @pytest.mark.parametrize(
@@ -113,12 +115,12 @@ def test_a_bad_input_is_refused_with_its_cause(tiny, body, cause):
         tiny[0].respond(body)
 
 
-def test_an_encoder_does_not_chat(tiny):
+def test_an_embedding_model_refuses_chat(tiny):
     with pytest.raises(RequestError, match="only makes embeddings"):
         tiny[0].respond(chat(), "/v1/chat/completions")
 
 
-def test_urgent_texts_go_first_and_aborted_ones_never(tiny):
+def test_urgent_inputs_run_first_and_aborted_inputs_never_run(tiny):
     engine = tiny[0].engine
     for name, priority in (("low", 3), ("gone", 0), ("urgent", 0)):
         engine.add(Request(name, [5] * 20, 0, priority=priority))
@@ -135,8 +137,10 @@ def test_urgent_texts_go_first_and_aborted_ones_never(tiny):
         ("config.json", lambda c: c | {"architectures": ["MPNetModel"]}, "MPNetModel.*BertModel"),
     ],
 )
-def test_what_we_would_compute_wrongly_is_refused_by_name(tmp_path, file, change, cause):
+def test_an_unsupported_module_pooling_or_architecture_is_refused_by_name(
+    tmp_path, file, change, cause
+):
     save_encoder(tmp_path)
     (tmp_path / file).write_text(json.dumps(change(json.loads((tmp_path / file).read_text()))))
     with pytest.raises(SetupError, match=cause):
-        Served(tmp_path)
+        EmbeddingModel(tmp_path)

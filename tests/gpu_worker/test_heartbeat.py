@@ -7,7 +7,8 @@ from tests.support.waiting import eventually
 
 
 def test_a_stalled_worker_loses_its_lease_though_its_process_lives(queue):
-    stalled = threading.Event()  # nothing is done about it, as if the engine could not be killed
+    # The stall handler only sets this event, as if the engine could not be killed.
+    stalled = threading.Event()
     heartbeat = Heartbeat(
         queue.fleet,
         "w",

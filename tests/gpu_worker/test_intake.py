@@ -7,7 +7,7 @@ from jobs.model.job import Tier
 from tests.support.queue import MODEL, NORMAL
 
 
-def test_high_goes_before_normal_before_low_and_only_as_many_as_there_is_room_for(queue):
+def test_jobs_are_taken_in_priority_order_and_only_while_slots_are_free(queue):
     low, first, high, second = (
         queue.submit(priority=p) for p in ("low", "normal", "high", "normal")
     )
@@ -32,23 +32,24 @@ def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs():
     assert taken == [4, 0, 4, 0, 2, 0]
 
 
-def test_a_full_worker_has_room_for_higher_tiers():
+def test_a_full_worker_has_free_slots_for_higher_tiers():
     held = Counter({Tier.RESERVED: 1, Tier.NORMAL: 2})
     assert [Capacity(3, held, held).free(tier) for tier in Tier] == [3, 2, 0, 0]
 
 
-def test_low_is_owed_one_job_for_sixteen_that_overtake_it():
-    share, capacity, owed = StarvationGuard(), Capacity(slots=32), []
+def test_the_low_tier_is_owed_one_job_for_sixteen_that_overtake_it():
+    guard, capacity, owed = StarvationGuard(), Capacity(slots=32), []
     for _ in range(4):
-        share.note(Tier.NORMAL, 15)
-        owed.append(share.owed(Tier.LOW, capacity))
-    assert owed == [0, 1, 2, 2]  # and it holds no more than that share of the slots
-    assert share.owed(Tier.LOW, capacity.after(Tier.LOW, 2)) == 0
-    share.note(Tier.LOW, 0)
-    assert share.owed(Tier.LOW, capacity) == 0
+        guard.note(Tier.NORMAL, 15)
+        owed.append(guard.owed(Tier.LOW, capacity))
+    # The count stops at 2, because the low tier is owed at most a sixteenth of the 32 slots.
+    assert owed == [0, 1, 2, 2]
+    assert guard.owed(Tier.LOW, capacity.after(Tier.LOW, 2)) == 0
+    guard.note(Tier.LOW, 0)
+    assert guard.owed(Tier.LOW, capacity) == 0
 
 
-def test_low_is_owed_nothing_for_jobs_that_ran_before_it_came(queue):
+def test_the_low_tier_is_owed_nothing_for_jobs_taken_while_its_queue_was_empty(queue):
     claims = queue.add_worker(slots=64)
     intake, full = Intake(queue.broker, claims, MODEL), Capacity(1, Counter({Tier.NORMAL: 1}))
     queue.signals.listen(Published, intake.on_published)
@@ -68,7 +69,7 @@ def test_low_is_owed_nothing_for_jobs_that_ran_before_it_came(queue):
     assert taken(full) == [Tier.LOW]
 
 
-def test_ids_that_cannot_be_claimed_do_not_use_up_the_share_of_low(queue):
+def test_cancelled_jobs_do_not_use_up_the_low_tiers_share(queue):
     claims = queue.add_worker(slots=64)
     intake, full = Intake(queue.broker, claims, MODEL), Capacity(1, Counter({Tier.NORMAL: 1}))
     job_ids = []

@@ -17,7 +17,11 @@ FILES = ["config.json", "model.safetensors"]
 
 
 class MovingHub(BaseHTTPRequestHandler):
-    """`main` is FIRST for its files and LATER for the API. Each file holds its commit."""
+    """A fake Hugging Face Hub whose `main` branch moves in the middle of a download.
+
+    File requests resolve `main` to the commit FIRST, and API requests resolve it to LATER. The
+    content of each file is the id of its commit.
+    """
 
     def do_HEAD(self):
         commit = LATER if LATER in self.path else FIRST
@@ -54,7 +58,7 @@ def hub_url():
         ("gpt-4o-mini=org/model@refs/pr/1", ("gpt-4o-mini", "org/model", "refs/pr/1")),
     ],
 )
-def test_spellings(text, expected):
+def test_the_name_and_the_revision_are_optional(text, expected):
     assert ModelSource.parse(text) == ModelSource(*expected)
 
 
@@ -65,14 +69,18 @@ def test_a_folder_may_have_the_separators_in_its_name(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["", "name=", "@main", "a\nb=org/model", "x" * 300])
-def test_nonsense_is_refused(text):
+def test_a_malformed_source_is_refused(text):
     with pytest.raises(SetupError, match="--model should be"):
         ModelSource.parse(text)
 
 
-def test_the_weights_are_of_the_commit_whose_config_was_checked_and_open_offline(hub_url, tmp_path):
-    script = "from gpu_worker.model_source import *; print(ModelSource('', 'a/b').fetch(print))"
-    for offline in ("0", "1"):  # the hub's client reads its settings on import
+def test_weights_come_from_the_commit_whose_config_was_checked_even_offline(hub_url, tmp_path):
+    script = (
+        "from gpu_worker.runtime.model_source import ModelSource\n"
+        "print(ModelSource('', 'a/b').fetch(print))"
+    )
+    # Each fetch needs a new process, because the hub's client reads its settings on import.
+    for offline in ("0", "1"):
         env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
         output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | env)
         checked, fetched = output.decode().splitlines()

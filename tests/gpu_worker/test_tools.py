@@ -1,4 +1,4 @@
-"""Tools in a prompt, and calls read out of an answer, in each format."""
+"""Tests of how tools are written into a prompt and tool calls are parsed, in each format."""
 
 import json
 
@@ -42,8 +42,11 @@ def tokenizers(tmp_path_factory):
     }
 
 
-def read(tokenizer, text, **body):
-    """The content, the calls and the reason. The stream must come to the same."""
+def parse_answer(tokenizer, text, **body):
+    """Return the content, tool calls and finish reason that result if the engine generates `text`.
+
+    Also assert that the streamed deltas add up to the same content and calls.
+    """
     answer = begin(tokenizer, chat(tools=TOOLS, stream=True, **body))
     deltas = play(answer, tokenizer.encode_chat(text), tiny_model.EOS)
     (choice,), pieces = answer.response()["choices"], [d.content["delta"] for d in deltas]
@@ -77,8 +80,8 @@ def read(tokenizer, text, **body):
         ("llama", f" {OSLO}; {OSLO}", None, [CALLED, CALLED]),
     ],
 )
-def test_calls_are_read_out_of_the_answer(tokenizers, kind, text, content, calls):
-    assert read(tokenizers[kind], text) == (content, calls, "tool_calls")
+def test_tool_calls_are_parsed_from_the_answer(tokenizers, kind, text, content, calls):
+    assert parse_answer(tokenizers[kind], text) == (content, calls, "tool_calls")
 
 
 @pytest.mark.parametrize("kind", ["hermes", "llama"])
@@ -94,9 +97,9 @@ def test_calls_are_read_out_of_the_answer(tokenizers, kind, text, content, calls
     ],
     ids=["cut off", "unknown", "half a character", "no object", "no name", "too deep"],
 )
-def test_what_is_no_call_stays_in_the_content(tokenizers, kind, call):
+def test_a_malformed_or_unknown_call_stays_in_the_content(tokenizers, kind, call):
     text = tagged(call) if kind == "hermes" else call
-    assert read(tokenizers[kind], text) == (text, [], "stop")
+    assert parse_answer(tokenizers[kind], text) == (text, [], "stop")
 
 
 @given(
@@ -106,13 +109,15 @@ def test_what_is_no_call_stays_in_the_content(tokenizers, kind, call):
         max_size=6,
     )
 )
-def test_any_answer_streams_as_it_reads_whole(tokenizers, parts):
+def test_the_stream_always_matches_the_whole_response(tokenizers, parts):
     for kind in ("hermes, spelt out", "llama"):
-        read(tokenizers[kind], "".join(parts), stop=["END", " <to"])
+        parse_answer(tokenizers[kind], "".join(parts), stop=["END", " <to"])
 
 
 def test_parallel_calls_can_be_turned_off(tokenizers):
-    assert read(tokenizers["hermes"], tagged(OSLO, NOW), parallel_tool_calls=False)[1] == [CALLED]
+    assert parse_answer(tokenizers["hermes"], tagged(OSLO, NOW), parallel_tool_calls=False)[1] == [
+        CALLED
+    ]
 
 
 NAMED = {"type": "function", "function": {"name": "weather"}}

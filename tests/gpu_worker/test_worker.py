@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 import time
 
@@ -17,6 +18,14 @@ from tests.support.queue import MODEL
 from tests.support.waiting import eventually
 
 
+@pytest.fixture(autouse=True)
+def preloaded_engine(monkeypatch):
+    """Start engines from a fork server, so that torch is imported once and not for each test."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gpu_worker.engine.loading"])
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: context)
+
+
 def new_worker(queue, folder, signals, slots, clock=time.monotonic):
     source, options = ModelSource(MODEL, str(folder)), EngineOptions(max_batch_size=slots)
     broker, timing = Broker(queue.broker.url), WorkerTiming(lease=60, grace=0)
@@ -26,7 +35,7 @@ def new_worker(queue, folder, signals, slots, clock=time.monotonic):
 
 
 @pytest.mark.stacks("embedded")
-def test_a_suspect_that_takes_its_whole_worker_down_is_the_only_one_charged(
+def test_a_crash_of_the_whole_worker_counts_only_against_the_suspect_job(
     queue, tiny_model, in_background, monkeypatch
 ):
     suspects, earlier = [queue.submit() for _ in range(3)], queue.add_worker()
@@ -40,12 +49,14 @@ def test_a_suspect_that_takes_its_whole_worker_down_is_the_only_one_charged(
     assert [claim.crashes for claim in earlier.claim(suspects)] == [3, 2, 2]
 
 
-def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
+def test_signals_alone_start_a_job_and_free_a_cancelled_jobs_slot(
     queue, tiny_model, in_background, monkeypatch
 ):
-    queue.clock.stop()  # No poll becomes due, so none can cover for a lost signal.
+    # With the clock stopped, no periodic poll can make up for a lost signal.
+    queue.clock.stop()
     url, signals = queue.broker.url, queue.signals
-    if queue.broker.is_shared:  # as on another machine
+    if queue.broker.is_shared:
+        # The worker gets its own signal bus, as it would on another machine.
         signals = SignalBus(url)
         for end in (signals, queue.signals):
             in_background(end.run_sender, end.run_receiver)
@@ -64,13 +75,15 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_ones_slot(
 
 
 @pytest.mark.stacks("embedded")
-def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
+def test_an_assignment_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
     queue, tiny_model, in_background
 ):
-    queue.clock.stop()  # No poll becomes due, and the head start never ends.
-    queue.add_worker()  # a lone worker gets no hints
-    hints, holder = [], new_worker(queue, tiny_model, queue.signals, 1, queue.clock)
-    queue.signals.listen(Published, lambda signal: hints.extend(signal.assignments))
+    # With the clock stopped, the worker never polls the broker and can only claim assigned jobs.
+    queue.clock.stop()
+    # A second worker is needed, because jobs are not assigned by prefix when there is only one.
+    queue.add_worker()
+    assignments, holder = [], new_worker(queue, tiny_model, queue.signals, 1, queue.clock)
+    queue.signals.listen(Published, lambda signal: assignments.extend(signal.assignments))
     in_background(holder.run, queue.dispatcher.run)
     eventually(lambda: holder.is_ready)
 
@@ -80,7 +93,7 @@ def test_a_hint_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
         return job_id
 
     _, second = run(), run()
-    assert hints == [(holder.id, (second,))]
+    assert assignments == [(holder.id, (second,))]
 
 
 @pytest.mark.stacks("embedded")
@@ -98,7 +111,7 @@ def test_an_idle_worker_takes_an_urgent_job_without_the_dispatcher_unless_it_is_
 
 
 @pytest.mark.stacks("embedded")
-def test_jobs_of_many_requests_are_not_hoarded(queue, tiny_model, in_background):
+def test_a_worker_hands_back_jobs_whose_choices_exceed_its_slots(queue, tiny_model, in_background):
     job_ids = [queue.submit(body=endless(n=20)) for _ in range(4)]
     in_background(queue.dispatcher.run, new_worker(queue, tiny_model, queue.signals, slots=16).run)
     eventually(lambda: queue.job(job_ids[0]).started_at)

@@ -1,6 +1,6 @@
 import pytest
 
-from gpu_worker.runtime.throughput import ThroughputMeter
+from gpu_worker.runtime.throughput_meter import ThroughputMeter
 from jobs.model.job import Tier
 
 

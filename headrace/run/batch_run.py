@@ -1,12 +1,12 @@
-"""Starts a run's batch or finds it again, waits for it, and writes its output."""
+"""Creates or resumes the batch of a `headrace run`, waits for its end, and writes the output."""
 
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.client import Missing, ServiceClient
-from headrace.run.bookmark import Bookmark, replacing
+from headrace.client import NotFoundError, ServiceClient
 from headrace.run.display import ProgressBar
+from headrace.run.state import RunState, atomic_write
 from jobs.model.api_requests import NO_DEADLINE
 from jobs.model.batch import BatchStatus
 from jobs.model.errors import ConfigurationError, Outage, Unavailable
@@ -16,22 +16,26 @@ POLL_SECONDS = 1.0
 
 
 @dataclass
-class Run:
+class BatchRun:
     input: Path
     output: Path
     endpoint: str
     model: str | None
-    bookmark: Bookmark
+    state: RunState
     has_results: bool = False
-    batch: Json | None = None  # once it has ended, and its output is written
+    # This stays None until the batch has ended and its output has been written.
+    batch: Json | None = None
 
-    def follow(self, client: ServiceClient, stopping: threading.Event) -> None:
+    def run_to_end(self, client: ServiceClient, stopping: threading.Event) -> None:
+        """Create or resume the batch, and poll it until it ends or `stopping` is set."""
         try:
-            batch, outage = self._find(client) or self._start(client), Outage("The run")
+            batch = self._find_batch(client) or self._create_batch(client)
         except Unavailable:
-            if stopping.is_set():  # and so has a service in this process
+            # A service in this process stops with the run, so being unreachable is then no error.
+            if stopping.is_set():
                 return
             raise
+        outage = Outage("The run")
         with ProgressBar() as bar:
             while self.batch is None and not stopping.is_set():
                 with outage:
@@ -44,28 +48,29 @@ class Run:
                 if outage.ongoing:
                     stopping.wait(POLL_SECONDS)
 
-    def _find(self, client: ServiceClient) -> Json | None:
+    def _find_batch(self, client: ServiceClient) -> Json | None:
         try:
-            return client.batch(self.bookmark.batch_id) if self.bookmark.batch_id else None
-        except Missing as error:
+            return client.batch(self.state.batch_id) if self.state.batch_id else None
+        except NotFoundError as error:
             raise ConfigurationError(
-                f"The service no longer has this run; delete {self.bookmark.folder} to start again"
+                f"The service no longer has this run; delete {self.state.folder} to start again"
             ) from error
 
-    def _start(self, client: ServiceClient) -> Json:
-        known = client.models()  # and a wrong --url is found before the upload
+    def _create_batch(self, client: ServiceClient) -> Json:
+        # Listing the models also reveals a wrong --url before the file is uploaded.
+        known = client.models()
         if self.model and self.model not in known:
             raise ConfigurationError(f"The service has no model {self.model}; it has {known}")
-        key = self.bookmark.key()
+        key = self.state.idempotency_key()
         with self.input.open("rb") as file:
             file_id = client.upload(self.input.name.encode(errors="replace").decode(), file, key)
         request = {"input_file_id": file_id, "endpoint": self.endpoint, "model": self.model}
         batch = client.create_batch(request | {"completion_window": NO_DEADLINE}, key)
-        self.bookmark.batch_id = batch["id"]
+        self.state.batch_id = batch["id"]
         return batch
 
     def _download(self, client: ServiceClient, batch: Json) -> None:
         if batch["status"] != BatchStatus.FAILED:
-            with replacing(self.output, self.bookmark.folder) as file:
+            with atomic_write(self.output, self.state.folder) as file:
                 file.writelines(f"{line}\n".encode() for line in client.results(batch))
         self.batch = batch

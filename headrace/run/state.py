@@ -1,4 +1,4 @@
-"""The folder beside the output that lets the same command resume."""
+"""The state folder, kept beside the output file, from which an interrupted run resumes."""
 
 import contextlib
 import fcntl
@@ -13,13 +13,17 @@ from typing import IO
 from jobs.model.errors import ConfigurationError
 
 
-class Bookmark:
+class RunState:
     def __init__(self, output: Path, task: dict[str, str | None]) -> None:
-        """`task` is all that must be the same for a run to be the same one."""
+        """Lock the output's state folder, and load the state of an unfinished run if there is one.
+
+        `task` identifies the run. An unfinished run with a different `task` is an error.
+        """
         self.folder = output.with_name(f"{output.name}.headrace")
         self._file = self.folder / "run.json"
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        try:  # the lock lasts as long as the process
+        try:
+            # The descriptor is never closed, so the lock is held until the process exits.
             fcntl.flock(os.open(self.folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigurationError(f"Another run is writing to {output}") from None
@@ -34,8 +38,8 @@ class Bookmark:
                 f"choose another --output, or delete {self.folder} to drop that run"
             )
 
-    def key(self) -> str:
-        """The Idempotency-Key of its upload and its batch, on disk before either is sent."""
+    def idempotency_key(self) -> str:
+        """Return the key for the run's upload and batch, after saving it so a retry reuses it."""
         self._save()
         return str(self._state["key"])
 
@@ -49,20 +53,21 @@ class Bookmark:
         self._save()
 
     def remove(self) -> None:
-        self._file.unlink(missing_ok=True)  # first, so that what a kill leaves is not resumed
+        # The state file goes first, so that a folder left half deleted by a kill is not resumed.
+        self._file.unlink(missing_ok=True)
         shutil.rmtree(self.folder)
 
     def _save(self) -> None:
-        with replacing(self._file, self.folder) as file:
+        with atomic_write(self._file, self.folder) as file:
             file.write(json.dumps(self._state).encode())
 
 
 @contextlib.contextmanager
-def replacing(target: Path, scratch: Path) -> Iterator[IO[bytes]]:
-    """The target is never seen half written."""
-    draft = scratch / "draft"
-    with draft.open("wb") as file:
+def atomic_write(target: Path, scratch: Path) -> Iterator[IO[bytes]]:
+    """Yield a temporary file in `scratch`, which replaces `target` once it is fully written."""
+    temporary = scratch / "draft"
+    with temporary.open("wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(target)
+    temporary.replace(target)

@@ -17,12 +17,14 @@ CPU, GPU = DEFAULT_LIMITS["cpu"], DEFAULT_LIMITS["cuda"]
 
 
 @dataclass(frozen=True)
-class Inference:
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = EngineOptions.device
+class InferenceOptions:
+    device: Annotated[str, Option(help="The device to run on: auto, cpu, cuda or cuda:N.")] = (
+        EngineOptions.device
+    )
     backend: Annotated[
-        BackendName, Option(help="The kernels. reference is plain torch, and slow.")
+        BackendName, Option(help="The kernels to use. reference is plain torch, and slow.")
     ] = EngineOptions.backend
-    dtype: Annotated[DtypeName, Option(help="Of the weights and the KV cache.")] = (
+    dtype: Annotated[DtypeName, Option(help="The data type of the weights and the KV cache.")] = (
         EngineOptions.dtype
     )
     quantize: Annotated[
@@ -30,18 +32,24 @@ class Inference:
     ] = EngineOptions.quantize
     prompt_lookup: Annotated[
         bool | None,
-        Option(help="Guess tokens from the text so far.", show_default="CPU: on; GPU: off"),
+        Option(
+            help="Speculative decoding with tokens proposed from the text so far.",
+            show_default="CPU: on; GPU: off",
+        ),
     ] = None
     draft_model: Annotated[
         str | None,
-        Option(metavar="SOURCE", help="A smaller model of the same family, to guess tokens."),
+        Option(
+            metavar="SOURCE", help="A smaller model of the same family, for speculative decoding."
+        ),
     ] = None
     max_batch_size: Annotated[
         int | None,
         Option(
             min=1,
             max=4096,
-            help="Jobs that run at once.",
+            help="The most sequences in one step. It counts sequences, not jobs: "
+            "a job with n=4 takes four.",
             show_default=f"CPU: {CPU.sequences}; GPU: {GPU.sequences}",
         ),
     ] = None
@@ -49,7 +57,7 @@ class Inference:
         int | None,
         Option(
             min=1,
-            help="Tokens computed in one step.",
+            help="The most tokens computed in one step.",
             show_default=f"CPU: {CPU.tokens}; GPU: {GPU.tokens}",
         ),
     ] = None
@@ -58,25 +66,32 @@ class Inference:
         Option(min=0, max=10_000, help="How long an idle engine gathers jobs before it starts."),
     ] = EngineOptions.max_wait_ms
     max_context: Annotated[
-        int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
+        int | None,
+        Option(
+            min=2,
+            help="The most tokens in a prompt and its answer together.",
+            show_default="the model's",
+        ),
     ] = None
     kv_cache_mb: Annotated[
         int | None,
         Option(
-            min=1, help="In MiB.", show_default="CPU: a third of free memory; GPU: all that fits"
+            min=1,
+            help="The size of the KV cache, in MiB.",
+            show_default="CPU: a third of free memory; GPU: all that fits",
         ),
     ] = None
     gpu_memory_fraction: Annotated[
         float, Option(min=0.01, max=1, help="The share of a GPU's memory to use.")
     ] = EngineOptions.gpu_memory_fraction
-    cuda_graphs: Annotated[bool, Option(help="Replay decode steps from recordings.")] = (
-        EngineOptions.cuda_graphs
-    )
+    cuda_graphs: Annotated[
+        bool, Option(help="Capture decode steps as CUDA graphs, and replay them.")
+    ] = EngineOptions.cuda_graphs
     default_max_tokens: Annotated[
         int | None,
         Option(
             min=1,
-            help="For a job that gives no max_tokens.",
+            help="The max_tokens of a job that sets none.",
             show_default="chat: all that fits; text: 16",
         ),
     ] = None

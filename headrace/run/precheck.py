@@ -1,0 +1,100 @@
+"""Validates a batch file locally, before a model is loaded or anything is uploaded."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobs.ingest.parser import (
+    EMPTY,
+    FATAL_CODES,
+    BatchLine,
+    ValidationFailure,
+    mismatched,
+    read_lines,
+    repeated,
+    too_many,
+)
+from jobs.model.bodies import BODIES
+from jobs.model.bodies.embeddings import EmbeddingBody
+from jobs.model.errors import ConfigurationError, Refusal
+from jobs.model.limits import Limits
+
+MAX_MODELS_RECORDED = 10
+
+
+@dataclass
+class PrecheckReport:
+    """What was found by reading a whole batch file."""
+
+    digest: str
+    endpoint: str = ""
+    num_requests: int = 0
+    models: set[str] = field(default_factory=set)
+    # Any of these errors keeps the whole file from running.
+    file_errors: list[ValidationFailure] = field(default_factory=list)
+    # A line with an invalid body fails alone. Only the first few such lines have their errors kept.
+    num_invalid_lines: int = 0
+    line_errors: list[ValidationFailure] = field(default_factory=list)
+
+
+def precheck_file(path: Path, limits: Limits) -> PrecheckReport:
+    try:
+        if path.exists() and not path.is_file():
+            raise ConfigurationError(f"{path} is not a plain file, which resuming needs")
+        with path.open("rb") as file:
+            report = PrecheckReport(hashlib.file_digest(file, "sha256").hexdigest())
+            file.seek(0)
+            line_by_id_hash: dict[bytes, int] = {}
+            for item in read_lines(file, limits):
+                failure = (
+                    item
+                    if isinstance(item, ValidationFailure)
+                    else _check_line(report, item, line_by_id_hash, limits)
+                )
+                if failure:
+                    report.file_errors.append(failure)
+                    is_full = len(report.file_errors) == limits.max_validation_errors
+                    if is_full or failure.code in FATAL_CODES:
+                        break
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}: {error.strerror}") from error
+    if not report.num_requests and not report.file_errors:
+        report.file_errors.append(EMPTY)
+    return report
+
+
+def _likely_endpoint(line: BatchLine) -> str:
+    if "input" in line.body:
+        is_embedding = line.body.keys() <= {*EmbeddingBody.model_fields, *EmbeddingBody.harmless}
+        return "/v1/embeddings" if is_embedding else "/v1/responses"
+    return "/v1/completions" if "prompt" in line.body else "/v1/chat/completions"
+
+
+def _check_line(
+    report: PrecheckReport, line: BatchLine, line_by_id_hash: dict[bytes, int], limits: Limits
+) -> ValidationFailure | None:
+    """Add one line to the report. Return an error if the line makes the whole file invalid."""
+    if report.num_requests == limits.max_batch_requests:
+        return too_many(line.number, limits)
+    if line.endpoint not in (None, *BODIES):
+        message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(BODIES)}."
+        return ValidationFailure(line.number, "invalid_value", message, "url")
+    report.endpoint = report.endpoint or line.endpoint or _likely_endpoint(line)
+    if failure := mismatched(line, report.endpoint):
+        return failure
+    report.num_requests += 1
+    id_hash = hashlib.blake2b(line.custom_id.encode(), digest_size=16).digest()
+    if (first := line_by_id_hash.setdefault(id_hash, line.number)) != line.number:
+        return repeated(line.number, line.custom_id, first)
+    try:
+        model = line.read_body(report.endpoint, limits).model
+    except Refusal as refusal:
+        report.num_invalid_lines += 1
+        if len(report.line_errors) < limits.max_validation_errors:
+            report.line_errors.append(
+                ValidationFailure(line.number, refusal.code, refusal.message, refusal.param)
+            )
+    else:
+        if model and len(report.models) < MAX_MODELS_RECORDED:
+            report.models.add(model)
+    return None

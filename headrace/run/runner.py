@@ -1,0 +1,140 @@
+"""The steps of `headrace run`, and its exit status."""
+
+import math
+import tempfile
+import threading
+import time
+from enum import IntEnum
+from functools import partial
+from pathlib import Path
+
+from gpu_worker.engine.errors import DraftError, SetupError
+from gpu_worker.runtime.model_source import ModelSource
+from headrace.client import ServiceClient
+from headrace.inference_options import InferenceOptions
+from headrace.listening import listen_on_file
+from headrace.options import (
+    DEFAULT_MODEL,
+    AuthOptions,
+    Queueing,
+    RecoveryOptions,
+    RetentionOptions,
+    RunOptions,
+    Storage,
+    WebhookOptions,
+)
+from headrace.run.batch_run import BatchRun
+from headrace.run.display import print_errors, print_status, print_summary
+from headrace.run.precheck import PrecheckReport, precheck_file
+from headrace.run.state import RunState
+from headrace.supervisor import run_components
+from jobs.model.errors import ConfigurationError, Unavailable
+from jobs.model.limits import Limits
+from jobs.policies.scaling import ScalingConfig
+
+
+class ExitStatus(IntEnum):
+    ALL_SUCCEEDED = 0
+    SOME_FAILED = 1
+    DID_NOT_RUN = 2
+    INTERRUPTED = 130
+
+
+def check_file(file: Path, limits: Limits) -> ExitStatus:
+    report = precheck_file(file, limits)
+    errors = sorted(report.file_errors + report.line_errors, key=lambda error: error.line or 0)
+    print_errors(file, (error.as_json() for error in errors))
+    if report.file_errors:
+        return ExitStatus.DID_NOT_RUN
+    total, invalid = report.num_requests, report.num_invalid_lines
+    print_status(f"{file} has {total:,} requests, of which {invalid:,} are invalid")
+    return ExitStatus.SOME_FAILED if invalid else ExitStatus.ALL_SUCCEEDED
+
+
+def run_file(
+    file: Path, output: Path, target: RunOptions, inference: InferenceOptions, limits: Limits
+) -> ExitStatus:
+    started, report = time.monotonic(), precheck_file(file, limits)
+    if report.file_errors:
+        print_errors(file, (error.as_json() for error in report.file_errors))
+        return ExitStatus.DID_NOT_RUN
+    if output.exists() and (not output.is_file() or output.samefile(file)):
+        raise ConfigurationError("--output should be a plain file, and not the input")
+    source = None if target.url else _choose_model(report, target.model)
+    location = target.url or (str(target.data_dir.resolve()) if target.data_dir else None)
+    task = {"input": report.digest, "--model": target.model, "--url or --data-dir": location}
+    state = RunState(output.resolve(), task)
+    model = source.name if source else target.model
+    run = BatchRun(file, output.resolve(), report.endpoint, model, state)
+    if state.is_resumed:
+        print_status(f"Resuming the run in {state.folder}")
+    try:
+        if source:
+            _run_locally(run, source, Storage(target.data_dir or state.folder), inference, limits)
+        else:
+            client = ServiceClient(str(target.url), target.api_key)
+            run_components([partial(run.run_to_end, client)], threading.Event())
+    except (ConfigurationError, SetupError, Unavailable) as error:
+        # A new run that never started leaves no state, which would block a corrected command.
+        if not state.is_resumed and not (run.has_results if source else state.batch_id):
+            state.remove()
+        is_model_error = isinstance(error, SetupError) and not isinstance(error, DraftError)
+        if is_model_error and report.models and not target.model:
+            raise SetupError(
+                f"{error} (the lines name it; --model runs them on another)"
+            ) from error
+        raise
+    if run.batch is None:
+        print_status("Stopped. The same command resumes.")
+        if target.url and state.batch_id:
+            print_status(
+                f"The service goes on, unless you POST /v1/batches/{state.batch_id}/cancel"
+            )
+        return ExitStatus.INTERRUPTED
+    state.remove()
+    if run.batch["errors"]:
+        print_errors(file, run.batch["errors"]["data"])
+        return ExitStatus.DID_NOT_RUN
+    print_summary(run.batch, output, time.monotonic() - started)
+    has_failures = run.batch["request_counts"]["failed"]
+    return ExitStatus.SOME_FAILED if has_failures else ExitStatus.ALL_SUCCEEDED
+
+
+def _choose_model(report: PrecheckReport, given: str | None) -> ModelSource:
+    if given is None and len(report.models) > 1:
+        names = ", ".join(f"{name!r:.100}" for name in sorted(report.models))
+        raise ConfigurationError(
+            f"The lines name several models ({names}); choose one with --model"
+        )
+    return ModelSource.parse(given or next(iter(report.models), DEFAULT_MODEL))
+
+
+def _run_locally(
+    run: BatchRun,
+    source: ModelSource,
+    storage: Storage,
+    inference: InferenceOptions,
+    limits: Limits,
+) -> None:
+    """Run the batch on a service in this process, over a socket that only this user can reach.
+
+    The database may be one that `headrace serve` also uses, so retention and webhooks are off.
+    """
+    from headrace.process import Process
+
+    process = Process(storage, Queueing(), RecoveryOptions(stall_seconds=math.inf, grace_seconds=0))
+    process.start_standalone([source.name])
+    process.add_tasks(
+        RetentionOptions(retention_days=math.inf),
+        WebhookOptions(),
+        limits,
+        ScalingConfig(),
+        sends_webhooks=False,
+    )
+    process.add_workers([source], inference)
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/api"
+        process.add_api(
+            listen_on_file(path), AuthOptions(), WebhookOptions(), limits, [source.name]
+        )
+        process.run(partial(run.run_to_end, ServiceClient("http://localhost", socket=path)))

@@ -1,0 +1,132 @@
+"""The commands that run the service: `serve` alone, or `api`, `worker` and `tasks` as a cluster."""
+
+from typing import Annotated
+
+import typer
+
+from gpu_worker.runtime.model_source import ModelSource
+from headrace.inference_options import InferenceOptions
+from headrace.listening import listen
+from headrace.option_groups import with_option_groups
+from headrace.options import (
+    DEFAULT_MODEL,
+    AuthOptions,
+    HttpOptions,
+    LimitOptions,
+    LoggingOptions,
+    OrderingOptions,
+    ProbeOptions,
+    Queueing,
+    RecoveryOptions,
+    RetentionOptions,
+    ScalingOptions,
+    Storage,
+    WebhookOptions,
+)
+from jobs.model.errors import ConfigurationError
+
+MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder."
+
+
+@with_option_groups
+def serve(
+    http: HttpOptions,
+    auth: AuthOptions,
+    storage: Storage,
+    queueing: Queueing,
+    recovery: RecoveryOptions,
+    inference: InferenceOptions,
+    webhooks: WebhookOptions,
+    retention: RetentionOptions,
+    limits: LimitOptions,
+    ordering: OrderingOptions,
+    scaling: ScalingOptions,
+    logging: LoggingOptions,
+    model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")] = [DEFAULT_MODEL],  # noqa: B006
+) -> None:
+    """Run the whole service in one command."""
+    from headrace.process import Process
+
+    logging.apply()
+    sources = [ModelSource.parse(text) for text in model]
+    names = [source.name for source in sources]
+    if len(set(names)) < len(names):
+        raise ConfigurationError("Two --model options have the same name")
+    listener = listen(http.host, http.port)
+    process = Process(storage, queueing, recovery)
+    process.start_standalone(names)
+    process.add_api(listener, auth, webhooks, limits, names, ordering.order)
+    process.add_tasks(retention, webhooks, limits, scaling.config())
+    process.add_workers(sources, inference)
+    process.run()
+
+
+@with_option_groups
+def api(
+    http: HttpOptions,
+    auth: AuthOptions,
+    storage: Storage,
+    queueing: Queueing,
+    webhooks: WebhookOptions,
+    limits: LimitOptions,
+    ordering: OrderingOptions,
+    logging: LoggingOptions,
+    model: Annotated[
+        list[str], typer.Option(help="A model to accept jobs for before a worker serves it.")
+    ] = [],  # noqa: B006
+) -> None:
+    """Run a cluster's HTTP server."""
+    from headrace.process import Process
+
+    logging.apply()
+    listener = listen(http.host, http.port)
+    process = Process(storage, queueing)
+    # The API can start without the broker, because accepting a job needs only the database.
+    process.join_cluster(needs_broker=False)
+    names = [ModelSource.parse(text).name for text in model]
+    process.add_api(listener, auth, webhooks, limits, names, ordering.order)
+    process.run()
+
+
+@with_option_groups
+def worker(
+    storage: Storage,
+    queueing: Queueing,
+    recovery: RecoveryOptions,
+    inference: InferenceOptions,
+    probes: ProbeOptions,
+    logging: LoggingOptions,
+    model: Annotated[str, typer.Option(help=MODEL_HELP)],
+) -> None:
+    """Run one of a cluster's workers."""
+    from headrace.process import Process
+
+    logging.apply()
+    source = ModelSource.parse(model)
+    process = Process(storage, queueing, recovery)
+    process.join_cluster()
+    process.add_probes(probes)
+    process.add_worker(source, inference)
+    process.run()
+
+
+@with_option_groups
+def tasks(
+    storage: Storage,
+    queueing: Queueing,
+    probes: ProbeOptions,
+    webhooks: WebhookOptions,
+    retention: RetentionOptions,
+    limits: LimitOptions,
+    scaling: ScalingOptions,
+    logging: LoggingOptions,
+) -> None:
+    """Run a cluster's dispatcher, and the Celery worker that reads batches and sends webhooks."""
+    from headrace.process import Process
+
+    logging.apply()
+    process = Process(storage, queueing)
+    process.join_cluster()
+    process.add_probes(probes)
+    process.add_tasks(retention, webhooks, limits, scaling.config())
+    process.run()
