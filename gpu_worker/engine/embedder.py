@@ -1,4 +1,4 @@
-"""The engine of an encoder: each step embeds as many whole texts as fit, from any jobs."""
+"""The engine for embedding models. Each step embeds as many whole texts as fit, from any jobs."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class Embedder:
         )
         self.activity = Activity()
         self._limits = limits
-        self._turns = TokenBudget(limits.tokens, limits.urgent_tokens)
+        self._token_budget = TokenBudget(limits.tokens, limits.urgent_tokens)
         self._waiting: dict[int, OrderedDict[str, Request]] = defaultdict(OrderedDict)
 
     @property
@@ -30,7 +30,7 @@ class Embedder:
 
     @property
     def could_take_more(self) -> bool:
-        requests = (request for line in self._waiting.values() for request in line.values())
+        requests = (request for queue in self._waiting.values() for request in queue.values())
         return self._limits.could_take_more([(r.priority, len(r.prompt)) for r in requests])
 
     @torch.inference_mode()
@@ -38,23 +38,24 @@ class Embedder:
         self.model.embed([[0, 0]])
 
     def add(self, request: Request) -> None:
-        """Raises RequestError if the request can never run."""
+        """Queue a request, or raise RequestError if the request can never run."""
         require_known_tokens(request.prompt, self.model.spec.vocab_size, "input")
         if not 0 < len(request.prompt) <= self.capacity.max_context:
             raise RequestError("invalid_input", "The input has no tokens, or too many.")
         self._waiting[request.priority][request.id] = request
 
     def abort(self, request_id: str) -> None:
-        for line in self._waiting.values():
-            line.pop(request_id, None)
+        for queue in self._waiting.values():
+            queue.pop(request_id, None)
 
     def take_failures(self) -> dict[str, RequestError]:
-        return {}  # whatever can fail does so when it is added
+        # `add` raises every possible error, so no request fails later.
+        return {}
 
     @torch.inference_mode()
     def step(self) -> list[Vector]:
-        requests = sorted(self._choose(), key=lambda request: len(request.prompt))
-        self.activity = Activity(sequences=len(requests), tokens=self._turns.spent.total())
+        requests = sorted(self._schedule(), key=lambda request: len(request.prompt))
+        self.activity = Activity(sequences=len(requests), tokens=self._token_budget.spent.total())
         if not requests:
             return []
         vectors = self.model.embed([request.prompt for request in requests]).cpu().numpy()
@@ -64,13 +65,16 @@ class Embedder:
         sizes = f"{self.model.spec.hidden_size} dimensions, context {self.capacity.max_context:,}"
         return f"{describe(self.model.backend)}, embeddings of {sizes}"
 
-    def _choose(self) -> Iterator[Request]:
-        """A text is never split, so the last of a step may pass its budget."""
-        turns, count = self._turns, 0
-        for priority in turns.begin_step([p for p, line in self._waiting.items() if line]):
-            line = self._waiting[priority]
-            while line and turns.budget(priority) > 0 and count < self._limits.sequences:
-                _, request = line.popitem(last=False)
-                turns.spent[priority] += len(request.prompt)
+    def _schedule(self) -> Iterator[Request]:
+        """Take the next step's requests from the queues, in order of priority.
+
+        A text is never split across steps, so the last text may exceed the token budget.
+        """
+        token_budget, count = self._token_budget, 0
+        for priority in token_budget.begin_step([p for p, queue in self._waiting.items() if queue]):
+            queue = self._waiting[priority]
+            while queue and token_budget.available(priority) > 0 and count < self._limits.sequences:
+                _, request = queue.popitem(last=False)
+                token_budget.spent[priority] += len(request.prompt)
                 count += 1
                 yield request

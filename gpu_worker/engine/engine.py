@@ -1,4 +1,7 @@
-"""One step of continuous batching: schedule, guess, compute, sample."""
+"""The generation engine, which does continuous batching one step at a time.
+
+Each step schedules sequences, proposes speculative tokens, runs the model and samples.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -55,25 +58,29 @@ class Engine:
         scheduler = self.scheduler
         return Activity(
             running=Counter(sequence.priority for sequence in scheduler.running),
-            sequences=len(scheduler.plan.chunks),
+            sequences=len(scheduler.last_step.chunks),
             tokens=scheduler.turns.spent.total(),
-            preemptions=scheduler.plan.preemptions,
+            preemptions=scheduler.last_step.preemptions,
             kv_use=1 - scheduler.pool.num_free / scheduler.pool.num_pages,
         )
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """A prefill and a decode, so that no job waits for kernels to compile or memory to come."""
+        """Run one prefill and one decode, so that no job waits for compilation or allocation."""
         length = min(WARM_UP_TOKENS, self.model.backend.page_size, self.scheduler.max_context)
         request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
-        sequence = Sequence(request, 0, length + 1, request.prompt, pages=[0])  # it is still blank
+        # The warm-up can borrow page 0, since no request has been admitted yet.
+        sequence = Sequence(request, 0, length + 1, request.prompt, pages=[0])
         for start in (0, length - 1):
             chunks = [Chunk(sequence, start, length, samples=True)]
             logits = self.runner.forward(StepInput.of(chunks, self.model.backend.device))
             SamplerOutput(self.runner, logits, chunks).read_tokens()
 
     def add(self, request: Request) -> None:
-        """Raises RequestError if the request can never run, unless that shows only later."""
+        """Queue a request, or raise RequestError if the request can never run.
+
+        Errors that show only later, such as an invalid grammar, are reported by `take_failures`.
+        """
         vocab_size = self.model.spec.vocab_size
         require_known_tokens(request.prompt, vocab_size)
         require_known_tokens(dict(request.sampling.logit_bias), vocab_size, "logit_bias")
@@ -87,7 +94,10 @@ class Engine:
         self.scheduler.remove(request_id)
 
     def take_failures(self) -> dict[str, RequestError]:
-        """Of requests that were added. Their outputs from the last step are void."""
+        """Return and clear the errors of requests that failed after `add` accepted them.
+
+        The caller must discard any outputs that the last step returned for these requests.
+        """
         failures, self._failures = self._failures, {}
         return failures
 
@@ -97,7 +107,7 @@ class Engine:
         if not (chunks := self.scheduler.schedule()):
             return []
         if self.speculator:
-            chunks = self.speculator.extend(chunks)
+            chunks = self.speculator.add_speculative_tokens(chunks)
         logits = self.runner.forward(StepInput.of(chunks, self.model.backend.device))
         return self._collect(SamplerOutput(self.runner, logits, chunks))
 
@@ -108,22 +118,24 @@ class Engine:
             except RequestError as error:
                 self._fail(request.id, error)
 
-    def _collect(self, step: SamplerOutput) -> list[Output]:
-        outputs = step.with_logprobs(self.scheduler.update(step.chunks, step.read_tokens()))
-        for chunk in step.chunks:
+    def _collect(self, sampled: SamplerOutput) -> list[Output]:
+        outputs = self.scheduler.update(sampled.chunks, sampled.read_tokens())
+        outputs = sampled.with_logprobs(outputs)
+        for chunk in sampled.chunks:
             if chunk.samples and (constraint := chunk.sequence.constraint):
-                outputs += self._follow(chunk.sequence, constraint)
+                outputs += self._enforce_grammar(chunk.sequence, constraint)
         return outputs
 
-    def _follow(self, sequence: Sequence, constraint: Constraint) -> Iterator[Output]:
-        # A forced token gets no logits, so one that is to be scored is sampled like any other.
-        is_scored = sequence.request.top_logprobs is not None
+    def _enforce_grammar(self, sequence: Sequence, constraint: Constraint) -> Iterator[Output]:
+        """Check the answer against its grammar, and append any tokens that the grammar forces."""
+        # A forced token gets no logits, so a request that wants logprobs samples every token.
+        wants_logprobs = sequence.request.top_logprobs is not None
         constraint.check(answer := sequence.generated)
-        forced = [] if is_scored else constraint.forced_after(answer)
+        forced = [] if wants_logprobs else constraint.forced_after(answer)
         if error := constraint.error:
             self._fail(sequence.request.id, error)
         else:
-            yield from self.scheduler.force(sequence, forced)
+            yield from self.scheduler.append_forced(sequence, forced)
 
     def _fail(self, request_id: str, error: RequestError) -> None:
         self._failures[request_id] = error
@@ -133,12 +145,12 @@ class Engine:
         pool, backend = self.scheduler.pool, self.model.backend
         tokens = pool.num_pages * pool.page_size
         mebibytes = tokens * self.model.spec.kv_values_per_token * backend.dtype.itemsize / 2**20
-        guessers = self.speculator.guessers if self.speculator else []
+        proposers = self.speculator.proposers if self.speculator else []
         facts = [
             describe(backend),
             f"KV cache {mebibytes:,.0f} MiB ({tokens:,} tokens)",
             f"context {self.scheduler.max_context:,}",
             *(["CUDA graphs"] if self.runner.graphs else []),
-            *(f"guesses by {guesser.name}" for guesser in guessers),
+            *(f"guesses by {proposer.name}" for proposer in proposers),
         ]
         return ", ".join(facts)

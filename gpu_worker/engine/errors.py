@@ -9,19 +9,21 @@ class SetupError(Exception):
 
 
 class DraftError(SetupError):
-    """The draft model is at fault, and not the model."""
+    """The draft model cannot be used, though the main model may be fine."""
 
 
 @contextmanager
 def blaming_the_draft() -> Iterator[None]:
+    """Report any error inside the block as a fault of --draft-model."""
     try:
         yield
-    except Exception as error:  # a config can hold anything, and fail far from where it is read
+    except Exception as error:
+        # A bad config value can raise any type of error, far from where the value was read.
         raise DraftError(f"Cannot use --draft-model: {error}") from error
 
 
 class RequestError(Exception):
-    """One request cannot run. The others are not affected."""
+    """One request cannot run. Other requests are not affected."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)

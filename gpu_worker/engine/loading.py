@@ -9,7 +9,7 @@ import torch
 
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import return_freed_memory
-from gpu_worker.engine.backends.registry import choose_backend
+from gpu_worker.engine.backends.registry import select_backend
 from gpu_worker.engine.config.reader import read_any_spec, read_spec
 from gpu_worker.engine.config.sentence import read_sentence_spec
 from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
@@ -18,7 +18,7 @@ from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.embedder import Embedder
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import SetupError, blaming_the_draft
-from gpu_worker.engine.executor.memory_profile import count_pages, require_room_for_model
+from gpu_worker.engine.executor.memory_profile import count_pages, require_memory_for_model
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
 from gpu_worker.engine.hardware import machine
@@ -32,7 +32,7 @@ from gpu_worker.engine.speculation.draft import DraftModel
 from gpu_worker.engine.speculation.lookup import PromptLookup
 from gpu_worker.engine.speculation.speculator import Proposer, Speculator
 
-DRAFT_GRAPH_ROWS = 8
+DRAFT_GRAPH_BATCH_SIZE = 8
 
 
 def load_any_engine(
@@ -45,9 +45,9 @@ def load_any_engine(
 
 def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None = None) -> Engine:
     spec = read_spec(folder)
-    with _explaining_lack_of_memory():
-        with SafetensorsWeights(folder, spec.family.prefix) as checkpoint:
-            model = load_model(spec, checkpoint, options)
+    with _explain_out_of_memory():
+        with SafetensorsWeights(folder, spec.family.prefix) as weights:
+            model = load_model(spec, weights, options)
         draft = _load_draft(draft_folder, model, options) if draft_folder else None
         return_freed_memory()
         return build_engine(model, options, draft, GrammarCompiler(folder, spec.vocab_size))
@@ -71,23 +71,25 @@ def build_engine(
     num_pages = count_pages(model, limits, options, draft)
     scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)
     has_graphs = backend.is_asynchronous and options.cuda_graphs
-    graph_rows = limits.sequences if has_graphs and model.can_be_recorded else 0
-    runner = ModelRunner(model, num_pages, graph_rows)
-    guessers: list[Proposer] = []
+    graph_batch_size = limits.sequences if has_graphs and model.can_be_recorded else 0
+    runner = ModelRunner(model, num_pages, graph_batch_size)
+    proposers: list[Proposer] = []
     if options.prompt_lookup or (options.prompt_lookup is None and not backend.is_asynchronous):
-        guessers.append(PromptLookup())
+        proposers.append(PromptLookup())
     if draft:
         page_size = draft.backend.page_size
         pool = BlockPool(-(-num_pages * backend.page_size // page_size), page_size)
         cost = draft.spec.num_parameters / model.spec.num_parameters
-        draft_rows = min(graph_rows, DRAFT_GRAPH_ROWS) if draft.can_be_recorded else 0
-        draft_runner = ModelRunner(draft, pool.num_pages, draft_rows)
-        guessers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
-    if guessers:  # they need each step's tokens before the next is planned, so nothing overlaps
-        return Engine(runner, scheduler, Speculator(scheduler, guessers), grammars)
-    return (OverlappedEngine if backend.is_asynchronous else Engine)(
-        runner, scheduler, None, grammars
-    )
+        draft_batch_size = (
+            min(graph_batch_size, DRAFT_GRAPH_BATCH_SIZE) if draft.can_be_recorded else 0
+        )
+        draft_runner = ModelRunner(draft, pool.num_pages, draft_batch_size)
+        proposers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
+    if proposers:
+        # Proposers need one step's tokens before the next is scheduled, so steps cannot overlap.
+        return Engine(runner, scheduler, Speculator(scheduler, proposers), grammars)
+    engine_class = OverlappedEngine if backend.is_asynchronous else Engine
+    return engine_class(runner, scheduler, None, grammars)
 
 
 @blaming_the_draft()
@@ -101,16 +103,17 @@ def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder
     if 2 * spec.num_parameters > model.spec.num_parameters:
         raise SetupError("it is more than half the model's size, so it would save no time")
     options = replace(options, max_context=min(model.max_context, spec.max_context))
-    with SafetensorsWeights(folder, spec.family.prefix) as checkpoint:
-        return load_model(spec, checkpoint, options)
+    with SafetensorsWeights(folder, spec.family.prefix) as weights:
+        return load_model(spec, weights, options)
 
 
 def _load_embedder(folder: Path, spec: EncoderSpec, options: EngineOptions) -> Embedder:
     sentence = read_sentence_spec(folder)
-    with _explaining_lack_of_memory(), SafetensorsWeights(folder) as checkpoint:
-        model = Encoder(spec, sentence, checkpoint, _prepare_backend(spec, options))
+    with _explain_out_of_memory(), SafetensorsWeights(folder) as weights:
+        model = Encoder(spec, sentence, weights, _prepare_backend(spec, options))
     return_freed_memory()
-    # --max-context may be meant for a chat model that is served beside it, so it only lowers.
+    # --max-context may be meant for a chat model on the same worker, so a value above the encoder's
+    # own limit is ignored rather than refused.
     lengths = filter(None, (spec.max_context, sentence.max_length, options.max_context))
     limits = _step_limits(options, ENCODER_LIMITS[model.backend.device.type])
     return Embedder(model, limits, min(lengths))
@@ -120,9 +123,10 @@ def _prepare_backend(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> B
     torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
     device = devices_for(options)[0]
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # Triton and graphs use the current one
-    backend = choose_backend(device, options, spec)
-    require_room_for_model(spec, backend, options)
+        # Triton and CUDA graphs run on the current device.
+        torch.cuda.set_device(device)
+    backend = select_backend(device, options, spec)
+    require_memory_for_model(spec, backend, options)
     return backend
 
 
@@ -134,7 +138,7 @@ def _step_limits(options: EngineOptions, default: StepLimits) -> StepLimits:
 
 
 @contextmanager
-def _explaining_lack_of_memory() -> Iterator[None]:
+def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -1,4 +1,4 @@
-"""What a user may choose about an engine."""
+"""The engine's options, and the limits on the size of one step."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,12 +9,12 @@ BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8"]
 
-MAX_SPECULATIVE_TOKENS = 15  # for one sequence in one step
+MAX_SPECULATIVE_TOKENS = 15  # This limit is per sequence and per step.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """`auto` and None mean: fit the machine and the model."""
+    """The user's settings. `auto` or None picks a value to fit the machine and the model."""
 
     device: str = "auto"
     backend: BackendName = "auto"
@@ -28,22 +28,29 @@ class EngineOptions:
     gpu_memory_fraction: float = 0.9
     cuda_graphs: bool = True
     prompt_lookup: bool | None = None
-    draft_model: str | None = None  # as --model takes it
+    # The draft model is named in the same form as the value of --model.
+    draft_model: str | None = None
 
 
 @dataclass(frozen=True)
 class StepLimits:
     sequences: int
     tokens: int
-    urgent_tokens: int = 8  # a step of this many takes little longer than a step of one
+    # Other work may fill a step that has urgent requests only up to this many tokens. A step of
+    # this size takes little longer than a step of one token.
+    urgent_tokens: int = 8
 
     @property
     def sampled_rows(self) -> int:
-        """The most rows of logits in a step, guesses included."""
+        """Return the most rows of logits that a step may have, speculative tokens included."""
         return min(self.tokens, max(self.sequences, 1 + MAX_SPECULATIVE_TOKENS))
 
     def could_take_more(self, waiting: list[tuple[int, int]]) -> bool:
-        """Whether a first step of these priorities and lengths has room, and nothing urgent."""
+        """Return whether an idle engine could usefully wait for more requests before it steps.
+
+        `waiting` holds each request's priority and length. The answer is no if these requests
+        already fill a step, or if any of them is urgent.
+        """
         is_full = len(waiting) >= self.sequences or sum(n for _, n in waiting) >= self.tokens
         return not is_full and all(priority != URGENT for priority, _ in waiting)
 

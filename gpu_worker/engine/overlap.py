@@ -4,8 +4,8 @@
     host       queue forward n+1,     read n, queue sample n+1,
                wait for n             schedule n+2
 
-Step n+1 is planned before the tokens of step n are known, and takes them from the device's memory.
-A sequence that stops at step n has one more token computed, which is dropped.
+Step n+1 is scheduled before the host knows the tokens of step n, so those tokens are copied into
+its input on the device. A sequence that stops at step n has one extra token computed and dropped.
 """
 
 import numpy as np
@@ -24,29 +24,30 @@ class OverlappedEngine(Engine):
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        """Start a step, and return the tokens of the one before."""
-        earlier, self._in_flight = self._in_flight, None
+        """Start a new step, and return the outputs of the previous step."""
+        previous, self._in_flight = self._in_flight, None
         self._admit_compiled()
         if not (chunks := self.scheduler.schedule()):
-            return self._collect(earlier) if earlier else []
-        batch = StepInput.of(chunks, self.model.backend.device)
-        if earlier:
-            _fill_pending(batch, chunks, earlier)
-        logits = self.runner.forward(batch)
-        # Before sampling, whose penalties and grammars count these tokens.
-        outputs = self._collect(earlier) if earlier else []
+            return self._collect(previous) if previous else []
+        step_input = StepInput.of(chunks, self.model.backend.device)
+        if previous:
+            _fill_pending(step_input, chunks, previous)
+        logits = self.runner.forward(step_input)
+        # Collect the previous step's tokens before sampling, since penalties and grammars depend on
+        # those tokens.
+        outputs = self._collect(previous) if previous else []
         self._in_flight = SamplerOutput(self.runner, logits, chunks)
         return outputs
 
 
-def _fill_pending(batch: StepInput, chunks: list[Chunk], earlier: SamplerOutput) -> None:
-    """Put the earlier step's tokens into this step's batch."""
-    source_of = {sequence: row for row, sequence in enumerate(earlier.sequences)}
+def _fill_pending(step_input: StepInput, chunks: list[Chunk], previous: SamplerOutput) -> None:
+    """Copy the tokens that the previous step sampled into this step's input, on the device."""
+    row_of = {sequence: row for row, sequence in enumerate(previous.sequences)}
     moves, end = [], 0
     for chunk in chunks:
         end += chunk.size
         if chunk.ends_pending:
-            moves.append((source_of[chunk.sequence], end - 1))
+            moves.append((row_of[chunk.sequence], end - 1))
     if moves:
-        sources, targets = upload(np.array(moves), earlier.tokens.device).unbind(1)
-        batch.token_ids[targets] = earlier.tokens[sources].int()
+        sources, targets = upload(np.array(moves), previous.tokens.device).unbind(1)
+        step_input.token_ids[targets] = previous.tokens[sources].int()

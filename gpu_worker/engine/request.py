@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The requests that go into the engine, and the outputs and statistics that come out."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,27 +6,30 @@ from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
 
-# The highest priority. A step that has such a request is kept short, so that it is answered soon.
+# URGENT is the highest priority. A step with an urgent request is kept short, so that the request
+# is answered soon.
 URGENT = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """How to choose each token. The defaults choose the likeliest."""
+    """A request's sampling parameters. The defaults give greedy decoding."""
 
     temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
+    top_k: int = 0  # 0 turns the top-k filter off.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
+    # Each pair is a token and the amount to add to that token's logit.
+    logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature < 1e-5  # a smaller one would only overflow
+        # Dividing logits by a temperature this small would only overflow, so treat it as zero.
+        return self.temperature < 1e-5
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,52 +39,69 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     end_tokens: frozenset[int] = frozenset()
-    priority: int = 0  # lower goes first, and steps shrink for 0
-    cache_salt: str = ""  # only requests with the same salt share cached prefixes
-    generated: list[int] = field(default_factory=list)  # the start of an answer to go on with
-    grammar: str | None = None  # in one of llguidance's formats
-    top_logprobs: int | None = None  # None asks for no log probabilities at all
-    scores_prompt: bool = False  # it asks for those of the prompt too
+    # A lower number runs first, and 0 is URGENT.
+    priority: int = 0
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str = ""
+    # A resumed request continues after these tokens, which were generated earlier.
+    generated: list[int] = field(default_factory=list)
+    # The grammar is in any of the formats that llguidance accepts.
+    grammar: str | None = None
+    # This many of the likeliest tokens are reported per position. None turns logprobs off.
+    top_logprobs: int | None = None
+    # If this is set, logprobs are reported for the prompt's tokens too.
+    scores_prompt: bool = False
 
 
 class Logprobs(NamedTuple):
-    """Of one token, by the model alone: before any bias, penalty, grammar or temperature."""
+    """One token's log probability, before any bias, penalty, grammar or temperature is applied."""
 
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens in its place
+    # These are the likeliest tokens at the same position, each with its log probability.
+    top: list[tuple[int, float]]
 
 
 class Output(NamedTuple):
-    """One generated token. A tuple, since a GPU sends tens of thousands a second down a pipe."""
+    """One generated token.
+
+    This is a tuple for speed: a GPU engine sends tens of thousands a second through a pipe.
+    """
 
     request_id: str
     token: int
     finish_reason: FinishReason | None
-    cached_tokens: int  # how much of the prompt came from the prefix cache
-    logprobs: tuple[Logprobs, ...] = ()  # its own comes last, after any of the prompt's
+    # This many of the prompt's tokens came from the prefix cache.
+    cached_tokens: int
+    # The last entry is for this token. Any entries before it are for the prompt's tokens.
+    logprobs: tuple[Logprobs, ...] = ()
 
 
 class Vector(NamedTuple):
-    """What an encoder makes of a request's prompt."""
+    """The embedding of a request's prompt."""
 
     request_id: str
-    values: bytes  # float32
+    values: bytes  # The bytes are packed float32 values.
 
 
 @dataclass(frozen=True)
 class EngineCapacity:
     max_context: int
-    max_length: int  # less than that, if the KV cache is small
+    # A prompt and its answer may total this many tokens, which is below `max_context` if the KV
+    # cache is small.
+    max_length: int
     slots: int
-    dimensions: int = 0  # of its vectors, if it embeds
+    # This is the length of an embedding, or 0 for a model that generates text.
+    dimensions: int = 0
 
 
 @dataclass(frozen=True)
 class Activity:
-    """Of an engine's last step."""
+    """Statistics of an engine's last step."""
 
-    running: Counter[int] = field(default_factory=Counter)  # after it, by priority
+    # This counts the sequences that are still running after the step, by priority.
+    running: Counter[int] = field(default_factory=Counter)
     sequences: int = 0
     tokens: int = 0
     preemptions: int = 0
-    kv_use: float = 0  # the share of pages that are held
+    # This is the fraction of KV cache pages that sequences hold.
+    kv_use: float = 0

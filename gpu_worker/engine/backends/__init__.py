@@ -1,1 +1,1 @@
-"""Kernels behind one interface, `base.Backend`."""
+"""The backends: sets of kernels that share one interface, `base.Backend`."""

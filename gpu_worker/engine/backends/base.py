@@ -1,8 +1,9 @@
-"""What the decoder asks of a backend.
+"""The interface between a model and a backend's kernels.
 
-A backend turns weights into callables, so it may store them however its kernels like. It also
-chooses the dtype of the activations, which are [rows, features] throughout. Only the residual may
-be read more than once: a backend may reuse or never make any other result.
+A backend turns weights into callables, so it may store the weights in any layout. The backend also
+decides the dtype of the activations, whose shape is always [rows, features]. A model may read the
+residual many times, but must read any other result only once, because a backend may reuse that
+result's buffer or never materialise it.
 """
 
 from collections.abc import Callable
@@ -22,10 +23,10 @@ Forward = Callable[[StepInput], Tensor]
 
 class Matrix(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
-        """`x @ weight.T`"""
+        """Return `x @ weight.T`."""
 
     def rows(self, indices: Tensor) -> Tensor:
-        """`weight[indices]`, so that tied embeddings are stored once."""
+        """Return `weight[indices]`. This lets tied embeddings share the output head's weights."""
 
 
 class Norm(Protocol):
@@ -35,54 +36,62 @@ class Norm(Protocol):
 
 class Attend(Protocol):
     def __call__(self, layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
-        """Rotate queries and keys, cache keys and values, and attend causally.
+        """Apply rotary embeddings, cache the keys and values, and compute causal attention.
 
-        All of the batch is cached before any of it attends: one sequence may be reading a prefix
-        that another writes in the same step. With a `window`, a token sees only that many, its own
-        included.
+        All of the step's keys and values are cached before any attention is computed, because one
+        sequence may read a prefix that another writes in the same step. With a `window`, each token
+        attends to only that many of the latest tokens, itself included.
         """
 
 
 class KVCache(Protocol):
-    def attention(self, batch: StepInput) -> Attend:
-        """Do once for a step what all its layers would otherwise repeat."""
+    def attention(self, step_input: StepInput) -> Attend:
+        """Prepare a step's attention metadata, and return the function that each layer calls."""
 
 
 class Backend(Protocol):
     device: torch.device
-    dtype: torch.dtype  # of the cache
+    dtype: torch.dtype  # This is the dtype of the KV cache.
     weight_dtype: torch.dtype
     page_size: int
-    is_asynchronous: bool  # its calls only queue work, so steps can be overlapped and recorded
+    # If this is true, calls only queue work, so steps can be overlapped and captured as graphs.
+    is_asynchronous: bool
 
     def describe(self) -> str: ...
 
     def matrix(self, weight: Tensor) -> Matrix: ...
 
     def biased(self, weight: Tensor, bias: Tensor) -> Projection:
-        """`x @ weight.T + bias`"""
+        """Return a function that computes `x @ weight.T + bias`."""
 
     def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
-        """`activation(x @ gate.T) * (x @ up.T)`"""
+        """Return a function that computes `activation(x @ gate.T) * (x @ up.T)`."""
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
     def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
-        """RMS-normalises the first parts of each row. `weight` is [part, feature]."""
+        """Return a function that RMS-normalises groups of features, such as heads, separately.
+
+        `weight` is [groups, features per group]. The groups lie at the start of each row, and any
+        features after them are left unchanged.
+        """
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        """`x[rows]`, for a batch's sampled rows."""
+        """Return `x[rows]`, where `rows` is the step's `sampled_rows`."""
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache: ...
 
     def record(self, forward: Forward) -> Forward:
-        """The same function, but perhaps faster. Each call may overwrite the last one's result."""
+        """Return an equivalent of `forward` that may be faster.
+
+        Each call of the returned function may overwrite the result of the previous call.
+        """
 
     def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-        """As `sampler.choose` does."""
+        """Sample one token per row of logits, with the same results as `sampler.choose`."""
 
 
 def describe(backend: Backend) -> str:
-    """With its types."""
+    """Describe the backend and its dtypes for the start-up log."""
     weights = f", weights {backend.weight_dtype}" if backend.weight_dtype != backend.dtype else ""
     return backend.describe() + f", dtype {backend.dtype}{weights}".replace("torch.", "")

@@ -1,4 +1,4 @@
-"""Large buffers in the CPU's memory."""
+"""Allocation of large buffers in host memory."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ ARENA_BYTES, CACHE_LINE = 256 * 2**20, 64
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros that take memory only as they are written, in huge pages where the kernel has them."""
+    """Return zeros that take memory only when written, in huge pages if Linux provides them."""
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -20,13 +20,16 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def return_freed_memory() -> None:
-    """glibc otherwise keeps what was freed while the weights were packed: 100 MiB and more."""
+    """Return freed heap memory to the operating system.
+
+    glibc would otherwise keep the 100 MiB or more that is freed while weights are packed.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 class Arena:
-    """Lays tensors end to end, since one that is smaller than a huge page gets none by itself."""
+    """Allocates tensors back to back in large buffers, so that small tensors get huge pages too."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Weights as int8, with one scale for each output. Every backend stores the same values."""
+"""Quantisation of weights to int8, with one scale per output. Every backend uses these values."""
 
 from collections.abc import Iterator
 
@@ -9,12 +9,15 @@ SLICE_ROWS = 1024
 
 
 def in_slices(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each with its first row, so that no float32 copy of a whole matrix is ever made."""
+    """Split a matrix into slices of rows, each paired with the index of its first row.
+
+    Converting slice by slice avoids making a float32 copy of the whole matrix.
+    """
     return ((first, weight[first:][:SLICE_ROWS]) for first in range(0, len(weight), SLICE_ROWS))
 
 
 def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The values, and the float32 scale of each row."""
+    """Return the int8 values, and the float32 scale of each row."""
     scales = (weight.abs().amax(1).float() / 127).clamp_(min=1e-30)
     values = torch.empty_like(weight, dtype=torch.int8)
     for first, part in in_slices(weight):

@@ -1,4 +1,4 @@
-"""Plain torch, written to be read. Every other backend is tested against it."""
+"""The reference backend, in plain torch for readability. Other backends are tested against it."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, ap
 
 
 class TorchBackend:
-    """What is the same for every backend whose activations are ordinary tensors."""
+    """The base class of the backends whose activations are ordinary torch tensors."""
 
     choose = staticmethod(sampler.choose)
 
@@ -36,8 +36,8 @@ class TorchBackend:
         raise NotImplementedError
 
     def biased(self, weight: Tensor, bias: Tensor) -> Projection:
-        product, own_bias = self.matrix(weight), self._own(bias)
-        return lambda x: product(x).add_(own_bias)
+        matmul, device_bias = self.matrix(weight), self._to_device(bias)
+        return lambda x: matmul(x).add_(device_bias)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -45,11 +45,11 @@ class TorchBackend:
     def record(self, forward: Forward) -> Forward:
         return forward
 
-    def _own(self, weight: Tensor) -> Tensor:
+    def _to_device(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)
 
-    def _own_exactly(self, weight: Tensor) -> Tensor:
-        """For the weights of norms, into which some families fold constants."""
+    def _to_device_float32(self, weight: Tensor) -> Tensor:
+        """Copy a norm's weight in float32, since some model families fold constants into it."""
         return weight.to(self.device, torch.float32, copy=True)
 
 
@@ -61,7 +61,7 @@ class ReferenceBackend(TorchBackend):
         self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, weight_dtype)
-        # cuDNN plans anew for each length of context, which is to say at every step.
+        # cuDNN builds a new attention plan for each context length, which means at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def describe(self) -> str:
@@ -73,17 +73,17 @@ class ReferenceBackend(TorchBackend):
     def matrix(self, weight: Tensor) -> Matrix:
         if self.weight_dtype == torch.int8:
             return Int8Matrix.of(weight, self.device, self.dtype)
-        return DenseMatrix(self._own(weight))
+        return DenseMatrix(self._to_device(weight))
 
     def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
-        gate_of, up_of = self.matrix(gate), self.matrix(up)
-        return lambda x: ACTIVATIONS[activation](gate_of(x)) * up_of(x)
+        gate_matmul, up_matmul = self.matrix(gate), self.matrix(up)
+        return lambda x: ACTIVATIONS[activation](gate_matmul(x)) * up_matmul(x)
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
-        return partial(_add_and_normalize, self._own_exactly(weight), epsilon)
+        return partial(_add_and_normalize, self._to_device_float32(weight), epsilon)
 
     def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
-        return partial(_normalize_parts, self._own_exactly(weight), epsilon)
+        return partial(_normalize_groups, self._to_device_float32(weight), epsilon)
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
         shape = (spec.num_layers, 2, num_pages * self.page_size, spec.num_kv_heads, spec.head_dim)
@@ -107,7 +107,7 @@ class DenseMatrix:
 class Int8Matrix:
     values: Tensor
     scales: Tensor
-    dtype: torch.dtype  # of the activations
+    dtype: torch.dtype  # This is the dtype of the activations.
 
     @classmethod
     def of(cls, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Self:
@@ -129,22 +129,23 @@ def _add_and_normalize(
     return F.rms_norm(residual.float(), weight.shape, weight, epsilon).to(residual.dtype)
 
 
-def _normalize_parts(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    parts, rest = x.tensor_split([weight.numel()], 1)
-    parts = F.rms_norm(parts.float().unflatten(1, weight.shape), weight.shape[1:], eps=epsilon)
-    return torch.cat([(parts * weight).flatten(1).to(x.dtype), rest], 1)
+def _normalize_groups(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    groups, rest = x.tensor_split([weight.numel()], 1)
+    groups = F.rms_norm(groups.float().unflatten(1, weight.shape), weight.shape[1:], eps=epsilon)
+    return torch.cat([(groups * weight).flatten(1).to(x.dtype), rest], 1)
 
 
 @dataclass(frozen=True)
 class SlotCache:
-    slots: Tensor  # [layer, keys or values, page * page_size + offset, kv_head, head_dim]
+    # The shape is [layer, keys or values, page * page_size + offset, kv_head, head_dim].
+    slots: Tensor
     page_size: int
 
-    def attention(self, batch: StepInput) -> Attend:
+    def attention(self, step_input: StepInput) -> Attend:
         contexts, positions = [], []
-        row_ranges = list(pairwise(batch.query_starts.tolist()))
+        row_ranges = list(pairwise(step_input.query_starts.tolist()))
         for (start, end), length, pages in zip(
-            row_ranges, batch.context_lengths.tolist(), batch.page_tables, strict=True
+            row_ranges, step_input.context_lengths.tolist(), step_input.page_tables, strict=True
         ):
             seen = torch.arange(length, device=pages.device)
             contexts.append(pages[seen // self.page_size] * self.page_size + seen % self.page_size)
@@ -157,11 +158,11 @@ class SlotCache:
             q, k, v = qkv.unflatten(-1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
             angles = rotary[torch.cat(positions)]
             q, keys[new_slots], values[new_slots] = _rotate(q, angles), _rotate(k, angles), v
-            mixed = [
+            attended = [
                 _attend(q[start:end], keys[slots], values[slots], new, window)
                 for (start, end), slots, new in zip(row_ranges, contexts, positions, strict=True)
             ]
-            return torch.cat(mixed).flatten(1)
+            return torch.cat(attended).flatten(1)
 
         return attend
 
@@ -175,7 +176,8 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int
 ) -> Tensor:
-    # torch's is_causal would align the mask with the first key, and ours follow a cached prefix.
+    # torch's `is_causal` aligns the first query with the first key, but these queries may follow a
+    # cached prefix. So the mask is built explicitly.
     distances = positions.unsqueeze(1) - torch.arange(len(keys), device=keys.device)
     visible = (distances >= 0) & (distances < (window or len(keys)))
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (queries, keys, values))

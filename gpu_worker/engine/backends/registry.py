@@ -1,4 +1,7 @@
-"""Picks the backend. It never falls back to a slower one in silence, nor from a GPU to the CPU."""
+"""Backend selection.
+
+A fallback to a slower backend is always logged, and there is no fallback from a GPU to the CPU.
+"""
 
 import logging
 import os
@@ -25,31 +28,32 @@ BackendClass = Callable[[torch.device, torch.dtype, torch.dtype | None], Backend
 
 
 class DeviceFault(SetupError):
-    """After one, nothing runs on that GPU in this process: there is no next backend to take."""
+    """A kernel faulted the GPU. The process cannot use that GPU again, so no fallback is tried."""
 
 
 class Target(NamedTuple):
-    """What a backend is made from."""
+    """The device and dtypes that a backend is built for."""
 
     device: torch.device
     dtype: torch.dtype
-    weight_dtype: torch.dtype | None = None  # if it differs
+    weight_dtype: torch.dtype | None = None  # None means the same as `dtype`.
 
 
-def choose_backend(
+def select_backend(
     device: torch.device, options: EngineOptions, spec: ModelSpec | EncoderSpec
 ) -> Backend:
     weight_dtype = torch.int8 if options.quantize == "int8" else None
-    target = Target(device, _choose_dtype(device, options), weight_dtype)
+    target = Target(device, _select_dtype(device, options), weight_dtype)
     if options.backend == "reference":
         return ReferenceBackend(*target)
     if options.backend == "cpu" or (options.backend == "auto" and device.type == "cpu"):
-        return _cpu(target, spec, is_dtype_free=options.dtype == "auto")
+        return _build_cpu_backend(target, spec, is_dtype_auto=options.dtype == "auto")
     if isinstance(spec, EncoderSpec):
-        return ReferenceBackend(*target)  # an encoder asks only for products, which are cuBLAS's
+        # An encoder needs only matmuls, for which every GPU backend would use cuBLAS anyway.
+        return ReferenceBackend(*target)
     if options.backend in GPU_BACKENDS:
         try:
-            return _checked(options.backend, target, spec)
+            return _build_and_check(options.backend, target, spec)
         except DeviceFault:
             raise
         except SetupError as error:
@@ -60,7 +64,7 @@ def choose_backend(
 def best_gpu_backend(target: Target, spec: ModelSpec) -> Backend:
     for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
         try:
-            return _checked(name, target, spec)
+            return _build_and_check(name, target, spec)
         except DeviceFault:
             raise
         except SetupError as error:
@@ -69,7 +73,7 @@ def best_gpu_backend(target: Target, spec: ModelSpec) -> Backend:
     return ReferenceBackend(*target)
 
 
-def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
+def _select_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
         if options.dtype == "bfloat16":
             raise SetupError(f"{device} is too old for bfloat16; use --dtype float16")
@@ -77,11 +81,12 @@ def _choose_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
     elif device.type == "cuda" or options.backend in ("auto", "cpu"):
         default = torch.bfloat16
     else:
-        default = torch.float32  # torch's own bfloat16 is slow on many CPUs
+        # The reference backend uses torch's matmuls, which are slow in bfloat16 on many CPUs.
+        default = torch.float32
     return default if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
-def _checked(name: str, target: Target, spec: ModelSpec) -> Backend:
+def _build_and_check(name: str, target: Target, spec: ModelSpec) -> Backend:
     try:
         backend = GPU_BACKENDS[name](target.device, target.dtype, spec)(*target)
         require_agreement(backend, spec)
@@ -95,7 +100,8 @@ def _checked(name: str, target: Target, spec: ModelSpec) -> Backend:
         raise DeviceFault(
             f"The {name} backend faulted the GPU ({cause}); try --backend {other}"
         ) from error
-    except Exception as error:  # importing, compiling and launching each fail in their own ways
+    except Exception as error:
+        # Importing, compiling and launching kernels raise many unrelated types of error.
         raise SetupError(
             f"The {name} backend failed ({type(error).__name__}: {error}); "
             "check that it matches this torch and that a C compiler is installed"
@@ -103,14 +109,14 @@ def _checked(name: str, target: Target, spec: ModelSpec) -> Backend:
     return backend
 
 
-def _triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
+def _import_triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
     _require_triton(device, dtype)
     from gpu_worker.engine.backends.gpu.backend import TritonBackend
 
     return TritonBackend
 
 
-def _flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
+def _import_flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
     _require_triton(device, dtype)
     if not find_spec("flash_attn"):
         raise SetupError("is not installed; run pip install --no-build-isolation flash-attn")
@@ -136,7 +142,9 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
         raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
 
 
-def _cpu(target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_free: bool) -> Backend:
+def _build_cpu_backend(
+    target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_auto: bool
+) -> Backend:
     device, dtype, quantized = target
     if device.type != "cpu":
         raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
@@ -155,7 +163,7 @@ def _cpu(target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_free: bool) 
                 f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
                 "use --backend reference"
             )
-    weight_dtype = quantized or (fastest_16_bits() if is_dtype_free else dtype)
+    weight_dtype = quantized or (fastest_16_bits() if is_dtype_auto else dtype)
     backend = CpuBackend(dtype, weight_dtype=weight_dtype)
     if machine.has_amx():
         backend.try_torch(spec.hidden_size)
@@ -163,6 +171,6 @@ def _cpu(target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_free: bool) 
 
 
 GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], BackendClass]] = {
-    "flash": _flash,
-    "triton": _triton,
+    "flash": _import_flash,
+    "triton": _import_triton,
 }

@@ -1,4 +1,4 @@
-"""Runs a backend's kernels and the reference's on one small case, in a model's own shapes."""
+"""A start-up check that compares a backend's kernels with the reference, in the model's shapes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,11 +13,13 @@ from gpu_worker.engine.config.rope import rotary_table
 from gpu_worker.engine.config.spec import ModelSpec
 from gpu_worker.engine.errors import SetupError
 
-# The most by which a row may be off, as a share of its length.
+# Each tolerance is the largest error allowed in a row, relative to the row's Euclidean norm.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-# Each sequence's new tokens at each step: prefill, decode beside a chunked prefill, decode.
+# Each tuple is one step, and gives the number of new tokens for each of three sequences. The steps
+# are a prefill, decodes beside a chunked prefill, and decodes alone.
 STEPS = ((2, 63, 250), (1, 1, 20), (1, 1, 1))
-SHORT_WINDOW = 100  # a model's own would be longer than these contexts
+# A model's real sliding window would be longer than these contexts, and so go untested.
+SHORT_WINDOW = 100
 
 Steps = tuple[tuple[int, ...], ...]
 Noise = Callable[..., Tensor]
@@ -55,12 +57,12 @@ def _results(
     gate, up = (noise(spec.intermediate_size, 64) / 8 for _ in range(2))
     gated = backend.gated(gate, up, spec.family.activation)
     for rows in (3, 70):
-        yield "gated product", gated(noise(rows, 64))
+        yield "gated matmul", gated(noise(rows, 64))
     if spec.family.has_head_norms:
         head_norm = backend.part_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
-        yield "norm of parts", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
-    for mixed in _attention_results(backend, spec, steps, noise):
-        yield "attention", mixed.view(-1, spec.head_dim)
+        yield "grouped norm", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
+    for attended in _attention_results(backend, spec, steps, noise):
+        yield "attention", attended.view(-1, spec.head_dim)
 
 
 def _attention_results(
@@ -78,7 +80,7 @@ def _attention_results(
     for new_tokens in steps:
         rows = sum(new_tokens)
         lengths = lengths + torch.tensor(new_tokens)
-        batch = StepInput(
+        step_input = StepInput(
             token_ids=torch.zeros(rows).to(device, torch.int32),
             query_starts=torch.tensor([0, *new_tokens]).cumsum(0).to(device, torch.int32),
             context_lengths=lengths.to(device, torch.int32),
@@ -88,4 +90,4 @@ def _attention_results(
         )
         qkv = noise(rows, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
         for window in (0, SHORT_WINDOW) if spec.windows else (0,):
-            yield cache.attention(batch)(0, qkv, rotary, window)
+            yield cache.attention(step_input)(0, qkv, rotary, window)

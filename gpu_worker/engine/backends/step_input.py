@@ -1,4 +1,4 @@
-"""One step's tokens as tensors. Sequences lie end to end, with no padding."""
+"""The input of one step, as tensors. Sequences are concatenated, with no padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,18 +16,26 @@ from gpu_worker.engine.hardware.transfer import upload
 
 @dataclass(frozen=True, slots=True)
 class StepInput:
-    """All tensors are int32."""
+    """The tokens and attention metadata of one step. Each token is a row. All tensors are int32."""
 
-    token_ids: Tensor  # [rows]
-    query_starts: Tensor  # [sequences + 1]: the first row of each sequence, then the row count
-    context_lengths: Tensor  # [sequences], counting this step's tokens
-    page_tables: Tensor  # [sequences, most pages], padded with pages that are never read
-    sampled_rows: Tensor  # the rows whose logits are wanted
-    query_lengths: Sequence[int]  # on the host, where reading them waits for nothing
+    token_ids: Tensor  # The shape is [rows].
+    # This holds the first row of each sequence, followed by the total number of rows.
+    query_starts: Tensor
+    # This holds the length of each sequence, including this step's tokens.
+    context_lengths: Tensor
+    # Each sequence has one row of page numbers, padded with pages that are never read.
+    page_tables: Tensor
+    # Logits are computed only for these rows.
+    sampled_rows: Tensor
+    # Each sequence's number of rows is kept on the host, so reading it never waits for the device.
+    query_lengths: Sequence[int]
 
     @classmethod
     def of(cls, chunks: list[Chunk], device: torch.device) -> Self:
-        """A token that is still pending is left as 0, for the caller to fill in."""
+        """Build the input for a step's chunks.
+
+        A token that the previous step is still sampling is left as 0, for the caller to fill in.
+        """
         token_ids: list[int] = []
         sampled_rows: list[int] = []
         page_tables = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
@@ -35,7 +43,7 @@ class StepInput:
             table[: len(chunk.sequence.pages)] = chunk.sequence.pages
             sampled_rows += (len(token_ids) + position - chunk.start for position in chunk.scored)
             token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
-            token_ids += (0,) if chunk.ends_pending else chunk.guesses
+            token_ids += (0,) if chunk.ends_pending else chunk.speculative_tokens
             sampled_rows += range(len(token_ids) - chunk.num_samples, len(token_ids))
         query_lengths = [chunk.size for chunk in chunks]
 
@@ -53,6 +61,6 @@ class StepInput:
 
     @property
     def num_decodes(self) -> int:
-        """How many of the first sequences have one row each. The scheduler puts those first."""
+        """Count the leading sequences that have one row each. The scheduler puts decodes first."""
         lengths = self.query_lengths
         return next((index for index, length in enumerate(lengths) if length > 1), len(lengths))

@@ -3,24 +3,32 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+# "gelu" means the tanh approximation of GELU.
+Activation = Literal["silu", "gelu"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     activation: Activation = "silu"
-    may_slide: bool = True  # it heeds `sliding_window`
+    # The family honours `sliding_window` in its config.
+    has_sliding_window: bool = True
     has_qkv_bias: bool = False
-    has_head_norms: bool = False  # of each query and key, before they are rotated
-    has_output_norms: bool = False  # of what attention and the MLP add to the residual
-    has_fused_weights: bool = False  # qkv_proj and gate_up_proj
-    may_rotate_partly: bool = False
-    scales_embeddings: bool = False  # by the square root of their width
-    norm_offset: float = 0  # added to every norm's weight
-    prefix: str = ""  # of its weights' names, where a checkpoint holds other models too
+    # Each query and key head is normalised before rotary embeddings are applied.
+    has_head_norms: bool = False
+    # The outputs of attention and of the MLP are normalised before they join the residual.
+    has_output_norms: bool = False
+    # The weights are stored fused, as qkv_proj and gate_up_proj.
+    has_fused_weights: bool = False
+    allows_partial_rope: bool = False
+    # Embeddings are multiplied by the square root of the hidden size.
+    scales_embeddings: bool = False
+    # This offset is added to the weight of every norm.
+    norm_offset: float = 0
+    # The decoder's weight names have this prefix if the files also hold another model.
+    prefix: str = ""
 
 
-LLAMA = Family(may_slide=False)
+LLAMA = Family(has_sliding_window=False)
 GEMMA_3 = Family(
     activation="gelu",
     has_head_norms=True,
@@ -34,7 +42,7 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": replace(GEMMA_3, prefix="language_model."),
     "LlamaForCausalLM": LLAMA,
     "MistralForCausalLM": Family(),
-    "Phi3ForCausalLM": Family(has_fused_weights=True, may_rotate_partly=True),
+    "Phi3ForCausalLM": Family(has_fused_weights=True, allows_partial_rope=True),
     "Qwen2ForCausalLM": Family(has_qkv_bias=True),
     "Qwen3ForCausalLM": Family(has_head_norms=True),
     "Qwen3MoeForCausalLM": Family(has_head_norms=True),

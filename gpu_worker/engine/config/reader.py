@@ -1,4 +1,4 @@
-"""Reads a model's config. What we cannot compute rightly is refused by name."""
+"""Reads a model's config, and refuses any unsupported setting with an error that names it."""
 
 import json
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from gpu_worker.engine.config.families import FAMILIES, Family
 from gpu_worker.engine.config.spec import EncoderSpec, ExpertsSpec, ModelSpec, Rope
 from gpu_worker.engine.errors import SetupError
 
-# Whether each counts its positions from the padding token's id.
+# Each value says whether the encoder's position ids start after the padding token's id.
 ENCODERS = {"BertModel": False, "RobertaModel": True, "XLMRobertaModel": True}
 ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 ACTIVATION_NAMES = {"silu": "silu", "gelu": "gelu_pytorch_tanh"}
@@ -29,27 +29,28 @@ def read_any_spec(folder: Path) -> ModelSpec | EncoderSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """Of a model that generates."""
+    """Read the spec of a decoder model. Embedding models are refused."""
     architecture, config = _read(folder, FAMILIES)
     return _decoder_spec(config, FAMILIES[architecture])
 
 
 def _read(folder: Path, architectures: Collection[str]) -> tuple[str, Any]:
     try:
-        # Judged on the raw file, since transformers may not know the model either.
+        # Check the architecture in the raw file first, since transformers may not know it either.
         raw = json.loads((folder / "config.json").read_bytes())
         architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
         _require("architecture", architecture, architectures)
         if "quantization_config" in raw:
             method = (raw["quantization_config"] or {}).get("quant_method", "unnamed")
             raise SetupError(
-                f"Quantised checkpoints are not supported, and this one is {method}; use the "
+                f"Quantised weights are not supported, and this model's are {method}; use the "
                 "float32, bfloat16 or float16 weights, with --quantize int8 if memory is short"
             )
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except SetupError:
         raise
-    except Exception as error:  # transformers' validators raise many unrelated types
+    except Exception as error:
+        # The validators in transformers raise many unrelated types of error.
         raise SetupError(f"Cannot read {folder / 'config.json'}: {error}") from error
     return architecture, config.get_text_config()
 
@@ -60,7 +61,7 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
     for name in MUST_BE_OFF:
         _require(name, getattr(config, name, None) or False, (False,))
     layers, heads = range(config.num_hidden_layers), config.num_attention_heads
-    window = getattr(config, "sliding_window", None) if family.may_slide else None
+    window = getattr(config, "sliding_window", None) if family.has_sliding_window else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" for _ in layers]
     rotates = getattr(config, "no_rope_layers", None) or [True for _ in layers]
     ropes = [_rope(config, family, kinds[i]) if rotates[i] else None for i in layers]
@@ -77,7 +78,7 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
         rope=ropes[0],
         tied_embeddings=config.tie_word_embeddings,
         family=family,
-        other_ropes={i: rope for i, rope in enumerate(ropes) if rope != ropes[0]},
+        rope_overrides={i: rope for i, rope in enumerate(ropes) if rope != ropes[0]},
         windows={i: window for i in layers if window and kinds[i] == "sliding_attention"},
         query_scalar=getattr(config, "query_pre_attn_scalar", None),
         experts=_experts(config),
@@ -87,7 +88,7 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
 def _rope(config: Any, family: Family, layer_type: str) -> Rope:
     rope: Rope = dict(config.rope_parameters.get(layer_type, config.rope_parameters))
     _require("rope_type", rope["rope_type"], ROPE_TYPES)
-    if not family.may_rotate_partly:
+    if not family.allows_partial_rope:
         _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
     _require("mscale_all_dim", rope.get("mscale_all_dim"), (None,))
     if rope["rope_type"] in ("longrope", "yarn") and not rope.get("factor"):
@@ -106,7 +107,7 @@ def _experts(config: Any) -> ExpertsSpec | None:
         count=config.num_experts,
         per_token=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
-        shares_add_to_one=config.norm_topk_prob,
+        normalizes_router_weights=config.norm_topk_prob,
     )
 
 

@@ -1,4 +1,7 @@
-"""Rotary position embeddings, as tables. Kernels turn each feature with the one half a head on."""
+"""Tables for rotary position embeddings (RoPE).
+
+The kernels rotate feature i of a head together with feature i + head_dim / 2.
+"""
 
 import math
 
@@ -10,28 +13,34 @@ from gpu_worker.engine.config.spec import Rope
 
 
 def rotary_table(rope: Rope | None, head_dim: int, length: int) -> Tensor:
-    """Float32 [position, head_dim]: half a row of cosines, then half a row of sines."""
-    frequencies = _frequencies(rope, _rotated(rope, head_dim), length) if rope else torch.zeros(0)
+    """Return a float32 [position, head_dim] table. Each row holds cosines and then sines."""
+    frequencies = (
+        _frequencies(rope, _count_rotated(rope, head_dim), length) if rope else torch.zeros(0)
+    )
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
-    scale, still = _scale(rope) if rope else 1, (0, head_dim // 2 - len(frequencies))
-    cosines, sines = F.pad(angles.cos() * scale, still, value=1), F.pad(angles.sin() * scale, still)
+    scale, unrotated = _attention_factor(rope) if rope else 1, (0, head_dim // 2 - len(frequencies))
+    cosines, sines = (
+        F.pad(angles.cos() * scale, unrotated, value=1),
+        F.pad(angles.sin() * scale, unrotated),
+    )
     return torch.cat([cosines, sines], dim=-1)
 
 
-def pair_up(weight: Tensor, rope: Rope | None, head_dim: int) -> Tensor:
-    """Reorders the outputs of a query or key projection, if the model rotates only some of them.
+def reorder_for_partial_rope(weight: Tensor, rope: Rope | None, head_dim: int) -> Tensor:
+    """Reorder the outputs of a query or key projection for a model with partial RoPE.
 
-    Those come to lie half a head from their partners, and the rest where the table turns nothing.
-    A score is a sum over a head's features, so their order does not change it.
+    Each rotated feature moves to half a head from its partner, where the kernels expect it. The
+    other features move to where the table's angle is zero. An attention score is a sum over a
+    head's features, so reordering queries and keys alike does not change the score.
     """
-    if not rope or (rotated := _rotated(rope, head_dim)) == head_dim:
+    if not rope or (rotated := _count_rotated(rope, head_dim)) == head_dim:
         return weight
     parts = torch.arange(head_dim).tensor_split([rotated])
     order = torch.cat([part.view(2, -1) for part in parts], dim=1).flatten()
     return weight.view(-1, head_dim, weight.shape[1])[:, order].flatten(0, 1)
 
 
-def _rotated(rope: Rope, head_dim: int) -> int:
+def _count_rotated(rope: Rope, head_dim: int) -> int:
     return int(head_dim * rope.get("partial_rotary_factor", 1))
 
 
@@ -53,24 +62,27 @@ def _frequencies(rope: Rope, features: int, length: int) -> Tensor:
             kept = 1 - (torch.arange(features // 2) - first) / ((last - first) or 1e-3)
         case _:
             return frequencies
-    # Slow waves are stretched, fast ones are kept, and those between are blended.
+    # Low frequencies are scaled down, high frequencies are kept, and those between are blended.
     return torch.lerp(frequencies / rope["factor"], frequencies, kept.clamp(0, 1))
 
 
 def _yarn_band(rope: Rope, features: int) -> tuple[float, float]:
-    """The pairs that turn `beta_fast` and `beta_slow` times over the original context."""
+    """Return the feature pairs that rotate `beta_fast` and `beta_slow` times over the context.
+
+    The context meant is the original one, before YaRN extends it.
+    """
     radians = rope["original_max_position_embeddings"] / (2 * math.pi)
     first, last = (
-        features / 2 * math.log(radians / turns, rope["rope_theta"])
-        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+        features / 2 * math.log(radians / rotations, rope["rope_theta"])
+        for rotations in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
     )
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     return max(first, 0), min(last, features - 1)
 
 
-def _scale(rope: Rope) -> float:
-    """Stretched waves blur attention, and this sharpens it again."""
+def _attention_factor(rope: Rope) -> float:
+    """Return the factor by which YaRN and LongRoPE sharpen attention over an extended context."""
     if rope["rope_type"] not in ("longrope", "yarn"):
         return 1
     if given := rope.get("attention_factor"):

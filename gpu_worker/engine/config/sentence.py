@@ -1,4 +1,4 @@
-"""What a sentence-transformers model does before and after its encoder."""
+"""The settings of a sentence-transformers model: preprocessing, pooling and normalisation."""
 
 import json
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class SentenceSpec:
     normalizes: bool
     max_length: int | None
     lowers_case: bool
-    prompt: str  # goes before every text
+    prompt: str  # The prompt is prepended to every text.
 
 
 def read_sentence_spec(folder: Path) -> SentenceSpec:

@@ -1,4 +1,4 @@
-"""The shapes of models."""
+"""The architecture and sizes of decoder and encoder models."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_worker.engine.config.families import LLAMA, Family
 
-Rope = dict[str, Any]  # transformers' rope_parameters
+Rope = dict[str, Any]  # This is the `rope_parameters` dict of transformers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +15,12 @@ class ExpertsSpec:
     count: int
     per_token: int
     intermediate_size: int
-    shares_add_to_one: bool
+    normalizes_router_weights: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Of a decoder."""
+    """The architecture of a decoder model."""
 
     vocab_size: int
     hidden_size: int
@@ -31,24 +31,31 @@ class ModelSpec:
     head_dim: int
     max_context: int
     norm_epsilon: float
-    rope: Rope | None  # None rotates nothing
+    rope: Rope | None  # None means no rotary embeddings.
     tied_embeddings: bool
     family: Family = LLAMA
-    other_ropes: Mapping[int, Rope | None] = field(default_factory=dict)  # by layer
-    windows: Mapping[int, int] = field(default_factory=dict)  # of the layers that have one
-    query_scalar: float | None = None  # scores are divided by its root, and not by head_dim's
+    # This maps a layer's index to its RoPE settings, if they differ from `rope`.
+    rope_overrides: Mapping[int, Rope | None] = field(default_factory=dict)
+    # This maps a layer's index to its sliding window, if the layer has one.
+    windows: Mapping[int, int] = field(default_factory=dict)
+    # If this is set, attention scores are divided by its square root instead of head_dim's.
+    query_scalar: float | None = None
     experts: ExpertsSpec | None = None
 
     @property
     def default_context(self) -> int:
-        """LongRoPE turns every position another way once the context is longer than this."""
+        """Return the context length to use when --max-context is not given.
+
+        LongRoPE models default to their original context, because a longer context switches every
+        position to different RoPE factors.
+        """
         if self.rope and self.rope["rope_type"] == "longrope":
             return int(min(self.max_context, self.rope["original_max_position_embeddings"]))
         return self.max_context
 
     @property
     def widths(self) -> dict[str, int]:
-        """Those that kernels step through."""
+        """Return, by name, the sizes that the CPU kernels need to be multiples of their block."""
         widths = {n: getattr(self, n) for n in ("hidden_size", "intermediate_size", "head_dim")}
         if self.experts:
             widths["moe_intermediate_size"] = self.experts.intermediate_size

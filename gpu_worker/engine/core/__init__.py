@@ -1,1 +1,1 @@
-"""Schedules sequences and their KV cache pages. It is plain Python, with no tensors."""
+"""Scheduling of sequences and their KV cache pages, in plain Python with no tensors."""

@@ -1,4 +1,4 @@
-"""The pages of the KV cache: who holds each, and which prefix it stores."""
+"""Allocation of KV cache pages, with reference counts and prefix caching."""
 
 from array import array
 from collections import OrderedDict
@@ -9,23 +9,28 @@ from gpu_worker.engine.core.sequence import Sequence
 
 
 def hash_page(previous: bytes, tokens: list[int]) -> bytes:
-    """Name a full page by all the tokens up to its end.
+    """Hash a full page's tokens together with the hash of the previous page.
 
-    The hash is cryptographic because a collision would hand one prompt another's context.
+    The hash is cryptographic because a collision would give one prompt another prompt's context.
     """
     return blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
-    """Every page is exactly one of: held (references > 0), evictable (cached), or blank."""
+    """The pool of KV cache pages.
+
+    Each page is in one of three states: held by sequences, evictable (unreferenced but still in the
+    prefix cache), or blank.
+    """
 
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
         self._references = [0] * num_pages
-        # A stack, so that memory already touched is reused before more is paid for.
+        # Blank pages form a stack, so that memory already touched is reused before new memory.
         self._blank = list(reversed(range(num_pages)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # Evictable pages are ordered with the least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
 
@@ -40,7 +45,7 @@ class BlockPool:
         return sum(self._references[page] > 0 for page in pages)
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached pages for the longest run of leading hashes."""
+        """Return the cached page for each hash, stopping at the first hash that is not cached."""
         pages = []
         for page_hash in hashes:
             if (page := self._page_by_hash.get(page_hash)) is None:
@@ -63,13 +68,14 @@ class BlockPool:
             self._evictable.pop(page, None)
 
     def cache(self, page: int, page_hash: bytes) -> None:
-        """Offer a full page to other sequences, unless an equal one is on offer already."""
+        """Add a full page to the prefix cache, unless a page with the same hash is there."""
         if page_hash not in self._page_by_hash:
             self._page_by_hash[page_hash] = page
             self._hash_by_page[page] = page_hash
 
     def release(self, pages: list[int]) -> None:
-        # Last page first: a prefix is of use without its tail, but not the other way round.
+        # Release the last page first, so that it is evicted first. A prefix is useful without its
+        # tail, but a tail is useless without its prefix.
         for page in reversed(pages):
             self._references[page] -= 1
             if self._references[page] > 0:
@@ -80,27 +86,32 @@ class BlockPool:
                 self._blank.append(page)
 
 
-def shortfall(pool: BlockPool, sequence: Sequence) -> int:
-    """How many more pages must be free before it can be given all of its own."""
+def count_missing_pages(pool: BlockPool, sequence: Sequence) -> int:
+    """Return how many more pages must be freed before the sequence can be allocated.
+
+    The result is zero or negative if the sequence already fits.
+    """
     needed = pool.pages_for(sequence.length) - pool.count_held(_cached_prefix(pool, sequence))
     return needed - pool.num_free
 
 
-def give_pages(pool: BlockPool, sequence: Sequence) -> None:
+def allocate_pages(pool: BlockPool, sequence: Sequence) -> None:
+    """Give the sequence pages for all its tokens, reusing the longest cached prefix."""
     shared = _cached_prefix(pool, sequence)
     pool.share(shared)
-    own = [pool.allocate() for _ in range(pool.pages_for(sequence.length) - len(shared))]
-    sequence.pages, sequence.computed_tokens = shared + own, len(shared) * pool.page_size
-    if sequence.cached_tokens is None:
-        sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
+    fresh = [pool.allocate() for _ in range(pool.pages_for(sequence.length) - len(shared))]
+    sequence.pages, sequence.num_computed_tokens = shared + fresh, len(shared) * pool.page_size
+    if sequence.num_cached_tokens is None:
+        sequence.num_cached_tokens = min(sequence.num_computed_tokens, len(sequence.request.prompt))
 
 
-def offer_pages(pool: BlockPool, sequence: Sequence, start: int, end: int) -> None:
-    """Those that the tokens `start:end` fill.
+def cache_full_pages(pool: BlockPool, sequence: Sequence, start: int, end: int) -> None:
+    """Add the pages that the tokens `start:end` complete to the prefix cache.
 
-    They are offered before they are computed, so that requests which arrive together share them.
-    Backends write all of a step's keys and values before they read any. A page that ends in a
-    pending token cannot be named yet, and is offered with the sequence's next chunk.
+    Pages are cached before they are computed, so that requests in the same step share them. That is
+    safe because backends write all of a step's keys and values before reading any. A page whose
+    last token is still being sampled cannot be hashed yet, and is cached with the sequence's next
+    chunk.
     """
     first, known = max(start - 1, 0), min(end, len(sequence.tokens))
     for index in range(first // pool.page_size, known // pool.page_size):
@@ -108,7 +119,8 @@ def offer_pages(pool: BlockPool, sequence: Sequence, start: int, end: int) -> No
 
 
 def _cached_prefix(pool: BlockPool, sequence: Sequence) -> list[int]:
-    # A token whose logits are wanted is always computed. The last one's are.
+    # The cached prefix must end before the first token whose logits are needed. That is the last
+    # token, or an earlier one if the prompt's logprobs are requested.
     first_wanted = sequence.unscored.start if sequence.unscored else sequence.length - 1
     indices = range(first_wanted // pool.page_size)
     return pool.find_prefix([_page_hash(sequence, i, pool.page_size) for i in indices])

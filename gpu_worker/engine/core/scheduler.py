@@ -1,7 +1,8 @@
-"""Chooses the tokens of each step. Plain Python, so that it is tested without a model.
+"""The scheduler, which decides the tokens that each step computes.
 
-Prefill, chunked prefill and decode are one thing here: a sequence has tokens that are not computed
-yet, and gets as many of them as the step's budget allows.
+Prefill, chunked prefill and decode are handled alike: a sequence has tokens that are not computed
+yet, and gets as many of them as the step's token budget allows. The scheduler is plain Python, so
+it is tested without a model.
 """
 
 from bisect import insort
@@ -11,8 +12,8 @@ from itertools import accumulate, count, pairwise
 
 from gpu_worker.engine.core import kv_cache
 from gpu_worker.engine.core.kv_cache import BlockPool
-from gpu_worker.engine.core.sequence import Chunk, Sequence, decodes_first
-from gpu_worker.engine.core.token_budget import PATIENCE, TokenBudget
+from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
+from gpu_worker.engine.core.token_budget import MAX_SKIPPED_STEPS, TokenBudget
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.grammars.constraint import Constraint
 from gpu_worker.engine.options import StepLimits
@@ -22,7 +23,8 @@ from gpu_worker.engine.request import URGENT, Output, Request
 @dataclass
 class ScheduledStep:
     chunks: list[Chunk] = field(default_factory=list)
-    short_of_pages: list[int] = field(default_factory=list)  # priorities
+    # These priorities had a sequence that could not be admitted for lack of pages.
+    short_of_pages: list[int] = field(default_factory=list)
     scored_rows: int = 0
     preemptions: int = 0
 
@@ -33,11 +35,12 @@ class Scheduler:
         self.limits = limits
         self.max_context = max_context
         self.turns = TokenBudget(limits.tokens, limits.urgent_tokens)
-        self.waiting: list[Sequence] = []  # by priority, then arrival
-        # Those with pages, in order of admission. One that loses its place in the step to a higher
-        # priority keeps them for as long as it can.
+        # Waiting sequences hold no pages, and are sorted by priority and then by arrival.
+        self.waiting: list[Sequence] = []
+        # Running sequences hold pages, and are in order of admission. A sequence that a higher
+        # priority displaces from a step keeps its pages until it is preempted.
         self.running: list[Sequence] = []
-        self.plan = ScheduledStep()  # of the latest step
+        self.last_step = ScheduledStep()
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
 
@@ -54,7 +57,7 @@ class Scheduler:
         return min(self.max_context, self.pool.num_pages * self.pool.page_size)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Queue a request. Its answer is cut short where the context or the cache ends."""
+        """Queue a request. The answer is cut short at the size of the context or the KV cache."""
         tokens = request.prompt + request.generated
         length, capacity = len(tokens), self.pool.num_pages * self.pool.page_size
         if length == 0:
@@ -74,7 +77,7 @@ class Scheduler:
         self._enqueue(sequence)
 
     def remove(self, request_id: str) -> None:
-        """Forget a request, if it is still here, and free its pages."""
+        """Drop a request and free its pages. An unknown id is ignored."""
         if sequence := self._sequences.pop(request_id, None):
             if sequence.pages:
                 self._release(sequence)
@@ -82,137 +85,156 @@ class Scheduler:
                 self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Plan a step, which the caller must compute whole and then pass to `update`.
+        """Schedule a step. The caller must compute all of its chunks and then call `update`.
 
-        One more step may be planned before that. Steps are computed in order, so a page that one
-        still reads can be given away for the next.
+        The caller may schedule one more step before that `update`. Steps are computed in order, so
+        a page that one step still reads can safely be reassigned in the next.
         """
-        for ending in [s for s in self.running if s.length >= s.max_length]:
-            self._release(ending)  # its last token is on its way
-        self.plan = plan = ScheduledStep()
+        for finishing in [s for s in self.running if s.length >= s.max_length]:
+            # The previous step is sampling this sequence's last token, so it needs no more pages.
+            self._release(finishing)
+        self.last_step = step = ScheduledStep()
         self._grow_running()
-        turns = self.turns
-        for priority in turns.begin_step({s.priority for s in self.running + self.waiting}):
-            line, budget = self._line(priority, plan), turns.budget(priority)
-            while budget > 0 and self._has_room(plan) and (sequence := next(line, None)):
-                logits_left = self.limits.sampled_rows - plan.scored_rows
+        token_budget = self.turns
+        priorities = {s.priority for s in self.running + self.waiting}
+        for priority in token_budget.begin_step(priorities):
+            queue = self._admit_in_order(priority, step)
+            budget = token_budget.available(priority)
+            while budget > 0 and self._has_capacity(step) and (sequence := next(queue, None)):
+                logits_left = self.limits.sampled_rows - step.scored_rows
                 size = min(budget, logits_left) if sequence.unscored else budget
-                plan.chunks.append(chunk := self._advance(sequence, size))
-                plan.scored_rows += len(chunk.scored)
-                turns.spent[priority] += chunk.size
+                step.chunks.append(chunk := self._advance(sequence, size))
+                step.scored_rows += len(chunk.scored)
+                token_budget.spent[priority] += chunk.size
                 budget -= chunk.size
-        return decodes_first(plan.chunks)
+        return sort_decodes_first(step.chunks)
 
-    def reserve(self, sequence: Sequence, guesses: int) -> int:
-        """How many of them fit after a sequence's chunk. They take only pages that are spare."""
+    def reserve_speculative(self, sequence: Sequence, num_tokens: int) -> int:
+        """Reserve pages for speculative tokens, and return how many of `num_tokens` fit.
+
+        Speculative tokens never cause a preemption, and leave a free page per running sequence.
+        """
         pool, known = self.pool, len(sequence.tokens)
-        end = min(known + guesses, sequence.max_length - 1)
+        end = min(known + num_tokens, sequence.max_length - 1)
         while len(sequence.pages) < pool.pages_for(end) and pool.num_free > len(self.running):
             sequence.pages.append(pool.allocate())
         return min(end, len(sequence.pages) * pool.page_size) - known
 
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
-        """Take the tokens that the step sampled."""
+        """Append the tokens that a step sampled to their sequences, and return the outputs."""
         sampled = [chunk for chunk in chunks if chunk.samples]
         spans = list(pairwise(accumulate((chunk.num_samples for chunk in sampled), initial=0)))
         if len(tokens) != (spans[-1][1] if spans else 0):
-            raise ValueError("The step has not one token for each sampled row")
+            raise ValueError("The step needs exactly one token for each sampled row")
         return [
             output
             for chunk, (start, end) in zip(sampled, spans, strict=True)
-            for output in self._accept(chunk, tokens[start:end])
+            for output in self._accept_sampled(chunk, tokens[start:end])
         ]
 
-    def force(self, sequence: Sequence, tokens: list[int]) -> Iterator[Output]:
-        """Add tokens that leave no choice. One that is being sampled in their place is dropped."""
+    def append_forced(self, sequence: Sequence, tokens: list[int]) -> Iterator[Output]:
+        """Append tokens that a grammar forces.
+
+        If a step is already sampling a token for the same position, that token is dropped later.
+        """
         for token in tokens:
-            if self._holds(sequence):
-                sequence.pending = 1
+            if self._is_active(sequence):
+                sequence.num_pending_tokens = 1
                 yield self._append(sequence, token)
 
-    def _accept(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
-        """The first token, and one more for each guess that is right."""
+    def _accept_sampled(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
+        """Append the first sampled token, and one more for each speculative token that matches."""
         sequence = chunk.sequence
-        if not self._holds(sequence) or len(sequence.tokens) > chunk.end - len(chunk.guesses):
-            return  # since this step was planned, it has ended, gone or been forced on
-        for token, guess in zip(tokens, (*chunk.guesses, None), strict=True):
+        scheduled_length = chunk.end - len(chunk.speculative_tokens)
+        if not self._is_active(sequence) or len(sequence.tokens) > scheduled_length:
+            # Since this step was scheduled, the sequence has finished, been removed, or had tokens
+            # forced by its grammar.
+            return
+        for token, speculated in zip(tokens, (*chunk.speculative_tokens, None), strict=True):
             yield (output := self._append(sequence, token))
-            if output.finish_reason or token != guess:
+            if output.finish_reason or token != speculated:
                 return
-            self._advance(sequence, 1)  # as a guess, it has been computed already
+            # The accepted token's keys and values were already computed in this step.
+            self._advance(sequence, 1)
 
     def _append(self, sequence: Sequence, token: int) -> Output:
         if reason := sequence.append(token):
             self.remove(sequence.request.id)
-        return Output(sequence.request.id, token, reason, sequence.cached_tokens or 0)
+        return Output(sequence.request.id, token, reason, sequence.num_cached_tokens or 0)
 
-    def _holds(self, sequence: Sequence) -> bool:
+    def _is_active(self, sequence: Sequence) -> bool:
         return self._sequences.get(sequence.request.id) is sequence
 
-    def _has_room(self, plan: ScheduledStep) -> bool:
+    def _has_capacity(self, step: ScheduledStep) -> bool:
         limits = self.limits
-        return len(plan.chunks) < limits.sequences and plan.scored_rows < limits.sampled_rows
+        return len(step.chunks) < limits.sequences and step.scored_rows < limits.sampled_rows
 
-    def _line(self, priority: int, plan: ScheduledStep) -> Iterator[Sequence]:
-        """Those that run, and then those that wait, each admitted as it is asked for."""
-        line = [s for s in self.running + self.waiting if s.priority == priority]
-        for sequence in self.turns.short_first(line) if priority == URGENT else line:
+    def _admit_in_order(self, priority: int, step: ScheduledStep) -> Iterator[Sequence]:
+        """Yield one priority's running sequences, then admit and yield its waiting sequences.
+
+        Admission is lazy: a waiting sequence gets pages only when the caller asks for it.
+        """
+        queue = [s for s in self.running + self.waiting if s.priority == priority]
+        for sequence in self.turns.short_first(queue) if priority == URGENT else queue:
             if sequence.pages:
                 yield sequence
-            elif plan.short_of_pages and not self._may_pass(priority, plan):
+            elif step.short_of_pages and not self._may_overtake(priority, step):
                 continue
-            elif self._make_room(sequence, plan):
+            elif self._free_pages_for(sequence, step):
                 self._admit(sequence)
                 yield sequence
             else:
-                plan.short_of_pages.append(priority)
+                step.short_of_pages.append(priority)
 
-    def _may_pass(self, priority: int, plan: ScheduledStep) -> bool:
-        """Pages that come free are kept for the first that lacked them.
+    def _may_overtake(self, priority: int, step: ScheduledStep) -> bool:
+        """Return whether a priority may be admitted after another sequence lacked pages.
 
-        Only urgent work passes an overdue priority, and only while it is not alone in the way.
+        Freed pages are kept for the first sequence that lacked them. The exception is that urgent
+        work may overtake a starved lower priority, unless urgent sequences alone hold the pages.
         """
-        is_in_the_way = {s.priority for s in self.running} == {URGENT}
-        return priority == URGENT and URGENT not in plan.short_of_pages and not is_in_the_way
+        only_urgent_is_running = {s.priority for s in self.running} == {URGENT}
+        urgent_lacked_pages = URGENT in step.short_of_pages
+        return priority == URGENT and not urgent_lacked_pages and not only_urgent_is_running
 
-    def _make_room(self, sequence: Sequence, plan: ScheduledStep) -> bool:
-        """Takes pages from lower priorities, if those can be enough."""
+    def _free_pages_for(self, sequence: Sequence, step: ScheduledStep) -> bool:
+        """Return whether the sequence fits, preempting lower priorities if that frees enough."""
 
-        def shortfall() -> int:
-            # Without a spare page for each running sequence, this one would be preempted at once.
-            return kv_cache.shortfall(self.pool, sequence) + len(self.running)
+        def missing_pages() -> int:
+            # Without a spare page per running sequence, the new sequence would soon be preempted.
+            return kv_cache.count_missing_pages(self.pool, sequence) + len(self.running)
 
-        if shortfall() <= 0:
+        if missing_pages() <= 0:
             return True
-        planned = {chunk.sequence for chunk in plan.chunks}
-        lower = [s for s in self.running if s.priority > sequence.priority and s not in planned]
-        victims = sorted((s for s in lower if not s.is_safe), key=_dispensability)
-        while 0 < shortfall() <= sum(len(s.pages) + 1 for s in victims):
+        scheduled = {chunk.sequence for chunk in step.chunks}
+        lower = [s for s in self.running if s.priority > sequence.priority and s not in scheduled]
+        victims = sorted((s for s in lower if not s.is_protected), key=_preemption_order)
+        while 0 < missing_pages() <= sum(len(s.pages) + 1 for s in victims):
             self._preempt(victims.pop())
-        return shortfall() <= 0
+        return missing_pages() <= 0
 
     def _admit(self, sequence: Sequence) -> None:
         is_first = all(s.priority != sequence.priority for s in self.running)
-        if is_first and self.turns.is_overdue(sequence.priority):
-            sequence.safe_until = sequence.length + PATIENCE  # or its turn might yield no token
-        kv_cache.give_pages(self.pool, sequence)
+        if is_first and self.turns.is_starved(sequence.priority):
+            # Protect a starved sequence, or it might be preempted before it yields a token.
+            sequence.protected_until = sequence.length + MAX_SKIPPED_STEPS
+        kv_cache.allocate_pages(self.pool, sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
 
     def _advance(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.computed_tokens
-        end = sequence.computed_tokens = min(sequence.length, start + budget)
-        kv_cache.offer_pages(self.pool, sequence, start, end)
+        start = sequence.num_computed_tokens
+        end = sequence.num_computed_tokens = min(sequence.length, start + budget)
+        kv_cache.cache_full_pages(self.pool, sequence, start, end)
         if samples := end == sequence.length:
-            sequence.pending += 1
+            sequence.num_pending_tokens += 1
         scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
-        sequence.scored_tokens += len(scored)
+        sequence.num_scored_tokens += len(scored)
         return Chunk(sequence, start, end, samples, scored=scored)
 
     def _grow_running(self) -> None:
-        """Give pages to each sequence that has outgrown its own, preempting others if need be.
+        """Add pages to each sequence that has outgrown its pages, preempting if none is free.
 
-        The sequence that would be preempted last fits the pool alone, so some work always ends.
+        The sequence that would be preempted last fits in the pool alone, so it can always finish.
         """
         page_size = self.pool.page_size
         for sequence in [s for s in self.running if s.length > len(s.pages) * page_size]:
@@ -220,10 +242,10 @@ class Scheduler:
                 if self.pool.num_free:
                     sequence.pages.append(self.pool.allocate())
                 else:
-                    self._preempt(max(self.running, key=_dispensability))
+                    self._preempt(max(self.running, key=_preemption_order))
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.plan.preemptions += 1
+        self.last_step.preemptions += 1
         self._release(sequence)
         self._enqueue(sequence)
 
@@ -233,9 +255,12 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed_tokens = [], 0
+        sequence.pages, sequence.num_computed_tokens = [], 0
 
 
-def _dispensability(sequence: Sequence) -> tuple[bool, int, int]:
-    """The lowest priority with the least work done is the first to lose its pages."""
-    return not sequence.is_safe, sequence.priority, -sequence.computed_tokens
+def _preemption_order(sequence: Sequence) -> tuple[bool, int, int]:
+    """Return a sort key that is largest for the sequence to preempt first.
+
+    Unprotected sequences go first, then the lowest priority, then the least work done.
+    """
+    return not sequence.is_protected, sequence.priority, -sequence.num_computed_tokens

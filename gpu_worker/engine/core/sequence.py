@@ -1,4 +1,4 @@
-"""A request while the engine works on it."""
+"""Sequences, which hold the state of running requests, and the chunks that steps compute."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,16 +12,23 @@ class Sequence:
     request: Request
     arrival: int
     max_length: int
-    tokens: list[int]  # the prompt, then what has been generated
-    pending: int = 0  # further tokens that a step samples, and that are not known yet
-    computed_tokens: int = 0  # how many tokens have their keys and values in `pages`
-    cached_tokens: int | None = None  # found in the prefix cache when first admitted
-    safe_until: int = 0  # the length up to which no admission may take its pages
+    # The tokens are the prompt followed by the answer so far.
+    tokens: list[int]
+    # This many more tokens are being sampled by scheduled steps, and are not known yet.
+    num_pending_tokens: int = 0
+    # This many tokens have their keys and values in `pages`.
+    num_computed_tokens: int = 0
+    # This many prompt tokens were found in the prefix cache at the first admission.
+    num_cached_tokens: int | None = None
+    # Until the sequence has this length, it is not preempted to admit another sequence.
+    protected_until: int = 0
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     constraint: Constraint | None = None
-    scored_tokens: int = 0  # of the prompt, whose logits have gone to score the tokens after them
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # until they are reported
+    # This many prompt positions have been scheduled to give the logprob of the next token.
+    num_scored_tokens: int = 0
+    # The prompt's logprobs wait here until they are sent with the first output.
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     @property
     def priority(self) -> int:
@@ -29,16 +36,18 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.pending
+        return len(self.tokens) + self.num_pending_tokens
 
     @property
-    def is_safe(self) -> bool:
-        return self.length < self.safe_until
+    def is_protected(self) -> bool:
+        return self.length < self.protected_until
 
     @property
     def unscored(self) -> range:
+        """Return the prompt positions whose logits are still needed for the prompt's logprobs."""
         request = self.request
-        return range(self.scored_tokens, len(request.prompt) - 1 if request.scores_prompt else 0)
+        end = len(request.prompt) - 1 if request.scores_prompt else 0
+        return range(self.num_scored_tokens, end)
 
     @property
     def generated(self) -> list[int]:
@@ -46,7 +55,7 @@ class Sequence:
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        self.pending -= 1
+        self.num_pending_tokens -= 1
         if token in self.request.end_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.max_length else None
@@ -54,14 +63,17 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """The tokens `start:end` of a sequence, to be computed in this step."""
+    """The tokens `start:end` of a sequence, which one step computes."""
 
     sequence: Sequence
     start: int
     end: int
-    samples: bool  # it reaches the sequence's last token, so a new one follows
-    guesses: tuple[int, ...] = ()  # they stand for its last tokens, and a new one follows each
-    scored: range = range(0)  # the positions whose logits score the next token of the prompt
+    # This is true if the chunk reaches the sequence's last token, so the step samples a new one.
+    samples: bool
+    # Speculative tokens fill the chunk's last positions. A token is also sampled after each.
+    speculative_tokens: tuple[int, ...] = ()
+    # The logits at these positions give the logprob of the prompt's next token.
+    scored: range = range(0)
 
     @property
     def size(self) -> int:
@@ -69,24 +81,28 @@ class Chunk:
 
     @property
     def num_samples(self) -> int:
-        return 1 + len(self.guesses) if self.samples else 0
+        return 1 + len(self.speculative_tokens) if self.samples else 0
 
     @property
     def ends_pending(self) -> bool:
-        return self.end - len(self.guesses) > len(self.sequence.tokens)
+        """Return whether the chunk's last token is still being sampled by the previous step."""
+        return self.end - len(self.speculative_tokens) > len(self.sequence.tokens)
 
 
-def decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """The order that backends want."""
+def sort_decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Put single-token chunks before longer chunks, as the attention backends require."""
     return sorted(chunks, key=lambda chunk: chunk.size > 1)
 
 
-def sampling(chunks: list[Chunk]) -> list[Sequence]:
-    """What each token that a step samples follows: a sequence, or a copy that ends in guesses."""
+def sequences_to_sample(chunks: list[Chunk]) -> list[Sequence]:
+    """Return, for each token that the step samples, the sequence that the token continues.
+
+    A token sampled after speculative tokens gets a copy of its sequence with those tokens appended.
+    """
     rows = []
     for chunk in chunks:
         if chunk.samples:
             rows.append(sequence := chunk.sequence)
-            for guess in chunk.guesses:
-                rows.append(sequence := replace(sequence, tokens=[*sequence.tokens, guess]))
+            for token in chunk.speculative_tokens:
+                rows.append(sequence := replace(sequence, tokens=[*sequence.tokens, token]))
     return rows

@@ -1,7 +1,8 @@
-"""Shares the tokens of each step among priorities.
+"""The token budget, which divides the tokens of each step among priorities.
 
-Higher goes first. A step with urgent work is kept short: the rest only fill it up to a few tokens.
-A priority that has been passed over for long enough goes first for one step.
+Higher priorities go first. A step with urgent work is kept short: other priorities may fill it only
+up to `urgent_tokens`. A priority that has been skipped for `MAX_SKIPPED_STEPS` is starved, and goes
+first for one step.
 """
 
 from collections import Counter
@@ -10,45 +11,48 @@ from collections.abc import Collection
 from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.request import URGENT
 
-PATIENCE = 16  # steps
+MAX_SKIPPED_STEPS = 16
 
 
 class TokenBudget:
     def __init__(self, max_tokens: int, urgent_tokens: int) -> None:
         self._max_tokens = max_tokens
         self._urgent_tokens = urgent_tokens
-        self._passed_over: dict[int, int] = {}  # steps in a row, for each priority that has work
+        # For each priority with work, this counts the consecutive steps that gave it no tokens.
+        self._skipped_steps: dict[int, int] = {}
         self._last_step_tokens = 0
-        self.spent: Counter[int] = Counter()  # in this step
+        # This counts the tokens that each priority has been given in the current step.
+        self.spent: Counter[int] = Counter()
 
     def begin_step(self, priorities: Collection[int]) -> list[int]:
-        """The order in which they are served."""
-        self._passed_over = {
-            p: 0 if self.spent[p] else self._passed_over.get(p, -1) + 1 for p in priorities
+        """Reset the budget for a new step, and return the priorities in the order to serve them."""
+        self._skipped_steps = {
+            p: 0 if self.spent[p] else self._skipped_steps.get(p, -1) + 1 for p in priorities
         }
         self._last_step_tokens, self.spent = self.spent.total(), Counter()
-        return sorted(priorities, key=lambda p: (-self._passed_over[p] * self.is_overdue(p), p))
+        return sorted(priorities, key=lambda p: (-self._skipped_steps[p] * self.is_starved(p), p))
 
-    def is_overdue(self, priority: int) -> bool:
-        return self._passed_over[priority] >= PATIENCE
+    def is_starved(self, priority: int) -> bool:
+        return self._skipped_steps[priority] >= MAX_SKIPPED_STEPS
 
-    def budget(self, priority: int) -> int:
+    def available(self, priority: int) -> int:
         left = self._max_tokens - self.spent.total()
         if priority == URGENT:
             return left
-        if self.is_overdue(priority) and URGENT in self._passed_over:
-            # Its step may be as long as those that it has sat out.
+        if self.is_starved(priority) and URGENT in self._skipped_steps:
+            # While urgent work waits, a starved priority gets a step as long as the previous step,
+            # or `urgent_tokens` if that is more.
             longest = max(self._urgent_tokens, self._last_step_tokens)
             return min(left, longest - self.spent.total())
         return min(left, self._urgent_tokens - self.spent.total()) if self.spent[URGENT] else left
 
-    def short_first(self, line: list[Sequence]) -> list[Sequence]:
-        """Those that fit in half a step together pass the long prefills, which get the rest."""
-        short, long, room = [], [], self._max_tokens // 2
-        for sequence in line:
-            if (size := sequence.length - sequence.computed_tokens) <= room:
+    def short_first(self, queue: list[Sequence]) -> list[Sequence]:
+        """Move short sequences ahead of long prefills, up to half of a step's tokens in total."""
+        short, long, tokens_left = [], [], self._max_tokens // 2
+        for sequence in queue:
+            if (size := sequence.length - sequence.num_computed_tokens) <= tokens_left:
                 short.append(sequence)
-                room -= size
+                tokens_left -= size
             else:
                 long.append(sequence)
         return short + long

@@ -1,1 +1,1 @@
-"""Runs a scheduled step on the model, and measures how much memory that needs."""
+"""Execution of a scheduled step on the model, and profiling of the memory that a step needs."""

@@ -1,8 +1,8 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds.
+"""Decode steps as CUDA graphs, which replace hundreds of kernel launches with one.
 
-A graph replays fixed shapes at fixed addresses. So a step is copied into static buffers, and padded
-to the next recorded size with rows that write to a spare page. Off a GPU the same buffers and
-padding are used with nothing recorded, which is how they are tested.
+A graph replays fixed shapes at fixed addresses. So a step's input is copied into static buffers,
+and padded to the next captured batch size with rows that write to a dedicated padding page. Without
+a GPU, the same buffers and padding are used but nothing is captured, so that they can be tested.
 """
 
 from bisect import bisect_left
@@ -16,84 +16,97 @@ from gpu_worker.engine.backends.base import KVCache
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.models.decoder import Decoder
 
-MOST_ROWS = 512  # a larger step runs long enough to hide its launches
-SHORTEST_CONTEXT = 2048
+# A larger step runs long enough to hide the cost of its launches, so it needs no graph.
+MAX_GRAPH_BATCH_SIZE = 512
+MIN_GRAPH_CONTEXT = 2048
 
 
 class DecodeGraphs:
     @torch.inference_mode()
-    def __init__(self, model: Decoder, cache: KVCache, spare_page: int, max_rows: int) -> None:
+    def __init__(
+        self, model: Decoder, cache: KVCache, padding_page: int, max_batch_size: int
+    ) -> None:
         self._model = model
         self._cache = cache
-        self._spare_page = spare_page
-        self._sizes = _sizes(min(max_rows, MOST_ROWS))
+        self._padding_page = padding_page
+        self._batch_sizes = _batch_sizes(min(max_batch_size, MAX_GRAPH_BATCH_SIZE))
         self._widths = _table_widths(model.max_context, model.backend.page_size)
-        rows, device = self._sizes[-1], model.backend.device
+        rows, device = self._batch_sizes[-1], model.backend.device
         full = partial(torch.full, dtype=torch.int32, device=device)
         self._token_ids = full((rows,), 0)
         self._context_lengths = full((rows,), 1)
-        self._page_tables = full((rows * self._widths[-1],), spare_page)
-        self._counting = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        self._page_tables = full((rows * self._widths[-1],), padding_page)
+        self._row_numbers = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._logits = torch.empty(rows, model.spec.vocab_size, device=device)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        # Largest first, so that the others fit in the memory that it leaves in the pool.
+        # Capture the largest graph first, so that the smaller graphs reuse its pooled memory.
         self._replays = {
-            (size, width): self._record(partial(self._compute, self._static_batch(size, width)))
-            for size in reversed(self._sizes)
+            (size, width): self._capture(partial(self._compute, self._static_input(size, width)))
+            for size in reversed(self._batch_sizes)
             for width in reversed(self._widths)
         }
 
-    def covers(self, batch: StepInput) -> bool:
-        """True if every sequence has one row, which samples."""
-        rows = len(batch.token_ids)
-        return len(batch.query_lengths) == len(batch.sampled_rows) == rows <= self._sizes[-1]
+    def covers(self, step_input: StepInput) -> bool:
+        """Return whether a captured graph can run this step.
 
-    def run(self, batch: StepInput) -> Tensor:
-        """The logits, which the next run overwrites."""
-        rows, pages = batch.page_tables.shape
-        size = self._sizes[bisect_left(self._sizes, rows)]
+        Every sequence must have exactly one row, and that row must be sampled.
+        """
+        rows = len(step_input.token_ids)
+        is_decode = len(step_input.query_lengths) == len(step_input.sampled_rows) == rows
+        return is_decode and rows <= self._batch_sizes[-1]
+
+    def run(self, step_input: StepInput) -> Tensor:
+        """Replay the smallest graph that fits, and return logits that the next run overwrites."""
+        rows, pages = step_input.page_tables.shape
+        size = self._batch_sizes[bisect_left(self._batch_sizes, rows)]
         width = self._widths[bisect_left(self._widths, pages)]
-        static = self._static_batch(size, width)
-        static.token_ids[:rows] = batch.token_ids
-        static.context_lengths[:rows] = batch.context_lengths
-        static.page_tables[:rows, :pages] = batch.page_tables
+        static = self._static_input(size, width)
+        static.token_ids[:rows] = step_input.token_ids
+        static.context_lengths[:rows] = step_input.context_lengths
+        static.page_tables[:rows, :pages] = step_input.page_tables
         if rows < size:
             static.context_lengths[rows:].fill_(1)
-            static.page_tables[rows:, 0].fill_(self._spare_page)
+            static.page_tables[rows:, 0].fill_(self._padding_page)
         self._replays[size, width]()
         return self._logits[:rows]
 
-    def _static_batch(self, size: int, width: int) -> StepInput:
+    def _static_input(self, size: int, width: int) -> StepInput:
         return StepInput(
             token_ids=self._token_ids[:size],
-            query_starts=self._counting[: size + 1],
+            query_starts=self._row_numbers[: size + 1],
             context_lengths=self._context_lengths[:size],
             page_tables=self._page_tables[: size * width].view(size, width),
-            sampled_rows=self._counting[:size],
+            sampled_rows=self._row_numbers[:size],
             query_lengths=[1] * size,
         )
 
-    def _compute(self, batch: StepInput) -> None:
-        logits = self._model.forward(batch, self._cache.attention(batch))
+    def _compute(self, step_input: StepInput) -> None:
+        logits = self._model.forward(step_input, self._cache.attention(step_input))
         self._logits[: len(logits)] = logits
 
-    def _record(self, compute: Callable[[], None]) -> Callable[[], None]:
+    def _capture(self, compute: Callable[[], None]) -> Callable[[], None]:
         if self._pool is None:
             return compute
-        compute()  # kernels compile at their first call, which cannot be part of a recording
+        # Kernels compile at their first call, and compilation cannot happen during capture.
+        compute()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool):
             compute()
         return graph.replay
 
 
-def _sizes(max_rows: int) -> list[int]:
-    return [size for size in (1, 2, 4, 8, *range(16, max_rows, 16)) if size < max_rows] + [max_rows]
+def _batch_sizes(max_batch_size: int) -> list[int]:
+    sizes = (1, 2, 4, 8, *range(16, max_batch_size, 16))
+    return [size for size in sizes if size < max_batch_size] + [max_batch_size]
 
 
 def _table_widths(max_context: int, page_size: int) -> list[int]:
-    """Several, since flash-attn divides its work by a table's width and not by what is in it."""
-    contexts, context = [], SHORTEST_CONTEXT
+    """Return the page table widths to capture graphs for.
+
+    One width is not enough, because flash-attn splits its work by a table's width and not by the
+    lengths of the sequences.
+    """
+    contexts, context = [], MIN_GRAPH_CONTEXT
     while context < max_context:
         contexts.append(context)
         context *= 4

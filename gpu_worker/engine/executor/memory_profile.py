@@ -1,4 +1,4 @@
-"""Whether a model fits its device, and how many pages of KV cache fit beside it."""
+"""Checks that a model fits its device, and counts the KV cache pages that fit beside it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -18,19 +18,19 @@ from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 
 MIB = 2**20
-# A CPU's memory is shared with the database, other workers and the page cache.
+# Host memory is shared with the database, other workers and the operating system's file cache.
 CACHE_SHARE_OF_FREE_MEMORY = 1 / 3
-# For what the driver holds outside torch: kernels as they load, and the graphs' commands.
+# The CUDA driver needs memory outside torch, for loaded kernels and for captured graphs.
 DRIVER_RESERVE = 768 * MIB
 
 
 @dataclass(frozen=True)
 class GpuMemory:
-    """In bytes."""
+    """A GPU's memory in bytes. `reserved` is what torch already holds in this process."""
 
     total: int
     free: int
-    ours: int
+    reserved: int
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -38,12 +38,15 @@ class GpuMemory:
         free, total = torch.cuda.mem_get_info(device)
         return cls(total, free, torch.cuda.memory_reserved(device))
 
-    def room(self, fraction: float) -> int:
-        """What we may still take: the rest of our share, if no other program has it."""
-        return max(0, min(int(self.total * fraction) - self.ours, self.free - DRIVER_RESERVE))
+    def available(self, fraction: float) -> int:
+        """Return how many more bytes this process may take.
+
+        The process is limited to `fraction` of the GPU, and to what other programs have left free.
+        """
+        return max(0, min(int(self.total * fraction) - self.reserved, self.free - DRIVER_RESERVE))
 
 
-def require_room_for_model(
+def require_memory_for_model(
     spec: ModelSpec | EncoderSpec, backend: Backend, options: EngineOptions
 ) -> None:
     needed = spec.num_parameters * backend.weight_dtype.itemsize
@@ -55,29 +58,32 @@ def require_room_for_model(
             f"{backend.device} has {memory.total // MIB:,} MiB, {memory.free // MIB:,} of them "
             "unused; choose a smaller model or --dtype, or raise --gpu-memory-fraction"
         )
-        _require(needed, memory.room(options.gpu_memory_fraction), "The model", advice)
+        _require(needed, memory.available(options.gpu_memory_fraction), "The model", advice)
 
 
 def count_pages(
     model: Decoder, limits: StepLimits, options: EngineOptions, draft: Decoder | None = None
 ) -> int:
-    """A draft model's cache holds as many tokens, within the same memory."""
+    """Return how many pages the KV cache should have.
+
+    A draft model's cache holds the same number of tokens, and comes out of the same memory.
+    """
     backend = model.backend
     if backend.device.type == "cpu":
-        room = machine.free_memory()
-        default = int(room * CACHE_SHARE_OF_FREE_MEMORY)
+        available = machine.free_memory()
+        default = int(available * CACHE_SHARE_OF_FREE_MEMORY)
         advice = "raise --kv-cache-mb"
     else:
-        room = default = _gpu_room_beside_a_step(model, limits, options)
+        available = default = _profile_gpu_memory(model, limits, options)
         advice = "raise --kv-cache-mb or --gpu-memory-fraction, or lower --max-batch-tokens"
     values = model.spec.kv_values_per_token + (draft.spec.kv_values_per_token if draft else 0)
     page_bytes = backend.page_size * values * backend.dtype.itemsize
     if options.kv_cache_mb:
-        _require(options.kv_cache_mb * MIB, room, "--kv-cache-mb", "lower it")
+        _require(options.kv_cache_mb * MIB, available, "--kv-cache-mb", "lower it")
         num_pages = options.kv_cache_mb * MIB // page_bytes
     else:
-        full_batch = limits.sequences * (model.max_context // backend.page_size + 2)
-        num_pages = min(default // page_bytes, full_batch)
+        max_useful_pages = limits.sequences * (model.max_context // backend.page_size + 2)
+        num_pages = min(default // page_bytes, max_useful_pages)
     if num_pages == 0:
         raise SetupError(
             f"The KV cache is smaller than one page ({page_bytes / MIB:.1f} MiB); {advice}"
@@ -87,26 +93,33 @@ def count_pages(
 
 @torch.inference_mode()
 def run_largest_step(model: Decoder, limits: StepLimits) -> None:
-    """The most tokens and the most sequences, each sampled the costliest way, all on one page."""
+    """Run the largest step that the limits allow, so that its peak memory can be measured.
+
+    Every row is sampled with top-p, which needs the most memory. All rows share one cache page.
+    """
     count = limits.sampled_rows
     length = min(-(-limits.tokens // count), model.max_context)
     request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
     pages = [0] * -(-length // model.backend.page_size)
     sequence = Sequence(request, 0, length + 1, request.prompt, pages=pages)
-    batch = StepInput.of([Chunk(sequence, 0, length, samples=True)] * count, model.backend.device)
+    chunks = [Chunk(sequence, 0, length, samples=True)] * count
+    step_input = StepInput.of(chunks, model.backend.device)
     runner = ModelRunner(model, num_pages=1)
-    runner.sample(runner.forward(batch), [sequence] * count)
+    runner.sample(runner.forward(step_input), [sequence] * count)
 
 
-def _gpu_room_beside_a_step(model: Decoder, limits: StepLimits, options: EngineOptions) -> int:
+def _profile_gpu_memory(model: Decoder, limits: StepLimits, options: EngineOptions) -> int:
+    """Return the GPU bytes left for the KV cache after the largest step and the CUDA graphs."""
     device = model.backend.device
-    before = GpuMemory.of(device).ours
+    before = GpuMemory.of(device).reserved
     torch.cuda.reset_peak_memory_stats(device)
     run_largest_step(model, limits)
-    step = torch.cuda.max_memory_reserved(device) - before
-    # Graphs keep memory of their own: float32 logits, and less than that again for activations.
-    recorded = 2 * min(limits.sequences, cuda_graphs.MOST_ROWS) * model.spec.vocab_size * 4
-    return max(0, GpuMemory.of(device).room(options.gpu_memory_fraction) - step - recorded)
+    step_bytes = torch.cuda.max_memory_reserved(device) - before
+    # CUDA graphs keep their own float32 logits, and activations that are smaller than the logits.
+    graph_batch_size = min(limits.sequences, cuda_graphs.MAX_GRAPH_BATCH_SIZE)
+    graph_bytes = 2 * graph_batch_size * model.spec.vocab_size * 4
+    available = GpuMemory.of(device).available(options.gpu_memory_fraction)
+    return max(0, available - step_bytes - graph_bytes)
 
 
 def _require(needed: int, free: int, what: str, advice: str) -> None:

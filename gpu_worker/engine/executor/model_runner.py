@@ -1,4 +1,4 @@
-"""A model with its KV cache: turns a batch into logits, and logits into tokens."""
+"""The model runner, which owns the KV cache and turns a step's input into logits and tokens."""
 
 from torch import Tensor
 
@@ -11,27 +11,27 @@ from gpu_worker.engine.sampling.sampler import sample
 
 
 class ModelRunner:
-    def __init__(self, model: Decoder, num_pages: int, graph_rows: int = 0) -> None:
-        """Decode steps of up to `graph_rows` sequences are replayed from graphs."""
+    def __init__(self, model: Decoder, num_pages: int, graph_batch_size: int = 0) -> None:
+        """Allocate the cache, and capture CUDA graphs up to `graph_batch_size` (0 for none)."""
         self.model = model
-        self._cache = model.backend.allocate_cache(model.spec, num_pages + bool(graph_rows))
+        self._cache = model.backend.allocate_cache(model.spec, num_pages + bool(graph_batch_size))
         self._forward: Forward = self._compute
         if model.can_be_recorded:
             self._forward = model.backend.record(self._compute)
         self.graphs = None
-        if graph_rows:
+        if graph_batch_size:
             self.graphs = DecodeGraphs(
-                model, self._cache, spare_page=num_pages, max_rows=graph_rows
+                model, self._cache, padding_page=num_pages, max_batch_size=graph_batch_size
             )
 
-    def forward(self, batch: StepInput) -> Tensor:
-        """Float32 logits for `batch.sampled_rows`, which the next call may overwrite."""
-        if self.graphs and self.graphs.covers(batch):
-            return self.graphs.run(batch)
-        return self._forward(batch).float()
+    def forward(self, step_input: StepInput) -> Tensor:
+        """Return float32 logits for the step's `sampled_rows`. The next call may overwrite them."""
+        if self.graphs and self.graphs.covers(step_input):
+            return self.graphs.run(step_input)
+        return self._forward(step_input).float()
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         return sample(logits, sequences, self.model.backend.choose)
 
-    def _compute(self, batch: StepInput) -> Tensor:
-        return self.model.forward(batch, self._cache.attention(batch))
+    def _compute(self, step_input: StepInput) -> Tensor:
+        return self.model.forward(step_input, self._cache.attention(step_input))

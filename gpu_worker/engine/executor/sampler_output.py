@@ -1,6 +1,6 @@
-"""What is made of a step's logits: tokens, and log probabilities for those who ask.
+"""The tokens sampled from a step's logits, with logprobs for the requests that ask for them.
 
-All of it is queued on the device, and read back only when it is needed.
+All of the work is queued on the device, and results are read back only when they are needed.
 """
 
 from collections import defaultdict, deque
@@ -8,44 +8,49 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from gpu_worker.engine.core.sequence import Chunk, Sequence, sampling
+from gpu_worker.engine.core.sequence import Chunk, Sequence, sequences_to_sample
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.hardware.transfer import Download, indices
 from gpu_worker.engine.request import Logprobs, Output
 
-IMPOSSIBLE = -9999.0  # as OpenAI writes it, since JSON has no infinity
+# JSON has no infinity, so a zero probability is reported with this value, as OpenAI does.
+MIN_LOGPROB = -9999.0
 
 
 class SamplerOutput:
     def __init__(self, runner: ModelRunner, logits: Tensor, chunks: list[Chunk]) -> None:
-        self.chunks, self.sequences = chunks, sampling(chunks)
-        self._of_prompts = self._of_answers = None
+        self.chunks, self.sequences = chunks, sequences_to_sample(chunks)
+        self._prompt_logprobs = self._answer_logprobs = None
         if scored := [(c.sequence, position + 1) for c in chunks for position in c.scored]:
-            prompt_logits, logits = _split(logits, chunks)
+            prompt_logits, logits = _split_logits(logits, chunks)
             tokens = indices((sequence.tokens[position] for sequence, position in scored), logits)
-            self._of_prompts = PendingLogprobs(
+            self._prompt_logprobs = PendingLogprobs(
                 prompt_logits, tokens, [sequence for sequence, _ in scored]
             )
         owners = [chunk.sequence for chunk in chunks for _ in range(chunk.num_samples)]
-        asking = [row for row, s in enumerate(owners) if s.request.top_logprobs is not None]
-        if asking:
-            unprocessed = logits[rows := indices(asking, logits)]
+        logprob_rows = [row for row, s in enumerate(owners) if s.request.top_logprobs is not None]
+        if logprob_rows:
+            unprocessed = logits[rows := indices(logprob_rows, logits)]
         self.tokens = runner.sample(logits, self.sequences)
         self._download = Download(self.tokens)
-        if asking:
-            self._of_answers = PendingLogprobs(
-                unprocessed, self.tokens[rows], [owners[r] for r in asking]
+        if logprob_rows:
+            self._answer_logprobs = PendingLogprobs(
+                unprocessed, self.tokens[rows], [owners[r] for r in logprob_rows]
             )
 
     def read_tokens(self) -> list[int]:
         return self._download.wait()
 
     def with_logprobs(self, outputs: list[Output]) -> list[Output]:
-        """A sequence's outputs belong to its first rows. Those after a wrong guess are left."""
-        for sequence, logprobs in self._of_prompts or ():
+        """Attach logprobs to the outputs of the requests that asked for them.
+
+        A sequence's outputs match its first rows, in order. Rows that follow a rejected speculative
+        token have no output, and are ignored.
+        """
+        for sequence, logprobs in self._prompt_logprobs or ():
             sequence.prompt_logprobs.append(logprobs)
         unreported: dict[str, deque[tuple[Logprobs, ...]]] = defaultdict(deque)
-        for sequence, logprobs in self._of_answers or ():
+        for sequence, logprobs in self._answer_logprobs or ():
             unreported[sequence.request.id].append((*sequence.prompt_logprobs, logprobs))
             sequence.prompt_logprobs.clear()
         return [
@@ -57,7 +62,7 @@ class SamplerOutput:
 
 
 class PendingLogprobs:
-    """Of one token in each row."""
+    """The logprobs of one token per row of logits, while they are being copied to the host."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, owners: list[Sequence]) -> None:
         self._owners = owners
@@ -65,7 +70,7 @@ class PendingLogprobs:
         own = logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1)
         most = max(sequence.request.top_logprobs or 0 for sequence in owners)
         top, top_tokens = logprobs.topk(min(most, logits.shape[1]))
-        finite = (values.nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE) for values in (own, top))
+        finite = (values.nan_to_num(MIN_LOGPROB, neginf=MIN_LOGPROB) for values in (own, top))
         self._downloads = [Download(tensor) for tensor in (*finite, top_tokens)]
 
     def __iter__(self) -> Iterator[tuple[Sequence, Logprobs]]:
@@ -75,8 +80,8 @@ class PendingLogprobs:
             yield sequence, Logprobs(own, pairs[: sequence.request.top_logprobs])
 
 
-def _split(logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
-    """Into the rows that score a prompt, and those that sample."""
+def _split_logits(logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
+    """Split the logits into the rows for prompt logprobs and the rows to sample from."""
     scores = [flag for c in chunks for flag in [True] * len(c.scored) + [False] * c.num_samples]
     scoring = indices((row for row, flag in enumerate(scores) if flag), logits)
     others = indices((row for row, flag in enumerate(scores) if not flag), logits)

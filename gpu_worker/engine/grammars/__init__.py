@@ -1,1 +1,1 @@
-"""Structured output: compiles grammars, and says which tokens a grammar allows next."""
+"""Structured output: compiling grammars, and finding which tokens a grammar allows next."""

@@ -1,4 +1,4 @@
-"""Compiles grammars beside the engine's loop, and keeps the latest."""
+"""Compiles grammars in a background thread, and caches the most recently used ones."""
 
 import threading
 from collections import OrderedDict
@@ -14,10 +14,12 @@ from gpu_worker.engine.request import Request
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-KEPT = 64
-# llguidance follows references by recursion, and its time can grow with the square of the size.
+MAX_CACHED_GRAMMARS = 64
+# llguidance follows references recursively, so its thread needs a large stack. Its compile time can
+# be quadratic in the size of a grammar, so the size is limited.
 MAX_CHARACTERS, STACK_BYTES = 128 * 1024, 256 * 2**20
-IDLE_WAIT_SECONDS = 0.02  # an engine with nothing else to do must still hear of new requests
+# An idle engine waits only this long for a grammar, so that it still notices new requests.
+IDLE_WAIT_SECONDS = 0.02
 
 
 class GrammarCompiler:
@@ -25,11 +27,12 @@ class GrammarCompiler:
         self._folder = tokenizer_folder
         self._vocab_size = vocab_size
         self._compiler = ThreadPoolExecutor(1, "grammars")
-        usual = threading.stack_size(STACK_BYTES)
-        self._compiler.submit(int).result()  # starts its thread
-        threading.stack_size(usual)
+        default_size = threading.stack_size(STACK_BYTES)
+        # Run a no-op, so that the thread starts while the large stack size is in force.
+        self._compiler.submit(int).result()
+        threading.stack_size(default_size)
         self._tokenizer: LLTokenizer | None = None
-        self._kept: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._cache: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         self._waiting: dict[str, tuple[Request, Future[LLMatcher]]] = {}
 
     @property
@@ -37,32 +40,32 @@ class GrammarCompiler:
         return bool(self._waiting)
 
     def compile(self, request: Request) -> None:
-        """Raises RequestError if the grammar is too large to try."""
+        """Start compiling the request's grammar, or raise RequestError if it is too large."""
         if len(grammar := str(request.grammar)) > MAX_CHARACTERS:
             raise RequestError(
                 "invalid_grammar",
                 f"The output format has {len(grammar):,} characters; "
                 f"the limit is {MAX_CHARACTERS:,}.",
             )
-        if grammar not in self._kept:
-            self._kept[grammar] = self._compiler.submit(self._compile, grammar, request.end_tokens)
-        self._kept.move_to_end(grammar)
-        self._waiting[request.id] = request, self._kept[grammar]
-        if len(self._kept) > KEPT:
-            self._kept.popitem(last=False)
+        if grammar not in self._cache:
+            self._cache[grammar] = self._compiler.submit(self._compile, grammar, request.end_tokens)
+        self._cache.move_to_end(grammar)
+        self._waiting[request.id] = request, self._cache[grammar]
+        if len(self._cache) > MAX_CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
 
     def forget(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
 
     def compiled(self, *, wait: bool) -> list[Request]:
-        """The requests for which `constraint_for` now answers at once."""
+        """Return the requests whose grammars have finished compiling, successfully or not."""
         if wait and self._waiting:
             compiling = {matcher for _, matcher in self._waiting.values()}
             futures.wait(compiling, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
         return [request for request, matcher in self._waiting.values() if matcher.done()]
 
     def constraint_for(self, request: Request) -> Constraint:
-        """Raises RequestError if its grammar did not compile."""
+        """Return a new constraint for the request, or raise RequestError if compiling failed."""
         _, matcher = self._waiting.pop(request.id)
         constraint = Constraint(matcher.result().deep_copy(), request.end_tokens)
         if error := constraint.error:
@@ -70,7 +73,7 @@ class GrammarCompiler:
         return constraint
 
     def _compile(self, grammar: str, end_tokens: frozenset[int]) -> "LLMatcher":
-        # Not at the top: an engine that is given no grammar runs without llguidance.
+        # Import llguidance lazily, so that an engine that gets no grammar runs without it.
         from llguidance import LLMatcher, LLParserLimits
 
         self._tokenizer = self._tokenizer or self._load_tokenizer(end_tokens)
@@ -87,26 +90,30 @@ class GrammarCompiler:
                 str(self._folder), trust_remote_code=False
             )
             size = max(self._vocab_size, len(tokenizer))
-            vocabulary = PlainSpelling(from_tokenizer(tokenizer, size, sorted(end_tokens), []))
+            vocabulary = PlainTextTokenizer(from_tokenizer(tokenizer, size, sorted(end_tokens), []))
             return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(end_tokens))
-        except Exception as error:  # transformers and llguidance raise many unrelated types
+        except Exception as error:
+            # transformers and llguidance raise many unrelated types of error.
             message = f"This model's tokenizer cannot follow an output format: {error}"
             raise RequestError("invalid_grammar", message) from None
 
 
-class PlainSpelling:
-    """A tokenizer as llguidance takes one, for which text never stands for a special token.
+class PlainTextTokenizer:
+    """A tokenizer for llguidance that never encodes text as a special token.
 
-    A model's own would read `<think>` in a pattern as that token, which the pattern then refuses.
+    The model's tokenizer would encode `<think>` in a pattern as the special token of that name,
+    which the pattern would then reject.
     """
 
-    def __init__(self, own: "LLTokenizer") -> None:
-        self._own = own
-        self.eos_token_id, self.bos_token_id = own.eos_token, None
-        self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
-        self.special_token_ids = list(filter(own.is_special_token, range(own.vocab_size)))
+    def __init__(self, tokenizer: "LLTokenizer") -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id, self.bos_token_id = tokenizer.eos_token, None
+        self.tokens = [tokenizer.decode_bytes([token]) for token in range(tokenizer.vocab_size)]
+        self.special_token_ids = list(
+            filter(tokenizer.is_special_token, range(tokenizer.vocab_size))
+        )
 
     def __call__(self, text: bytes) -> list[int]:
-        tokens = self._own.tokenize_bytes(text)
-        is_plain = not any(map(self._own.is_special_token, tokens))
-        return tokens if is_plain else self._own.greedy_tokenize(text.decode())
+        tokens = self._tokenizer.tokenize_bytes(text)
+        is_plain = not any(map(self._tokenizer.is_special_token, tokens))
+        return tokens if is_plain else self._tokenizer.greedy_tokenize(text.decode())

@@ -1,4 +1,4 @@
-"""Holds one answer to a grammar."""
+"""Constrained decoding: keeps one answer within its grammar."""
 
 from typing import TYPE_CHECKING
 
@@ -7,38 +7,49 @@ from gpu_worker.engine.errors import RequestError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-STRAYED = "it needs text that this model's tokens cannot spell"
+VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
 
 
 class Constraint:
-    """It is asked about whole answers, and moves its parser forward or back to suit.
+    """The parser state of one answer under a grammar.
 
-    So guesses, preemption and resuming need no care from anyone else.
+    Every method takes the whole answer so far, and advances or rolls back the parser to match. So
+    callers need no special handling for speculative tokens, preemption or resumed requests.
     """
 
     def __init__(self, matcher: "LLMatcher", end_tokens: frozenset[int]) -> None:
         self._matcher = matcher
         self._end_tokens = end_tokens
         self._parsed: list[int] = []
-        self._has_strayed = False
+        self._is_violated = False
 
     @property
     def error(self) -> RequestError | None:
-        """Once there is one, the answer is not to be trusted."""
-        cause = self._matcher.get_error().partition("\n")[0][:500] or self._has_strayed * STRAYED
+        """Return the grammar's error, if any.
+
+        After an error, the answer may not fit the grammar.
+        """
+        cause = (
+            self._matcher.get_error().partition("\n")[0][:500]
+            or self._is_violated * VIOLATION_CAUSE
+        )
         message = f"The output format cannot be enforced: {cause}"
         return RequestError("invalid_grammar", message) if cause else None
 
     def allowed_after(self, answer: list[int]) -> bytes | None:
-        """A bit for each token. None if the answer has ended, or ends in a wrong guess."""
+        """Return a bitmask of the tokens that may follow the answer.
+
+        Return None if the answer has ended, or ends in a speculative token that the grammar
+        rejects.
+        """
         return self._matcher.compute_bitmask() if self._parse(answer) else None
 
     def check(self, answer: list[int]) -> None:
-        """Of tokens that are no guesses. If they do not fit, that is an error."""
+        """Set `error` if the answer, which must have no speculative tokens, breaks the grammar."""
         if answer and answer[-1] in self._end_tokens:
-            self._has_strayed |= not (self._parse(answer[:-1]) and self._matcher.is_accepting())
+            self._is_violated |= not (self._parse(answer[:-1]) and self._matcher.is_accepting())
         else:
-            self._has_strayed |= not self._parse(answer)
+            self._is_violated |= not self._parse(answer)
 
     def forced_after(self, answer: list[int]) -> list[int]:
         if not self._parse(answer):

@@ -1,1 +1,1 @@
-"""What this machine has, and copies between the host and a GPU."""
+"""Detection of devices, memory and cores, and copies between the host and a GPU."""

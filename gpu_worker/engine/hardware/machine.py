@@ -1,11 +1,12 @@
-"""The memory, cores and driver that this process may really use, inside a container or not."""
+"""The memory, cores and GPU driver available to this process, respecting container limits."""
 
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# The limit, the usage, and the part of the usage that is reclaimable file cache: cgroup v2, v1.
+# Each entry names the limit file, the usage file, and the `memory.stat` keys that count reclaimable
+# file cache. The first entry is for cgroup v2 and the second for v1.
 MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
     (
@@ -17,7 +18,7 @@ MEMORY_FILES = (
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """In bytes."""
+    """Return the bytes of host memory that this process can still use, within its cgroup limits."""
     free = _read_table(root / "proc/meminfo")["MemAvailable:"] * 1024
     for group in _control_groups(root, "memory"):
         for limit_file, usage_file, cache_keys in MEMORY_FILES:
@@ -48,7 +49,7 @@ def has_nvidia_driver() -> bool:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of those above it, since each may set a limit."""
+    """Yield the folders of this process's cgroup and its ancestors, since each may set a limit."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -58,7 +59,7 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _read_numbers(*files: Path) -> list[int]:
-    """Missing files and the spellings of "no limit" (`max`, `-1`) add nothing."""
+    """Return the integers in the files, skipping missing files and "no limit" (`max` or `-1`)."""
     words = (word for file in files if file.exists() for word in file.read_text().split())
     return [int(word) for word in words if word.isdigit()]
 

@@ -1,7 +1,7 @@
-"""Copies between the host and a GPU that never wait for the work queued before them.
+"""Copies between the host and a GPU that do not block the host on work queued earlier.
 
-They go through pinned memory, which torch pools and reuses only once a copy has ended. On a CPU
-nothing is copied.
+The copies go through pinned memory, which torch pools and reuses only after a copy has finished.
+When the device is the CPU, nothing is copied.
 """
 
 from collections.abc import Iterable
@@ -20,12 +20,12 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def indices(values: Iterable[int], beside: Tensor) -> Tensor:
-    return upload(np.fromiter(values, np.int64), beside.device)
+def indices(values: Iterable[int], like: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.int64), like.device)
 
 
-def column(values: Iterable[float], beside: Tensor) -> Tensor:
-    return upload(np.fromiter(values, np.float32), beside.device).unsqueeze(-1)
+def column(values: Iterable[float], like: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.float32), like.device).unsqueeze(-1)
 
 
 class Download:
@@ -34,7 +34,7 @@ class Download:
         self._copied = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
 
     def wait(self) -> list[Any]:
-        """Waits for the copy alone, and not for what was queued after it."""
+        """Wait for this copy, but not for work queued after it, and return the values."""
         if self._copied:
             self._copied.synchronize()
         return self._copy.tolist()

@@ -1,1 +1,1 @@
-"""Model descriptions, checkpoints and the decoder."""
+"""The decoder and encoder models, and the loading of their weights."""

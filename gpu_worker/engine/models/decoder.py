@@ -1,4 +1,4 @@
-"""The one decoder of every family, written against a backend's kernels."""
+"""The decoder that serves every model family, written against the backend interface."""
 
 from torch import Tensor
 
@@ -23,18 +23,21 @@ class Decoder:
 
     @property
     def can_be_recorded(self) -> bool:
-        """Experts cannot, since which of them run depends on the tokens."""
+        """Return whether the forward pass can be captured once and replayed.
+
+        A mixture of experts cannot be captured, since the tokens decide which experts run.
+        """
         return self.spec.experts is None
 
-    def forward(self, batch: StepInput, attend: Attend) -> Tensor:
-        """The logits for `batch.sampled_rows`."""
-        residual, update = self.embedding.rows(batch.token_ids), None
+    def forward(self, step_input: StepInput, attend: Attend) -> Tensor:
+        """Run the model on a step's tokens, and return the logits of the step's `sampled_rows`."""
+        residual, update = self.embedding.rows(step_input.token_ids), None
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv(layer.attention_norm(residual, update))
-            mixed = attend(index, qkv, layer.rotary, layer.window)
+            attended = attend(index, qkv, layer.rotary, layer.window)
             if layer is self.layers[-1]:
-                # The other rows have left their keys and values, and nothing more reads them.
-                mixed = self.backend.select(mixed, batch.sampled_rows)
-                residual = self.backend.select(residual, batch.sampled_rows)
-            update = layer.mlp(layer.mlp_norm(residual, layer.attention_out(mixed)))
+                # All keys and values are cached by now, so only the sampled rows need further work.
+                attended = self.backend.select(attended, step_input.sampled_rows)
+                residual = self.backend.select(residual, step_input.sampled_rows)
+            update = layer.mlp(layer.mlp_norm(residual, layer.attention_out(attended)))
         return self.head(self.norm(residual, update))

@@ -1,4 +1,4 @@
-"""The BERT encoder. Texts lie end to end, so no product or attention ever sees padding."""
+"""The BERT encoder. Texts are concatenated, so no matmul or attention computes padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from gpu_worker.engine.config.spec import EncoderSpec
 from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.models.weights import Weights
 
-# From [text, token, feature] to [text, feature].
+# Each pooling reduces [text, token, feature] to [text, feature].
 POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "cls": lambda x: x[:, 0],
     "lasttoken": lambda x: x[:, -1],
@@ -25,7 +25,8 @@ POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean_sqrt_len_tokens": lambda x: x.sum(1).div(x.shape[1] ** 0.5),
 }
 
-Run = tuple[int, int]  # so many texts in a row, of this one length
+# A run is (count, length): that many consecutive texts, all of that length.
+EqualLengthRun = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,44 +59,49 @@ class Encoder:
         self._layers = [self._load_layer(f"encoder.layer.{i}") for i in range(spec.num_layers)]
 
     def embed(self, texts: list[list[int]]) -> Tensor:
-        """Float32 [text, feature]. Neighbours of one length attend in one call, so sort them."""
+        """Return float32 embeddings, shaped [text, feature].
+
+        Adjacent texts of equal length share one attention call, so sort the texts by length.
+        """
         runs = [(len(list(same)), length) for length, same in groupby(map(len, texts))]
         tokens = upload(np.fromiter(chain(*texts), np.int32), self.backend.device)
         positions = torch.cat([self._positions[: len(text)] for text in texts])
         x = self._norm(self._words.rows(tokens).add_(positions))
         for layer in self._layers:
-            mixed = torch.cat([self._attend(qkv) for qkv in _split(layer.qkv(x), runs)])
-            x = layer.attention_norm(layer.attention_out(mixed).add_(x))
+            attended = torch.cat([self._attend(qkv) for qkv in _split(layer.qkv(x), runs)])
+            x = layer.attention_norm(layer.attention_out(attended).add_(x))
             x = layer.mlp_norm(layer.down(F.gelu(layer.up(x))).add_(x))
         pooled = torch.cat(list(map(POOLINGS[self._sentence.pooling], _split(x.float(), runs))))
         return F.normalize(pooled) if self._sentence.normalizes else pooled
 
     def _attend(self, qkv: Tensor) -> Tensor:
         q, k, v = qkv.unflatten(-1, (3, self.spec.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v)
-        return mixed.transpose(1, 2).reshape(-1, self.spec.hidden_size)
+        attended = F.scaled_dot_product_attention(q, k, v)
+        return attended.transpose(1, 2).reshape(-1, self.spec.hidden_size)
 
-    def _load_layer(self, at: str) -> EncoderLayer:
+    def _load_layer(self, prefix: str) -> EncoderLayer:
         hidden, inner = self.spec.hidden_size, self.spec.intermediate_size
-        qkv = [f"{at}.attention.self.{part}" for part in ("query", "key", "value")]
+        qkv = [f"{prefix}.attention.self.{part}" for part in ("query", "key", "value")]
         return EncoderLayer(
-            qkv=self._load_product(qkv, hidden, hidden),
-            attention_out=self._load_product([f"{at}.attention.output.dense"], hidden, hidden),
-            attention_norm=self._load_norm(f"{at}.attention.output"),
-            up=self._load_product([f"{at}.intermediate.dense"], inner, hidden),
-            down=self._load_product([f"{at}.output.dense"], hidden, inner),
-            mlp_norm=self._load_norm(f"{at}.output"),
+            qkv=self._load_linear(qkv, hidden, hidden),
+            attention_out=self._load_linear([f"{prefix}.attention.output.dense"], hidden, hidden),
+            attention_norm=self._load_norm(f"{prefix}.attention.output"),
+            up=self._load_linear([f"{prefix}.intermediate.dense"], inner, hidden),
+            down=self._load_linear([f"{prefix}.output.dense"], hidden, inner),
+            mlp_norm=self._load_norm(f"{prefix}.output"),
         )
 
-    def _load_product(self, names: list[str], width: int, depth: int) -> Projection:
+    def _load_linear(self, names: list[str], width: int, depth: int) -> Projection:
         weight = torch.cat([self._weights.take(f"{name}.weight", width, depth) for name in names])
         bias = torch.cat([self._weights.take(f"{name}.bias", width) for name in names])
         return self.backend.biased(weight, bias)
 
-    def _load_norm(self, at: str) -> Projection:
+    def _load_norm(self, prefix: str) -> Projection:
         size, device = self.spec.hidden_size, self.backend.device
         weight, bias = (
-            self._weights.take(f"{at}.LayerNorm.{name}", size).to(device, torch.float32, copy=True)
+            self._weights.take(f"{prefix}.LayerNorm.{name}", size).to(
+                device, torch.float32, copy=True
+            )
             for name in ("weight", "bias")
         )
         return partial(_layer_norm, weight, bias, self.spec.norm_epsilon)
@@ -105,7 +111,7 @@ def _layer_norm(weight: Tensor, bias: Tensor, epsilon: float, x: Tensor) -> Tens
     return F.layer_norm(x.float(), weight.shape, weight, bias, epsilon).to(x.dtype)
 
 
-def _split(rows: Tensor, runs: list[Run]) -> list[Tensor]:
-    """Into a [text, token, feature] for each run."""
+def _split(rows: Tensor, runs: list[EqualLengthRun]) -> list[Tensor]:
+    """Split concatenated rows into one [text, token, feature] tensor per run of equal lengths."""
     parts = rows.split([count * length for count, length in runs])
     return [part.unflatten(0, run) for part, run in zip(parts, runs, strict=True)]

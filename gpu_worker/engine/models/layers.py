@@ -1,4 +1,4 @@
-"""Builds a decoder's layers from a checkpoint. Here alone do families differ."""
+"""Builds a decoder's layers from its weights. The differences between model families live here."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Matrix, Norm, Projection
-from gpu_worker.engine.config.rope import pair_up, rotary_table
+from gpu_worker.engine.config.rope import reorder_for_partial_rope, rotary_table
 from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec, Rope
 from gpu_worker.engine.models.experts import Experts
 from gpu_worker.engine.models.weights import Weights
@@ -33,12 +33,17 @@ class LayerLoader:
         self._backend = backend
         self._max_context = max_context
         self._tables: dict[str, Tensor] = {}
-        # Only norms read the residual. So embeddings are never scaled up: the residual is held
-        # that much smaller, with all that is added to it and the epsilon that it is normed with.
-        self._shrink = spec.hidden_size**-0.5 if spec.family.scales_embeddings else 1
+        # Some families scale their embeddings up. Only norms read the residual, and a norm ignores
+        # scale, so that multiplication is skipped. Instead, everything that is added to the
+        # residual is scaled down by this factor, and the norms' epsilon by its square.
+        self._residual_scale = spec.hidden_size**-0.5 if spec.family.scales_embeddings else 1
 
     def embeddings(self) -> tuple[Matrix, Matrix]:
-        """A tied checkpoint may store either table, or both. If both differ, both count."""
+        """Return the input embedding and the output head, which are shared if they are equal.
+
+        A model with tied embeddings may store either table or both. If it stores two different
+        tables, both are used.
+        """
         spec, names = self._spec, ["model.embed_tokens", "lm_head"]
         if spec.tied_embeddings:
             names = [name for name in names if f"{name}.weight" in self._weights] or names
@@ -48,21 +53,21 @@ class LayerLoader:
         return embedding, embedding if first.equal(last) else self._backend.matrix(last)
 
     def layer(self, index: int) -> DecoderLayer:
-        spec, at = self._spec, f"model.layers.{index}"
-        rope, queries = spec.other_ropes.get(index, spec.rope), spec.num_heads * spec.head_dim
-        out: Projection = self._matrix(f"{at}.self_attn.o_proj", spec.hidden_size, queries)
+        spec, prefix = self._spec, f"model.layers.{index}"
+        rope, queries = spec.rope_overrides.get(index, spec.rope), spec.num_heads * spec.head_dim
+        out: Projection = self._matrix(f"{prefix}.self_attn.o_proj", spec.hidden_size, queries)
         if spec.experts and index in spec.experts.layers:
-            mlp = self._experts(f"{at}.mlp", spec.experts)
+            mlp = self._experts(f"{prefix}.mlp", spec.experts)
         else:
-            mlp = self._mlp(f"{at}.mlp", spec.intermediate_size)
-        mlp_norm = f"{at}.post_attention_layernorm"
+            mlp = self._mlp(f"{prefix}.mlp", spec.intermediate_size)
+        mlp_norm = f"{prefix}.post_attention_layernorm"
         if self._family.has_output_norms:
-            out = _then(out, self._output_norm(f"{at}.post_attention_layernorm"))
-            mlp = _then(mlp, self._output_norm(f"{at}.post_feedforward_layernorm"))
-            mlp_norm = f"{at}.pre_feedforward_layernorm"
+            out = _compose(out, self._output_norm(f"{prefix}.post_attention_layernorm"))
+            mlp = _compose(mlp, self._output_norm(f"{prefix}.post_feedforward_layernorm"))
+            mlp_norm = f"{prefix}.pre_feedforward_layernorm"
         return DecoderLayer(
-            attention_norm=self.residual_norm(f"{at}.input_layernorm"),
-            qkv=self._qkv(f"{at}.self_attn", rope),
+            attention_norm=self.residual_norm(f"{prefix}.input_layernorm"),
+            qkv=self._qkv(f"{prefix}.self_attn", rope),
             rotary=self._rotary(rope),
             window=spec.windows.get(index, 0),
             attention_out=out,
@@ -72,51 +77,65 @@ class LayerLoader:
 
     def residual_norm(self, name: str) -> Norm:
         weight = self._norm_weight(name, self._spec.hidden_size)
-        return self._backend.norm(weight, self._spec.norm_epsilon * self._shrink**2)
+        return self._backend.norm(weight, self._spec.norm_epsilon * self._residual_scale**2)
 
     def _output_norm(self, name: str) -> Projection:
-        weight = self._norm_weight(name, self._spec.hidden_size) * self._shrink
+        weight = self._norm_weight(name, self._spec.hidden_size) * self._residual_scale
         return self._backend.part_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
 
-    def _qkv(self, at: str, rope: Rope | None) -> Projection:
+    def _qkv(self, prefix: str, rope: Rope | None) -> Projection:
         spec, keys = self._spec, self._spec.num_kv_heads * self._spec.head_dim
         widths = {"q": spec.num_heads * spec.head_dim, "k": keys, "v": keys}
-        q, k, v = self._side_by_side(at, "qkv", widths)
-        weight = torch.cat([pair_up(q, rope, spec.head_dim), pair_up(k, rope, spec.head_dim), v])
+        q, k, v = self._parallel_weights(prefix, "qkv", widths)
+        weight = torch.cat(
+            [
+                reorder_for_partial_rope(q, rope, spec.head_dim),
+                reorder_for_partial_rope(k, rope, spec.head_dim),
+                v,
+            ]
+        )
         if self._family.has_qkv_bias:
-            biases = [self._weights.take(f"{at}.{part}_proj.bias", n) for part, n in widths.items()]
-            product = self._backend.biased(weight, torch.cat(biases))
+            biases = [
+                self._weights.take(f"{prefix}.{part}_proj.bias", n) for part, n in widths.items()
+            ]
+            matmul = self._backend.biased(weight, torch.cat(biases))
         else:
-            product = self._backend.matrix(weight)
-        return _then(product, self._head_norms(at)) if self._family.has_head_norms else product
+            matmul = self._backend.matrix(weight)
+        return _compose(matmul, self._head_norms(prefix)) if self._family.has_head_norms else matmul
 
-    def _head_norms(self, at: str) -> Projection:
+    def _head_norms(self, prefix: str) -> Projection:
         spec = self._spec
-        q, k = (self._norm_weight(f"{at}.{part}_norm", spec.head_dim) for part in "qk")
+        q, k = (self._norm_weight(f"{prefix}.{part}_norm", spec.head_dim) for part in "qk")
         if spec.query_scalar:
             q *= (spec.head_dim / spec.query_scalar) ** 0.5
         weight = torch.stack([q] * spec.num_heads + [k] * spec.num_kv_heads)
         return self._backend.part_norm(weight, spec.norm_epsilon)
 
-    def _mlp(self, at: str, inner: int) -> Projection:
-        gate, up = self._side_by_side(at, "gate_up", {"gate": inner, "up": inner})
+    def _mlp(self, prefix: str, inner: int) -> Projection:
+        gate, up = self._parallel_weights(prefix, "gate_up", {"gate": inner, "up": inner})
         gated = self._backend.gated(gate, up, self._family.activation)
-        return _then(gated, self._matrix(f"{at}.down_proj", self._spec.hidden_size, inner))
+        return _compose(gated, self._matrix(f"{prefix}.down_proj", self._spec.hidden_size, inner))
 
-    def _experts(self, at: str, experts: ExpertsSpec) -> Projection:
-        router = self._matrix(f"{at}.gate", experts.count, self._spec.hidden_size)
+    def _experts(self, prefix: str, experts: ExpertsSpec) -> Projection:
+        router = self._matrix(f"{prefix}.gate", experts.count, self._spec.hidden_size)
         inner = experts.intermediate_size
         return Experts(
-            experts, router, [self._mlp(f"{at}.experts.{n}", inner) for n in range(experts.count)]
+            experts,
+            router,
+            [self._mlp(f"{prefix}.experts.{n}", inner) for n in range(experts.count)],
         )
 
-    def _side_by_side(self, at: str, fused_name: str, widths: dict[str, int]) -> list[Tensor]:
-        """The weights of projections that read the same input."""
+    def _parallel_weights(
+        self, prefix: str, fused_name: str, widths: dict[str, int]
+    ) -> list[Tensor]:
+        """Return the weights of projections that share an input, whether stored fused or apart."""
         hidden = self._spec.hidden_size
         if self._family.has_fused_weights:
-            fused = self._take(f"{at}.{fused_name}_proj", sum(widths.values()), hidden)
+            fused = self._take(f"{prefix}.{fused_name}_proj", sum(widths.values()), hidden)
             return list(fused.split(list(widths.values())))
-        return [self._take(f"{at}.{part}_proj", width, hidden) for part, width in widths.items()]
+        return [
+            self._take(f"{prefix}.{part}_proj", width, hidden) for part, width in widths.items()
+        ]
 
     def _rotary(self, rope: Rope | None) -> Tensor:
         if str(rope) not in self._tables:
@@ -134,5 +153,5 @@ class LayerLoader:
         return self._weights.take(f"{name}.weight", *shape)
 
 
-def _then(first: Projection, second: Projection) -> Projection:
+def _compose(first: Projection, second: Projection) -> Projection:
     return lambda x: second(first(x))

@@ -1,4 +1,4 @@
-"""Weights in safetensors files, sharded or not. Every one must be used."""
+"""Reads weights from safetensors files, sharded or not, and checks that every weight is used."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,14 @@ from torch import Tensor
 
 from gpu_worker.engine.errors import SetupError
 
-# Tables that follow from the config, and a layer of BERT's that no sentence embedding uses.
-NEEDLESS = ("rotary_emb.inv_freq", "position_ids", "pooler.dense.weight", "pooler.dense.bias")
+# These weights may go unused: tables that are derived from the config, and BERT's pooler, which no
+# sentence embedding uses.
+IGNORED_WEIGHTS = (
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "pooler.dense.weight",
+    "pooler.dense.bias",
+)
 
 
 class Weights(Protocol):
@@ -20,10 +26,10 @@ class Weights(Protocol):
 
 
 class SafetensorsWeights:
-    """A context manager: leaving it with weights not taken is an error."""
+    """A model folder's weights. Leaving the `with` block with unused weights raises SetupError."""
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
-        """Only weights with that prefix count, and they are named without it."""
+        """List the weights whose names start with `prefix`, under their names without it."""
         self._prefix = prefix
         index = folder / "model.safetensors.index.json"
         self._files: dict[str, Path] = {}
@@ -43,8 +49,8 @@ class SafetensorsWeights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:
-            raise SetupError(f"The checkpoint has no weight named {name}")
-        # Opened anew each time, so that the file's pages are unmapped along with the tensor.
+            raise SetupError(f"The model folder has no weight named {name}")
+        # Reopen the file for each weight, so that its memory is unmapped when the tensor is freed.
         with safe_open(self._files.pop(name), "pt") as file:
             weight: Tensor = file.get_tensor(self._prefix + name)
         if weight.shape != shape:
@@ -55,6 +61,6 @@ class SafetensorsWeights:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        unused = [name for name in self._files if not name.endswith(NEEDLESS)]
+        unused = [name for name in self._files if not name.endswith(IGNORED_WEIGHTS)]
         if unused and error_type is None:
             raise SetupError(f"The model has no use for {len(unused)} weights, such as {unused[0]}")

@@ -1,1 +1,1 @@
-"""Turns logits into tokens."""
+"""Sampling, which turns logits into tokens."""

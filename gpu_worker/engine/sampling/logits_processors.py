@@ -1,4 +1,4 @@
-"""What a request does to its logits before a token is drawn. Each changes them in place."""
+"""Penalties, logit biases and grammar masks. Each changes the logits in place before sampling."""
 
 from collections import Counter
 
@@ -10,27 +10,28 @@ from torch import Tensor
 from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.hardware.transfer import column, indices, upload
 
-# What each byte of a mask adds to the logits of its eight tokens.
+# For each possible byte of a grammar's bitmask, this table holds the bias of the byte's eight
+# tokens: 0 for an allowed token and -inf for a forbidden one.
 _BIASES_OF_BYTES = np.array(
     [[0 if byte >> bit & 1 else -np.inf for bit in range(8)] for byte in range(256)], np.float32
 )
 
 
 def _penalize_repetition(logits: Tensor, sequences: list[Sequence]) -> None:
-    """It counts the prompt too, as in transformers."""
+    """Apply the repetition penalty to tokens in the prompt or the answer, as transformers does."""
     penalties = {
         row: dict.fromkeys(sequence.tokens, penalty)
         for row, sequence in enumerate(sequences)
         if (penalty := sequence.request.sampling.repetition_penalty) != 1
     }
     if penalties:
-        places, factors = _scatter(penalties, logits)
-        values = logits[places]
-        logits[places] = torch.where(values > 0, values / factors, values * factors)
+        index, factors = _index_and_values(penalties, logits)
+        values = logits[index]
+        logits[index] = torch.where(values > 0, values / factors, values * factors)
 
 
 def _penalize_frequency(logits: Tensor, sequences: list[Sequence]) -> None:
-    """These count the answer alone, as in OpenAI's."""
+    """Apply the presence and frequency penalties, which count only the answer, as OpenAI's do."""
     penalties = {}
     for row, sequence in enumerate(sequences):
         settings = sequence.request.sampling
@@ -40,8 +41,8 @@ def _penalize_frequency(logits: Tensor, sequences: list[Sequence]) -> None:
                 for token, count in Counter(sequence.generated).items()
             }
     if penalties:
-        places, amounts = _scatter(penalties, logits)
-        logits[places] -= amounts
+        index, amounts = _index_and_values(penalties, logits)
+        logits[index] -= amounts
 
 
 def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
@@ -51,11 +52,11 @@ def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
         if (bias := sequence.request.sampling.logit_bias)
     }
     if biases:
-        places, amounts = _scatter(biases, logits)
-        logits[places] += amounts
+        index, amounts = _index_and_values(biases, logits)
+        logits[index] += amounts
 
 
-def _follow_grammars(logits: Tensor, sequences: list[Sequence]) -> None:
+def _mask_by_grammar(logits: Tensor, sequences: list[Sequence]) -> None:
     masks = {
         row: mask
         for row, sequence in enumerate(sequences)
@@ -68,14 +69,14 @@ def _follow_grammars(logits: Tensor, sequences: list[Sequence]) -> None:
         logits.index_add_(0, indices(masks, logits), biases[:, : logits.shape[1]])
 
 
-def _scatter(
+def _index_and_values(
     by_row: dict[int, dict[int, float]], logits: Tensor
 ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """The rows and tokens as an index into the logits, and the value for each."""
+    """Flatten `{row: {token: value}}` into an index into the logits and a tensor of the values."""
     rows = upload(np.repeat(list(by_row), [len(row) for row in by_row.values()]), logits.device)
     tokens = indices((token for row in by_row.values() for token in row), logits)
     values = column((value for row in by_row.values() for value in row.values()), logits)
     return (rows, tokens), values.squeeze(-1)
 
 
-PROCESSORS = (_penalize_repetition, _penalize_frequency, _add_biases, _follow_grammars)
+PROCESSORS = (_penalize_repetition, _penalize_frequency, _add_biases, _mask_by_grammar)

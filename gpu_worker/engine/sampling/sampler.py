@@ -1,6 +1,6 @@
-"""Turns a batch of logits into tokens: processors, temperature, top-k, top-p, min-p, then a draw.
+"""The sampler: logits processors, temperature, top-k, top-p, min-p, and then a random draw.
 
-It runs where the logits are, and reads nothing back from there.
+Sampling runs on the device that holds the logits, and never waits to read a value back.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from gpu_worker.engine.hardware.transfer import column, indices
 from gpu_worker.engine.request import Sampling
 from gpu_worker.engine.sampling.logits_processors import PROCESSORS
 
-Choose = Callable[[Tensor, list[Sampling], list[float]], Tensor]
+SamplingKernel = Callable[[Tensor, list[Sampling], list[float]], Tensor]
 
 
-def sample(logits: Tensor, sequences: list[Sequence], choose: Choose) -> Tensor:
-    """One token for each row of float32 logits, which are changed in place."""
+def sample(logits: Tensor, sequences: list[Sequence], choose: SamplingKernel) -> Tensor:
+    """Sample one token for each row of float32 logits. The logits are changed in place."""
     for process in PROCESSORS:
         process(logits, sequences)
     settings = [sequence.request.sampling for sequence in sequences]
@@ -30,24 +30,30 @@ def sample(logits: Tensor, sequences: list[Sequence], choose: Choose) -> Tensor:
 
 
 def choose(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-    """In each row, the first token whose running total of probability reaches the draw."""
+    """Return, for each row, the first token whose cumulative probability reaches the row's draw.
+
+    A greedy row gets its likeliest token.
+    """
     tokens = logits.argmax(-1)
     if rows := [row for row, setting in enumerate(settings) if not setting.is_greedy]:
         index = indices(rows, logits)
-        mass = _running_totals(distribution(logits[index], [settings[row] for row in rows]))
+        mass = _cumulative_sums(distribution(logits[index], [settings[row] for row in rows]))
         shares = column((draws[row] for row in rows), logits)
         tokens[index] = _first_reaching(mass, mass[:, -1:], shares).squeeze(-1)
     return tokens
 
 
 def uniform(seed: int, position: int) -> float:
-    """A draw in (0, 1] that depends on nothing else, so no neighbour or preemption shifts it."""
+    """Return a random number in (0, 1] that depends only on the seed and the position.
+
+    Other requests in the step and preemption therefore cannot change what a request samples.
+    """
     digest = blake2b(f"{seed}:{position}".encode(), digest_size=3).digest()
     return (int.from_bytes(digest) + 1) / 2**24
 
 
 def distribution(logits: Tensor, settings: list[Sampling]) -> Tensor:
-    """Each token's probability, or 0 where a filter drops it. Rows are not renormalised."""
+    """Return each token's probability, or 0 if a filter drops it. Rows are not renormalised."""
     probabilities = (logits / column((s.temperature for s in settings), logits)).softmax(-1)
     rows = [i for i, s in enumerate(settings) if s.top_k or s.top_p < 1 or s.min_p]
     if rows:
@@ -61,7 +67,7 @@ def distribution(logits: Tensor, settings: list[Sampling]) -> Tensor:
 def _lowest_kept(probabilities: Tensor, settings: list[Sampling]) -> Tensor:
     vocab_size = probabilities.shape[-1]
     ranked = probabilities.sort(descending=True).values
-    mass = _running_totals(ranked.clone())
+    mass = _cumulative_sums(ranked.clone())
     top_k = indices((min(s.top_k or vocab_size, vocab_size) for s in settings), mass)
     mass_of_top_k = mass.gather(-1, top_k.unsqueeze(-1) - 1)
     last_kept = _first_reaching(mass, mass_of_top_k, column((s.top_p for s in settings), mass))
@@ -69,11 +75,15 @@ def _lowest_kept(probabilities: Tensor, settings: list[Sampling]) -> Tensor:
     return ranked.gather(-1, last_kept).maximum(floor)
 
 
-def _running_totals(probabilities: Tensor) -> Tensor:
-    """In fixed point: a GPU adds in no fixed order, and with floats a seed would not hold."""
+def _cumulative_sums(probabilities: Tensor) -> Tensor:
+    """Return cumulative sums in fixed point, overwriting `probabilities`.
+
+    A GPU adds in no fixed order, so floating-point sums would make seeded sampling irreproducible.
+    """
     return probabilities.mul_(2**30).int().cumsum_(-1)
 
 
 def _first_reaching(mass: Tensor, total: Tensor, share: Tensor) -> Tensor:
     found = torch.searchsorted(mass, (total.double() * share).ceil().int())
-    return found.clamp_(max=mass.shape[-1] - 1)  # a row of NaNs must not fail its neighbours
+    # A row of NaNs must not give an index out of range, which would fail the whole step.
+    return found.clamp_(max=mass.shape[-1] - 1)

@@ -1,5 +1,6 @@
-"""Speculative decoding: guess the next few tokens cheaply, and check them all in one step.
+"""Speculative decoding: propose the next few tokens cheaply, and verify them all in one step.
 
-The model still chooses every token, with the draw that belongs to its seed and position. A guess is
-kept only if it is that very token. So guesses change how soon an answer ends, and never its text.
+The model still samples every token, with the random draw that its seed and position determine. A
+speculative token is accepted only if it equals the sampled token. So speculative decoding changes
+how fast an answer is generated, and never its text.
 """

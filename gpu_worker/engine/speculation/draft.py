@@ -1,7 +1,8 @@
-"""Guesses with a smaller model that has the same vocabulary.
+"""A proposer that runs a draft model: a smaller model with the same vocabulary.
 
-It shadows only the sequences that it is asked about, in a cache of its own, so it costs nothing
-while the batch is large. It samples with their own settings and draws, to agree more often.
+The draft model has its own KV cache, and tracks only the sequences that it is asked about, so it
+costs nothing while the batch size is too large for speculation. It samples with each request's own
+parameters and random draws, so that it agrees with the main model more often.
 """
 
 from itertools import takewhile
@@ -9,13 +10,15 @@ from operator import eq
 
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.core.kv_cache import BlockPool
-from gpu_worker.engine.core.sequence import Chunk, Sequence, sampling
+from gpu_worker.engine.core.sequence import Chunk, Sequence, sequences_to_sample
 from gpu_worker.engine.executor.model_runner import ModelRunner
 
+# Before any evidence, the draft model is trusted as if this many of its tokens had been accepted.
 CONFIDENCE = 4
-# Reading a long prompt pays only for a long answer. So it waits until the answer has shown itself
-# to be one: it reads this many tokens for each that has been generated, and each that may follow.
-READ_PER_TOKEN = 32
+# Prefilling a long prompt in the draft model pays off only for a long answer. So the draft model is
+# used only if it has at most this many tokens to prefill per answer token. The answer's length is
+# taken as the smaller of the tokens generated so far and the tokens that may still follow.
+PREFILL_PER_ANSWER_TOKEN = 32
 
 
 class DraftModel:
@@ -25,48 +28,56 @@ class DraftModel:
         self.cost = cost
         self.pool = pool
         self._runner = runner
-        self._max_tokens = max_tokens  # in a step
-        self._shadows: dict[Sequence, Sequence] = {}
+        self._max_step_tokens = max_tokens
+        self._drafts: dict[Sequence, Sequence] = {}
 
     def confidence(self, sequence: Sequence) -> int:
-        length, shadow = len(sequence.tokens), self._shadows.get(sequence)
-        unread = length - (shadow.computed_tokens if shadow else 0)
+        length, draft = len(sequence.tokens), self._drafts.get(sequence)
+        uncomputed = length - (draft.num_computed_tokens if draft else 0)
         answer = min(length - len(sequence.request.prompt) + 4, sequence.max_length - length)
-        return CONFIDENCE if unread <= READ_PER_TOKEN * answer else 0
+        return CONFIDENCE if uncomputed <= PREFILL_PER_ANSWER_TOKEN * answer else 0
 
-    def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        for ended in [sequence for sequence in self._shadows if not sequence.pages]:
-            self.pool.release(self._shadows.pop(ended).pages)
-        shadows = {s: shadow for s, count in wanted.items() if (shadow := self._follow(s, count))}
-        guessing = list(shadows.values())
-        while guessing:
-            guessing = [s for s in self._step(guessing) if s.length < s.max_length]
-        guesses = {s: shadow.tokens[len(s.tokens) :] for s, shadow in shadows.items()}
-        return {sequence: tokens for sequence, tokens in guesses.items() if tokens}
+    def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        for ended in [sequence for sequence in self._drafts if not sequence.pages]:
+            self.pool.release(self._drafts.pop(ended).pages)
+        drafts = {s: draft for s, count in wanted.items() if (draft := self._sync_draft(s, count))}
+        unfinished = list(drafts.values())
+        while unfinished:
+            unfinished = [s for s in self._step(unfinished) if s.length < s.max_length]
+        proposals = {s: draft.tokens[len(s.tokens) :] for s, draft in drafts.items()}
+        return {sequence: tokens for sequence, tokens in proposals.items() if tokens}
 
-    def _follow(self, sequence: Sequence, count: int) -> Sequence | None:
-        """Its shadow, rid of wrong guesses and with room for `count` more, if there is room."""
-        shadow = self._shadows.setdefault(sequence, Sequence(sequence.request, 0, 0, []))
-        agreed = sum(takewhile(bool, map(eq, shadow.tokens, sequence.tokens)))
-        shadow.computed_tokens = min(shadow.computed_tokens, agreed, len(sequence.tokens) - 1)
-        shadow.tokens, shadow.max_length = sequence.tokens.copy(), len(sequence.tokens) + count
-        missing = self.pool.pages_for(shadow.max_length) - len(shadow.pages)
-        if missing > self.pool.num_free or shadow.max_length > self._runner.model.max_context:
+    def _sync_draft(self, sequence: Sequence, count: int) -> Sequence | None:
+        """Return the draft model's copy of a sequence, ready for `count` more tokens.
+
+        Rejected speculative tokens are dropped from the copy. Return None if the copy does not fit
+        the draft model's cache or context.
+        """
+        draft = self._drafts.setdefault(sequence, Sequence(sequence.request, 0, 0, []))
+        agreed = sum(takewhile(bool, map(eq, draft.tokens, sequence.tokens)))
+        draft.num_computed_tokens = min(draft.num_computed_tokens, agreed, len(sequence.tokens) - 1)
+        draft.tokens, draft.max_length = sequence.tokens.copy(), len(sequence.tokens) + count
+        missing = self.pool.pages_for(draft.max_length) - len(draft.pages)
+        if missing > self.pool.num_free or draft.max_length > self._runner.model.max_context:
             return None
-        shadow.pages += [self.pool.allocate() for _ in range(missing)]
-        return shadow
+        draft.pages += [self.pool.allocate() for _ in range(missing)]
+        return draft
 
-    def _step(self, shadows: list[Sequence]) -> list[Sequence]:
-        """Returns those that got a token. The rest go on reading in the model's next step."""
-        chunks, budget = [], self._max_tokens
-        for shadow in sorted(shadows, key=lambda s: s.length - s.computed_tokens):
-            start = shadow.computed_tokens
-            end = shadow.computed_tokens = min(shadow.length, start + budget)
+    def _step(self, drafts: list[Sequence]) -> list[Sequence]:
+        """Run the draft model once, and return the sequences that got a new token.
+
+        The other sequences ran out of token budget, and continue their prefill in the main model's
+        next step.
+        """
+        chunks, budget = [], self._max_step_tokens
+        for draft in sorted(drafts, key=lambda s: s.length - s.num_computed_tokens):
+            start = draft.num_computed_tokens
+            end = draft.num_computed_tokens = min(draft.length, start + budget)
             if end > start:
-                chunks.append(Chunk(shadow, start, end, samples=end == shadow.length))
+                chunks.append(Chunk(draft, start, end, samples=end == draft.length))
                 budget -= end - start
-        runner, sampled = self._runner, sampling(chunks)
+        runner, sampled = self._runner, sequences_to_sample(chunks)
         logits = runner.forward(StepInput.of(chunks, runner.model.backend.device))
-        for shadow, token in zip(sampled, runner.sample(logits, sampled).tolist(), strict=True):
-            shadow.tokens.append(token)
+        for draft, token in zip(sampled, runner.sample(logits, sampled).tolist(), strict=True):
+            draft.tokens.append(token)
         return sampled

@@ -1,4 +1,4 @@
-"""Guesses that a sequence goes on as it did the last time that it ended this way."""
+"""Prompt lookup, which proposes what followed an earlier occurrence of the last few tokens."""
 
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
@@ -13,21 +13,24 @@ class PromptLookup:
     cost = 0.0
 
     def __init__(self) -> None:
-        # One character a token, which makes str.rfind the search.
+        # Each token is stored as one character, so that `str.rfind` can do the search.
         self._texts = WeakKeyDictionary[Sequence, str]()
 
     def confidence(self, sequence: Sequence) -> int:
         return self._longest_match(sequence)[0]
 
-    def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        # The cycle carries on a repetition that is shorter than the guess.
+    def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        # If fewer than `count` tokens follow the match, `cycle` repeats them.
         return {
             s: list(islice(cycle(s.tokens[self._longest_match(s)[1] :][:count]), count))
             for s, count in wanted.items()
         }
 
     def _longest_match(self, sequence: Sequence) -> tuple[int, int]:
-        """Its length, and the position that follows it."""
+        """Find the longest suffix of the sequence that also occurs earlier in it.
+
+        Return the suffix's length, and the position that follows its latest earlier occurrence.
+        """
         text = self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
         found, end = 0, len(text) - 1

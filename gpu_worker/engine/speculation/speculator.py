@@ -1,103 +1,113 @@
-"""Decides how many tokens are worth guessing, and adds them to a step."""
+"""Decides how many speculative tokens are worth verifying, and adds them to a step."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from gpu_worker.engine.core.scheduler import Scheduler
-from gpu_worker.engine.core.sequence import Chunk, Sequence, decodes_first
+from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
 from gpu_worker.engine.options import MAX_SPECULATIVE_TOKENS
 from gpu_worker.engine.request import URGENT
 
-LEAST_CHANCE = 0.2  # a guess also costs Python's time, and on a GPU the step's graph
-MEMORY = 0.95  # what a step leaves of a record, so that a guesser that missed gets another try
+# A speculative token that is less likely than this to be accepted does not repay its Python
+# overhead, or the loss of the step's CUDA graph.
+MIN_ACCEPTANCE_CHANCE = 0.2
+# Acceptance counts decay by this factor each step, so a proposer that failed is tried again.
+DECAY = 0.95
 
 
 class Proposer(Protocol):
     name: str
-    cost: float  # of one guess, in steps of the model
+    # This is the cost of proposing one token, as a fraction of one step of the main model.
+    cost: float
 
     def confidence(self, sequence: Sequence) -> int:
-        """As a number of recent hits, or 0 if it has nothing to offer."""
+        """Return a prior count of accepted tokens for the sequence, or 0 to propose nothing."""
 
-    def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Up to so many tokens to follow each sequence."""
+    def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Propose the next tokens of each sequence, up to the count that `wanted` gives for it."""
 
 
 @dataclass
 class AcceptanceRecord:
-    """How one guesser has lately done on one sequence."""
+    """How often one proposer's recent tokens for one sequence were accepted and rejected."""
 
-    hits: float = 0
-    misses: float = 0
+    accepted: float = 0
+    rejected: float = 0
 
-    def worthwhile(self, confidence: int, break_even: float) -> int:
-        """How many guesses in a row are likelier than `break_even` to be kept."""
-        hits, chance = confidence + self.hits, 1.0
+    def count_worthwhile(self, confidence: int, break_even: float) -> int:
+        """Return how many tokens in a row have a better than `break_even` chance of acceptance."""
+        accepted, chance = confidence + self.accepted, 1.0
         for count in range(MAX_SPECULATIVE_TOKENS):
-            chance *= (hits + count) / (hits + count + self.misses + 2)
-            if chance <= max(break_even, LEAST_CHANCE):
+            chance *= (accepted + count) / (accepted + count + self.rejected + 2)
+            if chance <= max(break_even, MIN_ACCEPTANCE_CHANCE):
                 return count
         return MAX_SPECULATIVE_TOKENS
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, guessers: list[Proposer]) -> None:
-        """For each sequence, the first guesser that is worth asking is asked."""
-        self.guessers = guessers
+    def __init__(self, scheduler: Scheduler, proposers: list[Proposer]) -> None:
+        """Take proposers in order of preference. A sequence uses the first that is worth asking."""
+        self.proposers = proposers
         self._scheduler = scheduler
         self._records = {
-            guesser: WeakKeyDictionary[Sequence, AcceptanceRecord]() for guesser in guessers
+            proposer: WeakKeyDictionary[Sequence, AcceptanceRecord]() for proposer in proposers
         }
-        self._unchecked: list[tuple[Sequence, AcceptanceRecord, int, list[int]]] = []
+        self._last_proposals: list[tuple[Sequence, AcceptanceRecord, int, list[int]]] = []
 
-    def extend(self, chunks: list[Chunk]) -> list[Chunk]:
-        self._check_last_guesses()
+    def add_speculative_tokens(self, chunks: list[Chunk]) -> list[Chunk]:
+        self._record_acceptance()
         limits, rows = self._scheduler.limits, sum(chunk.size for chunk in chunks)
-        room = limits.sampled_rows - rows
-        # A step costs its rows, plus `urgent_tokens` more for reading the weights. A guess is one
-        # more row, so it must be as likely to give a token as the step's rows are for their cost.
+        free_rows = limits.sampled_rows - rows
+        # The cost of a step is its number of rows, plus `urgent_tokens` for reading the weights. A
+        # speculative token adds one row. That row pays off if its chance of acceptance exceeds the
+        # tokens that the step already yields per unit of cost.
         break_even = rows / (rows + limits.urgent_tokens)
-        candidates = self._candidates(chunks) if room > 0 else []
-        guesses: dict[Sequence, list[int]] = {}
-        for guesser in self.guessers:
-            wanted = self._allot(guesser, candidates, room, break_even + guesser.cost)
-            room -= sum(wanted.values())
-            for sequence, tokens in guesser.guess(wanted).items():
-                guesses[sequence], record = tokens, self._records[guesser][sequence]
-                self._unchecked.append((sequence, record, len(sequence.tokens), tokens))
-            candidates = [sequence for sequence in candidates if sequence not in guesses]
-        return decodes_first(_with_guesses(chunk, guesses.get(chunk.sequence)) for chunk in chunks)
+        candidates = self._candidates(chunks) if free_rows > 0 else []
+        proposals: dict[Sequence, list[int]] = {}
+        for proposer in self.proposers:
+            wanted = self._allot(proposer, candidates, free_rows, break_even + proposer.cost)
+            free_rows -= sum(wanted.values())
+            for sequence, tokens in proposer.propose(wanted).items():
+                proposals[sequence], record = tokens, self._records[proposer][sequence]
+                self._last_proposals.append((sequence, record, len(sequence.tokens), tokens))
+            candidates = [sequence for sequence in candidates if sequence not in proposals]
+        return sort_decodes_first(
+            _with_speculative_tokens(chunk, proposals.get(chunk.sequence)) for chunk in chunks
+        )
 
     def _candidates(self, chunks: list[Chunk]) -> list[Sequence]:
-        """A step with urgent work is made longer for that work alone."""
+        """Return the sequences that may get speculative tokens.
+
+        If the step has urgent work, only urgent sequences may make the step longer.
+        """
         is_urgent = bool(self._scheduler.turns.spent[URGENT])
         sequences = (chunk.sequence for chunk in chunks if chunk.samples)
         return [s for s in sequences if s.priority == URGENT or not is_urgent]
 
     def _allot(
-        self, guesser: Proposer, sequences: list[Sequence], room: int, break_even: float
+        self, proposer: Proposer, sequences: list[Sequence], free_rows: int, break_even: float
     ) -> dict[Sequence, int]:
-        """How many guesses each is to get. Their pages are reserved."""
+        """Decide how many speculative tokens each sequence gets, and reserve pages for them."""
         wanted = {}
         for sequence in sequences:
-            record = self._records[guesser].setdefault(sequence, AcceptanceRecord())
-            record.hits, record.misses = record.hits * MEMORY, record.misses * MEMORY
-            confidence = guesser.confidence(sequence)
-            count = confidence and min(room, record.worthwhile(confidence, break_even))
-            if count := count and self._scheduler.reserve(sequence, count):
-                wanted[sequence], room = count, room - count
+            record = self._records[proposer].setdefault(sequence, AcceptanceRecord())
+            record.accepted, record.rejected = record.accepted * DECAY, record.rejected * DECAY
+            confidence = proposer.confidence(sequence)
+            count = confidence and min(free_rows, record.count_worthwhile(confidence, break_even))
+            if count := count and self._scheduler.reserve_speculative(sequence, count):
+                wanted[sequence], free_rows = count, free_rows - count
         return wanted
 
-    def _check_last_guesses(self) -> None:
-        for sequence, record, length, guesses in self._unchecked:
-            kept = min(len(sequence.tokens) - length - 1, len(guesses))
-            record.hits += kept
-            record.misses += kept < len(guesses)
-        self._unchecked.clear()
+    def _record_acceptance(self) -> None:
+        for sequence, record, length, tokens in self._last_proposals:
+            kept = min(len(sequence.tokens) - length - 1, len(tokens))
+            record.accepted += kept
+            record.rejected += kept < len(tokens)
+        self._last_proposals.clear()
 
 
-def _with_guesses(chunk: Chunk, guesses: list[int] | None) -> Chunk:
-    if not guesses:
+def _with_speculative_tokens(chunk: Chunk, tokens: list[int] | None) -> Chunk:
+    if not tokens:
         return chunk
-    return replace(chunk, end=chunk.end + len(guesses), guesses=tuple(guesses))
+    return replace(chunk, end=chunk.end + len(tokens), speculative_tokens=tuple(tokens))

@@ -1,1 +1,1 @@
-"""The GPU backends: our Triton kernels, with or without flash-attn for the attention itself."""
+"""The GPU backends: Triton kernels, with either Triton or flash-attn for attention."""

@@ -1,6 +1,7 @@
-"""The Triton backend, with flash-attn 2 for the attention itself.
+"""The Triton backend with its attention kernel replaced by flash-attn 2.
 
-Its causal mask is aligned with the last key, as queries that follow a cached prefix need.
+flash-attn aligns its causal mask with the last key, which is right for queries that follow a cached
+prefix.
 """
 
 import torch
@@ -9,57 +10,60 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
-from gpu_worker.engine.backends.gpu.paged_cache import Mix, Rows
+from gpu_worker.engine.backends.gpu.paged_cache import AttentionKernel, RowMapping
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.spec import ModelSpec
 
 
 class FlashBackend(TritonBackend):
     name = "flash"
-    page_size = 256  # the smallest that it takes
+    page_size = 256  # This is the smallest page size that flash-attn accepts.
 
-    def _plan_attention(self, spec: ModelSpec, batch: StepInput, rows: Rows) -> Mix:
-        decodes = batch.num_decodes
-        if decodes == len(batch.query_lengths):
-            return _decode(batch, decodes)
+    def _plan_attention(
+        self, spec: ModelSpec, step_input: StepInput, rows: RowMapping
+    ) -> AttentionKernel:
+        decodes = step_input.num_decodes
+        if decodes == len(step_input.query_lengths):
+            return _decode(step_input, decodes)
         if decodes == 0:
-            return _prefill(batch, 0)
-        # Apart, since only a call with one query a sequence shares loads within a group of heads.
-        decode, prefill = _decode(batch, decodes), _prefill(batch, decodes)
+            return _prefill(step_input, 0)
+        # Decodes get a separate call, because flash-attn shares KV loads among grouped heads only
+        # when every sequence has one query.
+        decode, prefill = _decode(step_input, decodes), _prefill(step_input, decodes)
         return lambda queries, *layer: torch.cat(
             [decode(queries[:decodes], *layer), prefill(queries[decodes:], *layer)]
         )
 
 
-def _sides(window: int) -> tuple[int, int]:
-    """How many keys before and after its own a query sees, where -1 is all."""
+def _window_size(window: int) -> tuple[int, int]:
+    """Return how many keys a query sees before and after its own position. -1 means no limit."""
     return (window - 1, 0) if window else (-1, -1)
 
 
-def _decode(batch: StepInput, count: int) -> Mix:
-    lengths, tables = batch.context_lengths[:count], batch.page_tables[:count]
+def _decode(step_input: StepInput, count: int) -> AttentionKernel:
+    lengths, tables = step_input.context_lengths[:count], step_input.page_tables[:count]
 
-    def mix(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        mixed: Tensor = flash_attn_with_kvcache(
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+        attended: Tensor = flash_attn_with_kvcache(
             queries.unsqueeze(1),
             keys,
             values,
             cache_seqlens=lengths,
             block_table=tables,
-            window_size=_sides(window),
+            window_size=_window_size(window),
         )
-        return mixed.squeeze(1)
+        return attended.squeeze(1)
 
-    return mix
+    return attend
 
 
-def _prefill(batch: StepInput, first: int) -> Mix:
-    query_starts = batch.query_starts[first:] - first
-    key_starts = F.pad(batch.context_lengths[first:].cumsum(0, dtype=torch.int32), (1, 0))
-    tables, longest_query = batch.page_tables[first:], max(batch.query_lengths)
+def _prefill(step_input: StepInput, first: int) -> AttentionKernel:
+    query_starts = step_input.query_starts[first:] - first
+    key_starts = F.pad(step_input.context_lengths[first:].cumsum(0, dtype=torch.int32), (1, 0))
+    tables, longest_query = step_input.page_tables[first:], max(step_input.query_lengths)
 
-    def mix(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        mixed: Tensor = flash_attn_varlen_func(
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+        attended: Tensor = flash_attn_varlen_func(
             queries,
             keys,
             values,
@@ -68,9 +72,9 @@ def _prefill(batch: StepInput, first: int) -> Mix:
             max_seqlen_q=longest_query,
             max_seqlen_k=tables.shape[1] * FlashBackend.page_size,
             causal=True,
-            window_size=_sides(window),
+            window_size=_window_size(window),
             block_table=tables,
         )
-        return mixed
+        return attended
 
-    return mix
+    return attend

@@ -1,4 +1,7 @@
-"""The work between a layer's products, one pass over memory each. Arithmetic is in float32."""
+"""Fused kernels for the work between a layer's matmuls.
+
+Each kernel makes one pass over memory, and does its arithmetic in float32.
+"""
 
 import torch
 import triton
@@ -33,26 +36,26 @@ def _add_and_normalize(
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(residual + places, inside, other=0).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(residual + offsets, inside, other=0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + places, inside, other=0).to(tl.float32)
-        tl.store(residual + places, x, inside)
+        x += tl.load(update + offsets, inside, other=0).to(tl.float32)
+        tl.store(residual + offsets, x, inside)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-    tl.store(out + places, x * tl.load(weight + columns, inside).to(tl.float32), inside)
+    tl.store(out + offsets, x * tl.load(weight + columns, inside).to(tl.float32), inside)
 
 
-def normalize_parts(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    """In place."""
-    parts, size = weight.shape
-    _normalize_part[(len(x), parts)](
+def normalize_groups(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    """RMS-normalise the leading groups of each row in place. `weight` is [groups, group size]."""
+    groups, size = weight.shape
+    _normalize_group[(len(x), groups)](
         x, weight, epsilon, x.shape[1], size, triton.next_power_of_2(size)
     )
     return x
 
 
 @triton.jit
-def _normalize_part(
+def _normalize_group(
     x: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
@@ -62,14 +65,14 @@ def _normalize_part(
 ) -> None:
     inside = tl.arange(0, BLOCK) < SIZE
     columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
-    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    part = tl.load(places, inside, other=0).to(tl.float32)
-    part *= tl.rsqrt(tl.sum(part * part) / SIZE + epsilon)
-    tl.store(places, part * tl.load(weight + columns, inside), inside)
+    pointers = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    group = tl.load(pointers, inside, other=0).to(tl.float32)
+    group *= tl.rsqrt(tl.sum(group * group) / SIZE + epsilon)
+    tl.store(pointers, group * tl.load(weight + columns, inside), inside)
 
 
 def apply_gates(gate_up: Tensor, activation: Activation) -> Tensor:
-    """Each row holds its gates, and then its ups."""
+    """Return `activation(gate) * up`, where each row holds the gate half and then the up half."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = rows, triton.cdiv(width, GATE_BLOCK)
@@ -86,15 +89,18 @@ def _apply_gates(
     inside = columns < WIDTH
     gates = gate_up + row * 2 * WIDTH + columns
     gate, up = tl.load(gates, inside).to(tl.float32), tl.load(gates + WIDTH, inside).to(tl.float32)
-    # GELU is in its tanh form, and (1 + tanh y) / 2 is sigmoid(2y).
-    opening = 1.59576912 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(opening) * up, inside)
+    # This is the tanh approximation of GELU, using (1 + tanh(y)) / 2 == sigmoid(2 * y).
+    sigmoid_input = 1.59576912 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(sigmoid_input) * up, inside)
 
 
 def rotate_and_cache(
     qkv: Tensor, rotary: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    """Write each row's key and value to its slot. Returns the queries, [rows, heads, head_dim]."""
+    """Apply rotary embeddings, and write each row's key and value to its slot in the cache.
+
+    Return the rotated queries, shaped [rows, heads, head_dim].
+    """
     *_, kv_heads, head_dim = keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     queries = qkv.new_empty(len(qkv), heads, head_dim)
@@ -131,13 +137,13 @@ def _rotate_and_cache(
     k = q + HEADS * HEAD_DIM
     v = k + KV_HEADS * HEAD_DIM
     slot = tl.load(slots + row).to(tl.int64) * KV_HEADS * HEAD_DIM
-    _move_heads(q, queries + row * HEADS * HEAD_DIM, pairs, cos, sin, HEADS, HEADS_BLOCK, HEAD_DIM)
-    _move_heads(k, keys + slot, pairs, cos, sin, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
-    _move_heads(v, values + slot, pairs, None, None, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
+    _copy_heads(q, queries + row * HEADS * HEAD_DIM, pairs, cos, sin, HEADS, HEADS_BLOCK, HEAD_DIM)
+    _copy_heads(k, keys + slot, pairs, cos, sin, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
+    _copy_heads(v, values + slot, pairs, None, None, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
 
 
 @triton.jit
-def _move_heads(
+def _copy_heads(
     source: tl.tensor,
     target: tl.tensor,
     pairs: tl.tensor,
@@ -147,13 +153,13 @@ def _move_heads(
     HEADS_BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    """Rotates them on the way, if given angles."""
+    """Copy heads from `source` to `target`, applying rotary embeddings if `cos` is given."""
     heads = tl.arange(0, HEADS_BLOCK)[:, None]
     inside = (heads < HEADS) & (pairs < HEAD_DIM // 2)
-    places = heads * HEAD_DIM + pairs
-    low = tl.load(source + places, inside).to(tl.float32)
-    high = tl.load(source + places + HEAD_DIM // 2, inside).to(tl.float32)
+    offsets = heads * HEAD_DIM + pairs
+    low = tl.load(source + offsets, inside).to(tl.float32)
+    high = tl.load(source + offsets + HEAD_DIM // 2, inside).to(tl.float32)
     if cos is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target + places, low, inside)
-    tl.store(target + places + HEAD_DIM // 2, high, inside)
+    tl.store(target + offsets, low, inside)
+    tl.store(target + offsets + HEAD_DIM // 2, high, inside)

@@ -1,4 +1,4 @@
-"""Products over int8 weights, which are widened on their way to the tensor cores."""
+"""A matmul over int8 weights, which the kernel converts to the activations' dtype as it loads."""
 
 import triton
 import triton.language as tl
@@ -6,15 +6,18 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.reference import Int8Matrix
 
-FEW_ROWS = 16  # the least that tl.dot takes
+MIN_TILE_ROWS = 16  # `tl.dot` needs at least this many rows.
 
 
 class FusedInt8Matrix(Int8Matrix):
     def __call__(self, x: Tensor) -> Tensor:
         (rows, depth), width = x.shape, len(self.values)
         out = x.new_empty(rows, width)
-        # Few rows are bound by memory, and narrow tiles put more programs to work on it.
-        height, columns, step = (FEW_ROWS, 32, 256) if rows <= 2 * FEW_ROWS else (64, 128, 64)
+        # With few rows the matmul is bound by memory, and narrow tiles let more programs load at
+        # once.
+        height, columns, step = (
+            (MIN_TILE_ROWS, 32, 256) if rows <= 2 * MIN_TILE_ROWS else (64, 128, 64)
+        )
         grid = (triton.cdiv(rows, height), triton.cdiv(width, columns))
         _multiply_int8[grid](
             x, self.values, self.scales, out, rows, width, depth, height, columns, step

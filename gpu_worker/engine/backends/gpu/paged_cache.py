@@ -1,4 +1,4 @@
-"""The KV cache of both GPU backends, which differ only in how they attend over it."""
+"""The KV cache that both GPU backends share. They differ only in their attention kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,42 +11,48 @@ from gpu_worker.engine.backends.base import Attend
 from gpu_worker.engine.backends.gpu.fused import rotate_and_cache
 from gpu_worker.engine.backends.step_input import StepInput
 
-# From queries [rows, heads, head_dim] and a layer's keys, values and window, to the queries' shape.
-Mix = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+# An attention kernel takes queries [rows, heads, head_dim] and one layer's keys, values and window.
+# It returns a tensor with the shape of the queries.
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
-    """Where each row of a batch belongs. Worked out on the device, so a graph can replay it."""
+class RowMapping:
+    """The sequence, position and cache slot of each row of a step.
 
-    owners: Tensor  # its sequence
-    positions: Tensor  # in that sequence
-    slots: Tensor  # in the cache: page * page_size + offset
+    These are computed on the device, so that a CUDA graph can replay the computation.
+    """
+
+    sequence_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # A slot is page * page_size + offset.
 
     @classmethod
-    def of(cls, batch: StepInput, page_size: int) -> Self:
-        ends = batch.query_starts[1:]
-        rows = torch.arange(len(batch.token_ids), dtype=torch.int32, device=ends.device)
-        owners = torch.searchsorted(ends, rows, right=True, out_int32=True)
-        positions = rows + (batch.context_lengths - ends)[owners]
-        pages = batch.page_tables[owners, positions // page_size]
-        return cls(owners, positions, pages * page_size + positions % page_size)
+    def of(cls, step_input: StepInput, page_size: int) -> Self:
+        ends = step_input.query_starts[1:]
+        rows = torch.arange(len(step_input.token_ids), dtype=torch.int32, device=ends.device)
+        sequence_ids = torch.searchsorted(ends, rows, right=True, out_int32=True)
+        positions = rows + (step_input.context_lengths - ends)[sequence_ids]
+        pages = step_input.page_tables[sequence_ids, positions // page_size]
+        return cls(sequence_ids, positions, pages * page_size + positions % page_size)
 
 
 class PagedCache:
-    def __init__(self, pages: Tensor, plan: Callable[[StepInput, Rows], Mix]) -> None:
-        """`pages` is [layer, keys or values, page, offset, kv_head, head_dim]."""
+    def __init__(
+        self, pages: Tensor, plan: Callable[[StepInput, RowMapping], AttentionKernel]
+    ) -> None:
+        """Wrap `pages`, whose shape is [layer, keys or values, page, offset, kv_head, head_dim]."""
         self._layers = [(keys, values) for keys, values in pages]
         self._page_size = pages.shape[3]
         self._plan = plan
 
-    def attention(self, batch: StepInput) -> Attend:
-        rows = Rows.of(batch, self._page_size)
-        mix = self._plan(batch, rows)
+    def attention(self, step_input: StepInput) -> Attend:
+        rows = RowMapping.of(step_input, self._page_size)
+        kernel = self._plan(step_input, rows)
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
             keys, values = self._layers[layer]
             queries = rotate_and_cache(qkv, rotary, rows.positions, rows.slots, keys, values)
-            return mix(queries, keys, values, window).flatten(1)
+            return kernel(queries, keys, values, window).flatten(1)
 
         return attend
