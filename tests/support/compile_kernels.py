@@ -1,7 +1,7 @@
-"""Compiles, with no GPU, each kernel that the Triton backend launches for Llama and Gemma.
+"""Compiles, without a GPU, each kernel that the Triton backend launches for Llama and Gemma.
 
-`python -m tests.support.compile_kernels 80` prints what was built for sm_80, as JSON. It needs a
-process of its own, since a kernel is defined either for the interpreter or for the compiler.
+`python -m tests.support.compile_kernels 80` prints what was built for sm_80, as JSON. This needs
+its own process, because a Triton kernel is defined for either the interpreter or the compiler.
 """
 
 import json
@@ -20,12 +20,12 @@ from gpu_worker.engine.config.families import FAMILIES
 
 
 def compile_launches(capability):
-    absent_gpu = SimpleNamespace(
+    fake_driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    triton.runtime.driver.set_active(absent_gpu)
+    triton.runtime.driver.set_active(fake_driver)
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(function, *arguments, **options):
@@ -33,7 +33,8 @@ def compile_launches(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    for multiprocessors, weight_dtype in ((1, None), (132, torch.int8)):  # decode whole, and split
+    # With one multiprocessor a decode is not split among programs, and with 132 it is.
+    for multiprocessors, weight_dtype in ((1, None), (132, torch.int8)):
         backend = TritonBackend(torch.device("cpu"), torch.bfloat16, weight_dtype)
         backend.multiprocessors = multiprocessors
         list(self_check._results(backend, LLAMA_8B, self_check.STEPS, backend.dtype))

@@ -1,7 +1,9 @@
-"""Drives an engine directly."""
+"""Helpers that build an engine and run requests on it directly, with no job queue."""
 
 from collections import defaultdict
+from itertools import product
 
+import pytest
 import torch
 
 from gpu_worker.engine.backends.step_input import StepInput
@@ -34,8 +36,21 @@ class CountingScheduler(Scheduler):
         super()._preempt(sequence)
 
 
+def long_except(quick, *axes):
+    """Return every combination of the axes as test parameters, marked `long` unless in `quick`."""
+    combinations = list(product(*axes))
+    assert set(quick) <= set(combinations)
+    return [
+        pytest.param(*values, marks=() if values in quick else pytest.mark.long)
+        for values in combinations
+    ]
+
+
 def spec_with_heads(heads, kv_heads, head_dim):
-    """Its other sizes are no powers of two, so that they end in the middle of a kernel's block."""
+    """Return a one-layer model spec with the given attention heads.
+
+    The other sizes are not powers of two, so that they end in the middle of a kernel's block.
+    """
     return ModelSpec(
         vocab_size=259,
         hidden_size=96,
@@ -52,27 +67,35 @@ def spec_with_heads(heads, kv_heads, head_dim):
 
 
 def batch_of(new_tokens, lengths, tables):
-    """For attention alone."""
+    """Return a step input that has only the fields that attention reads."""
     starts, none = torch.tensor([0, *new_tokens]).cumsum(0).int(), torch.empty(0, dtype=torch.int32)
     return StepInput(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)
 
 
 def load_model(folder, backend, max_context=MAX_CONTEXT):
-    with SafetensorsWeights(folder, read_spec(folder).family.prefix) as checkpoint:
-        return Decoder(read_spec(folder), checkpoint, backend, max_context)
+    with SafetensorsWeights(folder, read_spec(folder).family.prefix) as weights:
+        return Decoder(read_spec(folder), weights, backend, max_context)
 
 
 def new_engine(
-    model, kind=Engine, *, num_pages=256, max_batch_tokens=4096, graph_rows=0, tokenizer=None
+    model,
+    engine_class=Engine,
+    *,
+    num_pages=256,
+    max_batch_tokens=4096,
+    graph_batch_size=0,
+    tokenizer=None,
 ):
     pool = BlockPool(num_pages, model.backend.page_size)
     scheduler = CountingScheduler(pool, StepLimits(32, max_batch_tokens), MAX_CONTEXT)
     grammars = GrammarCompiler(tokenizer, model.spec.vocab_size)
-    return kind(ModelRunner(model, num_pages, graph_rows), scheduler, grammars=grammars)
+    return engine_class(
+        ModelRunner(model, num_pages, graph_batch_size), scheduler, grammars=grammars
+    )
 
 
 def generate(engine, requests):
-    """Each request's tokens, and how much of each prompt was cached."""
+    """Run the requests, and return each one's tokens and each one's count of cached tokens."""
     answers = outputs_of(engine, requests)
     return [[o.token for o in a] for a in answers], [a[-1].cached_tokens for a in answers]
 
@@ -103,14 +126,18 @@ def some_requests(generator):
 
 
 def run_arrivals(engine, requests, cancel_after):
-    """One request arrives at each step. Some are cancelled once they have so many tokens."""
+    """Add one request per step, and return each request's (token, finish reason) pairs.
+
+    `cancel_after` maps a request's id to the number of tokens after which it is aborted.
+    """
     arriving, answers = list(requests), defaultdict(list)
     while arriving or engine.has_work:
         if arriving:
             engine.add(arriving.pop())
         for output in engine.step():
             answer, limit = answers[output.request_id], cancel_after.get(output.request_id)
-            if len(answer) != limit:  # one step can bring several tokens
+            # A step can yield several tokens, so ignore any that come after the abort.
+            if len(answer) != limit:
                 answer.append((output.token, output.finish_reason))
             if len(answer) == limit:
                 engine.abort(output.request_id)
@@ -120,7 +147,7 @@ def run_arrivals(engine, requests, cancel_after):
 
 @torch.inference_mode()
 def next_logits(model, prompts, max_batch_tokens=4096):
-    """The logits that follow each prompt, computed together."""
+    """Prefill the prompts together, and return the logits that follow each prompt."""
     engine, rows = new_engine(model, max_batch_tokens=max_batch_tokens), []
     for number, prompt in enumerate(prompts):
         engine.add(Request(str(number), prompt, max_tokens=1))

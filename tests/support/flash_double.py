@@ -1,7 +1,7 @@
-"""A test double of the two flash-attn 2 functions that we call, in plain torch.
+"""A test double, in plain torch, of the two flash-attn 2 functions that the engine calls.
 
-It refuses what their documentation and argument checks refuse, and takes only the arguments whose
-meaning it knows. It shows that we keep their contract, and nothing about their kernels.
+The double rejects what flash-attn's documentation and argument checks reject, and accepts only the
+arguments that it implements. So it tests the engine's calls, but not flash-attn's kernels.
 """
 
 import torch
@@ -12,7 +12,7 @@ def flash_attn_with_kvcache(
     q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False, window_size=(-1, -1)
 ):
     assert q.dim() == 4, "q is (batch, seqlen_q, heads, head_dim)"
-    _check_pages(q, k_cache, v_cache, block_table, batch=len(q))
+    _check_pages(q, k_cache, v_cache, block_table, batch_size=len(q))
     _check_indices(cache_seqlens, len(q))
     sequences = zip(q, cache_seqlens, block_table, strict=True)
     return torch.stack(
@@ -34,10 +34,10 @@ def flash_attn_varlen_func(
     block_table,
 ):
     assert q.dim() == 3, "q is (total_q, heads, head_dim)"
-    batch = len(cu_seqlens_q) - 1
-    _check_pages(q, k, v, block_table, batch)
+    batch_size = len(cu_seqlens_q) - 1
+    _check_pages(q, k, v, block_table, batch_size)
     for starts, longest in ((cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)):
-        _check_indices(starts, batch + 1)
+        _check_indices(starts, batch_size + 1)
         assert starts[0] == 0
         assert type(longest) is int
         assert starts.diff().max() <= longest
@@ -46,9 +46,9 @@ def flash_attn_varlen_func(
     return torch.cat([_attend(*each, k, v, causal, window_size) for each in sequences])
 
 
-def _check_pages(q, keys, values, block_table, batch):
+def _check_pages(q, keys, values, block_table, batch_size):
     num_pages, page_size, kv_heads, head_dim = keys.shape
-    assert batch > 0
+    assert batch_size > 0
     assert q.dtype == keys.dtype == values.dtype
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert values.shape == keys.shape
@@ -57,7 +57,7 @@ def _check_pages(q, keys, values, block_table, batch):
     assert head_dim % 8 == 0
     assert q.shape[-2] % kv_heads == 0
     assert all(tensor.stride(-1) == 1 for tensor in (q, keys, values, block_table))
-    assert (block_table.dtype, block_table.dim(), len(block_table)) == (torch.int32, 2, batch)
+    assert (block_table.dtype, block_table.dim(), len(block_table)) == (torch.int32, 2, batch_size)
     assert ((block_table >= 0) & (block_table < num_pages)).all()
 
 
@@ -70,7 +70,8 @@ def _attend(queries, length, pages, keys, values, causal, window_size):
     assert 0 < length <= len(pages) * keys.shape[1]
     k, v = (cache[pages].flatten(0, 1)[:length] for cache in (keys, values))
     visible = torch.ones(len(queries), length, dtype=torch.bool)
-    if causal:  # aligned to the bottom right corner
+    # flash-attn aligns the causal mask with the bottom right corner.
+    if causal:
         visible = visible.tril(length - len(queries))
     before, after = window_size
     if before >= 0:
@@ -78,5 +79,5 @@ def _attend(queries, length, pages, keys, values, causal, window_size):
     if after >= 0:
         visible = visible.tril(length - len(queries) + after)
     q, k, v = (each.float().transpose(0, 1) for each in (queries, k, v))
-    mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-    return mixed.transpose(0, 1).to(queries.dtype)
+    attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    return attended.transpose(0, 1).to(queries.dtype)

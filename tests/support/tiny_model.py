@@ -12,7 +12,7 @@ TEMPLATE = (
     "{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-# Each asks for calls as the models of that format do.
+# These two templates ask for tool calls in the Hermes format and in the Llama 3 format.
 HERMES_TEMPLATE = (
     "{% if tools %}system: {{ tools | tojson }} Call in <tool_call></tool_call><|end|>{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
@@ -34,16 +34,18 @@ def save_weights(folder, *, model_type="llama", max_shard_size="1GB", **override
         "num_attention_heads": 6,
         "num_key_value_heads": 2,
         "max_position_embeddings": 32768,
-        "initializer_range": 0.15,  # large enough for the context to matter
+        # The weights are large enough for the context to affect the output.
+        "initializer_range": 0.15,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(_config(model_type, settings | overrides)).eval()
+    # With the default ones and zeros, a test would not notice a norm weight or bias being ignored.
     for name, weight in model.named_parameters():
-        if "norm" in name:  # all ones would hide a norm's weight being left out
+        if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
-        elif "bias" in name:  # and so would zeros
+        elif "bias" in name:
             torch.nn.init.normal_(weight, std=0.5)
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -61,7 +63,10 @@ def _config(model_type, settings):
 
 
 def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=()):
-    """One token a byte, so that every character outside ASCII is split. It adds a BOS."""
+    """Save a tokenizer that prepends a BOS token and has one token per byte.
+
+    Every character outside ASCII is therefore split across tokens.
+    """
     pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

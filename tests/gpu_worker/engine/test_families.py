@@ -1,6 +1,8 @@
-"""Each family gives transformers' logits and tokens, from a checkpoint that transformers saved."""
+"""Every model family gives the same logits and tokens as transformers, from the same weights."""
 
 import random
+from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +15,14 @@ from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
-from tests.support.engines import generate, load_model, new_engine, next_logits, outputs_of
+from tests.support.engines import (
+    generate,
+    load_model,
+    long_except,
+    new_engine,
+    next_logits,
+    outputs_of,
+)
 from tests.support.tiny_model import save_weights
 
 NEW_TOKENS = 3
@@ -27,7 +36,8 @@ LONGROPE |= {"short_factor": [1 + n / 10 for n in range(12)], "long_factor": [*r
 GEMMA = {"head_dim": 48, "query_pre_attn_scalar": 20, "sliding_window": 9, "rms_norm_eps": 0.05}
 GEMMA |= {
     "layer_types": ["sliding_attention", "full_attention"],
-    "tie_word_embeddings": False,  # or it would only repeat its last token
+    # With tied embeddings, this random model would only repeat its last token.
+    "tie_word_embeddings": False,
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
@@ -50,10 +60,20 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
-def saved(request, tmp_path_factory):
-    folder, (model_type, settings) = tmp_path_factory.mktemp("family"), CASES[request.param]
-    return folder, save_weights(folder, model_type=model_type, **SMALL | settings)
+# Triton's interpreter is slow, so only Gemma 3, which needs the most kernels, is quick on it.
+QUICK = [*product(CASES, ["reference", "cpu"]), ("gemma 3", "triton")]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Return a function that gives a case's model folder and its transformers model."""
+
+    @cache
+    def save(case):
+        folder, (model_type, settings) = tmp_path_factory.mktemp("family"), CASES[case]
+        return folder, save_weights(folder, model_type=model_type, **SMALL | settings)
+
+    return save
 
 
 def backend_named(name):
@@ -80,11 +100,14 @@ def greedy(oracle, prompt):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
-def test_logits_tokens_and_logprobs_are_those_of_transformers(saved, backend):
-    folder, oracle = saved
+@pytest.mark.parametrize(
+    ("case", "backend"), long_except(QUICK, CASES, ["reference", "cpu", "triton"])
+)
+def test_logits_tokens_and_logprobs_are_those_of_transformers(saved, case, backend):
+    folder, oracle = saved(case)
     model = load_model(folder, backend_named(backend))
-    # The interpreter is slow. Both are longer than a page, or a segment, of their backend's.
+    # The Triton interpreter is slow, so it gets shorter prompts. In both cases the longest prompt
+    # spans more than one of the backend's pages or attention segments.
     prompts = prompts_of(70, 3) if backend == "triton" else prompts_of(530, 300, 270, 3)
     expected = torch.stack([logits_of(oracle, prompt)[-1] for prompt in prompts[:1]])
     torch.testing.assert_close(next_logits(model, prompts[:1]).cpu(), expected, atol=2e-4, rtol=0)
@@ -98,8 +121,9 @@ def test_logits_tokens_and_logprobs_are_those_of_transformers(saved, backend):
         assert [o.logprobs[0].logprob for o in answer] == pytest.approx(logprobs.tolist(), abs=2e-4)
 
 
-def test_each_loads_with_the_default_options(saved):
-    folder, oracle = saved
+@pytest.mark.parametrize("case", CASES)
+def test_every_family_loads_with_the_default_options(saved, case):
+    folder, oracle = saved(case)
     (prompt,) = prompts_of(40)
     engine = load_engine(folder, EngineOptions(device="cpu", kv_cache_mb=8, max_context=512))
     ((output,),) = outputs_of(engine, [Request("", prompt, 1, top_logprobs=0)])
@@ -107,12 +131,8 @@ def test_each_loads_with_the_default_options(saved):
     assert output.logprobs[0].logprob == pytest.approx(expected, abs=0.1)
 
 
-def test_every_family_has_a_case(tmp_path):
-    saved = {
-        type(save_weights(tmp_path, model_type=model_type, **SMALL | settings)).__name__
-        for model_type, settings in CASES.values()
-    }
-    assert saved == FAMILIES.keys()
+def test_every_family_has_a_case(saved):
+    assert {type(saved(case)[1]).__name__ for case in CASES} == FAMILIES.keys()
 
 
 def test_longrope_takes_its_long_factors_only_with_a_longer_context(tmp_path):

@@ -1,4 +1,4 @@
-"""An answer keeps to its grammar, whatever the engine does to get there sooner."""
+"""Answers follow their grammar through preemption, overlapped steps and speculative decoding."""
 
 import re
 from dataclasses import replace
@@ -18,10 +18,10 @@ from tests.support.tiny_model import END_OF_TURN, EOS
 PATTERN = r"([a-c]{2,9} and then, as ever, (yes|no)! ){2,3}[0-9]{1,4}"
 
 
-class Saboteur:
-    """Guesses the right tokens, but every third is wrong, and some of those end the answer."""
+class FaultyProposer:
+    """Proposes the right answer with every third token wrong. Some wrong tokens are EOS."""
 
-    name, cost = "sabotage", 0.0
+    name, cost = "a faulty proposer", 0.0
 
     def __init__(self, answers):
         self.answers = answers
@@ -29,23 +29,25 @@ class Saboteur:
     def confidence(self, _):
         return 10**6
 
-    def guess(self, wanted):
-        guesses = {}
+    def propose(self, wanted):
+        proposals = {}
         for sequence, count in wanted.items():
             start = len(sequence.generated)
             right = self.answers[int(sequence.request.id)][start : start + count]
             wrong = [EOS, 70, 200]
-            guesses[sequence] = [
+            proposals[sequence] = [
                 token if (start + n) % 3 else wrong[(start + n) // 3 % 3]
                 for n, token in enumerate(right, 1)
             ]
-        return guesses
+        return proposals
 
 
 @pytest.fixture(scope="module")
 def engine_of(tiny_model):
     model = load_model(tiny_model, CpuBackend(torch.float32))
-    return lambda *kind, **options: new_engine(model, *kind, tokenizer=tiny_model, **options)
+    return lambda *engine_class, **options: new_engine(
+        model, *engine_class, tokenizer=tiny_model, **options
+    )
 
 
 def request(number=0, grammar=f"start: /{PATTERN}/", **more):
@@ -65,19 +67,20 @@ def test_every_answer_matches_and_ends(answers, tiny_model):
     assert len(set(texts)) > 6
 
 
-@pytest.mark.parametrize("kind", [Engine, OverlappedEngine])
-def test_preemption_changes_no_token(engine_of, answers, kind):
-    engine = engine_of(kind, num_pages=16, max_batch_tokens=24)
+@pytest.mark.parametrize("engine_class", [Engine, OverlappedEngine])
+def test_preemption_changes_no_token(engine_of, answers, engine_class):
+    engine = engine_of(engine_class, num_pages=16, max_batch_tokens=24)
     assert generate(engine, [request(n) for n in range(12)])[0] == answers
     assert engine.scheduler.preemptions > 0
     assert engine.scheduler.pool.num_free == 16
 
 
-def test_wrong_guesses_change_no_token(engine_of, answers):
+def test_wrong_speculative_tokens_change_no_token(engine_of, answers):
     engine = engine_of()
-    engine.speculator = Speculator(engine.scheduler, [Saboteur(answers)])
-    guessed, _ = generate(engine, [request(n) for n in range(4)])
-    assert [tokens[:-1] for tokens in guessed] == [a[:-1] for a in answers[:4]]  # either end token
+    engine.speculator = Speculator(engine.scheduler, [FaultyProposer(answers)])
+    speculated, _ = generate(engine, [request(n) for n in range(4)])
+    # Drop the last token before comparing, since either end token may close an answer.
+    assert [tokens[:-1] for tokens in speculated] == [a[:-1] for a in answers[:4]]
     assert engine.take_failures() == {}
 
 
@@ -88,9 +91,9 @@ def test_an_answer_resumes_from_any_token(engine_of, answers):
         assert start + rest[:-1] == answers[0][:-1]
 
 
-@pytest.mark.parametrize("kind", [Engine, OverlappedEngine])
-def test_forced_tokens_take_no_step_of_their_own_and_keep_to_the_limit(engine_of, kind):
-    engine, sentence = engine_of(kind), 'start: "There is no other way to say this."'
+@pytest.mark.parametrize("engine_class", [Engine, OverlappedEngine])
+def test_forced_tokens_take_no_step_of_their_own_and_keep_to_the_limit(engine_of, engine_class):
+    engine, sentence = engine_of(engine_class), 'start: "There is no other way to say this."'
     engine.add(request(0, sentence))
     engine.add(replace(request(1, sentence), max_tokens=9))
     steps = []
@@ -104,7 +107,7 @@ def test_forced_tokens_take_no_step_of_their_own_and_keep_to_the_limit(engine_of
     assert len(outputs) == 35 + 9
 
 
-def test_forced_tokens_are_scored_when_that_is_asked(engine_of, answers):
+def test_forced_tokens_are_sampled_when_logprobs_are_requested(engine_of, answers):
     (tokens,), _ = generate(engine_of(), [request(top_logprobs=0)])
     assert tokens[:-1] == answers[0][:-1]
 

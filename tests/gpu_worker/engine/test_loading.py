@@ -1,4 +1,4 @@
-"""Checkpoints and configs as they are found in the wild."""
+"""Loading of the variants of weights and configs that published models have."""
 
 import json
 
@@ -57,18 +57,18 @@ def edit_weights(folder, change):
     ],
     ids=str,
 )
-def test_variants_of_llama(tmp_path, options):
+def test_variants_of_llama_match_transformers(tmp_path, options):
     save_weights(tmp_path, **options)
     assert_equals_transformers(tmp_path)
 
 
-def test_a_config_from_before_rope_parameters(tmp_path):
+def test_a_config_from_before_rope_parameters_matches_transformers(tmp_path):
     save_weights(tmp_path)
     edit_config(tmp_path, without="rope_parameters", rope_theta=777.0, rope_scaling=LLAMA3_ROPE)
     assert_equals_transformers(tmp_path)
 
 
-def test_a_tied_model_that_stores_its_head_as_well(tmp_path):
+def test_a_tied_model_that_also_stores_its_head_matches_transformers(tmp_path):
     save_weights(tmp_path, tie_word_embeddings=True)
     edit_weights(
         tmp_path, lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"].clone()})
@@ -103,14 +103,14 @@ def test_every_weight_is_accounted_for(tmp_path, change, message):
         ({"quantization_config": {"quant_method": "awq"}}, "Quantised.*awq"),
     ],
 )
-def test_what_cannot_be_computed_rightly_is_refused_by_name(tmp_path, changes, message):
+def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, message):
     save_weights(tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(SetupError, match=message):
         load_engine(tmp_path, EngineOptions())
 
 
-def test_a_truncated_checkpoint_is_refused(tmp_path):
+def test_a_truncated_weights_file_is_refused(tmp_path):
     save_weights(tmp_path)
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])

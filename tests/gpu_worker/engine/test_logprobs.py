@@ -1,4 +1,4 @@
-"""Log probabilities are transformers', however the engine cuts up the work."""
+"""Log probabilities match those of transformers, however the engine splits the work into steps."""
 
 import random
 from dataclasses import replace
@@ -22,19 +22,21 @@ def model(tiny_model):
     return load_model(tiny_model, CpuBackend(torch.float32))
 
 
-@pytest.mark.parametrize("way", ["plain", "guessing", "overlapped"])
+@pytest.mark.parametrize("mode", ["plain", "speculative", "overlapped"])
 @torch.inference_mode()
-def test_those_of_prompts_and_answers_through_chunks_hits_and_preemption(model, tiny_model, way):
+def test_prompt_and_answer_logprobs_match_across_chunks_cache_hits_and_preemption(
+    model, tiny_model, mode
+):
     oracle, generator = AutoModelForCausalLM.from_pretrained(tiny_model), random.Random(0)
     plain = [*some_requests(generator), Request("one", [7], 2), Request("loop", [5, 6] * 9, 60)]
-    wishes = [(None, False), (0, False), (3, False), (2, True), (0, True)]
+    variants = [(None, False), (0, False), (3, False), (2, True), (0, True)]
     requests = [
-        replace(request, top_logprobs=wishes[-n % 5][0], scores_prompt=wishes[-n % 5][1])
+        replace(request, top_logprobs=variants[-n % 5][0], scores_prompt=variants[-n % 5][1])
         for n, request in enumerate(plain[::-1], 1)
     ]
-    kind = OverlappedEngine if way == "overlapped" else Engine
-    engine = new_engine(model, kind, num_pages=14, max_batch_tokens=37)
-    if way == "guessing":
+    engine_class = OverlappedEngine if mode == "overlapped" else Engine
+    engine = new_engine(model, engine_class, num_pages=14, max_batch_tokens=37)
+    if mode == "speculative":
         engine.speculator = Speculator(engine.scheduler, [PromptLookup()])
     answers = outputs_of(engine, requests)
     assert engine.scheduler.preemptions > 0
@@ -64,14 +66,14 @@ def test_a_step_scores_no_more_rows_than_it_has_logits_for(model):
     assert scored == engine.scheduler.limits.sampled_rows < 100
 
 
-def test_a_bias_bans_a_token_or_compels_it(model):
+def test_a_logit_bias_can_ban_or_force_a_token(model):
     (free,), _ = generate(new_engine(model), [Request("", [5, 6], 1)])
     biased = [
         Request(str(bias), [5, 6], 4, Sampling(logit_bias=(bias,)))
         for bias in ((free[0], -100), (77, 100))
     ]
-    (banned, compelled), _ = generate(new_engine(model), biased)
+    (banned, forced), _ = generate(new_engine(model), biased)
     assert free[0] not in banned
-    assert compelled == [77] * 4
+    assert forced == [77] * 4
     with pytest.raises(RequestError, match="logit_bias has the token 259"):
         new_engine(model).add(Request("", [5], 1, Sampling(logit_bias=((259, 1),))))

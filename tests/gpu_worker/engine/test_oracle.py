@@ -1,4 +1,4 @@
-"""A real model gives transformers' answers, however the engine batches the work."""
+"""A real model gives the same answers as transformers, however the engine schedules the work."""
 
 from itertools import chain
 
@@ -32,7 +32,8 @@ QUESTIONS = [
         for count in (1, 2, 3, 4, 5, 7, 9, 12)
     ),
 ]
-BFLOAT16_TOLERANCE = 0.5  # a hundredth of the logits' span
+# This tolerance is about a hundredth of the range of the logits.
+BFLOAT16_TOLERANCE = 0.5
 
 
 @pytest.fixture(scope="module")
@@ -40,24 +41,32 @@ def folder():
     return ModelSource.parse("HuggingFaceTB/SmolLM2-135M-Instruct").fetch(read_spec)
 
 
-@pytest.fixture(scope="module")
-def prompts(folder):
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+def prompts_for(folder, questions):
+    chats = [[{"role": "user", "content": question}] for question in questions]
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
 
-@pytest.fixture(scope="module")
-def oracle(folder, prompts):
-    """transformers' float32 tokens and first logits, one prompt at a time."""
+def run_transformers(folder, prompts):
+    """Return the tokens and first logits that transformers gives in float32, prompt by prompt."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "eos_token_id": None}
     options |= {"output_logits": True, "return_dict_in_generate": True}
-    # Without a mask, generate would hide the chat's end-of-turn token, which is also its padding.
+    # Pass a mask, or `generate` would mask the end-of-turn token, which is also the padding token.
     inputs = (torch.tensor([prompt]) for prompt in prompts)
     runs = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in inputs]
     tokens = [run.sequences[0, len(p) :].tolist() for run, p in zip(runs, prompts, strict=True)]
     return tokens, torch.cat([run.logits[0] for run in runs])
+
+
+@pytest.fixture(scope="module")
+def prompts(folder):
+    return prompts_for(folder, QUESTIONS)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder, prompts):
+    return run_transformers(folder, prompts)
 
 
 @pytest.fixture(scope="module", params=["reference", "cpu"])
@@ -74,7 +83,32 @@ def requests(prompts, *, sharing):
     ]
 
 
-def test_one_batch_with_no_prefix_hits(model, prompts, oracle):
+def assert_16_bit_logits_are_close(folder, prompts, expected, *backend_options):
+    backend = CpuBackend(torch.bfloat16, *backend_options)
+    logits = next_logits(load_model(folder, backend), prompts)
+    assert (logits - expected).abs().max() < BFLOAT16_TOLERANCE
+
+
+def assert_int8_distribution_is_close(folder, prompts, expected):
+    backend = CpuBackend(torch.bfloat16, weight_dtype=torch.int8)
+    ours, theirs = next_logits(load_model(folder, backend), prompts), expected.softmax(-1)
+    assert torch.nn.functional.kl_div(ours.log_softmax(-1), theirs, reduction="batchmean") < 0.02
+
+
+def test_a_sample_of_the_questions_gets_the_same_tokens_and_close_logits(folder):
+    """Check two prompts, in float32 and with 16-bit and int8 weights. The other tests are long."""
+    prompts = prompts_for(folder, [QUESTIONS[1], QUESTIONS[8]])
+    expected_tokens, expected_logits = run_transformers(folder, prompts)
+    engine = new_engine(load_model(folder, CpuBackend(torch.float32)), max_batch_tokens=37)
+    tokens, cached = generate(engine, requests(prompts, sharing=True))
+    assert tokens == expected_tokens
+    assert cached[1] > 0
+    assert_16_bit_logits_are_close(folder, prompts, expected_logits)
+    assert_int8_distribution_is_close(folder, prompts, expected_logits)
+
+
+@pytest.mark.long
+def test_prompts_that_share_steps_but_no_prefix_give_the_same_tokens(model, prompts, oracle):
     engine = new_engine(model)
     tokens, cached = generate(engine, requests(prompts, sharing=False))
     assert tokens == oracle[0]
@@ -82,7 +116,10 @@ def test_one_batch_with_no_prefix_hits(model, prompts, oracle):
     assert engine.scheduler.preemptions == 0
 
 
-def test_prefix_hits_within_a_step_and_from_earlier_requests(model, prompts, oracle):
+@pytest.mark.long
+def test_prefix_hits_within_a_step_and_from_earlier_requests_change_no_token(
+    model, prompts, oracle
+):
     engine = new_engine(model)
     tokens, cached = generate(engine, requests(prompts, sharing=True))
     assert tokens == oracle[0]
@@ -92,20 +129,23 @@ def test_prefix_hits_within_a_step_and_from_earlier_requests(model, prompts, ora
     assert cached == [(len(prompt) - 1) // 16 * 16 for prompt in prompts]
 
 
-def test_chunked_prefill(model, prompts, oracle):
+@pytest.mark.long
+def test_chunked_prefill_changes_no_token(model, prompts, oracle):
     tokens, _ = generate(new_engine(model, max_batch_tokens=37), requests(prompts, sharing=False))
     assert tokens == oracle[0]
 
 
 @pytest.mark.parametrize("sharing", [False, True])
-def test_preemption(model, prompts, oracle, sharing):
+@pytest.mark.long
+def test_preemption_changes_no_token(model, prompts, oracle, sharing):
     engine = new_engine(model, num_pages=21, max_batch_tokens=100)
     tokens, _ = generate(engine, requests(prompts, sharing=sharing))
     assert tokens == oracle[0]
     assert engine.scheduler.preemptions > 0
 
 
-def test_prompt_lookup(model, prompts, oracle):
+@pytest.mark.long
+def test_prompt_lookup_saves_steps_and_changes_no_token(model, prompts, oracle):
     engine, steps = new_engine(model), []
     engine.speculator = Speculator(engine.scheduler, [PromptLookup()])
     for request in requests(prompts, sharing=True)[-4:]:
@@ -119,13 +159,11 @@ def test_prompt_lookup(model, prompts, oracle):
     ("instruction_set", "weight_dtype"),
     [*((name, torch.bfloat16) for name in instruction_sets()), (None, torch.int16)],
 )
+@pytest.mark.long
 def test_16_bit_logits_stay_close(folder, prompts, oracle, instruction_set, weight_dtype):
-    backend = CpuBackend(torch.bfloat16, instruction_set, weight_dtype)
-    logits = next_logits(load_model(folder, backend), prompts)
-    assert (logits - oracle[1]).abs().max() < BFLOAT16_TOLERANCE
+    assert_16_bit_logits_are_close(folder, prompts, oracle[1], instruction_set, weight_dtype)
 
 
+@pytest.mark.long
 def test_int8_keeps_the_distribution_close(folder, prompts, oracle):
-    backend = CpuBackend(torch.bfloat16, weight_dtype=torch.int8)
-    ours, theirs = next_logits(load_model(folder, backend), prompts), oracle[1].softmax(-1)
-    assert torch.nn.functional.kl_div(ours.log_softmax(-1), theirs, reduction="batchmean") < 0.02
+    assert_int8_distribution_is_close(folder, prompts, oracle[1])

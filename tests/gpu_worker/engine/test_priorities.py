@@ -1,10 +1,12 @@
+"""How the scheduler shares tokens and pages among priorities without starving any of them."""
+
 from collections import Counter
 from itertools import count
 from random import Random
 
 import pytest
 
-from gpu_worker.engine.core.token_budget import PATIENCE, TokenBudget
+from gpu_worker.engine.core.token_budget import MAX_SKIPPED_STEPS, TokenBudget
 from gpu_worker.engine.request import URGENT, Request
 from tests.support.simulation import Simulation, new_scheduler
 
@@ -20,21 +22,21 @@ def tokens_of(simulation, request_id):
 
 
 def test_urgent_work_lets_the_others_fill_only_a_short_step():
-    turns = TokenBudget(max_tokens=100, urgent_tokens=8)
-    assert turns.begin_step({LOW, URGENT, NORMAL}) == [URGENT, NORMAL, LOW]
-    assert turns.budget(URGENT) == 100
-    turns.spent.update({URGENT: 2, NORMAL: 3})
-    assert turns.budget(LOW) == 3
-    turns.begin_step({LOW, NORMAL})
-    assert turns.budget(LOW) == 100
+    budget = TokenBudget(max_tokens=100, urgent_tokens=8)
+    assert budget.begin_step({LOW, URGENT, NORMAL}) == [URGENT, NORMAL, LOW]
+    assert budget.available(URGENT) == 100
+    budget.spent.update({URGENT: 2, NORMAL: 3})
+    assert budget.available(LOW) == 3
+    budget.begin_step({LOW, NORMAL})
+    assert budget.available(LOW) == 100
 
 
-def test_a_priority_that_is_always_passed_over_gets_one_step_in_seventeen():
-    turns, total = TokenBudget(max_tokens=100, urgent_tokens=8), Counter()
-    for _ in range(10 * (PATIENCE + 1)):
-        for priority in turns.begin_step({URGENT, LOW}):
-            turns.spent[priority] += max(0, turns.budget(priority))
-        total += turns.spent
+def test_a_priority_that_is_always_skipped_gets_one_step_in_seventeen():
+    budget, total = TokenBudget(max_tokens=100, urgent_tokens=8), Counter()
+    for _ in range(10 * (MAX_SKIPPED_STEPS + 1)):
+        for priority in budget.begin_step({URGENT, LOW}):
+            budget.spent[priority] += max(0, budget.available(priority))
+        total += budget.spent
     assert total == {URGENT: 16_000, LOW: 1_000}
 
 
@@ -50,10 +52,11 @@ def test_an_urgent_request_is_in_the_next_step_of_a_full_engine():
         {"urgent": 1, "a": 1},
         {"a": 1, "b": 1, "c": 1, "long": 61},
     ]
-    assert scheduler.preemptions == 0  # those that sat out kept their pages
+    # The sequences that were left out of a step kept their pages.
+    assert scheduler.preemptions == 0
 
 
-def test_normal_work_takes_places_from_low_and_steps_stay_whole():
+def test_normal_work_takes_slots_from_low_and_steps_stay_full():
     simulation = Simulation(scheduler := new_scheduler(num_pages=200, max_batch_size=2))
     for name in "ab":
         scheduler.add(Request(name, [1], 50, priority=LOW))
@@ -84,13 +87,13 @@ def test_work_that_loses_its_pages_to_urgent_work_loses_no_tokens(steps_ahead):
 @pytest.mark.parametrize(
     "limits",
     [{"max_batch_size": 1}, {"max_batch_tokens": 3}, {"num_pages": 16}],
-    ids=["places", "tokens", "pages"],
+    ids=["slots", "tokens", "pages"],
 )
 def test_low_work_ends_under_an_endless_flood(flood, limits):
     simulation = Simulation(scheduler := new_scheduler(**{"num_pages": 200} | limits))
     scheduler.add(Request("low", [1] * 25, 5, priority=LOW))
     numbers = count(2)
-    for _ in range(40 * PATIENCE):
+    for _ in range(40 * MAX_SKIPPED_STEPS):
         while len(scheduler.waiting) < 10:
             number = next(numbers)
             scheduler.add(Request(str(number), [number] * 9, 3 + number % 5, priority=flood))
@@ -98,7 +101,7 @@ def test_low_work_ends_under_an_endless_flood(flood, limits):
     assert len(tokens_of(simulation, "low")) == 5
 
 
-def test_an_idle_engine_gathers_until_a_step_is_full_or_something_is_urgent():
+def test_an_idle_engine_waits_for_requests_until_a_step_is_full_or_one_is_urgent():
     def could_take_more(*requests):
         scheduler = new_scheduler(num_pages=100, max_batch_size=3, max_batch_tokens=64)
         for number, (length, priority) in enumerate(requests):
@@ -111,7 +114,7 @@ def test_an_idle_engine_gathers_until_a_step_is_full_or_something_is_urgent():
     assert not could_take_more((1, LOW), (1, URGENT))
 
 
-def test_a_short_urgent_request_passes_a_long_urgent_prefill():
+def test_a_short_urgent_request_overtakes_a_long_urgent_prefill():
     simulation = Simulation(scheduler := new_scheduler(num_pages=200))
     scheduler.add(Request("long", [1] * 500, 1))
     simulation.step()
@@ -131,4 +134,4 @@ def test_low_work_ends_though_it_seldom_fits_beside_the_floods(floods, seed):
         simulation.step()
         if len(tokens_of(simulation, "low")) == 20:
             return
-    pytest.fail("it starved")
+    pytest.fail("The low-priority request starved.")

@@ -59,7 +59,7 @@ def test_draws_follow_the_distribution():
         ({"repetition_penalty": 2}, [1, 1, -4, 2]),
     ],
 )
-def test_penalties(penalty, expected):
+def test_each_penalty_changes_only_the_tokens_that_it_counts(penalty, expected):
     logits = torch.tensor([[2.0, 2, -2, 2]] * 2)
     sample(
         logits,

@@ -1,4 +1,4 @@
-"""The scheduler and the block pool."""
+"""The scheduler and the pool of KV cache pages, tested without a model."""
 
 import pytest
 from hypothesis import event, given, settings
@@ -10,7 +10,7 @@ from tests.support.simulation import PAGE, Simulation, new_scheduler
 
 arrivals = st.fixed_dictionaries(
     {
-        # Few stems and two tokens, so that prefixes often meet.
+        # With few stems and only two distinct tokens, prompts often share a prefix.
         "stem": st.sampled_from([[], [0] * 8, [0, 1] * 6]),
         "tail": st.lists(st.integers(0, 1), min_size=1, max_size=7),
         "max_tokens": st.integers(1, 24),

@@ -1,8 +1,8 @@
-"""With this folder on PYTHONPATH, an engine obeys the files in the folder that FAULTS names.
+"""Injects faults into any engine that starts with this folder on PYTHONPATH.
 
-`generated` gets a byte for each token. While `hang` exists, the engine stops once a sequence has
-generated as many tokens as that file says. A request with the seed 666 kills it as
-soon as it decodes.
+The FAULTS variable names a folder of control files. The engine appends one byte to `generated` for
+each token. If `hang` exists, the engine pauses while a sequence has generated exactly the number of
+tokens in that file. A request with the seed 666 kills the process at its first decode.
 """
 
 import os
@@ -14,7 +14,7 @@ from gpu_worker.engine.core.scheduler import Scheduler
 FOLDER = Path(os.environ["FAULTS"])
 
 
-def hangs(scheduler):
+def should_hang(scheduler):
     try:
         limit = int((FOLDER / "hang").read_text())
     except FileNotFoundError:
@@ -22,15 +22,15 @@ def hangs(scheduler):
     return any(len(sequence.generated) == limit for sequence in scheduler.running)
 
 
-def is_deadly(sequence):
+def should_crash(sequence):
     request = sequence.request
     return request.sampling.seed == 666 and len(sequence.generated) > len(request.generated)
 
 
 def update(scheduler, chunks, tokens, update=Scheduler.update):
-    while hangs(scheduler):
+    while should_hang(scheduler):
         time.sleep(0.02)
-    if any(map(is_deadly, scheduler.running)):
+    if any(map(should_crash, scheduler.running)):
         os._exit(1)
     outputs = update(scheduler, chunks, tokens)
     with (FOLDER / "generated").open("a") as file:

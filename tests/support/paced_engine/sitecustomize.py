@@ -1,6 +1,6 @@
-"""With this folder on PYTHONPATH, no answer grows by more than 2,000 tokens a second.
+"""Limits each answer to 2,000 tokens a second, in any engine with this folder on PYTHONPATH.
 
-Tests that catch a job half way then do not depend on how fast the machine and the engine are.
+A test that must catch a job half way then does not depend on the speed of the machine.
 """
 
 import time

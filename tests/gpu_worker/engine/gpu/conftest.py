@@ -8,7 +8,7 @@ from tests.support import flash_double as double
 
 @pytest.fixture
 def device():
-    """The GPU if there is one. Otherwise Triton's kernels run in its interpreter."""
+    """Return the GPU if there is one. Otherwise return the CPU, where Triton interprets kernels."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
@@ -20,7 +20,8 @@ def interpreter():
 
 @pytest.fixture
 def flash_double(interpreter, monkeypatch):
-    """Stands in for flash-attn."""
+    """Replace the flash_attn module with a test double."""
     monkeypatch.setitem(sys.modules, "flash_attn", double)
     yield double
-    sys.modules.pop("gpu_worker.engine.backends.gpu.flash", None)  # it has bound the double's names
+    # The flash backend imported the double's functions, so make the next test import it afresh.
+    sys.modules.pop("gpu_worker.engine.backends.gpu.flash", None)

@@ -1,4 +1,4 @@
-"""Which device and backend the options lead to, and what is said when they cannot be had."""
+"""Which device and backend the options select, and the errors when they are unavailable."""
 
 import sys
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from gpu_worker.engine.backends import registry
 from gpu_worker.engine.backends.gpu import backend as triton_backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.backends.registry import Target, best_gpu_backend, choose_backend
+from gpu_worker.engine.backends.registry import Target, best_gpu_backend, select_backend
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import devices_for
@@ -23,12 +23,12 @@ SPEC = spec_with_heads(2, 1, 16)
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    """The interpreter takes seconds over the usual one."""
+    """Shorten the start-up check of backends, which takes seconds in Triton's interpreter."""
     short = partial(registry.require_agreement, steps=((2, 3), (1, 1)))
     monkeypatch.setattr(registry, "require_agreement", short)
 
 
-def pretend_gpus(monkeypatch, count, capability=(9, 0)):
+def fake_gpus(monkeypatch, count, capability=(9, 0)):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
 
@@ -44,8 +44,8 @@ def pretend_gpus(monkeypatch, count, capability=(9, 0)):
         (2, {"backend": "cpu"}, ["cpu"]),
     ],
 )
-def test_devices(monkeypatch, gpus, options, expected):
-    pretend_gpus(monkeypatch, gpus)
+def test_the_options_select_these_devices(monkeypatch, gpus, options, expected):
+    fake_gpus(monkeypatch, gpus)
     assert list(map(str, devices_for(EngineOptions(**options)))) == expected
 
 
@@ -57,14 +57,14 @@ def test_devices(monkeypatch, gpus, options, expected):
         (1, "gpu", "cuda:N"),
     ],
 )
-def test_a_device_that_is_not_there(monkeypatch, gpus, name, message):
-    pretend_gpus(monkeypatch, gpus)
+def test_a_missing_device_is_refused_with_advice(monkeypatch, gpus, name, message):
+    fake_gpus(monkeypatch, gpus)
     with pytest.raises(SetupError, match=message):
         devices_for(EngineOptions(device=name))
 
 
-def test_a_gpu_that_torch_cannot_see_is_not_passed_over_in_silence(monkeypatch, caplog):
-    pretend_gpus(monkeypatch, 0)
+def test_a_gpu_that_torch_cannot_see_is_logged(monkeypatch, caplog):
+    fake_gpus(monkeypatch, 0)
     monkeypatch.setattr(machine, "has_nvidia_driver", lambda: True)
     assert devices_for(EngineOptions()) == [CPU]
     assert "Running on the CPU, beside an NVIDIA driver" in caplog.text
@@ -92,12 +92,12 @@ def test_triton_is_the_default_without_flash(device, monkeypatch, caplog):
     ],
     ids=["wrong", "nan", "raises"],
 )
-def test_a_faulty_backend_is_passed_over_loudly_unless_it_was_named(
+def test_a_faulty_backend_is_skipped_with_a_warning_unless_it_was_named(
     flash_double, monkeypatch, caplog, fault, message
 ):
     monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fault)
     with pytest.raises(SetupError, match=f"The flash backend {message}.*--backend auto"):
-        choose_backend(CPU, EngineOptions(backend="flash", dtype="float16"), SPEC)
+        select_backend(CPU, EngineOptions(backend="flash", dtype="float16"), SPEC)
     assert best_gpu_backend(Target(CPU, torch.float16), SPEC).name == "triton"
     assert "Taking the next backend" in caplog.text
 
@@ -109,7 +109,7 @@ def test_a_faulty_backend_is_passed_over_loudly_unless_it_was_named(
         (torch.OutOfMemoryError, torch.OutOfMemoryError, "cause"),
     ],
 )
-def test_what_would_fail_the_next_backend_too_stops_the_start(
+def test_a_fault_that_would_break_the_next_backend_too_stops_the_start(
     flash_double, monkeypatch, fault, raised, message
 ):
     def fail(*_, **__):
@@ -121,7 +121,7 @@ def test_what_would_fail_the_next_backend_too_stops_the_start(
 
 
 @pytest.mark.parametrize(
-    ("kernel", "name"), [("add_and_normalize", "norm"), ("apply_gates", "gated product")]
+    ("kernel", "name"), [("add_and_normalize", "norm"), ("apply_gates", "gated matmul")]
 )
 def test_the_last_resort_is_the_reference_on_the_same_device(
     device, monkeypatch, caplog, kernel, name
@@ -143,15 +143,15 @@ def test_the_last_resort_is_the_reference_on_the_same_device(
         ((9, 0), {"backend": "cpu"}, "cannot run on cuda:0"),
     ],
 )
-def test_what_a_gpu_cannot_run(monkeypatch, capability, options, message):
-    pretend_gpus(monkeypatch, 1, capability)
+def test_options_that_a_gpu_cannot_run_are_refused(monkeypatch, capability, options, message):
+    fake_gpus(monkeypatch, 1, capability)
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__spec__=True))
     with pytest.raises(SetupError, match=message):
-        choose_backend(GPU, EngineOptions(**options), SPEC)
+        select_backend(GPU, EngineOptions(**options), SPEC)
 
 
-def test_flash_by_name_when_it_is_not_installed(monkeypatch):
-    pretend_gpus(monkeypatch, 1)
+def test_asking_for_flash_when_it_is_not_installed_says_how_to_install_it(monkeypatch):
+    fake_gpus(monkeypatch, 1)
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     with pytest.raises(SetupError, match=r"not installed; run pip install .* flash-attn"):
-        choose_backend(GPU, EngineOptions(backend="flash"), SPEC)
+        select_backend(GPU, EngineOptions(backend="flash"), SPEC)

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, on Ampere's and Ada's smaller cards
+# This is the shared memory of a thread block on the smaller Ampere and Ada cards.
+SMALLEST_SHARED_MEMORY = 99 * 1024
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.long)])
 def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.support.compile_kernels", str(capability)],
@@ -22,7 +23,7 @@ def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
         "_attend",
         "_merge",
         "_multiply_int8",
-        "_normalize_part",
+        "_normalize_group",
         "_rotate_and_cache",
     }
     for kernel in kernels:
@@ -30,4 +31,4 @@ def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
         if capability == 80:
             assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY
         if kernel["name"] in ("_attend", "_multiply_int8"):
-            assert ".f32.bf16.bf16" in kernel["ptx"], "its products miss the tensor cores"
+            assert ".f32.bf16.bf16" in kernel["ptx"], "its matmuls do not use the tensor cores"

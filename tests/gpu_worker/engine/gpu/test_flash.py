@@ -1,4 +1,4 @@
-"""The flash-attn adapter, through a test double and against flash-attn's own signatures."""
+"""The flash backend, tested through a test double and against flash-attn's real signatures."""
 
 import ast
 import inspect
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.backends.registry import choose_backend
+from gpu_worker.engine.backends.registry import select_backend
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.request import Request
@@ -24,16 +24,19 @@ FUNCTIONS = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
 
 def flash_backend():
     options = EngineOptions(backend="flash", dtype="float16")
-    return choose_backend(CPU, options, spec_with_heads(6, 2, 16))
+    return select_backend(CPU, options, spec_with_heads(6, 2, 16))
 
 
-def test_it_gives_the_references_tokens(flash_double, tiny_model):
+@pytest.mark.long
+def test_the_flash_backend_gives_the_same_tokens_as_the_reference(flash_double, tiny_model):
     choices = random.Random(0).choices
     stem = choices(range(259), k=260)
     prompts = [[7], stem[:254], stem + choices(range(259), k=3), stem + choices(range(259), k=9)]
     requests = [Request(str(i), prompt, 7 - i) for i, prompt in enumerate(prompts)]
     model = load_model(tiny_model, flash_backend())
-    engine = new_engine(model, OverlappedEngine, num_pages=12, max_batch_tokens=200, graph_rows=4)
+    engine = new_engine(
+        model, OverlappedEngine, num_pages=12, max_batch_tokens=200, graph_batch_size=4
+    )
     reference = new_engine(load_model(tiny_model, ReferenceBackend(CPU, torch.float32)))
 
     tokens, cached = generate(engine, requests)
@@ -43,7 +46,7 @@ def test_it_gives_the_references_tokens(flash_double, tiny_model):
 
 @pytest.fixture
 def real_signatures(request):
-    """Read from its source, which cannot be imported without its CUDA extension."""
+    """Parse flash-attn's signatures from its source, since an import needs its CUDA extension."""
     folders = [*sys.path, str(request.config.rootpath / "build/flash-attn")]
     package = PathFinder.find_spec("flash_attn", folders) or missing("flash-attn's source")
     source = Path(package.origin).with_name("flash_attn_interface.py").read_text()
@@ -58,7 +61,7 @@ def real_signatures(request):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_its_calls_mean_the_same_to_flash_attn(name, real_signatures, flash_double, monkeypatch):
+def test_calls_bind_as_in_the_real_flash_attn(name, real_signatures, flash_double, monkeypatch):
     calls, function = [], getattr(flash_double, name)
 
     def recording(*arguments, **keywords):
@@ -66,7 +69,8 @@ def test_its_calls_mean_the_same_to_flash_attn(name, real_signatures, flash_doub
         return function(*arguments, **keywords)
 
     monkeypatch.setattr(flash_double, name, recording)
-    flash_backend()  # its check at start makes each kind of call
+    # Building the backend runs its start-up check, which calls both flash-attn functions.
+    flash_backend()
     real, double = real_signatures[name], inspect.signature(function)
     assert calls
     for arguments, keywords in calls:

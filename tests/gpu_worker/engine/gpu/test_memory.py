@@ -1,4 +1,4 @@
-"""The arithmetic of a GPU's memory, on figures that stand in for a card's."""
+"""How a GPU's memory is divided, tested with fake figures in place of a real card."""
 
 from types import SimpleNamespace
 
@@ -19,25 +19,25 @@ BACKEND = SimpleNamespace(
 )
 
 
-def pretend_card(monkeypatch, *gibibytes):
+def fake_card(monkeypatch, *gibibytes):
     card = GpuMemory(*(amount * GIB for amount in gibibytes))
     monkeypatch.setattr(GpuMemory, "of", lambda _: card)
 
 
-def test_room_is_our_share_less_what_we_or_others_hold():
-    assert GpuMemory(total=80 * GIB, free=63 * GIB, ours=16 * GIB).room(0.5) == 24 * GIB
-    assert GpuMemory(80 * GIB, 10 * GIB, 16 * GIB).room(0.9) == 10 * GIB - DRIVER_RESERVE
-    assert GpuMemory(80 * GIB, 63 * GIB, 16 * GIB).room(0.1) == 0
+def test_available_memory_is_the_allowed_fraction_less_what_any_process_holds():
+    assert GpuMemory(total=80 * GIB, free=63 * GIB, reserved=16 * GIB).available(0.5) == 24 * GIB
+    assert GpuMemory(80 * GIB, 10 * GIB, 16 * GIB).available(0.9) == 10 * GIB - DRIVER_RESERVE
+    assert GpuMemory(80 * GIB, 63 * GIB, 16 * GIB).available(0.1) == 0
 
 
-def test_a_model_larger_than_the_card(monkeypatch):
-    pretend_card(monkeypatch, 12, 11, 0)
+def test_a_model_larger_than_the_card_is_refused(monkeypatch):
+    fake_card(monkeypatch, 12, 11, 0)
     with pytest.raises(SetupError, match=r"needs 15,316 MiB.*has 12,288 MiB.*a smaller model"):
-        memory_profile.require_room_for_model(LLAMA_8B, BACKEND, EngineOptions())
+        memory_profile.require_memory_for_model(LLAMA_8B, BACKEND, EngineOptions())
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
-    pretend_card(monkeypatch, 80, 63, 16)
+    fake_card(monkeypatch, 80, 63, 16)
     monkeypatch.setattr(memory_profile, "run_largest_step", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 20 * GIB)
@@ -60,13 +60,12 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
 def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
     tiny_model, monkeypatch, limits
 ):
-    model, batches = (
-        load_model(tiny_model, ReferenceBackend(torch.device("cpu"), torch.float32)),
-        [],
-    )
-    forward = model.forward
-    monkeypatch.setattr(model, "forward", lambda b, attend: batches.append(b) or forward(b, attend))
+    model = load_model(tiny_model, ReferenceBackend(torch.device("cpu"), torch.float32))
+    forward, inputs = model.forward, []
+    monkeypatch.setattr(model, "forward", lambda x, attend: inputs.append(x) or forward(x, attend))
     memory_profile.run_largest_step(model, limits)
-    (batch,) = batches
-    assert len(batch.token_ids) >= limits.tokens
-    assert len(batch.sampled_rows) == 16  # one sequence with all its guesses, or the limit
+    (step_input,) = inputs
+    assert len(step_input.token_ids) >= limits.tokens
+    # The most rows of logits are those of one sequence with 15 speculative tokens, or the token
+    # limit.
+    assert len(step_input.sampled_rows) == 16

@@ -1,4 +1,4 @@
-"""Padding, static buffers and scheduling a step ahead give the plain loop's tokens."""
+"""Graph padding, static buffers and overlapped steps give the same tokens as the plain engine."""
 
 import random
 from collections import defaultdict
@@ -15,20 +15,28 @@ from tests.support.engines import load_model, new_engine, run_arrivals, some_req
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return load_model(tiny_model, CpuBackend(torch.float32))  # whose logits ignore their neighbours
+    # The CPU backend's logits for a sequence do not depend on the other sequences in the step.
+    return load_model(tiny_model, CpuBackend(torch.float32))
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("num_pages", [10, 256], ids=["preempting", "roomy"])
 @pytest.mark.parametrize(
-    ("kind", "graph_rows"), [(Engine, 32), (OverlappedEngine, 0), (OverlappedEngine, 6)]
+    ("engine_class", "graph_batch_size"),
+    [(Engine, 32), (OverlappedEngine, 0), (OverlappedEngine, 6)],
 )
-def test_across_stops_cancels_and_preemption(model, kind, graph_rows, num_pages, seed):
+def test_graphs_and_overlap_change_no_token_across_stops_cancels_and_preemption(
+    model, engine_class, graph_batch_size, num_pages, seed
+):
     generator = random.Random(seed)
     requests = some_requests(generator)
     cancel_after = {r.id: generator.randint(1, 15) for r in generator.sample(requests, 8)}
     engine = new_engine(
-        model, kind, num_pages=num_pages, max_batch_tokens=48, graph_rows=graph_rows
+        model,
+        engine_class,
+        num_pages=num_pages,
+        max_batch_tokens=48,
+        graph_batch_size=graph_batch_size,
     )
     answers = run_arrivals(engine, requests, cancel_after)
     assert answers == run_arrivals(new_engine(model), requests, cancel_after)
@@ -45,14 +53,14 @@ def test_a_cancelled_requests_token_does_not_go_to_its_next_attempt(model):
 
 
 def test_decode_steps_reuse_a_few_shapes_at_fixed_addresses(model, monkeypatch):
-    engine, shapes = new_engine(model, graph_rows=32), defaultdict(set)
+    engine, shapes = new_engine(model, graph_batch_size=32), defaultdict(set)
     forward = model.forward
 
-    def spying(batch, attend):
-        if len(batch.token_ids) == len(batch.sampled_rows):
-            inputs = (batch.token_ids, batch.context_lengths, batch.page_tables)
-            shapes[len(batch.token_ids)].add(tuple((t.data_ptr(), t.shape) for t in inputs))
-        return forward(batch, attend)
+    def spying(step_input, attend):
+        if len(step_input.token_ids) == len(step_input.sampled_rows):
+            inputs = (step_input.token_ids, step_input.context_lengths, step_input.page_tables)
+            shapes[len(step_input.token_ids)].add(tuple((t.data_ptr(), t.shape) for t in inputs))
+        return forward(step_input, attend)
 
     monkeypatch.setattr(model, "forward", spying)
     run_arrivals(engine, [Request(str(number), [number], 30) for number in range(20)], {})

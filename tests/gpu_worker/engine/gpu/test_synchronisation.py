@@ -1,4 +1,4 @@
-"""A step never reads from the device, except for the copy of the last step's tokens."""
+"""A step never waits for the device, except for the copy of the previous step's tokens."""
 
 import pytest
 import torch
@@ -18,11 +18,11 @@ REQUESTS = [Request("a", [1] * 70, 4, EVERYTHING), Request("b", [2] * 90, 6), Re
 
 def engine_on(device, folder):
     model = load_model(folder, TritonBackend(device, torch.float16))
-    return new_engine(model, overlap.OverlappedEngine, max_batch_tokens=64, graph_rows=4)
+    return new_engine(model, overlap.OverlappedEngine, max_batch_tokens=64, graph_batch_size=4)
 
 
-def test_on_tensors_that_hold_no_values(interpreter, tiny_model, monkeypatch):
-    """On the meta device, whatever needs a tensor's values on the host raises."""
+def test_a_step_reads_no_tensor_values_on_the_host(interpreter, tiny_model, monkeypatch):
+    """Tensors on the meta device have no values, so any read of one on the host raises."""
 
     class Zeros:
         def __init__(self, tokens):
@@ -35,7 +35,7 @@ def test_on_tensors_that_hold_no_values(interpreter, tiny_model, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_by_torchs_own_alarm(device, tiny_model):
+def test_a_step_does_not_trigger_torchs_sync_debug_mode(device, tiny_model):
     engine = engine_on(device, tiny_model)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,4 +1,4 @@
-"""Our Triton kernels against the reference backend."""
+"""The Triton kernels give the same results as the reference backend."""
 
 import random
 from dataclasses import replace
@@ -14,28 +14,37 @@ from gpu_worker.engine.backends.self_check import require_agreement
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
-from tests.support.engines import generate, load_model, new_engine, spec_with_heads
+from tests.support.engines import generate, load_model, long_except, new_engine, spec_with_heads
 
-# Prompts that end before, on and after a page's end; decodes beside a chunk that follows two
-# cached pages; then decodes alone, one of which starts a page.
+# The first step has prompts that end before, at and after the end of a page. The second has decodes
+# beside a chunk that follows two cached pages. The third has only decodes, one of which starts a
+# new page.
 RAGGED = ((1, 63, 64, 130), (1, 1, 1, 70), (1, 1, 1, 1))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("head_dim", [64, 128])
-@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2), (8, 1)])
-def test_every_kernel(device, heads, kv_heads, head_dim, dtype):
-    spec = spec_with_heads(heads, kv_heads, head_dim)
+@pytest.mark.parametrize(
+    ("head_counts", "head_dim", "dtype"),
+    long_except(
+        [((6, 2), 64, torch.float16)],
+        [(2, 2), (6, 2), (8, 1)],
+        [64, 128],
+        [torch.float32, torch.float16],
+    ),
+    ids=str,
+)
+def test_every_kernel_matches_the_reference(device, head_counts, head_dim, dtype):
+    spec = spec_with_heads(*head_counts, head_dim)
     require_agreement(TritonBackend(device, dtype), spec, RAGGED)
 
 
-def test_a_head_whose_size_is_no_power_of_two(device):
+@pytest.mark.long
+def test_a_head_size_that_is_not_a_power_of_two_matches_the_reference(device):
     require_agreement(TritonBackend(device, torch.float32), spec_with_heads(7, 1, 80))
 
 
-@pytest.mark.parametrize("multiprocessors", [2, 3, 132])
-def test_decode_split_among_programs(device, multiprocessors):
-    """Into fewer splits than the long sequence has pages, and into more."""
+@pytest.mark.parametrize("multiprocessors", long_except([(3,)], [2, 3, 132]))
+def test_a_decode_split_among_programs_matches_the_reference(device, multiprocessors):
+    """Split decodes into fewer parts than the long sequence has pages, and into more."""
     backend = TritonBackend(device, torch.float32)
     backend.multiprocessors = multiprocessors
     require_agreement(backend, spec_with_heads(6, 2, 64), ((1, 255), (1, 1), (1, 1)))
@@ -61,7 +70,7 @@ def test_the_whole_engine_gives_the_references_tokens(device, tiny_model):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("rows", [0, 1, 17, 70])
-def test_int8_product(device, dtype, rows):
+def test_the_int8_matmul_matches_the_reference(device, dtype, rows):
     generator = torch.Generator().manual_seed(0)
     weight, x = (torch.randn(n, 300, generator=generator) / 4 for n in (259, rows))
     ours = TritonBackend(device, dtype, torch.int8).matrix(weight)(x.to(device, dtype))
@@ -70,7 +79,8 @@ def test_int8_product(device, dtype, rows):
     torch.testing.assert_close(ours.float(), expected, atol=tolerance, rtol=tolerance)
 
 
-def test_int8_and_guesses_through_the_whole_engine(device, tiny_model):
+@pytest.mark.long
+def test_int8_with_speculative_decoding_gives_the_references_tokens(device, tiny_model):
     requests = [Request("a", [1, 2, 3] * 21 + [1], 8), Request("b", [7], 6)]
     options = EngineOptions(
         backend="triton", dtype="float32", quantize="int8", prompt_lookup=True, max_context=256
@@ -86,8 +96,10 @@ def test_int8_and_guesses_through_the_whole_engine(device, tiny_model):
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 @pytest.mark.parametrize("backend", ["triton", "flash"])
-def test_bfloat16_through_the_whole_engine(backend, cuda_graphs, quantize):
-    """Which the interpreter cannot run."""
+def test_bfloat16_through_the_whole_engine_agrees_with_the_reference(
+    backend, cuda_graphs, quantize
+):
+    """Triton's interpreter cannot run bfloat16, so this test needs a GPU."""
     if backend == "flash":
         pytest.importorskip("flash_attn")
     options = EngineOptions(
