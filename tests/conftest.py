@@ -79,7 +79,7 @@ def rabbitmq_server():
 
 @pytest.fixture
 def broker(request, stack):
-    """The stack's broker, emptied, or None for the broker in memory."""
+    """Return the stack's broker server, emptied, or None if the broker is in memory."""
     if stack == "embedded":
         return None
     (server := request.getfixturevalue(f"{stack}_server")).flush()
@@ -101,20 +101,37 @@ def migrated_postgresql(postgresql):
 
 
 @pytest.fixture
+def new_postgresql_database(postgresql):
+    """Give the test a function that creates databases, and drop them afterwards.
+
+    Files that are deleted before they reach the disk cost far less than at the session's end.
+    """
+    urls = []
+
+    def create(template="template1"):
+        urls.append(postgresql.new_database(template))
+        return urls[-1]
+
+    yield create
+    for url in urls:
+        postgresql.drop_database(url)
+
+
+@pytest.fixture
 def empty_database_url(request, stack, tmp_path):
     if stack == "embedded":
         return f"sqlite:///{tmp_path}/headrace.db"
-    return request.getfixturevalue("postgresql").new_database()
+    return request.getfixturevalue("new_postgresql_database")()
 
 
 @pytest.fixture
 def database_url(request, stack, tmp_path):
-    """A copy of a migrated database, which is quicker to make than to migrate a new one."""
+    """Return the URL of a copy of a migrated database. Copying is quicker than migrating."""
     if stack == "embedded":
         path = shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path)
         return f"sqlite:///{path}"
     template = request.getfixturevalue("migrated_postgresql")
-    return request.getfixturevalue("postgresql").new_database(template)
+    return request.getfixturevalue("new_postgresql_database")(template)
 
 
 @pytest.fixture
