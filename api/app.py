@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI app from the routers."""
 
 from importlib.metadata import version
 from typing import Any
@@ -7,7 +7,7 @@ from fastapi import Depends, FastAPI
 
 from api.dashboard import routes as dashboard
 from api.dependencies import Service, identify
-from api.errors import ErrorEnvelope, handle_errors
+from api.errors import ErrorEnvelope, add_error_handlers
 from api.openapi import complete_document
 from api.routes import (
     batches,
@@ -43,9 +43,9 @@ def create_app(service: Service) -> FastAPI:
         responses={"4XX": {"model": ErrorEnvelope}, "5XX": {"model": ErrorEnvelope}},
     )
     app.state.service = service
-    handle_errors(app)
+    add_error_handlers(app)
     for resource in RESOURCES:
-        # It runs before a route's own dependencies, so a stranger's body is never read.
+        # `identify` runs before the route's dependencies, so an unauthorized body is never read.
         app.include_router(resource.router, dependencies=[Depends(identify)])
     app.include_router(health.router)
     app.include_router(dashboard.router)

@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may."""
+"""Authenticates each request, and finds its tenant."""
 
 import ipaddress
 from collections.abc import Collection
@@ -24,7 +24,7 @@ class Authenticator:
     def __init__(
         self, keys: Keys, allowed_hosts: Collection[str] = (), *, is_private: bool = False
     ) -> None:
-        """A private socket is one that only the database's owner can reach."""
+        """Set `is_private` if only the database's owner can reach the socket. No key is needed."""
         self._keys = keys
         self._allowed_hosts = {host.lower() for host in allowed_hosts}
         self._is_private = is_private
@@ -33,20 +33,23 @@ class Authenticator:
         if self._is_private:
             return OWNER
         if not self._keys.any_exists():
-            self._refuse_web_pages(headers.get("host", "").lower(), headers.get("origin"))
+            self._refuse_other_sites(headers.get("host", "").lower(), headers.get("origin"))
             return OWNER
         if not secret:
-            message = "This service needs an API key, sent as `Authorization: Bearer KEY`."
+            message = "This service needs an API key, sent as `Authorization: BearerDep KEY`."
             raise Refusal(message, code="missing_api_key", status=401)
         key = self._keys.find(secret)
         if key is None or key.revoked_at:
             raise Refusal("The API key is wrong or revoked.", code="invalid_api_key", status=401)
         return Caller(key.tenant, key.is_admin)
 
-    def _refuse_web_pages(self, host: str, origin: str | None) -> None:
-        """A browser lets any page post to loopback, and read it through a name of its own."""
+    def _refuse_other_sites(self, host: str, origin: str | None) -> None:
+        """Protect a service that has no API keys from web pages in the user's browser.
+
+        Any web page can post to loopback, and can read the replies by DNS rebinding.
+        """
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if name not in self._allowed_hosts and _could_be_anyones(name):
+        if name not in self._allowed_hosts and _could_be_public_domain(name):
             raise Refusal(
                 "With no API key, this service answers only at an address, localhost, a name "
                 "without dots or an --allow-host. Create a key with `headrace keys create`.",
@@ -58,7 +61,7 @@ class Authenticator:
             raise Refusal(message, code="origin_not_allowed", status=403)
 
 
-def _could_be_anyones(name: str) -> bool:
+def _could_be_public_domain(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:

@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The FastAPI dependencies that routes share: the service, the caller and common headers."""
 
 import threading
 import time
@@ -32,6 +32,8 @@ from jobs.webhooks.store import DeliveryLog, EndpointStore
 
 
 class Service:
+    """The stores and other objects that all requests of one API process share."""
+
     def __init__(
         self,
         database: Database,
@@ -81,11 +83,11 @@ async def _service(request: Request) -> Service:
     return service
 
 
-TheService = Annotated[Service, Depends(_service)]
-Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+ServiceDep = Annotated[Service, Depends(_service)]
+BearerDep = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def identify(service: TheService, request: Request, bearer: Bearer) -> Caller:
+def identify(service: ServiceDep, request: Request, bearer: BearerDep) -> Caller:
     return service.authenticator.identify(bearer.credentials if bearer else None, request.headers)
 
 
@@ -99,5 +101,5 @@ async def _tenant(caller: Annotated[Caller, Depends(identify)]) -> str:
     return caller.tenant
 
 
-Tenant = Annotated[str, Depends(_tenant)]
-KeyHeader = Annotated[str | None, Header(alias="Idempotency-Key")]
+TenantDep = Annotated[str, Depends(_tenant)]
+IdempotencyKeyHeader = Annotated[str | None, Header(alias="Idempotency-Key")]

@@ -1,4 +1,4 @@
-"""Every error leaves in OpenAI's envelope."""
+"""Turns every error into an HTTP response in OpenAI's error format."""
 
 import logging
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ from jobs.model.schema import refusal_for
 
 log = logging.getLogger(__name__)
 
-OUR_FAULTS = (ENGINE_CRASHED, STREAM_INTERRUPTED)
-KINDS = {429: "rate_limit_error"}
+SERVER_ERROR_CODES = (ENGINE_CRASHED, STREAM_INTERRUPTED)
+ERROR_TYPE_BY_STATUS = {429: "rate_limit_error"}
 
 
 class Error(BaseModel):
@@ -32,7 +32,11 @@ class ErrorEnvelope(BaseModel):
 
 
 def envelope(status: int, code: str, message: str, param: str | None = None) -> Json:
-    kind = "server_error" if status >= 500 else KINDS.get(status, "invalid_request_error")
+    kind = (
+        "server_error"
+        if status >= 500
+        else ERROR_TYPE_BY_STATUS.get(status, "invalid_request_error")
+    )
     return ErrorEnvelope(
         error=Error(message=message, type=kind, param=param, code=code)
     ).model_dump()
@@ -48,22 +52,23 @@ def error_response(
     return JSONResponse(envelope(status, code, message, param), status, headers)
 
 
-def refusal_of(job: Job) -> Refusal:
-    """For a caller who waited for a job that did not complete."""
+def refusal_for_job(job: Job) -> Refusal:
+    """Return the HTTP error for a client that waited for a job which ended without a result."""
     if job.error is None:
         return Refusal(f"The job {job.id} was cancelled.", code="job_cancelled", status=409)
-    status = 500 if job.error["code"] in OUR_FAULTS else 400
+    status = 500 if job.error["code"] in SERVER_ERROR_CODES else 400
     return Refusal(job.error["message"], code=job.error["code"], status=status)
 
 
-def try_later(code: str, message: str) -> JSONResponse:
+def service_unavailable(code: str, message: str) -> JSONResponse:
     return error_response(503, code, message, headers={"Retry-After": "2"})
 
 
-def handle_errors(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> JSONResponse:
-        headers = {"x-should-retry": "false"}  # the openai client would retry a 409
+        # Without this header, the openai client would retry a 409.
+        headers = {"x-should-retry": "false"}
         if error.retry_after:
             headers = {"Retry-After": str(error.retry_after)}
         elif error.status == 401:
@@ -82,15 +87,19 @@ def handle_errors(app: FastAPI) -> None:
         return error_response(error.status_code, code, message, headers=error.headers)
 
     @app.exception_handler(ClientDisconnect)
-    async def hung_up(_: Request, __: ClientDisconnect) -> JSONResponse:
+    async def disconnected(_: Request, __: ClientDisconnect) -> JSONResponse:
         return error_response(400, "incomplete_request", "The request was cut off.")
 
     @app.exception_handler(Unavailable)
     async def unavailable(_: Request, error: Unavailable) -> JSONResponse:
         log.warning("%s", error)
         if isinstance(error, DiskFull):
-            return try_later("disk_full", "The database's disk is full. Nothing was stored.")
-        return try_later("database_unavailable", "The database is unavailable. Try again shortly.")
+            return service_unavailable(
+                "disk_full", "The database's disk is full. Nothing was stored."
+            )
+        return service_unavailable(
+            "database_unavailable", "The database is unavailable. Try again shortly."
+        )
 
     @app.exception_handler(Exception)
     async def crashed(_: Request, __: Exception) -> JSONResponse:

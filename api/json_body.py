@@ -1,4 +1,4 @@
-"""Reads a request's body as JSON, whatever its Content-Type, within the limits."""
+"""Parses a request's body as JSON, whatever its Content-Type, and limits its size and depth."""
 
 from typing import Annotated, Any
 
@@ -6,13 +6,13 @@ from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
-from api.dependencies import TheService
+from api.dependencies import ServiceDep
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 from jobs.model.strict_json import read_object
 
 
-async def _read(request: Request, service: TheService) -> Json:
+async def _read(request: Request, service: ServiceDep) -> Json:
     limit = service.limits.max_request_bytes
     too_large = Refusal(
         f"The request is larger than {limit:,} bytes (--max-request-bytes).",
@@ -32,7 +32,7 @@ async def _read(request: Request, service: TheService) -> Json:
 JsonBody = Annotated[Json, Depends(_read)]
 
 
-def documented(schema: type[BaseModel], example: Json) -> dict[str, Any]:
-    """`openapi_extra` for a route that takes a `JsonBody`, which FastAPI cannot see into."""
+def request_body_docs(schema: type[BaseModel], example: Json) -> dict[str, Any]:
+    """Return the `openapi_extra` that documents a `JsonBody`, whose schema FastAPI cannot infer."""
     content = {"schema": {"$ref": f"#/components/schemas/{schema.__name__}"}, "example": example}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}

@@ -1,4 +1,4 @@
-"""Reads a form with one file as it arrives. FastAPI's own reader would spool it to disk first."""
+"""Parses a file upload as it arrives. FastAPI's own parser would spool the file to disk first."""
 
 from collections.abc import AsyncIterator
 
@@ -10,7 +10,7 @@ from python_multipart.multipart import parse_options_header
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 
-MAX_OVERHEAD = 64 * 1024  # all that is not the file
+MAX_NON_FILE_BYTES = 64 * 1024
 
 
 class FileForm:
@@ -21,16 +21,16 @@ class FileForm:
         self._values: dict[str, bytearray] = {}
         self._part = self._header_name = self._header_value = bytearray()
         self._content = bytearray()
-        self._is_whole = False
+        self._is_complete = False
         kind, options = parse_options_header(request.headers.get("content-type"))
         if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
             raise _malformed("send it as multipart/form-data, with the fields purpose and file")
         self._boundary = options[b"boundary"]
-        self._check_size(int(request.headers.get("content-length", 0)) - MAX_OVERHEAD)
+        self._check_size(int(request.headers.get("content-length", 0)) - MAX_NON_FILE_BYTES)
 
     @property
     def fields(self) -> Json:
-        """Those read so far, with `a[b]` as a field of the object `a`."""
+        """Return the form fields parsed so far. A field named `a[b]` becomes `{"a": {"b": …}}`."""
         found: Json = {}
         for name, value in sorted(self._values.items()):
             outer, bracket, inner = name.removesuffix("]").partition("[")
@@ -41,23 +41,23 @@ class FileForm:
         return found
 
     async def chunks(self, size: int) -> AsyncIterator[bytes]:
-        """The file's content, in chunks of that size but for the last."""
-        received = given = 0
+        """Yield the file's content in chunks of `size` bytes. The last chunk may be shorter."""
+        received = yielded = 0
         try:
             parser = self._parser()
             async for data in self._request.stream():
                 parser.write(data)
-                received, file_bytes = received + len(data), given + len(self._content)
+                received, file_bytes = received + len(data), yielded + len(self._content)
                 self._check_size(file_bytes)
-                if received - file_bytes > MAX_OVERHEAD:
+                if received - file_bytes > MAX_NON_FILE_BYTES:
                     raise _malformed("the content must be in a field named file")
                 while len(self._content) >= size:
                     yield bytes(self._content[:size])
                     del self._content[:size]
-                    given += size
+                    yielded += size
         except FormParserError as error:
             raise _malformed(str(error)) from None
-        if not self._is_whole:
+        if not self._is_complete:
             raise _malformed("it ends before its last boundary")
         if "file" not in self._values:
             raise Refusal("file is required.", code="missing_required_parameter", param="file")
@@ -74,7 +74,7 @@ class FileForm:
                 "on_header_end": self._end_header,
                 "on_part_begin": lambda: setattr(self, "_part", bytearray()),
                 "on_part_data": lambda data, i, j: self._part.extend(data[i:j]),
-                "on_end": lambda: setattr(self, "_is_whole", True),
+                "on_end": lambda: setattr(self, "_is_complete", True),
             },
         )
 

@@ -1,4 +1,4 @@
-"""OpenAI's list object, and its way with times."""
+"""OpenAI's paginated list object, and its timestamps in whole seconds."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -7,7 +7,7 @@ from fastapi import Query
 from pydantic import BaseModel
 
 Item = TypeVar("Item", bound=BaseModel)
-Limit = Annotated[int, Query(ge=1, le=100)]
+PageLimit = Annotated[int, Query(ge=1, le=100)]
 
 
 class Page(BaseModel, Generic[Item]):
@@ -19,7 +19,7 @@ class Page(BaseModel, Generic[Item]):
 
     @classmethod
     def of(cls, found: Sequence[Any], limit: int) -> Self:
-        """`found` comes from asking for one more than `limit`."""
+        """Build a page of results. Pass up to `limit + 1` items: the extra item sets `has_more`."""
         data = list(found[:limit])
         first_id, last_id = (data[0].id, data[-1].id) if data else (None, None)
         return cls(data=data, first_id=first_id, last_id=last_id, has_more=len(found) > limit)

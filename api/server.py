@@ -1,4 +1,4 @@
-"""Serves the app on a socket until told to stop."""
+"""Runs the app under uvicorn until shutdown."""
 
 import asyncio
 import socket
@@ -9,19 +9,24 @@ from fastapi import FastAPI
 
 
 def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> None:
-    class Server(uvicorn.Server):
+    class StoppableServer(uvicorn.Server):
         async def main_loop(self) -> None:
-            """uvicorn's own wakes ten times a second, and each time stalls an engine beside it."""
+            """Wake once a second until shutdown.
+
+            uvicorn's own loop wakes ten times a second, and each wake-up stalls an engine that
+            runs on the same cores.
+            """
             while not stopping.is_set():
-                await self.on_tick(0)  # renews the Date header
+                await self.on_tick(0)  # This call refreshes the Date header.
                 await asyncio.to_thread(stopping.wait, 1)
 
     config = uvicorn.Config(
         app,
-        http="h11",  # httptools would buffer a request's head of any size
+        http="h11",  # The other parser, httptools, would buffer headers of any size.
         log_config=None,
         access_log=False,
-        timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
+        # Clients and proxies close an idle connection sooner, so they never reuse a closed one.
+        timeout_keep_alive=75,
         timeout_graceful_shutdown=10,
     )
-    Server(config).run([listener])
+    StoppableServer(config).run([listener])

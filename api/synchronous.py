@@ -1,4 +1,4 @@
-"""A request that waits for its answer. It is a job like any other, of high priority."""
+"""Synchronous requests. Each is queued as a high-priority job, and waits for the job's result."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,12 +8,12 @@ from typing import Annotated
 from fastapi import Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from api.dependencies import KeyHeader, Tenant, TheService
-from api.errors import refusal_of
+from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
+from api.errors import refusal_for_job
 from api.json_body import JsonBody
 from api.streams import formatter_for
-from api.streams.follow import follow, unless_hung_up
-from api.streams.relay import EventStream, relay
+from api.streams.sse import EventStream, event_frames
+from api.streams.updates import cancel_on_disconnect, job_updates
 from jobs.model.api_requests import JobRequest
 from jobs.model.bodies import EndpointName
 from jobs.model.bodies.base import Body
@@ -27,49 +27,55 @@ Render = Callable[[Job], Json | None]
 
 @dataclass
 class SynchronousRequest:
-    service: TheService
-    tenant: Tenant
+    service: ServiceDep
+    tenant: TenantDep
     request: Request
-    given: JsonBody
-    key_header: KeyHeader = None
+    payload: JsonBody
+    idempotency_key: IdempotencyKeyHeader = None
 
     async def submit(
         self, endpoint: EndpointName, mode: SubmitMode = SYNCHRONOUS
     ) -> tuple[Job, Body]:
-        job_request = JobRequest.read({"endpoint": endpoint, "body": self.given})
-        arguments = self.tenant, job_request, mode, self.key_header
+        job_request = JobRequest.read({"endpoint": endpoint, "body": self.payload})
+        arguments = self.tenant, job_request, mode, self.idempotency_key
         return await run_in_threadpool(self.service.submitter.submit, *arguments)
 
-    async def answer(
+    async def respond(
         self, job: Job, body: Body, render: Render = lambda job: job.result
     ) -> Response:
-        """A stream starts with its first text, so that a bad request still gets its status."""
+        """Wait for the job, and return its result or its event stream.
+
+        A stream's headers are held back until the first delta, so that a request which the worker
+        rejects still gets an HTTP error status.
+        """
         try:
-            waiting = self._first_news(job, with_deltas=body.is_streamed)
-            now = await unless_hung_up(self.request.receive, waiting)
+            waiting = self._wait_for_output(job, with_deltas=body.is_streamed)
+            latest = await cancel_on_disconnect(self.request.receive, waiting)
         except BaseException:
             await self._abandon(job)
             raise
         if body.is_streamed:
-            events = relay(self.service, now, formatter_for(now, body))
-            response: Response = EventStream(events, afterwards=lambda: self._abandon(job))
+            events = event_frames(self.service, latest, formatter_for(latest, body))
+            response: Response = EventStream(events, on_close=lambda: self._abandon(job))
         else:
-            response = Response(to_json(render(now)), media_type="application/json")
+            response = Response(to_json(render(latest)), media_type="application/json")
         response.headers["X-Request-Id"] = job.id
         return response
 
-    async def _first_news(self, job: Job, *, with_deltas: bool) -> Job:
-        async with contextlib.aclosing(follow(self.service, job, with_deltas=with_deltas)) as news:
-            async for now, deltas, _ in news:
-                if deltas or now.result:
-                    return now
-        raise refusal_of(now)
+    async def _wait_for_output(self, job: Job, *, with_deltas: bool) -> Job:
+        async with contextlib.aclosing(
+            job_updates(self.service, job, with_deltas=with_deltas)
+        ) as updates:
+            async for latest, deltas, _ in updates:
+                if deltas or latest.result:
+                    return latest
+        raise refusal_for_job(latest)
 
     async def _abandon(self, job: Job) -> None:
-        """Frees its slot, unless the caller can come back for it with the same key."""
-        if not self.key_header:
+        """Cancel the job to free its slot, unless the client can rejoin it by idempotency key."""
+        if not self.idempotency_key:
             with contextlib.suppress(Refusal, Unavailable):
                 await run_in_threadpool(self.service.jobs.cancel, job.tenant, job.id)
 
 
-TheSynchronousRequest = Annotated[SynchronousRequest, Depends()]
+SynchronousRequestDep = Annotated[SynchronousRequest, Depends()]

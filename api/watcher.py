@@ -1,4 +1,4 @@
-"""Waits for news of a job or a batch, without holding a thread or a connection."""
+"""Waits for a job or a batch to change, without holding a thread or a database connection."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,10 @@ from jobs.messaging.signals import Ended, Signal, SignalBus, Streamed
 from jobs.model.batch import Batch
 from jobs.model.job import Job
 
-POLL_SECONDS = 2.0  # in case the signal is lost
+# A signal may be lost, so a waiting request also reads the database at this interval.
+POLL_SECONDS = 2.0
 
-Wait = Annotated[float, Query(ge=0, le=60)]
+WaitSeconds = Annotated[float, Query(ge=0, le=60)]
 Work = TypeVar("Work", Job, Batch)
 
 
@@ -33,7 +34,7 @@ class Watcher:
         signals.listen(Streamed, self._wake)
 
     async def wait(self, work_id: str, read: Callable[[], Work], seconds: float) -> Work:
-        """It as it stands once it has ended, the time is up or the server stops."""
+        """Return the job or batch when it ends, after `seconds`, or at shutdown."""
         async with contextlib.aclosing(self.changes(work_id, seconds=seconds)) as changes:
             async for _ in changes:
                 if (work := await run_in_threadpool(read)).status.has_ended:
@@ -41,15 +42,18 @@ class Watcher:
         return work
 
     async def changes(
-        self, work_id: str, *, of_deltas: bool = False, seconds: float = math.inf
+        self, work_id: str, *, with_deltas: bool = False, seconds: float = math.inf
     ) -> AsyncGenerator[None]:
-        """Yields at once, and whenever it is worth reading again, until the server stops."""
+        """Yield at once, and again whenever the job or batch may have changed.
+
+        The iteration ends after `seconds`, or at shutdown.
+        """
         changed, deadline = asyncio.Event(), time.monotonic() + seconds
         waker = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
         with contextlib.ExitStack() as stack:
-            # Registered before the first read, so that no news can slip in between.
-            for kind in (Ended, Streamed) if of_deltas else (Ended,):
-                stack.enter_context(self._waking((kind, work_id), waker))
+            # Subscribing before the caller's first read means that no signal is missed.
+            for kind in (Ended, Streamed) if with_deltas else (Ended,):
+                stack.enter_context(self._subscribed((kind, work_id), waker))
             while True:
                 changed.clear()
                 yield
@@ -60,7 +64,9 @@ class Watcher:
                         await changed.wait()
 
     @contextlib.contextmanager
-    def _waking(self, key: tuple[type[Signal], str], waker: Callable[[], object]) -> Iterator[None]:
+    def _subscribed(
+        self, key: tuple[type[Signal], str], waker: Callable[[], object]
+    ) -> Iterator[None]:
         (wakers := self._wakers.setdefault(key, set())).add(waker)
         try:
             yield

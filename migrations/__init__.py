@@ -1,4 +1,4 @@
-"""The database's revisions, and what the commands do with them."""
+"""Applies the database's Alembic migrations, and checks that a database is up to date."""
 
 from pathlib import Path
 
@@ -15,12 +15,12 @@ ADVISORY_LOCK = int.from_bytes(b"headrace")
 
 
 def upgrade(database: Database, revision: str = "head") -> None:
-    """All or nothing. Processes that start together take turns."""
+    """Migrate the database in one transaction. A lock makes concurrent callers run one by one."""
     with database.write() as connection:
         if connection.dialect.name == "postgresql":
             connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(ADVISORY_LOCK)))
-        _known_revision(connection)
+        _checked_revision(connection)
         config = _config()
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
@@ -28,18 +28,18 @@ def upgrade(database: Database, revision: str = "head") -> None:
 
 def is_empty(database: Database) -> bool:
     with database.read() as connection:
-        return _known_revision(connection) is None
+        return _checked_revision(connection) is None
 
 
 def require_current(database: Database) -> None:
     with database.read() as connection:
-        if _known_revision(connection) != _scripts().get_current_head():
+        if _checked_revision(connection) != _scripts().get_current_head():
             raise ConfigurationError(
                 f"The database at {database.name} is not up to date; run `headrace migrate`"
             )
 
 
-def _known_revision(connection: sa.Connection) -> str | None:
+def _checked_revision(connection: sa.Connection) -> str | None:
     revision = MigrationContext.configure(connection).get_current_revision()
     if revision and revision not in {script.revision for script in _scripts().walk_revisions()}:
         raise ConfigurationError(

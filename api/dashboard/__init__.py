@@ -1,1 +1,1 @@
-"""The page at `/`. It is a client of the public routes, with no build step."""
+"""The web dashboard at `/`. It uses the public API, and has no build step."""

@@ -1,38 +1,39 @@
-"""Serves the page's files, and tells it who is looking."""
+"""Serves the dashboard's files, and tells the dashboard who its user is."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse
 
-from api.dependencies import Bearer, TheService, identify
+from api.dependencies import BearerDep, ServiceDep, identify
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 
 router = APIRouter(include_in_schema=False)
 
 FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir()}
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'"),
     *("connect-src 'self'", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
-    "require-trusted-types-for 'script'",  # so that no string can ever be parsed as markup
+    # The next two directives stop the browser from ever parsing a string as markup.
+    "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
 HEADERS = {
-    "Content-Security-Policy": "; ".join(POLICY),
+    "Content-Security-Policy": "; ".join(CONTENT_SECURITY_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
 
 
 @router.get("/")
-async def page() -> FileResponse:
-    return await static_file("index.html")
+async def get_index() -> FileResponse:
+    return await get_static_file("index.html")
 
 
 @router.get("/dashboard/viewer")
-def viewer(service: TheService, request: Request, bearer: Bearer) -> Json:
-    """A missing key is no error here, since the page has yet to ask for one."""
+def get_viewer(service: ServiceDep, request: Request, bearer: BearerDep) -> Json:
+    """Identify the dashboard's user. A missing key gets a 200, so the dashboard can ask for one."""
     try:
         caller = identify(service, request, bearer)
     except Refusal as refusal:
@@ -41,7 +42,7 @@ def viewer(service: TheService, request: Request, bearer: Bearer) -> Json:
 
 
 @router.get("/dashboard/static/{name}")
-async def static_file(name: str) -> FileResponse:
+async def get_static_file(name: str) -> FileResponse:
     if name not in FILES:
         raise HTTPException(404)
     return FileResponse(FILES[name], headers=HEADERS)

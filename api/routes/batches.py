@@ -1,4 +1,4 @@
-"""/v1/batches"""
+"""The routes under /v1/batches."""
 
 from functools import partial
 from typing import Annotated, Literal, Self
@@ -7,10 +7,10 @@ from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from api.dependencies import KeyHeader, Service, Tenant, TheService
-from api.json_body import JsonBody, documented
-from api.pagination import Limit, Page, whole_seconds
-from api.watcher import Wait
+from api.dependencies import IdempotencyKeyHeader, Service, ServiceDep, TenantDep
+from api.json_body import JsonBody, request_body_docs
+from api.pagination import Page, PageLimit, whole_seconds
+from api.watcher import WaitSeconds
 from jobs.batches.output import read_results
 from jobs.batches.store import Creator
 from jobs.db.records import IdempotencyKey
@@ -113,61 +113,64 @@ class BatchObject(BaseModel):
 
 class Results(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Json] = Field(description="Lines as in the output and error files.")
-    next_cursor: str = Field(description="The `after` of the next request.")
-    has_more: bool = Field(description="More lines have ended already.")
-    done: bool = Field(description="The batch has ended, and these are its last lines.")
+    data: list[Json] = Field(description="Result lines, as in the output and error files.")
+    next_cursor: str = Field(description="Pass this as `after` in the next request.")
+    has_more: bool = Field(description="True if more result lines are available already.")
+    done: bool = Field(description="True if the batch has ended and no lines follow these.")
 
 
-@router.post("", openapi_extra=documented(BatchRequest, EXAMPLE))
+@router.post("", openapi_extra=request_body_docs(BatchRequest, EXAMPLE))
 def create_batch(
-    service: TheService, tenant: Tenant, given: JsonBody, key_header: KeyHeader = None
+    service: ServiceDep,
+    tenant: TenantDep,
+    payload: JsonBody,
+    idempotency_key: IdempotencyKeyHeader = None,
 ) -> BatchObject:
-    request = BatchRequest.read(given)
-    key = IdempotencyKey.of(key_header, request.fingerprint())
+    request = BatchRequest.read(payload)
+    key = IdempotencyKey.of(idempotency_key, request.fingerprint())
     if (batch := service.batches.replay(tenant, key)) is None:
         service.check_webhook_url(request.webhook_url)
-        batch = service.batches.create(_creator(service, tenant, key), request)
+        batch = service.batches.create(_admit(service, tenant, key), request)
     return BatchObject.of(batch)
 
 
 @router.get("")
 def list_batches(
-    service: TheService, tenant: Tenant, limit: Limit = 20, after: str | None = None
+    service: ServiceDep, tenant: TenantDep, limit: PageLimit = 20, after: str | None = None
 ) -> Page[BatchObject]:
-    """Newest first."""
+    """List batches, newest first."""
     found = service.batches.newest(tenant, limit + 1, after)
     return Page[BatchObject].of([BatchObject.of(batch) for batch in found], limit)
 
 
 @router.get("/{batch_id}")
 async def get_batch(
-    service: TheService, tenant: Tenant, batch_id: str, wait: Wait = 0
+    service: ServiceDep, tenant: TenantDep, batch_id: str, wait: WaitSeconds = 0
 ) -> BatchObject:
-    """With `wait`, answers as soon as the batch ends, or after that many seconds."""
+    """Return a batch. With `wait`, first wait up to that many seconds for the batch to end."""
     read = partial(service.batches.get, tenant, batch_id)
     batch = await service.watcher.wait(batch_id, read, wait)
     return BatchObject.of(batch, await run_in_threadpool(service.forecaster.of_batch, batch))
 
 
-@router.post("/{batch_id}", openapi_extra=documented(BatchChanges, {"paused": True}))
+@router.post("/{batch_id}", openapi_extra=request_body_docs(BatchChanges, {"paused": True}))
 def change_batch(
-    service: TheService, tenant: Tenant, batch_id: str, given: JsonBody
+    service: ServiceDep, tenant: TenantDep, batch_id: str, payload: JsonBody
 ) -> BatchObject:
-    """Pause or resume it, or give it another priority or completion window."""
-    changes, quota = BatchChanges.read(given), service.tenants.quota(tenant)
+    """Pause or resume a batch, or change its priority or completion window."""
+    changes, quota = BatchChanges.read(payload), service.tenants.quota(tenant)
     return BatchObject.of(service.batches.change(tenant, batch_id, changes, quota))
 
 
 @router.get("/{batch_id}/results", response_model=Results)
 def get_results(
-    service: TheService,
-    tenant: Tenant,
+    service: ServiceDep,
+    tenant: TenantDep,
     batch_id: str,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str, Query(pattern=r"^[0-9]{0,9}$")] = "",
 ) -> Response:
-    """The lines that have ended, in the order in which they did."""
+    """Return the results of the batch's lines so far, in the order in which the lines ended."""
     batch, start = service.batches.get(tenant, batch_id), int(after or 0)
     found = read_results(service.database, batch, start, limit + 1)
     numbers, has_more = list(found)[:limit], len(found) > limit
@@ -177,34 +180,36 @@ def get_results(
         has_more=has_more,
         done=batch.status.has_ended and not has_more,
     )
-    data = ",".join(found[number] for number in numbers)  # they are JSON already
+    # The results are already JSON text, so they are spliced in without being parsed.
+    data = ",".join(found[number] for number in numbers)
     text = page.model_dump_json().replace('"data":[]', f'"data":[{data}]')
     return Response(text, media_type="application/json")
 
 
 @router.post("/{batch_id}/cancel")
-def cancel_batch(service: TheService, tenant: Tenant, batch_id: str) -> BatchObject:
-    """What has finished is kept. A batch that has already ended is returned unchanged."""
+def cancel_batch(service: ServiceDep, tenant: TenantDep, batch_id: str) -> BatchObject:
+    """Cancel a batch, and keep its finished results. An ended batch is returned unchanged."""
     return BatchObject.of(service.batches.cancel(tenant, batch_id))
 
 
-@router.post("/{batch_id}/retry", openapi_extra=documented(RetryRequest, {}))
+@router.post("/{batch_id}/retry", openapi_extra=request_body_docs(RetryRequest, {}))
 def retry_batch(
-    service: TheService,
-    tenant: Tenant,
+    service: ServiceDep,
+    tenant: TenantDep,
     batch_id: str,
-    given: JsonBody,
-    key_header: KeyHeader = None,
+    payload: JsonBody,
+    idempotency_key: IdempotencyKeyHeader = None,
 ) -> BatchObject:
-    """A new batch of the lines that did not succeed."""
-    changes = RetryRequest.read(given)
-    key = IdempotencyKey.of(key_header, f"{changes.fingerprint()} {batch_id!a}")
+    """Create a new batch from the lines of this batch that did not succeed."""
+    changes = RetryRequest.read(payload)
+    key = IdempotencyKey.of(idempotency_key, f"{changes.fingerprint()} {batch_id!a}")
     if (batch := service.batches.replay(tenant, key)) is None:
         service.check_webhook_url(changes.webhook_url)
-        batch = service.batches.retry(_creator(service, tenant, key), batch_id, changes)
+        batch = service.batches.retry(_admit(service, tenant, key), batch_id, changes)
     return BatchObject.of(batch)
 
 
-def _creator(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:
+def _admit(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:
+    """Count one request against the tenant's rate limit, and return the batch's `Creator`."""
     service.tenants.charge_request(tenant, quota := service.tenants.quota(tenant))
     return Creator(tenant, quota, service.catalog(), key)

@@ -1,4 +1,4 @@
-"""/v1/files"""
+"""The routes under /v1/files."""
 
 import contextlib
 from typing import Annotated, Literal, Self
@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from api.dependencies import KeyHeader, Tenant, TheService
+from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
 from api.multipart import FileForm
 from api.pagination import Page, whole_seconds
 from jobs.db.tables.files import CHUNK_BYTES, File
@@ -17,7 +17,7 @@ from jobs.model.errors import Unavailable
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
-FORM = {
+FORM_SCHEMA = {
     "type": "object",
     "required": ["purpose", "file"],
     "properties": {
@@ -56,31 +56,33 @@ class DeletedFile(BaseModel):
 
 
 @router.post(
-    "", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": FORM}}}}
+    "", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": FORM_SCHEMA}}}}
 )
 async def upload_file(
-    service: TheService, tenant: Tenant, request: Request, key: KeyHeader = None
+    service: ServiceDep, tenant: TenantDep, request: Request, key: IdempotencyKeyHeader = None
 ) -> FileObject:
-    """Store a batch's input. It is on disk before this answers."""
+    """Upload a batch's input file. The file is stored durably before the response is sent."""
     form = FileForm(request, service.limits.max_file_bytes)
     upload = await run_in_threadpool(service.files.begin_upload, tenant)
     try:
         async for chunk in form.chunks(CHUNK_BYTES):
-            if "purpose" in form.fields:  # it may also come after the file
+            # Reject a wrong purpose early if possible. The field may also come after the file.
+            if "purpose" in form.fields:
                 UploadRequest.read({"purpose": form.fields["purpose"]})
             await run_in_threadpool(upload.append, chunk)
-        given = UploadRequest.read(form.fields)
-        return FileObject.of(await run_in_threadpool(upload.finish, form.filename, given, key))
+        fields = UploadRequest.read(form.fields)
+        return FileObject.of(await run_in_threadpool(upload.finish, form.filename, fields, key))
     except BaseException:
-        with contextlib.suppress(Unavailable):  # then retention does it
+        # If the database is down, retention erases the partial upload later.
+        with contextlib.suppress(Unavailable):
             await run_in_threadpool(upload.discard)
         raise
 
 
 @router.get("")
 def list_files(
-    service: TheService,
-    tenant: Tenant,
+    service: ServiceDep,
+    tenant: TenantDep,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     after: str | None = None,
     purpose: str | None = None,
@@ -91,20 +93,24 @@ def list_files(
 
 
 @router.get("/{file_id}")
-def get_file(service: TheService, tenant: Tenant, file_id: str) -> FileObject:
+def get_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> FileObject:
     return FileObject.of(service.files.get(tenant, file_id))
 
 
 @router.get("/{file_id}/content")
-def download_file(service: TheService, tenant: Tenant, file_id: str) -> StreamingResponse:
+def download_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> StreamingResponse:
     file = service.files.get(tenant, file_id)
-    # With the length, a download that breaks off is an error and not a shorter file.
+    # Content-Length lets the client tell an interrupted download from a complete file.
     headers = {"Content-Length": str(file.size)}
     return StreamingResponse(service.files.content(file), 200, headers, "application/octet-stream")
 
 
 @router.delete("/{file_id}")
-def delete_file(service: TheService, tenant: Tenant, file_id: str) -> DeletedFile:
-    """A batch that was made from it goes on. An output or error file takes its lines with it."""
+def delete_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> DeletedFile:
+    """Delete a file.
+
+    A batch keeps running if its input file is deleted. Deleting an output or error file also erases
+    the jobs whose results the file holds.
+    """
     service.files.delete(tenant, file_id)
     return DeletedFile(id=file_id)

@@ -3,22 +3,24 @@
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
-from api.dependencies import TheService
-from api.errors import try_later
+from api.dependencies import ServiceDep
+from api.errors import service_unavailable
 
 router = APIRouter(tags=["Health"])
 
 
 @router.get("/healthz")
 async def is_alive() -> JSONResponse:
-    """The process lives."""
+    """Return 200 as long as the API process is running."""
     return JSONResponse({"status": "ok"})
 
 
 @router.get("/readyz")
-def is_ready(service: TheService) -> JSONResponse:
-    """The database answers and, under `headrace serve`, the models are loaded."""
+def is_ready(service: ServiceDep) -> JSONResponse:
+    """Return 200 if the database is up and, under `headrace serve`, the models are loaded."""
     service.database.ping()
     if not service.models_loaded():
-        return try_later("model_loading", "A model is still loading. Jobs are accepted meanwhile.")
+        return service_unavailable(
+            "model_loading", "A model is still loading. Jobs are accepted meanwhile."
+        )
     return JSONResponse({"status": "ok"})

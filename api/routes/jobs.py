@@ -1,4 +1,4 @@
-"""/v1/jobs"""
+"""The routes under /v1/jobs."""
 
 import json
 from dataclasses import fields
@@ -9,13 +9,13 @@ from fastapi import APIRouter, Header, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from api.dependencies import KeyHeader, Tenant, TheService
-from api.json_body import JsonBody, documented
-from api.pagination import Limit, Page
+from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
+from api.json_body import JsonBody, request_body_docs
+from api.pagination import Page, PageLimit
 from api.streams import formatter_for
 from api.streams.formatter import ServerSentEvent, StreamFormatter
-from api.streams.relay import EVENT_STREAM, EventStream, relay
-from api.watcher import Wait
+from api.streams.sse import EVENT_STREAM_DOCS, EventStream, event_frames
+from api.watcher import WaitSeconds
 from jobs.model.api_requests import JobRequest
 from jobs.model.bodies import BODIES
 from jobs.model.job import Job, Json, Status
@@ -45,8 +45,12 @@ class JobObject(BaseModel):
     attempts: int
     batch_id: str | None
     metadata: Json
-    queue_position: int | None = Field(description="1 is next. Null in lists and once started.")
-    estimated_finish_at: float | None = Field(description="Null in lists, and until measured.")
+    queue_position: int | None = Field(
+        description="The job at position 1 starts next. Null in lists and once the job has started."
+    )
+    estimated_finish_at: float | None = Field(
+        description="Null in lists, and until the workers' throughput has been measured."
+    )
     result: Json | None = Field(description="The endpoint's own response object.")
     error: JobError | None
 
@@ -63,30 +67,30 @@ class DeletedJob(BaseModel):
     deleted: Literal[True] = True
 
 
-@router.post("", status_code=202, openapi_extra=documented(JobRequest, EXAMPLE))
+@router.post("", status_code=202, openapi_extra=request_body_docs(JobRequest, EXAMPLE))
 def create_job(
-    service: TheService,
-    tenant: Tenant,
-    given: JsonBody,
+    service: ServiceDep,
+    tenant: TenantDep,
+    payload: JsonBody,
     response: Response,
-    key_header: KeyHeader = None,
+    idempotency_key: IdempotencyKeyHeader = None,
 ) -> JobObject:
-    """Queue a job. It is on disk before this answers."""
-    job, _ = service.submitter.submit(tenant, JobRequest.read(given), AS_JOB, key_header)
+    """Queue a job. The job is stored durably before the response is sent."""
+    job, _ = service.submitter.submit(tenant, JobRequest.read(payload), AS_JOB, idempotency_key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return JobObject.of(job, service.forecaster.of_job(job))
 
 
 @router.get("")
 def list_jobs(
-    service: TheService,
-    tenant: Tenant,
-    limit: Limit = 20,
+    service: ServiceDep,
+    tenant: TenantDep,
+    limit: PageLimit = 20,
     after: str | None = None,
     status: Status | None = None,
     batch_id: str | None = None,
 ) -> Page[JobObject]:
-    """Newest first. A batch's lines are listed only with its `batch_id`."""
+    """List jobs, newest first. The jobs of a batch are listed only if `batch_id` is given."""
     if batch_id:
         service.batches.get(tenant, batch_id, "batch_id")
     found = service.jobs.newest(tenant, limit + 1, after, status, batch_id)
@@ -94,8 +98,10 @@ def list_jobs(
 
 
 @router.get("/{job_id}")
-async def get_job(service: TheService, tenant: Tenant, job_id: str, wait: Wait = 0) -> JobObject:
-    """With `wait`, answers as soon as the job ends, or after that many seconds."""
+async def get_job(
+    service: ServiceDep, tenant: TenantDep, job_id: str, wait: WaitSeconds = 0
+) -> JobObject:
+    """Return a job. With `wait`, first wait up to that many seconds for the job to end."""
     job = await service.watcher.wait(job_id, partial(service.jobs.get, tenant, job_id), wait)
     if job.status.has_ended:
         return JobObject.of(job)
@@ -103,31 +109,31 @@ async def get_job(service: TheService, tenant: Tenant, job_id: str, wait: Wait =
 
 
 @router.get("/{job_id}/request")
-def get_request(service: TheService, tenant: Tenant, job_id: str) -> Response:
-    """Its `endpoint` and `body`, as they were given."""
+def get_request(service: ServiceDep, tenant: TenantDep, job_id: str) -> Response:
+    """Return the job's `endpoint` and `body`, as they were submitted."""
     job = service.jobs.get(tenant, job_id)
     request = {"endpoint": job.endpoint, "body": service.jobs.body(job)}
-    # In ASCII, since a line that was refused may hold what UTF-8 cannot.
+    # A rejected batch line may hold a lone surrogate, which UTF-8 cannot encode, so send ASCII.
     return Response(json.dumps(request), media_type="application/json")
 
 
-@router.get("/{job_id}/events", response_class=Response, responses=EVENT_STREAM)
+@router.get("/{job_id}/events", response_class=Response, responses=EVENT_STREAM_DOCS)
 def stream_job(
-    service: TheService,
-    tenant: Tenant,
+    service: ServiceDep,
+    tenant: TenantDep,
     job_id: str,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> Response:
-    """Its endpoint's stream, if its body asks for one, and then the event `job` when it ends."""
+    """Stream the job's output if its body sets `stream`, and send a `job` event when it ends."""
     job = service.jobs.get(tenant, job_id)
     body = service.jobs.body(job)
-    # A line that was refused is a job too, and its body cannot be read.
+    # Only a streamed job's body is parsed: a rejected batch line is a job with an invalid body.
     formatter = (
         formatter_for(job, BODIES[job.endpoint].read(body))
         if body.get("stream")
         else StreamFormatter()
     )
-    return EventStream(relay(service, job, formatter, last_event_id, finally_tell=_job_event))
+    return EventStream(event_frames(service, job, formatter, last_event_id, final_event=_job_event))
 
 
 def _job_event(job: Job) -> ServerSentEvent:
@@ -135,13 +141,13 @@ def _job_event(job: Job) -> ServerSentEvent:
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(service: TheService, tenant: Tenant, job_id: str) -> JobObject:
-    """Stop a job. One that has already ended is returned unchanged."""
+def cancel_job(service: ServiceDep, tenant: TenantDep, job_id: str) -> JobObject:
+    """Cancel a job. A job that has already ended is returned unchanged."""
     return JobObject.of(service.jobs.cancel(tenant, job_id))
 
 
 @router.delete("/{job_id}")
-def delete_job(service: TheService, tenant: Tenant, job_id: str) -> DeletedJob:
+def delete_job(service: ServiceDep, tenant: TenantDep, job_id: str) -> DeletedJob:
     """Erase a job that has ended, with its request and result."""
     service.jobs.delete(tenant, job_id)
     return DeletedJob(id=job_id)

@@ -1,4 +1,4 @@
-"""/metrics, for Prometheus. Every API process gives the same: that of the whole service."""
+"""The /metrics route, for Prometheus. Every API process reports the whole service's metrics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from api.dependencies import TheService, require_admin
+from api.dependencies import ServiceDep, require_admin
 from api.routes.queues import list_queues
 from jobs.metrics.series import ALL, MODEL, QUEUE, Series, Totals
 from jobs.model.job import Priority, Status
@@ -21,22 +21,27 @@ from jobs.monitoring.snapshot import Snapshot, read_totals
 
 router = APIRouter(tags=["Operating"], dependencies=[Depends(require_admin)])
 
-# Each gauge's name, the finding that it shows, and its help.
-OF_QUEUES = (
-    ("queue_depth", "depth", "Jobs and batch lines that wait."),
-    ("queue_tokens", "tokens", "Their tokens, as estimated."),
-    ("queue_oldest_seconds", "oldest_seconds", "The age of the oldest."),
+# Each row holds a gauge's name, the snapshot field that the gauge reports, and its help text.
+QUEUE_GAUGES = (
+    ("queue_depth", "depth", "The number of waiting jobs and batch lines."),
+    ("queue_tokens", "tokens", "The estimated tokens of the waiting jobs and batch lines."),
+    ("queue_oldest_seconds", "oldest_seconds", "The age of the oldest waiting job."),
     ("queue_paused", "paused", "1 while the queue is paused."),
     ("jobs_in_flight", "running", "Jobs that workers hold."),
-    ("latency_target_seconds", "target_seconds", "From submit to result, for single jobs."),
+    (
+        "latency_target_seconds",
+        "target_seconds",
+        "The target time from submit to result, for single jobs.",
+    ),
 )
-OF_MODELS = (
-    ("workers", "workers", "Those that hold a lease."),
-    ("desired_workers", "desired_workers", "What the work needs, for an autoscaler."),
-    ("kv_cache_use_ratio", "kv_use", "The share of pages that running jobs hold."),
-    ("worker_tokens_per_second", "worker_rate", "Of a busy worker, in estimated tokens."),
+MODEL_GAUGES = (
+    ("workers", "workers", "The number of workers that hold a lease."),
+    ("desired_workers", "desired_workers", "The workers that the load needs, for an autoscaler."),
+    ("kv_cache_use_ratio", "kv_use", "The share of KV cache pages that running jobs hold."),
+    ("worker_tokens_per_second", "worker_rate", "A busy worker's rate, in estimated tokens."),
 )
-# Their series start at 0, since Prometheus sees no rise in one that appears at 1.
+# A series is exported for each of these label values from the start, at 0, because Prometheus
+# sees no increase in a series that first appears at 1.
 LABEL_VALUES = {
     "priority": [priority.label for priority in Priority],
     "status": [status.value for status in Status if status.has_ended],
@@ -47,31 +52,35 @@ LABEL_VALUES = {
 
 
 @router.get("/metrics", response_class=Response)
-def get_metrics(service: TheService) -> Response:
-    """It needs an admin key, once there are keys."""
+def get_metrics(service: ServiceDep) -> Response:
+    """Return the metrics in Prometheus's text format. This needs an admin key if any key exists."""
     scrape = Scrape(list_queues(service), read_totals(service.database))
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass
 class Scrape:
-    findings: Snapshot
+    """A Prometheus collector for one request: gauges from the snapshot, the rest from totals."""
+
+    snapshot: Snapshot
     totals: Totals
 
     def collect(self) -> Iterator[Metric]:
-        findings = self.findings
+        snapshot = self.snapshot
         yield GaugeMetricFamily(
-            "headrace_survey_timestamp_seconds", "When all this was true.", findings.as_of or 0
+            "headrace_survey_timestamp_seconds",
+            "When these metrics were collected.",
+            snapshot.as_of or 0,
         )
         for gauges, labels, subjects in (
-            (OF_QUEUES, QUEUE, findings.data),
-            (OF_MODELS, MODEL, findings.models),
+            (QUEUE_GAUGES, QUEUE, snapshot.data),
+            (MODEL_GAUGES, MODEL, snapshot.models),
         ):
-            for name, finding, help_text in gauges:
+            for name, field, help_text in gauges:
                 gauge = GaugeMetricFamily(f"headrace_{name}", help_text, labels=labels)
                 for each in subjects:
                     gauge.add_metric(
-                        [getattr(each, label) for label in labels], getattr(each, finding)
+                        [getattr(each, label) for label in labels], getattr(each, field)
                     )
                 yield gauge
         for series in ALL:
@@ -98,6 +107,6 @@ class Scrape:
         return histogram
 
     def _labels(self, series: Series) -> list[tuple[str, ...]]:
-        values = LABEL_VALUES | {"model": [each.model for each in self.findings.models]}
+        values = LABEL_VALUES | {"model": [each.model for each in self.snapshot.models]}
         expected = product(*(values[label] for label in series.labels))
         return sorted({*expected, *self.totals.labels_of(series)})

@@ -1,11 +1,11 @@
-"""/v1/models"""
+"""The routes under /v1/models."""
 
 from typing import Literal
 
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from api.dependencies import TheService
+from api.dependencies import ServiceDep
 from jobs.model.errors import Refusal
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])
@@ -24,14 +24,14 @@ class ModelList(BaseModel):
 
 
 @router.get("")
-def list_models(service: TheService) -> ModelList:
-    """The models that jobs may name, whether or not a worker serves them right now."""
+def list_models(service: ServiceDep) -> ModelList:
+    """List the models that jobs may name, whether or not a worker serves them at present."""
     known = service.fleet.models()
     return ModelList(data=[ModelObject(id=m.name, created=int(m.created_at)) for m in known])
 
 
 @router.get("/{name:path}")
-def get_model(service: TheService, name: str) -> ModelObject:
+def get_model(service: ServiceDep, name: str) -> ModelObject:
     for model in list_models(service).data:
         if model.id == name:
             return model

@@ -1,9 +1,9 @@
-"""/v1/queues"""
+"""The routes under /v1/queues."""
 
 from fastapi import APIRouter, Depends
 
-from api.dependencies import Service, TheService, require_admin
-from api.json_body import JsonBody, documented
+from api.dependencies import Service, ServiceDep, require_admin
+from api.json_body import JsonBody, request_body_docs
 from jobs.model.api_requests import QueueChoice
 from jobs.model.job import Json, Priority
 from jobs.monitoring.snapshot import Snapshot, read_snapshot
@@ -11,33 +11,33 @@ from jobs.queue.pauses import paused_queues, set_paused
 
 router = APIRouter(prefix="/v1/queues", tags=["Operating"], dependencies=[Depends(require_admin)])
 
-CHOICE = documented(QueueChoice, {"priority": "low"})
+PAUSE_DOCS = request_body_docs(QueueChoice, {"priority": "low"})
 
 
 @router.get("")
-def list_queues(service: TheService) -> Snapshot:
-    """Each queue and each model, as of the last survey. It needs an admin key."""
-    findings = read_snapshot(service.database)
+def list_queues(service: ServiceDep) -> Snapshot:
+    """Return the latest snapshot of each queue and each model. This needs an admin key."""
+    snapshot = read_snapshot(service.database)
     with service.database.read() as connection:
         paused = paused_queues(connection)
-    for queue in findings.data:
+    for queue in snapshot.data:
         queue.paused = (queue.model, Priority.named(queue.priority)) in paused
-    return findings
+    return snapshot
 
 
-@router.post("/pause", openapi_extra=CHOICE)
-def pause_queues(service: TheService, given: JsonBody) -> Snapshot:
-    """No more of their jobs start. They go on accepting, and what runs is left to end."""
-    return _change(service, given, paused=True)
+@router.post("/pause", openapi_extra=PAUSE_DOCS)
+def pause_queues(service: ServiceDep, payload: JsonBody) -> Snapshot:
+    """Stop starting jobs from the chosen queues. New jobs are accepted, and running jobs finish."""
+    return _set_paused(service, payload, paused=True)
 
 
-@router.post("/resume", openapi_extra=CHOICE)
-def resume_queues(service: TheService, given: JsonBody) -> Snapshot:
-    return _change(service, given, paused=False)
+@router.post("/resume", openapi_extra=PAUSE_DOCS)
+def resume_queues(service: ServiceDep, payload: JsonBody) -> Snapshot:
+    return _set_paused(service, payload, paused=False)
 
 
-def _change(service: Service, given: Json, *, paused: bool) -> Snapshot:
-    choice = QueueChoice.read(given)
-    model = service.catalog().resolve(choice.model, "model")
-    set_paused(service.database, service.signals, model, choice.priorities, paused=paused)
+def _set_paused(service: Service, payload: Json, *, paused: bool) -> Snapshot:
+    selection = QueueChoice.read(payload)
+    model = service.catalog().resolve(selection.model, "model")
+    set_paused(service.database, service.signals, model, selection.priorities, paused=paused)
     return list_queues(service)

@@ -1,4 +1,4 @@
-"""/v1/webhook_deliveries"""
+"""The routes under /v1/webhook_deliveries."""
 
 from dataclasses import asdict
 from typing import Literal, Self
@@ -6,8 +6,8 @@ from typing import Literal, Self
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from api.dependencies import Tenant, TheService
-from api.pagination import Limit, Page
+from api.dependencies import ServiceDep, TenantDep
+from api.pagination import Page, PageLimit
 from jobs.db.tables.webhooks import Delivery, DeliveryStatus
 
 router = APIRouter(prefix="/v1/webhook_deliveries", tags=["Webhooks"])
@@ -16,16 +16,18 @@ router = APIRouter(prefix="/v1/webhook_deliveries", tags=["Webhooks"])
 class DeliveryAttempt(BaseModel):
     at: float
     status_code: int | None
-    error: str | None = Field(description="Why there is no status.")
+    error: str | None = Field(description="Why the attempt got no HTTP status.")
 
 
 class DeliveryObject(BaseModel):
     id: str
     object: Literal["webhook_delivery"] = "webhook_delivery"
-    event_id: str = Field(description="Its `webhook-id`.")
+    event_id: str = Field(description="The value of the `webhook-id` header.")
     event_type: str
-    subject_id: str = Field(description="The job or the batch.")
-    endpoint_id: str | None = Field(description="Null for a `webhook_url`.")
+    subject_id: str = Field(
+        description="The id of the job, response or batch that the event is about."
+    )
+    endpoint_id: str | None = Field(description="Null if the delivery goes to a `webhook_url`.")
     url: str
     status: DeliveryStatus
     created_at: float
@@ -39,23 +41,23 @@ class DeliveryObject(BaseModel):
 
 @router.get("")
 def list_deliveries(
-    service: TheService,
-    tenant: Tenant,
-    limit: Limit = 20,
+    service: ServiceDep,
+    tenant: TenantDep,
+    limit: PageLimit = 20,
     after: str | None = None,
     status: DeliveryStatus | None = None,
 ) -> Page[DeliveryObject]:
-    """Newest first."""
+    """List webhook deliveries, newest first."""
     found = service.deliveries.newest(tenant, limit + 1, after, status)
     return Page[DeliveryObject].of([DeliveryObject.of(delivery) for delivery in found], limit)
 
 
 @router.get("/{delivery_id}")
-def get_delivery(service: TheService, tenant: Tenant, delivery_id: str) -> DeliveryObject:
+def get_delivery(service: ServiceDep, tenant: TenantDep, delivery_id: str) -> DeliveryObject:
     return DeliveryObject.of(service.deliveries.get(tenant, delivery_id))
 
 
 @router.post("/{delivery_id}/replay")
-def replay_delivery(service: TheService, tenant: Tenant, delivery_id: str) -> DeliveryObject:
-    """Send the same event again, now."""
+def replay_delivery(service: ServiceDep, tenant: TenantDep, delivery_id: str) -> DeliveryObject:
+    """Send the delivery's event again at once."""
     return DeliveryObject.of(service.deliveries.replay(tenant, delivery_id))

@@ -1,13 +1,13 @@
-"""/v1/webhook_endpoints"""
+"""The routes under /v1/webhook_endpoints, and the list of event types."""
 
 from typing import Any, Literal, Self, get_args
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from api.dependencies import KeyHeader, Tenant, TheService
-from api.json_body import JsonBody, documented
-from api.pagination import Limit, Page
+from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
+from api.json_body import JsonBody, request_body_docs
+from api.pagination import Page, PageLimit
 from jobs.db.records import IdempotencyKey
 from jobs.db.tables.webhooks import WebhookEndpoint
 from jobs.model.api_requests import (
@@ -21,7 +21,7 @@ from jobs.webhooks.signing import PREFIX
 
 router = APIRouter(prefix="/v1", tags=["Webhooks"])
 
-ALL, ONE = "/webhook_endpoints", "/webhook_endpoints/{endpoint_id}"
+LIST_PATH, ITEM_PATH = "/webhook_endpoints", "/webhook_endpoints/{endpoint_id}"
 EXAMPLE = {"name": "mine", "url": "https://example.com/hook", "event_types": ["batch.completed"]}
 
 
@@ -74,62 +74,66 @@ class EventTypes(BaseModel):
     data: list[str]
 
 
-@router.post(ALL, openapi_extra=documented(EndpointRequest, EXAMPLE))
+@router.post(LIST_PATH, openapi_extra=request_body_docs(EndpointRequest, EXAMPLE))
 def create_endpoint(
-    service: TheService, tenant: Tenant, given: JsonBody, key_header: KeyHeader = None
+    service: ServiceDep,
+    tenant: TenantDep,
+    payload: JsonBody,
+    idempotency_key: IdempotencyKeyHeader = None,
 ) -> EndpointWithSecret:
-    """Only this and a rotation show the secret."""
-    request = EndpointRequest.read(given)
+    """Register a webhook endpoint. Only this route and `rotate_secret` return its secret."""
+    request = EndpointRequest.read(payload)
     endpoint = service.endpoints.create(
-        tenant, request, IdempotencyKey.of(key_header, request.fingerprint())
+        tenant, request, IdempotencyKey.of(idempotency_key, request.fingerprint())
     )
     return EndpointWithSecret.of(endpoint, signing_secret=endpoint.secret)
 
 
-@router.get(ALL)
+@router.get(LIST_PATH)
 def list_endpoints(
-    service: TheService, tenant: Tenant, limit: Limit = 20, after: str | None = None
+    service: ServiceDep, tenant: TenantDep, limit: PageLimit = 20, after: str | None = None
 ) -> Page[EndpointObject]:
     found = service.endpoints.newest(tenant, limit + 1, after)
     return Page[EndpointObject].of([EndpointObject.of(endpoint) for endpoint in found], limit)
 
 
-@router.get(ONE)
-def get_endpoint(service: TheService, tenant: Tenant, endpoint_id: str) -> EndpointObject:
+@router.get(ITEM_PATH)
+def get_endpoint(service: ServiceDep, tenant: TenantDep, endpoint_id: str) -> EndpointObject:
     return EndpointObject.of(service.endpoints.get(tenant, endpoint_id))
 
 
-@router.post(ONE, openapi_extra=documented(EndpointChanges, {"enabled": True}))
+@router.post(ITEM_PATH, openapi_extra=request_body_docs(EndpointChanges, {"enabled": True}))
 def update_endpoint(
-    service: TheService, tenant: Tenant, endpoint_id: str, given: JsonBody
+    service: ServiceDep, tenant: TenantDep, endpoint_id: str, payload: JsonBody
 ) -> EndpointObject:
-    changes = EndpointChanges.read(given)
+    changes = EndpointChanges.read(payload)
     return EndpointObject.of(service.endpoints.update(tenant, endpoint_id, changes))
 
 
-@router.delete(ONE)
-def delete_endpoint(service: TheService, tenant: Tenant, endpoint_id: str) -> DeletedEndpoint:
+@router.delete(ITEM_PATH)
+def delete_endpoint(service: ServiceDep, tenant: TenantDep, endpoint_id: str) -> DeletedEndpoint:
     service.endpoints.delete(tenant, endpoint_id)
     return DeletedEndpoint(id=endpoint_id)
 
 
-@router.post(f"{ONE}/rotate_secret", openapi_extra=documented(RotationRequest, {}))
+@router.post(f"{ITEM_PATH}/rotate_secret", openapi_extra=request_body_docs(RotationRequest, {}))
 def rotate_secret(
-    service: TheService, tenant: Tenant, endpoint_id: str, given: JsonBody
+    service: ServiceDep, tenant: TenantDep, endpoint_id: str, payload: JsonBody
 ) -> EndpointWithSecret:
-    keep_old = RotationRequest.read(given).keep_old_secret_active_for_24_hours
+    keep_old = RotationRequest.read(payload).keep_old_secret_active_for_24_hours
     endpoint = service.endpoints.rotate_secret(tenant, endpoint_id, keep_old=keep_old)
     return EndpointWithSecret.of(endpoint, signing_secret=endpoint.secret)
 
 
 @router.post(
-    f"{ONE}/test", openapi_extra=documented(SampleRequest, {"event_type": "batch.completed"})
+    f"{ITEM_PATH}/test",
+    openapi_extra=request_body_docs(SampleRequest, {"event_type": "batch.completed"}),
 )
 def send_test_event(
-    service: TheService, tenant: Tenant, endpoint_id: str, given: JsonBody
+    service: ServiceDep, tenant: TenantDep, endpoint_id: str, payload: JsonBody
 ) -> SampleResult:
-    """Sends a signed sample now, and gives the receiver's status."""
-    event_type = SampleRequest.read(given).event_type
+    """Send a signed sample event at once, and return the receiver's HTTP status."""
+    event_type = SampleRequest.read(payload).event_type
     status = service.endpoints.send_sample(tenant, endpoint_id, event_type)
     return SampleResult(webhook_endpoint_id=endpoint_id, event_type=event_type, status_code=status)
 

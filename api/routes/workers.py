@@ -1,11 +1,11 @@
-"""/v1/workers"""
+"""The /v1/workers route."""
 
 from typing import Literal
 
 from fastapi import APIRouter, Depends
 from pydantic import BaseModel
 
-from api.dependencies import TheService, require_admin
+from api.dependencies import ServiceDep, require_admin
 
 router = APIRouter(prefix="/v1/workers", tags=["Operating"], dependencies=[Depends(require_admin)])
 
@@ -25,6 +25,6 @@ class WorkerList(BaseModel):
 
 
 @router.get("")
-def list_workers(service: TheService) -> WorkerList:
-    """Those that hold a lease. It needs an admin key."""
+def list_workers(service: ServiceDep) -> WorkerList:
+    """List the workers that hold a lease. This needs an admin key."""
     return WorkerList(data=[WorkerObject(**worker._asdict()) for worker in service.fleet.workers()])

@@ -1,8 +1,8 @@
-"""Server-sent events. They are made from what is stored, so every reading gives the same ones."""
+"""Server-sent events. They are built from the database, so every reader gets the same events."""
 
-from api.streams.chunks import Chunks
+from api.streams.chunks import CompletionChunkFormatter
 from api.streams.formatter import StreamFormatter
-from api.streams.response_events import ResponseEvents
+from api.streams.response_events import ResponseEventFormatter
 from jobs.model.bodies.base import Body, GenerationBody
 from jobs.model.bodies.responses import ResponseBody
 from jobs.model.job import Job
@@ -10,5 +10,9 @@ from jobs.model.job import Job
 
 def formatter_for(job: Job, body: Body) -> StreamFormatter:
     if isinstance(body, ResponseBody):
-        return ResponseEvents(job, body)
-    return Chunks(job, body) if isinstance(body, GenerationBody) else StreamFormatter()
+        return ResponseEventFormatter(job, body)
+    return (
+        CompletionChunkFormatter(job, body)
+        if isinstance(body, GenerationBody)
+        else StreamFormatter()
+    )

@@ -1,15 +1,15 @@
-"""The stream of a chat or text completion."""
+"""Formats the stream of a chat completion or a text completion."""
 
 from collections.abc import Iterator
 
-from api.errors import refusal_of
+from api.errors import refusal_for_job
 from api.streams.formatter import ServerSentEvent, StreamFormatter, error_event
 from jobs.model.bodies.base import GenerationBody
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.job import Job, Json
 
 
-class Chunks(StreamFormatter):
+class CompletionChunkFormatter(StreamFormatter):
     def __init__(self, job: Job, body: GenerationBody) -> None:
         is_chat = isinstance(body, ChatBody)
         self._wants_usage = body.wants_usage_chunk
@@ -26,7 +26,7 @@ class Chunks(StreamFormatter):
 
     def closing(self, job: Job) -> Iterator[ServerSentEvent]:
         if job.result is None:
-            yield error_event(refusal_of(job))
+            yield error_event(refusal_for_job(job))
         elif self._wants_usage:
             last = {name: job.result[name] for name in ("usage", "system_fingerprint")}
             yield ServerSentEvent(None, self._envelope | last | {"choices": []})

@@ -1,4 +1,4 @@
-"""What an endpoint's stream says, and when."""
+"""The interface that turns a job's deltas into an endpoint's server-sent events."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class ServerSentEvent(NamedTuple):
 
 
 class StreamFormatter:
-    """This one says nothing."""
+    """Formats a stream's start, deltas and end. This base class emits no events."""
 
     def opening(self) -> Iterable[ServerSentEvent]:
         return ()
@@ -27,5 +27,5 @@ class StreamFormatter:
 
 
 def error_event(refusal: Refusal) -> ServerSentEvent:
-    """The stock client raises it."""
+    """Return an `error` event, which the openai client raises as an exception."""
     return ServerSentEvent("error", envelope(refusal.status, refusal.code, refusal.message))

@@ -1,41 +1,43 @@
-"""The stream of a response, which has one message with one text."""
+"""Formats the Responses API's objects and events. A response has one message with one text part."""
 
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from api.errors import refusal_of
+from api.errors import refusal_for_job
 from api.streams.formatter import ServerSentEvent, StreamFormatter
 from jobs.model.bodies.responses import ResponseBody
 from jobs.model.job import Job, Json, Status
 from jobs.model.responses import message_item, response_object, status_of, text_part
 
 
-class ResponseEvents(StreamFormatter):
+class ResponseEventFormatter(StreamFormatter):
     def __init__(self, job: Job, body: ResponseBody) -> None:
         self._job, self._body = job, body
         self._numbers = count()
         self._has_begun = False
         self._message = message_item(job.id, "in_progress")
-        self._place = {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
+        self._position = {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
 
     def opening(self) -> Iterator[ServerSentEvent]:
         status = "queued" if self._body.background else "in_progress"
-        yield self._event("created", response=unanswered(self._job, self._body, status))
+        yield self._event(
+            "created", response=response_without_output(self._job, self._body, status)
+        )
 
     def delta(self, content: Json) -> Iterator[ServerSentEvent]:
         if not self._has_begun:
             self._has_begun = True
-            started = unanswered(self._job, self._body, "in_progress")
+            started = response_without_output(self._job, self._body, "in_progress")
             yield self._event("in_progress", response=started)
             yield self._event("output_item.added", output_index=0, item=self._message)
-            yield self._event("content_part.added", **self._place, part=text_part(""))
+            yield self._event("content_part.added", **self._position, part=text_part(""))
         if text := content["text"]:
-            yield self._event("output_text.delta", **self._place, delta=text, logprobs=[])
+            yield self._event("output_text.delta", **self._position, delta=text, logprobs=[])
 
     def closing(self, job: Job) -> Iterator[ServerSentEvent]:
-        if job.status == Status.CANCELLED:  # OpenAI has no event for it
-            refusal = refusal_of(job)
+        if job.status == Status.CANCELLED:  # OpenAI has no event for a cancelled response.
+            refusal = refusal_for_job(job)
             cause = {"code": refusal.code, "message": refusal.message, "param": None}
             yield ServerSentEvent(
                 "error", {"type": "error", "sequence_number": next(self._numbers), **cause}
@@ -44,10 +46,11 @@ class ResponseEvents(StreamFormatter):
         response = response_of(job, self._body)
         for item in response["output"]:
             (part,) = item["content"]
-            if not self._has_begun:  # it was not created as a stream
+            if not self._has_begun:
+                # A response created without `stream` has no deltas, so send its whole text as one.
                 yield from self.delta(part)
-            yield self._event("output_text.done", **self._place, text=part["text"], logprobs=[])
-            yield self._event("content_part.done", **self._place, part=part)
+            yield self._event("output_text.done", **self._position, text=part["text"], logprobs=[])
+            yield self._event("content_part.done", **self._position, part=part)
             yield self._event("output_item.done", output_index=0, item=item)
         yield self._event(response["status"], response=response)
 
@@ -62,12 +65,12 @@ def response_of(job: Job, body: ResponseBody) -> Json:
     if job.result:
         times = {"created_at": int(job.created_at), "completed_at": int(job.finished_at or 0)}
         return job.result | times
-    response = unanswered(job, body, status_of(job.status, None))
+    response = response_without_output(job, body, status_of(job.status, None))
     if job.error:
-        code = "server_error" if refusal_of(job).status >= 500 else "invalid_prompt"
+        code = "server_error" if refusal_for_job(job).status >= 500 else "invalid_prompt"
         response["error"] = {"code": code, "message": job.error["message"]}
     return response
 
 
-def unanswered(job: Job, body: ResponseBody, status: str) -> Json:
+def response_without_output(job: Job, body: ResponseBody, status: str) -> Json:
     return response_object(job.id, job.model, body, status) | {"created_at": int(job.created_at)}

@@ -1,4 +1,4 @@
-// What buttons and forms do. One that returns a page's address goes there.
+// The handlers of buttons and forms. If a handler returns a URL hash, the dashboard navigates to it.
 
 import { node } from "./dom.js";
 import { call, get, post } from "./service.js";
@@ -17,7 +17,7 @@ export const buttons = {
     return `#jobs/${(await post("v1/jobs", { ...request, priority })).id}`;
   },
 
-  // A plain link could not carry the key.
+  // The file is fetched by script, because a plain link could not send the API key.
   async download(fileId) {
     const { filename } = await get(`v1/files/${fileId}`);
     const content = await (await call(`v1/files/${fileId}/content`)).blob();

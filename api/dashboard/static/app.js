@@ -1,4 +1,4 @@
-// Asks for a key if one is needed, shows the page that the address names, and keeps it current.
+// Asks for an API key if needed, shows the view that the URL hash names, and refreshes that view.
 
 import { buttons, forms } from "./actions.js";
 import { batches } from "./batches.js";
@@ -11,73 +11,73 @@ import { webhooks } from "./webhooks.js";
 const PAGES = { fleet, batches, jobs, webhooks };
 const REFRESH_MS = 2000;
 
-const one = (selector) => document.querySelector(selector);
-const all = (selector) => [...document.querySelectorAll(selector)];
+const query = (selector) => document.querySelector(selector);
+const queryAll = (selector) => [...document.querySelectorAll(selector)];
 
-let viewer = {}, latest = 0, timer, shownAddress;
+let viewer = {}, latestRefresh = 0, timer, shownHash;
 
-function say(id, message) {
-  one(id).textContent = message ?? "";
-  one(id).hidden = !message;
+function showError(id, message) {
+  query(id).textContent = message ?? "";
+  query(id).hidden = !message;
 }
 
-function address() {
+function currentRoute() {
   const [, name, id, after] = location.hash.match(/^#(\w+)(?:\/(\w+))?(?:\?after=(\w+))?$/) ?? [];
   const isAllowed = Object.hasOwn(PAGES, name) && (name !== "fleet" || viewer.is_admin);
   return isAllowed ? { name, id, after } : { name: viewer.is_admin ? "fleet" : "batches" };
 }
 
 function showFrame({ name, id }) {
-  one("nav").hidden = !viewer.tenant;
-  one("#sign-in").hidden = !viewer.needs_key;
-  one("#sign-out").hidden = !(viewer.tenant && keys.get());
-  one("#tenant").textContent = (keys.get() && viewer.tenant) || "";
-  one('nav a[href="#fleet"]').hidden = !viewer.is_admin;
-  for (const tab of all("nav a")) tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
-  for (const form of all("[data-page]")) form.hidden = !viewer.tenant || form.dataset.page !== name || !!id;
+  query("nav").hidden = !viewer.tenant;
+  query("#sign-in").hidden = !viewer.needs_key;
+  query("#sign-out").hidden = !(viewer.tenant && keys.get());
+  query("#tenant").textContent = (keys.get() && viewer.tenant) || "";
+  query('nav a[href="#fleet"]').hidden = !viewer.is_admin;
+  for (const tab of queryAll("nav a")) tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
+  for (const form of queryAll("[data-page]")) form.hidden = !viewer.tenant || form.dataset.page !== name || !!id;
 }
 
-async function offerModels() {
+async function fillModelMenus() {
   const { data } = await get("v1/models");
-  for (const select of all("select[name=model]")) {
-    const offered = [...select.options].map((option) => option.value);
-    select.append(...data.filter(({ id }) => !offered.includes(id)).map(({ id }) => new Option(id, id)));
+  for (const select of queryAll("select[name=model]")) {
+    const listed = [...select.options].map((option) => option.value);
+    select.append(...data.filter(({ id }) => !listed.includes(id)).map(({ id }) => new Option(id, id)));
   }
 }
 
-async function content() {
+async function renderPage() {
   if (!viewer.tenant) viewer = await get("dashboard/viewer");
-  const page = address();
+  const page = currentRoute();
   showFrame(page);
   if (viewer.refusal && (keys.get() || !viewer.needs_key)) throw new Error(viewer.refusal);
   if (!viewer.tenant) return [];
-  if (one("[data-page]:not([hidden])")) await offerModels();
+  if (query("[data-page]:not([hidden])")) await fillModelMenus();
   return PAGES[page.name](page.id, page.after);
 }
 
 async function refresh() {
-  const turn = ++latest;
+  const thisRefresh = ++latestRefresh;
   clearTimeout(timer);
-  const { nodes, error } = await content().then((nodes) => ({ nodes }), (error) => ({ error }));
-  if (turn !== latest) return; // a later one has begun
+  const { nodes, error } = await renderPage().then((nodes) => ({ nodes }), (error) => ({ error }));
+  if (thisRefresh !== latestRefresh) return; // A later refresh has started, and will update the view.
   if (error?.status === 401) viewer = {};
-  say("#outage", error?.message);
-  // Through an outage, the last that was known stays in view.
-  if (nodes || !viewer.tenant || shownAddress !== location.hash) {
-    patch(one("#view"), node("div", { id: "view" }, nodes ?? []));
-    shownAddress = location.hash;
+  showError("#outage", error?.message);
+  // If a refresh fails, the view keeps the data that it last showed.
+  if (nodes || !viewer.tenant || shownHash !== location.hash) {
+    patch(query("#view"), node("div", { id: "view" }, nodes ?? []));
+    shownHash = location.hash;
   }
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
-async function act(control, action) {
+async function runAction(control, action) {
   control.disabled = true;
-  say("#refusal");
+  showError("#refusal");
   try {
     location.hash = (await action()) ?? location.hash;
   } catch (error) {
-    say("#refusal", error.message);
-    one("#refusal").scrollIntoView({ block: "nearest" });
+    showError("#refusal", error.message);
+    query("#refusal").scrollIntoView({ block: "nearest" });
   }
   control.disabled = false;
   refresh();
@@ -86,24 +86,24 @@ async function act(control, action) {
 function useKey(key) {
   keys.set(key);
   viewer = {};
-  one("#sign-in").reset();
+  query("#sign-in").reset();
 }
 
 addEventListener("submit", (event) => {
   event.preventDefault();
   const { id } = event.target, values = Object.fromEntries(new FormData(event.target));
-  act(event.submitter, () => (id === "sign-in" ? useKey(values.key.trim()) : forms[id](values)));
+  runAction(event.submitter, () => (id === "sign-in" ? useKey(values.key.trim()) : forms[id](values)));
 });
 
 addEventListener("click", ({ target }) => {
-  if (target.id === "sign-out") act(target, () => useKey(null));
+  if (target.id === "sign-out") runAction(target, () => useKey(null));
   if (!target.dataset?.action) return;
-  const [name, ...given] = JSON.parse(target.dataset.action);
-  act(target, () => buttons[name](...given));
+  const [name, ...args] = JSON.parse(target.dataset.action);
+  runAction(target, () => buttons[name](...args));
 });
 
 addEventListener("hashchange", () => {
-  say("#refusal");
+  showError("#refusal");
   refresh();
 });
 addEventListener("visibilitychange", refresh);

@@ -1,4 +1,4 @@
-// The list of batches, and one batch with its lines.
+// The views of the batch list and of a single batch with its lines.
 
 import { actions, button, card, duration, facts, json, link, node, number, pager, status, table, time } from "./dom.js";
 import { JOBS } from "./jobs.js";
@@ -10,12 +10,12 @@ const CAN_BE_RETRIED = ["completed", "cancelled", "expired"];
 const fileNames = new Map();
 
 export async function batches(id, after) {
-  if (id) return oneBatch(await get(`v1/batches/${id}`), after);
+  if (id) return batchDetails(await get(`v1/batches/${id}`), after);
   const page = await get("v1/batches", { after });
-  // A list has no estimates.
+  // The list route omits the estimated finish time, so each running batch is fetched separately.
   const rows = await Promise.all(page.data.map((batch) =>
     (batch.status === "in_progress" ? get(`v1/batches/${batch.id}`) : batch)));
-  await learnFileNames(rows);
+  await loadFileNames(rows);
   const ifEmpty = "No batches yet. Upload a file with one request a line, in OpenAI's batch format.";
   return [card("Batches", table(rows, BATCHES, ifEmpty), pager(page, "batches", after))];
 }
@@ -30,10 +30,10 @@ const BATCHES = {
   "": actionsOf,
 };
 
-const FAULTS = { Line: (fault) => fault.line, Fault: (fault) => fault.message };
+const ERRORS = { Line: (error) => error.line, Error: (error) => error.message };
 
-async function oneBatch(batch, after) {
-  const [lines] = await Promise.all([get("v1/jobs", { batch_id: batch.id, after }), learnFileNames([batch])]);
+async function batchDetails(batch, after) {
+  const [lines] = await Promise.all([get("v1/jobs", { batch_id: batch.id, after }), loadFileNames([batch])]);
   return [
     card(batch.id,
       facts({
@@ -50,13 +50,13 @@ async function oneBatch(batch, after) {
       }),
       actionsOf(batch)),
     batch.errors
-      ? card("Why the file was refused", table(batch.errors.data, FAULTS, ""))
+      ? card("Why the file was refused", table(batch.errors.data, ERRORS, ""))
       : card("Lines", table(lines.data, JOBS, "None yet, or they have been erased."), pager(lines, `batches/${batch.id}`, after)),
   ];
 }
 
-// From the list, since asking for a file that has been deleted is an error.
-async function learnFileNames(rows) {
+// The names come from the file list, because fetching a deleted file by its id is an error.
+async function loadFileNames(rows) {
   const unknown = rows.map((batch) => batch.input_file_id).filter((id) => !fileNames.has(id));
   if (unknown.length === 0) return;
   const files = await get("v1/files", { purpose: "batch", limit: 1000 });

@@ -1,8 +1,8 @@
-// A line for each series, over the time that the page has been open.
+// A line chart of the values that the dashboard has received since it was opened.
 
 import { duration, node } from "./dom.js";
 
-const LONGEST_SPAN = 600, SHORTEST_SPAN = 60; // seconds
+const MAX_SPAN_SECONDS = 600, MIN_SPAN_SECONDS = 60;
 
 export class Chart {
   #series = new Map();
@@ -12,14 +12,14 @@ export class Chart {
     this.format = format;
   }
 
-  note(now, values) {
+  record(now, values) {
     if (now === this.#now) return;
     this.#now = now;
     for (const [name, value] of values) {
       this.#series.set(name, [...(this.#series.get(name) ?? []), [now, value]]);
     }
     for (const [name, points] of this.#series) {
-      const kept = points.filter(([at]) => at >= now - LONGEST_SPAN);
+      const kept = points.filter(([at]) => at >= now - MAX_SPAN_SECONDS);
       if (kept.length) this.#series.set(name, kept);
       else this.#series.delete(name);
     }
@@ -27,15 +27,15 @@ export class Chart {
 
   draw(ifEmpty) {
     const series = [...this.#series], all = series.flatMap(([, points]) => points);
-    const span = Math.max(SHORTEST_SPAN, ...all.map(([at]) => this.#now - at));
+    const span = Math.max(MIN_SPAN_SECONDS, ...all.map(([at]) => this.#now - at));
     const top = roundUp(Math.max(0, ...all.map(([, value]) => value)));
-    const spot = ([at, value]) => `${100 - (100 * (this.#now - at)) / span},${100 - (100 * value) / top}`;
+    const coordinates = ([at, value]) => `${100 - (100 * (this.#now - at)) / span},${100 - (100 * value) / top}`;
     const colour = (index) => ({ class: `series-${index % 4}` });
     const legend = series.map(([name, points], index) =>
       node("span", colour(index), `${name}: ${this.format(points.at(-1)[1])}`));
-    // The first point comes twice, so that a lone one shows as a dot.
+    // The first point is repeated, so that a series with a single point shows as a dot.
     const lines = series.map(([, points], index) =>
-      node("polyline", { ...colour(index), points: [points[0], ...points].map(spot).join(" ") }));
+      node("polyline", { ...colour(index), points: [points[0], ...points].map(coordinates).join(" ") }));
     const labels = (texts) => texts.map((text) => node("span", {}, text));
     return [
       node("div", { class: "plot" },

@@ -1,4 +1,4 @@
-// Builds the page from nodes. A string only ever becomes a text node, never markup.
+// Helpers that build DOM nodes. A string always becomes a text node, and is never parsed as markup.
 
 const SVG_TAGS = new Set(["svg", "path", "polyline"]);
 
@@ -11,7 +11,7 @@ export function node(tag, attributes, ...children) {
   return element;
 }
 
-// Changes only what differs, so that a refresh keeps the focus, a selection and a click under way.
+// Replace only the nodes that differ, so a refresh keeps the focus, the selection and a click in progress.
 export function patch(shown, wanted) {
   if (shown.isEqualNode(wanted)) return;
   const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
@@ -29,9 +29,10 @@ export const actions = (...buttons) => node("div", { class: "actions" }, ...butt
 export const status = (name) => node("span", { class: `status ${name}` }, name.replace("_", " "));
 export const json = (value) => node("pre", {}, JSON.stringify(value, null, 2));
 
-// It names one of actions.js and its arguments, so that equal buttons do equal things.
-export const button = (label, action, ...given) =>
-  node("button", { "data-action": JSON.stringify([action, ...given]) }, label);
+// A button stores its handler's name (see actions.js) and arguments in an attribute, not in a listener,
+// so `patch` can safely keep an old button that looks the same as the new one.
+export const button = (label, action, ...args) =>
+  node("button", { "data-action": JSON.stringify([action, ...args]) }, label);
 
 export function link(id) {
   const [kind, digits] = id.split("_");
@@ -39,7 +40,7 @@ export function link(id) {
   return node("a", { href: target, class: "id", title: id }, `${kind}_…${digits.slice(-8)}`);
 }
 
-// `columns` maps each heading to the function that gives its cell.
+// `columns` maps each heading to a function that returns a row's cell for that column.
 export function table(rows, columns, ifEmpty) {
   if (rows.length === 0) return hint(ifEmpty);
   const cells = (row) =>

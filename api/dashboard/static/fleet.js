@@ -1,4 +1,4 @@
-// The operator's page: throughput, latency, queues and workers.
+// The operator's view: throughput, latency, queues and workers.
 
 import { Chart } from "./chart.js";
 import { actions, button, card, duration, hint, node, number, percent, status, table } from "./dom.js";
@@ -10,8 +10,8 @@ const throughput = new Chart(number), latency = new Chart(duration);
 export async function fleet() {
   const [queues, workers] = await Promise.all([get("v1/queues"), get("v1/workers")]);
   const name = (queue) => (queues.models.length > 1 ? `${queue.model} ${queue.priority}` : queue.priority);
-  throughput.note(queues.as_of, queues.models.map((model) => [model.model, model.tokens_per_second]));
-  latency.note(queues.as_of, queues.data
+  throughput.record(queues.as_of, queues.models.map((model) => [model.model, model.tokens_per_second]));
+  latency.record(queues.as_of, queues.data
     .filter((queue) => queue.p95_seconds !== null)
     .map((queue) => [name(queue), queue.p95_seconds]));
   const isStale = Date.now() / 1000 - queues.as_of > STALE_SECONDS;

@@ -1,12 +1,13 @@
-// The list of jobs, and one job with its request and result.
+// The views of the job list and of a single job with its request and result.
 
 import { actions, button, card, duration, facts, hint, json, link, node, pager, status, table, time } from "./dom.js";
 import { get } from "./service.js";
 
-let lastRequest = {}; // it never changes, and may be large
+// A job's request never changes and may be large, so it is not fetched again on each refresh.
+let lastRequest = {};
 
 export async function jobs(id, after) {
-  if (id) return oneJob(await get(`v1/jobs/${id}`));
+  if (id) return jobDetails(await get(`v1/jobs/${id}`));
   const page = await get("v1/jobs", { after });
   return [card("Jobs", table(page.data, JOBS, "No jobs yet. Submit a prompt above."), pager(page, "jobs", after))];
 }
@@ -21,14 +22,14 @@ export const JOBS = {
   "": (job) => !job.finished_at && actions(cancel(job)),
 };
 
-async function oneJob(job) {
+async function jobDetails(job) {
   if (lastRequest.id !== job.id) lastRequest = { id: job.id, ...(await get(`v1/jobs/${job.id}/request`)) };
   const answer = answerOf(job);
   return [
     card(job.id,
       facts({
         Status: status(job.status),
-        Place: job.queue_position,
+        "Queue position": job.queue_position,
         Model: job.model,
         Endpoint: job.endpoint,
         Priority: job.priority,

@@ -1,4 +1,4 @@
-// Calls to the service, with the viewer's key. Paths are relative, for a proxy that adds a prefix.
+// Calls the API with the user's key. Paths are relative, so they work behind a proxy that adds a prefix.
 
 export const keys = {
   get: () => sessionStorage.getItem("key"),

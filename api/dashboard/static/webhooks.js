@@ -1,4 +1,4 @@
-// The log of webhook deliveries.
+// The view of the webhook delivery log.
 
 import { actions, button, card, link, pager, status, table, time } from "./dom.js";
 import { get } from "./service.js";
@@ -11,7 +11,7 @@ export async function webhooks(_, after) {
 
 const DELIVERIES = {
   Event: (delivery) => delivery.event_type,
-  Of: (delivery) => link(delivery.subject_id),
+  Subject: (delivery) => link(delivery.subject_id),
   To: (delivery) => delivery.url,
   Status: (delivery) => status(delivery.status),
   "Last answer": ({ attempts }) => attempts.at(-1)?.status_code ?? attempts.at(-1)?.error,

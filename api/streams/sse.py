@@ -1,4 +1,4 @@
-"""Passes a job's events on as they are stored."""
+"""Sends a job's deltas to the client as server-sent events, as soon as they are stored."""
 
 import contextlib
 import time
@@ -11,63 +11,65 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from api.dependencies import Service
-from api.streams.follow import follow, unless_hung_up
 from api.streams.formatter import ServerSentEvent, StreamFormatter, error_event
+from api.streams.updates import cancel_on_disconnect, job_updates
 from jobs.model.errors import Refusal
 from jobs.model.job import Job
 from jobs.model.strict_json import to_json
 
-KEEP_ALIVE_SECONDS = 15  # proxies close a connection that is silent for a minute
-EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+KEEP_ALIVE_SECONDS = 15  # Proxies close a connection that is silent for a minute.
+EVENT_STREAM_DOCS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
 class EventStream(StreamingResponse):
     def __init__(
-        self, text: AsyncGenerator[str], afterwards: Callable[[], Awaitable[None]] | None = None
+        self, text: AsyncGenerator[str], on_close: Callable[[], Awaitable[None]] | None = None
     ) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the latter for nginx
+        # X-Accel-Buffering stops nginx from buffering the stream.
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(text, headers=headers, media_type="text/event-stream")
-        self._text, self._afterwards = text, afterwards
+        self._text, self._on_close = text, on_close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with contextlib.suppress(ClientDisconnect):
-                await unless_hung_up(receive, self.stream_response(send))
+                await cancel_on_disconnect(receive, self.stream_response(send))
         finally:
             await self._text.aclose()
-            if self._afterwards:
-                await self._afterwards()
+            if self._on_close:
+                await self._on_close()
 
 
-async def relay(
+async def event_frames(
     service: Service,
     job: Job,
     formatter: StreamFormatter,
     after: int | None = None,
-    finally_tell: Callable[[Job], ServerSentEvent] | None = None,
+    final_event: Callable[[Job], ServerSentEvent] | None = None,
 ) -> AsyncGenerator[str]:
-    """Events are numbered from 0, and those up to `after` are left out."""
-    numbers, skipped, spoke_at = count(), -1 if after is None else after, time.monotonic()
+    """Yield the job's events as text. Event ids count from 0, and ids up to `after` are skipped."""
+    numbers, skipped, sent_at = count(), -1 if after is None else after, time.monotonic()
 
-    def written(events: Iterable[ServerSentEvent]) -> str:
+    def encode(events: Iterable[ServerSentEvent]) -> str:
         numbered = zip(events, numbers, strict=False)
         return "".join(_frame(event, number) for event, number in numbered if number > skipped)
 
-    yield written(formatter.opening())
+    yield encode(formatter.opening())
     try:
-        async with contextlib.aclosing(follow(service, job, with_deltas=True)) as news:
-            async for now, deltas, is_last in news:
+        async with contextlib.aclosing(job_updates(service, job, with_deltas=True)) as updates:
+            async for latest, deltas, is_last in updates:
                 events = [event for content in deltas for event in formatter.delta(content)]
                 if is_last:
                     events += [
-                        *formatter.closing(now),
-                        *([finally_tell(now)] if finally_tell else []),
+                        *formatter.closing(latest),
+                        *([final_event(latest)] if final_event else []),
                     ]
-                if (text := written(events)) or time.monotonic() > spoke_at + KEEP_ALIVE_SECONDS:
-                    spoke_at = time.monotonic()
+                if (text := encode(events)) or time.monotonic() > sent_at + KEEP_ALIVE_SECONDS:
+                    sent_at = time.monotonic()
                     yield text or ": waiting\n\n"
     except Refusal as refusal:
-        yield _frame(error_event(refusal), None)  # of this reading, and no event of the job's
+        # This error belongs to the connection and not to the job, so it gets no event id.
+        yield _frame(error_event(refusal), None)
 
 
 def _frame(event: ServerSentEvent, number: int | None) -> str:

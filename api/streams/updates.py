@@ -1,0 +1,74 @@
+"""Reads a job's updates until the job ends or the client disconnects."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from fastapi.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from api.dependencies import Service
+from jobs.model.errors import Refusal, Unavailable
+from jobs.model.job import Job, Json
+
+DELTAS_PER_READ = 256
+
+Result = TypeVar("Result")
+
+
+class JobUpdate(NamedTuple):
+    job: Job
+    deltas: list[Json]
+    is_last: bool = False
+
+
+async def job_updates(
+    service: Service, job: Job, *, with_deltas: bool
+) -> AsyncGenerator[JobUpdate]:
+    """Yield the job's state and its new deltas until the job ends.
+
+    A database outage only delays the updates. Raise Refusal if the server stops before the end.
+    """
+    num_deltas_read = 0
+
+    def read() -> JobUpdate:
+        # The job is read before the deltas: if it has ended, all its deltas are already stored.
+        latest = service.jobs.get(job.tenant, job.id)
+        deltas = service.jobs.deltas(job, num_deltas_read, DELTAS_PER_READ) if with_deltas else []
+        return JobUpdate(latest, deltas, latest.status.has_ended and len(deltas) < DELTAS_PER_READ)
+
+    watching = service.watcher.changes(job.id, with_deltas=with_deltas)
+    async with contextlib.aclosing(watching) as changes:
+        async for _ in changes:
+            is_behind = True
+            while is_behind:
+                update = JobUpdate(job, [])
+                with contextlib.suppress(Unavailable):
+                    update = await run_in_threadpool(read)
+                yield update
+                if update.is_last:
+                    return
+                num_deltas_read += len(update.deltas)
+                is_behind = len(update.deltas) == DELTAS_PER_READ
+    raise Refusal("The server is stopping.", code="server_stopping", status=503, retry_after=1)
+
+
+async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
+    """Await `work`. If the client disconnects first, cancel `work` and raise ClientDisconnect."""
+
+    async def wait_for_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = working, _ = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
