@@ -1,5 +1,5 @@
 import threading
-from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,26 +43,38 @@ def service(queue, sender, limits):
     )
 
 
-@pytest.fixture
-def app(service):
-    return create_app(service)
+@pytest.fixture(scope="module")
+def shared_server():
+    """Serve one app to all of a module's tests, since building its routes and stopping are slow."""
+    app, listener, stopping = create_app(None), listen("127.0.0.1", 0), threading.Event()
+    thread = threading.Thread(target=serve, args=(app, listener, stopping))
+    port = listener.getsockname()[1]
+    thread.start()
+    yield SimpleNamespace(app=app, port=port)
+    stopping.set()
+    thread.join()
 
 
 @pytest.fixture
-def client(app, in_background):
-    """Of a real server with no worker behind it. The test plays that part through `queue`."""
-    listener = listen("127.0.0.1", 0)
-    with Client(listener.getsockname()[1]) as client:
-        in_background(partial(serve, app, listener))
+def app(shared_server, service):
+    """Return the shared app, connected to this test's own service and database."""
+    shared_server.app.state.service = service
+    return shared_server.app
+
+
+@pytest.fixture
+def client(shared_server, app):
+    """Return a client of a real API server. No worker runs: tests finish jobs through `queue`."""
+    with Client(shared_server.port) as client:
         yield client
 
 
 @pytest.fixture
-def stock(client):
-    with client.openai() as stock:
-        yield stock
+def openai_client(client):
+    with client.openai() as openai_client:
+        yield openai_client
 
 
 @pytest.fixture
-def batches(stock):
-    return Batches(stock)
+def batches(openai_client):
+    return Batches(openai_client)

@@ -1,4 +1,4 @@
-"""Every route, as a stranger, a former user, another tenant and a web page would try it."""
+"""Access control on every route, against bad keys, other tenants and other sites' web pages."""
 
 import re
 
@@ -9,10 +9,11 @@ from jobs.tenants.keys import Keys
 from tests.support.batches import CHAT, Batches, numbered
 from tests.support.client import Client, chat
 
-OPEN = {"/healthz", "/readyz", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
-PAGE = {"/", "/dashboard/viewer", "/dashboard/static/{name}"}  # which holds nobody's data
+PUBLIC_PATHS = {"/healthz", "/readyz", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
+# The dashboard's routes need no key, because they serve no tenant's data.
+DASHBOARD_PATHS = {"/", "/dashboard/viewer", "/dashboard/static/{name}"}
 HOOK = {"name": "n", "url": "http://127.0.0.1:9/", "event_types": ["job.cancelled"]}
-LISTS = {
+ID_NAME_BY_LIST = {
     "/v1/jobs": "job_id",
     "/v1/files": "file_id",
     "/v1/batches": "batch_id",
@@ -33,14 +34,16 @@ def client_of(client, keys):
 
 @pytest.fixture
 def routes(app):
-    """From the router itself, so that a route left out of the schema is tried too."""
+    """List the protected routes from the router, to include any that /openapi.json omits."""
     found = {(m, r.path_format) for r in iter_route_contexts(app.routes) for m in r.methods}
     assert len(found) > 30
-    return sorted((method, path) for method, path in found if path not in OPEN | PAGE)
+    return sorted(
+        (method, path) for method, path in found if path not in PUBLIC_PATHS | DASHBOARD_PATHS
+    )
 
 
 def one_of_everything(client, queue):
-    """Their ids, by the name that each has in a path."""
+    """Create one resource of each kind, and return their ids by path parameter name."""
     batch = Batches(client.openai()).create(numbered(2))
     queue.step_batches()
     queue.answer(2)
@@ -58,20 +61,20 @@ def one_of_everything(client, queue):
 
 
 def everything_seen_by(client):
-    return {path: client.get(path).json()["data"] for path in LISTS}
+    return {path: client.get(path).json()["data"] for path in ID_NAME_BY_LIST}
 
 
 def test_every_route_refuses_no_key_a_wrong_key_and_a_revoked_key(client_of, keys, queue, routes):
-    owner, former = client_of("acme"), client_of("acme", is_admin=True)
+    owner, revoked_admin = client_of("acme"), client_of("acme", is_admin=True)
     ids, port = one_of_everything(owner, queue) | {"name": "tiny"}, owner.base_url.port
-    keys.revoke(former.key)
+    keys.revoke(revoked_admin.key)
     before = everything_seen_by(owner)
-    for stranger in (Client(port), Client(port, owner.key[:-1]), former):
+    for stranger in (Client(port), Client(port, owner.key[:-1]), revoked_admin):
         for method, path in routes:
             response = stranger.request(method, path.format(**ids), content="not even JSON")
             assert response.status_code == 401, (method, path)
             assert response.headers["WWW-Authenticate"] == "Bearer"
-        assert all(stranger.get(path).is_success for path in OPEN)
+        assert all(stranger.get(path).is_success for path in PUBLIC_PATHS)
     assert everything_seen_by(owner) == before
 
 
@@ -90,13 +93,13 @@ def test_another_tenants_id_is_a_404_on_every_route(client_of, queue, routes):
             assert [answer.status_code for answer in answers] == [404, 404], (method, path)
             assert answers[0].text == answers[1].text
 
-    for path, name in LISTS.items():
+    for path, name in ID_NAME_BY_LIST.items():
         assert other.get(path, params={"after": ids[name]}).status_code == 404
     assert other.get("/v1/jobs", params={"batch_id": ids["batch_id"]}).status_code == 404
     from_their_file = {"input_file_id": ids["file_id"], "endpoint": CHAT}
     assert other.post("/v1/batches", json=from_their_file).status_code == 404
-    assert everything_seen_by(other) == {path: [] for path in LISTS}
-    other.cancel(other.submit(chat()))  # an event that the owner's endpoint must not get
+    assert everything_seen_by(other) == {path: [] for path in ID_NAME_BY_LIST}
+    other.cancel(other.submit(chat()))  # The owner's endpoint must not get this job's event.
     assert everything_seen_by(owner) == before
 
 
@@ -107,7 +110,7 @@ def test_tenants_have_their_own_idempotency_keys(client_of):
 
 
 def test_operators_routes_need_an_admin_key(client, client_of):
-    assert client.get("/v1/workers").status_code == 200  # while there is no key
+    assert client.get("/v1/workers").status_code == 200  # No key exists yet, so none is needed.
     user, admin = client_of("acme"), client_of("acme", is_admin=True)
     reading = [("GET", path) for path in ("/v1/workers", "/v1/queues", "/metrics")]
     for route in (*reading, ("POST", "/v1/queues/pause"), ("POST", "/v1/queues/resume")):
@@ -120,7 +123,7 @@ def test_revoking_the_last_key_does_not_open_the_service(client, keys):
     assert client.get("/v1/jobs").status_code == 401
 
 
-def test_no_web_page_can_use_an_open_service(client, client_of, routes):
+def test_another_sites_web_page_cannot_use_a_service_without_keys(client, client_of, routes):
     own = client.base_url.netloc.decode()
     for headers in [
         {},
@@ -138,5 +141,6 @@ def test_no_web_page_can_use_an_open_service(client, client_of, routes):
     for headers in foreign:
         for method, path in routes:
             assert client.request(method, path, headers=headers).status_code == 403, (path, headers)
-    with_key = client_of("acme")  # which no page has
+    # Once keys exist, any origin is allowed, because another site's web page has no key.
+    with_key = client_of("acme")
     assert all(with_key.get("/v1/jobs", headers=headers).is_success for headers in foreign)

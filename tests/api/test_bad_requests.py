@@ -1,4 +1,4 @@
-"""Each gets a 4xx in the envelope that names its cause, and makes no job."""
+"""A bad request creates no job, and gets a 4xx error in OpenAI's format that names the cause."""
 
 import json
 
@@ -10,9 +10,8 @@ TEXT = {"endpoint": "/v1/completions"}
 IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]
 
 
-@pytest.fixture
-def database_url(tmp_path):
-    return f"sqlite:///{tmp_path}/headrace.db"  # none of these reaches the database
+# These requests are validated before any SQL runs, so one stack is enough.
+pytestmark = pytest.mark.stacks("embedded")
 
 
 def error_of(response, status=400):
@@ -56,7 +55,7 @@ def test_a_bad_field_is_named(client):
     assert client.get("/v1/jobs").json()["data"] == []
 
 
-def test_what_would_change_the_answer_is_refused_and_never_ignored(client):
+def test_an_unsupported_parameter_that_would_change_the_output_is_refused(client):
     for name, value in {
         "modalities": ["audio"],
         "functions": [{"name": "f"}],
@@ -69,12 +68,12 @@ def test_what_would_change_the_answer_is_refused_and_never_ignored(client):
     assert error["param"] == "body.suffix"
 
 
-def test_what_asks_for_nothing_is_accepted(client):
+def test_parameters_that_have_no_effect_are_accepted(client):
     body = chat(n=1, stream=False, tools=[], stop=None, user="u", response_format={"type": "text"})
     assert client.post_job(body).status_code == 202
 
 
-def test_a_body_that_is_not_a_json_object(client):
+def test_a_body_that_is_not_a_json_object_is_refused(client):
     for content in (
         b" ",
         b"{",
@@ -88,7 +87,7 @@ def test_a_body_that_is_not_a_json_object(client):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_body_as_windows_saves_it(client, encoding):
+def test_a_body_in_a_windows_encoding_is_accepted(client, encoding):
     text = json.dumps({"body": chat(), "metadata": {"é": "🙂"}}, ensure_ascii=False, indent=1)
     response = client.post("/v1/jobs", content=text.replace("\n", "\r\n").encode(encoding))
     assert response.json()["metadata"] == {"é": "🙂"}
@@ -112,7 +111,7 @@ def test_size_is_limited(client, chunked):
     assert "--max-request-bytes" in error_of(response, 413)["message"]
 
 
-def test_bad_query_parameters_and_routes(client):
+def test_bad_query_parameters_and_unknown_routes_are_refused(client):
     for url, param in {
         "/v1/jobs/job_1?wait=61": "wait",
         "/v1/jobs/job_1?wait=nan": "wait",

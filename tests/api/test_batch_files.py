@@ -1,4 +1,4 @@
-"""Batch files as people really save them, and as they get them wrong."""
+"""Validation of batch input files: the variants that are accepted, and the errors reported."""
 
 import json
 from functools import partial
@@ -25,7 +25,7 @@ def run(batches, queue):
     return run
 
 
-def faults(batch):
+def validation_errors(batch):
     assert (batch.status, batch.request_counts.total) == ("failed", 0)
     assert batch.failed_at
     return [(error.line, error.code) for error in batch.errors.data]
@@ -40,7 +40,7 @@ def test_the_ways_of_saving_a_file_give_the_same_result(run, batches):
     assert len(expected) == 3
     for content in [
         b"\xef\xbb\xbf" + CLEAN,
-        b"".join(b"\xef\xbb\xbf" + text for text in CLEAN.splitlines(True)),  # files joined
+        b"".join(b"\xef\xbb\xbf" + text for text in CLEAN.splitlines(True)),  # Each line has a BOM.
         CLEAN.replace(b"\n", b"\r\n"),
         b"\n" + CLEAN.replace(b"\n", b"\n \t\r\n"),
         CLEAN.rstrip(),
@@ -54,7 +54,7 @@ def test_the_ways_of_saving_a_file_give_the_same_result(run, batches):
         assert answers(batches, run(content)) == expected, content
 
 
-def test_a_file_in_another_form_gets_a_message_that_names_the_cause(run):
+def test_a_file_that_is_not_utf8_jsonl_gets_a_message_that_names_the_cause(run):
     for content, words in [
         (CLEAN.decode().encode("utf-16"), "Save the file as UTF-8"),
         (CLEAN.decode().encode("utf-16-le"), "in UTF-8"),
@@ -69,20 +69,22 @@ def test_a_file_in_another_form_gets_a_message_that_names_the_cause(run):
         (b"\n\n", "holds no request"),
     ]:
         batch = run(content)
-        assert faults(batch)
+        assert validation_errors(batch)
         assert words in batch.errors.data[0].message
 
 
-def test_any_character_survives_in_a_prompt_and_in_an_id(run, batches, stock):
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
+def test_any_character_survives_in_a_prompt_and_in_an_id(run, batches, openai_client):
     text = 'a\u2028b\u2029c\u0085d\0e🙂"\\N\t'
     batch = run(
         json.dumps(line(text, text), ensure_ascii=False).encode() + b"\n" + jsonl([line(7)])
     )
     assert answers(batches, batch) == [(text, text), (7, "Say 7")]
-    assert stock.files.content(batch.output_file_id).read().isascii()
+    assert openai_client.files.content(batch.output_file_id).read().isascii()
 
 
-def test_faults_of_structure_are_given_by_line_and_nothing_runs(run, queue):
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
+def test_structural_errors_are_reported_by_line_and_nothing_runs(run, queue):
     wrong = [
         None,
         [1],
@@ -95,7 +97,7 @@ def test_faults_of_structure_are_given_by_line_and_nothing_runs(run, queue):
         line(["e"]),
     ]
     batch = run(CLEAN + b"\n" + jsonl(wrong) + b"[" * 5000 + b'\n{"custom_id": "cut')
-    assert faults(batch) == [
+    assert validation_errors(batch) == [
         (5, "invalid_json_line"),
         (6, "invalid_json_line"),
         (7, "duplicate_custom_id"),
@@ -112,7 +114,7 @@ def test_faults_of_structure_are_given_by_line_and_nothing_runs(run, queue):
     assert queue.count_rows("jobs", "feeds") == [0, 0]
 
 
-def test_a_fault_in_one_request_fails_that_line_alone(run, batches):
+def test_an_invalid_request_body_fails_only_its_own_line(run, batches):
     bad = {
         "body.temperature": line("hot", temperature=9),
         "body.model": line("unknown", model="gpt-4o-mini"),
@@ -127,30 +129,34 @@ def test_a_fault_in_one_request_fails_that_line_alone(run, batches):
     assert [error["error"]["param"] for error in errors] == list(bad)
     response = errors[0]["response"]
     assert (response["status_code"], response["body"]["error"]["code"]) == (400, "invalid_value")
-    assert run(list(bad.values())).status == "completed"  # with nothing left to run
+    # A batch whose lines are all invalid has nothing to run, and still completes.
+    assert run(list(bad.values())).status == "completed"
 
 
-def test_each_limit_is_named(run):
+def test_a_file_over_a_limit_gets_an_error_that_names_the_option(run):
     width = len(CLEAN.splitlines()[0])
     at_the_limits = Limits(max_request_bytes=width, max_batch_requests=3)
     assert run(CLEAN.replace(b"\n", b"\r\n"), at_the_limits).status == "completed"
     for content, limits, number, option in [
         (CLEAN, Limits(max_request_bytes=width - 1), 1, "--max-request-bytes"),
-        (CLEAN.rstrip(), Limits(max_batch_requests=2), None, "--max-batch-requests"),  # at once
+        # The line count taken during the upload fails this file before any line is parsed.
+        (CLEAN.rstrip(), Limits(max_batch_requests=2), None, "--max-batch-requests"),
         (CLEAN.replace(b"\n", b" \n"), Limits(max_batch_requests=2), 3, "--max-batch-requests"),
         (b"\n" * 100, Limits(max_batch_requests=2), 9, "--max-batch-requests"),
     ]:
         (error,) = run(content, limits).errors.data
         assert (error.line, option in error.message) == (number, True)
-    assert [number for number, _ in faults(run(b"null\n" * 500))] == list(range(1, 101))
-    assert len(faults(run([LINES[0]] * 500))) == 100
+    assert [number for number, _ in validation_errors(run(b"null\n" * 500))] == list(range(1, 101))
+    assert len(validation_errors(run([LINES[0]] * 500))) == 100
 
 
-def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
+def test_ingestion_resumes_after_a_crash_and_a_late_task_changes_nothing(
     batches, queue, monkeypatch
 ):
     monkeypatch.setattr(ingestion, "GROUP_LINES", 4)
-    lines = [line("bad", n=0), *numbered(20, content="x" * 150_000)]  # of several chunks
+    # The lines are long so that the file is stored in several chunks.
+    lines = [line("bad", n=0), *numbered(20, content="x" * 150_000)]
     batch = batches.create(jsonl(lines).replace(b"\n", b"\n\n"))
     steps = partial(batch_steps, queue.database, queue.signals, Limits())
     late = steps(batch.id)
@@ -173,15 +179,15 @@ def test_reading_is_taken_up_after_a_crash_and_a_late_task_changes_nothing(
     ],
     ids=["long line", "many lines"],
 )
-def test_a_crash_before_the_verdict_invents_no_fault(
+def test_a_crash_before_validation_finishes_adds_no_false_error(
     batches, queue, monkeypatch, content, limits, expected
 ):
     batch = batches.create(content)
     with monkeypatch.context() as crashing:
-        crashing.setattr(ingestion, "conclude", lambda *_: None)
+        crashing.setattr(ingestion, "finish_validation", lambda *_: None)
         list(batch_steps(queue.database, queue.signals, limits, batch.id))
     queue.step_batches(limits)
-    assert faults(batches.now(batch)) == expected
+    assert validation_errors(batches.now(batch)) == expected
 
 
 def test_a_file_that_vanishes_half_way_fails_its_batch(batches, queue):
@@ -189,4 +195,4 @@ def test_a_file_that_vanishes_half_way_fails_its_batch(batches, queue):
     with queue.database.write() as connection:
         connection.exec_driver_sql("DELETE FROM file_chunks WHERE number = 1")
     queue.step_batches()
-    assert faults(batches.now(batch)) == [(None, "input_gone")]
+    assert validation_errors(batches.now(batch)) == [(None, "input_gone")]

@@ -1,4 +1,4 @@
-"""Where a batch's lines go in the order, and how that changes while it runs."""
+"""The order in which a batch's lines run, and changes to a batch that is running."""
 
 import random
 
@@ -11,7 +11,7 @@ from tests.support.client import chat
 from tests.support.queue import MODEL, prompts
 
 pytestmark = [
-    pytest.mark.stacks("embedded", "redis"),
+    pytest.mark.stacks("embedded", long=["redis"]),
     pytest.mark.usefixtures("fresh_counts"),
 ]
 
@@ -33,7 +33,7 @@ def change(client):
     return lambda batch, **changes: client.post(f"/v1/batches/{batch.id}", json=changes)
 
 
-def all_saying(text, count):
+def lines_with_prompt(text, count):
     return [line(number, text, max_tokens=1000) for number in range(count)]
 
 
@@ -46,20 +46,24 @@ def test_each_prefix_of_a_shuffled_file_reaches_one_worker(start, queue):
     assert sorted("".join(text[0] for text in m) for m in messages) == [k * 10 for k in "abcdef"]
 
 
-def test_a_batch_takes_its_turn_among_jobs_unless_its_window_is_at_risk(start, client, queue):
+def test_a_batch_runs_in_arrival_order_among_jobs_unless_its_window_is_at_risk(
+    start, client, queue
+):
     client.submit(chat("before"), priority="low")
-    start(all_saying("patient", 8))
+    start(lines_with_prompt("patient", 8))
     client.submit(chat("after"), priority="low")
-    start(all_saying("late", 2), completion_window="20m")
+    start(lines_with_prompt("late", 2), completion_window="20m")
     order = prompts(queue.drain(queue.add_worker(slots=1, rate=10), Tier.LOW))
     assert order == ["late", "late", "before", *["patient"] * 8, "after"]
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_a_paused_batch_starts_no_line_and_loses_none(start, change, batches, queue):
     batch, worker = start(numbered(10)), queue.add_worker()
     queue.drain(worker, Tier.LOW, limit=2)
     assert change(batch, paused=True).json()["paused"] is True
-    assert worker.claim(queue.broker.pull(LOW, 1)) == []  # before the dispatcher has heard
+    # A line that is already on the broker cannot be claimed either.
+    assert worker.claim(queue.broker.pull(LOW, 1)) == []
     other = start(numbered(1))
     queue.drain(worker, Tier.LOW)
     assert [batches.now(b).request_counts.completed for b in (batch, other)] == [2, 1]
@@ -68,6 +72,7 @@ def test_a_paused_batch_starts_no_line_and_loses_none(start, change, batches, qu
     assert len(queue.drain(worker, Tier.LOW)) == 8
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_a_new_priority_moves_the_lines_that_are_on_the_broker_too(start, change, client, queue):
     batch, worker = start(numbered(10)), queue.add_worker()
     queue.dispatcher.top_up()
@@ -105,7 +110,7 @@ def test_a_line_past_its_window_takes_no_compute_even_before_the_sweep(start, qu
     assert len(job_ids) == 2
 
 
-def test_a_change_that_cannot_hold_is_refused_whole(start, change, batches, queue):
+def test_a_change_with_one_invalid_field_changes_nothing(start, change, batches, queue):
     batch = start(numbered(1))
     queue.let_time_pass("batches", "created_at", 100)
     queue.tenants.change("default", max_priority=1)
@@ -122,12 +127,13 @@ def test_a_change_that_cannot_hold_is_refused_whole(start, change, batches, queu
     assert change(batch, paused=True).status_code == 409
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_estimates_follow_the_measured_rate_and_what_is_ahead(
     start, change, batches, client, queue
 ):
-    first, second = start(all_saying("a", 10)), start(all_saying("b", 30))
+    first, second = start(lines_with_prompt("a", 10)), start(lines_with_prompt("b", 30))
     assert batches.now(first).estimated_finish_at is None
-    queue.add_worker(rate=10)  # 100 seconds a line
+    queue.add_worker(rate=10)  # At this rate, each line takes 100 seconds.
     job = client.submit(chat(max_tokens=1000), priority="low")
     ends = [batches.now(b).estimated_finish_at for b in (first, second)] + [
         job["estimated_finish_at"]
@@ -141,14 +147,15 @@ def test_estimates_follow_the_measured_rate_and_what_is_ahead(
     )
 
 
-@pytest.mark.parametrize("mishap", ["lost", "orphaned"])
-def test_lines_that_a_repair_brings_back_go_before_the_rest(start, queue, mishap):
-    queue.clock.stop()  # Only the repair can then make the dispatcher rewind.
+@pytest.mark.parametrize("failure", ["lost", "orphaned"])
+def test_lines_that_a_repair_requeues_run_before_the_rest(start, queue, failure):
+    # With the clock stopped, only the repair can make the dispatcher revisit earlier lines.
+    queue.clock.stop()
     start(numbered(30))
     worker = queue.add_worker()
     queue.dispatcher.top_up()
     first = queue.broker.pull(LOW, 100)
-    if mishap == "orphaned":
+    if failure == "orphaned":
         queue.add_worker(lease_seconds=-1).claim(first)
     for _ in range(2):
         queue.dispatcher.repair()

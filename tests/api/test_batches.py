@@ -1,4 +1,4 @@
-"""A batch's life, with the test in the place of `tasks` and of the worker."""
+"""The batch lifecycle. The tests run the background tasks and act as the worker."""
 
 import openai
 import pytest
@@ -12,6 +12,8 @@ from tests.support.batches import CHAT, ids_of, line, numbered
 from tests.support.client import chat
 from tests.support.queue import MODEL, echo
 
+pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
+
 
 def counts(batch):
     return tuple(getattr(batch.request_counts, name) for name in ("total", "completed", "failed"))
@@ -21,7 +23,7 @@ def texts(lines):
     return [item["response"]["body"]["text"] for item in lines]
 
 
-def test_a_batch_from_upload_to_download(batches, stock, queue):
+def test_a_batch_runs_from_upload_to_download(batches, openai_client, queue):
     lines = numbered(5)
     batch = batches.create(lines, metadata={"a": "\0"})
     assert (batch.status, counts(batch)) == ("validating", (0, 0, 0))
@@ -45,18 +47,18 @@ def test_a_batch_from_upload_to_download(batches, stock, queue):
     assert ids_of(output) == ids_of(lines)
     assert texts(output) == [f"Say {name}" for name in ids_of(lines)]
     assert (output[0]["response"]["status_code"], output[0]["error"]) == (200, None)
-    assert stock.files.retrieve(batch.output_file_id).purpose == "batch_output"
+    assert openai_client.files.retrieve(batch.output_file_id).purpose == "batch_output"
 
 
-def test_two_batches_with_one_custom_id_each_get_their_own_answer(batches, stock, queue):
+def test_two_batches_with_one_custom_id_each_get_their_own_answer(batches, openai_client, queue):
     both = [batches.create([line("request-1", text)]) for text in ("first", "second")]
     queue.step_batches()
     queue.answer(2)
     assert [texts(batches.files(batch)[0]) for batch in both] == [["first"], ["second"]]
-    assert [batch.id for batch in stock.batches.list(limit=1)] == [both[1].id, both[0].id]
+    assert [batch.id for batch in openai_client.batches.list(limit=1)] == [both[1].id, both[0].id]
 
 
-def test_results_come_while_it_runs_in_the_order_of_completion(batches, client, queue):
+def test_results_of_a_running_batch_are_listed_in_order_of_completion(batches, client, queue):
     batch = batches.create([*numbered(4), line("bad", temperature=9)])
 
     def read(**params):
@@ -79,8 +81,8 @@ def test_results_come_while_it_runs_in_the_order_of_completion(batches, client, 
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
-def test_a_batch_that_is_cut_short_keeps_what_has_finished(
-    batches, stock, queue, monkeypatch, ending
+def test_a_cancelled_or_expired_batch_keeps_its_finished_results(
+    batches, openai_client, queue, monkeypatch, ending
 ):
     monkeypatch.setattr(tasks, "SWEEP_LINES", 7)
     batch = batches.create(numbered(30), completion_window="30m")
@@ -88,11 +90,12 @@ def test_a_batch_that_is_cut_short_keeps_what_has_finished(
     queue.answer(2)
     worker, (running,) = queue.take(1)
     if ending == "cancelled":
-        assert stock.batches.cancel(batch.id).status == "cancelling"
+        assert openai_client.batches.cancel(batch.id).status == "cancelling"
     else:
         queue.let_time_pass("batches", "expires_at due_at", 1801)
     queue.step_batches()
-    worker.finish([Outcome(running.attempt, echo(running.body))])  # too late
+    # This result arrives after the batch has ended, and must be discarded.
+    worker.finish([Outcome(running.attempt, echo(running.body))])
 
     batch = batches.now(batch)
     assert (batch.status, counts(batch)) == (ending, (30, 2, 28))
@@ -101,17 +104,17 @@ def test_a_batch_that_is_cut_short_keeps_what_has_finished(
     assert ids_of(output + errors) == ids_of(numbered(30))
     assert {(e["response"], e["error"]["code"]) for e in errors} == {(None, f"batch_{ending}")}
     assert queue.answer(30) == []
-    assert stock.batches.cancel(batch.id) == batch
+    assert openai_client.batches.cancel(batch.id) == batch
 
 
-def test_a_batch_cancelled_while_it_validates_runs_nothing(batches, stock, queue):
-    batch = stock.batches.cancel(batches.create(numbered(3)).id)
+def test_a_batch_cancelled_while_it_validates_runs_nothing(batches, openai_client, queue):
+    batch = openai_client.batches.cancel(batches.create(numbered(3)).id)
     queue.step_batches()
     assert batches.now(batch).status == "cancelled"
     assert ids_of(batches.files(batch)[1]) == ids_of(numbered(3))
 
 
-def test_a_retry_runs_the_lines_that_did_not_succeed(batches, client, stock, queue):
+def test_a_retry_runs_the_lines_that_did_not_succeed(batches, client, openai_client, queue):
     def retry(batch, **changes):
         return client.post(f"/v1/batches/{batch.id}/retry", json=changes or None)
 
@@ -119,12 +122,13 @@ def test_a_retry_runs_the_lines_that_did_not_succeed(batches, client, stock, que
     queue.step_batches()
     queue.answer(1)
     assert retry(first).json()["error"]["code"] == "batch_not_retryable"
-    stock.batches.cancel(first.id)
+    openai_client.batches.cancel(first.id)
     queue.step_batches()
 
-    second = stock.batches.retrieve(retry(first, model=MODEL, priority="high").json()["id"])
-    stock.files.delete(batches.now(first).error_file_id)
-    queue.erase_expired()  # which must wait for it
+    second = openai_client.batches.retrieve(retry(first, model=MODEL, priority="high").json()["id"])
+    openai_client.files.delete(batches.now(first).error_file_id)
+    # Retention must keep the deleted error file's lines until the retry has read them.
+    queue.erase_expired()
     queue.step_batches()
     queue.answer(9, Tier.HIGH)
     assert (second.retry_of, second.metadata) == (first.id, {"a": "b"})
@@ -171,11 +175,11 @@ def test_a_model_with_no_worker_does_not_hold_up_the_other_lines(batches, queue)
     assert (counts(batches.now(batch)), batches.now(batch).model) == ((21, 1, 0), None)
 
 
-def test_a_create_sent_again_with_its_key_gives_the_same_batch(batches, stock):
+def test_a_create_sent_again_with_its_key_gives_the_same_batch(batches, openai_client):
     file_id = batches.create(numbered(1)).input_file_id
 
     def create(window):
-        return stock.batches.create(
+        return openai_client.batches.create(
             input_file_id=file_id,
             endpoint=CHAT,
             completion_window=window,
@@ -200,7 +204,9 @@ def test_a_bad_create_names_its_field(batches, client):
         assert (response.status_code // 100, response.json()["error"]["param"]) == (4, name)
 
 
-def test_retention_erases_what_ended_long_ago_and_nothing_else(batches, client, stock, queue):
+def test_retention_erases_what_ended_long_ago_and_nothing_else(
+    batches, client, openai_client, queue
+):
     tables = ("batches", "files", "file_chunks", "jobs", "webhook_deliveries")
     ended = batches.create([*numbered(2), line("bad", n=0)])
     queue.step_batches()
@@ -211,7 +217,7 @@ def test_retention_erases_what_ended_long_ago_and_nothing_else(batches, client, 
     queue.erase_expired()
     assert queue.count_rows(*tables) == [2, 4, 2, 6, 0]
 
-    stock.files.delete(batches.now(ended).output_file_id)
+    openai_client.files.delete(batches.now(ended).output_file_id)
     queue.erase_expired()
     assert queue.count_rows(*tables) == [2, 3, 2, 4, 0]
 

@@ -1,4 +1,4 @@
-"""Chromium on the dashboard. The test is the worker, and each answer repeats its prompt."""
+"""The dashboard in Chromium. The tests act as the worker, and answer each job with its prompt."""
 
 import json
 
@@ -27,16 +27,17 @@ def browser():
 @pytest.fixture
 def page(browser, client):
     """Any console error, script error, dialog or request to another origin fails the test."""
-    page, faults, origin = browser.new_page(), [], str(client.base_url)
-    page.on("console", lambda entry: entry.type == "error" and faults.append(entry.text))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("request", lambda r: r.url.startswith((origin, "blob:")) or faults.append(r.url))
-    page.faults = faults
+    page, problems, origin = browser.new_page(), [], str(client.base_url)
+    page.on("console", lambda entry: entry.type == "error" and problems.append(entry.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("dialog", lambda dialog: problems.append(dialog))
+    page.on("request", lambda r: r.url.startswith((origin, "blob:")) or problems.append(r.url))
+    page.problems = problems
+    page.clock.install()
     page.goto(origin)
     yield page
     page.close()
-    assert faults == []
+    assert problems == []
 
 
 def answer(queue, count, tier):
@@ -47,16 +48,21 @@ def answer(queue, count, tier):
     return len(claims)
 
 
-def shows_markup_as_text(page, times):
+def assert_markup_is_text(page, times):
     expect(page.locator("#view").get_by_text(MARKUP)).to_have_count(times)
     assert page.locator("main img, main script, main b").count() == 0
+
+
+def refresh(page):
+    """Advance the browser's clock to the dashboard's next periodic refresh."""
+    page.clock.fast_forward(2000)
 
 
 def click(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
-def test_from_upload_to_download(page, queue):
+def test_a_batch_can_be_uploaded_watched_downloaded_and_retried(page, queue):
     page.get_by_role("link", name="Batches").click()
     expect(page.get_by_text("No batches yet")).to_be_visible()
     bodies = [*(chat(f"{n} {MARKUP}") for n in range(20)), chat(**{MARKUP: 1})]
@@ -68,18 +74,22 @@ def test_from_upload_to_download(page, queue):
     queue.step_batches()
     done = answer(queue, 1, Tier.LOW)
     queue.add_worker(rate=10)
+    queue.stats_clock.advance(60)
+    refresh(page)
     expect(page.get_by_text(f"{done} of 21, 1 failed")).to_be_visible()
     expect(page.get_by_text("Time left")).to_be_visible()
     answer(queue, 30, Tier.LOW)
+    refresh(page)
     with page.expect_download() as download:
         click(page, "Results")
     results = list(map(json.loads, download.value.path().read_text().splitlines()))
     assert [line["custom_id"] for line in results] == [f"{n} {MARKUP}" for n in range(20)]
-    shows_markup_as_text(page, 21)  # the file's name, and a page of lines
+    # The markup appears in the file's name and in the answers of the 20 lines that are listed.
+    assert_markup_is_text(page, 21)
 
     page.locator("tbody a").last.click()
     expect(page.get_by_role("heading", name="Answer")).to_be_visible()
-    shows_markup_as_text(page, 3)
+    assert_markup_is_text(page, 3)
     page.go_back()
     click(page, "Retry")
     expect(page.get_by_text("Retry of")).to_be_visible()
@@ -87,7 +97,7 @@ def test_from_upload_to_download(page, queue):
     expect(page.get_by_text("cancel", exact=False).and_(page.locator(".status"))).to_be_visible()
 
 
-def test_a_prompt_its_webhook_and_the_fleet(page, queue, client):
+def test_the_job_webhook_and_fleet_views_work_and_show_markup_as_text(page, queue, client):
     page.get_by_role("link", name="Jobs").click()
     page.get_by_label("Prompt").fill(MARKUP)
     expect(page.locator("#prompt option", has_text="tiny")).to_be_attached()
@@ -96,7 +106,8 @@ def test_a_prompt_its_webhook_and_the_fleet(page, queue, client):
     click(page, "Run again")
     expect(page.get_by_text("queued")).to_be_visible()
     answer(queue, 1, Tier.NORMAL)
-    shows_markup_as_text(page, 3)
+    refresh(page)
+    assert_markup_is_text(page, 3)
 
     hook = {
         "webhook_url": "http://127.0.0.1:9/" + MARKUP.replace(" ", "/"),
@@ -107,22 +118,24 @@ def test_a_prompt_its_webhook_and_the_fleet(page, queue, client):
     expect(page.get_by_text(hook["webhook_url"])).to_be_visible()
     click(page, "Replay")
     page.locator("tbody a").click()
-    shows_markup_as_text(page, 1)
+    assert_markup_is_text(page, 1)
 
     queue.add_worker(model=MARKUP)
     queue.monitor.take_snapshot()
     page.get_by_role("link", name="Fleet").click()
-    shows_markup_as_text(page, 6)  # a legend, three queues, a worker and a model
+    # The model's name appears in a chart legend, three queues, a worker and the worker count.
+    assert_markup_is_text(page, 6)
     expect(page.locator("polyline")).to_have_count(3)
     page.get_by_role("button", name="Pause").first.click()
     expect(page.get_by_text("paused")).to_have_count(1)
 
 
-def test_with_keys_it_asks_for_one_and_shows_a_tenant_its_own(page, queue, client):
+def test_the_dashboard_asks_for_a_key_and_shows_only_that_tenants_jobs(page, queue, client):
     keys = {tenant: Keys(queue.database).create(tenant) for tenant in ("acme", "rival")}
     jobs = {name: Client(client.base_url.port, key).submit(chat()) for name, key in keys.items()}
     page.goto("about:blank")
-    page.faults.clear()  # it was showing the service as the key came
+    # The dashboard was already open when the keys were created, so it may have logged a 401.
+    page.problems.clear()
     page.goto(f"{client.base_url}/#jobs")
     for key in ("wrong", keys["acme"]):
         page.get_by_label("API key").fill(key)
@@ -134,18 +147,21 @@ def test_with_keys_it_asks_for_one_and_shows_a_tenant_its_own(page, queue, clien
     expect(page.locator("tbody")).to_have_count(0)
 
 
-def test_it_says_what_is_wrong(page, queue, client):
+def test_the_dashboard_reports_stale_figures_bad_files_and_outages(page, queue, client):
     expect(page.get_by_text("Is headrace tasks running?")).to_be_visible()
     page.get_by_role("link", name="Batches").click()
     page.get_by_label("Batch file").set_input_files({"name": "f", "mimeType": "", "buffer": b"[1]"})
     click(page, "Upload and run")
     expect(page.get_by_text("validating")).to_be_visible()
     queue.step_batches()
+    refresh(page)
     expect(page.get_by_text("The line is not an object")).to_be_visible()
     page.context.set_offline(True)
+    refresh(page)
     expect(page.get_by_text("cannot be reached")).to_be_visible()
     page.context.set_offline(False)
+    refresh(page)
     expect(page.get_by_text("cannot be reached")).to_be_hidden()
-    assert all("ERR_INTERNET_DISCONNECTED" in fault for fault in page.faults)
-    page.faults.clear()
+    assert all("ERR_INTERNET_DISCONNECTED" in problem for problem in page.problems)
+    page.problems.clear()
     assert "default-src 'none'" in client.get("/").headers["Content-Security-Policy"]

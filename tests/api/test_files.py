@@ -1,3 +1,5 @@
+"""The Files API: upload, listing, download, deletion and expiry."""
+
 import random
 import socket
 
@@ -10,6 +12,8 @@ from jobs.model.limits import Limits
 from tests.support.batches import numbered
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
+
 TABLES = ("files", "file_chunks")
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 PURPOSE = b'--b\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
@@ -17,45 +21,49 @@ FILE = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\
 END = b"--b--\r\n"
 
 
-def store(stock, content=b"text", name="in.jsonl", **options):
-    return stock.files.create(file=(name, content), **{"purpose": "batch"} | options)
+def upload_file(openai_client, content=b"text", name="in.jsonl", **options):
+    return openai_client.files.create(file=(name, content), **{"purpose": "batch"} | options)
 
 
-def test_a_file_comes_back_byte_for_byte(stock):
+def test_a_file_comes_back_byte_for_byte(openai_client):
     for size in (0, 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 7):
         content = random.Random(size).randbytes(size)
-        file = store(stock, content, "données 🙂.jsonl")
+        file = upload_file(openai_client, content, "données 🙂.jsonl")
         assert (file.bytes, file.filename, file.status) == (size, "données 🙂.jsonl", "processed")
-        assert stock.files.retrieve(file.id) == file
-        assert stock.files.content(file.id).read() == content
+        assert openai_client.files.retrieve(file.id) == file
+        assert openai_client.files.content(file.id).read() == content
 
 
-def test_files_are_listed_in_pages_either_way_round(stock):
-    files = [store(stock) for _ in range(5)]
-    assert list(stock.files.list(limit=2)) == files[::-1]
-    assert list(stock.files.list(limit=2, order="asc", purpose="batch")) == files
-    assert list(stock.files.list(purpose="batch_output")) == []
+def test_the_file_list_is_paginated_in_either_order(openai_client):
+    files = [upload_file(openai_client) for _ in range(5)]
+    assert list(openai_client.files.list(limit=2)) == files[::-1]
+    assert list(openai_client.files.list(limit=2, order="asc", purpose="batch")) == files
+    assert list(openai_client.files.list(purpose="batch_output")) == []
 
 
-def test_a_deleted_file_is_hidden_at_once_and_then_erased(stock, queue):
-    kept, deleted = store(stock), store(stock)
-    assert stock.files.delete(deleted.id).deleted
-    for action in (stock.files.retrieve, stock.files.content, stock.files.delete):
+def test_a_deleted_file_is_hidden_at_once_and_then_erased(openai_client, queue):
+    kept, deleted = upload_file(openai_client), upload_file(openai_client)
+    assert openai_client.files.delete(deleted.id).deleted
+    for action in (
+        openai_client.files.retrieve,
+        openai_client.files.content,
+        openai_client.files.delete,
+    ):
         with pytest.raises(openai.NotFoundError):
             action(deleted.id)
-    assert list(stock.files.list()) == [kept]
+    assert list(openai_client.files.list()) == [kept]
     queue.erase_expired()
     assert queue.count_rows(*TABLES) == [1, 1]
 
 
-def test_a_file_can_be_given_a_life(stock):
-    file = store(stock, expires_after={"anchor": "created_at", "seconds": 3600})
+def test_a_file_can_be_given_an_expiry_time(openai_client):
+    file = upload_file(openai_client, expires_after={"anchor": "created_at", "seconds": 3600})
     assert file.expires_at == file.created_at + 3600
 
 
-def test_a_batch_outlives_its_input_file(stock, batches, queue):
+def test_a_batch_outlives_its_input_file(openai_client, batches, queue):
     batch = batches.create(numbered(3))
-    stock.files.delete(batch.input_file_id)
+    openai_client.files.delete(batch.input_file_id)
     queue.erase_expired()
     queue.step_batches()
     queue.erase_expired()
@@ -63,15 +71,15 @@ def test_a_batch_outlives_its_input_file(stock, batches, queue):
     assert queue.count_rows("file_chunks") == [0]
 
 
-def test_an_upload_sent_again_with_its_key_is_stored_once(stock, queue):
+def test_an_upload_sent_again_with_its_key_is_stored_once(openai_client, queue):
     key = {"extra_headers": {"Idempotency-Key": "k"}}
-    first = store(stock, **key)
-    assert store(stock, **key) == first
+    first = upload_file(openai_client, **key)
+    assert upload_file(openai_client, **key) == first
     with pytest.raises(openai.ConflictError):
-        store(stock, b"other", **key)
+        upload_file(openai_client, b"other", **key)
     assert queue.count_rows(*TABLES) == [1, 1]
-    stock.files.delete(first.id)
-    assert store(stock, **key).id != first.id
+    openai_client.files.delete(first.id)
+    assert upload_file(openai_client, **key).id != first.id
 
 
 def test_the_purpose_may_follow_the_file(client):
@@ -79,7 +87,7 @@ def test_the_purpose_may_follow_the_file(client):
 
 
 @pytest.mark.parametrize("limits", [Limits(max_file_bytes=CHUNK_BYTES + 1)], ids=[""])
-def test_a_refused_upload_names_its_cause_and_leaves_nothing(client, stock, queue):
+def test_a_refused_upload_names_its_cause_and_leaves_nothing(client, openai_client, queue):
     large = FILE.replace(b"text", bytes(CHUNK_BYTES + 2))
     for content, headers, words in [
         (b"{}", {}, "multipart/form-data"),
@@ -97,10 +105,10 @@ def test_a_refused_upload_names_its_cause_and_leaves_nothing(client, stock, queu
         assert response.is_client_error
         assert words in response.json()["error"]["message"]
     assert queue.count_rows(*TABLES) == [0, 0]
-    assert store(stock, bytes(CHUNK_BYTES + 1)).bytes == CHUNK_BYTES + 1
+    assert upload_file(openai_client, bytes(CHUNK_BYTES + 1)).bytes == CHUNK_BYTES + 1
 
 
-def test_an_interrupted_upload_leaves_nothing(client, stock, queue):
+def test_an_interrupted_upload_leaves_nothing(client, openai_client, queue):
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
         connection.sendall(
             b"POST /v1/files HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 9000000\r\n"
@@ -108,7 +116,7 @@ def test_an_interrupted_upload_leaves_nothing(client, stock, queue):
             + (PURPOSE + FILE + bytes(3 * CHUNK_BYTES))
         )
         eventually(lambda: queue.count_rows(*TABLES) == [1, 3])
-        assert list(stock.files.list()) == []
+        assert list(openai_client.files.list()) == []
     eventually(lambda: queue.count_rows(*TABLES) == [0, 0])
 
 

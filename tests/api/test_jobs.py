@@ -1,3 +1,5 @@
+"""The jobs API and the model list."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,7 @@ from jobs.model.attempt import Outcome
 from tests.support.client import chat
 
 
-def test_a_new_job(client):
+def test_a_new_job_is_queued_and_has_every_field(client):
     response = client.post_job(chat(), priority="low", metadata={"run": "7"})
     job = response.json()
     assert response.status_code == 202
@@ -40,7 +42,7 @@ def test_the_queue_position_counts_higher_priorities_and_earlier_jobs(client):
 
 
 def test_a_long_poll_is_woken_by_the_end_of_its_job(client, service, queue, monkeypatch):
-    # The poll is put off beyond the end of the test, so only the signal can wake the request.
+    # The watcher's poll interval is longer than the test, so only a signal can wake the request.
     service.watcher = watcher.Watcher(queue.signals, threading.Event(), poll_seconds=600)
     job, worker = client.submit(chat()), queue.add_worker()
     has_read, read = threading.Event(), service.jobs.get
@@ -53,12 +55,12 @@ def test_a_long_poll_is_woken_by_the_end_of_its_job(client, service, queue, monk
         assert poll.result(timeout=50)["result"] == {"answer": 42}
 
 
-def test_a_long_poll_that_runs_out_returns_the_job_as_it_stands(client):
+def test_a_long_poll_that_times_out_returns_the_unfinished_job(client):
     job = client.submit(chat())
     assert client.job(job, wait=0.05) == job
 
 
-def test_lists_page_newest_first_and_filter_by_status(client):
+def test_the_job_list_is_paginated_newest_first_and_filters_by_status(client):
     job_ids = [client.submit(chat())["id"] for _ in range(5)][::-1]
     client.cancel({"id": job_ids[3]})
     first = client.get("/v1/jobs?limit=3").json()
@@ -82,6 +84,7 @@ def test_only_an_ended_job_can_be_deleted(client):
     assert client.get(url).status_code == client.delete(url).status_code == 404
 
 
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 def test_an_idempotency_key_makes_one_job_even_in_a_race(client):
     key = {"Idempotency-Key": "order-1"}
     with ThreadPoolExecutor(8) as threads:
@@ -94,6 +97,7 @@ def test_an_idempotency_key_makes_one_job_even_in_a_race(client):
     assert (conflict.status_code, conflict.headers["x-should-retry"]) == (409, "false")
 
 
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 def test_nul_is_stored_and_returned_whole(client, queue):
     job = client.submit(chat("a\0b"), metadata={"k\0": "v\0"})
     assert client.job(job)["metadata"] == {"k\0": "v\0"}
@@ -105,24 +109,25 @@ def test_nul_is_stored_and_returned_whole(client, queue):
 def test_the_model_may_be_left_out_only_when_one_is_served(client, queue):
     queue.fleet.announce("org/other")
     assert client.post_job(chat()).json()["error"]["param"] == "body.model"
-    assert client.submit(chat(model="org/other"))["status"] == "queued"  # known, with no worker
+    # A known model accepts jobs even while it has no worker.
+    assert client.submit(chat(model="org/other"))["status"] == "queued"
     queue.add_worker()
     assert client.submit(chat())["model"] == "tiny"
 
 
-def test_an_unknown_model_is_a_404_that_lists_the_known(client):
+def test_an_unknown_model_is_a_404_that_lists_the_known_models(client):
     response = client.post_job(chat(model="gpt-4o"))
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (404, "model_not_found")
     assert "Known models: tiny." in error["message"]
 
 
-def test_the_stock_client_lists_models(client, queue):
+def test_the_openai_client_lists_models(client, queue):
     queue.fleet.announce("org/other")
-    stock = openai.OpenAI(
+    openai_client = openai.OpenAI(
         base_url=f"{client.base_url}/v1", api_key="-", _strict_response_validation=True
     )
-    assert [model.id for model in stock.models.list()] == ["org/other", "tiny"]
-    assert stock.models.retrieve("org/other").id == "org/other"
+    assert [model.id for model in openai_client.models.list()] == ["org/other", "tiny"]
+    assert openai_client.models.retrieve("org/other").id == "org/other"
     with pytest.raises(openai.NotFoundError):
-        stock.models.retrieve("none")
+        openai_client.models.retrieve("none")

@@ -1,4 +1,4 @@
-"""Too many jobs, too long a head, and too little disk."""
+"""Limits on waiting jobs and on the size of HTTP headers, and a full disk."""
 
 import contextlib
 import socket
@@ -34,7 +34,7 @@ def test_a_tenant_may_have_only_so_many_jobs_waiting(client, batches, queue):
     assert client.submit(chat(), headers={"Idempotency-Key": "k"})["id"] == first["id"]
 
 
-def test_room_that_others_make_or_take_is_seen_at_the_next_count(client, queue):
+def test_jobs_added_or_ended_elsewhere_affect_the_limit_at_the_next_recount(client, queue):
     queue.clock.seconds_per_reading = admission.RECOUNT_SECONDS
     first = client.submit(chat())
     queue.submit(), queue.submit()
@@ -52,7 +52,7 @@ def test_room_that_others_make_or_take_is_seen_at_the_next_count(client, queue):
         b"POST /v1/jobs HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nTrailer: ",
     ],
 )
-def test_a_head_without_end_is_cut_off(client, start):
+def test_an_endless_request_line_header_or_trailer_is_cut_off(client, start):
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as connection:
         connection.sendall(start)
         with pytest.raises(ConnectionError):
@@ -61,7 +61,7 @@ def test_a_head_without_end_is_cut_off(client, start):
 
 @contextlib.contextmanager
 def full_disk(database):
-    """Each database's own error, once a row needs a megabyte."""
+    """Make the database raise its own disk-full error for any row over about a megabyte."""
     if database.file:
 
         def limit_pages(connection, *_):
@@ -74,16 +74,17 @@ def full_disk(database):
         return
     with database.write() as connection:
         connection.exec_driver_sql("""
-            CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
                 IF length(NEW::text) > 1e6 THEN RAISE disk_full; END IF; RETURN NEW; END $$;
-            CREATE TRIGGER a BEFORE INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION no_room();
-            CREATE TRIGGER b BEFORE INSERT ON file_chunks FOR EACH ROW EXECUTE FUNCTION no_room()
+            CREATE TRIGGER a BEFORE INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION no_space();
+            CREATE TRIGGER b BEFORE INSERT ON file_chunks FOR EACH ROW EXECUTE FUNCTION no_space()
         """)
     yield
     with database.write() as connection:
-        connection.exec_driver_sql("DROP FUNCTION no_room CASCADE")
+        connection.exec_driver_sql("DROP FUNCTION no_space CASCADE")
 
 
+@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(client, queue):
     text = "x" * 3 * 2**20
     with full_disk(queue.database):

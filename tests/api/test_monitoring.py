@@ -1,4 +1,4 @@
-"""/v1/queues and /metrics, with the test as the worker and the observer."""
+"""/v1/queues and /metrics. The tests act as the worker, and take the monitor's snapshots."""
 
 from unittest.mock import Mock
 
@@ -18,17 +18,17 @@ from tests.support.batches import line, numbered
 from tests.support.client import chat
 from tests.support.metrics import scrape
 from tests.support.queue import MODEL, SPARE, echo
-from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.stacks("embedded", "redis")
+pytestmark = pytest.mark.stacks("embedded", long=["redis"])
 
 
-def surveyed(client, queue):
+def fresh_snapshot(client, queue):
     queue.monitor.take_snapshot()
     found = client.get("/v1/queues").raise_for_status().json()
     return {each["priority"]: each for each in found["data"]}, found["models"][0]
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_depth_age_and_running_count_jobs_and_lines_wherever_they_are(client, queue, batches):
     assert client.get("/v1/queues").json()["as_of"] is None
     batches.create(numbered(9))
@@ -37,14 +37,14 @@ def test_depth_age_and_running_count_jobs_and_lines_wherever_they_are(client, qu
     queue.let_time_pass("jobs", "created_at", 100)
     for _ in range(6):
         queue.submit(expires_in=999)
-    queues, model = surveyed(client, queue)
+    queues, model = fresh_snapshot(client, queue)
     assert [queues[name]["depth"] for name in ("high", "normal", "low")] == [0, 7, 9]
     assert 100 <= queues["normal"]["oldest_seconds"] < 200
     assert (model["workers"], model["desired_workers"]) == (0, 1)
 
     queue.answer(2)
-    _, claims = queue.take(1)  # and others are on the broker
-    queues, _ = surveyed(client, queue)
+    _, claims = queue.take(1)  # This also leaves further lines on the broker.
+    queues, _ = fresh_snapshot(client, queue)
     assert (queues["low"]["depth"], queues["low"]["running"]) == (7 - len(claims), len(claims))
     assert (queues["normal"]["depth"], queues["normal"]["oldest_seconds"] >= 100) == (7, True)
     assert queues["low"]["drain_rate"] > 0 == queues["normal"]["drain_rate"]
@@ -54,34 +54,36 @@ def test_deadlines_decide_the_desired_workers(client, queue, batches):
     queue.add_worker(rate=1)
     batch = batches.create(numbered(4))
     queue.step_batches()
-    assert surveyed(client, queue)[1]["desired_workers"] == 1
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 1
     client.post(f"/v1/batches/{batch.id}", json={"completion_window": "5m"}).raise_for_status()
-    assert surveyed(client, queue)[1]["desired_workers"] == 4
-    queue.monitor = Monitor(queue.database, ScalingConfig(), lease_seconds=60)  # it takes over
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 4
+    # A new monitor takes over, and must keep the previous monitor's delay before scaling down.
+    queue.monitor = Monitor(queue.database, ScalingConfig(), lease_seconds=60)
     client.post(f"/v1/batches/{batch.id}/cancel").raise_for_status()
-    assert surveyed(client, queue)[1]["desired_workers"] == 4
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 4
 
 
-def test_a_batch_is_due_with_the_single_job_that_it_holds_up(client, queue, batches):
+def test_a_batch_ahead_of_a_single_job_is_scaled_for_by_that_jobs_target(client, queue, batches):
     queue.add_worker(rate=20)
     queue.submit(priority="low", body=chat(max_tokens=1))
     batches.create(numbered(40, max_tokens=4000))
     queue.step_batches()
     queue.submit("another", priority="low", body=chat(max_tokens=1))
-    assert surveyed(client, queue)[1]["desired_workers"] == 1
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 1
     queue.submit(priority="low", body=chat(max_tokens=1))
-    assert surveyed(client, queue)[1]["desired_workers"] == 3  # 8,000 s of work in an hour
+    # The last job is due in an hour and waits behind 8,000 s of work, which needs 3 workers.
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 3
 
 
-def test_cancelled_jobs_keep_no_worker(client, queue):
+def test_cancelled_jobs_do_not_count_towards_the_desired_workers(client, queue):
     queue.monitor = Monitor(queue.database, ScalingConfig(scale_down_seconds=0), lease_seconds=60)
     queue.add_worker(rate=20)
     queue.monitor.take_snapshot()
     jobs = [client.submit(chat(max_tokens=4000)) for _ in range(5)]
-    assert surveyed(client, queue)[1]["desired_workers"] == 5
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 5
     for job in jobs:
         client.cancel(job)
-    assert surveyed(client, queue)[1]["desired_workers"] == 0
+    assert fresh_snapshot(client, queue)[1]["desired_workers"] == 0
 
 
 def test_each_model_of_a_batch_has_its_own_depth(client, queue, batches):
@@ -102,12 +104,13 @@ def test_a_paused_queue_holds_up_no_other_and_has_no_estimate(client, queue, bat
     queue.step_batches()
     assert client.post_job(chat(), priority="low").status_code == 429
     client.post("/v1/queues/pause", json={"priority": "normal"}).raise_for_status()
-    eventually(lambda: batches.now(batch).estimated_finish_at is None)
+    queue.stats_clock.advance(3600)  # The cached backlog statistics predate the pause.
+    assert batches.now(batch).estimated_finish_at is None
     assert client.submit(chat(), priority="low")["queue_position"] == 1
     assert client.submit(chat())["estimated_finish_at"] is None
 
 
-def test_what_is_counted_last_is_flushed(client, queue):
+def test_the_metrics_buffer_is_flushed_at_shutdown(client, queue):
     metrics = MetricsBuffer(queue.database)
     with metrics.flushing(), metrics.writing() as totals:
         totals.count(PREEMPTIONS, MODEL, by=3)
@@ -115,7 +118,7 @@ def test_what_is_counted_last_is_flushed(client, queue):
     assert scrape(client)("preemptions_total") == 3
 
 
-def test_counts_outlast_an_outage(client, queue, monkeypatch):
+def test_buffered_metrics_survive_a_database_outage(client, queue, monkeypatch):
     metrics = MetricsBuffer(queue.database)
     with metrics.writing() as totals:
         totals.count(PREEMPTIONS, MODEL, by=3)
@@ -129,7 +132,8 @@ def test_counts_outlast_an_outage(client, queue, monkeypatch):
 
 
 @pytest.mark.parametrize("limits", [Limits(max_waiting_jobs=4)])
-def test_every_ending_is_counted_once_and_outlasts_its_job(
+@pytest.mark.stacks("embedded", "redis")
+def test_every_ended_job_is_counted_once_even_after_it_is_erased(
     client, queue, service, batches, monkeypatch
 ):
     monkeypatch.setattr(monitor, "ENTRIES_AT_ONCE", 2)
@@ -140,12 +144,14 @@ def test_every_ending_is_counted_once_and_outlasts_its_job(
     for job, age in ((quick, 0), (slow, 1000)):
         queue.let_time_pass("jobs", "created_at expires_at", age)
         (claim,) = worker.claim([job["id"]])
-        for _ in range(2):  # as after a commit whose reply was lost
+        # A worker writes a result again if the reply to its commit is lost.
+        for _ in range(2):
             worker.finish([Outcome(claim.attempt, echo(claim.body))])
     client.cancel(cancelled)
     queue.dispatcher.repair()
     batches.create([*numbered(1), {"custom_id": "bad", "body": {}}])
-    batches.create([{"custom_id": "twice", "body": {}}] * 2)  # it fails whole, and has no jobs
+    # This batch fails validation as a whole, so none of its lines counts as a job.
+    batches.create([{"custom_id": "twice", "body": {}}] * 2)
     queue.step_batches()
     service.metrics.flush()
     queue.erase_expired(older_than=-1)
@@ -175,6 +181,7 @@ def test_a_scrape_reads_no_job(client, queue):
     assert not any("jobs" in statement or "batches" in statement for statement in statements)
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_nothing_starts_from_a_paused_queue_until_it_is_resumed(client, queue, batches):
     batches.create(numbered(3))
     queue.step_batches()
@@ -185,7 +192,7 @@ def test_nothing_starts_from_a_paused_queue_until_it_is_resumed(client, queue, b
     late = queue.submit()
     assert queue.drain(worker) == queue.drain(worker, Tier.LOW) == worker.claim([early, late]) == []
     assert [claim.attempt.job_id for claim in queue.drain(worker, Tier.HIGH)] == [urgent]
-    queues, model = surveyed(client, queue)
+    queues, model = fresh_snapshot(client, queue)
     assert [(each["paused"], each["depth"]) for each in queues.values()] == [
         (False, 0),
         (True, 2),

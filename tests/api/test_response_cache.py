@@ -1,3 +1,5 @@
+"""The response cache, and the deduplication of identical lines in a batch."""
+
 import pytest
 
 from jobs.model.attempt import Outcome
@@ -6,9 +8,10 @@ from tests.support.batches import line
 from tests.support.client import chat
 from tests.support.queue import prompts
 
-pytestmark = pytest.mark.stacks("embedded", "redis")
+pytestmark = pytest.mark.stacks("embedded", long=["redis"])
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_an_identical_request_is_answered_at_once_and_marked(client, queue):
     first = client.submit(chat("a", max_tokens=5), cache=True)
     queue.drain(queue.add_worker())
@@ -41,7 +44,7 @@ def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
     assert not hits(sampled | {"seed": 1})
 
 
-def run(queue, worker):
+def run_all_lines(queue, worker):
     done = []
     for _ in range(20):
         done += queue.drain(worker, Tier.LOW)
@@ -50,25 +53,30 @@ def run(queue, worker):
 
 
 @pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.stacks("embedded", "redis")
 def test_identical_lines_run_once_if_their_batch_asks(batches, queue, cache):
     texts = "abababcabababab"
     batch = batches.create([line(n, text) for n, text in enumerate(texts)], cache=cache)
     queue.step_batches()
-    assert run(queue, queue.add_worker(slots=32)) == sorted(set(texts) if cache else texts)
+    assert run_all_lines(queue, queue.add_worker(slots=32)) == sorted(
+        set(texts) if cache else texts
+    )
     output, _ = batches.files(batch)
     bodies = [item["response"]["body"] for item in output]
     assert "".join(body["text"] for body in bodies) == texts
     assert sum("cached" in body for body in bodies) == (12 if cache else 0)
 
 
-@pytest.mark.parametrize(("fate", "runs"), [("cancelled", 1), ("failed", 3)])
-def test_lines_that_wait_for_a_twin_outlive_its_end(batches, queue, fate, runs):
+@pytest.mark.parametrize(("first_status", "runs"), [("cancelled", 1), ("failed", 3)])
+def test_duplicate_lines_still_run_if_the_first_is_cancelled_or_fails(
+    batches, queue, first_status, runs
+):
     batch = batches.create([line(n, "same") for n in range(4)], cache=True)
     queue.step_batches()
     worker, (first,) = queue.take(4)
-    if fate == "cancelled":
+    if first_status == "cancelled":
         queue.store.cancel("default", first.attempt.job_id)
     else:
         worker.finish([Outcome(first.attempt, error={"code": "c", "message": "m"})])
-    assert len(run(queue, worker)) == runs
+    assert len(run_all_lines(queue, worker)) == runs
     assert [len(lines) for lines in batches.files(batch)] == [3, 1]

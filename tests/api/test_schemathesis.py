@@ -1,4 +1,7 @@
-"""Requests generated from the service's own schema, valid and not."""
+"""Valid and invalid requests for every route, generated from the OpenAPI document.
+
+No worker runs here. test_fuzzed_jobs.py sends fuzzed bodies to real workers.
+"""
 
 import pytest
 import schemathesis
@@ -13,8 +16,8 @@ from tests.support.client import chat
 BACKGROUND = {"input": "Hello", "background": True}
 
 
-class NoNetwork:
-    """A generated URL may be anyone's, so no event is ever sent."""
+class StubSender:
+    """A webhook sender that sends nothing, because a generated URL could name a real host."""
 
     def __init__(self, sender):
         self.guard = sender.guard
@@ -25,22 +28,23 @@ class NoNetwork:
 
 @pytest.fixture
 def sender(sender):
-    return NoNetwork(sender)
+    return StubSender(sender)
 
 
-@pytest.mark.stacks("embedded", "redis")
+# PostgreSQL is the quick stack because it rejects values that SQLite accepts, such as NUL.
+@pytest.mark.stacks("redis", long=["embedded"])
 def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, monkeypatch):
     def create_and_cancel(tenant, *arguments, submit=service.submitter.submit):
-        """No worker would ever answer a waiting call."""
+        """Cancel each new job, or a synchronous request would wait for a worker forever."""
         job, body = submit(tenant, *arguments)
         return service.jobs.cancel(tenant, job.id), body
 
     monkeypatch.setattr(service.submitter, "submit", create_and_cancel)
     batch = batches.create(numbered(2))
     queue.step_batches()
-    queue.answer(2)  # or a long poll would wait for it
+    queue.answer(2)  # The batch must end, or a long poll on it would block.
     hook = {"name": "n", "url": "http://127.0.0.1:9/", "event_types": ["job.cancelled"]}
-    real = {
+    existing_ids = {
         "endpoint_id": client.post("/v1/webhook_endpoints", json=hook).json()["id"],
         "job_id": client.cancel(client.submit(chat()))["id"],
         "delivery_id": client.get("/v1/webhook_deliveries").json()["first_id"],
@@ -64,7 +68,9 @@ def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, mo
         )
         def attempt(case, exists):
             if exists and case.path_parameters:
-                case.path_parameters = {k: real.get(k, v) for k, v in case.path_parameters.items()}
+                case.path_parameters = {
+                    k: existing_ids.get(k, v) for k, v in case.path_parameters.items()
+                }
             response = case.call(base_url=str(client.base_url))
             case.validate_response(response, checks=[not_a_server_error])
             statuses.add(response.status_code)

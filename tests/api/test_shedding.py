@@ -1,4 +1,4 @@
-"""What is refused at the door, and for how long."""
+"""Admission control and load shedding: which jobs are refused, and with what Retry-After."""
 
 import pytest
 
@@ -8,11 +8,11 @@ from tests.support.client import chat
 from tests.support.queue import SPARE
 
 pytestmark = [
-    pytest.mark.stacks("embedded", "redis"),
+    pytest.mark.stacks("embedded", long=["redis"]),
     pytest.mark.usefixtures("fresh_counts"),
 ]
 
-JOB = chat(max_tokens=998)  # a thousand tokens with its prompt
+JOB = chat(max_tokens=998)  # With its prompt, this job is estimated at 1,000 tokens.
 
 
 def refusal(response):
@@ -21,7 +21,7 @@ def refusal(response):
 
 @pytest.fixture
 def backlog(queue):
-    """Of a full worker that takes 100 seconds a job."""
+    """Add one busy worker that takes 100 seconds a job, and return a function that queues jobs."""
     queue.add_worker(slots=1, rate=10).claim([queue.submit(priority="high")])
     return lambda count, **fields: [queue.submit(body=JOB, **fields) for _ in range(count)]
 
@@ -44,12 +44,13 @@ def test_only_what_would_go_before_a_job_counts_against_its_deadline(client, bac
     assert client.post_job(JOB, expires_in=500).status_code == 429
 
 
-def test_a_job_is_taken_if_its_fallback_could_start_it_in_time(client, queue, backlog):
+def test_a_job_is_accepted_if_its_fallback_could_start_it_in_time(client, queue, backlog):
     backlog(10, priority="high")
     queue.fleet.announce(SPARE)
     options = {"expires_in": 60, "fallback_models": [SPARE]}
     body = JOB | {"model": "tiny"}
-    assert client.post_job(body, **options, fallback_after=0).status_code == 429  # no worker yet
+    # The fallback model has no worker yet, so it cannot help.
+    assert client.post_job(body, **options, fallback_after=0).status_code == 429
     queue.add_worker(model=SPARE, rate=10)
     statuses = [client.post_job(body, **options, fallback_after=s).status_code for s in (30, 90)]
     assert statuses == [202, 429]
@@ -62,7 +63,7 @@ def test_nothing_is_shed_for_its_deadline_while_no_rate_is_known(client, queue):
 
 
 @pytest.mark.parametrize("limits", [Limits(max_queue_seconds=1000)])
-def test_a_long_queue_refuses_low_first_and_sheds_none_that_it_took(client, queue, backlog):
+def test_a_long_queue_refuses_low_priority_first_and_drops_no_accepted_job(client, queue, backlog):
     accepted = backlog(10, priority="low")
     assert refusal(client.post_job(JOB, priority="low")) == (429, "overloaded")
     assert client.post_job(JOB).status_code == 202
@@ -71,7 +72,7 @@ def test_a_long_queue_refuses_low_first_and_sheds_none_that_it_took(client, queu
 
 
 @pytest.mark.parametrize("limits", [Limits(max_waiting_jobs=10)])
-def test_near_a_tenants_limit_low_is_refused_first(client, backlog):
+def test_near_a_tenants_limit_low_priority_is_refused_first(client, backlog):
     backlog(9, priority="low")
     refused = client.post_job(JOB, priority="low")
     assert (refusal(refused), refused.headers["Retry-After"]) == (
@@ -81,10 +82,13 @@ def test_near_a_tenants_limit_low_is_refused_first(client, backlog):
     assert [client.post_job(JOB, priority="high").status_code for _ in range(2)] == [202, 429]
 
 
+@pytest.mark.stacks("embedded", "redis")
 def test_a_request_rate_is_shared_by_all_processes_and_a_replay_is_free(client, batches, queue):
     queue.tenants.change("default", requests_per_minute=3)
-    queue.tenants.charge_request("default", queue.tenants.quota("default"))  # as another API would
-    assert client.post_job(chat(model="unknown")).status_code == 404  # which costs nothing
+    # Charge one request directly, as another API process would.
+    queue.tenants.charge_request("default", queue.tenants.quota("default"))
+    # An invalid request does not count towards the rate limit.
+    assert client.post_job(chat(model="unknown")).status_code == 404
     batches.create(numbered(1))
     client.submit(chat(), headers=(key := {"Idempotency-Key": "k"}))
     refused = client.post_job(chat())

@@ -1,3 +1,5 @@
+"""Migrations, on SQLite and PostgreSQL, of empty databases and of databases that hold work."""
+
 import json
 
 import pytest
@@ -23,7 +25,7 @@ pytestmark = pytest.mark.stacks("embedded", "redis")
 
 
 def test_the_revisions_build_what_the_tables_describe(database):
-    migrations.upgrade(database)  # a second time, to no effect
+    migrations.upgrade(database)  # Upgrading a current database must change nothing.
     with database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
@@ -73,7 +75,7 @@ def test_a_job_of_an_earlier_revision_runs(empty_database_url):
     assert (claim.body, claim.crashes, claim.checkpoint) == ([7], 0, None)
 
 
-def test_a_feed_of_an_earlier_revision_loses_the_lines_that_had_ended(empty_database_url):
+def test_an_upgrade_subtracts_ended_lines_from_a_sub_batchs_unfinished_load(empty_database_url):
     database, batch_id = Database(empty_database_url), new_id("batch_")
     migrations.upgrade(database, "0005")
     with database.write() as connection:
@@ -109,7 +111,7 @@ def test_a_batch_that_was_half_run_at_an_earlier_revision_finishes(empty_databas
             VALUES ('{batch_id}', 't', 1, 2, 'e', 'f', 2, 'in_progress', 'none', '[]',
                 3{", 0" * 10})
         """)
-        # One held back, one that was on the broker, and one whose worker is gone.
+        # Line 1 is not yet dispatched, line 2 was on the broker, and line 3's worker is gone.
         states = ("NULL, NULL, 'queued'", "2, 3, 'queued'", "2, NULL, 'in_progress'")
         for number, state in enumerate(states, 1):
             job_id = line_id(batch_id, number)

@@ -1,4 +1,4 @@
-"""Plays the engine's part for an answer."""
+"""Helpers that feed chosen tokens to a job's `Answer`, in place of the engine."""
 
 from gpu_worker.engine.request import Output
 from gpu_worker.text import begin_answer
@@ -17,7 +17,7 @@ def begin(tokenizer, body, default_max_tokens=None, checkpoint=None, *, streamed
 
 
 def play(answer, tokens, end_token=None):
-    """As its first request's, until that ends. Returns the deltas."""
+    """Feed the tokens to the answer's first request until the request ends. Return the deltas."""
     outputs, deltas = [(token, None) for token in tokens], []
     outputs[-1:] = [*outputs[-1:], (end_token, "stop")] if end_token else [(tokens[-1], "length")]
     for token, reason in outputs:

@@ -1,4 +1,4 @@
-"""Batch files, and batches through the stock client."""
+"""Helpers that build batch files, and that run batches through the openai client."""
 
 import json
 
@@ -26,13 +26,13 @@ def ids_of(lines):
 
 
 class Batches:
-    def __init__(self, stock):
-        self.stock = stock
+    def __init__(self, openai_client):
+        self.openai_client = openai_client
 
     def create(self, content, completion_window="24h", **extra):
         content = content if isinstance(content, bytes) else jsonl(content)
-        file = self.stock.files.create(file=("in.jsonl", content), purpose="batch")
-        return self.stock.batches.create(
+        file = self.openai_client.files.create(file=("in.jsonl", content), purpose="batch")
+        return self.openai_client.batches.create(
             input_file_id=file.id,
             endpoint=CHAT,
             completion_window=completion_window,
@@ -40,7 +40,7 @@ class Batches:
         )
 
     def now(self, batch):
-        return self.stock.batches.retrieve(batch.id)
+        return self.openai_client.batches.retrieve(batch.id)
 
     def once(self, batch, condition):
         return eventually(lambda: condition(now := self.now(batch)) and now)
@@ -51,10 +51,10 @@ class Batches:
         )
 
     def files(self, batch):
-        """The lines of its output file and of its error file, checked against its counts."""
+        """Return the lines of the batch's output and error files, and check its request counts."""
         batch, found = self.now(batch), []
         for file_id in (batch.output_file_id, batch.error_file_id):
-            lines = self.stock.files.content(file_id).iter_lines() if file_id else []
+            lines = self.openai_client.files.content(file_id).iter_lines() if file_id else []
             found.append([json.loads(text) for text in lines])
         counts = batch.request_counts
         assert [len(lines) for lines in found] == [counts.completed, counts.failed]

@@ -1,4 +1,4 @@
-"""A client of the jobs API."""
+"""An HTTP client of the jobs API for tests, and helpers that build request bodies."""
 
 import json
 
@@ -13,7 +13,7 @@ def chat(content="Hello", **body):
 
 
 def endless(**body):
-    """A body that runs for longer than any test waits before it cancels the job."""
+    """Return a chat body whose job keeps generating until the test cancels it."""
     return chat(ignore_eos=True, max_tokens=32_000, **body)
 
 
@@ -31,7 +31,7 @@ class Client(httpx.Client):
         self.key = key
 
     def post_job(self, body, headers=None, **fields):
-        # ASCII-escaped, so that a test can send half of a surrogate pair.
+        # json.dumps escapes non-ASCII text, so a test can send half of a surrogate pair.
         return self.post("/v1/jobs", content=json.dumps({"body": body, **fields}), headers=headers)
 
     def submit(self, body, **fields):
@@ -55,7 +55,7 @@ class Client(httpx.Client):
         return self.post(f"/v1/jobs/{job['id']}/cancel").raise_for_status().json()
 
     def openai(self):
-        """The stock client, which here also checks each response against its own types."""
+        """Return the official openai client, set to validate each response against its types."""
         return openai.OpenAI(
             base_url=str(self.base_url.join("/v1")),
             api_key=self.key or "unused",

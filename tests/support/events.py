@@ -4,7 +4,7 @@ import json
 
 
 def events_of(response):
-    """Each as its id, its name and its data."""
+    """Yield each server-sent event of the response as a tuple of id, name and data."""
     fields = {}
     for line in response.iter_lines():
         if line:

@@ -1,10 +1,10 @@
-"""Reads /metrics."""
+"""Reads the Prometheus metrics from /metrics."""
 
 from prometheus_client.parser import text_string_to_metric_families
 
 
 def scrape(client):
-    """A function that sums the samples with a name and some labels."""
+    """Fetch /metrics, and return a function that sums the samples with a given name and labels."""
     text = client.get("/metrics").raise_for_status().text
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
 

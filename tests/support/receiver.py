@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 
 @dataclass
-class Received:
+class ReceivedRequest:
     path: str
     headers: dict
     body: bytes
@@ -21,7 +21,10 @@ class Received:
 
 
 class Receiver:
-    """It answers with `status` and `headers`, but only while `answering` is set."""
+    """Records webhook requests, and replies with `status` and `headers`.
+
+    While the event `answering` is clear, each request hangs without a reply.
+    """
 
     def __init__(self, status=204, headers=None, hangs=False, port=0, tls=None):
         self.status, self.headers, self.received = status, headers or {}, []
@@ -34,9 +37,9 @@ class Receiver:
             def do_POST(self):
                 length = int(self.headers["content-length"])
                 if len(body := self.rfile.read(length)) < length:
-                    return  # its sender was killed
+                    return  # The sender was killed before it sent the whole body.
                 headers = {name.lower(): value for name, value in self.headers.items()}
-                receiver.received.append(Received(self.path, headers, body))
+                receiver.received.append(ReceivedRequest(self.path, headers, body))
                 receiver.answering.wait(120)
                 with contextlib.suppress(OSError):
                     receiver.answer(self)
@@ -44,10 +47,10 @@ class Receiver:
             def log_message(self, *_):
                 pass
 
-        class Server(ThreadingHTTPServer):
+        class BurstServer(ThreadingHTTPServer):
             request_queue_size = 128
 
-        self._server = Server(("127.0.0.1", port), Handler)
+        self._server = BurstServer(("127.0.0.1", port), Handler)
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.port = self._server.server_port

@@ -1,4 +1,4 @@
-"""Streams, waiting calls and responses, with the test as the worker."""
+"""Streams, synchronous requests and background responses. The tests act as the worker."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from jobs.messaging.signals import Ended
 from jobs.model.attempt import Checkpoint, ChoiceProgress, Delta, Outcome
 from jobs.model.job import Tier
 from tests.support.client import chat
@@ -16,7 +17,7 @@ from tests.support.events import events_of, text_in
 from tests.support.queue import echo
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.stacks("embedded", "redis")
+pytestmark = pytest.mark.stacks("embedded", long=["redis"])
 
 
 def delta(number, text):
@@ -29,15 +30,17 @@ def read_events(client, job, **options):
         return list(events_of(response))
 
 
-def test_only_the_latest_attempt_streams_and_it_goes_on_from_what_was_stored(client, queue):
-    job, sleeper = client.submit(chat(stream=True)), queue.add_worker(lease_seconds=-1)
-    (stale,) = sleeper.claim([job["id"]])
-    for _ in range(2):  # as after a commit whose reply was lost
-        sleeper.save_deltas({stale.attempt: [delta(1, "a"), delta(2, "\0")]})
+@pytest.mark.stacks("embedded", "redis")
+def test_only_the_latest_attempt_streams_and_it_resumes_from_the_stored_deltas(client, queue):
+    job, expired_worker = client.submit(chat(stream=True)), queue.add_worker(lease_seconds=-1)
+    (stale,) = expired_worker.claim([job["id"]])
+    # A worker writes its deltas again if the reply to its commit is lost.
+    for _ in range(2):
+        expired_worker.save_deltas({stale.attempt: [delta(1, "a"), delta(2, "\0")]})
     queue.dispatcher.repair()
     (current,) = (successor := queue.add_worker()).claim([job["id"]])
     assert (current.num_deltas, [p.tokens for p in current.checkpoint.progress]) == (2, [[1], [2]])
-    sleeper.save_deltas({stale.attempt: [delta(3, "stale")]})
+    expired_worker.save_deltas({stale.attempt: [delta(3, "stale")]})
     successor.save_deltas({current.attempt: [delta(n, "c") for n in range(3, 603)]})
     successor.finish([Outcome(current.attempt, result=echo(current.body))])
     assert text_in(read_events(client, job)) == "a\0" + "c" * 600
@@ -45,6 +48,7 @@ def test_only_the_latest_attempt_streams_and_it_goes_on_from_what_was_stored(cli
 
 
 @pytest.mark.parametrize("way", ["delete", "retention"])
+@pytest.mark.stacks("embedded", "redis")
 def test_deltas_are_erased_with_their_job(client, queue, way):
     jobs, worker = [client.submit(chat(stream=True)) for _ in range(2)], queue.add_worker()
     worker.save_deltas(
@@ -64,7 +68,7 @@ def test_a_job_that_is_not_streamed_has_one_event(client):
     assert read_events(client, job) == [(0, "job", job)]
 
 
-def test_a_thousand_streams_and_long_polls_hold_no_connection(client, queue, service):
+def test_a_thousand_streams_and_long_polls_hold_no_database_connection(client, queue, service):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     job = client.submit(chat(stream=True))
@@ -79,14 +83,14 @@ def test_a_thousand_streams_and_long_polls_hold_no_connection(client, queue, ser
             )
             reader.sendall(f"{head}\r\n\r\n".encode())
             readers.append(stack.enter_context(reader.makefile("rb")))
-        # The pool has 16 connections, so all can wait at once only if none keeps one.
-        eventually(lambda: len(service.watcher._wakers.get(("ended", job["id"]), ())) == 1000)
+        # The database pool has 16 connections, so 1,000 requests can wait only if they hold none.
+        eventually(lambda: len(service.watcher._wakers.get((Ended, job["id"]), ())) == 1000)
         client.cancel(job)
         assert all(b'"status":"cancelled"' in reader.read() for reader in readers)
     eventually(lambda: not service.watcher._wakers)
 
 
-def test_a_call_with_a_key_outlives_its_connection(client, queue):
+def test_a_synchronous_request_with_an_idempotency_key_survives_a_disconnect(client, queue):
     asked = {"json": chat(), "headers": {"Idempotency-Key": "once"}}
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as caller:
         body = json.dumps(chat())
@@ -106,21 +110,25 @@ def test_a_stopping_server_tells_its_callers_to_try_again(client, service):
     assert client.get("/v1/jobs").json()["data"][0]["status"] == "cancelled"
 
 
-def test_background_responses_end_in_each_way_and_are_announced(client, stock, queue):
+def test_each_final_status_of_a_background_response_has_its_webhook_event(
+    client, openai_client, queue
+):
     kinds = ["completed", "incomplete", "failed", "cancelled"]
     hook = {"url": "http://127.0.0.1:9/", "event_types": [f"response.{kind}" for kind in kinds]}
     client.post("/v1/webhook_endpoints", json=hook).raise_for_status()
-    made = [stock.responses.create(model="tiny", input=kind, background=True) for kind in kinds]
+    made = [
+        openai_client.responses.create(model="tiny", input=kind, background=True) for kind in kinds
+    ]
     assert {response.status for response in made} == {"queued"}
     worker, claims = queue.take(4, Tier.NORMAL)
-    assert stock.responses.retrieve(made[0].id).status == "in_progress"
+    assert openai_client.responses.retrieve(made[0].id).status == "in_progress"
     failure = Outcome(claims[2].attempt, error={"code": "invalid_grammar", "message": "No."})
     worker.finish([*(Outcome(c.attempt, {"status": c.body["input"]}) for c in claims[:2]), failure])
-    assert stock.responses.cancel(made[3].id).status == "cancelled"
+    assert openai_client.responses.cancel(made[3].id).status == "cancelled"
     client.cancel(client.submit({"input": "not in the background"}, endpoint="/v1/responses"))
 
-    assert stock.responses.retrieve(made[2].id).error.message == "No."
-    assert [e.type for e in stock.responses.retrieve(made[2].id, stream=True)] == [
+    assert openai_client.responses.retrieve(made[2].id).error.message == "No."
+    assert [e.type for e in openai_client.responses.retrieve(made[2].id, stream=True)] == [
         "response.created",
         "response.failed",
     ]
@@ -129,4 +137,4 @@ def test_background_responses_end_in_each_way_and_are_announced(client, stock, q
         (f"response.{kind}", response.id) for kind, response in zip(kinds, made, strict=True)
     }
     with pytest.raises(openai.NotFoundError):
-        stock.responses.retrieve(client.submit(chat())["id"].replace("job_", "resp_"))
+        openai_client.responses.retrieve(client.submit(chat())["id"].replace("job_", "resp_"))
