@@ -1,6 +1,7 @@
-"""The reference pages, against the code."""
+"""Checks that the docs agree with the code."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,19 @@ from jobs.metrics.series import Totals
 from jobs.model.bodies import BODIES
 from jobs.monitoring.snapshot import Snapshot
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PACKAGES = ["api", "benchmarks", "gpu_worker", "headrace", "jobs", "migrations", "tests"]
+FOLDERS = [*PACKAGES, ".ci", "deploy", "docs", "examples"]
+KERNELS = ROOT / "gpu_worker/engine/backends/csrc"
+
+for_every_page = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
+)
 
 
 def rows_of(page, heading):
+    """Return the cells of the table rows under a heading, without the first header row."""
     section = (DOCS / page).read_text().partition(f"# {heading}\n")[2].partition("\n## ")[0]
     lines = (line for line in section.splitlines() if line.startswith("| "))
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines][1:]
@@ -32,7 +42,7 @@ def names_in(cell):
 
 
 @pytest.mark.parametrize(
-    ("column", "endpoint", "openais"),
+    ("column", "endpoint", "openai_params"),
     [
         (1, "/v1/chat/completions", chat_params.CompletionCreateParamsBase),
         (2, "/v1/completions", completion_create_params.CompletionCreateParamsBase),
@@ -40,10 +50,10 @@ def names_in(cell):
         (4, "/v1/embeddings", embedding_create_params.EmbeddingCreateParams),
     ],
 )
-def test_every_parameter_has_its_fate_in_the_table(column, endpoint, openais):
+def test_every_parameter_is_listed_as_supported_ignored_or_refused(column, endpoint, openai_params):
     rows, body = rows_of("requests.md", "Parameters"), BODIES[endpoint]
     listed = {name: row[column] for row in rows for name in names_in(row[0]) if row[column]}
-    actual = dict.fromkeys(openais.__annotations__, "refused")
+    actual = dict.fromkeys(openai_params.__annotations__, "refused")
     actual |= dict.fromkeys(body.model_fields, "yes") | dict.fromkeys(body.harmless, "ignored")
     assert listed == actual
 
@@ -87,15 +97,60 @@ def test_every_metric_is_in_the_reference():
     assert {name.removesuffix("_total") for name in listed} == names
 
 
-@pytest.mark.parametrize(
-    "page", [DOCS.with_name("README.md"), *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_somewhere(page):
+@for_every_page
+def test_every_link_has_a_target(page):
     for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [
-                re.sub("[^a-z0-9 ]", "", h.lower()).replace(" ", "-") for h in headings
+                re.sub("[^a-z0-9 _-]", "", h.lower()).replace(" ", "-") for h in headings
             ]
+
+
+@for_every_page
+def test_every_named_path_exists(page):
+    folders = "|".join(map(re.escape, FOLDERS))
+    paths = re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*(?<!\.)", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@for_every_page
+def test_every_named_source_file_exists(page):
+    """Python files are named by their path from the root, and C++ headers by their name alone."""
+    names = re.findall(r"`([\w/.-]+\.(?:py|h))`", page.read_text())
+    files = [(KERNELS if name.endswith(".h") else ROOT) / name for name in names]
+    assert [file for file in files if not file.exists()] == []
+
+
+@for_every_page
+def test_every_module_named_after_python_m_exists(page):
+    for module in re.findall(r"python3? -m\s+([\w.]*\w)", page.read_text()):
+        path = ROOT / module.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "models.md"])
+def test_every_named_class_exists(page):
+    sources = (file.read_text() for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
+    defined = {name for text in sources for name in re.findall(r"(?m)^(?:class )?(\w+)", text)}
+    named = set(re.findall(r"`([A-Z][a-z]\w*)[`.]", (DOCS / page).read_text()))
+    assert named - defined - {*FAMILIES, *ENCODERS} == set()
+
+
+def test_the_layers_are_those_that_import_linter_enforces():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    enforced = {
+        (".".join([*contract.get("containers", []), name]), number)
+        for contract in settings["contracts"]
+        for number, layer in enumerate(contract.get("layers", []), start=1)
+        for name in layer.split(" | ")
+    }
+    rows = re.findall(r"(?m)^\| (\d+) \| (.+?) \|", (DOCS / "architecture.md").read_text())
+    listed = {
+        (path.removesuffix(".py").strip("/").replace("/", "."), int(number))
+        for number, paths in rows
+        for path in names_in(paths)
+    }
+    assert listed == enforced
