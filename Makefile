@@ -4,7 +4,8 @@ WORKLOAD ?= build/example.jsonl
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Idle OpenMP threads would otherwise spin on the core that the other test process needs.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
 # These files record what .venv holds: what serving needs, and the development tools besides.

@@ -43,7 +43,7 @@ class Service:
         *,
         authenticator: Authenticator,
         stopping: threading.Event,
-        promised_models: list[str],
+        configured_models: list[str],
         models_loaded: Callable[[], bool],
         order: Order = Order.ARRIVAL,
         stats: BacklogStats | None = None,
@@ -68,10 +68,10 @@ class Service:
         self.fleet = Fleet(database)
         self.watcher = Watcher(signals, stopping)
         self._guard = sender.guard
-        self._promised_models = promised_models
+        self._configured_models = configured_models
 
     def catalog(self) -> Catalog:
-        return self.fleet.catalog(self._promised_models)
+        return self.fleet.catalog(self._configured_models)
 
     def check_webhook_url(self, url: str | None) -> None:
         if url is not None:

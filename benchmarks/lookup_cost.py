@@ -25,7 +25,7 @@ class TimedEngine:
         outputs = engine.step()
         self.seconds += time.perf_counter() - start
         accepted = len(outputs) - len({output.request_id for output in outputs})
-        self.num_tokens += engine.scheduler.turns.spent.total() + accepted
+        self.num_tokens += engine.scheduler.token_budget.spent.total() + accepted
 
 
 def time_both(bodies: list[Body]) -> list[float]:

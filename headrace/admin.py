@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from headrace.option_groups import with_option_groups
-from headrace.options import Storage
+from headrace.options import StorageOptions
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import DEFAULT_TENANT, Json, Priority
 from jobs.policies.quota import TenantQuota, overbooking
@@ -73,7 +73,7 @@ class TenantOptions:
 @keys.command("create")
 @with_option_groups
 def create_key(
-    storage: Storage,
+    storage: StorageOptions,
     tenant: Annotated[str, Option(help="The key's tenant. A new name creates a tenant.")],
     admin: Annotated[bool, Option("--admin", help="Let the key use the admin routes too.")] = False,
 ) -> None:
@@ -87,7 +87,7 @@ def create_key(
 
 @keys.command("list")
 @with_option_groups
-def list_keys(storage: Storage) -> None:
+def list_keys(storage: StorageOptions) -> None:
     """Print each key's id, tenant and last characters, as a line of JSON."""
     from jobs.tenants.keys import Keys
 
@@ -98,7 +98,8 @@ def list_keys(storage: Storage) -> None:
 @keys.command("revoke")
 @with_option_groups
 def revoke_key(
-    key: Annotated[str, typer.Argument(help="The key's id, or the key itself.")], storage: Storage
+    key: Annotated[str, typer.Argument(help="The key's id, or the key itself.")],
+    storage: StorageOptions,
 ) -> None:
     """Refuse a key from the next request on. The tenant's jobs keep running."""
     from jobs.tenants.keys import Keys
@@ -109,7 +110,7 @@ def revoke_key(
 
 @tenants.command("list")
 @with_option_groups
-def list_tenants(storage: Storage) -> None:
+def list_tenants(storage: StorageOptions) -> None:
     """Print each tenant and its quota as a line of JSON."""
     database = _open_database(storage)
     for name in _tenant_names(database):
@@ -118,7 +119,7 @@ def list_tenants(storage: Storage) -> None:
 
 @tenants.command("show")
 @with_option_groups
-def show_tenant(name: TenantName, storage: Storage) -> None:
+def show_tenant(name: TenantName, storage: StorageOptions) -> None:
     """Print a tenant's quota and webhook signing secret as JSON."""
     from jobs.webhooks.signing import tenant_secret
 
@@ -134,7 +135,7 @@ def show_tenant(name: TenantName, storage: Storage) -> None:
 
 @tenants.command("set")
 @with_option_groups
-def set_tenant(name: TenantName, storage: Storage, changes: TenantOptions) -> None:
+def set_tenant(name: TenantName, storage: StorageOptions, changes: TenantOptions) -> None:
     """Change a tenant's quota and print it. A running service needs no restart."""
     from jobs.queue.fleet import Fleet
     from jobs.tenants.keys import Keys
@@ -155,7 +156,7 @@ def set_tenant(name: TenantName, storage: Storage, changes: TenantOptions) -> No
 
 
 @with_option_groups
-def migrate(storage: Storage) -> None:
+def migrate(storage: StorageOptions) -> None:
     """Bring the database's schema up to date."""
     import migrations
 
@@ -178,7 +179,7 @@ def _describe_tenant(database: "Database", name: str) -> Json:
     return {"name": name, **asdict(quota), "max_priority": quota.max_priority.label}
 
 
-def _open_database(storage: Storage, *, may_be_new: bool = False) -> "Database":
+def _open_database(storage: StorageOptions, *, may_be_new: bool = False) -> "Database":
     """Open a database whose schema is current. With `may_be_new`, create it if it is missing."""
     import migrations
 

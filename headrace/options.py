@@ -26,7 +26,7 @@ DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 
 @dataclass(frozen=True)
-class Storage:
+class StorageOptions:
     data_dir: Annotated[Path, Option(help="The folder of the SQLite database.")] = (
         DATA_HOME / "headrace"
     )
@@ -43,7 +43,7 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Queueing:
+class QueueOptions:
     broker_url: Annotated[
         str, Option(help="redis://HOST, amqp://USER:PASSWORD@HOST, or memory:// in one process.")
     ] = "memory://"

@@ -20,17 +20,17 @@ from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.text.tokenizer import import_tokenizers
 from gpu_worker.worker import Worker
 from headrace.inference_options import InferenceOptions
-from headrace.listening import listen
 from headrace.options import (
     AuthOptions,
     ProbeOptions,
-    Queueing,
+    QueueOptions,
     RecoveryOptions,
     RetentionOptions,
-    Storage,
+    StorageOptions,
     WebhookOptions,
 )
 from headrace.probes import serve_probes
+from headrace.sockets import listen
 from headrace.supervisor import Component, run_components
 from jobs.dispatch.dispatcher import Dispatcher
 from jobs.messaging.broker import Broker
@@ -67,7 +67,10 @@ def prepare_keys(keys: Keys, auth: AuthOptions, address: str) -> None:
 
 class Process:
     def __init__(
-        self, storage: Storage, queueing: Queueing, recovery: RecoveryOptions | None = None
+        self,
+        storage: StorageOptions,
+        queueing: QueueOptions,
+        recovery: RecoveryOptions | None = None,
     ) -> None:
         self._queueing = queueing
         self._timing = (recovery or RecoveryOptions()).timing(queueing.lease_seconds)
@@ -130,7 +133,7 @@ class Process:
             limits,
             authenticator=Authenticator(keys, auth.allow_host or (), is_private=is_private),
             stopping=self._stopping,
-            promised_models=model_names,
+            configured_models=model_names,
             models_loaded=self._is_ready,
             order=order,
         )

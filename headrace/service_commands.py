@@ -6,7 +6,6 @@ import typer
 
 from gpu_worker.runtime.model_source import ModelSource
 from headrace.inference_options import InferenceOptions
-from headrace.listening import listen
 from headrace.option_groups import with_option_groups
 from headrace.options import (
     DEFAULT_MODEL,
@@ -16,13 +15,14 @@ from headrace.options import (
     LoggingOptions,
     OrderingOptions,
     ProbeOptions,
-    Queueing,
+    QueueOptions,
     RecoveryOptions,
     RetentionOptions,
     ScalingOptions,
-    Storage,
+    StorageOptions,
     WebhookOptions,
 )
+from headrace.sockets import listen
 from jobs.model.errors import ConfigurationError
 
 MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder."
@@ -32,8 +32,8 @@ MODEL_HELP = "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a
 def serve(
     http: HttpOptions,
     auth: AuthOptions,
-    storage: Storage,
-    queueing: Queueing,
+    storage: StorageOptions,
+    queueing: QueueOptions,
     recovery: RecoveryOptions,
     inference: InferenceOptions,
     webhooks: WebhookOptions,
@@ -65,8 +65,8 @@ def serve(
 def api(
     http: HttpOptions,
     auth: AuthOptions,
-    storage: Storage,
-    queueing: Queueing,
+    storage: StorageOptions,
+    queueing: QueueOptions,
     webhooks: WebhookOptions,
     limits: LimitOptions,
     ordering: OrderingOptions,
@@ -90,8 +90,8 @@ def api(
 
 @with_option_groups
 def worker(
-    storage: Storage,
-    queueing: Queueing,
+    storage: StorageOptions,
+    queueing: QueueOptions,
     recovery: RecoveryOptions,
     inference: InferenceOptions,
     probes: ProbeOptions,
@@ -112,8 +112,8 @@ def worker(
 
 @with_option_groups
 def tasks(
-    storage: Storage,
-    queueing: Queueing,
+    storage: StorageOptions,
+    queueing: QueueOptions,
     probes: ProbeOptions,
     webhooks: WebhookOptions,
     retention: RetentionOptions,

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
+from jobs.model.clock import Clock
+
 # A component runs until the event that it is given is set.
 Component = Callable[[threading.Event], None]
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -15,17 +17,19 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 DUPLICATE_SIGNAL_SECONDS = 1.0
 
 
-def run_components(components: list[Component], stopping: threading.Event) -> None:
+def run_components(
+    components: list[Component], stopping: threading.Event, clock: Clock = time.monotonic
+) -> None:
     """Run the components until all have stopped, then raise the first failure, if any."""
     force_exit_after = math.inf
 
     def stop(number: int, _: object) -> None:
         nonlocal force_exit_after
         # A second signal ends the process at once, without waiting for the components.
-        if time.monotonic() > force_exit_after:
+        if clock() > force_exit_after:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        force_exit_after = min(force_exit_after, time.monotonic() + DUPLICATE_SIGNAL_SECONDS)
+        force_exit_after = min(force_exit_after, clock() + DUPLICATE_SIGNAL_SECONDS)
         stopping.set()
 
     for number in STOP_SIGNALS:

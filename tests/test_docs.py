@@ -54,7 +54,9 @@ def test_every_parameter_is_listed_as_supported_ignored_or_refused(column, endpo
     rows, body = rows_of("requests.md", "Parameters"), BODIES[endpoint]
     listed = {name: row[column] for row in rows for name in names_in(row[0]) if row[column]}
     actual = dict.fromkeys(openai_params.__annotations__, "refused")
-    actual |= dict.fromkeys(body.model_fields, "yes") | dict.fromkeys(body.harmless, "ignored")
+    actual |= dict.fromkeys(body.model_fields, "yes") | dict.fromkeys(
+        body.ignored_fields, "ignored"
+    )
     assert listed == actual
 
 

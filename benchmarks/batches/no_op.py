@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from gpu_worker.engine.options import DEFAULT_LIMITS
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
-from headrace.options import Queueing, Storage
+from headrace.options import QueueOptions, StorageOptions
 from headrace.process import Process
 from jobs.metrics.journal import MetricsBuffer
 from jobs.model.attempt import Attempt, Claim, Outcome, TokenTimes
@@ -74,8 +74,8 @@ class NoOpRuntime(Runtime):
 
 def main() -> None:
     log_to_stderr()
-    storage = Storage(database_url=os.environ["HEADRACE_DATABASE_URL"])
-    process = Process(storage, Queueing(os.environ["HEADRACE_BROKER_URL"]))
+    storage = StorageOptions(database_url=os.environ["HEADRACE_DATABASE_URL"])
+    process = Process(storage, QueueOptions(os.environ["HEADRACE_BROKER_URL"]))
     process.join_cluster()
     process.add_runtime(NoOpRuntime())
     process.run()

@@ -29,9 +29,9 @@ class Embedder:
         return any(self._waiting.values())
 
     @property
-    def could_take_more(self) -> bool:
+    def should_wait_for_more(self) -> bool:
         requests = (request for queue in self._waiting.values() for request in queue.values())
-        return self._limits.could_take_more([(r.priority, len(r.prompt)) for r in requests])
+        return self._limits.should_wait_for_more([(r.priority, len(r.prompt)) for r in requests])
 
     @torch.inference_mode()
     def warm_up(self) -> None:

@@ -50,8 +50,8 @@ class Engine:
         return self.scheduler.has_work or self.grammars.has_waiting
 
     @property
-    def could_take_more(self) -> bool:
-        return self.scheduler.could_take_more
+    def should_wait_for_more(self) -> bool:
+        return self.scheduler.should_wait_for_more
 
     @property
     def activity(self) -> Activity:
@@ -59,7 +59,7 @@ class Engine:
         return Activity(
             running=Counter(sequence.priority for sequence in scheduler.running),
             sequences=len(scheduler.last_step.chunks),
-            tokens=scheduler.turns.spent.total(),
+            tokens=scheduler.token_budget.spent.total(),
             preemptions=scheduler.last_step.preemptions,
             kv_use=1 - scheduler.pool.num_free / scheduler.pool.num_pages,
         )
@@ -151,6 +151,6 @@ class Engine:
             f"KV cache {mebibytes:,.0f} MiB ({tokens:,} tokens)",
             f"context {self.scheduler.max_context:,}",
             *(["CUDA graphs"] if self.runner.graphs else []),
-            *(f"guesses by {proposer.name}" for proposer in proposers),
+            *(f"speculative decoding by {proposer.name}" for proposer in proposers),
         ]
         return ", ".join(facts)

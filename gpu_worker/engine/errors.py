@@ -13,7 +13,7 @@ class DraftError(SetupError):
 
 
 @contextmanager
-def blaming_the_draft() -> Iterator[None]:
+def as_draft_error() -> Iterator[None]:
     """Report any error inside the block as a fault of --draft-model."""
     try:
         yield

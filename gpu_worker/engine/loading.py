@@ -17,7 +17,7 @@ from gpu_worker.engine.core.kv_cache import BlockPool
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.embedder import Embedder
 from gpu_worker.engine.engine import Engine
-from gpu_worker.engine.errors import SetupError, blaming_the_draft
+from gpu_worker.engine.errors import SetupError, as_draft_error
 from gpu_worker.engine.executor.memory_profile import count_pages, require_memory_for_model
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
@@ -92,7 +92,7 @@ def build_engine(
     return engine_class(runner, scheduler, None, grammars)
 
 
-@blaming_the_draft()
+@as_draft_error()
 def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder:
     spec = read_spec(folder)
     if spec.vocab_size != model.spec.vocab_size:

@@ -45,7 +45,7 @@ class StepLimits:
         """Return the most rows of logits that a step may have, speculative tokens included."""
         return min(self.tokens, max(self.sequences, 1 + MAX_SPECULATIVE_TOKENS))
 
-    def could_take_more(self, waiting: list[tuple[int, int]]) -> bool:
+    def should_wait_for_more(self, waiting: list[tuple[int, int]]) -> bool:
         """Return whether an idle engine could usefully wait for more requests before it steps.
 
         `waiting` holds each request's priority and length. The answer is no if these requests

@@ -165,7 +165,7 @@ def _wait_for_requests(
     """Block until a message arrives, then wait up to `max_wait` for more to fill the first step."""
     pipe.poll(None)
     deadline, rejections = time.monotonic() + max_wait, _receive(pipe, engine)
-    while engine.has_work and engine.could_take_more:
+    while engine.has_work and engine.should_wait_for_more:
         if (left := deadline - time.monotonic()) <= 0 or not pipe.poll(left):
             break
         rejections |= _receive(pipe, engine)

@@ -193,7 +193,7 @@ class LocalRuntime(Runtime):
 
     def _apply_output(self, answer: Answer, output: Output | Vector) -> int:
         """Add one output of the engine to its answer, and return the tokens of work it took."""
-        tokens = answer.take(output)
+        tokens = answer.add_output(output)
         if output.request_id not in answer.unfinished:
             del self._answer_by_request[output.request_id]
             # Stop strings are detected here, so the engine has to be told to end the request.

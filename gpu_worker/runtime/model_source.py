@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gpu_worker.engine.errors import SetupError, blaming_the_draft
+from gpu_worker.engine.errors import SetupError, as_draft_error
 from gpu_worker.engine.options import Quantization
 
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
@@ -76,7 +76,7 @@ class ModelSource:
         return Path(folder)
 
 
-@blaming_the_draft()
+@as_draft_error()
 def fetch_draft(text: str | None, check_config: Callable[[Path], object]) -> Path | None:
     return ModelSource.parse(text, option="it").fetch(check_config) if text else None
 

@@ -23,7 +23,7 @@ class Answer(ABC):
         self._tenant = claim.tenant
 
     @abstractmethod
-    def take(self, output: Any) -> int:
+    def add_output(self, output: Any) -> int:
         """Add one output of the engine, and return how many tokens were computed for it."""
 
     @abstractmethod

@@ -32,7 +32,7 @@ class Embedding(Answer):
             self._add_request(index, self._encode(index, given), max_tokens=0)
         self._vectors = [b""] * len(self.requests)
 
-    def take(self, output: Vector) -> int:
+    def add_output(self, output: Vector) -> int:
         self._vectors[index := self.unfinished.pop(output.request_id)] = output.values
         return len(self.requests[index].prompt)
 
@@ -48,7 +48,7 @@ class Embedding(Answer):
         limit, truncate, tokens = self._model.max_length, self._body.truncate, given
         if isinstance(tokens, str):
             text = self._sentence.prompt + tokens
-            text = text.lower() if self._sentence.lowers_case else text
+            text = text.lower() if self._sentence.do_lower_case else text
             tokens = self._model.tokenizer.encode_sentence(text, truncate=truncate)
         if len(tokens) > limit and not truncate:
             raise RequestError(

@@ -57,7 +57,7 @@ class Generation(Answer):
             if not choice.finish_reason:
                 self._add_choice_request(choice)
 
-    def take(self, output: Output) -> int:
+    def add_output(self, output: Output) -> int:
         choice = self._choices[index := self.unfinished[output.request_id]]
         is_first = choice.cached_tokens is None and index % self._body.num_choices == 0
         choice.add_output(output)

@@ -9,10 +9,10 @@ from jobs.ingest.parser import (
     FATAL_CODES,
     BatchLine,
     ValidationFailure,
-    mismatched,
+    check_endpoint,
+    duplicate_custom_id,
     read_lines,
-    repeated,
-    too_many,
+    too_many_requests,
 )
 from jobs.model.bodies import BODIES
 from jobs.model.bodies.embeddings import EmbeddingBody
@@ -65,7 +65,10 @@ def precheck_file(path: Path, limits: Limits) -> PrecheckReport:
 
 def _likely_endpoint(line: BatchLine) -> str:
     if "input" in line.body:
-        is_embedding = line.body.keys() <= {*EmbeddingBody.model_fields, *EmbeddingBody.harmless}
+        is_embedding = line.body.keys() <= {
+            *EmbeddingBody.model_fields,
+            *EmbeddingBody.ignored_fields,
+        }
         return "/v1/embeddings" if is_embedding else "/v1/responses"
     return "/v1/completions" if "prompt" in line.body else "/v1/chat/completions"
 
@@ -75,17 +78,17 @@ def _check_line(
 ) -> ValidationFailure | None:
     """Add one line to the report. Return an error if the line makes the whole file invalid."""
     if report.num_requests == limits.max_batch_requests:
-        return too_many(line.number, limits)
+        return too_many_requests(line.number, limits)
     if line.endpoint not in (None, *BODIES):
         message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(BODIES)}."
         return ValidationFailure(line.number, "invalid_value", message, "url")
     report.endpoint = report.endpoint or line.endpoint or _likely_endpoint(line)
-    if failure := mismatched(line, report.endpoint):
+    if failure := check_endpoint(line, report.endpoint):
         return failure
     report.num_requests += 1
     id_hash = hashlib.blake2b(line.custom_id.encode(), digest_size=16).digest()
     if (first := line_by_id_hash.setdefault(id_hash, line.number)) != line.number:
-        return repeated(line.number, line.custom_id, first)
+        return duplicate_custom_id(line.number, line.custom_id, first)
     try:
         model = line.read_body(report.endpoint, limits).model
     except Refusal as refusal:

@@ -12,21 +12,21 @@ from gpu_worker.engine.errors import DraftError, SetupError
 from gpu_worker.runtime.model_source import ModelSource
 from headrace.client import ServiceClient
 from headrace.inference_options import InferenceOptions
-from headrace.listening import listen_on_file
 from headrace.options import (
     DEFAULT_MODEL,
     AuthOptions,
-    Queueing,
+    QueueOptions,
     RecoveryOptions,
     RetentionOptions,
     RunOptions,
-    Storage,
+    StorageOptions,
     WebhookOptions,
 )
 from headrace.run.batch_run import BatchRun
 from headrace.run.display import print_errors, print_status, print_summary
 from headrace.run.precheck import PrecheckReport, precheck_file
 from headrace.run.state import RunState
+from headrace.sockets import listen_on_file
 from headrace.supervisor import run_components
 from jobs.model.errors import ConfigurationError, Unavailable
 from jobs.model.limits import Limits
@@ -70,7 +70,9 @@ def run_file(
         print_status(f"Resuming the run in {state.folder}")
     try:
         if source:
-            _run_locally(run, source, Storage(target.data_dir or state.folder), inference, limits)
+            _run_locally(
+                run, source, StorageOptions(target.data_dir or state.folder), inference, limits
+            )
         else:
             client = ServiceClient(str(target.url), target.api_key)
             run_components([partial(run.run_to_end, client)], threading.Event())
@@ -112,7 +114,7 @@ def _choose_model(report: PrecheckReport, given: str | None) -> ModelSource:
 def _run_locally(
     run: BatchRun,
     source: ModelSource,
-    storage: Storage,
+    storage: StorageOptions,
     inference: InferenceOptions,
     limits: Limits,
 ) -> None:
@@ -122,7 +124,9 @@ def _run_locally(
     """
     from headrace.process import Process
 
-    process = Process(storage, Queueing(), RecoveryOptions(stall_seconds=math.inf, grace_seconds=0))
+    process = Process(
+        storage, QueueOptions(), RecoveryOptions(stall_seconds=math.inf, grace_seconds=0)
+    )
     process.start_standalone([source.name])
     process.add_tasks(
         RetentionOptions(retention_days=math.inf),

@@ -14,7 +14,7 @@ from jobs.db.bulk import bulk_insert, in_list
 from jobs.db.database import Database
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
 from jobs.db.tables.jobs import jobs
-from jobs.ingest.parser import FATAL_CODES, BatchLine, mismatched, too_many
+from jobs.ingest.parser import FATAL_CODES, BatchLine, check_endpoint, too_many_requests
 from jobs.ingest.sources import Source, unread_lines
 from jobs.ingest.validation import finish_validation
 from jobs.messaging.signals import SignalBus
@@ -87,9 +87,9 @@ class Ingestion:
         for item, bytes_read in () if self._should_stop_reading() else source:
             if isinstance(item, BatchLine):
                 if self._total == limits.max_batch_requests:
-                    item = too_many(item.number, limits)
+                    item = too_many_requests(item.number, limits)
                 else:
-                    item = mismatched(item, self._batch.endpoint) or item
+                    item = check_endpoint(item, self._batch.endpoint) or item
             if isinstance(item, BatchLine):
                 self._add_line(group, item)
                 group.end, self._total = (bytes_read, item.number), self._total + 1

@@ -50,17 +50,17 @@ class ValidationFailure:
 EMPTY = ValidationFailure(None, "empty_file", f"The file holds no request. {FORMAT_HINT}")
 
 
-def repeated(number: int, custom_id: str, first: int) -> ValidationFailure:
+def duplicate_custom_id(number: int, custom_id: str, first: int) -> ValidationFailure:
     message = f"The custom_id {custom_id[:100]} is already on line {first}."
     return ValidationFailure(number, "duplicate_custom_id", message, "custom_id")
 
 
-def too_many(number: int | None, limits: Limits) -> ValidationFailure:
+def too_many_requests(number: int | None, limits: Limits) -> ValidationFailure:
     message = f"A batch takes {limits.max_batch_requests:,} requests (--max-batch-requests)."
     return ValidationFailure(number, "too_many_requests", message)
 
 
-def mismatched(line: BatchLine, endpoint: str) -> ValidationFailure | None:
+def check_endpoint(line: BatchLine, endpoint: str) -> ValidationFailure | None:
     if line.endpoint in (None, endpoint):
         return None
     message = f"The url is {line.endpoint!r:.100}, and the batch's endpoint is {endpoint}."
@@ -77,7 +77,7 @@ def read_lines(
     while raw := file.readline(limits.max_request_bytes + len(b"\r\n")):
         number += 1
         if number > MAX_LINES_PER_REQUEST * limits.max_batch_requests:
-            yield too_many(number, limits)
+            yield too_many_requests(number, limits)
         elif len(raw) > limits.max_request_bytes < len(raw.rstrip(b"\r\n")):
             size = f"{limits.max_request_bytes:,} bytes (--max-request-bytes)"
             message = f"The line is longer than {size}. {FORMAT_HINT}"

@@ -11,7 +11,7 @@ from jobs.db.tables.batches import batches
 from jobs.db.tables.files import files
 from jobs.db.tables.jobs import jobs
 from jobs.files.content import ContentGone, open_upload
-from jobs.ingest.parser import BatchLine, ValidationFailure, read_lines, too_many
+from jobs.ingest.parser import BatchLine, ValidationFailure, read_lines, too_many_requests
 from jobs.model.batch import Batch, line_number
 from jobs.model.limits import Limits
 
@@ -32,7 +32,7 @@ def _lines_of_file(database: Database, batch: Batch, limits: Limits) -> Source:
     with database.read() as connection:
         count = connection.scalar(sa.select(files.c.min_lines).filter_by(id=batch.input_file_id))
     if (count or 0) > limits.max_batch_requests:
-        yield too_many(None, limits), batch.bytes_read
+        yield too_many_requests(None, limits), batch.bytes_read
     try:
         file = open_upload(database, batch.input_file_id, batch.bytes_read)
         for item in read_lines(file, limits, batch.lines_read):

@@ -6,7 +6,7 @@ from jobs.batches import lifecycle
 from jobs.db.database import Database
 from jobs.db.tables.batches import lines_of
 from jobs.db.tables.jobs import jobs
-from jobs.ingest.parser import EMPTY, ValidationFailure, repeated
+from jobs.ingest.parser import EMPTY, ValidationFailure, duplicate_custom_id
 from jobs.messaging.signals import BacklogChanged, SignalBus
 from jobs.model.batch import line_number
 from jobs.model.limits import Limits
@@ -40,4 +40,7 @@ def _duplicate_custom_ids(database: Database, batch_id: str, limit: int) -> list
     query = sa.select(lines).where(lines.c.id != lines.c.first).order_by(lines.c.id).limit(limit)
     with database.read() as connection:
         rows = connection.execute(query).all()
-    return [repeated(line_number(row.id), row.custom_id, line_number(row.first)) for row in rows]
+    return [
+        duplicate_custom_id(line_number(row.id), row.custom_id, line_number(row.first))
+        for row in rows
+    ]

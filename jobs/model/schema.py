@@ -33,7 +33,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     # These fields are accepted and ignored, because they cannot change the answer.
-    harmless: ClassVar[frozenset[str]] = frozenset()
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
     # A field with one of these values asks for nothing, so it is ignored even if it is unsupported.
     ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
@@ -42,14 +42,14 @@ class Schema(BaseModel):
     def _normalise(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        harmless, ignored_values = cls.harmless, cls.ignored_values
+        ignored_fields, ignored_values = cls.ignored_fields, cls.ignored_values
         kept = {
             # Data frames write the integers of a column with missing values as floats, such as
             # 40.0.
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given.items()
             if value is not None
-            and name not in harmless
+            and name not in ignored_fields
             and value not in ignored_values.get(name, ())
         }
         if len(kept) > (known := len(cls.model_fields)):

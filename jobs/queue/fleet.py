@@ -114,14 +114,14 @@ class Fleet:
         with self._database.read() as connection:
             return set(connection.scalars(sa.union(*of_jobs, sa.select(sub_batches.c.model))))
 
-    def catalog(self, promised: Collection[str]) -> Catalog:
+    def catalog(self, configured: Collection[str]) -> Catalog:
         """Return the known models, with a default if exactly one model is served.
 
-        The `promised` models count as served even while they have no worker.
+        The `configured` models count as served even while they have no worker.
         """
         known = self.models()
         names = [model.name for model in known]
-        served = [model.name for model in known if model.slots or model.name in promised] or names
+        served = [model.name for model in known if model.slots or model.name in configured] or names
         return Catalog(names, default=served[0] if len(served) == 1 else None)
 
     def _announce(self, connection: sa.Connection, model: str) -> None:

@@ -7,7 +7,7 @@ from api.app import create_app
 from api.auth import Authenticator
 from api.dependencies import Service
 from api.server import serve
-from headrace.listening import listen
+from headrace.sockets import listen
 from jobs.model.limits import Limits
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.tenants.keys import Keys
@@ -36,7 +36,7 @@ def service(queue, sender, limits):
         limits,
         authenticator=Authenticator(Keys(queue.database), ["llm.example"]),
         stopping=threading.Event(),
-        promised_models=[],
+        configured_models=[],
         models_loaded=lambda: True,
         stats=BacklogStats(queue.database, queue.stats_clock),
         clock=queue.clock,

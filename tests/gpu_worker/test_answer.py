@@ -155,7 +155,7 @@ def test_an_answer_resumes_from_a_checkpoint_within_a_character_and_a_stop_strin
     body, tokens = {"prompt": "x", "stop": "🙂!"}, tokenizer.encode_text("a🙂!")[1:]
     first = begin(tokenizer, body)
     for token in tokens[:3]:
-        first.take(Output(first.requests[0].id, token, None, 0))
+        first.add_output(Output(first.requests[0].id, token, None, 0))
     second = begin(tokenizer, body, checkpoint=first.take_checkpoint())
     assert (first.take_checkpoint(), second.take_checkpoint()) == (None, None)
     # The resumed request differs only in its generated tokens, so it has the same seed too.
@@ -216,11 +216,11 @@ def test_a_checkpoint_keeps_finished_choices_and_logprobs(tokenizer):
     body, a = {"prompt": ["x", "y"], "logprobs": 0, "echo": True}, tokenizer.encode_chat("a")[0]
     first, scores = begin(tokenizer, body), (Logprobs(-1.0, []), Logprobs(-2.0, []))
     for request, reason in zip(first.requests, ("length", None), strict=True):
-        first.take(Output(request.id, a, reason, 0, scores))
+        first.add_output(Output(request.id, a, reason, 0, scores))
     stored = json.loads(json.dumps(first.take_checkpoint()))
     second = begin(tokenizer, body, checkpoint=Checkpoint.read(stored))
     assert second.requests == [replace(first.requests[1], generated=[a], scores_prompt=False)]
-    second.take(Output(second.requests[0].id, a, "length", 0, (Logprobs(-3.0, []),)))
+    second.add_output(Output(second.requests[0].id, a, "length", 0, (Logprobs(-3.0, []),)))
     assert [(c["text"], c["logprobs"]["token_logprobs"]) for c in second.response()["choices"]] == [
         ("xa", [None, -1, -2]),
         ("yaa", [None, -1, -2, -3]),
@@ -258,7 +258,7 @@ def logprobs_for(tokenizer, body, text):
     for number, token in enumerate(tokens, 1):
         logprobs = (Logprobs(-1.0, []),) * (first if number == 1 else 1)
         if answer.unfinished:
-            answer.take(
+            answer.add_output(
                 Output(request.id, token, "length" if number == len(tokens) else None, 0, logprobs)
             )
     return answer.response()["choices"][0]["logprobs"]

@@ -40,7 +40,7 @@ class EmbeddingModel:
             self.engine.add(request)
         while self.engine.has_work:
             for output in self.engine.step():
-                answer.take(output)
+                answer.add_output(output)
         return answer.response()
 
     def embed(self, texts, **body):

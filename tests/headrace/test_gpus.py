@@ -3,8 +3,8 @@ import textwrap
 import pytest
 
 from gpu_worker.runtime.model_source import ModelSource
-from headrace.inference import Inference
-from headrace.options import Queueing, Storage
+from headrace.inference_options import InferenceOptions
+from headrace.options import QueueOptions, StorageOptions
 from headrace.process import Process
 from tests.support.client import chat
 
@@ -12,9 +12,9 @@ from tests.support.client import chat
 def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch; torch.cuda.device_count = lambda: 2")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # A child process counts the GPUs.
-    process, added = Process(Storage(data_dir=tmp_path), Queueing()), []
+    process, added = Process(StorageOptions(data_dir=tmp_path), QueueOptions()), []
     monkeypatch.setattr(process, "add_worker", lambda *worker: added.append(worker))
-    process.add_workers([ModelSource(name, name) for name in "ab"], Inference())
+    process.add_workers([ModelSource(name, name) for name in "ab"], InferenceOptions())
     assert [(source.name, i.device, i.gpu_memory_fraction) for source, i in added] == [
         (name, device, 0.45) for device in ("cuda:0", "cuda:1") for name in "ab"
     ]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from headrace.options import Auth
+from headrace.options import AuthOptions
 from headrace.process import prepare_keys
 from jobs.model.errors import ConfigurationError
 from jobs.tenants.keys import Keys
@@ -46,15 +46,15 @@ def test_a_key_from_creation_to_revocation(headrace, tiny_model, tmp_path):
 def test_an_address_beyond_loopback_needs_a_key_or_no_auth(database):
     keys = Keys(database)
     for address in ("127.0.0.1", "::1"):
-        prepare_keys(keys, Auth(), address)
+        prepare_keys(keys, AuthOptions(), address)
     for address in ("0.0.0.0", "::", "192.0.2.1"):
-        prepare_keys(keys, Auth(no_auth=True), address)
+        prepare_keys(keys, AuthOptions(no_auth=True), address)
         with pytest.raises(ConfigurationError, match="--admin-key or --no-auth"):
-            prepare_keys(keys, Auth(), address)
+            prepare_keys(keys, AuthOptions(), address)
     with pytest.raises(ConfigurationError, match="16 to 256"):
-        prepare_keys(keys, Auth(admin_key="short"), "0.0.0.0")
+        prepare_keys(keys, AuthOptions(admin_key="short"), "0.0.0.0")
 
-    prepare_keys(keys, Auth(admin_key=ADMIN_KEY), "0.0.0.0")
+    prepare_keys(keys, AuthOptions(admin_key=ADMIN_KEY), "0.0.0.0")
     keys.revoke(ADMIN_KEY)
-    prepare_keys(keys, Auth(admin_key=ADMIN_KEY), "0.0.0.0")
+    prepare_keys(keys, AuthOptions(admin_key=ADMIN_KEY), "0.0.0.0")
     assert [bool(key.revoked_at) for key in keys.all()] == [True]

@@ -5,21 +5,21 @@ import sys
 import pytest
 
 SCRIPT = """
-import os, signal, sys, threading, time
+import itertools, os, signal, sys, threading, time
 from headrace import supervisor
 
-def part(stopping):
+def component(stopping):
     for _ in range(2):
         os.kill(os.getpid(), signal.SIGTERM)
         stopping.wait()
     time.sleep(1)
 
-supervisor.ECHO_SECONDS = float(sys.argv[1])
-supervisor.run_parts([part], threading.Event())
+readings = itertools.count(step=int(sys.argv[1]))
+supervisor.run_components([component], threading.Event(), clock=lambda: next(readings))
 """
 
 
-@pytest.mark.parametrize(("echo_seconds", "status"), [("600", 0), ("0", -signal.SIGTERM)])
-def test_a_second_signal_does_not_wait_unless_it_echoes_the_first(echo_seconds, status):
-    command = [sys.executable, "-c", SCRIPT, echo_seconds]
+@pytest.mark.parametrize(("seconds_apart", "status"), [("0", 0), ("600", -signal.SIGTERM)])
+def test_a_second_signal_exits_at_once_unless_it_duplicates_the_first(seconds_apart, status):
+    command = [sys.executable, "-c", SCRIPT, seconds_apart]
     assert subprocess.run(command, timeout=60, check=False).returncode == status

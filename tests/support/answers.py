@@ -22,6 +22,6 @@ def play(answer, tokens, end_token=None):
     outputs[-1:] = [*outputs[-1:], (end_token, "stop")] if end_token else [(tokens[-1], "length")]
     for token, reason in outputs:
         if (request_id := answer.requests[0].id) in answer.unfinished:
-            answer.take(Output(request_id, token, reason, 0))
+            answer.add_output(Output(request_id, token, reason, 0))
             deltas += answer.take_deltas()
     return deltas

@@ -66,7 +66,7 @@ def spec_with_heads(heads, kv_heads, head_dim):
     )
 
 
-def batch_of(new_tokens, lengths, tables):
+def attention_input(new_tokens, lengths, tables):
     """Return a step input that has only the fields that attention reads."""
     starts, none = torch.tensor([0, *new_tokens]).cumsum(0).int(), torch.empty(0, dtype=torch.int32)
     return StepInput(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)

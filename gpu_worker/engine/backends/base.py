@@ -69,7 +69,7 @@ class Backend(Protocol):
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
-    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+    def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         """Return a function that RMS-normalises groups of features, such as heads, separately.
 
         `weight` is [groups, features per group]. The groups lie at the start of each row, and any
@@ -87,8 +87,8 @@ class Backend(Protocol):
         Each call of the returned function may overwrite the result of the previous call.
         """
 
-    def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-        """Sample one token per row of logits, with the same results as `sampler.choose`."""
+    def sample(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+        """Sample one token per row of logits, exactly as `sampler.sample_with_draws` would."""
 
 
 def describe(backend: Backend) -> str:

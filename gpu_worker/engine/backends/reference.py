@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, ap
 class TorchBackend:
     """The base class of the backends whose activations are ordinary torch tensors."""
 
-    choose = staticmethod(sampler.choose)
+    sample = staticmethod(sampler.sample_with_draws)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
@@ -82,7 +82,7 @@ class ReferenceBackend(TorchBackend):
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(_add_and_normalize, self._to_device_float32(weight), epsilon)
 
-    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+    def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         return partial(_normalize_groups, self._to_device_float32(weight), epsilon)
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:

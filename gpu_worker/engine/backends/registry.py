@@ -151,7 +151,7 @@ def _build_cpu_backend(
     if dtype == torch.float16:
         raise SetupError("The cpu backend cannot run float16; use --dtype bfloat16")
     try:
-        from gpu_worker.engine.backends.cpu.backend import CpuBackend, fastest_16_bits
+        from gpu_worker.engine.backends.cpu.backend import CpuBackend, fastest_16_bit_dtype
         from gpu_worker.engine.backends.cpu.matrices import BLOCK
     except ImportError as error:
         raise SetupError(
@@ -163,10 +163,10 @@ def _build_cpu_backend(
                 f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
                 "use --backend reference"
             )
-    weight_dtype = quantized or (fastest_16_bits() if is_dtype_auto else dtype)
+    weight_dtype = quantized or (fastest_16_bit_dtype() if is_dtype_auto else dtype)
     backend = CpuBackend(dtype, weight_dtype=weight_dtype)
     if machine.has_amx():
-        backend.try_torch(spec.hidden_size)
+        backend.use_torch_where_faster(spec.hidden_size)
     return backend
 
 

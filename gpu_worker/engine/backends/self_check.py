@@ -59,7 +59,7 @@ def _results(
     for rows in (3, 70):
         yield "gated matmul", gated(noise(rows, 64))
     if spec.family.has_head_norms:
-        head_norm = backend.part_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
+        head_norm = backend.grouped_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
         yield "grouped norm", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
     for attended in _attention_results(backend, spec, steps, noise):
         yield "attention", attended.view(-1, spec.head_dim)

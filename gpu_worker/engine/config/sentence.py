@@ -17,7 +17,7 @@ class SentenceSpec:
     pooling: str
     normalizes: bool
     max_length: int | None
-    lowers_case: bool
+    do_lower_case: bool
     prompt: str  # The prompt is prepended to every text.
 
 
@@ -43,7 +43,7 @@ def read_sentence_spec(folder: Path) -> SentenceSpec:
         pooling=_pooling(pooling),
         normalizes="Normalize" in paths,
         max_length=longest,
-        lowers_case=text.get("do_lower_case", False),
+        do_lower_case=text.get("do_lower_case", False),
         prompt=prompt,
     )
 

@@ -34,7 +34,7 @@ class Scheduler:
         self.pool = pool
         self.limits = limits
         self.max_context = max_context
-        self.turns = TokenBudget(limits.tokens, limits.urgent_tokens)
+        self.token_budget = TokenBudget(limits.tokens, limits.urgent_tokens)
         # Waiting sequences hold no pages, and are sorted by priority and then by arrival.
         self.waiting: list[Sequence] = []
         # Running sequences hold pages, and are in order of admission. A sequence that a higher
@@ -49,8 +49,8 @@ class Scheduler:
         return bool(self._sequences)
 
     @property
-    def could_take_more(self) -> bool:
-        return self.limits.could_take_more([(s.priority, s.length) for s in self.waiting])
+    def should_wait_for_more(self) -> bool:
+        return self.limits.should_wait_for_more([(s.priority, s.length) for s in self.waiting])
 
     @property
     def max_length(self) -> int:
@@ -95,7 +95,7 @@ class Scheduler:
             self._release(finishing)
         self.last_step = step = ScheduledStep()
         self._grow_running()
-        token_budget = self.turns
+        token_budget = self.token_budget
         priorities = {s.priority for s in self.running + self.waiting}
         for priority in token_budget.begin_step(priorities):
             queue = self._admit_in_order(priority, step)
@@ -175,7 +175,7 @@ class Scheduler:
         Admission is lazy: a waiting sequence gets pages only when the caller asks for it.
         """
         queue = [s for s in self.running + self.waiting if s.priority == priority]
-        for sequence in self.turns.short_first(queue) if priority == URGENT else queue:
+        for sequence in self.token_budget.short_first(queue) if priority == URGENT else queue:
             if sequence.pages:
                 yield sequence
             elif step.short_of_pages and not self._may_overtake(priority, step):
@@ -214,7 +214,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> None:
         is_first = all(s.priority != sequence.priority for s in self.running)
-        if is_first and self.turns.is_starved(sequence.priority):
+        if is_first and self.token_budget.is_starved(sequence.priority):
             # Protect a starved sequence, or it might be preempted before it yields a token.
             sequence.protected_until = sequence.length + MAX_SKIPPED_STEPS
         kv_cache.allocate_pages(self.pool, sequence)

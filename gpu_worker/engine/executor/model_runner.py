@@ -31,7 +31,7 @@ class ModelRunner:
         return self._forward(step_input).float()
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        return sample(logits, sequences, self.model.backend.choose)
+        return sample(logits, sequences, self.model.backend.sample)
 
     def _compute(self, step_input: StepInput) -> Tensor:
         return self.model.forward(step_input, self._cache.attention(step_input))

@@ -81,7 +81,7 @@ class LayerLoader:
 
     def _output_norm(self, name: str) -> Projection:
         weight = self._norm_weight(name, self._spec.hidden_size) * self._residual_scale
-        return self._backend.part_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
+        return self._backend.grouped_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
 
     def _qkv(self, prefix: str, rope: Rope | None) -> Projection:
         spec, keys = self._spec, self._spec.num_kv_heads * self._spec.head_dim
@@ -109,7 +109,7 @@ class LayerLoader:
         if spec.query_scalar:
             q *= (spec.head_dim / spec.query_scalar) ** 0.5
         weight = torch.stack([q] * spec.num_heads + [k] * spec.num_kv_heads)
-        return self._backend.part_norm(weight, spec.norm_epsilon)
+        return self._backend.grouped_norm(weight, spec.norm_epsilon)
 
     def _mlp(self, prefix: str, inner: int) -> Projection:
         gate, up = self._parallel_weights(prefix, "gate_up", {"gate": inner, "up": inner})

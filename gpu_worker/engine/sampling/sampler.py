@@ -17,7 +17,7 @@ from gpu_worker.engine.sampling.logits_processors import PROCESSORS
 SamplingKernel = Callable[[Tensor, list[Sampling], list[float]], Tensor]
 
 
-def sample(logits: Tensor, sequences: list[Sequence], choose: SamplingKernel) -> Tensor:
+def sample(logits: Tensor, sequences: list[Sequence], kernel: SamplingKernel) -> Tensor:
     """Sample one token for each row of float32 logits. The logits are changed in place."""
     for process in PROCESSORS:
         process(logits, sequences)
@@ -26,10 +26,10 @@ def sample(logits: Tensor, sequences: list[Sequence], choose: SamplingKernel) ->
         1 if setting.is_greedy else uniform(setting.seed, len(sequence.tokens))
         for setting, sequence in zip(settings, sequences, strict=True)
     ]
-    return choose(logits, settings, draws)
+    return kernel(logits, settings, draws)
 
 
-def choose(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+def sample_with_draws(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
     """Return, for each row, the first token whose cumulative probability reaches the row's draw.
 
     A greedy row gets its likeliest token.

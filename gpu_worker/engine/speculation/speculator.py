@@ -81,7 +81,7 @@ class Speculator:
 
         If the step has urgent work, only urgent sequences may make the step longer.
         """
-        is_urgent = bool(self._scheduler.turns.spent[URGENT])
+        is_urgent = bool(self._scheduler.token_budget.spent[URGENT])
         sequences = (chunk.sequence for chunk in chunks if chunk.samples)
         return [s for s in sequences if s.priority == URGENT or not is_urgent]
 

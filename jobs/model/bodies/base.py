@@ -43,7 +43,7 @@ class Body(Schema):
 class GenerationBody(Body):
     """A request to generate text. A sampling setting that is None uses the model's default."""
 
-    harmless = frozenset(
+    ignored_fields = frozenset(
         {"user", "store", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )

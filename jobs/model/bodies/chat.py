@@ -25,7 +25,7 @@ FormatType = Literal["text", "json_object", "json_schema"]
 
 class NamedSchema(Schema):
     # `strict` changes nothing, because every schema is enforced.
-    harmless = frozenset({"name", "description", "strict"})
+    ignored_fields = frozenset({"name", "description", "strict"})
 
     schema_: Json = Field(ANY_OBJECT, alias="schema")
 
@@ -42,7 +42,7 @@ class ResponseFormat(Schema):
 
 
 class Function(Schema):
-    harmless = frozenset({"strict"})
+    ignored_fields = frozenset({"strict"})
 
     name: str = Field(min_length=1, max_length=128)
     description: str | None = None
@@ -65,7 +65,7 @@ def _validate_tool_choice(given: Any) -> Any:
 
 
 class ChatBody(GenerationBody):
-    harmless = GenerationBody.harmless - {"parallel_tool_calls"} | {"prediction"}
+    ignored_fields = GenerationBody.ignored_fields - {"parallel_tool_calls"} | {"prediction"}
     ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationBody.ignored_values,
         "response_format": ({"type": "text"},),

@@ -10,7 +10,7 @@ from jobs.model.estimate import BYTES_PER_TOKEN, Estimate
 
 
 class EmbeddingBody(Body):
-    harmless = frozenset({"user"})
+    ignored_fields = frozenset({"user"})
 
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"

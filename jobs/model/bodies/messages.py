@@ -18,7 +18,7 @@ def _as_parts(given: Any) -> Any:
 
 class TextPart(Schema):
     # These fields appear when a client sends an earlier answer back as input.
-    harmless = frozenset({"annotations", "logprobs", "parsed"})
+    ignored_fields = frozenset({"annotations", "logprobs", "parsed"})
 
     type: Literal["text", "input_text", "output_text"]
     text: str
@@ -39,14 +39,14 @@ class TextPart(Schema):
 
 
 class CalledFunction(Schema):
-    harmless = frozenset({"parsed_arguments"})
+    ignored_fields = frozenset({"parsed_arguments"})
 
     name: str
     arguments: str
 
 
 class ToolCall(Schema):
-    harmless = frozenset({"index"})
+    ignored_fields = frozenset({"index"})
 
     id: str
     type: Literal["function"] = "function"
@@ -55,7 +55,7 @@ class ToolCall(Schema):
 
 class Message(Schema):
     # These fields appear when a client appends the service's own answer to the conversation.
-    harmless = frozenset({"parsed"})
+    ignored_fields = frozenset({"parsed"})
     ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

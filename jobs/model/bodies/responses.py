@@ -13,7 +13,7 @@ from jobs.model.schema import Metadata, Schema
 
 
 class InputMessage(Message):
-    harmless = Message.harmless | {"type", "id", "status", "phase"}
+    ignored_fields = Message.ignored_fields | {"type", "id", "status", "phase"}
 
     @model_validator(mode="before")
     @classmethod
@@ -48,7 +48,7 @@ def _as_messages(given: Any) -> Any:
 
 
 class ResponseBody(GenerationBody):
-    harmless = GenerationBody.harmless - {"metadata"}
+    ignored_fields = GenerationBody.ignored_fields - {"metadata"}
     ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationBody.ignored_values,
         "include": ([],),

@@ -102,16 +102,16 @@ def test_low_work_ends_under_an_endless_flood(flood, limits):
 
 
 def test_an_idle_engine_waits_for_requests_until_a_step_is_full_or_one_is_urgent():
-    def could_take_more(*requests):
+    def should_wait_for_more(*requests):
         scheduler = new_scheduler(num_pages=100, max_batch_size=3, max_batch_tokens=64)
         for number, (length, priority) in enumerate(requests):
             scheduler.add(Request(str(number), [1] * length, 1, priority=priority))
-        return scheduler.could_take_more
+        return scheduler.should_wait_for_more
 
-    assert could_take_more((30, LOW), (33, NORMAL))
-    assert not could_take_more((30, LOW), (34, NORMAL))
-    assert not could_take_more((1, LOW), (1, LOW), (1, LOW))
-    assert not could_take_more((1, LOW), (1, URGENT))
+    assert should_wait_for_more((30, LOW), (33, NORMAL))
+    assert not should_wait_for_more((30, LOW), (34, NORMAL))
+    assert not should_wait_for_more((1, LOW), (1, LOW), (1, LOW))
+    assert not should_wait_for_more((1, LOW), (1, URGENT))
 
 
 def test_a_short_urgent_request_overtakes_a_long_urgent_prefill():

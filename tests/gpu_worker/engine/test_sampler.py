@@ -7,7 +7,7 @@ from transformers import generation
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.sampling.sampler import choose, distribution, sample
+from gpu_worker.engine.sampling.sampler import distribution, sample, sample_with_draws
 from tests.support.engines import generate, load_model, new_engine
 
 
@@ -42,7 +42,9 @@ def test_draws_follow_the_distribution():
     logits = torch.tensor([0.1, 0.5, 0.01, 0.39]).log().repeat(4000, 1)
     counts = Counter(
         sample(
-            logits, [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)], choose
+            logits,
+            [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)],
+            sample_with_draws,
         ).tolist()
     )
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
@@ -64,7 +66,7 @@ def test_each_penalty_changes_only_the_tokens_that_it_counts(penalty, expected):
     sample(
         logits,
         [sequence(prompt=[0], generated=[1, 1, 2], **penalty), sequence(generated=[1])],
-        choose,
+        sample_with_draws,
     )
     assert logits.tolist() == [expected, [2, 2, -2, 2]]
 
@@ -72,7 +74,7 @@ def test_each_penalty_changes_only_the_tokens_that_it_counts(penalty, expected):
 def test_a_tiny_temperature_is_greedy():
     logits = torch.tensor([[1.0, 30, 29]] * 2)
     sequences = [sequence(temperature=1e-40), sequence(temperature=1e-4)]
-    assert sample(logits, sequences, choose).tolist() == [1, 1]
+    assert sample(logits, sequences, sample_with_draws).tolist() == [1, 1]
 
 
 def test_a_seed_holds_beside_other_requests_and_through_preemption(tiny_model):

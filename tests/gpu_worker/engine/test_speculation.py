@@ -195,7 +195,10 @@ def test_a_draft_model_is_loaded_beside_the_model(model, tiny_model, tmp_path):
     save_weights(tmp_path, num_hidden_layers=1, hidden_size=48, num_attention_heads=3,
                  num_key_value_heads=1, max_position_embeddings=20)  # fmt: skip
     engine = load_engine(tiny_model, EngineOptions(dtype="float32", device="cpu"), tmp_path)
-    assert "guesses by prompt lookup, guesses by a draft model" in engine.describe()
+    assert (
+        "speculative decoding by prompt lookup, speculative decoding by a draft model"
+        in engine.describe()
+    )
     requests = [Request("a", [5, 6, 7], 40)]
     assert generate(engine, requests) == generate(new_engine(model), requests)
 

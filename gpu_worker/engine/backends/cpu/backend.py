@@ -42,7 +42,7 @@ class CpuBackend:
             f"instruction set {self.instruction_set}"
         ) + (f", torch's matmuls from {rows} rows" if rows else "")
 
-    def try_torch(self, depth: int) -> None:
+    def use_torch_where_faster(self, depth: int) -> None:
         """Time torch's matmuls, and use them from the number of rows at which they are faster.
 
         Only bfloat16 weights can be handed to torch.
@@ -80,15 +80,15 @@ class CpuBackend:
 
         return add_and_normalize
 
-    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+    def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         scales = weight.to(torch.float32, copy=True).contiguous().numpy()
 
-        def normalize_parts(x: Tensor) -> Tensor:
+        def normalize_groups(x: Tensor) -> Tensor:
             with self._launcher.launch(len(x), x.shape[1], consumes=x) as (program, out):
-                program.part_norm(x.numpy(), scales, epsilon, out.numpy())
+                program.grouped_norm(x.numpy(), scales, epsilon, out.numpy())
             return out
 
-        return normalize_parts
+        return normalize_groups
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         if not self._launcher.is_recording:
@@ -103,17 +103,17 @@ class CpuBackend:
     def record(self, forward: Forward) -> Forward:
         return RecordedForward(self._launcher, forward)
 
-    def choose(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
+    def sample(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
         table = [
             (0 if s.is_greedy else s.temperature, min(s.top_k, 2**24), s.top_p, s.min_p, draw)
             for s, draw in zip(settings, draws, strict=True)
         ]
         tokens = np.empty(len(table), np.int64)
-        self.kernels.choose(logits.numpy(), np.array(table, np.float32).reshape(-1, 5), tokens)
+        self.kernels.sample(logits.numpy(), np.array(table, np.float32).reshape(-1, 5), tokens)
         return torch.from_numpy(tokens)
 
 
-def fastest_16_bits() -> torch.dtype:
+def fastest_16_bit_dtype() -> torch.dtype:
     """Return the 16-bit weight dtype that this CPU multiplies fastest."""
     return torch.int16 if next(iter(instruction_sets().values())).prefers_int16 else torch.bfloat16
 

@@ -11,7 +11,7 @@ from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Gate, Matrix
 from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
 from gpu_worker.engine.backends.host_memory import Arena
-from gpu_worker.engine.backends.quantization import in_slices, to_int8
+from gpu_worker.engine.backends.quantization import row_slices, to_int8
 
 BLOCK = 16
 
@@ -32,7 +32,7 @@ class PackedMatrix:
         padded, interleave = columns + -columns % (2 * BLOCK), 1 if dtype == torch.float32 else 2
         panels = arena.zeros((padded // BLOCK, self._depth // interleave, BLOCK, interleave), dtype)
         scales = torch.ones(padded)
-        for first, part in in_slices(weight):
+        for first, part in row_slices(weight):
             values, scales[first : first + len(part)] = _convert(part, dtype)
             values = F.pad(values, (0, 0, 0, -len(values) % BLOCK))
             blocks = values.view(-1, BLOCK, self._depth // interleave, interleave).transpose(1, 2)

@@ -6,6 +6,7 @@
 
 namespace headrace {
 
-const Kernels INSTRUCTION_SET = {linear, norm, part_norm, attention, sample, saturate, kBest16Bits};
+const Kernels INSTRUCTION_SET = {
+    linear, norm, grouped_norm, attention, sample, saturate, kBest16Bits};
 
 }  // namespace headrace

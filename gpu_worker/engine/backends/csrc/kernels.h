@@ -64,12 +64,12 @@ struct Norm {
   RmsNorm norm;
 };
 
-// Normalises the first `parts` slices of each row, such as the query and key heads. Each slice has
+// Normalises the first `groups` slices of each row, such as the query and key heads. Each slice has
 // `size` values and its own weights. The rest of the row is copied.
-struct PartNorm {
+struct GroupedNorm {
   const float* x;
   float* out;
-  Index width, parts, size;
+  Index width, groups, size;
   RmsNorm norm;
 };
 
@@ -138,7 +138,7 @@ struct Team {
 struct Kernels {
   void (*linear)(const Linear&, Index rows, Team&);
   void (*norm)(const Norm&, Index rows, Team&);
-  void (*part_norm)(const PartNorm&, Index rows, Team&);
+  void (*grouped_norm)(const GroupedNorm&, Index rows, Team&);
   void (*attention)(const Attention&, const AttentionPlan& appending,
                     const AttentionPlan& attending, Team&);
   Index (*sample)(const float* logits, Index count, const Sampling&);

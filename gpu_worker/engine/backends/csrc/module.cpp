@@ -91,11 +91,13 @@ void norm(Program& program, Output residual, Input update, Array<const float, 1>
   program.add(Norm{residual.data(), addend, out.data(), width, {weight.data(), epsilon}}, rows);
 }
 
-void part_norm(Program& program, Input x, Input weight, float epsilon, Output out) {
-  const Index rows = x.shape(0), width = x.shape(1), parts = weight.shape(0), size = weight.shape(1);
-  require(size > 0 && size % kBlock == 0, "a part must be a multiple of 16 wide");
-  require(parts * size <= width && has_shape(out, rows, width), "weight and out must match x");
-  program.add(PartNorm{x.data(), out.data(), width, parts, size, {weight.data(), epsilon}}, rows);
+void grouped_norm(Program& program, Input x, Input weight, float epsilon, Output out) {
+  const Index rows = x.shape(0), width = x.shape(1);
+  const Index groups = weight.shape(0), size = weight.shape(1);
+  require(size > 0 && size % kBlock == 0, "a group must be a multiple of 16 wide");
+  require(groups * size <= width && has_shape(out, rows, width), "weight and out must match x");
+  const RmsNorm norm{weight.data(), epsilon};
+  program.add(GroupedNorm{x.data(), out.data(), width, groups, size, norm}, rows);
 }
 
 void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Output out,
@@ -198,7 +200,7 @@ NB_MODULE(_cpu_kernels, module) {
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",
                    [](const Kernels& self) { return self.best_16_bits == Format::int16; })
-      .def("choose", sample, exact("logits"), exact("settings"), exact("tokens"))
+      .def("sample", sample, exact("logits"), exact("settings"), exact("tokens"))
       .def("saturate", saturate, "like"_a, "rounds"_a);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Kernels&>(), "kernels"_a)
@@ -209,7 +211,7 @@ NB_MODULE(_cpu_kernels, module) {
            Keeps<3>())
       .def("norm", norm, exact("residual"), exact("update").none(), exact("weight"), "epsilon"_a,
            exact("out"), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<5>())
-      .def("part_norm", part_norm, exact("x"), exact("weight"), "epsilon"_a, exact("out"),
+      .def("grouped_norm", grouped_norm, exact("x"), exact("weight"), "epsilon"_a, exact("out"),
            Keeps<1>(), Keeps<2>(), Keeps<4>())
       .def("attention", attention, exact("qkv"), exact("rotary"), exact("cache"), exact("out"),
            "window"_a = 0, Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())

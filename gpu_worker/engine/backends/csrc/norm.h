@@ -32,12 +32,12 @@ inline void norm(const Norm& op, Index rows, Team& team) {
   });
 }
 
-inline void part_norm(const PartNorm& op, Index rows, Team& team) {
+inline void grouped_norm(const GroupedNorm& op, Index rows, Team& team) {
   barrier(team);
   parallel_for(team, rows, [&](Index row) {
     const float* x = op.x + row * op.width;
     float* out = op.out + row * op.width;
-    const Index end = op.parts * op.size;
+    const Index end = op.groups * op.size;
     for (Index at = 0; at < end; at += op.size)
       normalize(out + at, x + at, op.size, {op.norm.weight + at, op.norm.epsilon});
     __builtin_memcpy(out + end, x + end, (op.width - end) * sizeof(float));

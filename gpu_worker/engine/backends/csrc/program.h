@@ -49,7 +49,7 @@ struct Attend : Attention {
 
 class Program {
  public:
-  using Operation = std::variant<Lookup, Linear, Norm, PartNorm, Attend, Select>;
+  using Operation = std::variant<Lookup, Linear, Norm, GroupedNorm, Attend, Select>;
 
   explicit Program(const Kernels& kernels) : kernels_(kernels) {}
 
@@ -144,8 +144,8 @@ class Program {
     kernels_.norm(op, rows, team);
   }
 
-  void compute(const PartNorm& op, Index rows, const Layout*, Team& team) const {
-    kernels_.part_norm(op, rows, team);
+  void compute(const GroupedNorm& op, Index rows, const Layout*, Team& team) const {
+    kernels_.grouped_norm(op, rows, team);
   }
 
   void compute(const Attend& op, Index, const Layout*, Team& team) const {

@@ -48,7 +48,7 @@ class TritonBackend(TorchBackend):
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(add_and_normalize, self._to_device_float32(weight), epsilon)
 
-    def part_norm(self, weight: Tensor, epsilon: float) -> Projection:
+    def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         return partial(normalize_groups, self._to_device_float32(weight).contiguous(), epsilon)
 
     def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:

@@ -9,7 +9,7 @@ from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.cpu.launcher import layout_of
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.rope import rotary_table
-from tests.support.engines import batch_of, load_model, next_logits, spec_with_heads
+from tests.support.engines import attention_input, load_model, next_logits, spec_with_heads
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 
@@ -77,7 +77,7 @@ def test_attention_over_scattered_pages_matches_the_reference(backend, heads, kv
     lengths = torch.zeros(4, dtype=torch.int32)
     for new_tokens in ([1, 15, 16, 50], [1, 1, 1, 1], [30, 1, 17, 77]):
         lengths = lengths + torch.tensor(new_tokens).int()
-        batch = batch_of(new_tokens, lengths, tables)
+        batch = attention_input(new_tokens, lengths, tables)
         qkv = torch.randn(sum(new_tokens), (heads + 2 * kv_heads) * head_dim)
         actual, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
         assert_close(backend, actual, expected)
@@ -97,16 +97,16 @@ def test_attention_over_a_long_shared_prefix_matches_the_reference(backend, thre
     lengths = torch.tensor([0, 0, 35 * 16, 17 * 16])
     for new_tokens in ([600, 255, 3, 250], [1, 1, 1, 1], [1, 1, 5, 1]):
         lengths = lengths + torch.tensor(new_tokens)
-        batch, qkv = batch_of(new_tokens, lengths, tables), torch.randn(sum(new_tokens), 320)
+        batch, qkv = attention_input(new_tokens, lengths, tables), torch.randn(sum(new_tokens), 320)
         actual, expected = (cache.attention(batch)(0, qkv, rotary) for cache in caches)
         assert_close(backend, actual, expected)
 
 
 def test_a_shared_prefix_is_read_once_for_all_decoding_sequences():
     tables = torch.arange(12 * 40).int().view(12, 40)
-    apart = layout_of(batch_of([1] * 12, [600] * 12, tables))
+    apart = layout_of(attention_input([1] * 12, [600] * 12, tables))
     tables[0::2, :32], tables[1::2, :32] = tables[0, :32].clone(), tables[1, :32].clone()
-    sharing = layout_of(batch_of([1] * 12, [600] * 12, tables))
+    sharing = layout_of(attention_input([1] * 12, [600] * 12, tables))
     assert (apart.visits, sharing.visits) == (12 * 3, 2 * 2 + 12)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.request import Sampling
-from gpu_worker.engine.sampling.sampler import choose, distribution, uniform
+from gpu_worker.engine.sampling.sampler import distribution, sample_with_draws, uniform
 
 SETTINGS = [
     Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -18,14 +18,14 @@ SETTINGS = [
 
 @pytest.fixture
 def native(instruction_set):
-    return CpuBackend(torch.float32, instruction_set).choose
+    return CpuBackend(torch.float32, instruction_set).sample
 
 
 @pytest.mark.parametrize("vocab_size", [1, 7, 259, 1024])
 def test_the_same_draw_gives_the_same_token(native, vocab_size):
     logits = torch.randn(len(SETTINGS), vocab_size) * 3
     draws = [uniform(0, row) for row in range(len(SETTINGS))]
-    assert native(logits, SETTINGS, draws).equal(choose(logits, SETTINGS, draws))
+    assert native(logits, SETTINGS, draws).equal(sample_with_draws(logits, SETTINGS, draws))
 
 
 @pytest.mark.parametrize("draw", [2**-24, 1])

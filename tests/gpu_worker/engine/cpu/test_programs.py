@@ -126,7 +126,7 @@ OVERRUN = """
 import tests.support.sanitized, numpy as np
 from gpu_worker.engine.backends._cpu_kernels import Gate, instruction_sets
 logits = np.lib.stride_tricks.as_strided(np.zeros(4096, np.float32), (1, 4104), (16416, 4))
-instruction_sets()["portable"].choose(logits, np.zeros((1, 5), np.float32), np.zeros(1, np.int64))
+instruction_sets()["portable"].sample(logits, np.zeros((1, 5), np.float32), np.zeros(1, np.int64))
 """
 
 

@@ -89,7 +89,7 @@ def test_int8_with_speculative_decoding_gives_the_references_tokens(device, tiny
     reference = load_model(tiny_model, ReferenceBackend(device, torch.float32, torch.int8))
     assert generate(engine, requests) == generate(new_engine(reference), requests)
     assert "weights int8" in engine.describe()
-    assert "guesses by prompt lookup" in engine.describe()
+    assert "speculative decoding by prompt lookup" in engine.describe()
 
 
 @pytest.mark.gpu
