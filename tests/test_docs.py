@@ -11,7 +11,7 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
 from api.app import create_app
-from api.routes.metrics import Scrape
+from api.routes.metrics import MetricsCollector
 from gpu_worker.engine.config.families import FAMILIES
 from gpu_worker.engine.config.reader import ENCODERS
 from headrace.cli import app
@@ -94,7 +94,9 @@ def test_every_command_and_option_is_in_the_reference():
 
 
 def test_every_metric_is_in_the_reference():
-    names = {m.name.removeprefix("headrace_") for m in Scrape(Snapshot(), Totals()).collect()}
+    names = {
+        m.name.removeprefix("headrace_") for m in MetricsCollector(Snapshot(), Totals()).collect()
+    }
     listed = {name for row in rows_of("monitoring.md", "Metrics") for name in names_in(row[0])}
     assert {name.removesuffix("_total") for name in listed} == names
 

@@ -54,12 +54,12 @@ LABEL_VALUES = {
 @router.get("/metrics", response_class=Response)
 def get_metrics(service: ServiceDep) -> Response:
     """Return the metrics in Prometheus's text format. This needs an admin key if any key exists."""
-    scrape = Scrape(list_queues(service), read_totals(service.database))
+    scrape = MetricsCollector(list_queues(service), read_totals(service.database))
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass
-class Scrape:
+class MetricsCollector:
     """A Prometheus collector for one request: gauges from the snapshot, the rest from totals."""
 
     snapshot: Snapshot

@@ -13,8 +13,8 @@ from jobs.queue.backlog_stats import BacklogStats
 from jobs.tenants.keys import Keys
 from jobs.webhooks.guard import AddressGuard
 from jobs.webhooks.sender import WebhookSender
+from tests.support.api_client import Client
 from tests.support.batches import Batches
-from tests.support.client import Client
 
 
 @pytest.fixture

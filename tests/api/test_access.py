@@ -6,8 +6,8 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from jobs.tenants.keys import Keys
+from tests.support.api_client import Client, chat
 from tests.support.batches import CHAT, Batches, numbered
-from tests.support.client import Client, chat
 
 PUBLIC_PATHS = {"/healthz", "/readyz", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
 # The dashboard's routes need no key, because they serve no tenant's data.

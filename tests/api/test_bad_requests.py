@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.client import chat
+from tests.support.api_client import chat
 
 TEXT = {"endpoint": "/v1/completions"}
 IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]

@@ -6,8 +6,8 @@ import pytest
 
 from jobs.messaging.broker import Queue
 from jobs.model.job import Tier
+from tests.support.api_client import chat
 from tests.support.batches import line, numbered
-from tests.support.client import chat
 from tests.support.queue import MODEL, prompts
 
 pytestmark = [

@@ -8,8 +8,8 @@ from jobs.messaging.broker import Queue
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
 from jobs.policies.window import Window
+from tests.support.api_client import chat
 from tests.support.batches import CHAT, ids_of, line, numbered
-from tests.support.client import chat
 from tests.support.queue import MODEL, echo
 
 pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])

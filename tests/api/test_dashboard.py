@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
 from jobs.tenants.keys import Keys
-from tests.support.client import Client, chat
+from tests.support.api_client import Client, chat
 from tests.support.queue import echo
 from tests.support.servers import program
 

@@ -15,7 +15,7 @@ from gpu_worker.runtime.local import LocalRuntime
 from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.worker import Worker
 from jobs.messaging.broker import Broker
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.events import events_of
 from tests.support.fuzzed_bodies import BODIES
 from tests.support.queue import MODEL

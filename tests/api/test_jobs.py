@@ -8,7 +8,7 @@ import pytest
 
 from api import watcher
 from jobs.model.attempt import Outcome
-from tests.support.client import chat
+from tests.support.api_client import chat
 
 
 def test_a_new_job_is_queued_and_has_every_field(client):

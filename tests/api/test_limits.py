@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from jobs.model.limits import Limits
 from jobs.queue import admission
+from tests.support.api_client import chat
 from tests.support.batches import numbered
-from tests.support.client import chat
 
 
 @pytest.fixture

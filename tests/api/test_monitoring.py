@@ -14,10 +14,10 @@ from jobs.model.limits import Limits
 from jobs.monitoring import monitor
 from jobs.monitoring.monitor import Monitor
 from jobs.policies.scaling import ScalingConfig
+from tests.support.api_client import chat
 from tests.support.batches import line, numbered
-from tests.support.client import chat
-from tests.support.metrics import scrape
 from tests.support.queue import MODEL, SPARE, echo
+from tests.support.scraping import scrape
 
 pytestmark = pytest.mark.stacks("embedded", long=["redis"])
 

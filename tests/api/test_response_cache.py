@@ -4,8 +4,8 @@ import pytest
 
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
+from tests.support.api_client import chat
 from tests.support.batches import line
-from tests.support.client import chat
 from tests.support.queue import prompts
 
 pytestmark = pytest.mark.stacks("embedded", long=["redis"])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from jobs.webhooks.sender import Reply
+from tests.support.api_client import chat
 from tests.support.batches import numbered
-from tests.support.client import chat
 
 BACKGROUND = {"input": "Hello", "background": True}
 

@@ -3,8 +3,8 @@
 import pytest
 
 from jobs.model.limits import Limits
+from tests.support.api_client import chat
 from tests.support.batches import CHAT, numbered
-from tests.support.client import chat
 from tests.support.queue import SPARE
 
 pytestmark = [

@@ -12,7 +12,7 @@ import pytest
 from jobs.messaging.signals import Ended
 from jobs.model.attempt import Checkpoint, ChoiceProgress, Delta, Outcome
 from jobs.model.job import Tier
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.events import events_of, text_in
 from tests.support.queue import echo
 from tests.support.waiting import eventually

@@ -13,8 +13,8 @@ from jobs.model.job import Tier
 from jobs.queue.finish import FinishTransaction
 from jobs.webhooks import delivery
 from jobs.webhooks.signing import tenant_secret
+from tests.support.api_client import chat
 from tests.support.batches import numbered
-from tests.support.client import chat
 
 DAY = 86_400
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from tests.chaos.user import BODIES
-from tests.support.client import text_of
+from tests.support.api_client import text_of
 
 
 class Checker:

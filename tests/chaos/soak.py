@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from tests.chaos.deployment import KEY, STACKS, Deployment
+from tests.support.api_client import Client, chat
 from tests.support.batches import Batches, line
-from tests.support.client import Client, chat
 from tests.support.receiver import Receiver
 
 ROUND, SAMPLES = 1000, 10

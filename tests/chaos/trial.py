@@ -13,7 +13,7 @@ from tests.chaos.checker import Checker
 from tests.chaos.deployment import KEY, SECRET, Deployment
 from tests.chaos.faults import SHORTENED, Faults
 from tests.chaos.user import User
-from tests.support.client import Client
+from tests.support.api_client import Client
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 

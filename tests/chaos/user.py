@@ -5,8 +5,8 @@ import uuid
 
 import httpx
 
+from tests.support.api_client import chat
 from tests.support.batches import CHAT, jsonl
-from tests.support.client import chat
 from tests.support.waiting import eventually
 
 LENGTHS = (1, 5, 20, 20, 50, 50, 100, 150, 300, 1000)

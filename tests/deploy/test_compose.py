@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.servers import free_port, program
 
 ROOT = Path(__file__).parents[2]

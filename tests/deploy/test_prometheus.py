@@ -10,9 +10,9 @@ import psycopg
 import pytest
 import yaml
 
+from tests.support.api_client import chat, endless
 from tests.support.batches import Batches, numbered
-from tests.support.client import chat, endless
-from tests.support.metrics import scrape
+from tests.support.scraping import scrape
 from tests.support.servers import Server, program
 from tests.support.waiting import eventually
 

@@ -17,7 +17,7 @@ from gpu_worker.text.loaded_model import read_defaults
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.attempt import Checkpoint, ChoiceProgress
 from tests.support.answers import begin, play
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, save_weights
 
 

@@ -18,7 +18,7 @@ from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.attempt import Attempt, Claim
 from jobs.model.job import Tier
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.tiny_encoder import DIMENSIONS, MAX_LENGTH, save_encoder
 
 TEXTS = ["", "a", "b", "The Nile", "日本の川 🙂", "A mill stands by the weir.", "Ünïcode, CAPITALS"]

@@ -11,7 +11,7 @@ from gpu_worker.engine.errors import RequestError
 from gpu_worker.text.tokenizer import Tokenizer
 from tests.support import tiny_model
 from tests.support.answers import begin, play
-from tests.support.client import chat
+from tests.support.api_client import chat
 
 PLACE = {"type": "object", "properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]}
 PLACE |= {"$defs": {"City": {"enum": ["Oslo", "Lima"]}}, "additionalProperties": False}

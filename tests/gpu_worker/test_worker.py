@@ -13,7 +13,7 @@ from gpu_worker.text.generation import Generation
 from jobs.messaging.broker import Broker
 from jobs.messaging.signals import Published, SignalBus
 from jobs.model.job import Status
-from tests.support.client import chat, endless
+from tests.support.api_client import chat, endless
 from tests.support.queue import MODEL
 from tests.support.waiting import eventually
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.client import chat, text_of
+from tests.support.api_client import chat, text_of
 from tests.support.waiting import eventually
 
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 from openai.types.chat import ChatCompletion
 
+from tests.support.api_client import chat, text_of
 from tests.support.batches import Batches, ids_of, line, numbered
-from tests.support.client import chat, text_of
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
@@ -31,7 +31,7 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
         service.broker.flush()
     endless = numbered(20, max_tokens=32_000, ignore_eos=True)
     stopped = batches.create([line("short", max_tokens=2), *endless])
-    batches.once(stopped, lambda batch: batch.request_counts.completed)
+    batches.wait_until(stopped, lambda batch: batch.request_counts.completed)
     stock.batches.cancel(stopped.id)
     assert batches.ended(stopped).status == "cancelled"
     assert list(map(ids_of, batches.files(stopped))) == [["short"], ids_of(endless)]
@@ -86,7 +86,7 @@ def test_every_event_arrives_after_the_receiver_was_down_and_tasks_was_killed(se
 def test_a_batch_outlives_a_kill_half_way(service):
     batches, lines = Batches(service.stock), numbered(40, max_tokens=100, ignore_eos=True)
     batch = batches.create(lines)
-    batches.once(batch, lambda batch: batch.request_counts.completed)
+    batches.wait_until(batch, lambda batch: batch.request_counts.completed)
     before = service.client.get(f"/v1/batches/{batch.id}/results").json()["data"]
     service.tasks.kill()
     service.start_tasks()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from tests.support.client import chat, endless, text_of
+from tests.support.api_client import chat, endless, text_of
 from tests.support.servers import BROKERS, PostgreSQL
 from tests.support.waiting import eventually
 

@@ -6,7 +6,7 @@ from gpu_worker.runtime.model_source import ModelSource
 from headrace.inference_options import InferenceOptions
 from headrace.options import QueueOptions, StorageOptions
 from headrace.process import Process
-from tests.support.client import chat
+from tests.support.api_client import chat
 
 
 def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path):

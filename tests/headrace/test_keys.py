@@ -10,7 +10,7 @@ from headrace.options import AuthOptions
 from headrace.process import prepare_keys
 from jobs.model.errors import ConfigurationError
 from jobs.tenants.keys import Keys
-from tests.support.client import Client, chat
+from tests.support.api_client import Client, chat
 
 ADMIN_KEY = "a-key-that-the-operator-chose"
 

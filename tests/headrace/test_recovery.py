@@ -9,7 +9,7 @@ import pytest
 
 from jobs.model.attempt import Checkpoint
 from tests.support import faulty_engine
-from tests.support.client import chat, endless, text_of
+from tests.support.api_client import chat, endless, text_of
 from tests.support.waiting import eventually
 
 GREEDY = chat(max_tokens=100, ignore_eos=True)

@@ -13,8 +13,8 @@ from headrace.bench.load import LoadGenerator
 from headrace.cli import app
 from headrace.client import ServiceClient
 from jobs.model.errors import ConfigurationError, Unavailable
+from tests.support.api_client import endless
 from tests.support.batches import Batches, numbered
-from tests.support.client import endless
 from tests.support.commands import Command
 from tests.support.servers import free_port
 from tests.support.waiting import eventually

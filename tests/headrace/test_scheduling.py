@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.client import chat, endless, text_of
+from tests.support.api_client import chat, endless, text_of
 from tests.support.commands import Command
 from tests.support.waiting import eventually
 

@@ -8,7 +8,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.client import chat, endless, text_of
+from tests.support.api_client import chat, endless, text_of
 from tests.support.commands import Command
 from tests.support.servers import has_ended
 from tests.support.tiny_model import save_weights

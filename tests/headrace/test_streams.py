@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from tests.support.client import chat, text_of
+from tests.support.api_client import chat, text_of
 from tests.support.events import events_of, text_in
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from jobs.model.api_requests import EndpointRequest
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.strict_json import nesting_depth
-from tests.support.client import chat
+from tests.support.api_client import chat
 
 TEXT = st.text('[]{}"\\aé', max_size=6)
 VALUES = st.recursive(

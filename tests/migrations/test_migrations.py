@@ -18,7 +18,7 @@ from jobs.model.errors import ConfigurationError
 from jobs.model.ids import new_id
 from jobs.model.job import Tier
 from jobs.policies.wait_estimator import Load
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.queue import ManualQueue
 
 pytestmark = pytest.mark.stacks("embedded", "redis")

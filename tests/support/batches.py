@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
@@ -42,11 +42,11 @@ class Batches:
     def now(self, batch):
         return self.openai_client.batches.retrieve(batch.id)
 
-    def once(self, batch, condition):
+    def wait_until(self, batch, condition):
         return eventually(lambda: condition(now := self.now(batch)) and now)
 
     def ended(self, batch):
-        return self.once(
+        return self.wait_until(
             batch, lambda b: b.status in ("completed", "failed", "cancelled", "expired")
         )
 

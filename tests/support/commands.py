@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.client import Client
+from tests.support.api_client import Client
 from tests.support.waiting import eventually
 
 DEFAULTS = {

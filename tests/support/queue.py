@@ -25,7 +25,7 @@ from jobs.queue.store import JobStore
 from jobs.queue.submit import Submitter
 from jobs.tenants.store import Tenants
 from jobs.webhooks.guard import AddressGuard
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.clock import ManualClock
 
 MODEL, SPARE = "tiny", "spare"

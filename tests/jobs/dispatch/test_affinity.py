@@ -5,7 +5,7 @@ import pytest
 from gpu_worker import intake
 from gpu_worker.runtime.base import Capacity
 from jobs.messaging.signals import Published
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.clock import ManualClock
 from tests.support.queue import MODEL, NORMAL
 

@@ -11,7 +11,7 @@ from jobs.messaging.broker import Queue
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
 from jobs.policies.order import Order
-from tests.support.client import chat
+from tests.support.api_client import chat
 from tests.support.queue import MODEL, NORMAL, SPARE, prompts
 
 pytestmark = [
