@@ -25,7 +25,10 @@ class WorkerTiming:
 
 
 class Heartbeat:
-    """Renews the lease from its own thread, so a slow broker or a long step cannot lose it."""
+    """Renews a worker's lease from a thread, so a slow broker or a long step delays no renewal.
+
+    Renewals pause while `note_progress` has not been called for `timing.stall` seconds.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class Heartbeat:
             if stalled_beats == 0:
                 with outage:
                     self._beat()
-            # One stalled beat proves nothing, because the whole process may have been paused.
+            # A stall must be seen twice in a row, because the process may only have been paused.
             elif stalled_beats == 2:
                 log.error("No step has ended in %g seconds (--stall-seconds)", self._timing.stall)
                 self._on_stall()

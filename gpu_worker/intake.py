@@ -1,4 +1,7 @@
-"""Pulls job ids from the broker, the highest tier first, and claims them."""
+"""Gets a worker's next jobs: pulls their ids from the broker, and claims them in the database.
+
+A model has one broker queue for each tier (priority level). The highest tier is pulled first.
+"""
 
 import math
 import time
@@ -13,11 +16,12 @@ from jobs.model.errors import Outage
 from jobs.model.job import Tier
 from jobs.queue.claim import Claims
 
-# An empty queue is polled this often, in case the signal that it has grown was lost.
+# An empty queue is polled this often, in case a `Published` signal for the queue was lost.
 POLL_SECONDS = 1.0
-# When jobs are assigned to the workers that hold their prefixes, pulling waits this long.
+# When new jobs are assigned to workers that have their prompt prefixes cached, pulls from the
+# broker wait this long, so that those workers can claim the jobs first.
 HEAD_START_SECONDS = 0.05
-# A lower tier is owed one job for this many that are taken from higher tiers while it waits.
+# A waiting tier may take one job each time this many jobs have been taken from higher tiers.
 OVERTAKES_PER_JOB = 16
 
 
@@ -31,10 +35,10 @@ class Intake:
         self._queues = [Queue(model, tier) for tier in Tier]
         self._outage = Outage("Taking jobs")
         self._starvation = StarvationGuard()
-        # A queue that was just seen empty is not asked again at every step of the engine.
+        # This is when each queue may next be pulled, so an empty one is not asked at every step.
         self._pull_at = dict.fromkeys(self._queues, 0.0)
         self._seen_empty: set[Queue] = set()
-        # Signals named these jobs for this worker, so it claims them without asking the broker.
+        # These job ids came in signals, and this worker claims them without a pull from the broker.
         self._assigned: dict[Queue, list[JobIds]] = {}
 
     def on_published(self, signal: Published) -> None:
@@ -44,14 +48,17 @@ class Intake:
         self._pull_at[queue] = min(self._pull_at[queue], self._clock() + delay)
         if queue in self._seen_empty:
             self._seen_empty.remove(queue)
-            # The queue was empty until now, so no job that was taken before has overtaken it.
+            # Reset the tier's count of overtakes, because none of its jobs was waiting until now.
             self._starvation.note(queue.tier, 0)
         for worker_id, job_ids in signal.assignments:
             if worker_id == self._claims.worker_id:
                 self._assigned.setdefault(queue, []).append(list(job_ids))
 
     def on_urgent_job(self, signal: UrgentJob) -> None:
-        """Plan to claim the job directly. Only an idle worker may, or it would jump the queue."""
+        """Have the next `take` claim this high-priority job without a pull from the broker.
+
+        Call this only on an idle worker. On a busy one, the job could overtake waiting jobs.
+        """
         if (queue := Queue(signal.model, Tier.HIGH)) in self._pull_at:
             self._assigned.setdefault(queue, []).append([signal.job_id])
 
@@ -62,7 +69,12 @@ class Intake:
         return max(0, min(times, default=math.inf) - self._clock())
 
     def take(self, capacity: Capacity) -> list[Claim]:
-        """Claim as many jobs as fit. If claiming fails, the dispatcher publishes the ids again."""
+        """Claim jobs to fill the free capacity, the highest tier first.
+
+        The claims can exceed the capacity: a message of ids is taken whole, and a starved tier gets
+        jobs even with no free slot. In an outage nothing is returned, and the dispatcher later
+        publishes any lost ids again.
+        """
         job_ids: list[str] = []
         assigned, self._assigned = self._assigned, {}
         with self._outage:
@@ -93,7 +105,7 @@ class Intake:
 
     def _claim(self, job_ids: list[str]) -> list[Claim]:
         claims = self._claims.claim(job_ids)
-        # Claims are counted and not ids, because an id's job may be cancelled or taken already.
+        # Count the claims, not the ids: a job that was cancelled or already taken gives no claim.
         for tier, count in sorted(Counter(claim.tier for claim in claims).items()):
             self._starvation.note(tier, count)
         return claims
@@ -103,24 +115,27 @@ class Intake:
 
 
 class StarvationGuard:
-    """Gives each tier a small share of the claims, however many jobs the higher tiers have."""
+    """Gives each priority tier a small share of the claims, however busy the higher tiers are."""
 
     def __init__(self) -> None:
         self._overtaken: Counter[Tier] = Counter()
 
     def note(self, tier: Tier, taken: int) -> None:
-        """Record how many jobs were taken from the tier's queue, which is 0 if it was empty."""
+        """Reset this tier's count of overtakes, and add `taken` to the count of each lower tier.
+
+        Call this when `taken` jobs of the tier are claimed, or with 0 when its queue is empty.
+        """
         self._overtaken[tier] = 0
         self._overtaken.update({lower: taken for lower in Tier if lower > tier})
 
     def owed(self, tier: Tier, capacity: Capacity) -> int:
-        """Return how many jobs the tier may take even though no slot is free for it."""
+        """Return how many jobs the tier may take for having been overtaken, free slots or not."""
         most = -(-capacity.slots // OVERTAKES_PER_JOB) - capacity.held[tier]
         return max(0, min(self._overtaken[tier] // OVERTAKES_PER_JOB, most))
 
 
 def _first_messages(messages: list[JobIds], wanted: int) -> list[str]:
-    """Return the ids of whole messages until there are enough, as a pull from the broker would."""
+    """Return the ids of the first messages, adding whole messages until `wanted` is reached."""
     job_ids: list[str] = []
     for message in messages:
         if len(job_ids) < wanted:

@@ -47,7 +47,7 @@ class ResultWriter:
         if self._outcomes:
             self._claims.finish(self._outcomes)
             self._outcomes = []
-        # Checkpoints go before requeues, because only the job's holder may write its checkpoint.
+        # Checkpoints go before requeues, because this worker cannot write to a job it has requeued.
         if self._checkpoints:
             self._claims.save_checkpoints(self._checkpoints, self._stable)
             self._checkpoints, self._stable = {}, set()

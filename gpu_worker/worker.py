@@ -1,4 +1,4 @@
-"""The worker's loop: collect the runtime's output, store it, and claim more jobs if they fit."""
+"""The worker's loop: collect the runtime's output, store it, and claim more jobs."""
 
 import contextlib
 import logging
@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 0.25
 RECONCILE_SECONDS = 2.0
 
-# A job that has been through several crashes may be their cause. It becomes a suspect, which runs
-# alone so that no other job is blamed with it, and in the end it fails.
+# A job that has been through SUSPECT_AFTER crashes may be their cause. Such a "suspect" runs alone,
+# so that its next crash counts against no other job. After FAIL_AFTER crashes, the job fails.
 SUSPECT_AFTER, FAIL_AFTER = 2, 5
 TOO_MANY_CRASHES = {
     "code": ENGINE_CRASHED,
@@ -74,7 +74,7 @@ class Worker:
         self._waiting_suspect: Claim | None = None
         self._running_suspect: Attempt | None = None
         self._checkpoint_at = self._reconcile_at = 0.0
-        # The loop sleeps on this queue. None in it means that the runtime should be polled.
+        # The worker's loop sleeps on this queue. A None wakes the loop to poll the runtime.
         self._inbox: queue.SimpleQueue[Signal | None] = queue.SimpleQueue()
         for kind in (Published, UrgentJob, Ended, Stopping):
             signals.listen(kind, self._inbox.put)
@@ -94,7 +94,8 @@ class Worker:
                     if self._runtime.is_ready and not stopping.is_set():
                         self._take_jobs()
                 self._drain()
-                # An exception skips this. A job may have caused it, so it must count as a crash.
+                # Only a clean stop hands jobs back. A job may have caused an exception, so after
+                # one the jobs are left to be requeued as crashed.
                 self._hand_back_all()
             finally:
                 self._heartbeat.stop()
@@ -106,7 +107,7 @@ class Worker:
         self._inbox.put(None)
 
     def _step(self, timeout: float) -> None:
-        """Wait for output or a signal, handle all that has come, and write it to the database."""
+        """Wait up to `timeout` for runtime output or signals, handle them, and store results."""
         has_unwritten = self._results.has_unwritten and not self._outage.ongoing
         received = self._receive(0 if has_unwritten else timeout)
         self._poll_runtime()
@@ -184,11 +185,12 @@ class Worker:
         self._running_suspect = None
         self._running.update(claim.attempt for claim in claims)
         self._runtime.submit(claims)
-        # A job that is invalid or declined has its outcome at once, with no call to `on_progress`.
+        # Poll now: the runtime fails or declines some jobs at once, without waking the worker.
         self._collect()
 
     def _start_suspect(self) -> None:
-        # The suspect may kill the whole worker, so SQL must first show no other job running here.
+        # A suspect is a job that may have caused crashes, and it may kill this worker. The database
+        # must first show no other job running here. Otherwise those jobs would be blamed too.
         self._results.flush()
         self._reconcile()
         if suspect := self._waiting_suspect:
@@ -201,10 +203,10 @@ class Worker:
         return self._running | ({suspect.attempt} if suspect else set())
 
     def _reconcile(self) -> None:
-        """Make this worker and SQL agree on the jobs that it holds. Flush the results first.
+        """Make this worker and the database agree on which jobs the worker holds.
 
         They disagree if a cancel's signal was lost, if the worker's lease ran out, or if a claim
-        committed but its reply never arrived.
+        committed but its reply never arrived. The caller must flush the results first.
         """
         in_database, here = self._claims.held(), self._held()
         self._drop(here - in_database)

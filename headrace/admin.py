@@ -56,7 +56,7 @@ class TenantOptions:
     ] = None
 
     def quota_changes(self) -> dict[str, Any]:
-        """Return the quota fields that were given. A limit of 0 becomes None, meaning no limit."""
+        """Return the quota fields that were given. A cap or rate limit of 0 becomes None (off)."""
         given = {
             f.name: value
             for f in fields(TenantQuota)

@@ -83,7 +83,10 @@ class Process:
             self._components += [self._signals.run_sender, self._signals.run_receiver]
 
     def join_cluster(self, *, needs_broker: bool = True) -> None:
-        """Check that the broker is shared between processes, and that the schema is current."""
+        """Check that other processes can share the broker, and that the schema is current.
+
+        With `needs_broker`, the broker must also be up.
+        """
         if not self._new_broker().is_shared:
             raise ConfigurationError(
                 "This command is one process of a cluster, and needs a --broker-url such as "
@@ -98,7 +101,8 @@ class Process:
 
     def start_standalone(self, model_names: list[str]) -> None:
         """Prepare to run the whole service in this process, and migrate the database."""
-        # An in-memory broker reaches no other process, so no other process may use the database.
+        # The database is reserved for this process if it is a SQLite file, or if the broker is in
+        # memory and so cannot reach any other process.
         is_alone = not self._new_broker().is_shared
         if is_alone or self._database.file:
             self._database.reserve()
@@ -185,7 +189,7 @@ class Process:
                 self.add_worker(source, on_device)
 
     def add_worker(self, source: ModelSource, inference: InferenceOptions) -> None:
-        # This import takes seconds, and would delay jobs if it were left until the engine is ready.
+        # Importing takes seconds. It is done now, or it would delay jobs once the engine is ready.
         import_tokenizers()
         options = inference.engine_options()
         self.add_runtime(LocalRuntime(source, options, inference.default_max_tokens))

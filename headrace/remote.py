@@ -128,7 +128,10 @@ def resume(
 
 
 def model_name(model: str | None) -> str | None:
-    """Return the NAME in `[NAME=]SOURCE[@REVISION]`, so a worker's HEADRACE_MODEL works here."""
+    """Return the name under which a model given as `[NAME=]SOURCE[@REVISION]` is served.
+
+    One value of HEADRACE_MODEL then works both for a worker and for client commands.
+    """
     return ModelSource.parse(model).name if model else None
 
 

@@ -14,7 +14,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigurationError(
             f"Cannot listen on {host}:{port}: {reason}; choose another host or port"
         ) from error
-    # Each connection inherits TCP_NODELAY, without which a body waits 40 ms behind its headers.
+    # Connections inherit TCP_NODELAY. Without it, a response's body can lag its headers by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -1,4 +1,4 @@
-"""Runs each component of a process in a thread, until a signal arrives or a component ends."""
+"""Runs each component of a process in a thread, until SIGINT, SIGTERM or the end of any one."""
 
 import math
 import signal
@@ -20,12 +20,15 @@ DUPLICATE_SIGNAL_SECONDS = 1.0
 def run_components(
     components: list[Component], stopping: threading.Event, clock: Clock = time.monotonic
 ) -> None:
-    """Run the components until all have stopped, then raise the first failure, if any."""
+    """Run each component in a thread, and stop them all on SIGINT, SIGTERM or when one ends.
+
+    Once all have stopped, raise the first failure, if any.
+    """
     force_exit_after = math.inf
 
     def stop(number: int, _: object) -> None:
         nonlocal force_exit_after
-        # A second signal ends the process at once, without waiting for the components.
+        # A second signal kills the process at once, unless it closely follows the first.
         if clock() > force_exit_after:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -18,10 +18,13 @@ from jobs.queue.fleet import WorkerStatus
 
 @dataclass(frozen=True)
 class Capacity:
-    """A runtime's slots and their use by each tier. A job takes a slot for each choice or input."""
+    """How many sequences a runtime can run at once (its slots), and each priority tier's use.
+
+    A job takes one slot for each choice that it generates, or each input that it embeds.
+    """
 
     slots: int
-    # These slots belong to accepted jobs, whether those run or wait inside the runtime.
+    # `held` counts the slots of all accepted jobs, running or waiting inside the runtime.
     held: Counter[Tier] = field(default_factory=Counter)
     running: Counter[int] = field(default_factory=Counter)
     # The latest job of each tier took this many slots, and the next is expected to take as many.
@@ -33,13 +36,13 @@ class Capacity:
         held, running = (
             sum(count[t] for t in Tier if t <= tier) for count in (self.held, self.running)
         )
-        # Only a few jobs may wait inside the runtime, because no other worker can take them there.
+        # Limit the work that waits inside the runtime, where no other worker can take it.
         may_wait = max(self.slots // 4, 4) - max(0, held - running)
         free_slots = min(self.slots - held, may_wait)
         return max(0, -(-free_slots // (self.slots_per_job[tier] or 1)))
 
     def after(self, tier: Tier, jobs: int) -> Self:
-        """Return the capacity that is left once so many more jobs of this tier are taken."""
+        """Return the capacity that is expected to be left after taking `jobs` more of this tier."""
         slots = jobs * (self.slots_per_job[tier] or 1)
         return replace(self, held=self.held + Counter({tier: slots}))
 
@@ -50,7 +53,7 @@ class RuntimeOutput:
 
     deltas: dict[Attempt, list[Delta]] = field(default_factory=dict)
     checkpoints: dict[Attempt, Checkpoint] = field(default_factory=dict)
-    # These attempts have got so far that their jobs are no longer blamed for earlier crashes.
+    # These attempts have run long enough without a crash for their jobs' crash counts to be reset.
     stable: set[Attempt] = field(default_factory=set)
     outcomes: list[Outcome] = field(default_factory=list)
     # The runtime lost these attempts in a crash.
@@ -75,7 +78,7 @@ class Runtime(ABC):
         """Begin to load the model, without waiting for it.
 
         The runtime calls `on_progress`, from any thread, whenever it should be polled. If it holds
-        jobs and does not call that for `--stall-seconds`, the worker calls `interrupt`.
+        jobs and makes no such call for `--stall-seconds`, the worker calls `interrupt`.
         """
 
     @property
@@ -90,11 +93,11 @@ class Runtime(ABC):
     @property
     @abstractmethod
     def status(self) -> WorkerStatus:
-        """What the heartbeat reports to the fleet. It reads this from its own thread."""
+        """The status that the worker's heartbeat reports. The heartbeat's thread reads this."""
 
     @abstractmethod
     def submit(self, claims: Sequence[Claim]) -> None:
-        """Start these jobs. A later poll reports each as ended, crashed or declined."""
+        """Start these jobs. Unless aborted, each is later polled as ended, crashed or declined."""
 
     @abstractmethod
     def abort(self, attempts: Collection[Attempt]) -> None:
@@ -104,7 +107,7 @@ class Runtime(ABC):
     def poll(self, *, with_checkpoints: bool = False) -> RuntimeOutput:
         """Return what is new, without waiting. Raise an exception if the model cannot be loaded.
 
-        With `with_checkpoints`, include a checkpoint of each job that has advanced since its last.
+        With `with_checkpoints`, add a checkpoint for each job that has unsaved progress.
         """
 
     @abstractmethod

@@ -96,7 +96,7 @@ class EngineProcess:
 
 
 def find_devices(options: EngineOptions) -> list[str]:
-    """Return the devices to run on. A child process looks, so this process never imports torch."""
+    """Return the devices to run on. A child process finds them, to keep torch out of this one."""
     if options.device == "cpu":
         return ["cpu"]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _init_child_process) as child:
@@ -144,7 +144,7 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
     except (EOFError, ConnectionError):
         pass  # The worker has exited, so the engine exits too.
     except Exception:
-        # CUDA's clean-up can hang after a device fault or an out-of-memory error, so it is skipped.
+        # `os._exit` skips CUDA's clean-up, which can hang after a device fault or a lack of memory.
         log.exception("The engine failed")
         os._exit(1)
 

@@ -36,8 +36,8 @@ from jobs.queue.fleet import WorkerStatus
 
 log = logging.getLogger(__name__)
 
-# An attempt is stable once it has generated this many tokens. One token would not be enough: a job
-# that crashes the engine whenever it decodes still gets a token from each prefill.
+# A job's crash count is reset once an attempt has generated this many tokens. One token would not
+# be enough: a job that crashes the engine whenever it decodes still gets a token from each prefill.
 STABLE_TOKENS = 16
 
 
@@ -149,9 +149,10 @@ class LocalRuntime(Runtime):
         self._start_engine()
 
     def _is_over_capacity(self, tier: Tier) -> bool:
-        """Say whether jobs with many choices or inputs have filled the slots that seemed free.
+        """Say whether to decline a job, because jobs with many sequences already fill the engine.
 
-        The worker cannot know how many slots a job needs until it has claimed the job.
+        A job takes a slot for each choice or input. The worker learns that number only after it has
+        claimed the job, so it can claim too many jobs.
         """
         if self._slots_per_job[tier] <= 1:
             return False
@@ -168,7 +169,7 @@ class LocalRuntime(Runtime):
         self._answer_by_request |= dict.fromkeys(answer.unfinished, answer)
         self._unsent_requests += answer.requests
         self._slots_per_job[answer.tier] = len(answer.requests)
-        # The claim's checkpoint may already hold the whole answer.
+        # Collect at once, because the claim's checkpoint may already hold the whole answer.
         self._collect(answer)
 
     def _apply_step(self, report: StepReport) -> None:
@@ -192,17 +193,17 @@ class LocalRuntime(Runtime):
                 totals.count(PREEMPTIONS, self.model, by=step.preemptions)
 
     def _apply_output(self, answer: Answer, output: Output | Vector) -> int:
-        """Add one output of the engine to its answer, and return the tokens of work it took."""
+        """Add an engine output to its answer. Return the tokens that it adds to the throughput."""
         tokens = answer.add_output(output)
         if output.request_id not in answer.unfinished:
             del self._answer_by_request[output.request_id]
-            # Stop strings are detected here, so the engine has to be told to end the request.
+            # The engine does not detect stop strings, so a request that hit one must be aborted.
             if isinstance(output, Output) and not output.finish_reason:
                 self._unsent_aborts.append(output.request_id)
         return tokens
 
     def _collect(self, answer: Answer) -> None:
-        """Move the answer's new deltas to the next output, and its result too if it is complete."""
+        """Queue the answer's new deltas for the next `poll`, and its result if it is complete."""
         if deltas := answer.take_deltas():
             self._output.deltas.setdefault(answer.attempt, []).extend(deltas)
         if not answer.unfinished:

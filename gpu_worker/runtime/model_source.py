@@ -82,7 +82,7 @@ def fetch_draft(text: str | None, check_config: Callable[[Path], object]) -> Pat
 
 
 def _is_folder(text: str) -> bool:
-    # Unlike their pathlib equivalents, these functions do not raise on a strange path.
+    # `os.path` is used because pathlib raises on an overlong name or an unknown `~user`.
     return bool(text) and os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112
 
 
@@ -96,7 +96,7 @@ SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
 
 
 def fingerprint(folder: Path, quantize: Quantization = "none") -> str:
-    """Return an id of the model's configuration and weights, wherever its folder is."""
+    """Hash the model's config files, quantization and samples of its weights into an id."""
     digest = hashlib.sha256(b"" if quantize == "none" else quantize.encode())
     for file in (folder / name for name in CONFIG_FILES):
         digest.update(file.read_bytes() if file.exists() else b"")

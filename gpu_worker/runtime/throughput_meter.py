@@ -10,10 +10,11 @@ HALF_LIFE_JOBS = 200
 
 
 class ThroughputMeter:
-    """Counts tokens step by step, because jobs finish in bursts and would give a noisy rate.
+    """Measures a worker's tokens per second, as a moving average over the engine's steps.
 
-    The backlog is measured in estimated tokens, so the rate is scaled by the ratio of estimated to
-    used tokens among recently finished jobs.
+    Counting finished jobs instead would be noisy, because jobs finish in bursts. The backlog is
+    measured in estimated tokens, so the rate is converted to that unit, by the ratio of estimated
+    to used tokens among recently finished jobs.
     """
 
     def __init__(self) -> None:

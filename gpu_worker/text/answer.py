@@ -24,7 +24,10 @@ class Answer(ABC):
 
     @abstractmethod
     def add_output(self, output: Any) -> int:
-        """Add one output of the engine, and return how many tokens were computed for it."""
+        """Add one output of the engine, and return the number of tokens that it accounts for.
+
+        A prompt's tokens count once, with the first output of its first request.
+        """
 
     @abstractmethod
     def response(self) -> Json:

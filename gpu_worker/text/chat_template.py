@@ -22,7 +22,7 @@ class ChatTemplate:
 
         self._tokenizer = tokenizer
         # transformers takes template variables as keyword arguments, next to its own parameters.
-        # Those names are reserved, because one of them would replace the template itself.
+        # A request may not set those parameters: `chat_template` would replace the template itself.
         renderers = tokenizer.apply_chat_template, render_jinja_template
         self._reserved = {"messages", "self"}.union(
             *(inspect.signature(f).parameters for f in renderers)
@@ -43,7 +43,7 @@ class ChatTemplate:
         functions: Sequence[Function] = (),
         variables: Json | None = None,
     ) -> str:
-        """Return the prompt. If the template has no tool support, tools and calls become text."""
+        """Return the prompt. If the template lacks tool support, put tools and calls in as text."""
         if not self._tokenizer.chat_template:
             message = "This model has no chat template; use /v1/completions."
             raise RequestError("no_chat_template", message)

@@ -57,7 +57,7 @@ class Choice:
             tokenizer.decode, prompt.tokens if prompt.is_continued else []
         )
         self._text, self._hit_stop_string = "", False
-        # Each token except an end token has an offset, which is where it starts in the text.
+        # This holds where each generated token starts in `_text`. An end token has no entry.
         self._offsets: list[int] = []
         # The prompt's logprobs come first, if it is scored, then one for each generated token.
         self._logprobs: list[Any] = []
@@ -91,7 +91,7 @@ class Choice:
         return self._span(0, len(self._text), is_first=True)
 
     def take_unsent(self) -> tuple[ChoiceSpan, ChoiceProgress] | None:
-        """Return the text that has become ready to stream, with the tokens behind it, or None."""
+        """Return the next chunk to stream and the tokens since the last, or None if not ready."""
         end = self._streamable_length()
         if end <= self._sent_text and not self.finish_reason:
             return None
@@ -131,7 +131,7 @@ class Choice:
         return min((start for start in starts if start >= 0), default=None)
 
     def _streamable_length(self) -> int:
-        """Return the length of the text that cannot become part of a stop string or a tool call."""
+        """Return how much of the text is safe to stream: no possible stop string or tool call."""
         ends = (length_before_partial_match(stop, self._text) for stop in self._body.stop)
         end = min(ends, default=len(self._text))
         return self._tool_parser.content_length(self._text[:end]) if self._tool_parser else end

@@ -46,7 +46,7 @@ class Detokenizer:
 
 
 def _initial_context(tokens: list[int], decode: Callable[[list[int]], str]) -> list[int]:
-    """Return the shortest tail of the tokens, 8 at most, that starts with a whole character."""
+    """Return the shortest tail of the tokens that starts on a whole character, or the last 8."""
     for length in range(1, 9):
         if (text := decode(tokens[-length:])) and not text.startswith(REPLACEMENT_CHARACTER):
             break

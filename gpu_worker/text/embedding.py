@@ -15,7 +15,7 @@ from jobs.model.bodies.inputs import Input
 from jobs.model.job import Json
 from jobs.model.usage import Usage
 
-# This many decimals keep a float32 unit vector's precision, in half the JSON of its exact values.
+# Rounding to this many decimals keeps a float32 unit vector's precision, and halves its JSON.
 DECIMALS = 9
 
 

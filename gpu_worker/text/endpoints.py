@@ -40,7 +40,7 @@ class Endpoint(ABC, Generic[AnyBody]):
 
     @abstractmethod
     def delta(self, span: ChoiceSpan) -> Json:
-        """Return the JSON from which the API builds one event of a stream."""
+        """Return the JSON for one streamed piece of a choice, which the API turns into events."""
 
     @abstractmethod
     def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json: ...

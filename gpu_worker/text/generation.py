@@ -25,7 +25,8 @@ DEFAULT_SAMPLING = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
-# The seeds of a job's choices are this far apart, so none can equal a seed of another job's choice.
+# The seeds of a job's choices are this far apart. The stride exceeds the range of a request's seed,
+# so jobs with different seeds never give two choices the same seed.
 CHOICE_SEED_STRIDE = 2**65
 # A result is held in memory and stored whole, so its size is limited.
 MAX_RESULT_TOKENS = 16_000_000
@@ -122,7 +123,7 @@ class Generation(Answer):
     def _max_choice_tokens(self) -> int:
         """Return the most tokens that each choice may have if the result is to fit its size limit.
 
-        Raise RequestError if the body asks for more than that.
+        Raise RequestError if the body asks for more than that, or if not even one token fits.
         """
         body, prompts, top = self._body, self._input.prompts, self._body.num_top_logprobs
         size_per_token = 1 if top is None else TOKENS_PER_LOGPROB * (top + 1)

@@ -54,7 +54,10 @@ class LoadedModel:
 
     @property
     def revision(self) -> str:
-        """A string of everything, other than the request, that determines this model's answers."""
+        """The model's fingerprint, length limit and defaults, as one string.
+
+        A cached result is reused only while a worker with the same revision serves the model.
+        """
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
         return " ".join(
             [f"{self.fingerprint} {self.max_length} {self.default_max_tokens}", *defaults]

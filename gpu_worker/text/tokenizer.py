@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def import_tokenizers() -> None:
-    """Import transformers' tokenizers with torch hidden, which saves the worker 200 MiB."""
+    """Import transformers' tokenizers. If torch is not loaded yet, block it, to save 200 MiB."""
     if "torch" not in sys.modules:
         # Without this setting, transformers warns that torch is missing.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -45,7 +45,7 @@ class Tokenizer:
         self.template = ChatTemplate(self._tokenizer)
 
     def encode_text(self, text: str) -> list[int]:
-        """Encode a plain prompt, adding the model's BOS unless the text already starts with it."""
+        """Encode a plain prompt. Add the model's special tokens unless it starts with a BOS."""
         bos = self._tokenizer.bos_token
         return self._encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
@@ -54,7 +54,7 @@ class Tokenizer:
         return self._encode(rendered, add_special_tokens=False)
 
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
-        """Encode an input to embed. Read only enough of a long text to overfill the context."""
+        """Encode an input to embed. Of a long text, encode only a prefix that exceeds the limit."""
         encode, end = partial(self._tokenizer.encode, verbose=False), 16 * self.max_context
         while end < len(text) and len(encode(text[:end])) < self.max_context + 128:
             end *= 4

@@ -101,7 +101,7 @@ def bench(remote: RemoteOptions, options: BenchOptions, model: ModelOption = Non
             ):
                 break
     finally:
-        # The last rate may have brought the service down, and the earlier rates are still reported.
+        # Report the rates measured so far, even if the last rate brought the service down.
         if points:
             print_result(*_report(points, options, workers), as_json=remote.json)
             _save_plot(points, options)

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Self
 
-# A rate is sustained if throughput reaches this fraction of it. Otherwise the queue keeps growing.
+# An arrival rate counts as sustained if the throughput is at least this fraction of that rate.
 SUSTAINED_FRACTION = 0.9
 
 
@@ -64,9 +64,9 @@ def _backlog_seconds(latencies: list[float], overruns: list[float]) -> float:
     """Estimate the seconds of work that queued up while jobs were being sent.
 
     `overruns` says how long after sending stopped each job ended. Even with no queue, the last job
-    overruns by its own latency, so a baseline latency is subtracted. The baseline is measured a
-    quarter of the way in, once the engine is at full batch size. What is left has therefore built
-    up over three quarters of the time, and is scaled by 4/3.
+    overruns by its own latency, so a baseline latency is subtracted. The baseline is the median of
+    the first half of the jobs: the latency about a quarter of the way in, when the engine is at
+    full batch size. The remainder built up over three quarters of the time, so it is scaled by 4/3.
     """
     if not latencies:
         return 0
@@ -79,8 +79,9 @@ def best_point(points: list[Point], slo: float) -> Point | None:
 
 
 def workers_for(target_rate: float, best: Point, workers: int) -> tuple[int, float, float]:
-    """Return the workers needed for the target rate, its jobs in flight, and the jobs per worker.
+    """Return the workers needed at `target_rate`, the jobs in flight, and the jobs per worker.
 
+    `best` is the highest rate that `workers` workers sustained within the SLO.
     By Little's law, the number of jobs in flight is the arrival rate times the mean latency.
     """
     in_flight = target_rate * (best.mean or 0)

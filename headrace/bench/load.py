@@ -21,7 +21,7 @@ class LoadGenerator:
     model: str | None
     prompt_words: int
     max_tokens: int
-    # Jobs that have not ended this many seconds after the last one was sent are cancelled.
+    # Jobs that have not ended this many seconds after the sending period are cancelled.
     timeout: float
 
     def time_one_job(self) -> float:
@@ -65,7 +65,7 @@ class LoadGenerator:
         return Point.of(sent_at, latencies, sum(u["completion_tokens"] for u in usages), seconds)
 
     def _send(self, due: float) -> tuple[Json | None, float]:
-        """Submit a job. Return it (None if shed) and the seconds from `due` to its acceptance."""
+        """Submit a job. Return it and the seconds from `due` to acceptance, or (None, 0) on 429."""
         text = " ".join(random.choices(WORDS.split(), k=self.prompt_words))
         body = {"model": self.model, "messages": [{"role": "user", "content": text}]}
         request = {"body": body | {"max_tokens": self.max_tokens, "ignore_eos": True}}

@@ -31,7 +31,7 @@ class BatchRun:
         try:
             batch = self._find_batch(client) or self._create_batch(client)
         except Unavailable:
-            # A service in this process stops with the run, so being unreachable is then no error.
+            # Stopping the run also stops a service in this process, so the error is then expected.
             if stopping.is_set():
                 return
             raise

@@ -52,7 +52,7 @@ class ProgressBar:
         elif ended > self._baseline[1]:
             rate = (ended - self._baseline[1]) / (now - self._baseline[0])
             text += f", {rate:,.1f}/s, {timedelta(seconds=round((total - ended) / rate))} left"
-        # The bar waits for the first new result, since a model download may be drawing its own.
+        # Draw the bar only after the first new result. Until then a model download may draw a bar.
         if self._has_advanced and not self._bar.disable:
             self._bar.start()
             self._bar.update(

@@ -32,7 +32,8 @@ class PrecheckReport:
     models: set[str] = field(default_factory=set)
     # Any of these errors keeps the whole file from running.
     file_errors: list[ValidationFailure] = field(default_factory=list)
-    # A line with an invalid body fails alone. Only the first few such lines have their errors kept.
+    # A line with an invalid body fails without stopping the others. All such lines are counted, and
+    # the errors of the first `max_validation_errors` are kept.
     num_invalid_lines: int = 0
     line_errors: list[ValidationFailure] = field(default_factory=list)
 

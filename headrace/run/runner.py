@@ -77,7 +77,8 @@ def run_file(
             client = ServiceClient(str(target.url), target.api_key)
             run_components([partial(run.run_to_end, client)], threading.Event())
     except (ConfigurationError, SetupError, Unavailable) as error:
-        # A new run that never started leaves no state, which would block a corrected command.
+        # Remove the state of a new run that has nothing to resume. Otherwise a retry with a
+        # corrected file, model or URL would be refused as conflicting with an unfinished run.
         if not state.is_resumed and not (run.has_results if source else state.batch_id):
             state.remove()
         is_model_error = isinstance(error, SetupError) and not isinstance(error, DraftError)

@@ -17,7 +17,8 @@ class RunState:
     def __init__(self, output: Path, task: dict[str, str | None]) -> None:
         """Lock the output's state folder, and load the state of an unfinished run if there is one.
 
-        `task` identifies the run. An unfinished run with a different `task` is an error.
+        `task` holds the input's digest and the options that identify the run. An unfinished run
+        with a different `task` is an error.
         """
         self.folder = output.with_name(f"{output.name}.headrace")
         self._file = self.folder / "run.json"
@@ -39,7 +40,7 @@ class RunState:
             )
 
     def idempotency_key(self) -> str:
-        """Return the key for the run's upload and batch, after saving it so a retry reuses it."""
+        """Return the idempotency key for the upload and the batch, saved so a retry reuses it."""
         self._save()
         return str(self._state["key"])
 
