@@ -104,7 +104,8 @@ def migrated_postgresql(postgresql):
 def new_postgresql_database(postgresql):
     """Give the test a function that creates databases, and drop them afterwards.
 
-    Files that are deleted before they reach the disk cost far less than at the session's end.
+    Dropping them now is cheaper than at the end of the run, because their files have usually not
+    been written to disk yet.
     """
     urls = []
 

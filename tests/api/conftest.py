@@ -45,7 +45,7 @@ def service(queue, sender, limits):
 
 @pytest.fixture(scope="module")
 def shared_server():
-    """Serve one app to all of a module's tests, since building its routes and stopping are slow."""
+    """Serve one app to all of a module's tests, because building and stopping an app are slow."""
     app, listener, stopping = create_app(None), listen("127.0.0.1", 0), threading.Event()
     thread = threading.Thread(target=serve, args=(app, listener, stopping))
     port = listener.getsockname()[1]

@@ -43,7 +43,7 @@ def routes(app):
 
 
 def one_of_everything(client, queue):
-    """Create one resource of each kind, and return their ids by path parameter name."""
+    """Create a resource for each id that appears in a route's path, and return the ids by name."""
     batch = Batches(client.openai()).create(numbered(2))
     queue.step_batches()
     queue.answer(2)
@@ -99,7 +99,8 @@ def test_another_tenants_id_is_a_404_on_every_route(client_of, queue, routes):
     from_their_file = {"input_file_id": ids["file_id"], "endpoint": CHAT}
     assert other.post("/v1/batches", json=from_their_file).status_code == 404
     assert everything_seen_by(other) == {path: [] for path in ID_NAME_BY_LIST}
-    other.cancel(other.submit(chat()))  # The owner's endpoint must not get this job's event.
+    # This job's event must not go to the webhook endpoint of `owner`.
+    other.cancel(other.submit(chat()))
     assert everything_seen_by(owner) == before
 
 

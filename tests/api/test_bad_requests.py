@@ -10,7 +10,7 @@ TEXT = {"endpoint": "/v1/completions"}
 IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]
 
 
-# These requests are validated before any SQL runs, so one stack is enough.
+# These requests are refused whatever the database and broker, so one stack is enough.
 pytestmark = pytest.mark.stacks("embedded")
 
 

@@ -62,7 +62,7 @@ def test_a_paused_batch_starts_no_line_and_loses_none(start, change, batches, qu
     batch, worker = start(numbered(10)), queue.add_worker()
     queue.drain(worker, Tier.LOW, limit=2)
     assert change(batch, paused=True).json()["paused"] is True
-    # A line that is already on the broker cannot be claimed either.
+    # The pause also stops a worker from claiming lines that are already on the broker.
     assert worker.claim(queue.broker.pull(LOW, 1)) == []
     other = start(numbered(1))
     queue.drain(worker, Tier.LOW)

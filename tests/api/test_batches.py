@@ -127,7 +127,7 @@ def test_a_retry_runs_the_lines_that_did_not_succeed(batches, client, openai_cli
 
     second = openai_client.batches.retrieve(retry(first, model=MODEL, priority="high").json()["id"])
     openai_client.files.delete(batches.now(first).error_file_id)
-    # Retention must keep the deleted error file's lines until the retry has read them.
+    # The retry has yet to read the deleted error file, so this cleanup must keep its lines.
     queue.erase_expired()
     queue.step_batches()
     queue.answer(9, Tier.HIGH)

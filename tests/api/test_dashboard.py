@@ -26,7 +26,10 @@ def browser():
 
 @pytest.fixture
 def page(browser, client):
-    """Any console error, script error, dialog or request to another origin fails the test."""
+    """Open the dashboard in a new page, with a clock that the test can advance.
+
+    A console error, script error, dialog or request to another origin fails the test.
+    """
     page, problems, origin = browser.new_page(), [], str(client.base_url)
     page.on("console", lambda entry: entry.type == "error" and problems.append(entry.text))
     page.on("pageerror", lambda error: problems.append(error))

@@ -109,7 +109,7 @@ def test_nul_is_stored_and_returned_whole(client, queue):
 def test_the_model_may_be_left_out_only_when_one_is_served(client, queue):
     queue.fleet.announce("org/other")
     assert client.post_job(chat()).json()["error"]["param"] == "body.model"
-    # A known model accepts jobs even while it has no worker.
+    # A job for an announced model is accepted even while that model has no worker.
     assert client.submit(chat(model="org/other"))["status"] == "queued"
     queue.add_worker()
     assert client.submit(chat())["model"] == "tiny"

@@ -61,7 +61,7 @@ def test_an_endless_request_line_header_or_trailer_is_cut_off(client, start):
 
 @contextlib.contextmanager
 def full_disk(database):
-    """Make the database raise its own disk-full error for any row over about a megabyte."""
+    """Make the database raise its real disk-full error on a write of over about a megabyte."""
     if database.file:
 
         def limit_pages(connection, *_):

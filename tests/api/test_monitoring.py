@@ -1,4 +1,4 @@
-"""/v1/queues and /metrics. The tests act as the worker, and take the monitor's snapshots."""
+"""Tests of /v1/queues and /metrics, which act as the worker and trigger each snapshot."""
 
 from unittest.mock import Mock
 
@@ -43,7 +43,8 @@ def test_depth_age_and_running_count_jobs_and_lines_wherever_they_are(client, qu
     assert (model["workers"], model["desired_workers"]) == (0, 1)
 
     queue.answer(2)
-    _, claims = queue.take(1)  # This also leaves further lines on the broker.
+    # This dispatches more lines than it claims, so some lines wait on the broker.
+    _, claims = queue.take(1)
     queues, _ = fresh_snapshot(client, queue)
     assert (queues["low"]["depth"], queues["low"]["running"]) == (7 - len(claims), len(claims))
     assert (queues["normal"]["depth"], queues["normal"]["oldest_seconds"] >= 100) == (7, True)
@@ -57,7 +58,8 @@ def test_deadlines_decide_the_desired_workers(client, queue, batches):
     assert fresh_snapshot(client, queue)[1]["desired_workers"] == 1
     client.post(f"/v1/batches/{batch.id}", json={"completion_window": "5m"}).raise_for_status()
     assert fresh_snapshot(client, queue)[1]["desired_workers"] == 4
-    # A new monitor takes over, and must keep the previous monitor's delay before scaling down.
+    # A new monitor takes over. It must still wait out the scale-down delay, and so keep 4 workers
+    # after the batch is cancelled.
     queue.monitor = Monitor(queue.database, ScalingConfig(), lease_seconds=60)
     client.post(f"/v1/batches/{batch.id}/cancel").raise_for_status()
     assert fresh_snapshot(client, queue)[1]["desired_workers"] == 4
@@ -104,7 +106,8 @@ def test_a_paused_queue_holds_up_no_other_and_has_no_estimate(client, queue, bat
     queue.step_batches()
     assert client.post_job(chat(), priority="low").status_code == 429
     client.post("/v1/queues/pause", json={"priority": "normal"}).raise_for_status()
-    queue.stats_clock.advance(3600)  # The cached backlog statistics predate the pause.
+    # Expire the cached backlog statistics, which were counted before the pause.
+    queue.stats_clock.advance(3600)
     assert batches.now(batch).estimated_finish_at is None
     assert client.submit(chat(), priority="low")["queue_position"] == 1
     assert client.submit(chat())["estimated_finish_at"] is None
@@ -144,7 +147,7 @@ def test_every_ended_job_is_counted_once_even_after_it_is_erased(
     for job, age in ((quick, 0), (slow, 1000)):
         queue.let_time_pass("jobs", "created_at expires_at", age)
         (claim,) = worker.claim([job["id"]])
-        # A worker writes a result again if the reply to its commit is lost.
+        # Write the result twice, as a worker does if the reply to its commit is lost.
         for _ in range(2):
             worker.finish([Outcome(claim.attempt, echo(claim.body))])
     client.cancel(cancelled)

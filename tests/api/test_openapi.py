@@ -16,7 +16,7 @@ def test_the_api_describes_its_request_bodies(client):
 
 
 def test_the_names_that_generated_clients_use_do_not_change(app):
-    """Add each new name to public_names.json. Removing a name from that file breaks clients."""
+    """When the API gains a name, add it to public_names.json. Never remove one: clients use it."""
     document = app.openapi()
     schemas = document["components"]["schemas"]
     operations = [each for path in document["paths"].values() for each in path.values()]

@@ -31,11 +31,12 @@ def sender(sender):
     return StubSender(sender)
 
 
-# PostgreSQL is the quick stack because it rejects values that SQLite accepts, such as NUL.
+# `make test` runs this test on the "redis" stack, whose database is PostgreSQL, because PostgreSQL
+# rejects values that SQLite accepts, such as NUL.
 @pytest.mark.stacks("redis", long=["embedded"])
 def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, monkeypatch):
     def create_and_cancel(tenant, *arguments, submit=service.submitter.submit):
-        """Cancel each new job, or a synchronous request would wait for a worker forever."""
+        """Cancel each new job. Otherwise a synchronous request would wait for an absent worker."""
         job, body = submit(tenant, *arguments)
         return service.jobs.cancel(tenant, job.id), body
 

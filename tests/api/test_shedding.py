@@ -21,7 +21,7 @@ def refusal(response):
 
 @pytest.fixture
 def backlog(queue):
-    """Add one busy worker that takes 100 seconds a job, and return a function that queues jobs."""
+    """Add a busy worker that needs 100 seconds per `JOB`, and return a function to queue `JOB`s."""
     queue.add_worker(slots=1, rate=10).claim([queue.submit(priority="high")])
     return lambda count, **fields: [queue.submit(body=JOB, **fields) for _ in range(count)]
 

@@ -34,7 +34,7 @@ def read_events(client, job, **options):
 def test_only_the_latest_attempt_streams_and_it_resumes_from_the_stored_deltas(client, queue):
     job, expired_worker = client.submit(chat(stream=True)), queue.add_worker(lease_seconds=-1)
     (stale,) = expired_worker.claim([job["id"]])
-    # A worker writes its deltas again if the reply to its commit is lost.
+    # Write the deltas twice, as a worker does if the reply to its commit is lost.
     for _ in range(2):
         expired_worker.save_deltas({stale.attempt: [delta(1, "a"), delta(2, "\0")]})
     queue.dispatcher.repair()

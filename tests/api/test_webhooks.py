@@ -229,7 +229,8 @@ def test_receivers_that_hang_leave_delivery_slots_for_the_others(client, lease_d
     monkeypatch.setattr(task_scheduler, "DELIVERIES_AT_ONCE", 12)
     monkeypatch.setattr(task_scheduler, "PER_RECEIVER", 3)
     taken = []
-    # The leased deliveries are never sent, so each keeps its slot, as if its receiver hung.
+    # Deliveries are leased but never sent, so each keeps counting against the two limits above, as
+    # if its receiver hung.
     for port in range(1, 6):
         for path in range(5):
             end_a_job(client, webhook_url=f"http://127.0.0.1:{port}/{path}")

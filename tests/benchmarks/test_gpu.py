@@ -35,7 +35,7 @@ def test_the_smoke_run_checks_triton_and_times_the_baseline(request):
 
 
 def test_the_suite_prints_checks_timings_and_the_baseline(monkeypatch, capsys):
-    """The cases run in this process on the reference backend, since interpreted Triton is slow."""
+    """Run the suite in this process on the reference backend, since interpreted Triton is slow."""
     monkeypatch.setattr(suite, "_can_interpret", lambda: False)
     suite.run_suite(SMOKE, SimpleNamespace(run=lambda _name, case: case()))
     printed = capsys.readouterr().out

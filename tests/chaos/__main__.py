@@ -1,4 +1,7 @@
-"""Runs each stack under faults, and then shows that the checker fails without the safeguards."""
+"""The chaos test: runs the service under faults, and checks that no job is lost or corrupted.
+
+It then removes one safeguard at a time, to show that the checks can fail.
+"""
 
 import argparse
 import json
@@ -10,7 +13,8 @@ from tests.chaos.deployment import STACKS
 from tests.chaos.faults import CLUSTER, EMBEDDED, schedule
 from tests.chaos.trial import run_trial
 
-# Each safeguard maps to faults, and to the problem that they must cause once it is removed.
+# For each safeguard that a trial can remove, this gives the faults to inflict and the problem that
+# the checker must then report.
 SABOTAGE = {
     "fencing": (["freeze worker"] * 12, "from a stale attempt"),
     "repair": (["kill worker", "flush broker"], "stuck"),

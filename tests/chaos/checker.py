@@ -1,4 +1,4 @@
-"""Checks the final state of every job and batch against what the API accepted and said earlier."""
+"""Checks, after a chaos trial, that each job and batch ended as the API's earlier replies imply."""
 
 from collections import Counter, defaultdict
 

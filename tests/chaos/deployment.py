@@ -1,4 +1,4 @@
-"""The whole service as real processes, each of which is restarted when it exits."""
+"""The whole service as real processes for chaos tests. A process that exits is restarted."""
 
 import contextlib
 import re
@@ -14,9 +14,11 @@ from tests.support.servers import BROKERS, PostgreSQL, free_port
 STACKS = ("embedded", *BROKERS)
 KEY = "the-admin-key-of-this-test"
 SECRET = "signs the events of this test"
-# A process that exits with one of these messages met a fault while starting, and has not crashed.
+# These messages mean that an injected fault stopped a process from starting. Such an exit does not
+# count as a crash.
 REFUSED_TO_START = re.compile(r"^headrace: (Cannot use the|The engine ended .* loaded)", re.M)
-# Only a traceback through our code counts as a crash, since Celery logs its own as it reconnects.
+# A traceback counts as a crash only if it names a file in this repository, because Celery logs
+# harmless tracebacks when it reconnects.
 ROOT = re.escape(str(Path(__file__).parents[2]))
 OUR_TRACEBACK = re.compile(f'File "{ROOT}/(api|gpu_worker|headrace|jobs)/')
 
@@ -37,7 +39,7 @@ class SupervisedCommand:
 
 
 class Deployment:
-    """A service whose client, database and broker connections pass through `proxies`."""
+    """A running service, connected through TCP `proxies` so that a test can drop connections."""
 
     def __init__(self, stack, settings):
         self.stack, self.members, self.proxies = stack, [], {}

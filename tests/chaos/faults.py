@@ -30,7 +30,7 @@ CLUSTER = (
 
 
 def schedule(kinds, rounds, random):
-    """Return `rounds` rounds of faults, each with every kind once, in a random order."""
+    """Return a list of faults that holds every kind once per round, shuffled within each round."""
     return [kind for _ in range(rounds) for kind in random.sample(kinds, len(kinds))]
 
 
@@ -53,7 +53,7 @@ class Faults:
         self._signal(target, psutil.Process.terminate)
 
     def freeze(self, target):
-        """Suspend a process, usually for longer than a lease, and resume it in the background."""
+        """Suspend a process, usually for longer than a lease lasts. A timer resumes the process."""
 
         def thaw():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -65,7 +65,8 @@ class Faults:
         self._thaws[-1].start()
 
     def drop(self, target):
-        # Repeated drops make it likely that one falls between a commit and its reply.
+        # Drop the connections many times, so that a drop is likely to fall between a commit and its
+        # reply.
         for _ in range(20):
             self._deployment.proxies[target].drop()
             time.sleep(0.05)

@@ -1,7 +1,7 @@
-"""The `headrace` command, with each result stamped by the attempt that made it.
+"""The `headrace` command for chaos trials, which adds the attempt's number to each text result.
 
-Setting WITHOUT to `fencing` or `repair` removes that safeguard, so that a trial can show
-that the checker notices.
+Setting the environment variable WITHOUT to `fencing` or `repair` removes that safeguard, so that a
+trial can show that its checks notice the damage.
 """
 
 import os

@@ -14,7 +14,8 @@ from tests.support.batches import Batches, line
 from tests.support.receiver import Receiver
 
 ROUND, SAMPLES = 1000, 10
-# Growth is measured from the second sample, by when pools and caches have filled.
+# A process may grow by this much between the second memory sample and the last. The first sample is
+# skipped because pools and caches are still filling.
 TOLERANCE_MIB = 8
 
 

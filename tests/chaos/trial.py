@@ -1,4 +1,4 @@
-"""Runs one stack under one schedule of faults."""
+"""One chaos trial: starts the service, submits jobs while inflicting faults, and checks them."""
 
 import contextlib
 import threading

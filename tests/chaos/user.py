@@ -1,4 +1,4 @@
-"""A client that submits work, retries through outages, and records each result as first seen."""
+"""The chaos trial's client, which submits work, retries in outages and records each result."""
 
 import json
 import uuid
@@ -22,7 +22,9 @@ class User:
         self.jobs = {}  # Each job's id maps to the index of its body in BODIES.
         self.batches = {}  # Each batch's id maps to the indexes of its lines' bodies in BODIES.
         self.cancelled = set()
-        self.first_seen = {}  # Ended jobs, ended batches and result lines are kept here by id.
+        # This maps the id of each ended job, ended batch and result line to the first version of it
+        # that the API returned.
+        self.first_seen = {}
         self.cursors = {}
 
     def call(self, method, path, **options):

@@ -84,7 +84,8 @@ def test_every_query_has_data_and_the_counts_are_the_databases(
         eventually(lambda: prometheus.query("max(headrace_webhook_lag_seconds_count)") == [6])
         ended = "sum by (instance) (headrace_jobs_ended_total)"
         eventually(lambda: prometheus.query(ended) == [38, 38])
-        assert workers[0].stop() == 0  # A worker's metrics must outlast the worker.
+        # The metrics that this worker reported must remain after it stops.
+        assert workers[0].stop() == 0
 
         panels = json.loads((DEPLOY / "grafana/headrace.json").read_text())["panels"]
         for target in (target for panel in panels for target in panel["targets"]):

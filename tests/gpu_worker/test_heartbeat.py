@@ -7,7 +7,7 @@ from tests.support.waiting import eventually
 
 
 def test_a_stalled_worker_loses_its_lease_though_its_process_lives(queue):
-    # The stall handler only sets this event, as if the engine could not be killed.
+    # A real stall handler kills the engine. This one only sets an event, as if the kill failed.
     stalled = threading.Event()
     heartbeat = Heartbeat(
         queue.fleet,

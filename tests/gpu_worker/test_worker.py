@@ -52,7 +52,7 @@ def test_a_crash_of_the_whole_worker_counts_only_against_the_suspect_job(
 def test_signals_alone_start_a_job_and_free_a_cancelled_jobs_slot(
     queue, tiny_model, in_background, monkeypatch
 ):
-    # With the clock stopped, no periodic poll can make up for a lost signal.
+    # Stopping the clock turns off the periodic polls, so the test passes only if signals arrive.
     queue.clock.stop()
     url, signals = queue.broker.url, queue.signals
     if queue.broker.is_shared:

@@ -33,7 +33,7 @@ def test_workers_follow_the_signal_from_none_to_two_and_back(
     jobs = [client.submit(body) for _ in range(10)]
     # These jobs are too many for one worker, and are cancelled once a second worker is busy.
     surplus = [client.submit(body | {"max_tokens": 4000}) for _ in range(200)]
-    # Waiting for one worker at a time gives each start its own time limit.
+    # Wait for the two workers separately, so that each gets a full timeout in which to start.
     eventually(lambda: follow_the_signal()["workers"])
     eventually(lambda: follow_the_signal()["workers"] == 2)
     eventually(lambda: all(w["running"] for w in client.get("/v1/workers").json()["data"]))

@@ -1,4 +1,4 @@
-"""The stock `openai` client against real processes, a real Celery worker and a real transformer."""
+"""The Batch API and webhooks, through the official `openai` client, against real processes."""
 
 import json
 import subprocess

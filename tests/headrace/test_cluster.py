@@ -1,4 +1,4 @@
-"""`api`, `tasks` and two workers as real processes, on PostgreSQL and each broker."""
+"""Tests of a cluster of real `api`, `tasks` and `worker` processes, with each shared broker."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ SLOTS = 2
 
 @pytest.fixture
 def cluster(stack, headrace, tiny_model):
-    """Start a cluster with no workers, on servers of its own that the test may stop."""
+    """Start a cluster with no workers, on its own database and broker that the test may stop."""
     with PostgreSQL() as postgresql, BROKERS[stack]() as broker:
         env = {
             "HEADRACE_DATABASE_URL": postgresql.url(),
@@ -73,7 +73,8 @@ def test_work_goes_on_after_the_broker_and_the_database_come_back(cluster):
     cluster.broker.stop()
     accepted_meanwhile = client.submit(chat(max_tokens=5))
     for blocker in blockers:
-        client.cancel(blocker)  # The broker is down, so no signal tells the worker.
+        # The broker is down, so the worker must learn of the cancellation from the database.
+        client.cancel(blocker)
     cluster.broker.start()
     assert text_of(client.ended(published)) == text_of(client.ended(accepted_meanwhile))
 

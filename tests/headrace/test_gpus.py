@@ -11,7 +11,8 @@ from tests.support.api_client import chat
 
 def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch; torch.cuda.device_count = lambda: 2")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # A child process counts the GPUs.
+    # The GPUs are counted in a child process, which loads the patch above from this path.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     process, added = Process(StorageOptions(data_dir=tmp_path), QueueOptions()), []
     monkeypatch.setattr(process, "add_worker", lambda *worker: added.append(worker))
     process.add_workers([ModelSource(name, name) for name in "ab"], InferenceOptions())
@@ -42,7 +43,7 @@ def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model,
     options = ("--port", 0, "--model", tiny_model, "--data-dir", tmp_path)
     server = headrace("serve", *options, env={"PYTHONPATH": str(tmp_path)})
     client = server.client()
-    fault.touch()  # Armed any earlier, the fault would hit the engine's warm-up.
+    fault.touch()  # Arm the fault only now, or it would hit the engine's warm-up and not the job.
     job = client.run(chat(max_tokens=3))
     assert (job["status"], job["attempts"]) == ("completed", 2)
     assert f"{error}: injected" in server.output

@@ -1,4 +1,4 @@
-"""The stock `openai` and LangChain clients, against a real `serve` with two kinds of model."""
+"""The official `openai` and LangChain clients, against `serve` with chat and embedding models."""
 
 import json
 import re

@@ -23,7 +23,8 @@ def faults(tmp_path):
         env={
             "PYTHONPATH": faulty_engine.__path__[0],
             "FAULTS": str(tmp_path),
-            "HEADRACE_PROMPT_LOOKUP": "0",  # Speculation could skip the length to hang at.
+            # Speculative decoding is off, because it could jump past the token count in `hang`.
+            "HEADRACE_PROMPT_LOOKUP": "0",
         },
         hang=Path(tmp_path / "hang"),
         num_generated=lambda: generated.stat().st_size,

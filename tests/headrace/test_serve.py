@@ -105,7 +105,7 @@ def test_a_cancel_frees_the_slot_for_the_highest_priority(client):
     low, normal, high = (
         client.submit(chat(max_tokens=20), priority=p) for p in ("low", "normal", "high")
     )
-    client.ended(high)  # A high-priority job starts without waiting for a free slot.
+    client.ended(high)  # The high-priority job runs even though `blocker` holds the only slot.
     assert client.cancel(blocker)["status"] == "cancelled"
     assert client.ended(normal)["started_at"] < client.ended(low)["started_at"]
 

@@ -78,7 +78,8 @@ def test_a_checkpoint_reaches_the_next_attempt_and_a_stale_one_does_not(queue):
     (stale,) = sleeper.claim([job_id])
     sleeper.save_checkpoints({stale.attempt: saved})
     queue.dispatcher.repair()
-    # The removed worker can claim nothing until its next heartbeat.
+    # The repair removed `sleeper`, whose lease had expired. It can claim nothing until it sends
+    # another heartbeat.
     assert sleeper.claim([job_id]) == []
 
     successor = queue.add_worker()

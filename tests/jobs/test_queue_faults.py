@@ -51,7 +51,7 @@ def test_a_job_that_outlasts_every_timeout_runs_once(queue):
     job_id, worker = queue.submit(expires_in=60), queue.add_worker()
     repair_and_dispatch(queue)
     (claim,) = worker.claim(queue.broker.pull(NORMAL, 9))
-    # A broker would redeliver an unacknowledged message when its connection closes.
+    # Close the connection, which would make the broker redeliver any unacknowledged message.
     queue.broker.close()
     queue.let_time_pass("jobs", "created_at started_at expires_at", 30 * 86_400)
     repair_and_dispatch(queue, 3)

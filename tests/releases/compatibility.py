@@ -1,4 +1,7 @@
-"""Comparisons that allow later code to add to a release, and list whatever else has changed."""
+"""Compares the current code's API and output with a release's, and lists the breaking changes.
+
+An addition, such as a new field, is not a breaking change.
+"""
 
 import json
 import math
@@ -10,7 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 # The last digits of a log probability depend on the processor.
 FLOAT_TOLERANCE = 5e-4
 PROSE = {"title", "summary", "description", "example", "tags"}
-# Each function takes the new bound and the old bound, and says whether the new one is as loose.
+# Each JSON schema keyword maps to a function of (new bound, old bound), which returns whether the
+# new bound is at least as loose as the old.
 BOUNDS = dict.fromkeys(["minimum", "exclusiveMinimum", "minLength", "minItems"], le)
 BOUNDS |= dict.fromkeys(["maximum", "exclusiveMaximum", "maxLength", "maxItems"], ge)
 
@@ -34,7 +38,7 @@ def changed_values(old, new, where=""):
 
 
 def without_prose(value):
-    """Return an OpenAPI document or a schema without its wording, which is not public."""
+    """Return an OpenAPI document or schema without its descriptive text, which may change."""
     if isinstance(value, list):
         return [without_prose(item) for item in value]
     if not isinstance(value, dict):

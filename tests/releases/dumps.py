@@ -33,12 +33,17 @@ def restore_database(url, sql):
 def _dump_postgresql(url):
     command = [program("pg_dump"), "--inserts", "--no-owner", "--no-privileges", url]
     lines = subprocess.check_output(command, text=True).splitlines(keepends=True)
-    # The settings depend on the server's version, and only psql understands backslash commands.
+    # Drop comments, blank lines, SET statements (which depend on the server's version) and
+    # backslash commands (which only psql understands).
     return "".join(line for line in lines if not re.match(r"--|SET |\\|$", line))
 
 
 def _dump_sqlite(url):
-    """Write floats in full, since `iterdump` may use an exponent, which would hide a timestamp."""
+    """Return the database as SQL, with floats written in full.
+
+    sqlite3's `iterdump` may write a float with an exponent, and a replay could then not find and
+    shift the timestamps in the dump.
+    """
     statements = []
     with connect(url) as connection:
         schema = "SELECT type, name, sql FROM sqlite_master WHERE sql IS NOT NULL ORDER BY rowid"

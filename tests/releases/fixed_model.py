@@ -1,7 +1,7 @@
-"""A tiny Llama whose files are the same, byte for byte, on every machine and with any library.
+"""A tiny Llama for the upgrade tests, whose files are identical on every machine.
 
-A stored checkpoint holds a fingerprint of these files, and no other model resumes it. Any change
-to their bytes therefore invalidates every recording.
+A job's checkpoint holds a fingerprint of these files, and resumes only on a model that matches.
+Changing their bytes therefore invalidates the checkpoints in every recorded release.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""A release or the current code, used as an operator would use it: by commands and over HTTP."""
+"""Runs a release or the current code for the upgrade tests, only by commands and over HTTP."""
 
 import contextlib
 import json
@@ -14,7 +14,8 @@ import psutil
 from tests.releases.fixed_model import save_fixed_model
 from tests.support.waiting import eventually
 
-# The path is relative because `headrace run` stores this text, and resumes only with the same.
+# The model's path is relative so that it is the same in every working folder. `headrace run` stores
+# this option, and refuses to resume if it has changed.
 MODEL = "tiny=model"
 SETTINGS = {
     "OMP_NUM_THREADS": "1",
@@ -32,7 +33,7 @@ SETTINGS = {
 
 
 class Installation:
-    """The Headrace that an interpreter imports, with a new working folder that holds the model."""
+    """The copy of Headrace that `python` imports, run in a new folder that holds the test model."""
 
     def __init__(self, python, folder, **settings):
         self.python, self.folder = python, Path(tempfile.mkdtemp(dir=folder))
@@ -76,7 +77,8 @@ class Installation:
             raise
         finally:
             if process.poll() is None:
-                # The parent dies first, or it would notice the engine's death and save its jobs.
+                # Kill the parent first. Otherwise it would notice the engine's death and save its
+                # jobs.
                 for each in [process, *process.children(recursive=True)]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         each.kill()

@@ -81,7 +81,7 @@ class ReleaseRecorder:
 
 
 def _check_restored(original, restored, receiver_address):
-    """Check that the dump has lost nothing. Only the jobs that were running may have changed."""
+    """Check that the API shows the same objects after a dump and restore, except running jobs."""
     original = json.loads(json.dumps(original).replace(receiver_address, RECEIVER))
     for path, value in original.items():
         is_running = isinstance(value, dict) and value.get("status") == "in_progress"

@@ -1,4 +1,4 @@
-"""The folder in which one release is recorded."""
+"""Reads and writes a recording: one release's saved interface and data, for the upgrade tests."""
 
 import json
 import re
@@ -6,9 +6,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-# In the files, this name stands for the host and port of the webhook receiver.
+# In a recording's files, this placeholder stands for the webhook receiver's host and port.
 RECEIVER = "receiver.invalid"
-# A restored recording is this old: its leases have run out, and its deadlines have not passed.
+# A restored recording's timestamps are shifted to make it this old. Its leases have then run out,
+# but the deadlines of its unfinished work have not passed.
 AGE_SECONDS = 3600
 # This matches the whole seconds of a Unix time, but no digits in an id, a seed or a fraction.
 TIMESTAMP = re.compile(r"(?<![\w.])[1-3]\d{9}(?!\w)")
@@ -40,7 +41,7 @@ class Recording:
 
 
 class Relocation:
-    """Moves recorded text to the present time and to a live webhook receiver, and back again."""
+    """Rewrites a recording's timestamps and webhook address for a replay now, and back again."""
 
     def __init__(self, recorded_at, receiver_address=RECEIVER):
         self._seconds = int(time.time() - AGE_SECONDS - recorded_at)

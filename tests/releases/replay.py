@@ -1,7 +1,7 @@
-"""Restores what a release stored, lets some Headrace finish the work, and notes what it does.
+"""Replays a recorded release: restores its data, finishes its work, and returns what happened.
 
-The recorder replays with the release and saves the observations. The tests replay with the current
-code and compare.
+The recorder replays with the release itself, and saves the results. The upgrade tests replay with
+the current code, and compare their results with the saved ones.
 """
 
 import json
@@ -85,7 +85,7 @@ def replay_run(installation, recording):
 
 
 def read_objects(client):
-    """Return every stored object that the API shows, by its path. A list holds only ids."""
+    """Return every stored object that the API shows, by URL path. A listing is reduced to ids."""
     found = {}
 
     def read_list(path, query=""):
@@ -120,7 +120,7 @@ def read_objects(client):
 
 
 def _has_settled(client, scenario, started_at):
-    """Say whether the dead worker's jobs are back in the queue, and the metrics are up to date."""
+    """Return whether the jobs recorded as running are requeued, and queue statistics are fresh."""
     queries = ("", f"&batch_id={scenario['running batch']}")
     if any(client.read(f"/v1/jobs?status=in_progress{query}")["data"] for query in queries):
         return False
@@ -183,7 +183,7 @@ def _await_batch(client, batch_id):
 
 
 def _repeat_requests(client, scenario):
-    """Send again the requests that had an Idempotency-Key, and the job that asked for the cache."""
+    """Repeat the recorded requests that had an Idempotency-Key or used the response cache."""
     ids = [client.create(**request)["id"] for request in scenario["idempotent requests"]]
     job = _await_job(client, client.create("/v1/jobs", scenario["cached job"])["id"])
     return {"ids": ids, "cached": job["result"].get("cached"), "choices": job["result"]["choices"]}

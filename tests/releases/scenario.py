@@ -1,4 +1,8 @@
-"""The work that a release is given, and the interruptions that leave some of it unfinished."""
+"""Creates the data that the upgrade tests restore.
+
+This module gives a release jobs, batches and webhooks, and interrupts it so that some of the work
+is left unfinished.
+"""
 
 import base64
 import json
@@ -11,10 +15,12 @@ from tests.releases.replay import RUN_ARGUMENTS, RUN_STATE, read_objects
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
-# The recorder pauses a running engine, and the slow backend leaves it time to do so.
+# The recorder must suspend the engine in the middle of an answer. The reference backend is slow
+# enough for that.
 RECORDING_SETTINGS = {"HEADRACE_BACKEND": "reference", "HEADRACE_CHECKPOINT_SECONDS": "0.1"}
 LONG_ANSWER_TOKENS = 80
-# With no seed, the same text comes again only from a stored result or a stored checkpoint.
+# These settings sample with no seed. So if the same text appears after an upgrade, it came from a
+# stored result or checkpoint.
 UNSEEDED = {"temperature": 1, "top_k": 3}
 # These parameters are accepted and ignored, and OpenAPI does not list them.
 IGNORED = {
@@ -43,14 +49,14 @@ def batch_file(bodies):
 
 
 def short_and_long_lines():
-    """Return two lines that end at once, and four that are long enough to be interrupted."""
+    """Return two batch lines with short answers, and four with answers long enough to interrupt."""
     short = {f"short-{n}": chat_body(f"Short {n}", **UNSEEDED) for n in range(2)}
     long = {f"long-{n}": chat_body(f"Long {n}", max_tokens=LONG_ANSWER_TOKENS) for n in range(4)}
     return short | long
 
 
 def store_service_data(installation, url, receiver):
-    """Fill a database, and kill the service at work.
+    """Fill a database through a running service, and kill the service while jobs are running.
 
     Return the facts that a replay needs, every object as the service last returned it, and the
     service's OpenAPI document.
@@ -197,7 +203,11 @@ def _store_waiting_jobs(client):
 
 
 def _store_pending_webhooks(client, receiver):
-    """Let one try fail at an endpoint and one at a `webhook_url`. Return the endpoint's secrets."""
+    """Leave two webhook deliveries pending after a failed attempt.
+
+    One is for a registered endpoint, and one for a job's `webhook_url`. Return the endpoint's old
+    and new signing secrets.
+    """
     url = receiver.url.replace("/hook", "/endpoint")
     request = {"name": "cancellations", "url": url, "event_types": ["job.cancelled"]}
     endpoint = client.create("/v1/webhook_endpoints", request)
@@ -248,7 +258,7 @@ def _count_jobs(url, condition):
 
 
 def _count_tokens_left(url, job_id):
-    """Return how many tokens a long job's choices lack, according to its stored checkpoint."""
+    """Return how many tokens the job has yet to generate, over all choices, by its checkpoint."""
     with connect(url) as connection:
         (text,) = connection.execute(
             f"SELECT checkpoint FROM jobs WHERE id = '{job_id}'"

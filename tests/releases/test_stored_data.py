@@ -1,4 +1,4 @@
-"""The current code takes over the data that each recorded release stored."""
+"""Upgrade tests: the current code reads each recorded release's data and finishes its work."""
 
 import sys
 from dataclasses import dataclass
@@ -42,7 +42,8 @@ def recording(request):
 @pytest.fixture(scope="module", params=DATABASES)
 def upgrade(request, recording, tmp_path_factory):
     kind, folder = request.param, tmp_path_factory.mktemp("upgrade")
-    # The faulty engine is given no fault here. It only adds a byte to this file for each token.
+    # The `faulty_engine` hook injects no fault here. It only counts tokens, by appending a byte to
+    # this file for each.
     (generated := folder / "generated").touch()
     settings = {"PYTHONPATH": faulty_engine.__path__[0], "FAULTS": str(folder)}
     installation = Installation(sys.executable, folder, **settings)

@@ -13,7 +13,7 @@ def chat(content="Hello", **body):
 
 
 def endless(**body):
-    """Return a chat body whose job keeps generating until the test cancels it."""
+    """Return a chat body whose job runs long enough for a test to cancel or interrupt it."""
     return chat(ignore_eos=True, max_tokens=32_000, **body)
 
 

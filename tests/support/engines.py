@@ -49,7 +49,8 @@ def long_except(quick, *axes):
 def spec_with_heads(heads, kv_heads, head_dim):
     """Return a one-layer model spec with the given attention heads.
 
-    The other sizes are not powers of two, so that they end in the middle of a kernel's block.
+    The vocabulary, hidden and MLP sizes are not powers of two, so that kernels have to handle a
+    partly filled last block.
     """
     return ModelSpec(
         vocab_size=259,

@@ -93,8 +93,9 @@ class ManualQueue:
                 list(batch_steps(self.database, self.signals, limits or Limits(), batch_id))
 
     def take(self, count, tier=Tier.LOW):
-        """Add a worker, and return it with its claims on the next `count` jobs."""
-        # The window is a quarter of the slots, so it holds `count` jobs.
+        """Add a worker, and return it with its claims on up to `count` of the next jobs."""
+        # The dispatcher keeps at least a quarter as many jobs on the broker as there are slots.
+        # With this many slots, it therefore publishes at least `count` jobs.
         worker = self.add_worker(slots=4 * count)
         self.dispatcher.top_up()
         return worker, worker.claim(self.broker.pull(Queue(MODEL, tier), count))
@@ -111,7 +112,7 @@ class ManualQueue:
         return done
 
     def answer(self, count, tier=Tier.LOW):
-        """Complete the next `count` jobs in reverse order. Each answer repeats its prompt."""
+        """Claim up to `count` jobs and complete them in reverse order, echoing each prompt."""
         worker, claims = self.take(count, tier)
         worker.finish([Outcome(claim.attempt, result=echo(claim.body)) for claim in claims[::-1]])
         return claims

@@ -34,7 +34,8 @@ def free_port():
 
 
 def program(name):
-    # Debian keeps PostgreSQL's programs off PATH, and its RabbitMQ wrappers use the system's node.
+    # Debian keeps PostgreSQL's programs off PATH. Its RabbitMQ programs on PATH are wrappers for
+    # the system-wide server, so the real ones are searched first.
     folders = ["/usr/lib/rabbitmq/bin", os.environ["PATH"]]
     folders += [*sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")))]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
@@ -198,7 +199,7 @@ class RabbitMQ(Server):
         self._mapper.kill()
         self._mapper.wait()
 
-    stop = Server.kill  # A clean stop takes seconds, and tests less than a kill does.
+    stop = Server.kill  # A kill is seconds faster than a clean stop, and is a harder test.
 
     def command(self):
         return [self._program]

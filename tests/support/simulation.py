@@ -1,4 +1,4 @@
-"""Runs the engine's scheduler without a model, on a fake KV cache that records each slot."""
+"""Runs the engine's scheduler without a model, and checks what each KV cache position holds."""
 
 from collections import Counter
 from itertools import starmap
@@ -30,7 +30,7 @@ class Simulation:
         chunks = scheduler.schedule()
         written = [self._slot(c.sequence, i) for c in chunks for i in range(c.start, c.end)]
         read = [(c.sequence, i, self._slot(c.sequence, i)) for c in chunks for i in range(c.end)]
-        # A real device has sampled the previous step's tokens before it runs the new step.
+        # If the previous step is still in flight, finish it first, as a real device would.
         self._collect()
         assert chunks or self.steps_ahead or not scheduler.has_work, "the scheduler stalled"
         assert len(chunks) <= scheduler.limits.sequences

@@ -41,7 +41,8 @@ def save_weights(folder, *, model_type="llama", max_shard_size="1GB", **override
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(_config(model_type, settings | overrides)).eval()
-    # With the default ones and zeros, a test would not notice a norm weight or bias being ignored.
+    # Norm weights and biases get random values. With the default ones and zeros, an engine that
+    # ignored them would still pass the tests.
     for name, weight in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)

@@ -60,7 +60,8 @@ CASES = {
 }
 
 
-# Triton's interpreter is slow, so only Gemma 3, which needs the most kernels, is quick on it.
+# These cases run in `make test`. Triton's interpreter is slow, so it runs only Gemma 3, the family
+# that uses the most kernels.
 QUICK = [*product(CASES, ["reference", "cpu"]), ("gemma 3", "triton")]
 
 

@@ -79,7 +79,7 @@ def test_wrong_speculative_tokens_change_no_token(engine_of, answers):
     engine = engine_of()
     engine.speculator = Speculator(engine.scheduler, [FaultyProposer(answers)])
     speculated, _ = generate(engine, [request(n) for n in range(4)])
-    # Drop the last token before comparing, since either end token may close an answer.
+    # The last token is left out of the comparison, because it may be EOS or END_OF_TURN.
     assert [tokens[:-1] for tokens in speculated] == [a[:-1] for a in answers[:4]]
     assert engine.take_failures() == {}
 

@@ -96,7 +96,7 @@ def assert_int8_distribution_is_close(folder, prompts, expected):
 
 
 def test_a_sample_of_the_questions_gets_the_same_tokens_and_close_logits(folder):
-    """Check two prompts, in float32 and with 16-bit and int8 weights. The other tests are long."""
+    """Check two prompts in float32, 16 bits and int8, as a quick sample of the `long` tests."""
     prompts = prompts_for(folder, [QUESTIONS[1], QUESTIONS[8]])
     expected_tokens, expected_logits = run_transformers(folder, prompts)
     engine = new_engine(load_model(folder, CpuBackend(torch.float32)), max_batch_tokens=37)

@@ -52,7 +52,7 @@ def test_an_urgent_request_is_in_the_next_step_of_a_full_engine():
         {"urgent": 1, "a": 1},
         {"a": 1, "b": 1, "c": 1, "long": 61},
     ]
-    # The sequences that were left out of a step kept their pages.
+    # The low-priority sequences only skipped steps, and kept their KV cache pages.
     assert scheduler.preemptions == 0
 
 

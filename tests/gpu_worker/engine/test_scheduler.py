@@ -10,7 +10,7 @@ from tests.support.simulation import PAGE, Simulation, new_scheduler
 
 arrivals = st.fixed_dictionaries(
     {
-        # With few stems and only two distinct tokens, prompts often share a prefix.
+        # A prompt is a stem followed by a tail. With so few stems, prompts often share a prefix.
         "stem": st.sampled_from([[], [0] * 8, [0, 1] * 6]),
         "tail": st.lists(st.integers(0, 1), min_size=1, max_size=7),
         "max_tokens": st.integers(1, 24),

@@ -1,4 +1,4 @@
-"""Prefix affinity between two workers. The worker without the cached prefix always polls first."""
+"""Tests that a job goes to the worker that has its prefix cached, even if another polls first."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def clock():
 
 @pytest.fixture
 def intakes(queue, clock):
-    """Two workers' intakes. The second worker has run DOCUMENT, and both have since polled."""
+    """Return two workers' intakes. The second has claimed a DOCUMENT job, and so has its prefix."""
     pair = []
     for claims in (queue.add_worker(SLOTS), queue.add_worker(SLOTS)):
         pair.append(intake.Intake(queue.broker, claims, MODEL, clock))
@@ -82,7 +82,8 @@ def test_no_job_is_assigned_if_another_in_the_same_round_has_no_cached_prefix(qu
 
 
 def test_an_assigned_worker_takes_no_more_jobs_than_it_has_free_slots(queue, intakes, clock):
-    for _ in range(3):  # The answers are long, so each job gets its own message.
+    # The jobs ask for long answers, so the dispatcher does not group them in one message.
+    for _ in range(3):
         queue.submit(body=chat(DOCUMENT, max_tokens=4000))
     queue.dispatcher.top_up()
     assert claim_counts(intakes[:1]) == [0]

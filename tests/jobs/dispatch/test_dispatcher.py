@@ -1,4 +1,4 @@
-"""The dispatcher's window on the broker, its repairs and its lease."""
+"""Tests of how many jobs the dispatcher keeps on the broker, of its repairs and of its lease."""
 
 import pytest
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 def test_the_broker_holds_only_a_window_of_the_backlog(queue):
     job_ids = [queue.submit() for _ in range(10)]
     queue.dispatcher.top_up()
-    assert queue.broker.depth(NORMAL) == 0  # A model without workers has no window.
+    assert queue.broker.depth(NORMAL) == 0  # No job is published while the model has no worker.
 
     worker = queue.add_worker(slots=2)
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""The order in which single jobs reach a worker."""
+"""The order in which jobs that are not part of a batch reach a worker."""
 
 import logging
 import random

@@ -11,7 +11,7 @@ from jobs.policies.quota import TenantQuota, overbooking
 
 
 def serve(fair_queue, costs, count):
-    """Return the tenants served in `count` rounds of one job each, as on a full fleet."""
+    """Return the tenant chosen for each of `count` jobs, when slots become free one at a time."""
     queues = {tenant: repeat((1, None)) for tenant in costs}
     return [next(fair_queue.interleave(queues, lambda t: costs.get(t, 1)))[0] for _ in range(count)]
 

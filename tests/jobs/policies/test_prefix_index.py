@@ -14,7 +14,7 @@ def test_the_worker_with_the_longest_matching_prefix_is_found():
     index.record("cache", key(SYSTEM + "a" * 500), "first")
     index.record("cache", key(SYSTEM + "b" * 500), "second")
     assert index.find("cache", key(SYSTEM + "a" * 600)) == "first"
-    # The second worker was the last to run SYSTEM.
+    # Both workers match only SYSTEM here, and the one that ran it last wins.
     assert index.find("cache", key(SYSTEM + "c" * 500)) == "second"
     # SYSTEM is too small a share of this long prompt to count as a match.
     assert index.find("cache", key(SYSTEM + "c" * 5000)) is None

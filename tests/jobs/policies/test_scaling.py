@@ -21,10 +21,11 @@ def state(now=0, workers=1, rate=100, demands=(), jobs=None, **more):
     ("given", "expected"),
     [
         (state(), 0),
-        # One worker starts first, so that a rate can be measured.
+        # With no measured rate, the autoscaler asks for one worker, whose rate it can then measure.
         (state(workers=0, rate=0, demands=[Demand(10**9, 1, 1)]), 1),
         (state(demands=[Demand(10**6, 86_400, 86_400)]), 1),
-        # The work takes 10,000 s. The running worker does 900 s in time, and each new worker 780 s.
+        # The work takes 10,000 s. Before the deadline, the running worker can do 900 s of it, and
+        # each new worker 780 s after its cold start.
         (state(demands=[Demand(10**6, 1000, 1000)]), 13),
         (state(demands=[Demand(10**6, 1000, 1000)], jobs=3), 3),
         # Overdue work gets enough workers to catch up.

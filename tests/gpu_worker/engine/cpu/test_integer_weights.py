@@ -42,9 +42,10 @@ def test_gated_matmul_matches_the_reference(backends):
 
 @pytest.mark.parametrize("depth", [16, 4096, 65536])
 def test_the_largest_sums_do_not_overflow(backends, depth):
-    """Dot products are largest when an input row is parallel to a weight column.
+    """Make the integer sums as large as possible, with inputs that are parallel to the weights.
 
-    Scales are powers of two, so the columns' lengths lie just below and just above a power of two.
+    Quantization scales are powers of two, so the weight vectors are scaled by 0.999 and 1.001 to
+    test both sides of the point at which a scale doubles.
     """
     spread, spike = torch.ones(depth), torch.eye(1, depth)[0]
     x = torch.stack([spread, -spread, spike, -spike])

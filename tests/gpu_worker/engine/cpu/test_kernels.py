@@ -1,4 +1,4 @@
-"""Tests of the kernels against the reference backend, on every instruction set of this CPU."""
+"""Tests of the C++ kernels against the reference backend, on each instruction set of this CPU."""
 
 import random
 
@@ -35,7 +35,7 @@ def test_matmul_and_lookup_match_the_reference(backend, columns, depth):
 
 
 def test_matmul_stays_correct_when_interleaved_with_torch_matmuls(instruction_set):
-    """With AMX, torch and the native kernels reconfigure the same tile registers."""
+    """Torch and the C++ kernels both configure the AMX tile registers, and must not conflict."""
     backend = CpuBackend(torch.bfloat16, instruction_set)
     w, x = weight(256, 256), torch.randn(40, 256)
     for _ in range(3):
@@ -85,7 +85,7 @@ def test_attention_over_scattered_pages_matches_the_reference(backend, heads, kv
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_attention_over_a_long_shared_prefix_matches_the_reference(backend, threads):
-    """Seven threads outnumber the token groups, so the kernel splits contexts among threads."""
+    """With 7 threads and few new tokens, the kernel also splits each context among threads."""
     torch.set_num_threads(threads)
     spec = spec_with_heads(6, 2, 32)
     rotary, tables = (

@@ -1,4 +1,4 @@
-"""Tests of recorded forward passes, and of the argument checks in the C++ bindings."""
+"""Tests of the CPU backend's record and replay of a forward pass, and of its argument checks."""
 
 import os
 import subprocess

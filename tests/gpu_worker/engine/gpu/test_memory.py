@@ -66,6 +66,6 @@ def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
     memory_profile.run_largest_step(model, limits)
     (step_input,) = inputs
     assert len(step_input.token_ids) >= limits.tokens
-    # The most rows of logits are those of one sequence with 15 speculative tokens, or the token
-    # limit.
+    # Both cases allow 16 rows of logits. With 8 sequences, the most is one sequence's token and its
+    # 15 speculative tokens. With 64 sequences, the limit of 16 tokens decides.
     assert len(step_input.sampled_rows) == 16

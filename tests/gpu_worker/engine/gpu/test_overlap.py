@@ -15,7 +15,8 @@ from tests.support.engines import load_model, new_engine, run_arrivals, some_req
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    # The CPU backend's logits for a sequence do not depend on the other sequences in the step.
+    # The CPU backend lets tests compare tokens exactly, because its logits for a sequence do not
+    # depend on the other sequences in the step.
     return load_model(tiny_model, CpuBackend(torch.float32))
 
 

@@ -1,4 +1,4 @@
-"""A step never waits for the device, except for the copy of the previous step's tokens."""
+"""An engine step waits for the GPU only to copy the previous step's tokens to the host."""
 
 import pytest
 import torch
