@@ -1,1 +1,1 @@
-"""The durable job queue. All SQL and all broker traffic are in this package."""
+"""The durable job queue. It holds all broker traffic, and all SQL except the migrations."""

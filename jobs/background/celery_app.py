@@ -100,7 +100,7 @@ class BlockingChannel(memory.Channel):  # type: ignore[misc]
 class BlockingMemoryTransport(memory.Transport):  # type: ignore[misc]
     """An in-memory broker that blocks until a task arrives instead of polling.
 
-    It only works for a consumer that reads a single queue.
+    Use it only for a consumer of one queue: waiting on an empty queue would delay the others.
     """
 
     Channel = BlockingChannel

@@ -29,7 +29,8 @@ class Retention:
     def steps(self) -> Iterator[None]:
         """Erase everything that has expired, and yield after each commit.
 
-        A file or batch is erased after the rows that belong to it, so a crash leaves no orphans.
+        A file or batch is kept while another batch is reading its input from it. It is erased
+        after the rows that belong to it, so a crash leaves no orphans.
         """
         yield from self._erase_files(files.c.expires_at <= now())
         yield from self._erase_files(files.c.created_at <= self._cutoff)

@@ -1,4 +1,7 @@
-"""Sends a task for each batch and delivery that is due. Several task schedulers may run."""
+"""Sends a Celery task for each batch and webhook delivery that is due, and for retention.
+
+Several task schedulers may run, because each leases a row before it sends the row's task.
+"""
 
 import threading
 import time
@@ -34,9 +37,10 @@ COUNT_LEASED_BATCHES = sa.select(sa.func.count()).where(
 
 
 def due_batches(database: Database) -> list[str]:
-    """Return the ids of due batches, up to the limit on batches that are worked on at once.
+    """Return the ids of due, unleased batches: at most BATCHES_AT_ONCE, less the number leased.
 
-    A leased batch stays due, so both queries scan only the few due batches.
+    A batch stays due while it is leased, so the leased batches can be counted from the small index
+    `batches_due`.
     """
     with database.read() as connection:
         if not (batch_ids := connection.scalars(DUE_BATCHES).all()):
@@ -46,10 +50,10 @@ def due_batches(database: Database) -> list[str]:
 
 
 def due_deliveries(database: Database) -> list[str]:
-    """Return the ids of the due deliveries for which a connection is free.
+    """Return the ids of the due webhook deliveries for which a connection is free.
 
-    Each receiver may use a few connections, but only one when half of all connections are taken.
-    Receivers that hang therefore cannot starve the other receivers.
+    Each receiver may use PER_RECEIVER connections, but only one once half of all connections are
+    taken. Otherwise a few receivers that hang could take every connection.
     """
     chosen: list[str] = []
     with database.read() as connection:
@@ -68,7 +72,7 @@ def due_deliveries(database: Database) -> list[str]:
 
 
 def _due_receivers() -> sa.Select[str]:
-    """Build a query that lists due receivers without scanning their pending deliveries."""
+    """Build a query for the receivers that have a due delivery, without reading every delivery."""
     known = distinct_values(deliveries.c.receiver, PENDING).subquery()
     soonest = (
         sa.select(sa.func.min(deliveries.c.due_at))
@@ -76,7 +80,8 @@ def _due_receivers() -> sa.Select[str]:
         .scalar_subquery()
     )
     query = sa.select(known.c.value).where(soonest <= now()).order_by(soonest)
-    # At most DELIVERIES_AT_ONCE receivers are busy, so twice as many include enough idle receivers.
+    # Up to DELIVERIES_AT_ONCE of these receivers may be busy with a delivery already. Listing twice
+    # as many leaves enough idle receivers to use every free connection.
     return query.limit(2 * DELIVERIES_AT_ONCE)
 
 

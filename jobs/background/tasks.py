@@ -21,7 +21,8 @@ from jobs.queue.finish import Ending, finish_transaction
 from jobs.webhooks.delivery import Deliverer
 from jobs.webhooks.sender import WebhookSender
 
-# A task yields after this long, so that a large batch does not keep a small one waiting.
+# After this long, a task stops at its next commit and leaves the rest to a later task. Otherwise a
+# large batch would keep a small batch waiting.
 TIME_SLICE_SECONDS = 2.0
 # One transaction ends at most this many lines of a batch that has been cancelled or has expired.
 SWEEP_LINES = 1000
@@ -55,7 +56,7 @@ class Tasks:
             if connection.scalar(sa.select(batches.c.id).where(is_leased)) is None:
                 return
         _run_time_slice(batch_steps(self._database, self._signals, self._limits, batch_id))
-        # A batch that is still due goes behind the other due batches.
+        # If the batch is still due, moving `due_at` up to now lets the other due batches go first.
         due_at = sa.case((batches.c.due_at < now(), now()), else_=batches.c.due_at)
         with self._database.write() as connection:
             release = batches.update().where(is_leased)
@@ -64,7 +65,7 @@ class Tasks:
 
     def deliver_webhook(self, delivery_id: str, leased_until: float) -> None:
         self._deliverer.deliver(RowLease(delivery_id, leased_until))
-        # Another delivery may have been waiting for a free connection to the same receiver.
+        # Wake the task scheduler, since another delivery may be waiting for a free connection.
         self._signals.send(TasksDue())
 
     def erase_expired(self) -> None:

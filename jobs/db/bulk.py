@@ -119,7 +119,7 @@ def delete_in_groups(
 def distinct_values(column: sa.Column[Any], where: sa.ColumnElement[bool]) -> sa.Select[Any]:
     """Build a query for a column's distinct values, as a loose index scan.
 
-    It jumps through the index from one value to the next, however many rows share each value.
+    Given an index on the column, it makes one lookup per value, however many rows share a value.
     """
     first = sa.select(column).where(where).order_by(column).limit(1)
     known = sa.select(first.correlate(None).scalar_subquery().label("value")).cte(recursive=True)

@@ -46,8 +46,8 @@ def owned_table(name: str, *columns: sa.Column[Any]) -> sa.Table:
         sa.Column("id", Id, primary_key=True),
         sa.Column("tenant", sa.Text, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
-        sa.Column("idempotency_key", sa.Text),  # The key is stored as a hash.
-        # The fingerprint identifies the request that first used the key.
+        sa.Column("idempotency_key", sa.Text),  # This is a hash of the client's key.
+        # The fingerprint is a hash of the request that first used the idempotency key.
         sa.Column("fingerprint", sa.Text),
         *columns,
     )

@@ -154,7 +154,7 @@ class Database:
     def _connect(self) -> sa.Connection:
         try:
             return self._engine.connect()
-        # The pool replaced a dropped connection, and the replacement was dropped too.
+        # SQLAlchemy raises this if it replaced a dropped connection and the new one dropped too.
         except sa.exc.InvalidRequestError as error:
             raise DatabaseUnavailable(f"Cannot use the database at {self.name}: {error}") from error
 
@@ -179,7 +179,8 @@ def _open_postgresql(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "before_cursor_execute", named=True)
     def choose_format(cursor: psycopg.Cursor[Any], context: Any, **_: object) -> None:
-        # In the default text format, bytes would travel as hexadecimal digits.
+        # A query that reads bytes asks for the binary format, because the default text format
+        # sends each byte as two hexadecimal digits.
         if context.execution_options.get("binary"):
             cursor.format = psycopg.pq.Format.BINARY
 

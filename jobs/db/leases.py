@@ -25,7 +25,8 @@ class LeaderLease:
     def hold(self) -> bool:
         """Take or renew the lease, and return False if another process holds it.
 
-        Most calls do not touch the database, so a loop may call this on every iteration.
+        The holder queries the database only after a third of the lease has passed, so its other
+        calls are cheap. A process that does not hold the lease queries at every call.
         """
         asked_at = time.monotonic()
         if asked_at < self._renew_at:
@@ -50,7 +51,8 @@ class RowLease(NamedTuple):
     """The right of one background task to work on one row, such as a batch or a delivery."""
 
     id: str
-    # The expiry time also identifies the lease, so a task whose lease was replaced changes nothing.
+    # The expiry time also identifies the lease. Once the row has been leased again, `holds` no
+    # longer matches it.
     leased_until: float
 
     def holds(self, table: sa.Table) -> Condition:

@@ -52,7 +52,7 @@ class RecordType(Generic[Record]):
         sources = {**table.c, **(computed or {})}
         self.columns = [sources[field.name].label(field.name) for field in fields(record)]
         is_wanted = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
-        # This query is built only once, because clients poll with it.
+        # This query is built in advance, because it runs each time that a client polls a record.
         self.by_id = sa.select(*self.columns).where(is_wanted, self.visible)
 
     def read(self, row: sa.Row[*tuple[Any, ...]]) -> Record:
@@ -105,7 +105,11 @@ class Records(Generic[Record]):
             return list(map(kind.read, connection.execute(query)))
 
     def create(self, tenant: str, key: IdempotencyKey | None, **values: Any) -> Record:
-        """Insert and commit a record. If the key was used before, return the earlier record."""
+        """Insert and commit a record.
+
+        If the idempotency key was used before, return the earlier record instead, or raise Refusal
+        if that record came from a different request.
+        """
         insert = self._database.insert(self._table).values(
             id=new_id(self._kind.prefix), tenant=tenant, created_at=now(), **values
         )
@@ -115,7 +119,7 @@ class Records(Generic[Record]):
             returning = insert.on_conflict_do_nothing().returning(*self._kind.columns)
             row = connection.execute(returning).first()
         if row is None:
-            # The key is in use. If its record has been deleted since, the insert is tried again.
+            # An earlier record has this key. If it has just been deleted, insert again.
             return self.replay(tenant, key) or self.create(tenant, key, **values)
         return self._kind.read(row)
 

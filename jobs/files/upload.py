@@ -41,7 +41,11 @@ class Upload:
         self._tail = chunk[-2:]
 
     def finish(self, filename: str, request: UploadRequest, key_header: str | None) -> File:
-        """Make the file visible. If the idempotency key is not new, return the earlier file."""
+        """Make the file visible, and return it.
+
+        If the same upload was made before with this idempotency key, discard this copy and return
+        the earlier file.
+        """
         key = IdempotencyKey.of(key_header, self._hash.hexdigest() + request.fingerprint())
         expiry = request.expires_after
         try:

@@ -1,6 +1,6 @@
-"""The journal holds the metrics that the monitor has not yet added to the totals.
+"""Records metrics in the journal, a table that the monitor later drains into fleet-wide totals.
 
-Processes only append to it, so no writer waits for another.
+Processes append rows instead of updating shared counters, so they never wait for a counter's lock.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class EndedJob(NamedTuple):
     status: str
     is_single: bool = False
     estimated_tokens: int = 0
-    seconds_queued: float | None = None  # This is None if the job never started.
+    seconds_queued: float | None = None  # This is None if the job ended while it was queued.
     seconds: float = 0
     usage: Sequence[int] = ()
     token_times: Sequence[float | None] | None = None
@@ -50,7 +50,7 @@ def append_totals(connection: sa.Connection, totals: Totals) -> None:
 class MetricsBuffer:
     """Collects frequent metrics in memory, and writes them to the journal once a second.
 
-    A crash loses up to one second of metrics.
+    A crash loses the metrics that were collected since the last successful write.
     """
 
     def __init__(self, database: Database) -> None:

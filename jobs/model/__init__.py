@@ -1,1 +1,1 @@
-"""The plain data that every other package uses: jobs, batches, requests and errors."""
+"""The plain data that the other packages share: jobs, batches, requests and errors."""

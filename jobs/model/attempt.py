@@ -79,7 +79,7 @@ class Claim:
 
 
 class TokenTimes(NamedTuple):
-    """Seconds from a job's claim to its first token, and between its later tokens on average."""
+    """The seconds from a job's claim to its first token, and the mean seconds per later token."""
 
     first_token: float
     per_token: float | None

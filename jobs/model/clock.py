@@ -1,4 +1,4 @@
-"""The clock that times polls and caches. Tests pass one that they can stop and advance."""
+"""The type of the clocks that time polls and caches. Tests pass a fake clock to control time."""
 
 from collections.abc import Callable
 

@@ -1,11 +1,11 @@
-"""Errors whose messages are written for the user."""
+"""Errors whose messages are written for the user, and a helper for surviving outages."""
 
 import logging
 from types import TracebackType
 
 
 class Refusal(Exception):
-    """The service refuses a request. Retrying can only help if `retry_after` is set."""
+    """The service refuses a request. `retry_after`, if set, is the seconds to wait and retry."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class ConfigurationError(Exception):
 
 
 class Unavailable(Exception):
-    """A dependency, such as the database or the broker, is down. Retrying later is safe."""
+    """A dependency, such as the database or the broker, is down. The caller may retry later."""
 
 
 class DatabaseUnavailable(Unavailable):

@@ -15,7 +15,9 @@ HASH_DIGITS = 6
 
 class Estimate(NamedTuple):
     tokens: int  # This counts both the prompt and the answer.
-    prefix: str  # This is the prompt's prefix key, which is empty for a short prompt.
+    # The prefix key joins hashes of ever longer prefixes of the prompt, so prompts that start alike
+    # have keys that start alike. It is empty for a short prompt.
+    prefix: str
 
     @classmethod
     def of(cls, prompt: str, token_limit: int | None, choices: int = 1) -> Self:
@@ -36,7 +38,10 @@ def prefix_keys_of(prefix: str) -> list[str]:
 
 
 def shared_tokens(prefix: str, other: str) -> int:
-    """Given two prefix keys, estimate from below how many leading tokens their prompts share."""
+    """Estimate how many leading tokens two prompts share, given their `Estimate.prefix` keys.
+
+    The shared length is rounded down to one of PREFIX_LENGTHS.
+    """
     levels = min(len(prefix), len(other)) // HASH_DIGITS
     while not prefix.startswith(other[: levels * HASH_DIGITS]):
         levels -= 1

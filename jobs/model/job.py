@@ -77,13 +77,15 @@ class Tier(IntEnum):
     """
 
     HIGH = 0
-    RESERVED = 1  # Normal and low jobs go here while they fit their tenant's reserved slots.
+    # A normal or low job is promoted to this tier if it fits in the worker slots that are reserved
+    # for its tenant.
+    RESERVED = 1
     NORMAL = 2
     LOW = 3
 
 
 class Lane(NamedTuple):
-    """One tenant's jobs for one model at one priority. The jobs of a lane start in order."""
+    """One tenant's queue of jobs for one model at one priority."""
 
     model: str
     priority: Priority

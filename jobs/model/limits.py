@@ -13,5 +13,5 @@ class Limits:
     max_validation_errors: int = 100
     # This limit is per tenant, and the lines of batches do not count.
     max_waiting_jobs: int = 100_000
-    # A new job is refused if it is expected to wait longer than this.
+    # A new job outside a batch is refused if it is expected to wait longer than this to start.
     max_queue_seconds: float | None = None

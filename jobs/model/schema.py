@@ -34,7 +34,8 @@ class Schema(BaseModel):
 
     # These fields are accepted and ignored, because they cannot change the answer.
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
-    # A field with one of these values asks for nothing, so it is ignored even if it is unsupported.
+    # This maps a field to values that request no feature, such as `n=1`. A field with such a value
+    # is dropped, so it is accepted even if the schema does not declare the field.
     ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
@@ -44,8 +45,8 @@ class Schema(BaseModel):
             return given
         ignored_fields, ignored_values = cls.ignored_fields, cls.ignored_values
         kept = {
-            # Data frames write the integers of a column with missing values as floats, such as
-            # 40.0.
+            # A whole float such as 40.0 is accepted as an integer, because data frame libraries
+            # write integers that way when their column has missing values.
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given.items()
             if value is not None

@@ -1,4 +1,4 @@
-"""Parses users' JSON, and refuses values that Python accepts but cannot store or tokenise."""
+"""Parses users' JSON, and refuses values that `json` allows but the service cannot handle."""
 
 import json
 import math

@@ -19,7 +19,8 @@ from jobs.policies.scaling import Demand
 NO_DEADLINE_SECONDS = 86_400
 
 _QUEUE = jobs.c.model, jobs.c.priority
-# Ids sort by creation time. They are used here because the index does not hold `created_at`.
+# Ids sort by creation time, so the lowest and highest ids are the oldest and newest jobs. The index
+# `jobs_waiting` holds `id` but not `created_at`.
 _ARRIVALS = sa.func.min(jobs.c.id), sa.func.max(jobs.c.id)
 _DEADLINES = sa.func.min(jobs.c.expires_at), sa.func.max(jobs.c.expires_at)
 WAITING = sa.select(*_QUEUE, *LOAD, *_ARRIVALS).where(WAITING_SINGLE).group_by(*_QUEUE)
@@ -112,7 +113,10 @@ def count_demand(
 
 
 def _blocking_since(connection: sa.Connection, sub_batch: SubBatch) -> float | None:
-    """Return the creation time of the first single job that waits behind this sub-batch."""
+    """Return the creation time of the first non-batch job that waits behind these batch lines.
+
+    Only jobs of the same tenant, model and priority count. Return None if there is no such job.
+    """
     since: float | None = connection.scalar(
         NEXT_BEHIND, sub_batch.lane.as_parameters() | {"place": sub_batch.place}
     )

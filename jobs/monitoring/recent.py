@@ -10,7 +10,8 @@ from jobs.metrics.series import Totals
 from jobs.model.job import Json, Priority, Status
 
 WINDOW_SECONDS, RATE_SECONDS = 60, 5
-MAX_SAMPLES = 500  # Each snapshot keeps at most this many of a queue's latencies.
+# Each call of `RecentActivity.record` keeps at most this many latencies per queue.
+MAX_SAMPLES = 500
 
 QueueKey = tuple[str, Priority]
 
@@ -58,7 +59,8 @@ class RecentActivity:
     def queue_stats(self, queue: QueueKey) -> Json:
         """Return the queue's drain rate and latency percentiles over the last minute.
 
-        The oldest entry only marks the start of that period, so its jobs do not count in the rate.
+        The rate is measured from the time of the oldest entry in `_completed`. That entry's jobs
+        ended before then, so the rate leaves them out.
         """
         (start, *_), *later = self._completed
         count = sum(counts[queue] for _, counts, _ in later)

@@ -94,5 +94,5 @@ class Keys:
 
 
 def _digest(secret: str) -> str:
-    """Hash a key. Keys are random, so a fast hash protects them as well as a slow hash would."""
+    """Hash an API key. A fast hash is enough, because a long random key cannot be guessed."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

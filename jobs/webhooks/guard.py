@@ -45,7 +45,7 @@ class AddressGuard:
         if host.removesuffix(".").rpartition(".")[2] == "localhost":
             self._keep_permitted(["127.0.0.1", "::1"], param)
         try:
-            # The resolver also recognises unusual spellings of an address, such as 0x7f.1.
+            # `getaddrinfo` also recognises unusual spellings of an address, such as 0x7f.1.
             literals = resolve(host, socket.AI_NUMERICHOST)
         except OSError:
             return
@@ -54,7 +54,8 @@ class AddressGuard:
     def addresses_for(self, host: str) -> list[str]:
         """Resolve the host, and return its permitted addresses.
 
-        The caller must connect to one of them, because a second lookup could give other addresses.
+        The caller must connect to a returned address, not to the host name. Otherwise a second
+        lookup could give a forbidden address.
         """
         return self._keep_permitted(self._resolver(host), "url")
 

@@ -29,7 +29,7 @@ class WebhookEvent(NamedTuple):
 
 
 def enqueue(connection: sa.Connection, events: Sequence[WebhookEvent]) -> bool:
-    """Store a delivery for each destination of each event. Return whether there was any."""
+    """Store a delivery for each destination of each event. Return True if any was stored."""
     if rows := list(_deliveries(connection, events)) if events else []:
         insert = deliveries.insert().values(
             created_at=now(), due_at=now(), status=DeliveryStatus.PENDING, failures=0, attempts=[]

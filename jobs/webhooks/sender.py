@@ -56,8 +56,8 @@ class WebhookSender:
             "user-agent": "Headrace",
         }
         try:
-            # The timeout covers the whole request. httpx only times each read, so a receiver that
-            # trickles bytes would never time out.
+            # `wait_for` limits the whole request. httpx's own timeout restarts at each read, so it
+            # would never stop a receiver that trickles bytes.
             post = self._post(target, headers, body)
             response = asyncio.run(asyncio.wait_for(post, self.timeout))
         except Refusal as refusal:
@@ -71,8 +71,8 @@ class WebhookSender:
         )
 
     async def _look_up(self, host: str) -> list[str]:
-        # The lookup gets its own thread. After a timeout, `asyncio.run` would wait for a lookup in
-        # the event loop's default executor.
+        # The DNS lookup gets its own thread. `asyncio.run` waits for the default executor before it
+        # returns, so a hung lookup in that executor would defeat the request's timeout.
         thread = ThreadPoolExecutor(1)
         lookup = thread.submit(self.guard.addresses_for, host)
         thread.shutdown(wait=False)

@@ -65,7 +65,7 @@ class EndpointStore:
         )
 
     def send_sample(self, tenant: str, endpoint_id: str, event_type: str) -> int:
-        """Send a test event, and return the receiver's HTTP status. It is not retried or logged."""
+        """Send a test event once, without recording a delivery, and return the HTTP status."""
         endpoint = self.get(tenant, endpoint_id)
         subject_id = f"{event_type.partition('.')[0]}_test"
         payload = EventPayload(new_id("evt_"), event_type, time.time(), subject_id)

@@ -1,4 +1,7 @@
-"""The tables of batches and sub-batches. A batch's lines are rows of the `jobs` table."""
+"""The tables of batches and of sub-batches, which are a batch's lines for one model.
+
+The lines themselves are rows of the `jobs` table.
+"""
 
 import sqlalchemy as sa
 
@@ -22,7 +25,8 @@ batches = owned_table(
     sa.Column("retry_of", Id),
     sa.Column("model_override", sa.Text),
     sa.Column("default_model", sa.Text),  # Lines that name no model use the default model.
-    sa.Column("model", sa.Text),  # `model` is set only if all lines use the same model.
+    # `model` is set after validation, and only if all valid lines use the same model.
+    sa.Column("model", sa.Text),
     sa.Column("priority", sa.SmallInteger, nullable=False),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("completion_window", sa.Text, nullable=False),
@@ -32,7 +36,8 @@ batches = owned_table(
     sa.Column("finished_at", sa.Double),
     sa.Column("due_at", sa.Double),  # The batch needs a background task at this time.
     sa.Column("leased_until", sa.Double),
-    # These counters record progress, so that one background task can resume another's work.
+    # These counters let one background task resume another's work. They say how far the input has
+    # been read, and up to which line a cancelled or expired batch's jobs have been ended.
     *map(_counter, ("bytes_read", "lines_read", "lines_swept")),
     # These counters are updated as lines end, so polling a batch costs the same at any size.
     *map(_counter, ("total", "completed", "failed", "output_bytes", "error_bytes")),
@@ -44,7 +49,8 @@ batches = owned_table(
     sa.Column("webhook_url", sa.Text),
     sa.Column("errors", JsonText, nullable=False),
     sa.Column("metadata", JsonText),
-    # `place` is the sort key within a lane, where the whole batch is ordered like one job.
+    # `place` sorts the whole batch, like one job, among its tenant's waiting work at the same model
+    # and priority. The lowest place goes first.
     column_with_default("place", sa.Double, "0"),
     column_with_default("paused", sa.Boolean, sa.false()),
     column_with_default("cache", sa.Boolean, sa.false()),

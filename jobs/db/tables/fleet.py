@@ -11,9 +11,11 @@ workers = sa.Table(
     sa.Column("model", sa.Text, nullable=False),
     sa.Column("slots", sa.Integer, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
-    # Workers with the same revision give the same answers.
+    # The revision identifies the worker's weights and generation defaults. The response cache
+    # reuses a result only while a live worker has the revision that produced it.
     column_with_default("revision", sa.Text, ""),
-    # `rate` and `recent_rates` store the worker's `Throughput`.
+    # `rate` stores `Throughput.while_busy`: the worker's estimated tokens per second while busy.
+    # `recent_rates` stores `Throughput.recent`: a rate per `Tier`, averaged over idle time too.
     column_with_default("rate", sa.Double, "0"),
     sa.Column("recent_rates", JsonText),
     column_with_default("kv_use", sa.Double, "0"),

@@ -17,9 +17,10 @@ jobs = owned_table(
     sa.Column("attempts", sa.Integer, nullable=False, default=0),
     sa.Column("worker_id", Id),
     sa.Column("expires_at", sa.Double),
-    # `dispatched_at` is set while the job's id should be on the broker.
+    # A queued job has a `dispatched_at` while its id is supposed to be on the broker.
     sa.Column("dispatched_at", sa.Double),
-    sa.Column("message_id", Id),  # A broker message is identified by the first job id in it.
+    # `message_id` names the broker message that carried this job, by the first job id in it.
+    sa.Column("message_id", Id),
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("batch_id", Id),
@@ -32,15 +33,18 @@ jobs = owned_table(
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
     sa.Column("body", JsonText, nullable=False),
-    # Crashes are counted since the job's last checkpoint from a stable run.
+    # `crashes` counts the attempts that ended in a crash. It is reset when an attempt has generated
+    # enough tokens to count as stable, and saves a checkpoint.
     column_with_default("crashes", sa.Integer, "0"),
     sa.Column("checkpoint", JsonText),
-    # `tokens` and `prefix` store the job's `Estimate`.
+    # `tokens` and `prefix` store the job's `Estimate`: its size, and hashes of its prompt's start.
     column_with_default("tokens", sa.Integer, "256"),
     column_with_default("prefix", Id, ""),
-    # `place` is the job's sort key within its lane. It is null for a line of a batch.
+    # `place` sorts the job among its tenant's waiting work at the same model and priority. It is
+    # null for a line of a batch, which uses the batch's place.
     sa.Column("place", sa.Double),
-    sa.Column("tier", sa.SmallInteger),  # No worker can claim a job while its tier is null.
+    # The `Tier` names the job's broker queue. No worker can claim a job while its tier is null.
+    sa.Column("tier", sa.SmallInteger),
     sa.Column("fallback_at", sa.Double),
     sa.Column("fallback", JsonText),
     # The digest is a hash of the request. It is set only if the job uses the response cache.
@@ -82,7 +86,7 @@ def transition_update(transition: Transition) -> sa.Update:
 def skip_locked(where: sa.ColumnElement[bool], limit: int | None = None) -> sa.ColumnElement[bool]:
     """Select and lock the matching jobs, but skip those that another transaction has locked.
 
-    A statement that uses this never waits for a job's row, so it cannot be part of a deadlock.
+    A statement that uses this never waits for a job's row lock, so it cannot deadlock on one.
     """
     rows = sa.select(jobs.c.id).where(where).limit(limit).with_for_update(skip_locked=True)
     return jobs.c.id.in_(rows.correlate(None))

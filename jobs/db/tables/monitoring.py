@@ -1,4 +1,4 @@
-"""The tables of the metrics journal and of the monitoring snapshot."""
+"""The tables for monitoring: a journal of new metrics, and a snapshot of totals and queues."""
 
 import sqlalchemy as sa
 

@@ -35,7 +35,8 @@ deliveries = sa.Table(
     sa.Column("subject_id", Id, nullable=False),
     sa.Column("endpoint_id", Id),
     sa.Column("url", sa.Text, nullable=False),
-    # Deliveries with the same receiver share a limit on connections.
+    # The receiver is the endpoint's id, or else the tenant and the URL's host and port. Deliveries
+    # with the same receiver share a limit on connections.
     sa.Column("receiver", Id, nullable=False),
     sa.Column("status", sa.Text, nullable=False),
     # Failed attempts are counted since the delivery was created or last replayed.

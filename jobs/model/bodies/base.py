@@ -81,7 +81,8 @@ class GenerationBody(Body):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _limit_bias_count(cls, given: Any) -> Any:
-        # The size is checked first, or pydantic could build an error for each of countless entries.
+        # The size is checked before the entries. Otherwise pydantic could build an error for each
+        # entry of a huge dict.
         if isinstance(given, dict) and len(given) > 1024:
             raise ValueError("Input should have at most 1,024 tokens")
         return given

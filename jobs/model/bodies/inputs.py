@@ -1,4 +1,4 @@
-"""A field that holds one text or several, each as a string or as token ids."""
+"""The type of a request's `prompt` or `input`: one or more texts, as strings or token ids."""
 
 from typing import Annotated, Any
 
@@ -37,7 +37,7 @@ def as_list(inputs: Inputs) -> list[Input]:
 
 
 def text_for_estimate(given: Input) -> str:
-    """Return the input as text, for estimating its length and its prefix key.
+    """Return the input as text, for estimating its token count and hashing its prefix.
 
     Token ids become text of the same estimated length, in which equal tokens give equal text.
     """
