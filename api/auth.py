@@ -24,7 +24,10 @@ class Authenticator:
     def __init__(
         self, keys: Keys, allowed_hosts: Collection[str] = (), *, is_private: bool = False
     ) -> None:
-        """Set `is_private` if only the database's owner can reach the socket. No key is needed."""
+        """With `is_private`, accept every request as an admin's, without an API key.
+
+        Set `is_private` only if nobody but the database's owner can reach the server's socket.
+        """
         self._keys = keys
         self._allowed_hosts = {host.lower() for host in allowed_hosts}
         self._is_private = is_private
@@ -46,7 +49,8 @@ class Authenticator:
     def _refuse_other_sites(self, host: str, origin: str | None) -> None:
         """Protect a service that has no API keys from web pages in the user's browser.
 
-        Any web page can post to loopback, and can read the replies by DNS rebinding.
+        The Origin check stops another site's page from posting to loopback. The Host check stops
+        that page from reading the replies through DNS rebinding.
         """
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if name not in self._allowed_hosts and _could_be_public_domain(name):

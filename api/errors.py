@@ -67,7 +67,7 @@ def service_unavailable(code: str, message: str) -> JSONResponse:
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> JSONResponse:
-        # Without this header, the openai client would retry a 409.
+        # This header tells the openai client not to retry. By default it retries a 409 or a 5xx.
         headers = {"x-should-retry": "false"}
         if error.retry_after:
             headers = {"Retry-After": str(error.retry_after)}

@@ -33,6 +33,9 @@ JsonBody = Annotated[Json, Depends(_read)]
 
 
 def request_body_docs(schema: type[BaseModel], example: Json) -> dict[str, Any]:
-    """Return the `openapi_extra` that documents a `JsonBody`, whose schema FastAPI cannot infer."""
+    """Return a route's `openapi_extra`, which documents the request body's schema and an example.
+
+    FastAPI cannot infer the schema, because the routes parse their JSON bodies themselves.
+    """
     content = {"schema": {"$ref": f"#/components/schemas/{schema.__name__}"}, "example": example}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}

@@ -41,7 +41,7 @@ PUBLIC_NAMES = {
 
 
 def complete_document(generated: Json) -> Json:
-    """Return a copy of the document, with the request schemas added and with public names."""
+    """Copy the OpenAPI document, add `REQUEST_SCHEMAS`, and rename schemas by `PUBLIC_NAMES`."""
     _, requests = models_json_schema(
         [(schema, "validation") for schema in REQUEST_SCHEMAS], ref_template=REFERENCE
     )

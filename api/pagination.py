@@ -1,4 +1,4 @@
-"""OpenAI's paginated list object, and its timestamps in whole seconds."""
+"""Helpers for responses in OpenAI's format: paginated lists, and timestamps in whole seconds."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar

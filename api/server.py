@@ -11,10 +11,10 @@ from fastapi import FastAPI
 def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> None:
     class StoppableServer(uvicorn.Server):
         async def main_loop(self) -> None:
-            """Wake once a second until shutdown.
+            """Wait until `stopping` is set, waking only once a second.
 
-            uvicorn's own loop wakes ten times a second, and each wake-up stalls an engine that
-            runs on the same cores.
+            uvicorn's own loop wakes ten times a second, and each wake-up stalls an inference
+            engine that runs on the same cores.
             """
             while not stopping.is_set():
                 await self.on_tick(0)  # This call refreshes the Date header.
@@ -25,7 +25,8 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
         http="h11",  # The other parser, httptools, would buffer headers of any size.
         log_config=None,
         access_log=False,
-        # Clients and proxies close an idle connection sooner, so they never reuse a closed one.
+        # Most clients and proxies drop an idle connection within 60 seconds. Waiting longer than
+        # they do keeps them from sending a request on a connection that the server is closing.
         timeout_keep_alive=75,
         timeout_graceful_shutdown=10,
     )

@@ -1,4 +1,7 @@
-"""Synchronous requests. Each is queued as a high-priority job, and waits for the job's result."""
+"""Serves requests that wait for their answer, such as chat completions.
+
+Each request is queued as a job, at high priority unless the tenant's quota caps its priority.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -45,8 +48,8 @@ class SynchronousRequest:
     ) -> Response:
         """Wait for the job, and return its result or its event stream.
 
-        A stream's headers are held back until the first delta, so that a request which the worker
-        rejects still gets an HTTP error status.
+        A stream's headers are not sent until the first output arrives. If the worker rejects the
+        request before then, the client still gets an HTTP error status.
         """
         try:
             waiting = self._wait_for_output(job, with_deltas=body.is_streamed)
@@ -72,7 +75,10 @@ class SynchronousRequest:
         raise refusal_for_job(latest)
 
     async def _abandon(self, job: Job) -> None:
-        """Cancel the job to free its slot, unless the client can rejoin it by idempotency key."""
+        """Cancel the job, because the client has stopped waiting for it.
+
+        A job with an idempotency key keeps running, so that a retry with that key gets its result.
+        """
         if not self.idempotency_key:
             with contextlib.suppress(Refusal, Unavailable):
                 await run_in_threadpool(self.service.jobs.cancel, job.tenant, job.id)

@@ -16,7 +16,7 @@ from jobs.messaging.signals import Ended, Signal, SignalBus, Streamed
 from jobs.model.batch import Batch
 from jobs.model.job import Job
 
-# A signal may be lost, so a waiting request also reads the database at this interval.
+# The `SignalBus` may lose a change notification, so a waiter also polls the database this often.
 POLL_SECONDS = 2.0
 
 WaitSeconds = Annotated[float, Query(ge=0, le=60)]
@@ -34,7 +34,7 @@ class Watcher:
         signals.listen(Streamed, self._wake)
 
     async def wait(self, work_id: str, read: Callable[[], Work], seconds: float) -> Work:
-        """Return the job or batch when it ends, after `seconds`, or at shutdown."""
+        """Return the job or batch once it has ended, `seconds` have passed, or the server stops."""
         async with contextlib.aclosing(self.changes(work_id, seconds=seconds)) as changes:
             async for _ in changes:
                 if (work := await run_in_threadpool(read)).status.has_ended:
@@ -51,7 +51,8 @@ class Watcher:
         changed, deadline = asyncio.Event(), time.monotonic() + seconds
         waker = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
         with contextlib.ExitStack() as stack:
-            # Subscribing before the caller's first read means that no signal is missed.
+            # Subscribe before the first yield, where the caller reads the current state. Otherwise
+            # a change just after that read would go unnoticed until the next poll.
             for kind in (Ended, Streamed) if with_deltas else (Ended,):
                 stack.enter_context(self._subscribed((kind, work_id), waker))
             while True:

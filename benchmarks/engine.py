@@ -1,4 +1,4 @@
-"""Times a workload on the bare engine, as the baseline for the service's overhead.
+"""Times a workload on the engine alone, with no API or queue, as a baseline for their overhead.
 
 The time includes tokenising, and excludes loading the model and one warm-up request.
 """

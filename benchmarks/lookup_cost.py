@@ -1,4 +1,4 @@
-"""Times workloads on two bare engines, one with prompt lookup and one without.
+"""Times workloads on two engines, one with prompt-lookup speculative decoding and one without.
 
 The engine that has computed fewer tokens takes the next step, so machine noise slows both alike.
 """

@@ -14,7 +14,8 @@ from gpu_worker.engine.backends.base import Projection
 from gpu_worker.engine.backends.reference import DenseMatrix
 
 ROWS = (1, 8, 32, 128, 512)
-# Each shape is repeated up to this many weights, so that they are read from memory, not a cache.
+# Each shape gets enough matrices to hold at least this many weights in total, so that the weights
+# are read from memory and not from a CPU cache.
 WEIGHTS_PER_SHAPE = 50_000_000
 
 

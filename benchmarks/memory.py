@@ -41,13 +41,13 @@ def main() -> None:
         jobs = cluster.client.get("/v1/jobs", params={"limit": 100}).json()["data"]
 
     # This import loads torch, so it comes after the measurements. PSS divides a shared library
-    # among the processes that map it, which would have lowered the worker's figure.
+    # among the processes that map it, so loading torch here earlier would lower the worker's PSS.
     from gpu_worker.engine.config.reader import read_spec
 
     spec = read_spec(ModelSource.parse(model).fetch(read_spec))
     usages = (job["result"]["usage"] for job in jobs)
     computed = (u["total_tokens"] - u["prompt_tokens_details"]["cached_tokens"] for u in usages)
-    # Only full pages stay cached. An answer's last, partial page is freed, so it is not counted.
+    # Only full KV cache pages stay cached, so each job's tokens are rounded down to whole pages.
     cached = sum(tokens // PAGE_TOKENS * PAGE_TOKENS for tokens in computed)
     result = {
         "idle": idle,

@@ -1,4 +1,4 @@
-"""Measures the latency that an idle service adds to a synchronous request over a bare engine.
+"""Measures how much longer a chat completion takes on an idle service than on the engine alone.
 
 With `--database-url` and `--broker-url` the service is a cluster. Otherwise it is `headrace serve`.
 """

@@ -1,4 +1,4 @@
-"""Workloads are OpenAI batch files. Run this module to print an example with mixed lengths."""
+"""Reads benchmark workloads, which are OpenAI batch files. Run this module to print an example."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Runs a batch with OpenAI's client. Setting OPENAI_BASE_URL is all it takes to use Headrace."""
+"""Runs a batch with OpenAI's client. Set OPENAI_BASE_URL to point the client at Headrace."""
 
 import json
 import time

@@ -33,7 +33,10 @@ async def get_index() -> FileResponse:
 
 @router.get("/dashboard/viewer")
 def get_viewer(service: ServiceDep, request: Request, bearer: BearerDep) -> Json:
-    """Identify the dashboard's user. A missing key gets a 200, so the dashboard can ask for one."""
+    """Return the tenant of the dashboard's user, or why authentication failed.
+
+    A failure also has status 200. Its `needs_key` tells the dashboard to ask for an API key.
+    """
     try:
         caller = identify(service, request, bearer)
     except Refusal as refusal:

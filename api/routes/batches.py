@@ -170,7 +170,7 @@ def get_results(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str, Query(pattern=r"^[0-9]{0,9}$")] = "",
 ) -> Response:
-    """Return the results of the batch's lines so far, in the order in which the lines ended."""
+    """Return a page of the batch's results so far, in the order in which its lines ended."""
     batch, start = service.batches.get(tenant, batch_id), int(after or 0)
     found = read_results(service.database, batch, start, limit + 1)
     numbers, has_more = list(found)[:limit], len(found) > limit
@@ -180,7 +180,7 @@ def get_results(
         has_more=has_more,
         done=batch.status.has_ended and not has_more,
     )
-    # The results are already JSON text, so they are spliced in without being parsed.
+    # Each result is already JSON text, so it is spliced into the empty `data` list unparsed.
     data = ",".join(found[number] for number in numbers)
     text = page.model_dump_json().replace('"data":[]', f'"data":[{data}]')
     return Response(text, media_type="application/json")
@@ -210,6 +210,6 @@ def retry_batch(
 
 
 def _admit(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:
-    """Count one request against the tenant's rate limit, and return the batch's `Creator`."""
+    """Charge the tenant's rate limit for one request, and return the context to create a batch."""
     service.tenants.charge_request(tenant, quota := service.tenants.quota(tenant))
     return Creator(tenant, quota, service.catalog(), key)

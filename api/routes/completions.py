@@ -1,4 +1,4 @@
-"""The synchronous routes: /v1/chat/completions, /v1/completions and /v1/embeddings."""
+"""The routes /v1/chat/completions, /v1/completions and /v1/embeddings, which wait for a result."""
 
 from fastapi import APIRouter, Response
 
@@ -9,7 +9,7 @@ from jobs.model.bodies.chat import ChatBody
 from jobs.model.bodies.completions import CompletionBody
 from jobs.model.bodies.embeddings import EmbeddingBody
 
-# The tag is public: generated clients name the class that holds these operations after it.
+# Do not rename the tag: clients generated from the OpenAPI document name a class after it.
 router = APIRouter(prefix="/v1", tags=["Waiting calls"])
 
 CHAT_DOCS = request_body_docs(

@@ -66,14 +66,14 @@ async def upload_file(
     upload = await run_in_threadpool(service.files.begin_upload, tenant)
     try:
         async for chunk in form.chunks(CHUNK_BYTES):
-            # Reject a wrong purpose early if possible. The field may also come after the file.
+            # If the form sent `purpose` before the file, reject a wrong value without storing more.
             if "purpose" in form.fields:
                 UploadRequest.read({"purpose": form.fields["purpose"]})
             await run_in_threadpool(upload.append, chunk)
         fields = UploadRequest.read(form.fields)
         return FileObject.of(await run_in_threadpool(upload.finish, form.filename, fields, key))
     except BaseException:
-        # If the database is down, retention erases the partial upload later.
+        # Discarding fails if the database is down. The retention task then erases the upload later.
         with contextlib.suppress(Unavailable):
             await run_in_threadpool(upload.discard)
         raise

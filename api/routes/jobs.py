@@ -113,7 +113,8 @@ def get_request(service: ServiceDep, tenant: TenantDep, job_id: str) -> Response
     """Return the job's `endpoint` and `body`, as they were submitted."""
     job = service.jobs.get(tenant, job_id)
     request = {"endpoint": job.endpoint, "body": service.jobs.body(job)}
-    # A rejected batch line may hold a lone surrogate, which UTF-8 cannot encode, so send ASCII.
+    # `json.dumps` escapes all non-ASCII text. That matters because the job may be an invalid line
+    # of a batch, whose body can hold a lone surrogate that UTF-8 cannot encode.
     return Response(json.dumps(request), media_type="application/json")
 
 
@@ -124,10 +125,11 @@ def stream_job(
     job_id: str,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> Response:
-    """Stream the job's output if its body sets `stream`, and send a `job` event when it ends."""
+    """Send server-sent events: the output if the job's body sets `stream`, then the ended job."""
     job = service.jobs.get(tenant, job_id)
     body = service.jobs.body(job)
-    # Only a streamed job's body is parsed: a rejected batch line is a job with an invalid body.
+    # The body is parsed only if the job streams. An invalid line of a batch is stored as a job too,
+    # and parsing its body would raise an error.
     formatter = (
         formatter_for(job, BODIES[job.endpoint].read(body))
         if body.get("stream")
@@ -148,6 +150,6 @@ def cancel_job(service: ServiceDep, tenant: TenantDep, job_id: str) -> JobObject
 
 @router.delete("/{job_id}")
 def delete_job(service: ServiceDep, tenant: TenantDep, job_id: str) -> DeletedJob:
-    """Erase a job that has ended, with its request and result."""
+    """Erase an ended job, with its request and result. A job in a batch cannot be erased alone."""
     service.jobs.delete(tenant, job_id)
     return DeletedJob(id=job_id)

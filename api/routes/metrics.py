@@ -40,8 +40,8 @@ MODEL_GAUGES = (
     ("kv_cache_use_ratio", "kv_use", "The share of KV cache pages that running jobs hold."),
     ("worker_tokens_per_second", "worker_rate", "A busy worker's rate, in estimated tokens."),
 )
-# A series is exported for each of these label values from the start, at 0, because Prometheus
-# sees no increase in a series that first appears at 1.
+# Counters and histograms are exported with each of these label values even while they are 0.
+# Otherwise a series would first appear at 1, and Prometheus would miss that first increase.
 LABEL_VALUES = {
     "priority": [priority.label for priority in Priority],
     "status": [status.value for status in Status if status.has_ended],
@@ -60,7 +60,7 @@ def get_metrics(service: ServiceDep) -> Response:
 
 @dataclass
 class MetricsCollector:
-    """A Prometheus collector for one request: gauges from the snapshot, the rest from totals."""
+    """One Prometheus scrape: gauges from `snapshot`, counters and histograms from `totals`."""
 
     snapshot: Snapshot
     totals: Totals

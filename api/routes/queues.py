@@ -16,7 +16,7 @@ PAUSE_DOCS = request_body_docs(QueueChoice, {"priority": "low"})
 
 @router.get("")
 def list_queues(service: ServiceDep) -> Snapshot:
-    """Return the latest snapshot of each queue and each model. This needs an admin key."""
+    """Return each queue's and model's latest figures. This needs an admin key if any key exists."""
     snapshot = read_snapshot(service.database)
     with service.database.read() as connection:
         paused = paused_queues(connection)

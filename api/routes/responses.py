@@ -25,7 +25,10 @@ EXAMPLE = {"input": "Name three rivers.", "background": True}
     "", openapi_extra=request_body_docs(ResponseBody, EXAMPLE), responses=EVENT_STREAM_DOCS
 )
 async def create_response(request: SynchronousRequestDep) -> Response:
-    """Create a response. With `background`, return at once and keep running after a disconnect."""
+    """Create a response.
+
+    With `background`, the route replies at once, and generation goes on if the client disconnects.
+    """
     mode = IN_BACKGROUND if request.payload.get("background") else SYNCHRONOUS
     job, body = await request.submit("/v1/responses", mode)
     assert isinstance(body, ResponseBody)

@@ -59,5 +59,5 @@ def get_delivery(service: ServiceDep, tenant: TenantDep, delivery_id: str) -> De
 
 @router.post("/{delivery_id}/replay")
 def replay_delivery(service: ServiceDep, tenant: TenantDep, delivery_id: str) -> DeliveryObject:
-    """Send the delivery's event again at once."""
+    """Queue the delivery to be sent again at once, with a fresh schedule of retries."""
     return DeliveryObject.of(service.deliveries.replay(tenant, delivery_id))

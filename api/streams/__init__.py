@@ -1,4 +1,7 @@
-"""Server-sent events. They are built from the database, so every reader gets the same events."""
+"""Streams a job's output as server-sent events.
+
+The events are built from output stored in the database, so every reader gets the same events.
+"""
 
 from api.streams.chunks import CompletionChunkFormatter
 from api.streams.formatter import StreamFormatter

@@ -1,4 +1,4 @@
-"""The interface that turns a job's deltas into an endpoint's server-sent events."""
+"""The interface that turns a job's deltas (pieces of streamed output) into server-sent events."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class ServerSentEvent(NamedTuple):
 
 
 class StreamFormatter:
-    """Formats a stream's start, deltas and end. This base class emits no events."""
+    """Makes the events for a stream's start, each piece of output, and end. The base makes none."""
 
     def opening(self) -> Iterable[ServerSentEvent]:
         return ()

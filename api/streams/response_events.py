@@ -1,4 +1,4 @@
-"""Formats the Responses API's objects and events. A response has one message with one text part."""
+"""Formats the Responses API's objects and events. A result is one message with one text part."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -36,7 +36,8 @@ class ResponseEventFormatter(StreamFormatter):
             yield self._event("output_text.delta", **self._position, delta=text, logprobs=[])
 
     def closing(self, job: Job) -> Iterator[ServerSentEvent]:
-        if job.status == Status.CANCELLED:  # OpenAI has no event for a cancelled response.
+        if job.status == Status.CANCELLED:
+            # OpenAI has no event for a cancelled response, so an `error` event is sent instead.
             refusal = refusal_for_job(job)
             cause = {"code": refusal.code, "message": refusal.message, "param": None}
             yield ServerSentEvent(
@@ -47,7 +48,7 @@ class ResponseEventFormatter(StreamFormatter):
         for item in response["output"]:
             (part,) = item["content"]
             if not self._has_begun:
-                # A response created without `stream` has no deltas, so send its whole text as one.
+                # A response created without `stream` has no deltas, so send its text as one delta.
                 yield from self.delta(part)
             yield self._event("output_text.done", **self._position, text=part["text"], logprobs=[])
             yield self._event("content_part.done", **self._position, part=part)

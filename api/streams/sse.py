@@ -1,4 +1,4 @@
-"""Sends a job's deltas to the client as server-sent events, as soon as they are stored."""
+"""Sends a job's output to the client as server-sent events, as the worker stores each piece."""
 
 import contextlib
 import time
@@ -17,7 +17,9 @@ from jobs.model.errors import Refusal
 from jobs.model.job import Job
 from jobs.model.strict_json import to_json
 
-KEEP_ALIVE_SECONDS = 15  # Proxies close a connection that is silent for a minute.
+# A stream that is silent this long sends a comment line, because many proxies close a connection
+# after a minute of silence.
+KEEP_ALIVE_SECONDS = 15
 EVENT_STREAM_DOCS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
@@ -47,7 +49,11 @@ async def event_frames(
     after: int | None = None,
     final_event: Callable[[Job], ServerSentEvent] | None = None,
 ) -> AsyncGenerator[str]:
-    """Yield the job's events as text. Event ids count from 0, and ids up to `after` are skipped."""
+    """Yield the job's server-sent events as text, until the job ends.
+
+    Event ids count from 0. Events with ids up to and including `after` are skipped, so that a
+    client can resume a stream.
+    """
     numbers, skipped, sent_at = count(), -1 if after is None else after, time.monotonic()
 
     def encode(events: Iterable[ServerSentEvent]) -> str:
@@ -68,7 +74,8 @@ async def event_frames(
                     sent_at = time.monotonic()
                     yield text or ": waiting\n\n"
     except Refusal as refusal:
-        # This error belongs to the connection and not to the job, so it gets no event id.
+        # This error (such as a server shutdown) is not one of the job's events, so it gets no id.
+        # Otherwise a client that resumed after that id would miss a real event.
         yield _frame(error_event(refusal), None)
 
 

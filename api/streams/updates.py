@@ -1,4 +1,4 @@
-"""Reads a job's updates until the job ends or the client disconnects."""
+"""Follows a job's status and streamed output, and cancels a wait if the client disconnects."""
 
 import asyncio
 import contextlib
@@ -27,9 +27,9 @@ class JobUpdate(NamedTuple):
 async def job_updates(
     service: Service, job: Job, *, with_deltas: bool
 ) -> AsyncGenerator[JobUpdate]:
-    """Yield the job's state and its new deltas until the job ends.
+    """Yield the job's latest state and any new deltas (pieces of output) until the job ends.
 
-    A database outage only delays the updates. Raise Refusal if the server stops before the end.
+    A database outage only delays the updates. Raise Refusal if the server stops first.
     """
     num_deltas_read = 0
 

@@ -27,7 +27,10 @@ class Work:
 
 
 def count_work(requests: list[Request], spec: ModelSpec, backend: Backend) -> Work:
-    """Count the work, if each request reaches `max_tokens` and each prefix is computed once."""
+    """Count the minimum arithmetic and memory reads that the requests need.
+
+    This assumes that each answer reaches `max_tokens`, and that a shared prefix is computed once.
+    """
     rows = attended = cached_read = 0
     requests = sorted(requests, key=lambda request: request.prompt)
     for previous, request in pairwise([Request("", [], 0), *requests]):

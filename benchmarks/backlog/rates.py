@@ -1,4 +1,4 @@
-"""Measures this machine's peak rates, with the kernels and threads that a model would use."""
+"""Measures this CPU's peak arithmetic rates and memory bandwidth, with the engine's own kernels."""
 
 import time
 from collections.abc import Callable

@@ -11,7 +11,10 @@ Seconds = dict[str, dict[str, float]]  # Times are keyed by engine name and then
 
 
 def read_results(file: Path) -> Seconds:
-    """Return each engine's median time per workload, ignoring results of `benchmarks.engine`."""
+    """Read a JSONL file of runs, and return each engine's median time per workload.
+
+    Lines printed by `benchmarks.engine` are skipped, since they time Headrace without its service.
+    """
     runs = defaultdict[tuple[str, str], list[float]](list)
     with file.open("rb") as lines:
         for result in map(json.loads, filter(bytes.strip, lines)):
@@ -24,7 +27,7 @@ def read_results(file: Path) -> Seconds:
 
 
 def table(seconds: Seconds) -> str:
-    """Return a Markdown table of the times, each followed by its ratio to Headrace's time."""
+    """Return a Markdown table of the times. Other rows also show their ratio to Headrace's row."""
     headrace = seconds[HEADRACE]
     rows = [["Seconds", *(f"`{workload}`" for workload in headrace)], ["---"] * (1 + len(headrace))]
     for name, times in seconds.items():

@@ -1,4 +1,4 @@
-"""A runnable worker whose fake runtime answers every job at once with one token."""
+"""A benchmark worker that runs no model, and answers every job immediately with one token."""
 
 import os
 import time

@@ -1,7 +1,8 @@
 """Checks a backend against the reference backend by running the whole engine.
 
-In 16 bits, two correct engines diverge at the first near tie between tokens. So the reference is
-fed the backend's tokens, and each token must be at or near the reference's highest logit.
+The two outputs cannot simply be compared: in 16 bits, two correct engines may diverge at any near
+tie between tokens. So the reference is fed the tested backend's tokens, and each token's logit must
+be at or near the reference's highest logit.
 """
 
 import contextlib
@@ -68,7 +69,10 @@ def check(plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions) -> str:
 
 @torch.inference_mode()
 def shortfalls(reference: Decoder, prompt: list[int], answer: list[int]) -> torch.Tensor:
-    """Return how far each answer token's logit is below the highest, in standard deviations."""
+    """Return how far each answer token's logit is below the highest logit at its position.
+
+    The logits come from the `reference` model, and the unit is their standard deviation.
+    """
     tokens, device = prompt + answer[:-1], reference.backend.device
     pages = list(range(len(tokens) // reference.backend.page_size + 1))
     sequence = Sequence(Request("", prompt, len(answer)), 0, len(tokens), tokens, pages=pages)

@@ -48,7 +48,10 @@ def _time(engine: Engine, requests: list[Request]) -> EngineTiming:
 
 
 def minimum_work(spec: ModelSpec, requests: list[Request], steps: int) -> tuple[int, int]:
-    """Return the values read and the operations done, excluding padding and recomputation."""
+    """Return how many weight and KV cache values the requests must read, and their FLOPs.
+
+    The weights are read once per step. Padding and recomputation are not counted.
+    """
     head = spec.vocab_size * spec.hidden_size
     layers = spec.num_parameters - head * (1 if spec.tied_embeddings else 2)
     values, flops = steps * (layers + head), 0

@@ -1,4 +1,4 @@
-"""The baseline: transformers' `generate`, run on a padded batch of the backlog's requests."""
+"""Times transformers' `generate` on a padded batch of requests, as the GPU benchmark's baseline."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.request import Request
 
 PROBED_STEPS = 4
-# To save time, the smallest batch size that is expected to reach this share of the best rate is the
-# size that gets timed.
+# Only one batch size is timed in full: the smallest whose estimated rate is at least this share of
+# the best estimate. A smaller batch finishes sooner.
 NEAR_BEST_RATIO = 0.97
 
 
@@ -34,7 +34,10 @@ class StepClock:
 
 
 def time_generate(plan: BenchmarkPlan, spec: ModelSpec) -> tuple[int, float]:
-    """Return the best batch size that fits and its output tokens per second, without padding."""
+    """Time `generate` at a near-best batch size, and return that size and its tokens per second.
+
+    Only the output tokens that the requests ask for are counted, not padding.
+    """
     # cuDNN's attention builds a new plan for each length, which would slow the baseline unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model, backlog = _build(spec, devices_for(plan.options)[0]), plan.backlog(spec)

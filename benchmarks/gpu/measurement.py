@@ -1,4 +1,4 @@
-"""Measures elapsed time, GPU utilization, and a device's peak memory and matmul rates."""
+"""Measures elapsed time, GPU utilization, and a device's peak bandwidth and matmul rate."""
 
 import contextlib
 import shutil
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 
 POLL_MS = 100
-# The first polls are dropped, because the driver averages over up to the last second.
+# This many initial utilization readings are dropped. The driver averages over up to one second, so
+# they include time from before the measurement began.
 LAGGING_POLLS = 10
 
 
@@ -25,11 +26,11 @@ class PeakRates:
 @dataclass
 class Measurement:
     seconds: float = 0.0
-    utilization: float | None = None  # This is the share of the time in which a kernel ran.
+    utilization: float | None = None  # This is the share of the time that the GPU was busy.
 
 
 def measure_peak_rates(device: torch.device, size: int) -> PeakRates:
-    """Measure a large copy and a large matmul, whose rates are below the data sheet's."""
+    """Time a large copy and a large matmul. These achievable rates are below the data sheet's."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     source = matrix.repeat(8, 1)

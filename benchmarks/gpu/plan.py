@@ -47,9 +47,10 @@ class BenchmarkPlan:
     shapes: dict[str, ModelSpec]
     options: EngineOptions
     num_checked: int
-    check_step_tokens: int  # The check's token budget is small, so some prompts are chunked.
+    # The correctness check computes at most this many tokens per step, to force chunked prefill.
+    check_step_tokens: int
     num_timed: int
-    min_length: int  # The bounds apply to both prompts and answers, in tokens.
+    min_length: int  # Timed prompts and answers have `min_length` to `max_length` tokens.
     max_length: int
     generate_batch_sizes: tuple[int, ...]
     matmul_size: int  # Square matrices of this size measure the device's peak rates.

@@ -13,7 +13,8 @@ class RandomWeights:
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        # The loader asks this only for models with tied embeddings, which need no separate head.
+        # Reporting no `lm_head` makes a model with tied embeddings reuse its embedding matrix as
+        # the output head. The loader does not ask this for other models.
         return name != "lm_head.weight"
 
     def take(self, name: str, *shape: int) -> Tensor:

@@ -1,6 +1,7 @@
-"""Times how fast the service refuses input that exceeds each default limit.
+"""Times how fast the service refuses input that exceeds its default size and count limits.
 
-Each process may grow by only `MEMORY_HEADROOM` bytes, so buffering a huge input fails the run.
+Each service process may grow by only `MEMORY_HEADROOM` bytes, so the benchmark fails if the service
+buffers a huge input.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
-"""The `headrace` command, patched to print the CPU time spent on checkpoints at shutdown.
+"""The `headrace` command, patched to measure the CPU time that a worker spends on job checkpoints.
 
-The worker's and the engine's total CPU times since the model loaded are printed too.
+At shutdown it prints that time, and the worker's and the engine's CPU times since the model loaded.
 """
 
 import json

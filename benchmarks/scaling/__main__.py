@@ -1,8 +1,8 @@
 """Prints each scaling rule's share of on-time jobs and its worker-hours, per traffic pattern.
 
 The share is relative to the jobs that an always-on, full-size fleet finishes on time. The
-queue-length rule gets the cheapest threshold that reaches 99%, picked with hindsight for each
-pattern.
+baseline rule scales on queue length. For each pattern it is given, with hindsight, the cheapest
+jobs-per-worker threshold whose share reaches 99%.
 """
 
 import argparse

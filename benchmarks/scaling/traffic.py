@@ -1,4 +1,4 @@
-"""Synthetic traffic: the jobs per tick are Poisson-distributed, and their sizes log-normal."""
+"""Synthetic traffic for the autoscaling simulation: Poisson arrivals with log-normal job sizes."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -24,7 +24,7 @@ from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.chat import ChatBody
 
 PREFIXES, JOBS_PER_PREFIX, ANSWER_TOKENS = 200, 10, 8
-SEQUENTIAL_PREFIXES = 12  # These prefixes overflow one worker's cache but fit in two.
+SEQUENTIAL_PREFIXES = 12  # This many prefixes overflow one worker's KV cache, but fit in two.
 PREFIX_WORDS = 1000
 CACHE_MB = 5  # This cache holds 10,240 tokens of the tiny model.
 
@@ -57,7 +57,8 @@ def _service_with_workers(
 ) -> Iterator[TracedService]:
     """Start `headrace serve` and `workers` separate workers for the tiny model.
 
-    The worker inside `serve` would hear of every job first, so it serves an unused model name.
+    The worker built into `serve` is given an unused model name, so that it takes no jobs. Otherwise
+    it would hear of each job before the separate workers do.
     """
     env = env | {"HEADRACE_MODEL": f"unused={folder}", "OMP_NUM_THREADS": "1"}
     with (

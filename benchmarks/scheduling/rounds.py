@@ -1,4 +1,4 @@
-"""Times dispatch rounds over 1,000 tenants, while a fake worker finishes 64 jobs per round."""
+"""Times each pass of the job dispatcher over 1,000 tenants, with 64 jobs finishing per pass."""
 
 import contextlib
 import statistics

@@ -1,4 +1,4 @@
-"""Measures fairness for ten jobs behind another tenant's 100,000, and for weights of 3 to 1."""
+"""Measures fairness between tenants: ten jobs behind another's 100,000, and weights of 3 to 1."""
 
 import statistics
 import time

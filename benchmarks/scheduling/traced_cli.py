@@ -1,6 +1,6 @@
 """The `headrace` command, patched to append a line to the file $TRACE for each engine step.
 
-If $WITHOUT_PREFIXES is set, no job gets a prefix key, so jobs run in order of arrival.
+If $WITHOUT_PREFIXES is set, jobs are not grouped by prompt prefix, and run in order of arrival.
 """
 
 import json

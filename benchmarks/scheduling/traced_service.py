@@ -40,7 +40,7 @@ class TracedStep(NamedTuple):
     computed_tokens: int
     running: int
     first_token_job_ids: list[str]  # These high-priority jobs got their first token in this step.
-    # A tenant is charged a whole prompt in the step that yields the job's first token.
+    # This counts output tokens, plus a job's whole prompt in the step that yields its first token.
     tokens_by_tenant: dict[str, int]
 
 

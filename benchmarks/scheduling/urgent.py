@@ -44,7 +44,7 @@ def measure(bodies: list[Body]) -> Body:
         )
         time.sleep(6 * PERIOD_SECONDS)
         start, loaded = time.time(), []
-        # Each pair is one period with a high-priority job and one period without.
+        # Periods with and without a high-priority job alternate, to compare their throughput.
         for pair in range(1, PAIRS + 1):
             loaded.append(run_after(generator.uniform(1, 6)))
             time.sleep(start + pair * 2 * PERIOD_SECONDS - time.time())

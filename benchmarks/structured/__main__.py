@@ -1,8 +1,9 @@
 """Samples ten answers for each of twenty schemas through `headrace serve`, and validates them.
 
 The benchmark then compares throughput with the same prompts and answer lengths but no schema.
-Tokens that a schema forces are cheap and hide the constraint's cost, so a schema that forces no
-tokens is timed too. Any other options are passed to `headrace serve`.
+Where a schema allows only one continuation, those forced tokens are cheap and hide the cost of
+constrained decoding. So a schema that forces no tokens is timed too. Any other options are passed
+to `headrace serve`.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Twenty pydantic models to use as JSON schemas. Each class's docstring is the prompt for it."""
+"""The twenty pydantic models (`SCHEMAS`) that the structured output benchmark uses as schemas.
+
+Each model's docstring is the prompt that is sent with its schema.
+"""
 
 import datetime
 from enum import Enum

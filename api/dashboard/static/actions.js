@@ -1,4 +1,4 @@
-// The handlers of buttons and forms. If a handler returns a URL hash, the dashboard navigates to it.
+// The handlers of buttons and forms. The dashboard navigates to any URL hash that they return.
 
 import { node } from "./dom.js";
 import { call, get, post } from "./service.js";

@@ -59,10 +59,11 @@ async function refresh() {
   const thisRefresh = ++latestRefresh;
   clearTimeout(timer);
   const { nodes, error } = await renderPage().then((nodes) => ({ nodes }), (error) => ({ error }));
-  if (thisRefresh !== latestRefresh) return; // A later refresh has started, and will update the view.
+  // If a later refresh has started meanwhile, that refresh will update the view.
+  if (thisRefresh !== latestRefresh) return;
   if (error?.status === 401) viewer = {};
   showError("#outage", error?.message);
-  // If a refresh fails, the view keeps the data that it last showed.
+  // After a failed refresh, the old data stays on screen unless the user signed out or navigated.
   if (nodes || !viewer.tenant || shownHash !== location.hash) {
     patch(query("#view"), node("div", { id: "view" }, nodes ?? []));
     shownHash = location.hash;

@@ -55,7 +55,8 @@ async function batchDetails(batch, after) {
   ];
 }
 
-// The names come from the file list, because fetching a deleted file by its id is an error.
+// Cache the names of the batches' input files. The names come from the file list, because a file
+// may have been deleted, and fetching it by id would then fail.
 async function loadFileNames(rows) {
   const unknown = rows.map((batch) => batch.input_file_id).filter((id) => !fileNames.has(id));
   if (unknown.length === 0) return;

@@ -1,4 +1,4 @@
-// A line chart of the values that the dashboard has received since it was opened.
+// A line chart of the values that the open dashboard has received in the last ten minutes.
 
 import { duration, node } from "./dom.js";
 

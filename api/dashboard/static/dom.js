@@ -11,7 +11,8 @@ export function node(tag, attributes, ...children) {
   return element;
 }
 
-// Replace only the nodes that differ, so a refresh keeps the focus, the selection and a click in progress.
+// Make the DOM tree `shown` match `wanted`. Only the nodes that differ are replaced, so a refresh
+// keeps the focus, the text selection and a click in progress.
 export function patch(shown, wanted) {
   if (shown.isEqualNode(wanted)) return;
   const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
@@ -29,8 +30,9 @@ export const actions = (...buttons) => node("div", { class: "actions" }, ...butt
 export const status = (name) => node("span", { class: `status ${name}` }, name.replace("_", " "));
 export const json = (value) => node("pre", {}, JSON.stringify(value, null, 2));
 
-// A button stores its handler's name (see actions.js) and arguments in an attribute, not in a listener,
-// so `patch` can safely keep an old button that looks the same as the new one.
+// A button stores its handler's name (see actions.js) and arguments in an attribute, not in a
+// listener. `patch` keeps an old node if its markup equals the new node's, so the markup must say
+// what a click does.
 export const button = (label, action, ...args) =>
   node("button", { "data-action": JSON.stringify([action, ...args]) }, label);
 

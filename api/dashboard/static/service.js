@@ -1,4 +1,4 @@
-// Calls the API with the user's key. Paths are relative, so they work behind a proxy that adds a prefix.
+// Calls the API with the user's key. Paths are relative, so they work under a proxy's path prefix.
 
 export const keys = {
   get: () => sessionStorage.getItem("key"),
