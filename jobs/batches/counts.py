@@ -39,7 +39,7 @@ class LineCounts:
     def add(
         self, job_id: str, model: str, estimate: int, status: Status, size: int, usage: Usage
     ) -> None:
-        """`estimate` is the line's estimated tokens, and `size` its bytes in the output file."""
+        """Count a line of `estimate` estimated tokens, and `size` bytes of output or error file."""
         self._job_ids.append(job_id)
         self._estimates[model].append(estimate)
         counts, succeeded = self._counts, status == Status.COMPLETED

@@ -49,12 +49,12 @@ def start(connection: sa.Connection, batch: BatchRow) -> None:
 
 
 def fail(connection: sa.Connection, batch: BatchRow, errors: list[Json]) -> WebhookEvent:
-    """End a batch whose file is invalid. It stays due, so that a task erases its lines."""
+    """End a batch whose file is invalid. `due_at` stays set, so that a task erases its lines."""
     return _end(connection, batch, BatchStatus.FAILED, errors=errors)
 
 
 def cancel(connection: sa.Connection, which: Condition) -> None:
-    """Stop the dispatch of a batch's lines, and make it due for a task that cancels them."""
+    """Mark an open batch as cancelling, which stops dispatch. A task then cancels its lines."""
     update = batches.update().where(which, IS_OPEN)
     connection.execute(
         update.values(status=BatchStatus.CANCELLING, cancelling_at=now(), due_at=now())

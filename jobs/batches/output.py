@@ -51,7 +51,7 @@ def render(job_id: str, custom_id: str, status: str, result: str | None, error: 
 
 
 def in_file(batch_id: str, is_errors: bool, after: int = 0) -> Condition:
-    """Select the jobs of the batch's output or error file, from the line after `after`."""
+    """Select the jobs of the batch's output or error file whose line number is above `after`."""
     return lines_of(batch_id, after) & (~SUCCEEDED if is_errors else SUCCEEDED)
 
 
@@ -69,10 +69,10 @@ def read_file(database: Database, batch_id: str, is_errors: bool) -> Iterator[by
 
 
 def read_results(database: Database, batch: Batch, after: int, limit: int) -> dict[int, str]:
-    """Return the rendered lines that follow position `after`, keyed by their order of ending.
+    """Return up to `limit` result lines past position `after`, keyed by position.
 
-    Positions are assigned while the batch's row is locked, so a new line never appears before a
-    line that a client has already seen.
+    Lines get their positions in the order in which they end, while the batch's row is locked. So a
+    new line never appears before a line that a client has already seen.
     """
     if batch.validated_at is None:
         return {}

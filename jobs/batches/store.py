@@ -86,8 +86,8 @@ class BatchStore:
     ) -> Batch:
         """Change a batch's priority or deadline, or pause or resume the batch.
 
-        Only the batch's row is updated. The dispatcher recalls the few lines that are on the
-        broker.
+        Only the batch's row is updated. The dispatcher later recalls the lines on the broker that a
+        pause or a new priority affects.
         """
         values: dict[str, Any] = changes.model_dump(exclude_none=True)
         if changes.priority:

@@ -1,4 +1,4 @@
-"""Prefix affinity gives the worker that has a prompt's prefix in its KV cache the first claim.
+"""Prefix affinity offers a job first to the worker that has its prompt's prefix cached.
 
 An assignment is only a hint. The jobs are on the broker like any others, and the other workers
 pull them after a short delay.
@@ -14,7 +14,8 @@ from jobs.policies.affinity import PrefixIndex, SlotUse, can_take
 from jobs.policies.grouping import Candidate
 from jobs.queue.fleet import Fleet
 
-# Dispatch waits while reported prefixes are indexed, so only this many of the newest are kept.
+# Workers report the prefixes that they cache. Indexing the reports holds up dispatch, so only this
+# many of the newest are kept until then.
 MAX_UNINDEXED = 1_000
 
 
@@ -22,7 +23,8 @@ class PrefixAffinity:
     def __init__(self, database: Database, signals: SignalBus) -> None:
         self._fleet = Fleet(database)
         self._index = PrefixIndex()
-        # Indexing is put off until `assign`, which a lone worker or a long backlog never needs.
+        # Reported prefixes are only indexed in `assign`. That saves the work when `assign` is not
+        # called, as with a single worker or a long backlog.
         self._unindexed: deque[CachedPrefix] = deque(maxlen=MAX_UNINDEXED)
         signals.listen(Claimed, lambda signal: self._unindexed.extend(signal.prefixes))
 
@@ -31,8 +33,8 @@ class PrefixAffinity:
     ) -> tuple[Assignment, ...]:
         """Assign every message to a worker that holds its prefix, or else assign none of them.
 
-        The other workers leave the whole queue alone for a moment, so an unassigned message in it
-        would be delayed for nothing.
+        After any assignment, the other workers wait a moment before they pull from the queue. That
+        would delay an unassigned message for nothing.
         """
         for _ in range(len(self._unindexed)):
             worker_id, model, tenant, prefix = self._unindexed.popleft()

@@ -1,6 +1,7 @@
-"""Runs only the first of a batch's identical lines.
+"""Avoids running identical lines twice, in a batch that uses the response cache.
 
-Its duplicates are held back until it ends, and are then answered from the response cache.
+Duplicates are held back until the first such line ends. If that line succeeds, they are answered
+from the cache.
 """
 
 from collections.abc import Collection, Iterable
@@ -38,7 +39,7 @@ class Deduplication:
         self._database = database
 
     def hold_back(self, candidates: Iterable[Candidate]) -> Collection[str]:
-        """Make each duplicate line wait for its original, and return the duplicates' ids."""
+        """Make each batch line that repeats another wait for that original. Return their ids."""
         if not (lines := [job for job in candidates if job.digest and job.batch_id]):
             return ()
         with self._database.read() as connection:
@@ -52,7 +53,7 @@ class Deduplication:
         return originals.keys()
 
     def release(self) -> None:
-        """Let the duplicates be dispatched whose original has ended or been erased."""
+        """Make held-back duplicate lines dispatchable once their original has ended or is gone."""
         with self._database.read() as connection:
             originals = connection.execute(ORIGINALS).all()
         failed = [job_id for job_id, status in originals if status == Status.FAILED]
@@ -60,8 +61,8 @@ class Deduplication:
         if not ended:
             return
         which = skip_locked(DUPLICATE & in_list(jobs.c.twin_id, "ended"), RELEASED_AT_ONCE)
-        # The duplicates of a failed line lose their digest and run side by side. Otherwise each in
-        # turn would become the original, and fail while the rest waited.
+        # The duplicates of a failed line lose their cache key (`digest`), so they all run at once.
+        # Otherwise they would fail one at a time, each holding back the rest.
         digest = sa.case((in_list(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
         with self._database.write() as connection:
             update = jobs.update().where(which).values(twin_id=None, digest=digest)

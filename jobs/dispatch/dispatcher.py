@@ -1,7 +1,7 @@
-"""The dispatcher keeps a short window of job ids on the broker, from which workers pull.
+"""The dispatcher keeps the ids of the next few jobs on the broker, from which workers pull.
 
-SQL owns every job, so the broker may lose or repeat any message. A lease lets one dispatcher act
-at a time. If two ever overlap, the worst that happens is a repeated message.
+SQL owns every job, so the broker may lose or repeat any message. A lease lets one dispatcher act at
+a time. Even if two overlap, a job cannot be claimed by two workers at once.
 """
 
 import contextlib
@@ -93,7 +93,8 @@ class Dispatcher:
 
         for kind in (BacklogChanged, Claimed, Ended, Stopping):
             self._signals.listen(kind, receive)
-        # The database may have been down just before this dispatcher first gets the lease.
+        # The database may have been down just before this dispatcher first gets the lease, so
+        # workers get time to send a heartbeat before any is removed as dead.
         self._repair.assume_outage()
         while not stopping.is_set():
             wake.clear()
@@ -115,7 +116,7 @@ class Dispatcher:
         self._deduplication.release()
 
     def top_up(self) -> float:
-        """Fill each broker queue to its window. Return the seconds to pause afterwards."""
+        """Fill each broker queue to its target length. Return the seconds to pause afterwards."""
         models = {model.name: model for model in Fleet(self._database).models() if model.slots}
         quotas = Tenants(self._database).custom_quotas()
         self._warn_of_overbooking(models.values(), quotas)
@@ -135,7 +136,10 @@ class Dispatcher:
         return min(pause_seconds, default=0)
 
     def _could_dispatch_more(self, received: set[type[Signal]]) -> bool:
-        """Say whether these signals call for a round. A needless one takes CPU from the engine."""
+        """Say whether the received signals could let more jobs be dispatched.
+
+        Trying after every signal would take CPU time from the engine.
+        """
         return (
             BacklogChanged in received
             or (Claimed in received and self._has_full_window)
@@ -157,10 +161,10 @@ class Dispatcher:
         served_models: Container[str],
         quotas: Mapping[str, TenantQuota],
     ) -> Iterator[InFlight]:
-        """Take back dispatched jobs that should no longer start, and yield the other counts.
+        """Undo the dispatch of jobs that should not start, and yield the rest of `in_flight`.
 
-        That concerns the lines of a batch that has stopped or changed its priority, and jobs that
-        use up their tenant's `max_running` while their model has no worker.
+        This recalls the lines of a batch that has stopped or changed its priority. It also recalls
+        jobs that count towards their tenant's `max_running` while their model has no worker.
         """
         tiers = {sub_batch.batch_id: sub_batch.lane.priority.tier for sub_batch in sub_batches}
         for group in in_flight:
@@ -170,7 +174,7 @@ class Dispatcher:
             if group.is_running or (is_current and (group.model in served_models or not is_capped)):
                 yield group
                 continue
-            # The messages stay on the broker, but a job without a tier cannot be claimed.
+            # The messages stay on the broker, but no worker can claim a job whose `tier` is null.
             which = sa.and_(DISPATCHED, *(c == getattr(group, c.name) for c in _GROUP_KEY))
             recall = jobs.update().where(skip_locked(which)).values(dispatched_at=None, tier=None)
             with self._database.write() as connection:
@@ -185,17 +189,19 @@ class Dispatcher:
             others = [job for job in selected.values() if job.id not in reusing]
             reusing.update(self._deduplication.hold_back(others))
         if reusing:
-            # Those jobs take no room in the window, so another round can fill it.
+            # Jobs that reuse a result are not published, so the dispatcher is woken to publish
+            # others in their place.
             self._signals.send(BacklogChanged())
         remaining = [[job.id for job in group if job.id not in reusing] for group in groups]
         if messages := self._mark_dispatched(queue.tier, remaining):
-            # After a crash at this point, the repair finds the messages missing and resends them.
+            # If the process dies before it publishes, `Repair` notices the missing messages, and
+            # the jobs are dispatched again.
             self._broker.publish(queue, messages)
             assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()
             self._signals.send(Published(queue, assignments))
 
     def _mark_dispatched(self, tier: Tier, messages: list[JobIds]) -> list[JobIds]:
-        """Record that the jobs are on the broker. Return the messages of those that still wait."""
+        """Mark the waiting jobs as dispatched, and return the messages with only those jobs."""
         with self._database.write() as connection:
             job_ids = [job_id for message in messages for job_id in message]
             waiting = set(connection.scalars(LOCK_WAITING, {"ids": job_ids}))

@@ -28,12 +28,13 @@ from jobs.queue.fleet import ALIVE, BEATS_PER_LEASE, Fleet
 
 log = logging.getLogger(__name__)
 
-# The dispatcher's loop sleeps for at most this long, so repairs are seldom further apart.
+# The dispatcher's loop wakes this often even without a signal, so that repairs run regularly.
 TICK_SECONDS = 0.5
 JOBS_AT_ONCE = 1000
-# A job whose fallback models have no worker is checked again after this long.
+# A job that is due to fall back, but finds no model to move to, is checked again after this long.
 RECHECK_SECONDS = 5
-# A job on its last model moves only if that model's workers go, so it is checked less often.
+# A job on its last fallback model moves only if that model loses its workers. While the model has
+# workers, the job is checked at this longer interval.
 LAST_RECHECK_SECONDS = 120
 
 EXPIRED = Ending(
@@ -76,7 +77,7 @@ class Repair:
 
     def run(self) -> bool:
         """Run every check once. Return whether any job has gone back to waiting for dispatch."""
-        # This query costs far less than the two writes that it usually makes unnecessary.
+        # Usually nothing is stuck, and this read costs far less than trying the two writes below.
         with self._database.read() as connection:
             is_any_stuck = connection.scalar(ANY_STUCK)
         in_grace_period, orphans = self._in_grace_period(), 0
@@ -91,7 +92,10 @@ class Repair:
         self._database_seen_at = -math.inf
 
     def _in_grace_period(self) -> bool:
-        """Say whether the database came back too recently for workers to have renewed leases."""
+        """Say whether workers may still be renewing their leases after a database outage.
+
+        A long gap between two calls counts as an outage.
+        """
         now = self._clock()
         if now - self._database_seen_at > self._two_heartbeats + 2 * TICK_SECONDS:
             self._grace_ends_at = now + self._two_heartbeats
@@ -116,9 +120,9 @@ class Repair:
                 expired = transaction.end_matching(skip_locked(OVERDUE, JOBS_AT_ONCE), EXPIRED)
 
     def _move_to_fallback_models(self) -> None:
-        """Move each job that has waited its `fallback_after` to its next model with a worker.
+        """Move jobs that have waited their `fallback_after` to their next model with a worker.
 
-        The job keeps its place, so it is among the first in its new queue.
+        A job keeps its sort key (`place`), so it goes ahead of newer jobs in its new queue.
         """
         with self._database.read() as connection:
             if not (rows := connection.execute(DUE_TO_FALL_BACK).all()):
@@ -143,8 +147,9 @@ class Repair:
     def _undo_lost_dispatches(self) -> int:
         """Mark the jobs whose messages the broker has lost as waiting again, and count them.
 
-        A queue that is shorter than SQL expects lacks its oldest messages. It also does while a
-        worker is about to claim them, so an id counts as lost only if it is missing twice in a row.
+        If a queue is shorter than SQL expects, its oldest messages are taken to be missing. But a
+        worker may have just pulled them and be about to claim them, so a job counts as lost only if
+        it is missing in two checks in a row.
         """
         missing: set[str] = set()
         for queue, messages in self._expected_messages().items():

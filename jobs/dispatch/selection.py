@@ -1,7 +1,7 @@
 """Chooses the waiting jobs that go to the broker next.
 
-Tenants share each queue fairly, and each tenant's jobs are read in the order of its lane. Every
-query reads only as many rows as a round takes, however long the backlog is.
+Tenants share each queue fairly. A lane, which is one tenant's jobs for one model and priority, is
+read in order and a few rows at a time, so a long backlog does not slow down selection.
 """
 
 import heapq
@@ -29,7 +29,7 @@ from jobs.policies.window import DispatchRate, Window
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.queue.fleet import KnownModel
 
-# Sub-batches are read from their start again this often, to find lines that workers handed back.
+# Batches are read from their start again this often, to find lines that workers handed back.
 REWIND_SECONDS = 2.0
 MAX_ROWS_AT_ONCE = 512
 
@@ -41,7 +41,7 @@ Cursor = tuple[Any, str]
 
 
 class InFlight(NamedTuple):
-    """The number of jobs of one kind that are on the broker, or that are running."""
+    """A count of the dispatched or running jobs that share a tier, model, tenant and batch."""
 
     tier: Tier
     model: str
@@ -88,8 +88,9 @@ class Round:
 
     def allows_affinity(self, model: KnownModel, tier: Tier) -> bool:
         """Say whether this round's jobs may be assigned to the workers that hold their prefixes."""
-        # An assigned job is claimed directly. In a queue that was not empty it would overtake other
-        # jobs, and its unread message could hide a lost message from the repair for a long time.
+        # A worker claims an assigned job without pulling its message, so the queue has to be empty.
+        # Otherwise the job would overtake others, and its leftover message would pad the queue's
+        # length, from which `Repair` detects lost messages.
         is_empty = not self.on_broker[Queue(model.name, tier)]
         return is_empty and model.workers > 1 and tier != Tier.HIGH
 
@@ -136,13 +137,13 @@ class Selector:
         return Window(model.slots, self._rates[Queue(model.name, tier)].at(now))
 
     def rewind(self) -> None:
-        """Read each sub-batch from its start next time, to find lines that have been requeued."""
+        """Read each batch from its start next time, to find lines that have been requeued."""
         self._cursors, self._rewind_at = {}, self._clock() + REWIND_SECONDS
 
     def _for_reserved_slots(
         self, lanes: "LaneReader", model: KnownModel, priority: Priority, round_: Round
     ) -> Iterator[Group]:
-        """Select the jobs that fit their tenant's reserved slots, which no window limits."""
+        """Select jobs for each tenant's free reserved slots, however full the broker is."""
         for tenant, quota in round_.quotas.items():
             used = round_.reserved_slots_used[model.name, tenant]
             if (free := min(quota.reserved_slots, model.slots) - used) > 0:
@@ -160,7 +161,10 @@ class Selector:
         round_: Round,
         taken: set[str],
     ) -> list[Group]:
-        """Select jobs until the queue's window is full, sharing it fairly among the tenants."""
+        """Select jobs, fairly among tenants, until the broker queue reaches its target length.
+
+        Groups are taken whole, so the last group may go past that length.
+        """
         queue = Queue(model.name, priority.tier)
         window = self.window(model, queue.tier, round_.now)
         if (free := window.size - round_.on_broker[queue]) <= 0:
@@ -201,7 +205,7 @@ class Selector:
         fetch_size: int,
         taken: Collection[str] = (),
     ) -> Iterator[Candidate]:
-        """Return the lane's next jobs that are not `taken`, up to the tenant's allowance."""
+        """Return the lane's next jobs that are not `taken`, as many as `max_running` allows."""
         if (allowance := round_.allowance(lane.tenant)) == 0:
             return iter(())
         sub_batches, horizon = round_.sub_batches.get(lane, []), None
@@ -252,7 +256,7 @@ SOONEST_DEADLINE = (
 
 
 class LaneReader:
-    """Reads a lane's waiting jobs lazily, in the order in which they should start."""
+    """Lazily reads the waiting jobs of a lane (one tenant, model and priority), in order."""
 
     def __init__(
         self, connection: sa.Connection, cursors: Mapping[tuple[str, str], Cursor]
@@ -272,7 +276,7 @@ class LaneReader:
     def read(
         self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float | None, fetch_size: int
     ) -> Iterator[Candidate]:
-        """Yield the work whose deadline is before `horizon` first, and then the rest by place."""
+        """Yield the jobs whose deadline is before `horizon`, and then the rest in queue order."""
         singles = self._rows(BY_PLACE, lane.as_parameters(), fetch_size)
         by_place = heapq.merge(
             ((row.key, [_candidate(row)]) for row in singles),
@@ -298,7 +302,7 @@ class LaneReader:
         )
 
     def _with_same_prefix(self, lane: Lane, job: Candidate) -> Iterator[Candidate]:
-        """Yield the job, and then the jobs that share its place because they share its prefix."""
+        """Yield the job, and then jobs that were given the same `place` for a similar prompt."""
         yield job
         if job.prefix:
             rows = self._connection.execute(IN_SAME_PLACE, lane.as_parameters() | {"id": job.id})
@@ -306,7 +310,9 @@ class LaneReader:
 
     def _lines(self, sub_batch: SubBatch, fetch_size: int) -> Iterator[Candidate]:
         wanted = {"batch_id": sub_batch.batch_id, "model": sub_batch.lane.model}
-        # The index before the cursor is full of dead entries, which PostgreSQL is slow to skip.
+        # Reading resumes after the last dispatched line, and only then wraps around. The lines
+        # before it leave dead entries in the `lines_waiting` index, which PostgreSQL is slow to
+        # skip.
         if cursor := self._cursors.get((sub_batch.batch_id, sub_batch.lane.model)):
             yield from map(_candidate, self._rows(BY_PREFIX, wanted, fetch_size, cursor))
         yield from map(_candidate, self._rows(BY_PREFIX, wanted, fetch_size, ("", "")))

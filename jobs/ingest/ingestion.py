@@ -122,7 +122,7 @@ class Ingestion:
             group.rows.append(LineRow(job_id, line.custom_id, model, text, *body.estimate, digest))
 
     def _store(self, group: LineGroup) -> bool:
-        """Commit the group and the new read position, or return False if another task has."""
+        """Commit the lines and the read position. Return False if another task got there first."""
         batch, (bytes_read, lines_read) = self._batch, group.end
         advance = (
             batches.update()

@@ -19,7 +19,8 @@ from jobs.model.strict_json import to_json
 
 FORMAT_HINT = "The file must hold one JSON object a line, in UTF-8."
 MAX_CUSTOM_ID_LENGTH = 1024
-# Blank lines do not count as requests, but this ratio limits the total number of lines.
+# Blank lines are not requests, but they are limited too: a file may have at most this many times
+# `--max-batch-requests` lines in all.
 MAX_LINES_PER_REQUEST = 4
 # After an error with one of these codes, the rest of the file is not read.
 FATAL_CODES = ("too_many_requests", "line_too_long", "invalid_encoding", "input_gone")

@@ -31,7 +31,7 @@ def finish_validation(
 
 
 def _duplicate_custom_ids(database: Database, batch_id: str, limit: int) -> list[ValidationFailure]:
-    """Return a failure for each line that repeats the `custom_id` of an earlier line.
+    """Return failures for the first `limit` lines that repeat an earlier line's `custom_id`.
 
     The database finds them by sorting on disk. A set in memory would grow with the file.
     """

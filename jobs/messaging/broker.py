@@ -1,4 +1,4 @@
-"""The broker's queues of job ids, one for each model and tier, accessed through kombu."""
+"""The broker's queues of job ids, one per model and tier (priority level), used through kombu."""
 
 import contextlib
 import re
@@ -15,7 +15,8 @@ SCHEMES = ("memory", "redis", "rediss", "amqp", "amqps")
 TIMEOUT_SECONDS = 5
 TRANSPORT_OPTIONS = {
     "global_keyprefix": "headrace:",
-    # Message priorities differ from broker to broker, so each tier is a queue of its own.
+    # Message priorities are not used, because they differ from broker to broker. Each priority
+    # level has its own queue instead.
     "priority_steps": [0],
     # Sockets have no timeout by default.
     "socket_connect_timeout": TIMEOUT_SECONDS,
@@ -70,7 +71,8 @@ class Broker:
 
     def publish(self, queue: Queue, messages: list[JobIds]) -> None:
         with self._channel_for(queue) as channel:
-            # The default exchange needs no bindings, which a flush of Redis would erase.
+            # The default exchange is used because it needs no bindings. Another exchange would lose
+            # its bindings if Redis were flushed.
             producer = kombu.Producer(channel, routing_key=queue.name, auto_declare=False)
             with producer.batch():
                 for job_ids in messages:
@@ -78,7 +80,7 @@ class Broker:
                     producer.publish(body, content_type="text/plain", delivery_mode=1)
 
     def pull(self, queue: Queue, limit: int) -> list[str]:
-        """Take about `limit` job ids. Messages are taken whole, so there may be a few more.
+        """Take whole messages until they hold at least `limit` job ids, or the queue is empty.
 
         Messages are not acknowledged, because only the claim in SQL gives a job to a worker.
         """

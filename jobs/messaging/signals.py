@@ -1,6 +1,7 @@
 """Signals tell other components that something has changed in the database.
 
-A signal only saves its listener from waiting for the next poll of SQL, so any signal may be lost.
+Any signal may be lost without harm. A signal either saves its listener from waiting for the next
+poll of SQL, or carries a hint that improves scheduling.
 """
 
 import contextlib
@@ -21,7 +22,8 @@ from jobs.model.job import Json
 
 FANOUT = kombu.Exchange("headrace.signals", type="fanout", durable=True, delivery_mode=1)
 PAUSE_SECONDS = 0.5
-# Every process reads every message, so signals that follow each other closely share a message.
+# The sender pauses this long after each message, so that the next signals share one message. That
+# matters because every process reads every message.
 MERGE_SECONDS = 0.015
 
 
@@ -120,11 +122,15 @@ class SignalBus:
         self._outgoing: queue.Queue[Signal] = queue.Queue(maxsize=10_000)
 
     def listen(self, kind: type[SomeSignal], listener: Callable[[SomeSignal], object]) -> None:
-        """The listener may be called from any thread, and must not block."""
+        """Register a listener for `kind`. It may be called from any thread, and must not block."""
         self._listeners[kind.__name__].append(listener)
 
     def send(self, signal: Signal) -> None:
-        """This never waits for the broker: it drops the signal if too many are unsent."""
+        """Deliver the signal in this process, and queue it for the other processes.
+
+        This never waits for the broker. If the outgoing queue is full, other processes miss the
+        signal.
+        """
         self._deliver(signal)
         if self._sender.is_shared:
             with contextlib.suppress(queue.Full):
@@ -187,7 +193,7 @@ class SignalBus:
 
 
 def _encode(signals: list[Signal]) -> dict[str, list[Json]]:
-    """Group the signals by class name. A signal without fields is sent only once."""
+    """Group the signals by class name, and drop repeats of a signal that has no fields."""
     topics = defaultdict(list)
     for signal in signals:
         name = type(signal).__name__

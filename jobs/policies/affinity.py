@@ -8,7 +8,8 @@ from jobs.model.estimate import prefix_keys_of
 from jobs.policies.grouping import MAX_PREFIX_GROUP
 
 MAX_INDEXED_PREFIXES = 20_000
-# Only a prompt's longest prefixes are looked up. Each of these covers over a third of the prompt.
+# Only this many of a prompt's hashed prefixes are looked up, the longest first. Except in a huge
+# prompt, each of them covers over a third of the text.
 PREFIXES_TO_TRY = 3
 
 
@@ -37,13 +38,16 @@ class PrefixIndex:
             self._last.popitem(last=False)
 
     def find(self, cache: Hashable, prefix: str) -> str | None:
-        """Return the worker with the longest match for this prefix, unless that is too short."""
+        """Return the last worker that ran a long part of this prefix, or None if none is known."""
         found = (self._last.get((cache, key)) for key in prefix_keys_of(prefix)[:PREFIXES_TO_TRY])
         return next(filter(None, found), None)
 
 
 def can_take(holder: str, jobs: int, fleet: Mapping[str, SlotUse]) -> bool:
-    """Say whether `holder` has free slots for the jobs, and stays near the idlest worker's load."""
+    """Say whether the worker `holder` has free slots for this many more jobs.
+
+    It must also end up with at most MAX_PREFIX_GROUP jobs more than the idlest worker.
+    """
     if holder not in fleet:
         return False
     idlest = min(use.taken for use in fleet.values())

@@ -10,9 +10,9 @@ from jobs.model.job import Priority
 
 Work = TypeVar("Work")
 
-# A job's weight in the calibration halves each time its tenant uses this many more tokens.
+# In `Calibration`, a past job's weight halves each time its tenant uses this many more tokens.
 HALF_LIFE_TOKENS = 50_000
-# Normal or low priority goes first in one of this many rounds.
+# Once in this many rounds of dispatch, normal or low priority goes before high priority.
 ROUNDS_PER_PROMOTION = 11
 
 
@@ -28,10 +28,14 @@ def priority_order(round_number: int) -> list[Priority]:
 
 
 class FairQueue:
-    """Interleaves tenants' work. An idle tenant earns no credit, but is served next on return."""
+    """Interleaves tenants' work fairly.
+
+    A tenant saves up no credit while it is idle, but is among the first served when it returns.
+    """
 
     def __init__(self) -> None:
-        # The virtual time is the weighted tokens served to a tenant that has always had work.
+        # The virtual time is the fair-queueing clock. It advances by the weighted tokens that are
+        # served to a tenant that always has work.
         self._virtual_time = 0.0
         # Each tenant's last item is remembered as (virtual start time, tokens).
         self._latest: dict[str, tuple[float, int]] = {}

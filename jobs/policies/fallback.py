@@ -11,13 +11,13 @@ class Fallback(NamedTuple):
     """
 
     models: list[str]  # The requested model comes first, and the fallback models follow.
-    seconds: float  # The job waits this long for each model.
+    seconds: float  # The job waits this long for a model before it tries the next.
 
     def next_model(self, current: str, served: Collection[str]) -> str:
         """Return the next model in the list that has a worker, or else `current`.
 
-        A job returns to an earlier model only if `current` has no worker. Otherwise it could cycle
-        through the models for ever.
+        If neither `current` nor a later model has a worker, return the first earlier model that has
+        one. Going back in any other case could make a job cycle through the models for ever.
         """
         later = self.models[self.models.index(current) + 1 :]
         return next((m for m in (*later, current, *self.models) if m in served), current)

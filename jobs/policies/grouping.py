@@ -1,13 +1,15 @@
-"""Splits a sequence of jobs into groups. Each group is one message, and reaches one worker."""
+"""Splits a sequence of jobs into groups. Each group reaches one worker, in one broker message."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobs.model.estimate import shared_tokens
 
-# More jobs than this with one prefix are split, to spread them over the fleet.
+# A shared prompt prefix keeps at most this many jobs in one group, so that the rest spread over the
+# fleet. A fast queue's groups can still be larger, because `Window.group` sets their least size.
 MAX_PREFIX_GROUP = 16
-# Jobs stay together while their unshared tokens total at most this many times the shared prefix.
+# A group grows past its least size only while its jobs' unshared tokens total at most this many
+# times the tokens of their shared prefix.
 MAX_UNSHARED_RATIO = 10
 
 

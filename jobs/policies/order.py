@@ -16,9 +16,9 @@ class Order(StrEnum):
     SHORTEST = "shortest"
 
     def size_penalty(self, tokens: int) -> float:
-        """Return the seconds that are added to the arrival time of work of this size.
+        """Return the seconds to add to the arrival time of work of this size, when sorting.
 
-        Once the work has waited that long, no new work can overtake it.
+        Smaller work can therefore overtake it only by arriving within that many seconds.
         """
         if self is Order.ARRIVAL:
             return 0
@@ -31,11 +31,11 @@ class Neighbour(NamedTuple):
 
 
 def place_for(prefix: str, own: float, previous: str, neighbours: Iterable[Neighbour]) -> float:
-    """Return a new job's place: that of a waiting job with a similar prompt, or else `own`.
+    """Return a new job's sort key: that of a waiting job with a similar prompt, or else `own`.
 
-    `previous` is the prefix key of the job just before `own`. The new job moves only if a neighbour
-    shares more tokens with it than that job does. It can only join a recent place, which limits how
-    long a growing group delays the jobs behind it.
+    `previous` is the prefix key of the job just before `own`. The new job joins a neighbour only if
+    it shares more tokens with the neighbour than with that job. It moves forward by at most
+    JOIN_SECONDS, which limits how long a growing group delays the jobs behind it.
     """
     best, place = shared_tokens(prefix, previous), own
     for neighbour in neighbours:

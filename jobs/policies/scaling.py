@@ -1,7 +1,7 @@
 """The autoscaler finds the fewest workers that finish all of a model's work in time.
 
-Work that can wait is left to wait, so workers are seldom idle. A new worker is useless until it has
-started, so the work that will arrive during its cold start is counted too.
+Work that is not due soon is left in the queue, so workers are seldom idle. A new worker is useless
+until it has started, so the work that will arrive during its cold start is counted too.
 """
 
 import math
@@ -14,14 +14,14 @@ from typing import NamedTuple
 from jobs.model.job import Priority
 
 DEADLINE_MARGIN = 0.9  # Work is planned to finish within this share of the time until it is due.
-# Work that is due before a new worker could start is given this long after the cold start.
+# Work that is overdue or due very soon is planned to finish this long after a cold start.
 CATCH_UP_SECONDS = 60
 # Workers are sized to this utilisation for work that cannot wait for a cold start.
 TARGET_UTILISATION = 0.8
 # The arrival rate is averaged over LEVEL_SECONDS, and its trend over TREND_SECONDS.
 LEVEL_SECONDS, TREND_SECONDS = 60, 900
 RATE_SECONDS = 60
-# Arrivals that need less than this share of a worker do not keep that worker.
+# A worker is not kept for arriving work that would use less than this share of it.
 NEGLIGIBLE_LOAD = 0.1
 
 TARGETS = {Priority.HIGH: 30.0, Priority.NORMAL: 300.0, Priority.LOW: 3600.0}
@@ -87,7 +87,7 @@ class Autoscaler:
     desired: int = 0
     rate: float = 0
     unfinished: list[float] = field(default_factory=_by_priority)
-    # These two fields are a fast and a slow average of the tokens that arrive per second.
+    # For each priority, these hold a fast and a slow average of the tokens that arrive per second.
     arrivals: list[float] = field(default_factory=_by_priority)
     earlier_arrivals: list[float] = field(default_factory=_by_priority)
     # These are recent (time, workers needed) pairs, with rising times and falling counts. The first
@@ -106,8 +106,8 @@ class Autoscaler:
         recommended = min(max(math.ceil(needed - 1e-6), state.jobs > 0), config.max_workers)
         self.wishes = [(at, count) for at, count in self.wishes if count > recommended]
         self.wishes.append((state.now, int(recommended)))
-        # A worker that the arrivals would keep busy is not removed, or its cold start would soon be
-        # paid again.
+        # Workers that the current rate of arrivals would keep busy are not removed. Otherwise they
+        # would soon have to be started again.
         arriving = sum(self.arrivals[p] for p in Priority if p not in state.paused)
         kept_busy = math.ceil(arriving / self.rate - NEGLIGIBLE_LOAD) if self.rate else 0
         busy = min(self.desired, kept_busy)
@@ -125,7 +125,7 @@ class Autoscaler:
                 level = _moving_average(
                     self.arrivals[priority], new / seconds, seconds / LEVEL_SECONDS
                 )
-                # A cancellation subtracts an arrival that may have faded from the average already.
+                # Cancelled jobs count as negative arrivals, and could take the average below zero.
                 level = max(0, level)
                 earlier = _moving_average(
                     self.earlier_arrivals[priority], level, seconds / TREND_SECONDS
@@ -171,8 +171,8 @@ class Autoscaler:
     ) -> float:
         """Return the worker-seconds that this many workers provide in the next `within` seconds.
 
-        Workers that the scale-down delay keeps anyway are counted too, so that the work they will
-        do is not a reason to keep other workers.
+        The scale-down delay may keep more than `workers` running for a while. Their time is counted
+        too, so that no other worker is kept for work that they will do.
         """
         held = [(at + config.scale_down_seconds - state.now, count) for at, count in self.wishes]
         total = start = 0.0
@@ -184,12 +184,13 @@ class Autoscaler:
         return total
 
     def _workers_for_short_targets(self, state: ScalingInput, config: ScalingConfig) -> float:
-        """Return the workers to keep ready for work whose target is shorter than a cold start."""
+        """Return the workers to keep ready for priorities that cannot wait for a cold start."""
         cold = config.cold_start_seconds
         urgent = (p for p, target in config.targets.items() if target * DEADLINE_MARGIN <= cold)
         tokens = sum(self._predicted_arrivals(p, cold) for p in urgent if p not in state.paused)
         needed = tokens / self.rate / TARGET_UTILISATION
-        # The first worker is not kept ready, because any job already asks for one worker.
+        # A need for at most one worker counts as none, so that an idle model can scale to zero.
+        # `decide` asks for one worker anyway as soon as there is a job.
         return needed if needed > 1 else 0
 
 

@@ -30,9 +30,10 @@ NO_LOAD = Load()
 
 
 class BacklogSpan(NamedTuple):
-    """Work that is assumed to be spread evenly over the places from `first` to `last`.
+    """Work that is assumed to be spread evenly over the queue's sort keys from `first` to `last`.
 
-    A span holds either all of a lane's single jobs, or one sub-batch.
+    A span holds either a tenant's waiting non-batch jobs for one model and priority, or one batch's
+    unfinished lines for one model.
     """
 
     load: Load
@@ -57,7 +58,7 @@ class WaitEstimator:
     slots: int = 0
     # This is the busy fleet's tokens per second, or 0 until that has been measured.
     rate: float = 0
-    # These are the tokens per second that each tier has recently used.
+    # These are the tokens per second that each tier (priority level) has recently used.
     recent_rates: dict[Tier, float] = field(default_factory=dict)
     running: Counter[Tier] = field(default_factory=Counter)
     on_broker: dict[Tier, Load] = field(default_factory=dict)
@@ -77,11 +78,15 @@ class WaitEstimator:
         return self.waiting.get(lane, NO_LOAD)
 
     def is_draining(self, lane: Lane) -> bool:
-        """Say whether the lane is being served at a known rate."""
+        """Say whether the fleet's rate is known and the lane's priority is not paused."""
         return bool(self.rate) and lane.priority not in self.paused
 
     def competing_load(self, lane: Lane, own: Load) -> Load:
-        """Return the work of other lanes that is dispatched while this lane gets through `own`."""
+        """Return the other work that is dispatched while `lane` gets through its work `own`.
+
+        That is all unpaused work of a higher priority, and other tenants' fair share at the same
+        priority.
+        """
         jobs = tokens = 0.0
         per_weight = own.tokens / self._quota(lane).weight
         for other, load in list(self.waiting.items()):
@@ -97,14 +102,15 @@ class WaitEstimator:
     def wait(self, lane: Lane, own: Load) -> float | None:
         """Return the seconds until a job starts, if `own` is the work before it in its lane.
 
-        Return None if the lane is paused or the rate is unknown.
+        A lane is one tenant's jobs for one model at one priority. Return None if that priority is
+        paused or the fleet's rate is unknown.
         """
         if not self.is_draining(lane):
             return None
         tiers = [tier for tier in Tier if tier <= lane.priority.tier]
         ahead, quota = self._ahead(lane, own), self._quota(lane)
-        # Free slots mean no wait only if no job is on the broker. Jobs also wait for KV cache pages
-        # and for prefill.
+        # Free slots alone do not prove that a job starts at once: jobs also wait for KV cache pages
+        # and for prefill. So no job of this priority or higher may be waiting on the broker.
         free = min(
             self.slots - sum(self.running[tier] for tier in tiers), math.ceil(self.slots / 4)
         )
@@ -130,7 +136,7 @@ class WaitEstimator:
         return tokens / self._rate_of(1) if self.rate else None
 
     def risk_horizon(self, lane: Lane) -> float:
-        """Return the time before which a deadline may be missed unless its work goes first."""
+        """Return a time such that the lane's jobs with an earlier deadline risk missing it."""
         seconds = self.wait(lane, self.waiting_in(lane))
         if seconds is None:
             return self.now + UNMEASURED_RISK_SECONDS

@@ -1,9 +1,9 @@
-"""Sizes the window of job ids on the broker, and the groups of ids that share a message.
+"""Sizes the window (how many job ids wait in a broker queue), and the ids per message.
 
 Jobs on the broker can no longer be reordered, so the window is short. A message costs about as much
-as everything else that the service does for a job, so a fast fleet needs groups. But a worker takes
-a whole message even without enough free slots, so a group is limited to what the fleet finishes in
-a moment.
+as everything else that the service does for a job, so a fast fleet gets several ids per message.
+But a worker takes a whole message even without enough free slots, so `Window.group` asks for no
+more ids than the fleet finishes in a moment.
 """
 
 from collections import deque
@@ -50,6 +50,6 @@ class DispatchRate:
     def at(self, now: float) -> int:
         while self._counts and self._counts[0][0] < now - 1:
             self._counts.popleft()
-        # The oldest count is left out. It may have filled an empty window, which says nothing about
-        # the rate.
+        # The oldest count is left out. It may be the burst that first filled an empty broker queue,
+        # and such a burst says nothing about how fast workers take jobs.
         return sum(count for _, count in islice(self._counts, 1, None))

@@ -1,4 +1,4 @@
-"""Admission control refuses a new job under overload. An accepted job is never dropped later."""
+"""Admission control handles overload by refusing new jobs, never by dropping accepted jobs."""
 
 import math
 import threading
@@ -23,14 +23,16 @@ from jobs.policies.wait_estimator import Load
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.tenants.store import Tenants
 
-# A tenant's waiting jobs are counted at most this often. Jobs that other API processes accept in
-# the meantime are not seen.
+# A count of a tenant's waiting jobs is reused for this long, unless this process admits enough jobs
+# to reach the limit. Jobs that other API processes accept in the meantime are not seen.
 RECOUNT_SECONDS = 1.0
-# A tenant far below its limit is not counted again until it could have reached it at this rate.
+# Far below a tenant's limit, its count is reused for longer: for as long as the tenant would need
+# to get near the limit if it submitted at this rate.
 MAX_SUBMITS_PER_SECOND = 5000
-# A refusal suggests this delay while the workers' throughput is still unknown.
+# A refusal suggests this delay if no wait can be estimated: the workers' throughput is unknown, or
+# the queue is paused.
 DEFAULT_RETRY_SECONDS = 10
-# Low-priority jobs may fill only this share of a tenant's limit, so they are refused first.
+# Low-priority jobs are refused first, once a tenant has used this share of `--max-waiting-jobs`.
 LOW_SHARE = 0.9
 
 COUNT_WAITING = (
@@ -62,8 +64,8 @@ class WaitingCount:
     admitted_since: int = 0
 
     def needs_recount(self, limit: int, now: float) -> bool:
-        # Jobs admitted since the count may have started already, so they alone must not cause a
-        # refusal.
+        # If the jobs admitted since the last count reach the limit, count again before refusing a
+        # job, because some of them may have started already.
         has_filled = self.waiting < limit <= self.waiting + self.admitted_since
         return has_filled or now >= self.stale_at
 
@@ -108,9 +110,10 @@ class Admission:
     def _check_wait(
         self, job: NewJob, allowed: float, code: str, reason: str, *, is_deadline: bool = False
     ) -> None:
-        """Refuse the job unless its model or a fallback should start it in `allowed` seconds.
+        """Refuse the job unless it is expected to start in `allowed` seconds on any of its models.
 
-        If that limit is the job's deadline, the job may overtake those with a later deadline.
+        With `is_deadline`, only waiting jobs with an earlier deadline count as ahead of it in its
+        own lane (the jobs of its tenant, model and priority).
         """
         models, seconds_each = job.fallback or ([job.lane.model], 0)
         waits = []
@@ -128,7 +131,7 @@ class Admission:
         raise Refusal(message, code=code, status=429, retry_after=math.ceil(min(waits) - allowed))
 
     def _due_sooner(self, lane: Lane, seconds: float) -> Load:
-        """Return the lane's waiting work whose deadline is at most `seconds` away."""
+        """Return the waiting jobs and batch lines in `lane` that expire within `seconds`."""
         estimator = self._stats.estimator(lane.model)
         with self._database.read() as connection:
             singles = connection.execute(DUE_SOONER, lane.as_parameters() | {"seconds": seconds})

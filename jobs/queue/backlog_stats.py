@@ -23,9 +23,9 @@ from jobs.queue.fleet import ALIVE
 from jobs.queue.pauses import paused_queues
 from jobs.tenants.store import Tenants
 
-# A count is reused for at least this long.
+# A count of the backlog is reused for at least this long.
 FRESH_SECONDS = 0.25
-# A slow count is reused for longer, so that counting takes at most this share of the time.
+# A slow count is reused for longer, so that counting takes about this share of the time.
 MAX_DUTY_CYCLE = 1 / 20
 
 SINGLES = (
@@ -42,7 +42,7 @@ WORKERS = sa.select(*workers.c["model", "slots", "rate", "recent_rates"]).where(
 
 class BacklogStats:
     def __init__(self, database: Database, clock: Clock = time.monotonic) -> None:
-        """The clock only decides when a count has become stale."""
+        """`clock` is only used to decide when the cached statistics are stale."""
         self._database = database
         self._clock = clock
         self._estimators: dict[str, WaitEstimator] = {}
@@ -51,10 +51,10 @@ class BacklogStats:
         self._counting = threading.Lock()
 
     def estimator(self, model: str, *, may_be_old: bool = False) -> WaitEstimator:
-        """Return the model's wait estimator, after a recount if the last count is stale.
+        """Return the model's wait estimator, and count the backlog again if the count is stale.
 
-        A slow recount runs in the background, and callers get the previous count meanwhile. They
-        wait for it only if that count is very old and `may_be_old` is false.
+        If counting is slow, it runs in the background and the caller gets the previous count. The
+        caller then waits only if that count is two periods old and `may_be_old` is false.
         """
         age = self._clock() - self._counted_at
         period = max(FRESH_SECONDS, self._count_seconds / MAX_DUTY_CYCLE)
@@ -67,7 +67,7 @@ class BacklogStats:
         return estimator
 
     def add(self, lane: Lane, load: Load) -> None:
-        """Add newly accepted work to the cached count."""
+        """Add newly accepted work to the cached backlog, so that it counts before a recount."""
         if estimator := self._estimators.get(lane.model):
             estimator.add_load(lane, load)
 

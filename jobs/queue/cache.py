@@ -63,7 +63,7 @@ class ResponseCache:
 
 def _copy_result(job_id: str, model: str, source_id: str, result: Json) -> Json:
     old_id, new_id = (each.removeprefix("job_") for each in (source_id, job_id))
-    # The ids inside a result are derived from the job's id, so they are rewritten.
+    # Ids inside the stored result contain the source job's id, so the copy gets the new job's id.
     copy: Json = json.loads(to_json(result).replace(old_id, new_id))
     usage = copy["usage"]
     for side in ("prompt", "input"):

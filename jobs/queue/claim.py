@@ -1,7 +1,7 @@
 """A worker's queries: it claims jobs, saves their progress, and finishes or returns them.
 
-Each query handles a group of jobs. Each write is fenced: it changes only the jobs whose latest
-attempt still belongs to this worker.
+Each query handles a group of jobs. Each write after the claim is fenced: it changes only the jobs
+whose latest attempt still belongs to this worker.
 """
 
 import logging
@@ -68,8 +68,8 @@ class Claims:
     def claim(self, job_ids: list[str]) -> list[Claim]:
         """Start a new attempt at each of these jobs that this worker may run, in the given order.
 
-        A job is skipped if it has ended, expired, been paused, moved to another model or been
-        claimed already. Every job is skipped if the fleet has removed this worker as dead.
+        A job is skipped if, for example, it has ended, expired, been paused, moved to another model
+        or been claimed already. Every job is skipped if this worker has been removed as dead.
         """
         with self._database.write() as connection:
             rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self.worker_id}).all()
@@ -104,7 +104,11 @@ class Claims:
     def save_checkpoints(
         self, checkpoints: Mapping[Attempt, Checkpoint], stable: Collection[Attempt] = ()
     ) -> None:
-        """Store the checkpoints, and reset the crash count of the attempts that are in `stable`."""
+        """Store the checkpoints of the attempts that this worker still holds.
+
+        The attempts in `stable` have run long enough not to be blamed for earlier crashes, so their
+        jobs' crash counts are reset too.
+        """
         with self._database.write() as connection:
             held = self._fence(connection, checkpoints).keys()
             for update, attempts in (
@@ -115,7 +119,7 @@ class Claims:
                     update.run(connection, rows)
 
     def save_deltas(self, new: Mapping[Attempt, list[Delta]]) -> None:
-        """Store deltas for streaming. A retry is safe, because a stored delta is skipped."""
+        """Store new pieces of streamed answers. A retry is safe: repeated pieces are skipped."""
         with self._database.write() as connection:
             held = self._fence(connection, new)
             if rows := [{"job_id": a.job_id, **d._asdict()} for a in held for d in new[a]]:

@@ -1,4 +1,4 @@
-"""Every job ends here. Its result, its batch's counters and its webhook events commit together."""
+"""Ends jobs, committing each result together with its batch's counters and its webhook events."""
 
 import contextlib
 import logging
@@ -69,7 +69,8 @@ def lock_jobs(which: Condition) -> sa.Executable:
 class FinishTransaction:
     """Ends jobs and batches within one database transaction.
 
-    It locks jobs before batches, and each in the order of their ids, so two never deadlock.
+    Jobs are locked before batches, and both in id order, so that two such transactions cannot
+    deadlock each other.
     """
 
     def __init__(self, connection: sa.Connection) -> None:
@@ -106,7 +107,8 @@ class FinishTransaction:
             rows[ending.transition].append((job.id, end_numbers.get(job.id), *texts[job.id]))
         for transition in rows:
             STORE[transition].run(self.connection, rows[transition])
-        # A refused line is erased if its file proves invalid, so only `start_batch` reports it.
+        # Lines refused as invalid are left out of the metrics, signals and log here, because they
+        # are erased if their whole file proves invalid. `start_batch` counts them later.
         self.ended_jobs += (pair for pair in endings if pair[1].transition != Transition.REFUSE)
         self.enqueue_webhooks(events)
         for batch_id in counts:
@@ -148,7 +150,7 @@ class FinishTransaction:
 
 @contextlib.contextmanager
 def finish_transaction(database: Database, signals: SignalBus) -> Iterator[FinishTransaction]:
-    """Commit what the block ends together with its metrics, and only then signal and log it."""
+    """Open a transaction for ending jobs. Their metrics commit with it; signals and logs follow."""
     with database.write() as connection:
         yield (transaction := FinishTransaction(connection))
         append_ended(connection, [_journal_entry(*pair) for pair in transaction.ended_jobs])

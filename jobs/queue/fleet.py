@@ -28,7 +28,7 @@ class Throughput(NamedTuple):
     """One worker's speed, in estimated tokens per second."""
 
     while_busy: float
-    recent: list[float]  # This list has a rate for each tier, averaged over idle time too.
+    recent: list[float]  # These rates, indexed by `Tier`, are averaged over idle time too.
 
 
 class WorkerStatus(NamedTuple):
@@ -72,8 +72,8 @@ class Fleet:
         )
         with self._database.write() as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=lease))
-            # Every heartbeat registers the model again, in case a stray `headrace serve` has reset
-            # the fleet.
+            # Every heartbeat registers the model again, in case a `headrace serve` that was started
+            # on the same database has deleted it in `Fleet.reset`.
             self._announce(connection, model)
 
     def leave(self, worker_id: str) -> None:
@@ -83,8 +83,8 @@ class Fleet:
     def reset(self, keep_models: Collection[str]) -> None:
         """Forget all workers and leases, and all models but `keep_models`.
 
-        Only a process that is the whole service may call this, since no earlier process can be
-        alive.
+        Call this only at the start of a process that runs the whole service alone. Any stored
+        worker or lease then belongs to a process that has exited.
         """
         with self._database.write() as connection:
             connection.execute(workers.delete())

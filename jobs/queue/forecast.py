@@ -12,7 +12,8 @@ from jobs.model.job import Job, Lane
 from jobs.policies.wait_estimator import NO_LOAD, Load, WaitEstimator
 from jobs.queue.backlog_stats import BacklogStats
 
-# Positions are capped, because counting further would slow down polls as the backlog grows.
+# A reported queue position is capped at this number. Counting further would slow down polls as the
+# backlog grows.
 MAX_POSITION = 1000
 
 _BEFORE_IN_LANE = (
@@ -88,7 +89,8 @@ class Forecaster:
 
     def _position_and_start(self, job: Job, estimator: WaitEstimator) -> tuple[int, float | None]:
         lane, place = Lane(job.model, job.priority, job.tenant), job.place or 0
-        # A job that has not been dispatched sorts after every job that has.
+        # A job that has not been dispatched gets a dispatch time a day ahead, so that it sorts
+        # after the dispatched jobs of its priority.
         sent = job.dispatched_at or estimator.now + 86_400
         tier = job.tier if job.dispatched_at else job.priority.tier.value
         wanted = lane.as_parameters() | {"place": place, "id": job.id, "tier": tier, "sent": sent}

@@ -1,4 +1,7 @@
-"""A paused queue starts no jobs. It still accepts new jobs, and its running jobs finish."""
+"""Pauses and resumes a queue, which is the jobs of one model at one priority.
+
+A paused queue starts no jobs. It still accepts new jobs, and its running jobs finish.
+"""
 
 import sqlalchemy as sa
 
@@ -9,7 +12,8 @@ from jobs.messaging.signals import BacklogChanged, SignalBus
 from jobs.model.job import Priority
 
 PAUSED = sa.select(pauses.c.model, pauses.c.priority)
-# This condition only matches single jobs. The dispatcher recalls a paused queue's batch lines.
+# This condition never matches a batch line, whose `priority` column is null. The dispatcher stops a
+# paused queue's lines instead, by marking them as not dispatched.
 IS_PAUSED = sa.exists().where(pauses.c.model == jobs.c.model, pauses.c.priority == jobs.c.priority)
 
 

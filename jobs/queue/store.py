@@ -1,4 +1,4 @@
-"""Reads, lists, cancels and deletes jobs for a client. Every query is confined to one tenant."""
+"""Reads, lists, cancels and deletes jobs for a client, which sees only its own tenant's jobs."""
 
 import sqlalchemy as sa
 
@@ -59,7 +59,7 @@ class JobStore:
         return body
 
     def deltas(self, job: Job, after: int, limit: int) -> list[Json]:
-        """Return the contents of the job's streamed deltas whose numbers are above `after`."""
+        """Return up to `limit` pieces of the job's streamed answer, after piece number `after`."""
         with self._database.read() as connection:
             wanted = {"job_id": job.id, "after": after, "limit": limit}
             return list(connection.scalars(NEXT_DELTAS, wanted))

@@ -23,8 +23,9 @@ from jobs.queue.store import JOB
 from jobs.tenants.store import Tenants
 from jobs.webhooks.guard import AddressGuard
 
-# A new job may take the place of a waiting job with a similar prompt. To decide, one query finds
-# the job that it would otherwise follow, and the two whose prefix keys sort next to its own.
+# A new job may be queued beside a waiting job with a similar prompt. To decide, `NEIGHBOURS` finds
+# the job that it would otherwise follow, and the two jobs whose prompt prefix keys sort next to its
+# own.
 _IN_LANE = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)
 _BY_PREFIX, _PREFIX = _IN_LANE.where(HAS_PREFIX), sa.bindparam("prefix", type_=sa.Text)
 _PREVIOUS = _IN_LANE.where(jobs.c.place <= now() + sa.bindparam("size_penalty")).order_by(
@@ -81,10 +82,11 @@ class Submitter:
         mode: SubmitMode = AS_JOB,
         idempotency_key: str | None = None,
     ) -> tuple[Job, Body]:
-        """Validate the request and commit its job, or raise Refusal and store nothing."""
+        """Validate the request and commit its job, or raise Refusal and store no job."""
         body = BODIES[request.endpoint].read(request.body, at=mode.body_path)
         key = IdempotencyKey.of(idempotency_key, request.fingerprint()) if idempotency_key else None
-        # A retry gets its first job back, even if the service would now refuse the request.
+        # A repeated idempotency key returns the job that it first created, even if admission
+        # control would refuse a new job.
         if (job := self._records.replay(tenant, key)) is None:
             new = self._resolve(tenant, request, body, mode)
             self._admission.admit(new)
@@ -129,14 +131,18 @@ class Submitter:
         )
         if digest and self._cache.answer(model, {job.id: digest}):
             return self._records.get(tenant, job.id)
-        # Only the dispatcher enforces `max_running`, so a capped tenant's job may not bypass it.
+        # `UrgentJob` lets a worker claim the job without the dispatcher. Only the dispatcher
+        # enforces `max_running`, so the signal is not sent for a tenant with that limit.
         if priority == Priority.HIGH and new.quota.max_running is None:
             self._signals.send(UrgentJob(model, job.id))
         self._signals.send(BacklogChanged())
         return job
 
     def _place(self, new: NewJob) -> float | sa.ColumnElement[float]:
-        """Return the job's sort key within its lane. It is a time, and the earliest runs first."""
+        """Return the job's sort key among the jobs of its tenant, model and priority.
+
+        The key is a time, and the earliest goes first.
+        """
         (tokens, prefix), rows = new.estimate, []
         size_penalty = self._order.size_penalty(tokens)
         if prefix:
