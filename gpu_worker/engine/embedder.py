@@ -1,4 +1,4 @@
-"""The engine for embedding models. Each step embeds as many whole texts as fit, from any jobs."""
+"""The engine for embedding models. Each step embeds whole texts, which may be from many jobs."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator

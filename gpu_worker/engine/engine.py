@@ -66,7 +66,7 @@ class Engine:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Run one prefill and one decode, so that no job waits for compilation or allocation."""
+        """Run one prefill and one decode, to pay for first-call compilation before jobs arrive."""
         length = min(WARM_UP_TOKENS, self.model.backend.page_size, self.scheduler.max_context)
         request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
         # The warm-up can borrow page 0, since no request has been admitted yet.
@@ -128,7 +128,7 @@ class Engine:
 
     def _enforce_grammar(self, sequence: Sequence, constraint: Constraint) -> Iterator[Output]:
         """Check the answer against its grammar, and append any tokens that the grammar forces."""
-        # A forced token gets no logits, so a request that wants logprobs samples every token.
+        # A forced token has no logprob, so no tokens are forced if the request wants logprobs.
         wants_logprobs = sequence.request.top_logprobs is not None
         constraint.check(answer := sequence.generated)
         forced = [] if wants_logprobs else constraint.forced_after(answer)

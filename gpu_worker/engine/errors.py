@@ -1,4 +1,4 @@
-"""Errors whose messages are written for the user."""
+"""The engine's start-up and per-request errors, whose messages are written for the user."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -86,7 +86,8 @@ def build_engine(
         draft_runner = ModelRunner(draft, pool.num_pages, draft_batch_size)
         proposers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
     if proposers:
-        # Proposers need one step's tokens before the next is scheduled, so steps cannot overlap.
+        # Speculative decoding needs each step's sampled tokens before it can prepare the next step,
+        # so it cannot use OverlappedEngine.
         return Engine(runner, scheduler, Speculator(scheduler, proposers), grammars)
     engine_class = OverlappedEngine if backend.is_asynchronous else Engine
     return engine_class(runner, scheduler, None, grammars)

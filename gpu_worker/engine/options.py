@@ -9,12 +9,16 @@ BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8"]
 
-MAX_SPECULATIVE_TOKENS = 15  # This limit is per sequence and per step.
+MAX_SPECULATIVE_TOKENS = 15  # One sequence may have this many in one step.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """The user's settings. `auto` or None picks a value to fit the machine and the model."""
+    """The user's engine settings.
+
+    `auto` or None picks a value to fit the machine and the model, except that a `draft_model` of
+    None means no draft model.
+    """
 
     device: str = "auto"
     backend: BackendName = "auto"
@@ -36,13 +40,16 @@ class EngineOptions:
 class StepLimits:
     sequences: int
     tokens: int
-    # Other work may fill a step that has urgent requests only up to this many tokens. A step of
-    # this size takes little longer than a step of one token.
+    # Once a step has urgent (top-priority) requests, other requests are added only until it has
+    # this many tokens. A step of this size takes little longer than a step of one token.
     urgent_tokens: int = 8
 
     @property
     def sampled_rows(self) -> int:
-        """Return the most rows of logits that a step may have, speculative tokens included."""
+        """Return the most tokens that one step may sample, including after speculative tokens.
+
+        The same limit applies, separately, to the prompt logprobs that one step computes.
+        """
         return min(self.tokens, max(self.sequences, 1 + MAX_SPECULATIVE_TOKENS))
 
     def should_wait_for_more(self, waiting: list[tuple[int, int]]) -> bool:

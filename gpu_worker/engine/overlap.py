@@ -5,7 +5,8 @@
                wait for n             schedule n+2
 
 Step n+1 is scheduled before the host knows the tokens of step n, so those tokens are copied into
-its input on the device. A sequence that stops at step n has one extra token computed and dropped.
+its input on the device. If a sequence samples an end token at step n, step n+1 still computes one
+more token for it, which is dropped.
 """
 
 import numpy as np

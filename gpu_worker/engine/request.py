@@ -28,7 +28,7 @@ class Sampling:
 
     @property
     def is_greedy(self) -> bool:
-        # Dividing logits by a temperature this small would only overflow, so treat it as zero.
+        # Dividing logits by a temperature this small could overflow, so treat it as zero.
         return self.temperature < 1e-5
 
 
@@ -72,7 +72,8 @@ class Output(NamedTuple):
     finish_reason: FinishReason | None
     # This many of the prompt's tokens came from the prefix cache.
     cached_tokens: int
-    # The last entry is for this token. Any entries before it are for the prompt's tokens.
+    # This is empty unless the request asked for logprobs. The last entry is for this token, and any
+    # entries before it are for the prompt's tokens.
     logprobs: tuple[Logprobs, ...] = ()
 
 

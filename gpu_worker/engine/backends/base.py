@@ -54,7 +54,8 @@ class Backend(Protocol):
     dtype: torch.dtype  # This is the dtype of the KV cache.
     weight_dtype: torch.dtype
     page_size: int
-    # If this is true, calls only queue work, so steps can be overlapped and captured as graphs.
+    # If this is true, calls queue work on the device and return at once. The engine can then
+    # prepare a step while the previous step runs, and capture CUDA graphs.
     is_asynchronous: bool
 
     def describe(self) -> str: ...
@@ -88,7 +89,10 @@ class Backend(Protocol):
         """
 
     def sample(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-        """Sample one token per row of logits, exactly as `sampler.sample_with_draws` would."""
+        """Sample one token per row of logits, by the rules of `sampler.sample_with_draws`.
+
+        Each row has its own settings and its own draw, which is a random number in (0, 1].
+        """
 
 
 def describe(backend: Backend) -> str:

@@ -1,4 +1,4 @@
-"""Quantisation of weights to int8, with one scale per output. Every backend uses these values."""
+"""Quantisation of weight matrices to int8, with one scale per row, shared by all backends."""
 
 from collections.abc import Iterator
 

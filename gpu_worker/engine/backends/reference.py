@@ -49,7 +49,10 @@ class TorchBackend:
         return weight.to(self.device, self.dtype, copy=True)
 
     def _to_device_float32(self, weight: Tensor) -> Tensor:
-        """Copy a norm's weight in float32, since some model families fold constants into it."""
+        """Copy a norm's weight to the device in float32.
+
+        The weight may have a constant folded in, such as Gemma's +1, and 16 bits would round it.
+        """
         return weight.to(self.device, torch.float32, copy=True)
 
 
@@ -61,7 +64,8 @@ class ReferenceBackend(TorchBackend):
         self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, weight_dtype)
-        # cuDNN builds a new attention plan for each context length, which means at every step.
+        # Turn off cuDNN's attention. It builds a new plan for each context length, and the lengths
+        # change at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def describe(self) -> str:

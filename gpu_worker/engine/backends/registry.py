@@ -1,6 +1,7 @@
-"""Backend selection.
+"""Selects and builds the backend (the set of kernels) that runs a model on a device.
 
-A fallback to a slower backend is always logged, and there is no fallback from a GPU to the CPU.
+With `--backend auto`, a GPU backend that cannot run is logged and the next one is tried, on the
+same GPU. The last resort is the reference backend, never the CPU.
 """
 
 import logging
@@ -49,7 +50,7 @@ def select_backend(
     if options.backend == "cpu" or (options.backend == "auto" and device.type == "cpu"):
         return _build_cpu_backend(target, spec, is_dtype_auto=options.dtype == "auto")
     if isinstance(spec, EncoderSpec):
-        # An encoder needs only matmuls, for which every GPU backend would use cuBLAS anyway.
+        # An encoder uses only a backend's matmuls, and the reference backend runs those in cuBLAS.
         return ReferenceBackend(*target)
     if options.backend in GPU_BACKENDS:
         try:

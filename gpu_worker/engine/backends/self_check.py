@@ -18,7 +18,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # Each tuple is one step, and gives the number of new tokens for each of three sequences. The steps
 # are a prefill, decodes beside a chunked prefill, and decodes alone.
 STEPS = ((2, 63, 250), (1, 1, 20), (1, 1, 1))
-# A model's real sliding window would be longer than these contexts, and so go untested.
+# The check uses this sliding window. A model's own window is usually longer than the sequences in
+# STEPS, and would mask nothing.
 SHORT_WINDOW = 100
 
 Steps = tuple[tuple[int, ...], ...]

@@ -1,4 +1,4 @@
-"""The input of one step, as tensors. Sequences are concatenated, with no padding."""
+"""The input of one step (forward pass), as tensors. Sequences are concatenated, not padded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Reads a model's config, and refuses any unsupported setting with an error that names it."""
+"""Reads a model's config.json into a spec. A setting known to be unsupported raises SetupError."""
 
 import json
 from collections.abc import Collection
@@ -36,7 +36,8 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def _read(folder: Path, architectures: Collection[str]) -> tuple[str, Any]:
     try:
-        # Check the architecture in the raw file first, since transformers may not know it either.
+        # Check the architecture before transformers reads the file. Otherwise an architecture that
+        # transformers does not know would fail with an error that lists no supported ones.
         raw = json.loads((folder / "config.json").read_bytes())
         architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
         _require("architecture", architecture, architectures)

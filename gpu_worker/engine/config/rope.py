@@ -67,9 +67,9 @@ def _frequencies(rope: Rope, features: int, length: int) -> Tensor:
 
 
 def _yarn_band(rope: Rope, features: int) -> tuple[float, float]:
-    """Return the feature pairs that rotate `beta_fast` and `beta_slow` times over the context.
+    """Return the indices of the first and last feature pairs whose frequencies YaRN blends.
 
-    The context meant is the original one, before YaRN extends it.
+    These pairs rotate `beta_fast` and `beta_slow` times over the model's original context.
     """
     radians = rope["original_max_position_embeddings"] / (2 * math.pi)
     first, last = (

@@ -55,7 +55,7 @@ class ModelSpec:
 
     @property
     def widths(self) -> dict[str, int]:
-        """Return, by name, the sizes that the CPU kernels need to be multiples of their block."""
+        """Return, by name, the sizes that must be multiples of the CPU kernels' block size."""
         widths = {n: getattr(self, n) for n in ("hidden_size", "intermediate_size", "head_dim")}
         if self.experts:
             widths["moe_intermediate_size"] = self.experts.intermediate_size

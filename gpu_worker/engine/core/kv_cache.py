@@ -20,7 +20,7 @@ class BlockPool:
     """The pool of KV cache pages.
 
     Each page is in one of three states: held by sequences, evictable (unreferenced but still in the
-    prefix cache), or blank.
+    prefix cache), or blank (unreferenced and not cached).
     """
 
     def __init__(self, num_pages: int, page_size: int) -> None:

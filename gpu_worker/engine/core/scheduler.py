@@ -57,7 +57,10 @@ class Scheduler:
         return min(self.max_context, self.pool.num_pages * self.pool.page_size)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Queue a request. The answer is cut short at the size of the context or the KV cache."""
+        """Queue a request, or raise RequestError if its prompt is empty or too long.
+
+        The answer is cut short where the prompt and answer would outgrow the context or KV cache.
+        """
         tokens = request.prompt + request.generated
         length, capacity = len(tokens), self.pool.num_pages * self.pool.page_size
         if length == 0:
@@ -91,7 +94,7 @@ class Scheduler:
         a page that one step still reads can safely be reassigned in the next.
         """
         for finishing in [s for s in self.running if s.length >= s.max_length]:
-            # The previous step is sampling this sequence's last token, so it needs no more pages.
+            # The previous step is sampling this sequence's last token, so free its pages now.
             self._release(finishing)
         self.last_step = step = ScheduledStep()
         self._grow_running()
@@ -135,7 +138,7 @@ class Scheduler:
     def append_forced(self, sequence: Sequence, tokens: list[int]) -> Iterator[Output]:
         """Append tokens that a grammar forces.
 
-        If a step is already sampling a token for the same position, that token is dropped later.
+        If a step is already sampling a token for the same position, `update` drops that sample.
         """
         for token in tokens:
             if self._is_active(sequence):
@@ -143,7 +146,10 @@ class Scheduler:
                 yield self._append(sequence, token)
 
     def _accept_sampled(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
-        """Append the first sampled token, and one more for each speculative token that matches."""
+        """Append sampled tokens, stopping after the first that differs from its speculative token.
+
+        A chunk with no speculative tokens has just one sampled token.
+        """
         sequence = chunk.sequence
         scheduled_length = chunk.end - len(chunk.speculative_tokens)
         if not self._is_active(sequence) or len(sequence.tokens) > scheduled_length:
@@ -172,7 +178,8 @@ class Scheduler:
     def _admit_in_order(self, priority: int, step: ScheduledStep) -> Iterator[Sequence]:
         """Yield one priority's running sequences, then admit and yield its waiting sequences.
 
-        Admission is lazy: a waiting sequence gets pages only when the caller asks for it.
+        Urgent sequences are reordered so that short ones go first. Admission is lazy: a waiting
+        sequence gets pages only when the caller asks for it, and is skipped if it cannot get them.
         """
         queue = [s for s in self.running + self.waiting if s.priority == priority]
         for sequence in self.token_budget.short_first(queue) if priority == URGENT else queue:
@@ -187,10 +194,11 @@ class Scheduler:
                 step.short_of_pages.append(priority)
 
     def _may_overtake(self, priority: int, step: ScheduledStep) -> bool:
-        """Return whether a priority may be admitted after another sequence lacked pages.
+        """Return whether a priority may admit sequences, though one in this step lacked KV pages.
 
-        Freed pages are kept for the first sequence that lacked them. The exception is that urgent
-        work may overtake a starved lower priority, unless urgent sequences alone hold the pages.
+        Normally it may not, so that pages build up for the sequence that lacked them. Urgent work
+        may overtake a lower priority, though not while only urgent sequences are running. Otherwise
+        a stream of urgent requests could keep the pages forever.
         """
         only_urgent_is_running = {s.priority for s in self.running} == {URGENT}
         urgent_lacked_pages = URGENT in step.short_of_pages
@@ -200,7 +208,8 @@ class Scheduler:
         """Return whether the sequence fits, preempting lower priorities if that frees enough."""
 
         def missing_pages() -> int:
-            # Without a spare page per running sequence, the new sequence would soon be preempted.
+            # Also ask for a spare page per running sequence. Otherwise their growth would soon
+            # preempt the new sequence.
             return kv_cache.count_missing_pages(self.pool, sequence) + len(self.running)
 
         if missing_pages() <= 0:
@@ -215,7 +224,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> None:
         is_first = all(s.priority != sequence.priority for s in self.running)
         if is_first and self.token_budget.is_starved(sequence.priority):
-            # Protect a starved sequence, or it might be preempted before it yields a token.
+            # This priority has gone many steps without tokens, so protect the sequence for a while.
+            # Otherwise a higher priority might preempt it before it yields a token.
             sequence.protected_until = sequence.length + MAX_SKIPPED_STEPS
         kv_cache.allocate_pages(self.pool, sequence)
         self.waiting.remove(sequence)
@@ -234,7 +244,7 @@ class Scheduler:
     def _grow_running(self) -> None:
         """Add pages to each sequence that has outgrown its pages, preempting if none is free.
 
-        The sequence that would be preempted last fits in the pool alone, so it can always finish.
+        Any one sequence fits in the pool alone, so at least one sequence always keeps running.
         """
         page_size = self.pool.page_size
         for sequence in [s for s in self.running if s.length > len(s.pages) * page_size]:
@@ -261,6 +271,7 @@ class Scheduler:
 def _preemption_order(sequence: Sequence) -> tuple[bool, int, int]:
     """Return a sort key that is largest for the sequence to preempt first.
 
-    Unprotected sequences go first, then the lowest priority, then the least work done.
+    Sequences with `is_protected` are preempted last. Among the rest, the lowest priority (highest
+    number) goes first, and within a priority the fewest computed tokens.
     """
     return not sequence.is_protected, sequence.priority, -sequence.num_computed_tokens

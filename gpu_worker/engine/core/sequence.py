@@ -1,4 +1,4 @@
-"""Sequences, which hold the state of running requests, and the chunks that steps compute."""
+"""Sequences (the state of requests in the scheduler), and the chunks of them that steps compute."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ class Sequence:
     tokens: list[int]
     # This many more tokens are being sampled by scheduled steps, and are not known yet.
     num_pending_tokens: int = 0
-    # This many tokens have their keys and values in `pages`.
+    # This many tokens have their keys and values in `pages`, once the scheduled steps have run.
     num_computed_tokens: int = 0
     # This many prompt tokens were found in the prefix cache at the first admission.
     num_cached_tokens: int | None = None
@@ -25,7 +25,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     constraint: Constraint | None = None
-    # This many prompt positions have been scheduled to give the logprob of the next token.
+    # If the prompt's logprobs are requested, this many of them have been scheduled so far.
     num_scored_tokens: int = 0
     # The prompt's logprobs wait here until they are sent with the first output.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)

@@ -1,8 +1,8 @@
 """The token budget, which divides the tokens of each step among priorities.
 
-Higher priorities go first. A step with urgent work is kept short: other priorities may fill it only
-up to `urgent_tokens`. A priority that has been skipped for `MAX_SKIPPED_STEPS` is starved, and goes
-first for one step.
+Higher priorities go first. A step with urgent (top-priority) work is kept short: other priorities
+may fill it only up to `urgent_tokens`. The exception is a starved priority, which has got no tokens
+for `MAX_SKIPPED_STEPS` steps in a row. It goes first until it gets some, and may use more.
 """
 
 from collections import Counter
@@ -40,14 +40,17 @@ class TokenBudget:
         if priority == URGENT:
             return left
         if self.is_starved(priority) and URGENT in self._skipped_steps:
-            # While urgent work waits, a starved priority gets a step as long as the previous step,
-            # or `urgent_tokens` if that is more.
+            # A starved (long-skipped) priority runs ahead of urgent work. To limit the delay, it
+            # may fill the step only to the previous step's size, or to `urgent_tokens` if larger.
             longest = max(self._urgent_tokens, self._last_step_tokens)
             return min(left, longest - self.spent.total())
         return min(left, self._urgent_tokens - self.spent.total()) if self.spent[URGENT] else left
 
     def short_first(self, queue: list[Sequence]) -> list[Sequence]:
-        """Move short sequences ahead of long prefills, up to half of a step's tokens in total."""
+        """Move sequences with few tokens left to compute ahead of long prefills.
+
+        The sequences that are moved total at most half of a step's token budget.
+        """
         short, long, tokens_left = [], [], self._max_tokens // 2
         for sequence in queue:
             if (size := sequence.length - sequence.num_computed_tokens) <= tokens_left:

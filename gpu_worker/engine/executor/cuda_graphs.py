@@ -49,7 +49,8 @@ class DecodeGraphs:
     def covers(self, step_input: StepInput) -> bool:
         """Return whether a captured graph can run this step.
 
-        Every sequence must have exactly one row, and that row must be sampled.
+        Every sequence must have exactly one row (token), which must be sampled, and the step must
+        fit the largest captured batch size.
         """
         rows = len(step_input.token_ids)
         is_decode = len(step_input.query_lengths) == len(step_input.sampled_rows) == rows
@@ -103,8 +104,8 @@ def _batch_sizes(max_batch_size: int) -> list[int]:
 def _table_widths(max_context: int, page_size: int) -> list[int]:
     """Return the page table widths to capture graphs for.
 
-    One width is not enough, because flash-attn splits its work by a table's width and not by the
-    lengths of the sequences.
+    flash-attn divides its work by a table's width and not by the lengths of the sequences, so
+    short sequences would run slowly in one table as wide as `max_context`.
     """
     contexts, context = [], MIN_GRAPH_CONTEXT
     while context < max_context:

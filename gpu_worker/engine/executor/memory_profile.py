@@ -18,7 +18,8 @@ from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 
 MIB = 2**20
-# Host memory is shared with the database, other workers and the operating system's file cache.
+# On a CPU, the KV cache takes at most this share by default. The rest is left for the database,
+# other workers and the operating system's file cache.
 CACHE_SHARE_OF_FREE_MEMORY = 1 / 3
 # The CUDA driver needs memory outside torch, for loaded kernels and for captured graphs.
 DRIVER_RESERVE = 768 * MIB
@@ -95,7 +96,8 @@ def count_pages(
 def run_largest_step(model: Decoder, limits: StepLimits) -> None:
     """Run the largest step that the limits allow, so that its peak memory can be measured.
 
-    Every row is sampled with top-p, which needs the most memory. All rows share one cache page.
+    Every sequence is sampled with top-p, which needs the most memory. All of them write to one KV
+    cache page, so that the cache adds almost nothing to the measurement.
     """
     count = limits.sampled_rows
     length = min(-(-limits.tokens // count), model.max_context)
@@ -115,7 +117,7 @@ def _profile_gpu_memory(model: Decoder, limits: StepLimits, options: EngineOptio
     torch.cuda.reset_peak_memory_stats(device)
     run_largest_step(model, limits)
     step_bytes = torch.cuda.max_memory_reserved(device) - before
-    # CUDA graphs keep their own float32 logits, and activations that are smaller than the logits.
+    # CUDA graphs keep their own float32 logits. Allow as much again for their activations.
     graph_batch_size = min(limits.sequences, cuda_graphs.MAX_GRAPH_BATCH_SIZE)
     graph_bytes = 2 * graph_batch_size * model.spec.vocab_size * 4
     available = GpuMemory.of(device).available(options.gpu_memory_fraction)

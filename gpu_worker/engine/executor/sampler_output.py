@@ -44,8 +44,8 @@ class SamplerOutput:
     def with_logprobs(self, outputs: list[Output]) -> list[Output]:
         """Attach logprobs to the outputs of the requests that asked for them.
 
-        A sequence's outputs match its first rows, in order. Rows that follow a rejected speculative
-        token have no output, and are ignored.
+        With speculative tokens, a sequence has several rows of logits, which pair with its outputs
+        in order. Rows that follow a rejected speculative token have no output, and are ignored.
         """
         for sequence, logprobs in self._prompt_logprobs or ():
             sequence.prompt_logprobs.append(logprobs)

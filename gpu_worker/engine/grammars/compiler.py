@@ -101,8 +101,8 @@ class GrammarCompiler:
 class PlainTextTokenizer:
     """A tokenizer for llguidance that never encodes text as a special token.
 
-    The model's tokenizer would encode `<think>` in a pattern as the special token of that name,
-    which the pattern would then reject.
+    The model's tokenizer would encode the text `<think>` in a grammar as the special token of that
+    name. The grammar would then reject that token, since it expects plain text.
     """
 
     def __init__(self, tokenizer: "LLTokenizer") -> None:

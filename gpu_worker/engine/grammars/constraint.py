@@ -13,7 +13,7 @@ VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
 class Constraint:
     """The parser state of one answer under a grammar.
 
-    Every method takes the whole answer so far, and advances or rolls back the parser to match. So
+    The methods take the whole answer so far, and advance or roll back the parser to match. So
     callers need no special handling for speculative tokens, preemption or resumed requests.
     """
 
@@ -25,9 +25,9 @@ class Constraint:
 
     @property
     def error(self) -> RequestError | None:
-        """Return the grammar's error, if any.
+        """Return an error if the parser failed or the answer broke the grammar, or else None.
 
-        After an error, the answer may not fit the grammar.
+        After an error, the answer cannot be trusted to fit the grammar.
         """
         cause = (
             self._matcher.get_error().partition("\n")[0][:500]
@@ -45,7 +45,7 @@ class Constraint:
         return self._matcher.compute_bitmask() if self._parse(answer) else None
 
     def check(self, answer: list[int]) -> None:
-        """Set `error` if the answer, which must have no speculative tokens, breaks the grammar."""
+        """Set `error` if the answer breaks the grammar. Do not pass speculative tokens."""
         if answer and answer[-1] in self._end_tokens:
             self._is_violated |= not (self._parse(answer[:-1]) and self._matcher.is_accepting())
         else:

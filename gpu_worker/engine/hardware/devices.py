@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def devices_for(options: EngineOptions) -> list[torch.device]:
-    """Return every device that the options allow, without initialising CUDA or using GPU memory."""
+    """Return the devices that `--device` selects, without initialising CUDA or using GPU memory."""
     name = options.device
     if not (parts := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
         raise SetupError(f"--device should be auto, cpu, cuda or cuda:N, not {name!r}")

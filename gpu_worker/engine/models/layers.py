@@ -1,4 +1,4 @@
-"""Builds a decoder's layers from its weights. The differences between model families live here."""
+"""Builds a decoder's layers from its weights, allowing for differences between model families."""
 
 from dataclasses import dataclass
 

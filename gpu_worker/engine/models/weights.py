@@ -1,4 +1,4 @@
-"""Reads weights from safetensors files, sharded or not, and checks that every weight is used."""
+"""Reads a model's weights from safetensors files, sharded or not, and checks their shapes."""
 
 import json
 from pathlib import Path
@@ -26,10 +26,14 @@ class Weights(Protocol):
 
 
 class SafetensorsWeights:
-    """A model folder's weights. Leaving the `with` block with unused weights raises SetupError."""
+    """A model folder's weights, each of which can be taken once.
+
+    Leaving the `with` block raises SetupError if a listed weight was never taken, unless its name
+    ends with one of IGNORED_WEIGHTS.
+    """
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
-        """List the weights whose names start with `prefix`, under their names without it."""
+        """List only the weights whose names start with `prefix`, and strip it from their names."""
         self._prefix = prefix
         index = folder / "model.safetensors.index.json"
         self._files: dict[str, Path] = {}

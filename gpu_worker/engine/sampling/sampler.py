@@ -32,7 +32,7 @@ def sample(logits: Tensor, sequences: list[Sequence], kernel: SamplingKernel) ->
 def sample_with_draws(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
     """Return, for each row, the first token whose cumulative probability reaches the row's draw.
 
-    A greedy row gets its likeliest token.
+    A draw is a random number in (0, 1]. A greedy row ignores it, and gets its likeliest token.
     """
     tokens = logits.argmax(-1)
     if rows := [row for row, setting in enumerate(settings) if not setting.is_greedy]:
@@ -46,7 +46,7 @@ def sample_with_draws(logits: Tensor, settings: list[Sampling], draws: list[floa
 def uniform(seed: int, position: int) -> float:
     """Return a random number in (0, 1] that depends only on the seed and the position.
 
-    Other requests in the step and preemption therefore cannot change what a request samples.
+    Other requests in the step and preemption therefore cannot change a request's random numbers.
     """
     digest = blake2b(f"{seed}:{position}".encode(), digest_size=3).digest()
     return (int.from_bytes(digest) + 1) / 2**24
@@ -85,5 +85,5 @@ def _cumulative_sums(probabilities: Tensor) -> Tensor:
 
 def _first_reaching(mass: Tensor, total: Tensor, share: Tensor) -> Tensor:
     found = torch.searchsorted(mass, (total.double() * share).ceil().int())
-    # A row of NaNs must not give an index out of range, which would fail the whole step.
+    # Clamp the index. Otherwise a row of NaNs could give one out of range, and fail the whole step.
     return found.clamp_(max=mass.shape[-1] - 1)

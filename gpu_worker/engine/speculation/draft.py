@@ -1,7 +1,7 @@
-"""A proposer that runs a draft model: a smaller model with the same vocabulary.
+"""Proposes speculative tokens with a draft model: a smaller model with the same vocabulary.
 
 The draft model has its own KV cache, and tracks only the sequences that it is asked about, so it
-costs nothing while the batch size is too large for speculation. It samples with each request's own
+takes no time while the batch size is too large for speculation. It samples with each request's own
 parameters and random draws, so that it agrees with the main model more often.
 """
 
@@ -17,7 +17,7 @@ from gpu_worker.engine.executor.model_runner import ModelRunner
 CONFIDENCE = 4
 # Prefilling a long prompt in the draft model pays off only for a long answer. So the draft model is
 # used only if it has at most this many tokens to prefill per answer token. The answer's length is
-# taken as the smaller of the tokens generated so far and the tokens that may still follow.
+# estimated as the tokens generated so far plus 4, or the tokens that may still follow if fewer.
 PREFILL_PER_ANSWER_TOKEN = 32
 
 
@@ -66,8 +66,8 @@ class DraftModel:
     def _step(self, drafts: list[Sequence]) -> list[Sequence]:
         """Run the draft model once, and return the sequences that got a new token.
 
-        The other sequences ran out of token budget, and continue their prefill in the main model's
-        next step.
+        The other sequences ran out of token budget, and continue their prefill in a later call of
+        `propose`.
         """
         chunks, budget = [], self._max_step_tokens
         for draft in sorted(drafts, key=lambda s: s.length - s.num_computed_tokens):

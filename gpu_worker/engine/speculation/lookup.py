@@ -1,4 +1,7 @@
-"""Prompt lookup, which proposes what followed an earlier occurrence of the last few tokens."""
+"""Prompt lookup, a source of tokens for speculative decoding that needs no draft model.
+
+It finds an earlier occurrence of a sequence's last few tokens, and proposes what followed there.
+"""
 
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
@@ -29,7 +32,8 @@ class PromptLookup:
     def _longest_match(self, sequence: Sequence) -> tuple[int, int]:
         """Find the longest suffix of the sequence that also occurs earlier in it.
 
-        Return the suffix's length, and the position that follows its latest earlier occurrence.
+        Only the lengths in MATCH_LENGTHS are tried. Return the suffix's length (0 if none matches),
+        and the position that follows its latest earlier occurrence.
         """
         text = self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))

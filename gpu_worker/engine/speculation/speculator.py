@@ -22,7 +22,10 @@ class Proposer(Protocol):
     cost: float
 
     def confidence(self, sequence: Sequence) -> int:
-        """Return a prior count of accepted tokens for the sequence, or 0 to propose nothing."""
+        """Return how far to trust a proposal for the sequence, or 0 to propose nothing.
+
+        A confidence of n counts as if n proposed tokens had already been accepted.
+        """
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Propose the next tokens of each sequence, up to the count that `wanted` gives for it."""
@@ -36,7 +39,10 @@ class AcceptanceRecord:
     rejected: float = 0
 
     def count_worthwhile(self, confidence: int, break_even: float) -> int:
-        """Return how many tokens in a row have a better than `break_even` chance of acceptance."""
+        """Return how many tokens to propose, up to MAX_SPECULATIVE_TOKENS.
+
+        The chance that all of them are accepted must exceed `break_even` and MIN_ACCEPTANCE_CHANCE.
+        """
         accepted, chance = confidence + self.accepted, 1.0
         for count in range(MAX_SPECULATIVE_TOKENS):
             chance *= (accepted + count) / (accepted + count + self.rejected + 2)
@@ -59,9 +65,9 @@ class Speculator:
         self._record_acceptance()
         limits, rows = self._scheduler.limits, sum(chunk.size for chunk in chunks)
         free_rows = limits.sampled_rows - rows
-        # The cost of a step is its number of rows, plus `urgent_tokens` for reading the weights. A
-        # speculative token adds one row. That row pays off if its chance of acceptance exceeds the
-        # tokens that the step already yields per unit of cost.
+        # A step costs one unit per row (token), plus a fixed cost for reading the weights, which is
+        # estimated as `urgent_tokens` units. A speculative token adds one row. That row pays off if
+        # its chance of acceptance exceeds the tokens that the step already yields per unit of cost.
         break_even = rows / (rows + limits.urgent_tokens)
         candidates = self._candidates(chunks) if free_rows > 0 else []
         proposals: dict[Sequence, list[int]] = {}

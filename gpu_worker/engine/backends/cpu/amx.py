@@ -34,7 +34,10 @@ def multiply_with_torch(x: Tensor, panels: Tensor, gate: str = "none") -> Tensor
 def find_crossover_rows(
     candidate: Callable[[Tensor], Tensor], baseline: Callable[[Tensor], Tensor], depth: int
 ) -> int | None:
-    """Return the fewest rows at which `candidate` takes under 80% of `baseline`'s time, or None."""
+    """Return the first of CANDIDATE_ROWS at which `candidate` takes under 80% of `baseline`'s time.
+
+    Return None if `candidate` is never that much faster.
+    """
 
     def seconds(matmul: Callable[[Tensor], Tensor], rows: int) -> float:
         x = torch.ones(rows, depth)

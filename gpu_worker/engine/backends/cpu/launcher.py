@@ -1,4 +1,4 @@
-"""Runs kernels eagerly, or records a whole forward pass as one program.
+"""Runs the C++ CPU kernels one at a time, or records a whole forward pass as one program.
 
 A recorded step is a single call from Python, in a single parallel region, on reused buffers. A
 recording is the CPU's counterpart of a CUDA graph, except that it also serves any smaller step.
@@ -17,7 +17,8 @@ from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.backends.host_memory import lazy_zeros
 from gpu_worker.engine.backends.step_input import StepInput
 
-MIN_RECORDED_ROWS = 128  # Unused rows of a recording take no memory.
+# A recording has buffers for at least this many rows (tokens). Rows take no memory until written.
+MIN_RECORDED_ROWS = 128
 
 
 def layout_of(batch: StepInput) -> Layout:
@@ -27,7 +28,8 @@ def layout_of(batch: StepInput) -> Layout:
 
 class Launcher:
     def __init__(self, kernels: Kernels) -> None:
-        # Steps with at least this many rows use torch's matmuls; amx.py explains why.
+        # Matmuls with at least this many rows run in torch, which can be faster on CPUs with AMX.
+        # None means that the C++ kernels run all matmuls.
         self.torch_min_rows: int | None = None
         self._kernels = kernels
         self._recording: Program | None = None

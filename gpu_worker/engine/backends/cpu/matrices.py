@@ -1,4 +1,4 @@
-"""Weight matrices, packed once into the panels that the matmul kernels read."""
+"""Weight matrices for the CPU matmul kernels, packed once into panels of BLOCK output features."""
 
 from typing import Any
 

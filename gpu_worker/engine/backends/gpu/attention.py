@@ -5,7 +5,7 @@ share one KV head. Each (token, head) pair is a lane of the tile. The program wa
 pages with an online softmax, so those heads share each load of keys and values.
 
 A decode is a tile of one token. If the decodes are too few to fill the GPU, or a sequence is very
-long, each sequence's pages are split among several programs and their results are merged.
+long, each decode's pages are split among several programs and their results are merged.
 """
 
 import math
@@ -26,7 +26,8 @@ from gpu_worker.engine.hardware.transfer import upload
 MIN_MATMUL_SIDE = 16
 PREFILL_LANES = 64
 MAX_SPLITS = 32
-# Longer sequences are split, so that one long sequence does not hold up the whole step.
+# A decode with more pages than this is split among programs (at most MAX_SPLITS), so that one long
+# sequence does not hold up the whole step.
 PAGES_PER_PROGRAM = 64
 PROGRAMS_PER_MULTIPROCESSOR = 3
 # These are the depths of Triton's software pipeline. Loading a page's number takes a stage of its
@@ -54,7 +55,8 @@ class TiledAttention:
         if prefills := step_input.query_lengths[decodes:]:
             spans = pairwise(accumulate(prefills, initial=decodes))
             starts = [row for span in spans for row in range(*span, self._prefill_lanes // group)]
-            # A sequence's last tiles read the most pages, so they are launched first.
+            # Each start begins a tile: the tokens that one Triton program handles. The order is
+            # reversed so that a sequence's last tiles, which read the most pages, start first.
             self._first_rows = upload(np.array(starts[::-1], np.int32), rows.sequence_ids.device)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
@@ -77,7 +79,8 @@ class TiledAttention:
                 *(step_input.page_tables, step_input.page_tables.stride(0)),
                 *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim, page_size),
                 *(lanes, _padded_side(head_dim), window),
-                # With larger heads, shared memory fits only one page, so loads are not pipelined.
+                # With heads of over 256 bytes, shared memory fits only one page of keys and values,
+                # so loads are not pipelined.
                 num_stages=stages if head_dim * keys.itemsize <= 256 else 1,
             )
 
@@ -122,6 +125,10 @@ def _attend(
     DIM_BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
+    """Compute attention for one tile: some tokens of a sequence, and the query heads of a KV head.
+
+    The sequence's pages may be divided into several splits, each handled by a program of its own.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     first_row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if first_rows is not None:
@@ -165,7 +172,8 @@ def _attend(
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         running_max = new_max
 
-    # The sum is below 1 only in a split that got no pages. Avoid dividing by zero there.
+    # A split that got no pages has a sum of 0, so raise it to 1 to avoid dividing by zero. Any
+    # other result that is stored has a sum of at least 1 already.
     running_sum = tl.maximum(running_sum, 1.0)
     out_offsets = heads * tl.num_programs(2) + split
     tl.store(
@@ -185,7 +193,10 @@ def _merge(
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """Average one head's results over its splits, weighting each by its sum of exponentials."""
+    """Merge one head's attention results from the splits (ranges of pages) of its sequence.
+
+    Each split is weighted by its softmax denominator, whose log2 is in `log_sums`.
+    """
     head, splits, dims = tl.program_id(0), tl.arange(0, SPLITS_BLOCK), tl.arange(0, DIM_BLOCK)
     out_offsets = head * num_splits + splits
     logs = tl.load(log_sums + out_offsets, splits < num_splits, other=float("-inf"))

@@ -1,4 +1,4 @@
-"""The KV cache that both GPU backends share. They differ only in their attention kernel."""
+"""The paged KV cache of the Triton and flash backends. Each supplies its own attention kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ AttentionKernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 @dataclass(frozen=True, slots=True)
 class RowMapping:
-    """The sequence, position and cache slot of each row of a step.
+    """The sequence, position and KV cache slot of each row (token) of a step.
 
     These are computed on the device, so that a CUDA graph can replay the computation.
     """
