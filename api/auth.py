@@ -39,7 +39,7 @@ class Authenticator:
             self._refuse_other_sites(headers.get("host", "").lower(), headers.get("origin"))
             return OWNER
         if not secret:
-            message = "This service needs an API key, sent as `Authorization: BearerDep KEY`."
+            message = "This service needs an API key, sent as `Authorization: Bearer KEY`."
             raise Refusal(message, code="missing_api_key", status=401)
         key = self._keys.find(secret)
         if key is None or key.revoked_at:

@@ -13,7 +13,7 @@ from api.synchronous import SynchronousRequestDep
 from jobs.model.bodies.responses import ResponseBody
 from jobs.model.errors import Refusal
 from jobs.model.job import Job, Json
-from jobs.model.responses import ENDPOINT, job_id_of
+from jobs.model.responses_api import ENDPOINT, job_id_of
 from jobs.queue.submit import IN_BACKGROUND, SYNCHRONOUS
 
 router = APIRouter(prefix=ENDPOINT, tags=["Responses"])

@@ -8,7 +8,7 @@ from api.errors import refusal_for_job
 from api.streams.formatter import ServerSentEvent, StreamFormatter
 from jobs.model.bodies.responses import ResponseBody
 from jobs.model.job import Job, Json, Status
-from jobs.model.responses import message_item, response_object, status_of, text_part
+from jobs.model.responses_api import message_item, response_object, status_of, text_part
 
 
 class ResponseEventFormatter(StreamFormatter):

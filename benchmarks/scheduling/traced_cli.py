@@ -37,5 +37,5 @@ def traced(
 if __name__ == "__main__":
     setattr(LocalRuntime, "_apply_step", traced)  # noqa: B010
     if os.environ.get("WITHOUT_PREFIXES"):
-        estimate.LEVELS.clear()
+        estimate.PREFIX_LENGTHS.clear()
     main()

@@ -10,7 +10,7 @@ from gpu_worker.text.choice import ChoiceSpan, Prompt
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.structured_output import format_grammar, tools_grammar
 from gpu_worker.text.tool_calls import PLAIN, ToolCallParser
-from jobs.model import responses
+from jobs.model import responses_api
 from jobs.model.bodies.base import GenerationBody
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.bodies.completions import CompletionBody
@@ -144,9 +144,9 @@ class Responses(Endpoint[ResponseBody]):
     def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
         (span,) = choices
         status = "incomplete" if span.finish_reason == "length" else "completed"
-        return responses.response_object(self._job_id, self._model.name, self._body, status) | {
+        return responses_api.response_object(self._job_id, self._model.name, self._body, status) | {
             "created_at": int(time.time()),
-            "output": [responses.message_item(self._job_id, status, span.text)],
+            "output": [responses_api.message_item(self._job_id, status, span.text)],
             "usage": usage.for_responses(),
         }
 
@@ -163,5 +163,5 @@ def _choice(span: ChoiceSpan, content: Json, scores: Json | None) -> Json:
 ENDPOINTS: dict[str, type[Endpoint[Any]]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
-    responses.ENDPOINT: Responses,
+    responses_api.ENDPOINT: Responses,
 }

@@ -109,19 +109,19 @@ EventType = Literal[
     "response.incomplete",
 ]
 Name = Annotated[str, Field(max_length=256)]
-EventTypes = Annotated[list[EventType], Field(min_length=1, max_length=64)]
+SubscribedEvents = Annotated[list[EventType], Field(min_length=1, max_length=64)]
 
 
 class EndpointRequest(Schema):
     name: Name = ""
     url: str
-    event_types: EventTypes
+    event_types: SubscribedEvents
 
 
 class EndpointChanges(Schema):
     name: Name | None = None
     url: str | None = None
-    event_types: EventTypes | None = None
+    event_types: SubscribedEvents | None = None
     enabled: bool | None = Field(None, description="A new url also enables the endpoint.")
 
 

@@ -20,7 +20,7 @@ from jobs.db.tables.jobs import has_status, jobs, transition_update
 from jobs.messaging.signals import Ended, SignalBus, TasksDue
 from jobs.metrics.journal import EndedJob, append_ended, append_totals
 from jobs.metrics.series import ENDED, Totals
-from jobs.model import responses
+from jobs.model import responses_api
 from jobs.model.attempt import TokenTimes
 from jobs.model.job import Json, Priority, Status, Transition
 from jobs.model.strict_json import to_json
@@ -141,11 +141,11 @@ class FinishTransaction:
     def _events_of(self, job: LockedJob, ending: Ending) -> Iterator[WebhookEvent]:
         status = ending.transition.target
         yield WebhookEvent(job.tenant, f"job.{status}", job.id, job.webhook_url)
-        if job.endpoint == responses.ENDPOINT:
+        if job.endpoint == responses_api.ENDPOINT:
             query = sa.select(jobs.c.body).filter_by(id=job.id)
             if self.connection.execute(query).scalar_one().get("background"):
-                kind = f"response.{responses.status_of(status, ending.result)}"
-                yield WebhookEvent(job.tenant, kind, responses.response_id(job.id), None)
+                kind = f"response.{responses_api.status_of(status, ending.result)}"
+                yield WebhookEvent(job.tenant, kind, responses_api.response_id(job.id), None)
 
 
 @contextlib.contextmanager

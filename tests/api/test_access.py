@@ -76,6 +76,7 @@ def test_every_route_refuses_no_key_a_wrong_key_and_a_revoked_key(client_of, key
             assert response.headers["WWW-Authenticate"] == "Bearer"
         assert all(stranger.get(path).is_success for path in PUBLIC_PATHS)
     assert everything_seen_by(owner) == before
+    assert "`Authorization: Bearer KEY`" in Client(port).get("/v1/jobs").json()["error"]["message"]
 
 
 def test_another_tenants_id_is_a_404_on_every_route(client_of, queue, routes):

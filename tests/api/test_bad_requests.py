@@ -10,10 +10,6 @@ TEXT = {"endpoint": "/v1/completions"}
 IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]
 
 
-# These requests are refused whatever the database and broker, so one stack is enough.
-pytestmark = pytest.mark.stacks("embedded")
-
-
 def error_of(response, status=400):
     assert response.status_code == status, response.text
     error = response.json()["error"]

@@ -107,7 +107,7 @@ def test_a_paused_queue_holds_up_no_other_and_has_no_estimate(client, queue, bat
     assert client.post_job(chat(), priority="low").status_code == 429
     client.post("/v1/queues/pause", json={"priority": "normal"}).raise_for_status()
     # Expire the cached backlog statistics, which were counted before the pause.
-    queue.stats_clock.advance(3600)
+    queue.stats_clock.advance(60)
     assert batches.now(batch).estimated_finish_at is None
     assert client.submit(chat(), priority="low")["queue_position"] == 1
     assert client.submit(chat())["estimated_finish_at"] is None
