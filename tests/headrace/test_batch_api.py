@@ -19,6 +19,11 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     types = ["batch.completed", "batch.cancelled"]
     endpoint = stock.webhooks.create(name="mine", url=receiver.url, event_types=types)
     lines = numbered(12, model="gpt-4o-mini", max_tokens=8)
+    if service.broker:
+        # The batch must finish even though the broker has lost its queues. A flush before the
+        # second batch would let long lines overtake the short one, and take a minute.
+        assert service.client.run(chat(max_tokens=2), priority="low")["status"] == "completed"
+        service.broker.flush()
     done = batches.ended(batches.create([line("long", "word " * 20_000), *lines]))
     output, (error,) = batches.files(done)
     assert (done.status, ids_of(output)) == ("completed", ids_of(lines))
@@ -27,8 +32,6 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     assert answers[5].choices[0].message.content == text_of(service.client.run(lines[5]["body"]))
     assert done.usage.total_tokens == sum(answer.usage.total_tokens for answer in answers)
 
-    if service.broker:
-        service.broker.flush()
     endless = numbered(20, max_tokens=32_000, ignore_eos=True)
     stopped = batches.create([line("short", max_tokens=2), *endless])
     batches.wait_until(stopped, lambda batch: batch.request_counts.completed)
