@@ -121,7 +121,7 @@ def tasks(
     scaling: ScalingOptions,
     logging: LoggingOptions,
 ) -> None:
-    """Run a cluster's dispatcher, and the Celery worker that reads batches and sends webhooks."""
+    """Run a cluster's dispatcher, monitor and background tasks (batches, webhooks, retention)."""
     from headrace.process import Process
 
     logging.apply()

@@ -23,7 +23,7 @@ class BatchRun:
     model: str | None
     state: RunState
     has_results: bool = False
-    # This stays None until the batch has ended and its output has been written.
+    # This stays None until the batch has ended and its output, if any, has been written.
     batch: Json | None = None
 
     def run_to_end(self, client: ServiceClient, stopping: threading.Event) -> None:
@@ -31,7 +31,7 @@ class BatchRun:
         try:
             batch = self._find_batch(client) or self._create_batch(client)
         except Unavailable:
-            # Stopping the run also stops a service in this process, so the error is then expected.
+            # A local service stops together with the run, so this error is expected at shutdown.
             if stopping.is_set():
                 return
             raise

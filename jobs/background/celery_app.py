@@ -29,8 +29,8 @@ class CeleryApp:
         self._send_lock = threading.Lock()
         self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
         self._app.conf.update(
-            # A CELERY_BROKER_URL that is set for another program would override `broker_url`, but
-            # it does not override these two settings.
+            # The read and write URLs are set instead of Celery's `broker_url`, which a
+            # CELERY_BROKER_URL variable meant for another program would override.
             broker_read_url=self._broker.url,
             broker_write_url=self._broker.url,
             broker_transport=None if self._broker.is_shared else IN_MEMORY,

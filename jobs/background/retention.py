@@ -27,10 +27,10 @@ class Retention:
         self._cutoff = now() - seconds
 
     def steps(self) -> Iterator[None]:
-        """Erase everything that has expired, and yield after each commit.
+        """Erase everything that has expired, and yield wherever the caller may stop.
 
-        A file or batch is kept while another batch is reading its input from it. It is erased
-        after the rows that belong to it, so a crash leaves no orphans.
+        A file or batch is kept while a new batch is still reading its input from it. Child rows
+        are erased before their file or batch, so a crash leaves no orphans.
         """
         yield from self._erase_files(files.c.expires_at <= now())
         yield from self._erase_files(files.c.created_at <= self._cutoff)

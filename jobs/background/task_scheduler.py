@@ -52,8 +52,8 @@ def due_batches(database: Database) -> list[str]:
 def due_deliveries(database: Database) -> list[str]:
     """Return the ids of the due webhook deliveries for which a connection is free.
 
-    Each receiver may use PER_RECEIVER connections, but only one once half of all connections are
-    taken. Otherwise a few receivers that hang could take every connection.
+    A receiver (a webhook's destination) may use PER_RECEIVER connections. That limit drops to one
+    while half of all connections are taken, so a few receivers that hang cannot take them all.
     """
     chosen: list[str] = []
     with database.read() as connection:

@@ -21,8 +21,8 @@ from jobs.queue.finish import Ending, finish_transaction
 from jobs.webhooks.delivery import Deliverer
 from jobs.webhooks.sender import WebhookSender
 
-# After this long, a task stops at its next commit and leaves the rest to a later task. Otherwise a
-# large batch would keep a small batch waiting.
+# After this long, a batch or retention task finishes its current step and leaves the rest to a
+# later task. Otherwise a large batch would keep a small batch waiting.
 TIME_SLICE_SECONDS = 2.0
 # One transaction ends at most this many lines of a batch that has been cancelled or has expired.
 SWEEP_LINES = 1000
@@ -75,9 +75,9 @@ class Tasks:
 def batch_steps(
     database: Database, signals: SignalBus, limits: Limits, batch_id: str
 ) -> Iterator[None]:
-    """Do the work that a due batch needs, and yield after each commit.
+    """Do a due batch's background work in short steps: read its file, or end or erase its lines.
 
-    The caller may stop after any step, and a later call resumes from there.
+    The caller may stop at any yield, and a later call resumes from there.
     """
     with database.read() as connection:
         query = sa.select(*BATCH.columns).where(batches.c.id == batch_id)

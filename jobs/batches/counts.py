@@ -39,7 +39,7 @@ class LineCounts:
     def add(
         self, job_id: str, model: str, estimate: int, status: Status, size: int, usage: Usage
     ) -> None:
-        """Count a line of `estimate` estimated tokens, and `size` bytes of output or error file."""
+        """Count an ended line. `estimate` is in tokens, and `size` is its output in bytes."""
         self._job_ids.append(job_id)
         self._estimates[model].append(estimate)
         counts, succeeded = self._counts, status == Status.COMPLETED
@@ -50,7 +50,7 @@ class LineCounts:
         counts["output_tokens"] += usage.answer
 
     def apply(self, connection: sa.Connection, batch_id: str) -> dict[str, int]:
-        """Update the batch, and return each line's position in the order in which lines ended."""
+        """Update the batch's counters. Return each job's position among the batch's ended lines."""
         more = {f"more_{name}": self._counts[name] for name in COUNTERS}
         ended, total = connection.execute(ADD_TO_BATCH, {"batch_id": batch_id, **more}).one()
         for model, estimates in self._estimates.items():

@@ -49,7 +49,10 @@ def start(connection: sa.Connection, batch: BatchRow) -> None:
 
 
 def fail(connection: sa.Connection, batch: BatchRow, errors: list[Json]) -> WebhookEvent:
-    """End a batch whose file is invalid. `due_at` stays set, so that a task erases its lines."""
+    """End a batch whose file is invalid.
+
+    Its `due_at` stays set, so that a background task erases the lines that were already stored.
+    """
     return _end(connection, batch, BatchStatus.FAILED, errors=errors)
 
 
@@ -62,7 +65,7 @@ def cancel(connection: sa.Connection, which: Condition) -> None:
 
 
 def expire_if_late(connection: sa.Connection, batch_id: str) -> None:
-    """Move a running batch to `finalizing` if its deadline has passed."""
+    """Move a running batch past its deadline to `finalizing`, where its remaining lines expire."""
     update = batches.update().filter_by(id=batch_id, status=BatchStatus.IN_PROGRESS)
     connection.execute(
         update.where(batches.c.expires_at <= now()).values(status=BatchStatus.FINALIZING)

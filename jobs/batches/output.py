@@ -22,7 +22,7 @@ SUCCEEDED = has_status(Status.COMPLETED)
 CANCELLED = to_json({"code": "batch_cancelled", "message": "The request was cancelled."})
 SERVER_ERROR, CLIENT_ERROR = (500, "server_error"), (400, "invalid_request_error")
 
-# Results and errors are stored as ASCII JSON, so they are copied into a line without parsing.
+# Results and errors are read as raw JSON text, so that they can be pasted into an output line.
 _LINE_COLUMNS = [
     *jobs.c["id", "custom_id", "status"],
     *(sa.type_coerce(column, sa.Text).label(column.name) for column in jobs.c["result", "error"]),

@@ -1,7 +1,7 @@
 """A sub-batch is the lines of one batch that name one model.
 
 A line has no priority or deadline of its own. The dispatcher finds it through its sub-batch, so one
-change to the batch's row can move or stop a million lines.
+change to the batch's row can reprioritize or pause a million lines.
 """
 
 from typing import NamedTuple

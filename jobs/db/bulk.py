@@ -1,4 +1,4 @@
-"""Bulk reads and writes, each in the form that is fastest on SQLite or on PostgreSQL."""
+"""Helpers that read and write many rows efficiently, on both SQLite and PostgreSQL."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

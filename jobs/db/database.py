@@ -26,9 +26,9 @@ POSTGRESQL_DEFAULTS = {
     "tcp_user_timeout": "30000",
 }
 POSTGRESQL_SETTINGS = {
-    # Every query is written for an index, so other scans are turned off. A table can grow a
-    # thousandfold before its statistics are updated, and a plan that was made for the small table
-    # would then read all of the large table.
+    # These settings make the planner prefer plain index scans. A table can grow a thousandfold
+    # before its statistics are updated, and a plan that was made for the small table would then
+    # read all of the large table.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "jit": "off",
@@ -170,8 +170,8 @@ def _open_postgresql(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "checkout")
     def replace_if_dropped(connection: psycopg.Connection[Any], *_: object) -> None:
-        # An idle connection has something to read only if the server has closed it. Unlike
-        # `pool_pre_ping`, this costs no round trip.
+        # An idle connection that has something to read has most likely been closed by the server.
+        # Unlike `pool_pre_ping`, this check costs no round trip.
         poller = select.poll()
         poller.register(connection, select.POLLIN)
         if poller.poll(0):

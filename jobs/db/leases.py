@@ -25,8 +25,8 @@ class LeaderLease:
     def hold(self) -> bool:
         """Take or renew the lease, and return False if another process holds it.
 
-        The holder queries the database only after a third of the lease has passed, so its other
-        calls are cheap. A process that does not hold the lease queries at every call.
+        The holder renews the lease once a third of its duration has passed. Until then, its calls
+        return True without a query.
         """
         asked_at = time.monotonic()
         if asked_at < self._renew_at:

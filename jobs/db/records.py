@@ -124,7 +124,10 @@ class Records(Generic[Record]):
         return self._kind.read(row)
 
     def replay(self, tenant: str, key: IdempotencyKey | None) -> Record | None:
-        """Return the record that was created with this idempotency key, if there is any."""
+        """Return the record that was created with this idempotency key, if there is any.
+
+        Raise Refusal if the key was used with a different request.
+        """
         if key is None:
             return None
         table = self._table

@@ -1,6 +1,6 @@
 """Prefix affinity offers a job first to the worker that has its prompt's prefix cached.
 
-An assignment is only a hint. The jobs are on the broker like any others, and the other workers
+An assignment is only a hint. The jobs are on the broker like any others, and any worker may
 pull them after a short delay.
 """
 
@@ -14,8 +14,8 @@ from jobs.policies.affinity import PrefixIndex, SlotUse, can_take
 from jobs.policies.grouping import Candidate
 from jobs.queue.fleet import Fleet
 
-# Workers report the prefixes that they cache. Indexing the reports holds up dispatch, so only this
-# many of the newest are kept until then.
+# At most this many of the prompt prefixes that workers report wait to be indexed. Older ones are
+# dropped, because indexing a long backlog would hold up dispatch.
 MAX_UNINDEXED = 1_000
 
 

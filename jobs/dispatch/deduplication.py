@@ -39,7 +39,7 @@ class Deduplication:
         self._database = database
 
     def hold_back(self, candidates: Iterable[Candidate]) -> Collection[str]:
-        """Make each batch line that repeats another wait for that original. Return their ids."""
+        """Make duplicate lines of a batch wait for their original. Return the duplicates' ids."""
         if not (lines := [job for job in candidates if job.digest and job.batch_id]):
             return ()
         with self._database.read() as connection:
@@ -61,7 +61,7 @@ class Deduplication:
         if not ended:
             return
         which = skip_locked(DUPLICATE & in_list(jobs.c.twin_id, "ended"), RELEASED_AT_ONCE)
-        # The duplicates of a failed line lose their cache key (`digest`), so they all run at once.
+        # The duplicates of a failed line lose their cache key (`digest`), so none is held again.
         # Otherwise they would fail one at a time, each holding back the rest.
         digest = sa.case((in_list(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
         with self._database.write() as connection:

@@ -53,7 +53,7 @@ COUNT_DISPATCHED, COUNT_RUNNING = (
     .group_by(*_GROUP_KEY)
     for state in (DISPATCHED, RUNNING)
 )
-# One statement counts both, so a job that is claimed meanwhile is counted exactly once.
+# One statement counts dispatched and running jobs, so a job claimed meanwhile is counted once.
 COUNT_BOTH = sa.union_all(COUNT_DISPATCHED, COUNT_RUNNING)
 MARK_DISPATCHED = BulkUpdate(jobs.update().values(dispatched_at=now()), "tier", "message_id")
 
@@ -116,7 +116,7 @@ class Dispatcher:
         self._deduplication.release()
 
     def top_up(self) -> float:
-        """Fill each broker queue to its target length. Return the seconds to pause afterwards."""
+        """Fill the broker queues towards their target lengths. Return the seconds to pause next."""
         models = {model.name: model for model in Fleet(self._database).models() if model.slots}
         quotas = Tenants(self._database).custom_quotas()
         self._warn_of_overbooking(models.values(), quotas)
@@ -147,7 +147,7 @@ class Dispatcher:
         )
 
     def _count_in_flight(self, quotas: Mapping[str, TenantQuota]) -> list[InFlight]:
-        """Count the jobs on the broker, and the running jobs too if any quota depends on them."""
+        """Count the dispatched jobs, and the running jobs too if any quota depends on them."""
         with_running = any(quota.max_running or quota.reserved_slots for quota in quotas.values())
         self._quotas_count_running_jobs = with_running
         with self._database.read() as connection:
@@ -164,7 +164,7 @@ class Dispatcher:
         """Undo the dispatch of jobs that should not start, and yield the rest of `in_flight`.
 
         This recalls the lines of a batch that has stopped or changed its priority. It also recalls
-        jobs that count towards their tenant's `max_running` while their model has no worker.
+        jobs whose model has no worker, if they would use up their tenant's `max_running` quota.
         """
         tiers = {sub_batch.batch_id: sub_batch.lane.priority.tier for sub_batch in sub_batches}
         for group in in_flight:

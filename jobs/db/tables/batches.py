@@ -44,7 +44,7 @@ batches = owned_table(
     *map(_counter, ("input_tokens", "cached_tokens", "output_tokens")),
     sa.Column("output_file_id", Id),
     sa.Column("error_file_id", Id),
-    # The output and error files are kept for this many seconds.
+    # If this is set, the output and error files expire this many seconds after the batch ends.
     sa.Column("output_seconds", sa.Integer),
     sa.Column("webhook_url", sa.Text),
     sa.Column("errors", JsonText, nullable=False),
@@ -72,8 +72,8 @@ sub_batches = sa.Table(
 BATCH = RecordType("batch", "batch_", batches, Batch)
 UNVALIDATED = batches.c.validated_at.is_(None) & batches.c.finished_at.is_(None)
 
-# The column is written as literal SQL, because SQLAlchemy cannot correlate a subquery with the
-# table of an INSERT.
+# `jobs.batch_id` is literal SQL so that this also works in the RETURNING clause of an INSERT into
+# `jobs`, where SQLAlchemy cannot correlate a subquery.
 _BATCH_OF_JOB = batches.c.id == sa.literal_column("jobs.batch_id")
 # This expression gives any job's priority. A line has the priority of its batch.
 PRIORITY = sa.func.coalesce(

@@ -12,13 +12,14 @@ CHUNK_BYTES = 2**20
 
 files = owned_table(
     "files",
-    sa.Column("expires_at", sa.Double),  # An expired file is hidden at once, and erased soon after.
+    sa.Column("expires_at", sa.Double),  # An expired file is hidden at once, and erased later.
     sa.Column("size", sa.BigInteger),  # The size is null until the upload is complete.
     # A batch's output and error files have no chunks, because they are rendered from its jobs.
     sa.Column("batch_id", Id),
     sa.Column("is_errors", sa.Boolean, nullable=False, default=False),
     sa.Column("filename", JsonText, nullable=False),
-    sa.Column("min_lines", sa.BigInteger),  # The file has at least this many non-blank lines.
+    # This lower bound on an upload's line count lets a file with too many lines be refused unread.
+    sa.Column("min_lines", sa.BigInteger),
 )
 sa.Index("files_by_tenant", files.c.tenant, files.c.id)
 sa.Index("files_by_age", files.c.created_at)

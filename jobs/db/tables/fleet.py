@@ -14,8 +14,8 @@ workers = sa.Table(
     # The revision identifies the worker's weights and generation defaults. The response cache
     # reuses a result only while a live worker has the revision that produced it.
     column_with_default("revision", sa.Text, ""),
-    # `rate` stores `Throughput.while_busy`: the worker's estimated tokens per second while busy.
-    # `recent_rates` stores `Throughput.recent`: a rate per `Tier`, averaged over idle time too.
+    # `rate` is the worker's speed while it is busy, in estimated tokens per second. `recent_rates`
+    # lists its recent speed for each priority tier, averaged over idle time too.
     column_with_default("rate", sa.Double, "0"),
     sa.Column("recent_rates", JsonText),
     column_with_default("kv_use", sa.Double, "0"),

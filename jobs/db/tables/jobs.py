@@ -28,28 +28,31 @@ jobs = owned_table(
     sa.Column("end_number", sa.Integer),
     sa.Column("custom_id", Id),  # The custom id is stored as JSON text.
     sa.Column("webhook_url", sa.Text),
-    # The large columns come late, since SQLite reads a row from its start.
+    # These large columns follow the small ones above, which SQLite can then read without passing
+    # over the large values.
     sa.Column("metadata", JsonText, nullable=False),
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
     sa.Column("body", JsonText, nullable=False),
-    # `crashes` counts the attempts that ended in a crash. It is reset when an attempt has generated
-    # enough tokens to count as stable, and saves a checkpoint.
+    # `crashes` counts the attempts that ended in a crash. It is reset when a later attempt saves a
+    # checkpoint with enough new tokens to show that the job is making progress.
     column_with_default("crashes", sa.Integer, "0"),
     sa.Column("checkpoint", JsonText),
-    # `tokens` and `prefix` store the job's `Estimate`: its size, and hashes of its prompt's start.
+    # `tokens` estimates the prompt plus the answer. `prefix` holds hashes of the prompt's start.
     column_with_default("tokens", sa.Integer, "256"),
     column_with_default("prefix", Id, ""),
     # `place` sorts the job among its tenant's waiting work at the same model and priority. It is
     # null for a line of a batch, which uses the batch's place.
     sa.Column("place", sa.Double),
-    # The `Tier` names the job's broker queue. No worker can claim a job while its tier is null.
+    # The tier is the priority level of the broker queue that the job was dispatched to. No worker
+    # can claim a job while its tier is null.
     sa.Column("tier", sa.SmallInteger),
     sa.Column("fallback_at", sa.Double),
     sa.Column("fallback", JsonText),
     # The digest is a hash of the request. It is set only if the job uses the response cache.
     sa.Column("digest", Id),
-    sa.Column("revision", sa.Text),  # This is the revision of the worker that claimed the job.
+    # The revision identifies the weights and generation defaults of the worker that ran the job.
+    sa.Column("revision", sa.Text),
     # A duplicate line waits for the result of the identical line with this id.
     sa.Column("twin_id", Id),
 )
@@ -67,7 +70,7 @@ deltas = sa.Table(
 def has_status(*statuses: Status) -> sa.ColumnElement[bool]:
     """Select jobs by status, with the statuses written into the SQL as literals.
 
-    The query planner cannot match a bound parameter to a partial index.
+    With a bound parameter, the query planner may fail to use a partial index on the status.
     """
     return sa.or_(*(jobs.c.status == sa.literal_column(f"'{status}'") for status in statuses))
 

@@ -1,4 +1,4 @@
-"""The tables for monitoring: a journal of new metrics, and a snapshot of totals and queues."""
+"""The tables for monitoring: a journal of metric updates, and a snapshot of totals and queues."""
 
 import sqlalchemy as sa
 
@@ -18,7 +18,8 @@ snapshot = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("totals", JsonText, nullable=False),
-    sa.Column("findings", JsonText, nullable=False),  # This column holds the latest `Snapshot`.
+    # `findings` holds the monitor's latest report on the queues and models (a `Snapshot`).
+    sa.Column("findings", JsonText, nullable=False),
     # Each model's autoscaler state is stored, so that another monitor can take over.
     sa.Column("scalers", JsonText, nullable=False),
 )

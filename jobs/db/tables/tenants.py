@@ -15,7 +15,8 @@ tenants = sa.Table(
     column_with_default("reserved_slots", sa.Integer, "0"),
     sa.Column("requests_per_minute", sa.Double),
     column_with_default("max_priority", sa.SmallInteger, "0"),
-    # The rate limiter moves this time forward for each request that the tenant makes.
+    # This time is the state of the `requests_per_minute` limit. Each counted request moves it
+    # forward, and requests are refused while it is too far ahead of the clock.
     column_with_default("paid_until", sa.Double, "0"),
 )
 
