@@ -1,4 +1,4 @@
-"""Renews a worker's lease while it makes progress. If the lease expires, its jobs are requeued."""
+"""Renews a worker's lease, and detects a hung engine. If a lease expires, its jobs are requeued."""
 
 import contextlib
 import logging
@@ -18,7 +18,8 @@ class WorkerTiming:
     """A worker's timeouts and intervals, all in seconds."""
 
     lease: float = 15
-    # The stall timeout exceeds the lease, because one step of a large model can outlast a lease.
+    # A worker that holds jobs but makes no progress for this long counts as hung. The default is
+    # longer than the lease, because one step of a large model can outlast a lease.
     stall: float = 120
     checkpoint: float = 5
     grace: float = 5
@@ -27,7 +28,8 @@ class WorkerTiming:
 class Heartbeat:
     """Renews a worker's lease from a thread, so a slow broker or a long step delays no renewal.
 
-    Renewals pause while `note_progress` has not been called for `timing.stall` seconds.
+    If `note_progress` is not called for `timing.stall` seconds, the worker counts as hung: renewals
+    stop until the next such call, and `on_stall` is called if the hang lasts.
     """
 
     def __init__(
@@ -78,7 +80,8 @@ class Heartbeat:
             if stalled_beats == 0:
                 with outage:
                     self._beat()
-            # A stall must be seen twice in a row, because the process may only have been paused.
+            # Act only on the second beat in a row that finds no recent progress. At the first, this
+            # whole process may just have resumed from a pause, with nothing hung.
             elif stalled_beats == 2:
                 log.error("No step has ended in %g seconds (--stall-seconds)", self._timing.stall)
                 self._on_stall()

@@ -18,10 +18,10 @@ from jobs.queue.claim import Claims
 
 # An empty queue is polled this often, in case a `Published` signal for the queue was lost.
 POLL_SECONDS = 1.0
-# When new jobs are assigned to workers that have their prompt prefixes cached, pulls from the
-# broker wait this long, so that those workers can claim the jobs first.
+# New jobs may be assigned to workers that have their prompt prefixes cached. To give those workers
+# a head start, a worker that is waiting on an empty queue delays its pull by up to this long.
 HEAD_START_SECONDS = 0.05
-# A waiting tier may take one job each time this many jobs have been taken from higher tiers.
+# So that it does not starve, a priority tier earns one claim per this many claims of higher tiers.
 OVERTAKES_PER_JOB = 16
 
 
@@ -48,7 +48,7 @@ class Intake:
         self._pull_at[queue] = min(self._pull_at[queue], self._clock() + delay)
         if queue in self._seen_empty:
             self._seen_empty.remove(queue)
-            # Reset the tier's count of overtakes, because none of its jobs was waiting until now.
+            # The queue was empty, so earlier claims of higher tiers overtook none of its jobs.
             self._starvation.note(queue.tier, 0)
         for worker_id, job_ids in signal.assignments:
             if worker_id == self._claims.worker_id:
@@ -69,11 +69,11 @@ class Intake:
         return max(0, min(times, default=math.inf) - self._clock())
 
     def take(self, capacity: Capacity) -> list[Claim]:
-        """Claim jobs to fill the free capacity, the highest tier first.
+        """Claim jobs to fill the free capacity, the highest priority tier first.
 
-        The claims can exceed the capacity: a message of ids is taken whole, and a starved tier gets
-        jobs even with no free slot. In an outage nothing is returned, and the dispatcher later
-        publishes any lost ids again.
+        The claims can exceed the capacity: the job ids in one broker message are taken together,
+        and a tier that is often overtaken may get jobs with no slot free. If the broker or the
+        database is down, nothing is returned, and the dispatcher later republishes any lost ids.
         """
         job_ids: list[str] = []
         assigned, self._assigned = self._assigned, {}
@@ -121,7 +121,7 @@ class StarvationGuard:
         self._overtaken: Counter[Tier] = Counter()
 
     def note(self, tier: Tier, taken: int) -> None:
-        """Reset this tier's count of overtakes, and add `taken` to the count of each lower tier.
+        """Reset the count of jobs that overtook this tier, and add `taken` to each lower tier's.
 
         Call this when `taken` jobs of the tier are claimed, or with 0 when its queue is empty.
         """
@@ -129,7 +129,7 @@ class StarvationGuard:
         self._overtaken.update({lower: taken for lower in Tier if lower > tier})
 
     def owed(self, tier: Tier, capacity: Capacity) -> int:
-        """Return how many jobs the tier may take for having been overtaken, free slots or not."""
+        """Return how many jobs the tier may claim, even with no free slot, so as not to starve."""
         most = -(-capacity.slots // OVERTAKES_PER_JOB) - capacity.held[tier]
         return max(0, min(self._overtaken[tier] // OVERTAKES_PER_JOB, most))
 

@@ -49,7 +49,7 @@ class Embedder:
             queue.pop(request_id, None)
 
     def take_failures(self) -> dict[str, RequestError]:
-        # `add` raises every possible error, so no request fails later.
+        # `add` rejects a bad request at once, so there are no later failures to report.
         return {}
 
     @torch.inference_mode()
@@ -66,9 +66,9 @@ class Embedder:
         return f"{describe(self.model.backend)}, embeddings of {sizes}"
 
     def _schedule(self) -> Iterator[Request]:
-        """Take the next step's requests from the queues, in order of priority.
+        """Take the next step's requests from the queues, which share the token budget by priority.
 
-        A text is never split across steps, so the last text may exceed the token budget.
+        A text is never split across steps, so a step may go over the budget.
         """
         token_budget, count = self._token_budget, 0
         for priority in token_budget.begin_step([p for p, queue in self._waiting.items() if queue]):

@@ -1,6 +1,6 @@
 """The generation engine, which does continuous batching one step at a time.
 
-Each step schedules sequences, proposes speculative tokens, runs the model and samples.
+Each step schedules sequences, adds any speculative tokens, runs the model and samples.
 """
 
 from collections import Counter
@@ -77,9 +77,9 @@ class Engine:
             SamplerOutput(self.runner, logits, chunks).read_tokens()
 
     def add(self, request: Request) -> None:
-        """Queue a request, or raise RequestError if the request can never run.
+        """Queue a request, or raise RequestError for a fault that can be seen at once.
 
-        Errors that show only later, such as an invalid grammar, are reported by `take_failures`.
+        Faults found later, such as a grammar that fails to compile, come from `take_failures`.
         """
         vocab_size = self.model.spec.vocab_size
         require_known_tokens(request.prompt, vocab_size)

@@ -9,7 +9,7 @@ BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8"]
 
-MAX_SPECULATIVE_TOKENS = 15  # One sequence may have this many in one step.
+MAX_SPECULATIVE_TOKENS = 15  # This limit is for one sequence in one step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class EngineOptions:
     gpu_memory_fraction: float = 0.9
     cuda_graphs: bool = True
     prompt_lookup: bool | None = None
-    # The draft model is named in the same form as the value of --model.
+    # This smaller model proposes speculative tokens. It is named in the same form as --model.
     draft_model: str | None = None
 
 
@@ -40,13 +40,13 @@ class EngineOptions:
 class StepLimits:
     sequences: int
     tokens: int
-    # Once a step has urgent (top-priority) requests, other requests are added only until it has
-    # this many tokens. A step of this size takes little longer than a step of one token.
+    # Once a step has urgent (top-priority) requests, other requests may fill it only up to this
+    # many tokens. The size is chosen to take little longer than a step of one token.
     urgent_tokens: int = 8
 
     @property
     def sampled_rows(self) -> int:
-        """Return the most tokens that one step may sample, including after speculative tokens.
+        """Return the most tokens that one step may sample. Each speculative token adds a sample.
 
         The same limit applies, separately, to the prompt logprobs that one step computes.
         """

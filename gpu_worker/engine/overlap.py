@@ -1,4 +1,4 @@
-"""An engine that stays one step ahead of its device, so that the device never waits for Python.
+"""An engine that stays one step ahead of its device, so that Python's work overlaps the device's.
 
     device   | forward n | sample n | forward n+1               | sample n+1 | forward n+2
     host       queue forward n+1,     read n, queue sample n+1,

@@ -39,7 +39,7 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     end_tokens: frozenset[int] = frozenset()
-    # A lower number runs first, and 0 is URGENT.
+    # A lower number is a higher priority. The highest is 0 (URGENT).
     priority: int = 0
     # Only requests with the same salt share cached prefixes.
     cache_salt: str = ""
@@ -49,7 +49,7 @@ class Request:
     grammar: str | None = None
     # This many of the likeliest tokens are reported per position. None turns logprobs off.
     top_logprobs: int | None = None
-    # If this is set, logprobs are reported for the prompt's tokens too.
+    # If this is set, logprobs are also reported for each prompt token after the first.
     scores_prompt: bool = False
 
 

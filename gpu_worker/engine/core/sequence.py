@@ -90,7 +90,7 @@ class Chunk:
 
 
 def sort_decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """Put single-token chunks before longer chunks, as the attention backends require."""
+    """Put single-token chunks before longer chunks, as the GPU attention backends require."""
     return sorted(chunks, key=lambda chunk: chunk.size > 1)
 
 

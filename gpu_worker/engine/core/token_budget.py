@@ -2,7 +2,7 @@
 
 Higher priorities go first. A step with urgent (top-priority) work is kept short: other priorities
 may fill it only up to `urgent_tokens`. The exception is a starved priority, which has got no tokens
-for `MAX_SKIPPED_STEPS` steps in a row. It goes first until it gets some, and may use more.
+for `MAX_SKIPPED_STEPS` steps in a row. It goes first until it gets some, and may pass that limit.
 """
 
 from collections import Counter
@@ -49,7 +49,7 @@ class TokenBudget:
     def short_first(self, queue: list[Sequence]) -> list[Sequence]:
         """Move sequences with few tokens left to compute ahead of long prefills.
 
-        The sequences that are moved total at most half of a step's token budget.
+        Together, the moved sequences need at most half of a step's token budget.
         """
         short, long, tokens_left = [], [], self._max_tokens // 2
         for sequence in queue:

@@ -16,7 +16,7 @@ from gpu_worker.engine.backends.base import KVCache
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.models.decoder import Decoder
 
-# A larger step runs long enough to hide the cost of its launches, so it needs no graph.
+# A step with more sequences runs long enough to hide its kernel launches, so it needs no graph.
 MAX_GRAPH_BATCH_SIZE = 512
 MIN_GRAPH_CONTEXT = 2048
 
@@ -49,8 +49,8 @@ class DecodeGraphs:
     def covers(self, step_input: StepInput) -> bool:
         """Return whether a captured graph can run this step.
 
-        Every sequence must have exactly one row (token), which must be sampled, and the step must
-        fit the largest captured batch size.
+        Every sequence must have exactly one token in the step and need that token's logits, and the
+        step must fit the largest captured batch size.
         """
         rows = len(step_input.token_ids)
         is_decode = len(step_input.query_lengths) == len(step_input.sampled_rows) == rows

@@ -18,8 +18,8 @@ from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 
 MIB = 2**20
-# On a CPU, the KV cache takes at most this share by default. The rest is left for the database,
-# other workers and the operating system's file cache.
+# On a CPU, the KV cache takes at most this share of the free memory by default. The rest is left
+# for the database, other workers and the operating system's file cache.
 CACHE_SHARE_OF_FREE_MEMORY = 1 / 3
 # The CUDA driver needs memory outside torch, for loaded kernels and for captured graphs.
 DRIVER_RESERVE = 768 * MIB
@@ -94,10 +94,10 @@ def count_pages(
 
 @torch.inference_mode()
 def run_largest_step(model: Decoder, limits: StepLimits) -> None:
-    """Run the largest step that the limits allow, so that its peak memory can be measured.
+    """Run a dummy step as large as the limits allow, so that its peak memory can be measured.
 
-    Every sequence is sampled with top-p, which needs the most memory. All of them write to one KV
-    cache page, so that the cache adds almost nothing to the measurement.
+    The sequences use top-p, the kind of sampling that needs the most memory. They all write to one
+    KV cache page, so that the cache adds almost nothing to the measurement.
     """
     count = limits.sampled_rows
     length = min(-(-limits.tokens // count), model.max_context)

@@ -1,6 +1,6 @@
 """The tokens sampled from a step's logits, with logprobs for the requests that ask for them.
 
-All of the work is queued on the device, and results are read back only when they are needed.
+On a GPU the work is queued, and the host does not wait for a result until it reads that result.
 """
 
 from collections import defaultdict, deque
@@ -46,6 +46,7 @@ class SamplerOutput:
 
         With speculative tokens, a sequence has several rows of logits, which pair with its outputs
         in order. Rows that follow a rejected speculative token have no output, and are ignored.
+        A prompt's logprobs, if requested, go with its sequence's first output.
         """
         for sequence, logprobs in self._prompt_logprobs or ():
             sequence.prompt_logprobs.append(logprobs)

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_CACHED_GRAMMARS = 64
-# llguidance follows references recursively, so its thread needs a large stack. Its compile time can
-# be quadratic in the size of a grammar, so the size is limited.
+# llguidance (the grammar library) can take time quadratic in a grammar's size to compile it, so the
+# size is limited. It follows a grammar's references recursively, so its thread needs a large stack.
 MAX_CHARACTERS, STACK_BYTES = 128 * 1024, 256 * 2**20
-# An idle engine waits only this long for a grammar, so that it still notices new requests.
+# An idle engine waits this long at a time for a grammar to compile, then checks for new requests.
 IDLE_WAIT_SECONDS = 0.02
 
 

@@ -1,4 +1,4 @@
-"""The decoder that serves every model family, written against the backend interface."""
+"""The transformer decoder that all text generation models share, on any backend."""
 
 from torch import Tensor
 
@@ -36,7 +36,7 @@ class Decoder:
             qkv = layer.qkv(layer.attention_norm(residual, update))
             attended = attend(index, qkv, layer.rotary, layer.window)
             if layer is self.layers[-1]:
-                # All keys and values are cached by now, so only the sampled rows need further work.
+                # All keys and values are cached by now, so keep only the rows that need logits.
                 attended = self.backend.select(attended, step_input.sampled_rows)
                 residual = self.backend.select(residual, step_input.sampled_rows)
             update = layer.mlp(layer.mlp_norm(residual, layer.attention_out(attended)))

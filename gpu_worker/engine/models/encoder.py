@@ -1,4 +1,4 @@
-"""The BERT encoder. Texts are concatenated, so no matmul or attention computes padding."""
+"""The BERT encoder. Texts are concatenated rather than padded, so no work is spent on padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class Encoder:
     def embed(self, texts: list[list[int]]) -> Tensor:
         """Return float32 embeddings, shaped [text, feature].
 
-        Adjacent texts of equal length share one attention call, so sort the texts by length.
+        Adjacent texts of equal length share one attention call, so sorting by length is faster.
         """
         runs = [(len(list(same)), length) for length, same in groupby(map(len, texts))]
         tokens = upload(np.fromiter(chain(*texts), np.int32), self.backend.device)

@@ -1,4 +1,4 @@
-"""A mixture of experts: each row goes through the few MLPs that a router chooses for it."""
+"""A mixture of experts: each token goes through the few MLPs that a router chooses for it."""
 
 from dataclasses import dataclass
 

@@ -28,12 +28,12 @@ class Weights(Protocol):
 class SafetensorsWeights:
     """A model folder's weights, each of which can be taken once.
 
-    Leaving the `with` block raises SetupError if a listed weight was never taken, unless its name
-    ends with one of IGNORED_WEIGHTS.
+    A clean exit from the `with` block raises SetupError if a weight under `prefix` was never
+    taken, unless its name ends with one of IGNORED_WEIGHTS.
     """
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
-        """List only the weights whose names start with `prefix`, and strip it from their names."""
+        """Keep only the weights whose names start with `prefix`, and strip it from their names."""
         self._prefix = prefix
         index = folder / "model.safetensors.index.json"
         self._files: dict[str, Path] = {}

@@ -1,6 +1,6 @@
 """The sampler: logits processors, temperature, top-k, top-p, min-p, and then a random draw.
 
-Sampling runs on the device that holds the logits, and never waits to read a value back.
+Sampling runs on the device that holds the logits. On a GPU, the host does not wait for it.
 """
 
 from collections.abc import Callable
@@ -30,9 +30,10 @@ def sample(logits: Tensor, sequences: list[Sequence], kernel: SamplingKernel) ->
 
 
 def sample_with_draws(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-    """Return, for each row, the first token whose cumulative probability reaches the row's draw.
+    """Sample a token for each row, using the row's draw, which is a random number in (0, 1].
 
-    A draw is a random number in (0, 1]. A greedy row ignores it, and gets its likeliest token.
+    The token is the first, in order of id, at which the cumulative probability (after filtering
+    and renormalising) reaches the draw. A greedy row ignores its draw and gets its likeliest token.
     """
     tokens = logits.argmax(-1)
     if rows := [row for row, setting in enumerate(settings) if not setting.is_greedy]:
@@ -46,7 +47,7 @@ def sample_with_draws(logits: Tensor, settings: list[Sampling], draws: list[floa
 def uniform(seed: int, position: int) -> float:
     """Return a random number in (0, 1] that depends only on the seed and the position.
 
-    Other requests in the step and preemption therefore cannot change a request's random numbers.
+    So neither batching nor preemption changes a request's random numbers.
     """
     digest = blake2b(f"{seed}:{position}".encode(), digest_size=3).digest()
     return (int.from_bytes(digest) + 1) / 2**24

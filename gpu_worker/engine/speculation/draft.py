@@ -1,8 +1,8 @@
 """Proposes speculative tokens with a draft model: a smaller model with the same vocabulary.
 
-The draft model has its own KV cache, and tracks only the sequences that it is asked about, so it
-takes no time while the batch size is too large for speculation. It samples with each request's own
-parameters and random draws, so that it agrees with the main model more often.
+The draft model has its own KV cache, and catches up on a sequence only when asked to propose for
+it, so steps without speculation do not run it. It samples with each request's own parameters and
+random draws, so that it agrees with the main model more often.
 """
 
 from itertools import takewhile

@@ -9,10 +9,11 @@ from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
 from gpu_worker.engine.options import MAX_SPECULATIVE_TOKENS
 from gpu_worker.engine.request import URGENT
 
-# A speculative token that is less likely than this to be accepted does not repay its Python
-# overhead, or the loss of the step's CUDA graph.
+# A speculative token that is less likely than this to be accepted is not worth its overhead: it
+# adds Python work, and a step with speculative tokens cannot use a CUDA graph.
 MIN_ACCEPTANCE_CHANCE = 0.2
-# Acceptance counts decay by this factor each step, so a proposer that failed is tried again.
+# The counts of accepted and rejected speculative tokens decay by this factor from step to step, so
+# a proposer whose tokens were rejected is eventually tried again.
 DECAY = 0.95
 
 
@@ -41,7 +42,8 @@ class AcceptanceRecord:
     def count_worthwhile(self, confidence: int, break_even: float) -> int:
         """Return how many tokens to propose, up to MAX_SPECULATIVE_TOKENS.
 
-        The chance that all of them are accepted must exceed `break_even` and MIN_ACCEPTANCE_CHANCE.
+        The estimated chance that all of them are accepted must exceed both `break_even` and
+        MIN_ACCEPTANCE_CHANCE.
         """
         accepted, chance = confidence + self.accepted, 1.0
         for count in range(MAX_SPECULATIVE_TOKENS):
@@ -53,7 +55,7 @@ class AcceptanceRecord:
 
 class Speculator:
     def __init__(self, scheduler: Scheduler, proposers: list[Proposer]) -> None:
-        """Take proposers in order of preference. A sequence uses the first that is worth asking."""
+        """In each step, a sequence uses the first of `proposers` that proposes tokens for it."""
         self.proposers = proposers
         self._scheduler = scheduler
         self._records = {
