@@ -45,8 +45,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     add_error_handlers(app)
     for resource in RESOURCES:
-        # `identify` authenticates the caller. It runs before the route's own dependencies, so the
-        # body of an unauthenticated request is never read.
+        # `identify` authenticates the caller. It runs before the route's own dependencies, so a
+        # request that fails authentication is refused before its body is read.
         app.include_router(resource.router, dependencies=[Depends(identify)])
     app.include_router(health.router)
     app.include_router(dashboard.router)

@@ -1,4 +1,4 @@
-"""Authenticates each request, and finds its tenant."""
+"""Authenticates a request, and finds its tenant. Until an API key is created, none is needed."""
 
 import ipaddress
 from collections.abc import Collection
@@ -26,7 +26,7 @@ class Authenticator:
     ) -> None:
         """With `is_private`, accept every request as an admin's, without an API key.
 
-        Set `is_private` only if nobody but the database's owner can reach the server's socket.
+        Set `is_private` only for a socket whose users already have full access to the database.
         """
         self._keys = keys
         self._allowed_hosts = {host.lower() for host in allowed_hosts}

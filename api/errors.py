@@ -1,4 +1,4 @@
-"""Turns every error into an HTTP response in OpenAI's error format."""
+"""Turns exceptions and failed jobs into HTTP errors in OpenAI's error format."""
 
 import logging
 from collections.abc import Mapping
@@ -67,7 +67,8 @@ def service_unavailable(code: str, message: str) -> JSONResponse:
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> JSONResponse:
-        # This header tells the openai client not to retry. By default it retries a 409 or a 5xx.
+        # Unless the error has a `retry_after`, tell the openai client not to retry. By default
+        # that client retries a 409 or a 5xx.
         headers = {"x-should-retry": "false"}
         if error.retry_after:
             headers = {"Retry-After": str(error.retry_after)}

@@ -13,8 +13,8 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
         async def main_loop(self) -> None:
             """Wait until `stopping` is set, waking only once a second.
 
-            uvicorn's own loop wakes ten times a second, and each wake-up stalls an inference
-            engine that runs on the same cores.
+            uvicorn's own loop wakes ten times a second, which slows an inference engine that runs
+            on the same CPU cores.
             """
             while not stopping.is_set():
                 await self.on_tick(0)  # This call refreshes the Date header.

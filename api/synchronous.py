@@ -1,6 +1,6 @@
 """Serves requests that wait for their answer, such as chat completions.
 
-Each request is queued as a job, at high priority unless the tenant's quota caps its priority.
+Such a request is queued as a job, at high priority if the tenant's quota allows it.
 """
 
 import contextlib
@@ -75,7 +75,7 @@ class SynchronousRequest:
         raise refusal_for_job(latest)
 
     async def _abandon(self, job: Job) -> None:
-        """Cancel the job, because the client has stopped waiting for it.
+        """Cancel the job if it has not ended, because the client is no longer waiting for it.
 
         A job with an idempotency key keeps running, so that a retry with that key gets its result.
         """

@@ -1,4 +1,4 @@
-"""Waits for a job or a batch to change, without holding a thread or a database connection."""
+"""Waits for news of a job or a batch, without holding a thread or a database connection."""
 
 import asyncio
 import contextlib
@@ -44,9 +44,9 @@ class Watcher:
     async def changes(
         self, work_id: str, *, with_deltas: bool = False, seconds: float = math.inf
     ) -> AsyncGenerator[None]:
-        """Yield at once, and again whenever the job or batch may have changed.
+        """Yield at once, then whenever the job or batch signals its end, and at each poll.
 
-        The iteration ends after `seconds`, or at shutdown.
+        With `with_deltas`, also yield on new streamed output. Stop after `seconds`, or at shutdown.
         """
         changed, deadline = asyncio.Event(), time.monotonic() + seconds
         waker = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)

@@ -41,7 +41,7 @@ def measure(cluster: Cluster, workers: int, count: int) -> dict[str, float]:
         cluster.start(f"worker {number}", no_op.__name__)
     while len(client.get("/v1/workers").json()["data"]) < workers:
         time.sleep(0.5)
-    # Pausing the queues lets ingestion be measured separately from running the jobs.
+    # Pausing the queues lets the batch's upload and validation be measured before any job runs.
     client.post("/v1/queues/pause").raise_for_status()
     with psycopg.connect(cluster.database_url, autocommit=True) as connection:
         marks = [counters(connection)]

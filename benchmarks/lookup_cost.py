@@ -18,7 +18,7 @@ from gpu_worker.engine.options import EngineOptions
 class TimedEngine:
     bench: BareEngine
     seconds: float = 0
-    num_tokens: int = 0  # Rejected speculative tokens are not counted.
+    num_tokens: int = 0  # This counts the tokens computed, except rejected speculative tokens.
 
     def step(self) -> None:
         engine, start = self.bench.engine, time.perf_counter()

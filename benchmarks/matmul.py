@@ -1,4 +1,4 @@
-"""Compares Headrace's and torch's matmul rates on a model's four weight shapes, by row count."""
+"""Compares Headrace's and torch's matmul rates on a layer's weight shapes, for 1 to 512 tokens."""
 
 import argparse
 import json

@@ -15,7 +15,7 @@ FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir(
 CONTENT_SECURITY_POLICY = (
     *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'"),
     *("connect-src 'self'", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
-    # The next two directives stop the browser from ever parsing a string as markup.
+    # The next two directives prevent XSS by forbidding strings in `innerHTML` and similar APIs.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )

@@ -170,7 +170,7 @@ def get_results(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str, Query(pattern=r"^[0-9]{0,9}$")] = "",
 ) -> Response:
-    """Return a page of the batch's results so far, in the order in which its lines ended."""
+    """Return a page of the batch's results so far, in the order in which its requests ended."""
     batch, start = service.batches.get(tenant, batch_id), int(after or 0)
     found = read_results(service.database, batch, start, limit + 1)
     numbers, has_more = list(found)[:limit], len(found) > limit
@@ -200,7 +200,7 @@ def retry_batch(
     payload: JsonBody,
     idempotency_key: IdempotencyKeyHeader = None,
 ) -> BatchObject:
-    """Create a new batch from the lines of this batch that did not succeed."""
+    """Create a new batch that reruns the unsuccessful requests of an ended batch."""
     changes = RetryRequest.read(payload)
     key = IdempotencyKey.of(idempotency_key, f"{changes.fingerprint()} {batch_id!a}")
     if (batch := service.batches.replay(tenant, key)) is None:
@@ -210,6 +210,6 @@ def retry_batch(
 
 
 def _admit(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:
-    """Charge the tenant's rate limit for one request, and return the context to create a batch."""
+    """Count one request against the tenant's rate limit, and return what a new batch needs."""
     service.tenants.charge_request(tenant, quota := service.tenants.quota(tenant))
     return Creator(tenant, quota, service.catalog(), key)

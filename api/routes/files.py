@@ -109,8 +109,8 @@ def download_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> Strea
 def delete_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> DeletedFile:
     """Delete a file.
 
-    A batch keeps running if its input file is deleted. Deleting an output or error file also erases
-    the jobs whose results the file holds.
+    A batch keeps running if its input file is deleted. If an output or error file is deleted, the
+    jobs whose results it holds are erased soon afterwards.
     """
     service.files.delete(tenant, file_id)
     return DeletedFile(id=file_id)

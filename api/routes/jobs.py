@@ -125,11 +125,14 @@ def stream_job(
     job_id: str,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> Response:
-    """Send server-sent events: the output if the job's body sets `stream`, then the ended job."""
+    """Follow a job as server-sent events. The last event holds the job in its final status.
+
+    If the job's body sets `stream`, the output is also sent as it is generated.
+    """
     job = service.jobs.get(tenant, job_id)
     body = service.jobs.body(job)
-    # The body is parsed only if the job streams. An invalid line of a batch is stored as a job too,
-    # and parsing its body would raise an error.
+    # The body is validated only if it sets `stream`. An invalid line of a batch's input file is
+    # stored as a job too, and its body may fail validation.
     formatter = (
         formatter_for(job, BODIES[job.endpoint].read(body))
         if body.get("stream")

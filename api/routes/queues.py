@@ -16,7 +16,7 @@ PAUSE_DOCS = request_body_docs(QueueChoice, {"priority": "low"})
 
 @router.get("")
 def list_queues(service: ServiceDep) -> Snapshot:
-    """Return each queue's and model's latest figures. This needs an admin key if any key exists."""
+    """Return the latest queue and model statistics. This needs an admin key if any key exists."""
     snapshot = read_snapshot(service.database)
     with service.database.read() as connection:
         paused = paused_queues(connection)

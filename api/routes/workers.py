@@ -26,5 +26,5 @@ class WorkerList(BaseModel):
 
 @router.get("")
 def list_workers(service: ServiceDep) -> WorkerList:
-    """List the workers with an unexpired lease. This needs an admin key if any key exists."""
+    """List the workers with a recent heartbeat. This needs an admin key if any key exists."""
     return WorkerList(data=[WorkerObject(**worker._asdict()) for worker in service.fleet.workers()])

@@ -1,7 +1,4 @@
-"""Streams a job's output as server-sent events.
-
-The events are built from output stored in the database, so every reader gets the same events.
-"""
+"""Streams a job's output as server-sent events, built from the output stored in the database."""
 
 from api.streams.chunks import CompletionChunkFormatter
 from api.streams.formatter import StreamFormatter

@@ -14,7 +14,10 @@ class ServerSentEvent(NamedTuple):
 
 
 class StreamFormatter:
-    """Makes the events for a stream's start, each piece of output, and end. The base makes none."""
+    """Makes the events for a stream's start, for each piece of output, and for the stream's end.
+
+    This base class makes no events.
+    """
 
     def opening(self) -> Iterable[ServerSentEvent]:
         return ()

@@ -48,7 +48,7 @@ class ResponseEventFormatter(StreamFormatter):
         for item in response["output"]:
             (part,) = item["content"]
             if not self._has_begun:
-                # A response created without `stream` has no deltas, so send its text as one delta.
+                # A response created without `stream` stored no pieces, so send the text whole.
                 yield from self.delta(part)
             yield self._event("output_text.done", **self._position, text=part["text"], logprobs=[])
             yield self._event("content_part.done", **self._position, part=part)

@@ -36,7 +36,7 @@ def count_work(requests: list[Request], spec: ModelSpec, backend: Backend) -> Wo
     for previous, request in pairwise([Request("", [], 0), *requests]):
         shared = sum(takewhile(bool, map(eq, previous.prompt, request.prompt)))
         prompt = len(request.prompt)
-        end = prompt + request.max_tokens - 1  # The last token is never fed to the model.
+        end = prompt + request.max_tokens - 1  # The answer's last token is not fed to the model.
         rows += end - shared
         attended += sum(range(shared + 1, end + 1))
         cached_read += sum(range(prompt - shared + 1, end - shared + 1))

@@ -10,7 +10,7 @@ import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 
-MEMORY_BYTES = 2**30  # This is far larger than any CPU cache.
+MEMORY_BYTES = 2**30  # The bandwidth test reads this much, to overflow the CPU's caches.
 
 
 @dataclass(frozen=True)

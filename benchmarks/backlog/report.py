@@ -27,7 +27,7 @@ def read_results(file: Path) -> Seconds:
 
 
 def table(seconds: Seconds) -> str:
-    """Return a Markdown table of the times. Other rows also show their ratio to Headrace's row."""
+    """Return a Markdown table of the times, with each time's ratio to Headrace's in brackets."""
     headrace = seconds[HEADRACE]
     rows = [["Seconds", *(f"`{workload}`" for workload in headrace)], ["---"] * (1 + len(headrace))]
     for name, times in seconds.items():

@@ -58,7 +58,7 @@ class NoOpRuntime(Runtime):
         pass
 
     def _chat_completion(self, job_id: str) -> Json:
-        """Return a result with every field of a real completion, so it costs as much to store."""
+        """Return a result shaped like a real chat completion, so that storing it is realistic."""
         message = {"role": "assistant", "content": "word ", "refusal": None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "length"}
         return {

@@ -1,6 +1,6 @@
-"""Checks each GPU backend against the reference and times it, on models with random weights.
+"""Checks each GPU backend against the PyTorch reference, and times it, using random weights.
 
-The benchmark needs only torch, Triton and transformers: no network, C++ extension or service.
+The benchmark needs torch, Triton and transformers, but no network, C++ extension or service.
 """
 
 import argparse

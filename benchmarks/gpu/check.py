@@ -26,8 +26,8 @@ from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request, Sampling
 
-# A token's logit may be this many standard deviations below the reference's highest logit. A token
-# picked at random would be about 4 below.
+# The reference backend's logit for a generated token may be this far below its highest logit, in
+# standard deviations of its logits over the vocabulary. A random token would be about 4 below.
 TOLERANCE = 0.5
 SHARED_PREFIX_TOKENS = 300  # The prefix is longer than a KV cache page of any backend.
 EVERY_FILTER = Sampling(
@@ -99,7 +99,7 @@ def _generate(
 
 @contextlib.contextmanager
 def _forbidding_host_sync(device: torch.device) -> Iterator[None]:
-    """Make torch raise an error at any call that synchronizes the host with the GPU."""
+    """Make torch raise an error at calls that make the host wait for the GPU, like `.item()`."""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("error")

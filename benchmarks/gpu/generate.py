@@ -14,8 +14,8 @@ from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.request import Request
 
 PROBED_STEPS = 4
-# Only one batch size is timed in full: the smallest whose estimated rate is at least this share of
-# the best estimate. A smaller batch finishes sooner.
+# Only one batch size is timed in full: the smallest whose estimated tokens per second are at least
+# this share of the best size's. A smaller batch keeps the benchmark short.
 NEAR_BEST_RATIO = 0.97
 
 

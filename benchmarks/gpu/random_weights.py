@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class RandomWeights:
-    """Weights seeded by their names, and scaled so that each matmul keeps its input's variance."""
+    """Random weights, seeded by tensor name and scaled so that a matmul preserves variance."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)

@@ -1,7 +1,7 @@
 """Times how fast the service refuses input that exceeds its default size and count limits.
 
-Each service process may grow by only `MEMORY_HEADROOM` bytes, so the benchmark fails if the service
-buffers a huge input.
+A resource limit lets each service process grow by only `MEMORY_HEADROOM` bytes, so the benchmark
+fails if the service buffers a huge input.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def time_refusals(cluster: Cluster) -> Body:
         seconds[name] = round(time.perf_counter() - start, 3)
 
     def send(name: str, status: int, start: str, more: Iterable[bytes] = ()) -> None:
-        """Send raw HTTP until the server responds, as `curl` does, and check the status."""
+        """Send a raw HTTP request, stopping early if the server responds, and check the status."""
         address = "127.0.0.1", client.base_url.port
         with timing(name), socket.create_connection(address) as connection:
             with contextlib.suppress(ConnectionError):

@@ -1,4 +1,7 @@
-"""Kills a worker halfway through a greedy float32 job, and times how a new worker resumes it."""
+"""Kills a worker halfway through a job, and times how a new worker resumes the job.
+
+The job decodes greedily in float32, so that its text can be compared with an undisturbed run's.
+"""
 
 import time
 

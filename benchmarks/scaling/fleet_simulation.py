@@ -51,8 +51,8 @@ def replay(arrivals: Arrivals, rule: Rule) -> SimulationResult:
             queue.append(Cohort(now, arrivals.tokens[tick], count / arrivals.tokens[tick]))
             jobs, tokens = jobs + count, tokens + arrivals.tokens[tick]
         jobs, tokens = (jobs, tokens - finished) if queue else (0, 0)
-        # The rule gets what the real service reports: the queue's total tokens, and the seconds
-        # left until its oldest and its newest job miss the latency target.
+        # `due` holds the seconds left until the oldest and the newest queued job miss the latency
+        # target. The real service gives its autoscaler the same figures.
         due = [queue[end].arrived_at + TARGET_SECONDS - now for end in (0, -1) if queue]
         desired = rule(
             ScalingInput(

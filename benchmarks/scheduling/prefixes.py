@@ -1,7 +1,8 @@
 """Measures how many prompt tokens are recomputed, with and without ordering jobs by prefix.
 
-Two cases run a shuffled batch of 200 long prefixes with 10 jobs each, on KV caches that hold 10
-prefixes. A third sends single jobs with 12 distinct prefixes to two workers, one job at a time.
+Two cases run a shuffled batch of 200 long prefixes with 10 jobs each, on one worker and on two.
+A third sends jobs with 12 distinct prefixes to two workers, one job at a time. A worker's KV cache
+holds about 10 prefixes.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from jobs.model.bodies.chat import ChatBody
 PREFIXES, JOBS_PER_PREFIX, ANSWER_TOKENS = 200, 10, 8
 SEQUENTIAL_PREFIXES = 12  # This many prefixes overflow one worker's KV cache, but fit in two.
 PREFIX_WORDS = 1000
-CACHE_MB = 5  # This cache holds 10,240 tokens of the tiny model.
+CACHE_MB = 5  # A KV cache of this size holds 10,240 tokens of the tiny test model, in 16 bits.
 
 
 def measure(server_url: str, broker_url: str) -> Body:

@@ -33,7 +33,7 @@ def measure(server_url: str, broker_url: str) -> Body:
 
 
 def _time_rounds(database: Database, broker_url: str, size: int) -> list[float]:
-    """Return each round's duration on a backlog of `size` jobs. One tenant in ten has deadlines."""
+    """Time each dispatcher pass over `size` queued jobs. One tenant in ten sets job deadlines."""
     model, worker_id = new_id("no-op-"), new_id("worker_")
     bodies = [WARM_UP | {"model": model}] * (size // TENANTS)
     for number in range(TENANTS):

@@ -1,4 +1,8 @@
-"""Measures fairness between tenants: ten jobs behind another's 100,000, and weights of 3 to 1."""
+"""Measures fairness between tenants.
+
+The first case times how long one tenant's 10 jobs wait behind another tenant's 100,000. The second
+gives two busy tenants weights of 3 and 1, and compares the tokens that each is served.
+"""
 
 import statistics
 import time
@@ -27,8 +31,8 @@ def measure(bodies: list[Body]) -> Body:
         delays = [job.started_at - job.created_at for job in service.jobs(jobs.c.tenant == "few")]
         durations = [j.finished_at - j.started_at for j in service.jobs(jobs.c.finished_at > start)]
 
-        # The heavy tenant's answers may stop before `max_tokens`, so its token estimates are too
-        # high while the other tenant's are accurate. The 3 to 1 split should hold anyway.
+        # Answers for the tenant "heavy" may stop before `max_tokens`, so the service overestimates
+        # their cost. Its weight of 3 should still get it three times the tokens of "many".
         open_ended = (body | {"max_tokens": 256, "ignore_eos": False} for body in source)
         Tenants(database).change("heavy", weight=3)
         load_backlog(database, "heavy", Priority.NORMAL, islice(open_ended, 10_000))
