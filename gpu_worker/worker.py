@@ -94,8 +94,8 @@ class Worker:
                     if self._runtime.is_ready and not stopping.is_set():
                         self._take_jobs()
                 self._drain()
-                # Only a clean stop hands jobs back. A job may have caused an exception, so after
-                # one the jobs are left to be requeued as crashed.
+                # This is not in `finally`: a job may have caused the exception, so the jobs are
+                # then left to be requeued as crashed.
                 self._hand_back_all()
             finally:
                 self._heartbeat.stop()
@@ -133,7 +133,7 @@ class Worker:
         return [signal for signal in received if signal is not None]
 
     def _poll_runtime(self) -> None:
-        # During an outage, checkpoints would only pile up unwritten.
+        # No checkpoints are requested during a database outage, because they could not be written.
         if is_due := self._clock() >= self._checkpoint_at and not self._outage.ongoing:
             self._checkpoint_at = self._clock() + self._timing.checkpoint
         self._collect(with_checkpoints=is_due)
@@ -205,8 +205,8 @@ class Worker:
     def _reconcile(self) -> None:
         """Make this worker and the database agree on which jobs the worker holds.
 
-        They disagree if a cancel's signal was lost, if the worker's lease ran out, or if a claim
-        committed but its reply never arrived. The caller must flush the results first.
+        They can disagree if a cancel's signal was lost, if the worker's lease ran out, or if a
+        claim committed but its reply never arrived. The caller must flush the results first.
         """
         in_database, here = self._claims.held(), self._held()
         self._drop(here - in_database)
@@ -227,7 +227,7 @@ class Worker:
         self._results.hand_back(attempts)
 
     def _drain(self) -> None:
-        """Give the running jobs `--grace-seconds` to finish before the worker stops."""
+        """Wait up to `--grace-seconds` for running jobs to finish and results to be stored."""
         grace = self._timing.grace
         if grace and self._running:
             log.info("Giving %d jobs %g seconds to finish", len(self._running), grace)

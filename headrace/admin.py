@@ -77,7 +77,7 @@ def create_key(
     tenant: Annotated[str, Option(help="The key's tenant. A new name creates a tenant.")],
     admin: Annotated[bool, Option("--admin", help="Let the key use the admin routes too.")] = False,
 ) -> None:
-    """Create a key and print it, this once only. Once a key exists, every request needs a key."""
+    """Create a key and print it, this once only. Once a key exists, the API requires keys."""
     from jobs.tenants.keys import Keys
 
     database = _open_database(storage, may_be_new=True)
@@ -180,7 +180,7 @@ def _describe_tenant(database: "Database", name: str) -> Json:
 
 
 def _open_database(storage: StorageOptions, *, may_be_new: bool = False) -> "Database":
-    """Open a database whose schema is current. With `may_be_new`, create it if it is missing."""
+    """Open the database and require a current schema. With `may_be_new`, migrate an empty one."""
     import migrations
 
     if not (may_be_new or storage.database_url or storage.data_dir.expanduser().is_dir()):

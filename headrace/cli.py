@@ -1,6 +1,6 @@
 """The `headrace` command, assembled from its subcommands.
 
-A subcommand does its heavy imports inside its function, so that it loads only what it uses.
+Subcommands defer their heavy imports until they run, so that the others start quickly.
 """
 
 import sys

@@ -8,9 +8,9 @@ from gpu_worker.engine.errors import SetupError
 from jobs.model.errors import ConfigurationError, Unavailable
 from jobs.model.job import Json
 
-# These errors are the user's to fix, so they are printed as one line with no traceback.
+# These errors are not bugs in Headrace, so they are printed as one line with no traceback.
 EXPECTED_ERRORS = (ConfigurationError, SetupError, Unavailable)
-# Control characters are escaped in printed text, because a terminal would act on them.
+# These characters are escaped when a result is printed, because a terminal would act on them.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

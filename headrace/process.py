@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_keys(keys: Keys, auth: AuthOptions, address: str) -> None:
-    """Store `--admin-key`, and refuse to listen beyond loopback with no key, unless `--no-auth`."""
+    """Store any `--admin-key`. If no key exists, require a loopback `address` or `--no-auth`."""
     if auth.admin_key and keys.adopt_admin_key(auth.admin_key).revoked_at:
         log.warning("--admin-key has been revoked, and stays so; choose another")
     if keys.any_exists():
@@ -101,8 +101,8 @@ class Process:
 
     def start_standalone(self, model_names: list[str]) -> None:
         """Prepare to run the whole service in this process, and migrate the database."""
-        # The database is reserved for this process if it is a SQLite file, or if the broker is in
-        # memory and so cannot reach any other process.
+        # Lock the database against a second standalone service if it is a SQLite file, or if the
+        # broker is in memory and so cannot reach any other process.
         is_alone = not self._new_broker().is_shared
         if is_alone or self._database.file:
             self._database.reserve()

@@ -1,7 +1,7 @@
 """The interface between a worker and whatever runs its jobs.
 
-The worker gives a runtime claims and aborts. The runtime gives back deltas, checkpoints and
-outcomes, and says how much more it can take. Tokens and engines stay behind this interface.
+The worker submits claimed jobs to a runtime, and can abort them. The runtime returns streamed
+output (deltas), checkpoints and outcomes, and says how much more it can take.
 """
 
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ class Capacity:
     """
 
     slots: int
-    # `held` counts the slots of all accepted jobs, running or waiting inside the runtime.
+    # `held` counts the unfinished sequences of accepted jobs, whether running or waiting.
     held: Counter[Tier] = field(default_factory=Counter)
     running: Counter[int] = field(default_factory=Counter)
     # The latest job of each tier took this many slots, and the next is expected to take as many.
@@ -32,7 +32,7 @@ class Capacity:
 
     def free(self, tier: Tier) -> int:
         """Return how many jobs of this tier the worker should claim now."""
-        # Jobs of lower tiers are not counted, because the runtime preempts them.
+        # Less urgent tiers (larger numbers) are not counted, because this tier runs before them.
         held, running = (
             sum(count[t] for t in Tier if t <= tier) for count in (self.held, self.running)
         )
@@ -58,7 +58,7 @@ class RuntimeOutput:
     outcomes: list[Outcome] = field(default_factory=list)
     # The runtime lost these attempts in a crash.
     crashed: set[Attempt] = field(default_factory=set)
-    # The runtime had no room for these attempts, and never started them.
+    # The runtime did not start these attempts, because it was full or its model was not loaded.
     declined: set[Attempt] = field(default_factory=set)
 
     @property
@@ -97,7 +97,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def submit(self, claims: Sequence[Claim]) -> None:
-        """Start these jobs. Unless aborted, each is later polled as ended, crashed or declined."""
+        """Start these jobs. Unless aborted, `poll` reports each as ended, crashed or declined."""
 
     @abstractmethod
     def abort(self, attempts: Collection[Attempt]) -> None:
@@ -107,12 +107,12 @@ class Runtime(ABC):
     def poll(self, *, with_checkpoints: bool = False) -> RuntimeOutput:
         """Return what is new, without waiting. Raise an exception if the model cannot be loaded.
 
-        With `with_checkpoints`, add a checkpoint for each job that has unsaved progress.
+        With `with_checkpoints`, add a checkpoint for each resumable job that has made new progress.
         """
 
     @abstractmethod
     def interrupt(self) -> None:
-        """Make a stalled runtime give up its jobs as crashed. The heartbeat's thread calls this."""
+        """Make a hung runtime report its jobs as crashed. The heartbeat's thread calls this."""
 
     @abstractmethod
     def stop(self) -> None: ...

@@ -1,6 +1,6 @@
 """Runs the engine in a process of its own, and talks to it over a pipe.
 
-The worker's I/O then never holds the engine's GIL, and a fault in a kernel takes down only the
+The worker's I/O then never holds the engine's GIL, and a fault in a GPU kernel takes down only the
 engine.
 """
 
@@ -110,7 +110,7 @@ def _device_names(options: EngineOptions) -> list[str]:
 
 
 def _init_child_process() -> None:
-    # Ctrl-C and service managers signal the whole group, but only the parent may stop this child.
+    # Ctrl-C and service managers signal the whole process group, but the parent stops this child.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -135,7 +135,7 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         # A malformed config can cause any exception, far from where the config was read.
         pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
         return
-    # Without freezing, a full garbage collection would walk all of torch and stall a step.
+    # Without freezing, a full garbage collection would scan torch's objects and delay a step.
     gc.freeze()
     try:
         pipe.send(EngineReady(folder, weights, engine.capacity, engine.describe()))

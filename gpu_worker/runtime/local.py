@@ -236,7 +236,7 @@ class LocalRuntime(Runtime):
             self._engine.send(requests, aborts)
 
     def _meter_idle_time(self) -> None:
-        """Count the time since the last call as idle, if the runtime has held no job during it."""
+        """Tell the throughput meter that the time since the last call was idle, if no job ran."""
         since, self._metered_at = self._metered_at, time.monotonic()
         if not self._answers:
             self._meter.note_idle(self._metered_at - since)

@@ -13,8 +13,8 @@ from gpu_worker.engine.options import Quantization
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
 MAX_NAME_BYTES = 200
 DOWNLOAD_PATTERNS = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
-# Subfolders hold the weights in other formats, so they are not downloaded. The exceptions are the
-# numbered subfolders of sentence-transformers, such as `1_Pooling`.
+# Subfolders are not downloaded, since they usually hold the weights in other formats. The exception
+# is a name that starts with a digit, such as sentence-transformers' `1_Pooling`.
 IGNORE_PATTERN = "[!0-9]*/*"
 
 
@@ -45,14 +45,14 @@ class ModelSource:
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
         """Return the model folder, downloading it if necessary.
 
-        `check_config` runs before the weights are downloaded, and may raise to refuse the model.
+        For a Hub model, `check_config` runs before the weights download, and may raise to stop it.
         """
         if _is_folder(self.location):
             if self.revision:
                 raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
             return Path(self.location).expanduser()
 
-        # This import is deferred because the API also parses model names, and should stay small.
+        # This import is deferred so that processes that only parse model names do not load it.
         from huggingface_hub import hf_hub_download, snapshot_download
 
         try:

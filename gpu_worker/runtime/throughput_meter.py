@@ -13,8 +13,8 @@ class ThroughputMeter:
     """Measures a worker's tokens per second, as a moving average over the engine's steps.
 
     Counting finished jobs instead would be noisy, because jobs finish in bursts. The backlog is
-    measured in estimated tokens, so the rate is converted to that unit, by the ratio of estimated
-    to used tokens among recently finished jobs.
+    measured in the tokens that jobs were estimated to need, so the rate is scaled to match, by the
+    ratio of estimated to used tokens among recently finished jobs.
     """
 
     def __init__(self) -> None:

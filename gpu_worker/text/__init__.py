@@ -12,7 +12,7 @@ from jobs.model.bodies.embeddings import EmbeddingBody
 
 
 def begin_answer(claim: Claim, model: LoadedModel) -> Answer:
-    """Return a new answer for the job. Raise RequestError or Refusal if the job cannot run."""
+    """Return the Answer that tracks this job. Raise RequestError or Refusal for a bad job."""
     body = BODIES[claim.endpoint].read(claim.body, at=("body",))
     if isinstance(body, EmbeddingBody) and model.sentence:
         return Embedding(claim, body, model, model.sentence)

@@ -24,9 +24,9 @@ class Answer(ABC):
 
     @abstractmethod
     def add_output(self, output: Any) -> int:
-        """Add one output of the engine, and return the number of tokens that it accounts for.
+        """Add one output of the engine, and return how many tokens it adds to the throughput.
 
-        A prompt's tokens count once, with the first output of its first request.
+        A prompt's tokens count once, however many choices share that prompt.
         """
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Answer(ABC):
         """Return the job's result. Call this only once all its requests have finished."""
 
     def take_checkpoint(self) -> Checkpoint | None:
-        """Return a new checkpoint, or None if there is no progress since the last checkpoint."""
+        """Return the progress to save, or None if there is nothing new that could be resumed."""
         return None
 
     def take_deltas(self) -> list[Delta]:

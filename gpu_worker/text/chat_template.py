@@ -28,8 +28,8 @@ class ChatTemplate:
             *(inspect.signature(f).parameters for f in renderers)
         )
         self._supports_tools, probe_prompt = True, ""
-        # Rendering a probe shows whether the template supports tools, and compiles the template
-        # before the first job needs it.
+        # Rendering a dummy conversation with one tool shows whether the template supports tools,
+        # and compiles the template before the first job needs it.
         with contextlib.suppress(RequestError):
             probe_prompt = self.render(
                 [Message.read({"role": "user", "content": "?"})], [PROBE_FUNCTION]
@@ -80,7 +80,7 @@ class ChatTemplate:
 
 
 def _detect_call_format(prompt: str) -> ToolCallFormat | None:
-    # Templates with "<function=" use the Hermes tags, but put XML inside them instead of JSON.
+    # A template with "<function=" is not Hermes: it has the same tags, but XML inside, not JSON.
     if HERMES.opening in prompt and "<function=" not in prompt:
         return HERMES
     return LLAMA_3 if "<|start_header_id|>" in prompt else None
@@ -95,7 +95,7 @@ def _as_tool(function: Function) -> Json:
 
 
 def _as_call(call: ToolCall) -> Json:
-    """Return the tool call with its arguments parsed from JSON, as chat templates expect."""
+    """Return the tool call, with its JSON arguments parsed if possible, as templates expect."""
     entry = call.model_dump()
     with contextlib.suppress(ValueError, RecursionError):
         arguments = json.loads(call.function.arguments)

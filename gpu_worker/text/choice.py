@@ -91,7 +91,7 @@ class Choice:
         return self._span(0, len(self._text), is_first=True)
 
     def take_unsent(self) -> tuple[ChoiceSpan, ChoiceProgress] | None:
-        """Return the next chunk to stream and the tokens since the last, or None if not ready."""
+        """Return the next chunk to stream and the unsent tokens, or None if no chunk is ready."""
         end = self._streamable_length()
         if end <= self._sent_text and not self.finish_reason:
             return None
@@ -153,7 +153,7 @@ class Choice:
         return ChoiceSpan(self.index, is_first, echo + text, scored, calls, reason)
 
     def _span_logprobs(self, start: int, end: int, *, is_first: bool) -> list[ScoredToken]:
-        """Return the logprobs of tokens that start in this span. Omit a stop string's tokens."""
+        """Return the logprobs of the tokens that start in this span, after any echoed prompt's."""
         echo = self.prompt.echo or ""
         prompt_count = self.scores_prompt * (len(self.prompt.tokens) - 1)
         echoed: Sequence[ScoredToken] = ()

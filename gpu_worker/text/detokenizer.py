@@ -1,4 +1,4 @@
-"""Incremental detokenization, which gives the same text as decoding all the tokens at once."""
+"""Incremental detokenization: turns tokens into text as they are generated."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ class Detokenizer:
         self._unread.append(token)
 
     def read(self, *, final: bool) -> str:
-        """Return the unread tokens' text. Unless `final`, hold back an incomplete character."""
+        """Return the new text. Unless `final`, hold back text that ends in a partial character."""
         text = self._decode_after(self._context, self._unread)
         if not text or (text.endswith(REPLACEMENT_CHARACTER) and not final):
             return self._trim_unread(text) if len(self._unread) > MAX_UNREAD_TOKENS else ""
@@ -27,9 +27,9 @@ class Detokenizer:
         return text
 
     def _trim_unread(self, text: str) -> str:
-        """Consume all but the last few of a long run of unread tokens, and return their text.
+        """Consume all but the last few unread tokens and return their text, if they split cleanly.
 
-        Otherwise a run that never ends in a whole character would be decoded again for each token.
+        Without this, a long run that never completes a character would be re-decoded per token.
         """
         start, rest = (
             self._unread[:-MAX_TOKENS_PER_CHARACTER],

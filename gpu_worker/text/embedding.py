@@ -15,7 +15,7 @@ from jobs.model.bodies.inputs import Input
 from jobs.model.job import Json
 from jobs.model.usage import Usage
 
-# Rounding to this many decimals keeps a float32 unit vector's precision, and halves its JSON.
+# Embeddings are rounded to this many decimals, which loses little and makes their JSON shorter.
 DECIMALS = 9
 
 

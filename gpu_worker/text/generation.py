@@ -1,6 +1,6 @@
 """The answer to a job that generates text.
 
-Each choice is one engine request. The choices of a prompt share that prompt's KV cache pages.
+Each choice is one engine request. The choices of a prompt can share that prompt's KV cache pages.
 """
 
 import random
@@ -25,8 +25,8 @@ DEFAULT_SAMPLING = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
-# The seeds of a job's choices are this far apart. The stride exceeds the range of a request's seed,
-# so jobs with different seeds never give two choices the same seed.
+# Choice i samples with the job's seed plus i times this stride. The stride exceeds the range of a
+# job's seed, so choices of jobs with different seeds never get the same seed.
 CHOICE_SEED_STRIDE = 2**65
 # A result is held in memory and stored whole, so its size is limited.
 MAX_RESULT_TOKENS = 16_000_000
@@ -100,7 +100,7 @@ class Generation(Answer):
     def _record_token_times(self) -> None:
         seconds = time.monotonic() - self._claimed_at
         first = self.token_times.first_token if self.token_times else seconds
-        # This is the mean number of tokens in a choice after its first token.
+        # This is the mean number of tokens that a choice has generated, not counting its first.
         later_tokens = self.num_new_tokens / len(self.requests) - 1
         self.token_times = TokenTimes(
             first, (seconds - first) / later_tokens if later_tokens >= 1 else None
@@ -123,7 +123,8 @@ class Generation(Answer):
     def _max_choice_tokens(self) -> int:
         """Return the most tokens that each choice may have if the result is to fit its size limit.
 
-        Raise RequestError if the body asks for more than that, or if not even one token fits.
+        Raise RequestError if no token fits, or if the body's token limit is still larger than that
+        after being capped at the model's maximum length.
         """
         body, prompts, top = self._body, self._input.prompts, self._body.num_top_logprobs
         size_per_token = 1 if top is None else TOKENS_PER_LOGPROB * (top + 1)

@@ -15,7 +15,7 @@ from jobs.model.job import Json
 
 log = logging.getLogger(__name__)
 
-# This maps each setting in generation_config.json to its name in a request body.
+# These settings of generation_config.json are used as defaults. Each maps to its request field.
 BODY_NAMES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
@@ -31,7 +31,7 @@ class LoadedModel:
     default_max_tokens: int | None = None
     # These defaults come from generation_config.json, and are named as in a request body.
     defaults: Json = field(default_factory=dict)
-    # Only an embedding model has a sentence spec, and such a model cannot generate text.
+    # These are an embedding model's sentence-transformers settings, or None if it generates text.
     sentence: SentenceSpec | None = None
     dimensions: int = 0
 

@@ -45,7 +45,7 @@ class Tokenizer:
         self.template = ChatTemplate(self._tokenizer)
 
     def encode_text(self, text: str) -> list[int]:
-        """Encode a plain prompt. Add the model's special tokens unless it starts with a BOS."""
+        """Encode a plain prompt, adding special tokens unless the text already starts with BOS."""
         bos = self._tokenizer.bos_token
         return self._encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
@@ -54,7 +54,7 @@ class Tokenizer:
         return self._encode(rendered, add_special_tokens=False)
 
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
-        """Encode an input to embed. Of a long text, encode only a prefix that exceeds the limit."""
+        """Encode an input to embed. To save time, skip any text far beyond `max_context` tokens."""
         encode, end = partial(self._tokenizer.encode, verbose=False), 16 * self.max_context
         while end < len(text) and len(encode(text[:end])) < self.max_context + 128:
             end *= 4

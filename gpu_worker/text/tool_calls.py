@@ -47,7 +47,7 @@ class ToolCallParser:
         )
 
     def split(self, text: str) -> tuple[str, list[ParsedToolCall]]:
-        """Return the content and the tool calls. Malformed or unknown calls stay in the content."""
+        """Return the content and the tool calls. From the first invalid call on, all is content."""
         start = end = self.content_length(text)
         calls = []
         while found := self._parse_call_at(text, end):
@@ -76,7 +76,7 @@ class ToolCallParser:
 
 
 def length_before_partial_match(phrase: str, text: str) -> int:
-    """Return the length of the text without any suffix that could be the start of the phrase."""
+    """Return the text's length, minus its longest suffix that is a proper prefix of `phrase`."""
     at = max(0, len(text) - len(phrase) + 1)
     while (at := text.find(phrase[0], at)) >= 0 and not phrase.startswith(text[at:]):
         at += 1

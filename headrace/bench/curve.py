@@ -65,8 +65,8 @@ def _backlog_seconds(latencies: list[float], overruns: list[float]) -> float:
 
     `overruns` says how long after sending stopped each job ended. Even with no queue, the last job
     overruns by its own latency, so a baseline latency is subtracted. The baseline is the median of
-    the first half of the jobs: the latency about a quarter of the way in, when the engine is at
-    full batch size. The remainder built up over three quarters of the time, so it is scaled by 4/3.
+    the first half of the jobs: roughly the latency a quarter of the way in, once the engine is
+    busy. What is left built up over the other three quarters of the time, so it is scaled by 4/3.
     """
     if not latencies:
         return 0
@@ -81,7 +81,7 @@ def best_point(points: list[Point], slo: float) -> Point | None:
 def workers_for(target_rate: float, best: Point, workers: int) -> tuple[int, float, float]:
     """Return the workers needed at `target_rate`, the jobs in flight, and the jobs per worker.
 
-    `best` is the highest rate that `workers` workers sustained within the SLO.
+    `best` was measured at the highest rate that `workers` workers sustained within the SLO.
     By Little's law, the number of jobs in flight is the arrival rate times the mean latency.
     """
     in_flight = target_rate * (best.mean or 0)

@@ -1,4 +1,4 @@
-"""An open-loop load generator: jobs are sent on schedule, however slowly the service responds."""
+"""An open-loop load generator: jobs are sent on a schedule, without waiting for earlier results."""
 
 import math
 import random
@@ -53,7 +53,7 @@ class LoadGenerator:
                 for job, lateness in (future.result() for future in sending):
                     jobs.append((job and self._wait_for_end(job, deadline), lateness))
             finally:
-                # Leftover jobs are cancelled, so that not even Ctrl-C leaves any in the queue.
+                # After Ctrl-C or an error, cancel the remaining jobs so that they do not run.
                 for future in sending[len(jobs) :]:
                     if not future.exception() and (job := future.result()[0]):
                         self.client.post(f"/v1/jobs/{job['id']}/cancel", {})
