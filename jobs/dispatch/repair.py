@@ -1,4 +1,8 @@
-"""The dispatcher's periodic checks, for jobs that a crash or the passing of time has left stuck."""
+"""The dispatcher's periodic checks for stuck jobs.
+
+They requeue the jobs of dead workers, expire overdue jobs, move jobs to their fallback models, and
+find the jobs whose messages the broker has lost.
+"""
 
 import logging
 import math
@@ -76,7 +80,7 @@ class Repair:
         self._missing_last_time: set[str] = set()
 
     def run(self) -> bool:
-        """Run every check once. Return whether any job has gone back to waiting for dispatch."""
+        """Run the checks once. Say whether they found a job that a worker or the broker lost."""
         # Usually nothing is stuck, and this read costs far less than trying the two writes below.
         with self._database.read() as connection:
             is_any_stuck = connection.scalar(ANY_STUCK)
@@ -122,7 +126,7 @@ class Repair:
     def _move_to_fallback_models(self) -> None:
         """Move jobs that have waited their `fallback_after` to their next model with a worker.
 
-        A job keeps its sort key (`place`), so it goes ahead of newer jobs in its new queue.
+        A job keeps its sort key (`place`), so it does not start again at the back of the queue.
         """
         with self._database.read() as connection:
             if not (rows := connection.execute(DUE_TO_FALL_BACK).all()):

@@ -29,7 +29,8 @@ from jobs.policies.window import DispatchRate, Window
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.queue.fleet import KnownModel
 
-# Batches are read from their start again this often, to find lines that workers handed back.
+# The search for a batch's waiting lines resumes where it last stopped. It restarts from the
+# beginning this often, to find lines that workers have put back in the queue.
 REWIND_SECONDS = 2.0
 MAX_ROWS_AT_ONCE = 512
 
@@ -66,7 +67,7 @@ class Round:
         self.sub_batches: dict[Lane, list[SubBatch]] = {}
         self.on_broker: Counter[Queue] = Counter()
         self.in_flight_by_tenant: Counter[str] = Counter()
-        # Reserved slots are counted by (model, tenant).
+        # The key is (model, tenant).
         self.reserved_slots_used: Counter[tuple[str, str]] = Counter()
         self.has_full_window = False
         for sub_batch in sub_batches:
@@ -82,12 +83,12 @@ class Round:
         return self.quotas.get(tenant, DEFAULT_QUOTA)
 
     def allowance(self, tenant: str) -> int | None:
-        """Return how many more jobs the tenant's `max_running` allows, or None if it has none."""
+        """Return how many more jobs the tenant's `max_running` allows, or None for no limit."""
         cap = self.quota(tenant).max_running
         return None if cap is None else max(0, cap - self.in_flight_by_tenant[tenant])
 
     def allows_affinity(self, model: KnownModel, tier: Tier) -> bool:
-        """Say whether this round's jobs may be assigned to the workers that hold their prefixes."""
+        """Say whether jobs may be assigned to the workers that have their prompt prefix cached."""
         # A worker claims an assigned job without pulling its message, so the queue has to be empty.
         # Otherwise the job would overtake others, and its leftover message would pad the queue's
         # length, from which `Repair` detects lost messages.
@@ -143,7 +144,7 @@ class Selector:
     def _for_reserved_slots(
         self, lanes: "LaneReader", model: KnownModel, priority: Priority, round_: Round
     ) -> Iterator[Group]:
-        """Select jobs for each tenant's free reserved slots, however full the broker is."""
+        """Select jobs to fill each tenant's `reserved_slots` quota, however full the broker is."""
         for tenant, quota in round_.quotas.items():
             used = round_.reserved_slots_used[model.name, tenant]
             if (free := min(quota.reserved_slots, model.slots) - used) > 0:
@@ -163,7 +164,7 @@ class Selector:
     ) -> list[Group]:
         """Select jobs, fairly among tenants, until the broker queue reaches its target length.
 
-        Groups are taken whole, so the last group may go past that length.
+        Each group of jobs becomes one message and is taken whole, so the last may overshoot.
         """
         queue = Queue(model.name, priority.tier)
         window = self.window(model, queue.tier, round_.now)
@@ -276,7 +277,7 @@ class LaneReader:
     def read(
         self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float | None, fetch_size: int
     ) -> Iterator[Candidate]:
-        """Yield the jobs whose deadline is before `horizon`, and then the rest in queue order."""
+        """Yield the lane's jobs in queue order, but those that expire before `horizon` first."""
         singles = self._rows(BY_PLACE, lane.as_parameters(), fetch_size)
         by_place = heapq.merge(
             ((row.key, [_candidate(row)]) for row in singles),
@@ -302,7 +303,7 @@ class LaneReader:
         )
 
     def _with_same_prefix(self, lane: Lane, job: Candidate) -> Iterator[Candidate]:
-        """Yield the job, and then jobs that were given the same `place` for a similar prompt."""
+        """Yield the job, then jobs given its sort key (`place`) for sharing a prompt prefix."""
         yield job
         if job.prefix:
             rows = self._connection.execute(IN_SAME_PLACE, lane.as_parameters() | {"id": job.id})

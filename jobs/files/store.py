@@ -36,7 +36,7 @@ class FileStore:
         return iter(partial(open_upload(self._database, file.id).read, CHUNK_BYTES), b"")
 
     def delete(self, tenant: str, file_id: str) -> None:
-        """Hide the file at once. The retention task erases it when no batch is reading it."""
+        """Hide the file at once. The retention task erases it later, once no batch reads it."""
         self.get(tenant, file_id)
         update = files.update().where(FILE.with_id(tenant, file_id))
         with self._database.write() as connection:

@@ -1,7 +1,7 @@
 """Validates a batch's input and stores its lines as jobs, in one pass and in groups of lines.
 
-Each group is committed together with the read position, so a crash loses at most one group. No line
-is dispatched until the whole file has proved valid.
+Each group is committed together with the read position, so ingestion can resume after a crash. No
+line is dispatched until the whole file has passed validation.
 """
 
 from collections.abc import Iterator
@@ -69,9 +69,9 @@ class Ingestion:
         self._errors = list(batch.errors)
 
     def steps(self) -> Iterator[None]:
-        """Ingest the unread lines, and yield after each commit.
+        """Ingest the unread lines, and then start or fail the batch. Yield between commits.
 
-        This stops early if another task has got further in the same batch.
+        This stops early if another task has got further, or the batch is no longer validating.
         """
         batch = self._batch
         source = unread_lines(self._database, batch, self._limits)
@@ -122,7 +122,10 @@ class Ingestion:
             group.rows.append(LineRow(job_id, line.custom_id, model, text, *body.estimate, digest))
 
     def _store(self, group: LineGroup) -> bool:
-        """Commit the lines and the read position. Return False if another task got there first."""
+        """Commit the lines and the read position.
+
+        Return False if another task got there first, or the batch is no longer validating.
+        """
         batch, (bytes_read, lines_read) = self._batch, group.end
         advance = (
             batches.update()

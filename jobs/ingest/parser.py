@@ -28,7 +28,7 @@ FATAL_CODES = ("too_many_requests", "line_too_long", "invalid_encoding", "input_
 
 class BatchLine(NamedTuple):
     number: int
-    custom_id: str  # The id is kept as JSON text, the form in which it is stored and returned.
+    custom_id: str  # The id is kept as JSON text, because it may be a string or an integer.
     endpoint: str | None
     body: Json
 

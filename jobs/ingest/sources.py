@@ -1,4 +1,4 @@
-"""Reads a batch's lines from its input file, or from the earlier batch that it retries."""
+"""Reads a batch's lines from its input file or, for a retry, from the original batch's failures."""
 
 import json
 from collections.abc import Iterator

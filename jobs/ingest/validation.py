@@ -1,4 +1,4 @@
-"""Starts or fails a batch whose lines have all been read."""
+"""Ends a batch's validation: checks for duplicate `custom_id`s, then starts or fails the batch."""
 
 import sqlalchemy as sa
 
@@ -33,7 +33,7 @@ def finish_validation(
 def _duplicate_custom_ids(database: Database, batch_id: str, limit: int) -> list[ValidationFailure]:
     """Return failures for the first `limit` lines that repeat an earlier line's `custom_id`.
 
-    The database finds them by sorting on disk. A set in memory would grow with the file.
+    The database finds them, because a set in this process's memory would grow with the file.
     """
     first = sa.func.min(jobs.c.id).over(partition_by=jobs.c.custom_id).label("first")
     lines = sa.select(jobs.c.id, jobs.c.custom_id, first).where(lines_of(batch_id)).subquery()

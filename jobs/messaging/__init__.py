@@ -1,1 +1,1 @@
-"""All use of the broker: the queues of job ids, and signals between processes."""
+"""Messaging through the broker: the queues of job ids, and signals between processes."""

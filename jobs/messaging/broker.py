@@ -18,7 +18,7 @@ TRANSPORT_OPTIONS = {
     # Message priorities are not used, because they differ from broker to broker. Each priority
     # level has its own queue instead.
     "priority_steps": [0],
-    # Sockets have no timeout by default.
+    # Without these timeouts, a call to an unresponsive broker could block for ever.
     "socket_connect_timeout": TIMEOUT_SECONDS,
     "socket_timeout": TIMEOUT_SECONDS,
     "read_timeout": TIMEOUT_SECONDS,
@@ -82,7 +82,7 @@ class Broker:
     def pull(self, queue: Queue, limit: int) -> list[str]:
         """Take whole messages until they hold at least `limit` job ids, or the queue is empty.
 
-        Messages are not acknowledged, because only the claim in SQL gives a job to a worker.
+        No acknowledgement is needed, because the database records which worker holds a job.
         """
         job_ids: list[str] = []
         with self._channel_for(queue) as channel:

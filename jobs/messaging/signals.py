@@ -1,7 +1,7 @@
-"""Signals tell other components that something has changed in the database.
+"""Signals are best-effort notifications between components, within and across processes.
 
 Any signal may be lost without harm. A signal either saves its listener from waiting for the next
-poll of SQL, or carries a hint that improves scheduling.
+database poll, or carries a hint that improves scheduling.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class UrgentJob(Signal):
 
 
 class Assignment(NamedTuple):
-    """The jobs of one broker message, and the worker that has their prefix in its KV cache."""
+    """The jobs of one broker message, and a worker that probably has their prompt prefix cached."""
 
     worker_id: str
     job_ids: tuple[str, ...]
@@ -65,7 +65,7 @@ class Published(Signal):
 
 
 class CachedPrefix(NamedTuple):
-    """A prompt prefix that a worker is about to compute, and will then have in its KV cache."""
+    """A prompt prefix that a worker should soon have cached, as it has claimed a job with it."""
 
     worker_id: str
     model: str
@@ -82,7 +82,7 @@ class Claimed(Signal):
 
 @dataclass(frozen=True)
 class Streamed(Signal):
-    """These streamed jobs have new deltas in the database."""
+    """These jobs have new pieces of their streamed answers in the database."""
 
     ids: tuple[str, ...]
 
@@ -122,7 +122,7 @@ class SignalBus:
         self._outgoing: queue.Queue[Signal] = queue.Queue(maxsize=10_000)
 
     def listen(self, kind: type[SomeSignal], listener: Callable[[SomeSignal], object]) -> None:
-        """Register a listener for `kind`. It may be called from any thread, and must not block."""
+        """Register a listener for `kind`. The listener may run on any thread and must not block."""
         self._listeners[kind.__name__].append(listener)
 
     def send(self, signal: Signal) -> None:
@@ -182,7 +182,7 @@ class SignalBus:
         if message["sender"] == self._id:
             return
         for name, encoded in message["topics"].items():
-            # Another release may send signals that this one does not know, or cannot read.
+            # Unknown or unreadable signals are skipped, as the sender may run another release.
             for fields in encoded if self._listeners.get(name) else ():
                 with contextlib.suppress(ValidationError):
                     self._deliver(CODECS[name].validate_python(fields))

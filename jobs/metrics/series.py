@@ -10,7 +10,7 @@ PER_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 QUEUE, MODEL = ("model", "priority"), ("model",)
 
-SUM = -1  # This bucket number stands for a counter's value, or for a histogram's sum.
+SUM = -1  # In a `Totals` key, this bucket number marks a counter's value or a histogram's sum.
 
 
 class Series(NamedTuple):

@@ -1,6 +1,6 @@
 """One attempt at a job: what a worker claims, what it saves on the way, and how it ends.
 
-Checkpoints are stored as JSON arrays, so their fields may only be added at the end.
+Checkpoints are stored as JSON arrays, so the order of their fields must not change.
 """
 
 from collections.abc import Sequence
@@ -65,10 +65,10 @@ class Claim:
     crashes: int = 0
     checkpoint: Checkpoint | None = None
     estimated_tokens: int = 0
-    num_deltas: int = 0  # Earlier attempts have streamed this many deltas.
+    num_deltas: int = 0  # Earlier attempts have streamed this many pieces of the answer.
 
     def after_streaming(self, streamed: list[Checkpoint]) -> Self:
-        """Return a claim that resumes after the deltas with these checkpoints.
+        """Return a claim that resumes after the pieces already streamed, given their checkpoints.
 
         A streamed answer must continue from exactly the text that its clients may have seen.
         """

@@ -14,7 +14,7 @@ class BatchStatus(StrEnum):
     CANCELLING = "cancelling"
     FINALIZING = "finalizing"  # The deadline has passed, and the remaining lines are being expired.
     COMPLETED = "completed"
-    FAILED = "failed"  # The input file is invalid, and no line has run.
+    FAILED = "failed"  # The input failed validation, and no line has run.
     CANCELLED = "cancelled"
     EXPIRED = "expired"
 

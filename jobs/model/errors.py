@@ -5,7 +5,7 @@ from types import TracebackType
 
 
 class Refusal(Exception):
-    """The service refuses a request. `retry_after`, if set, is the seconds to wait and retry."""
+    """The service refuses a request. `retry_after` is the seconds to wait before a retry."""
 
     def __init__(
         self,

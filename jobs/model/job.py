@@ -1,4 +1,4 @@
-"""A job, its states, and every transition between them."""
+"""A job, its statuses and the transitions between them, and the priorities and queues of jobs."""
 
 from dataclasses import dataclass
 from enum import Enum, IntEnum, StrEnum
@@ -8,7 +8,7 @@ Json = dict[str, Any]
 PriorityName = Literal["high", "normal", "low"]
 
 DEFAULT_TENANT = "default"
-# These error codes mean that the service failed, and that the request itself was valid.
+# The API reports a job that failed with one of these codes as a server error.
 ENGINE_CRASHED, STREAM_INTERRUPTED = "engine_crashed", "stream_interrupted"
 
 
@@ -51,7 +51,7 @@ class Transition(Enum):
 
 
 class Priority(IntEnum):
-    """A lower number runs first. The numbers are stored in the database, so they cannot change."""
+    """A lower number is more urgent. The numbers are stored in the database, so must not change."""
 
     HIGH = 0
     NORMAL = 1
@@ -77,8 +77,8 @@ class Tier(IntEnum):
     """
 
     HIGH = 0
-    # A normal or low job is promoted to this tier if it fits in the worker slots that are reserved
-    # for its tenant.
+    # Normal and low jobs are promoted to this tier while their tenant is within its
+    # `reserved_slots` quota, so that they go ahead of other normal and low jobs.
     RESERVED = 1
     NORMAL = 2
     LOW = 3

@@ -11,7 +11,8 @@ class Limits:
     max_file_bytes: int = 8 * 2**30
     max_batch_requests: int = 1_000_000
     max_validation_errors: int = 100
-    # This limit is per tenant, and the lines of batches do not count.
+    # This limit is per tenant, and the lines of batches do not count. Low-priority jobs are refused
+    # a little before it is reached.
     max_waiting_jobs: int = 100_000
     # A new job outside a batch is refused if it is expected to wait longer than this to start.
     max_queue_seconds: float | None = None

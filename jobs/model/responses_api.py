@@ -1,6 +1,6 @@
 """Builds the response object of OpenAI's Responses API.
 
-The worker builds it for a completed job, and the API builds it for a job in any other status.
+The worker uses it for a job's result, and the API uses it when there is no result to show.
 """
 
 from jobs.model.bodies.responses import ResponseBody

@@ -32,7 +32,7 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
-    # These fields are accepted and ignored, because they cannot change the answer.
+    # These fields are accepted and ignored, because the service does not need them to answer.
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
     # This maps a field to values that request no feature, such as `n=1`. A field with such a value
     # is dropped, so it is accepted even if the schema does not declare the field.
@@ -60,7 +60,7 @@ class Schema(BaseModel):
         return kept
 
     def fingerprint(self) -> str:
-        """Hash the request, ignoring its whitespace, its key order and any explicit defaults."""
+        """Hash the parsed request, ignoring key order and any fields that equal their defaults."""
         canonical = json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True)
         return hashlib.sha256(canonical.encode()).hexdigest()
 
@@ -69,8 +69,8 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            # A misspelt field is reported as both unknown and missing. The unknown name is the more
-            # helpful error, so "missing" errors come last.
+            # Pydantic reports a misspelt required field as both unknown and missing. The unknown
+            # name is the more helpful error, so any other error is preferred to "missing".
             detail = min(error.errors(include_url=False), key=lambda f: f["type"] == "missing")
             raise refusal_for(detail, (*at, *detail["loc"])) from None
 

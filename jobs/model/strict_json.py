@@ -12,7 +12,8 @@ from jobs.model.job import Json
 
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 STRING = re.compile(rb'"[^"]*"?')
-# Read as signed bytes, an opening bracket becomes +1 and a closing bracket becomes -1.
+# This table turns opening brackets into +1 and closing brackets into -1, as signed bytes. Their
+# running sum is the nesting depth.
 BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 

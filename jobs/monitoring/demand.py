@@ -1,6 +1,6 @@
 """Counts each queue's work and when it is due, for the snapshot and the autoscaler.
 
-Counting reads every waiting job that is not in a batch.
+The cost grows with the number of waiting jobs outside batches, because each is read.
 """
 
 from collections import defaultdict
@@ -15,12 +15,12 @@ from jobs.db.tables.jobs import DISPATCHED, IN_LANE, LOAD, RUNNING, SINGLE, WAIT
 from jobs.model.job import Priority
 from jobs.policies.scaling import Demand
 
-# A batch without a deadline is always treated as due this many seconds from now.
+# For autoscaling, a batch without a deadline is given one this many seconds from now.
 NO_DEADLINE_SECONDS = 86_400
 
 _QUEUE = jobs.c.model, jobs.c.priority
-# Ids sort by creation time, so the lowest and highest ids are the oldest and newest jobs. The index
-# `jobs_waiting` holds `id` but not `created_at`.
+# Ids sort by creation time, so the lowest and highest ids are the oldest and newest jobs. Ids are
+# used because the index `jobs_waiting` holds `id` but not `created_at`.
 _ARRIVALS = sa.func.min(jobs.c.id), sa.func.max(jobs.c.id)
 _DEADLINES = sa.func.min(jobs.c.expires_at), sa.func.max(jobs.c.expires_at)
 WAITING = sa.select(*_QUEUE, *LOAD, *_ARRIVALS).where(WAITING_SINGLE).group_by(*_QUEUE)

@@ -24,7 +24,7 @@ FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class NamedSchema(Schema):
-    # `strict` changes nothing, because every schema is enforced.
+    # `strict` is ignored, because the schema is enforced with or without it.
     ignored_fields = frozenset({"name", "description", "strict"})
 
     schema_: Json = Field(ANY_OBJECT, alias="schema")

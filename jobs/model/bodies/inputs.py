@@ -39,7 +39,7 @@ def as_list(inputs: Inputs) -> list[Input]:
 def text_for_estimate(given: Input) -> str:
     """Return the input as text, for estimating its token count and hashing its prefix.
 
-    Token ids become text of the same estimated length, in which equal tokens give equal text.
+    Each token id becomes BYTES_PER_TOKEN hex digits, so that the estimate counts it as one token.
     """
     if isinstance(given, str):
         return given
