@@ -1,7 +1,6 @@
 """Times a workload through a new `headrace serve`, from the first submit to the last result.
 
-The time excludes loading the model and one warm-up job. Any other options are passed to `headrace
-serve`.
+The time excludes loading the model and one warm-up job. Options are passed to `headrace serve`.
 """
 
 import argparse

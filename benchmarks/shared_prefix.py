@@ -1,7 +1,7 @@
 """Times a decode step when sequences share a prefix, and when each has its own prefix.
 
 The CPU attention kernel reads each full 256-token segment of a shared prefix once for a group of
-sequences. A shorter shared prefix benefits only from the CPU's cache.
+sequences. A shorter shared prefix benefits only from the CPU's hardware caches.
 """
 
 import json

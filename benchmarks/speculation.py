@@ -42,7 +42,8 @@ def main() -> None:
         seconds, (tokens,) = speculative.run([body | {"max_tokens": 600}])
         if tokens != expected:
             sys.exit(f"Speculative decoding changed the answer to: {task}")
-        # An answer that never stops is repeating itself, which would exaggerate the speed-up.
+        # Leave an answer that reaches max_tokens out of the totals. It is probably repeating
+        # itself, which would exaggerate the speed-up.
         if stopped := tokens[-1] in plain.tokenizer.end_tokens:
             total_without, total_with = total_without + without, total_with + seconds
         result = {"tokens": len(tokens), "stopped": stopped, "gain": round(without / seconds, 2)}

@@ -1,4 +1,4 @@
-"""Receives a webhook when a batch ends. Start the service with --webhook-allow 127.0.0.1."""
+"""Runs a batch and receives its webhook. Start the service with --webhook-allow 127.0.0.1."""
 
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path

@@ -90,7 +90,7 @@ def load_backlog(
     bodies: Iterable[Body],
     expires_in: float | None = None,
 ) -> None:
-    """Insert queued jobs directly, since submitting so many would take longer than the scenario."""
+    """Insert queued jobs into the database, since submitting a backlog over HTTP is too slow."""
     rows = []
     for body in bodies:
         now, estimate = time.time(), ChatBody.read(body).estimate

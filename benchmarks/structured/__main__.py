@@ -1,9 +1,9 @@
 """Samples ten answers for each of twenty schemas through `headrace serve`, and validates them.
 
 The benchmark then compares throughput with the same prompts and answer lengths but no schema.
-Where a schema allows only one continuation, those forced tokens are cheap and hide the cost of
-constrained decoding. So a schema that forces no tokens is timed too. Any other options are passed
-to `headrace serve`.
+Tokens that a schema forces (the only valid continuation) are cheap, which hides the cost of
+constrained decoding. So a schema for one long free-form string is timed too. Options are passed to
+`headrace serve`.
 """
 
 import argparse

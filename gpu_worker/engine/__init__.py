@@ -1,4 +1,4 @@
-"""The inference engine: token ids in, token ids out.
+"""The inference engine, which takes token ids and returns generated token ids or embeddings.
 
 This package imports nothing else from Headrace, so it also runs without the job queue.
 """

@@ -1,9 +1,10 @@
 """The interface between a model and a backend's kernels.
 
 A backend turns weights into callables, so it may store the weights in any layout. The backend also
-decides the dtype of the activations, whose shape is always [rows, features]. A model may read the
-residual many times, but must read any other result only once, because a backend may reuse that
-result's buffer or never materialise it.
+decides the dtype of the activations, whose shape is [rows, features], with one row per token.
+
+A forward pass that is given to `Backend.record` may read the residual many times, but any other
+result only once, because the backend may then reuse that result's buffer.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ class Matrix(Protocol):
 
 class Norm(Protocol):
     def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
-        """Add `update` to `residual` in place, and return the RMS-normalised sum."""
+        """Add `update`, if any, to `residual` in place, and return the RMS-normalised sum."""
 
 
 class Attend(Protocol):
@@ -74,7 +75,7 @@ class Backend(Protocol):
         """Return a function that RMS-normalises groups of features, such as heads, separately.
 
         `weight` is [groups, features per group]. The groups lie at the start of each row, and any
-        features after them are left unchanged.
+        features after them are left unchanged. The function may overwrite its input.
         """
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:

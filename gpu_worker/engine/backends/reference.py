@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, ap
 
 
 class TorchBackend:
-    """The base class of the backends whose activations are ordinary torch tensors."""
+    """The plain torch operations that the reference backend and the GPU backends share."""
 
     sample = staticmethod(sampler.sample_with_draws)
 

@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    weight_dtype: torch.dtype | None = None  # None means the same as `dtype`.
+    weight_dtype: torch.dtype | None = None  # None means the backend's default.
 
 
 def select_backend(

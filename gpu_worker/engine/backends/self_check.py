@@ -1,4 +1,4 @@
-"""A start-up check that compares a backend's kernels with the reference, in the model's shapes."""
+"""A start-up check of a GPU backend's kernels against the reference backend, on random inputs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,8 +18,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # Each tuple is one step, and gives the number of new tokens for each of three sequences. The steps
 # are a prefill, decodes beside a chunked prefill, and decodes alone.
 STEPS = ((2, 63, 250), (1, 1, 20), (1, 1, 1))
-# The check uses this sliding window. A model's own window is usually longer than the sequences in
-# STEPS, and would mask nothing.
+# A model with a sliding window is checked with this window, in tokens. The model's own is usually
+# longer than the sequences in STEPS, and would mask nothing.
 SHORT_WINDOW = 100
 
 Steps = tuple[tuple[int, ...], ...]

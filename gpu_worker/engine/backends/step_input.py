@@ -23,7 +23,7 @@ class StepInput:
     query_starts: Tensor
     # This holds the length of each sequence, including this step's tokens.
     context_lengths: Tensor
-    # Each sequence has one row of page numbers, padded with pages that are never read.
+    # This holds each sequence's KV page numbers, padded to a common length.
     page_tables: Tensor
     # Logits are computed only for these rows.
     sampled_rows: Tensor

@@ -29,7 +29,7 @@ def read_any_spec(folder: Path) -> ModelSpec | EncoderSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """Read the spec of a decoder model. Embedding models are refused."""
+    """Read the spec of a decoder model. An encoder, such as BERT, raises SetupError."""
     architecture, config = _read(folder, FAMILIES)
     return _decoder_spec(config, FAMILIES[architecture])
 

@@ -69,7 +69,7 @@ def _frequencies(rope: Rope, features: int, length: int) -> Tensor:
 def _yarn_band(rope: Rope, features: int) -> tuple[float, float]:
     """Return the indices of the first and last feature pairs whose frequencies YaRN blends.
 
-    These pairs rotate `beta_fast` and `beta_slow` times over the model's original context.
+    These pairs rotate about `beta_fast` and `beta_slow` times over the model's original context.
     """
     radians = rope["original_max_position_embeddings"] / (2 * math.pi)
     first, last = (
@@ -82,7 +82,7 @@ def _yarn_band(rope: Rope, features: int) -> tuple[float, float]:
 
 
 def _attention_factor(rope: Rope) -> float:
-    """Return the factor by which YaRN and LongRoPE sharpen attention over an extended context."""
+    """Return the scale of RoPE's cosines and sines. YaRN and LongRoPE sharpen attention with it."""
     if rope["rope_type"] not in ("longrope", "yarn"):
         return 1
     if given := rope.get("attention_factor"):

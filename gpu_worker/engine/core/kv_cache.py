@@ -27,9 +27,9 @@ class BlockPool:
         self.num_pages = num_pages
         self.page_size = page_size
         self._references = [0] * num_pages
-        # Blank pages form a stack, so that memory already touched is reused before new memory.
+        # Free, uncached pages form a stack, so memory already touched is reused before new memory.
         self._blank = list(reversed(range(num_pages)))
-        # Evictable pages are ordered with the least recently used first.
+        # Free pages that are still in the prefix cache are ordered least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}

@@ -178,8 +178,9 @@ class Scheduler:
     def _admit_in_order(self, priority: int, step: ScheduledStep) -> Iterator[Sequence]:
         """Yield one priority's running sequences, then admit and yield its waiting sequences.
 
-        Urgent sequences are reordered so that short ones go first. Admission is lazy: a waiting
-        sequence gets pages only when the caller asks for it, and is skipped if it cannot get them.
+        At the top priority (URGENT), sequences with little to compute go first instead. A waiting
+        sequence gets its KV pages only when the caller asks for it. If it cannot get them, this
+        priority admits no more sequences in this step.
         """
         queue = [s for s in self.running + self.waiting if s.priority == priority]
         for sequence in self.token_budget.short_first(queue) if priority == URGENT else queue:
@@ -194,11 +195,11 @@ class Scheduler:
                 step.short_of_pages.append(priority)
 
     def _may_overtake(self, priority: int, step: ScheduledStep) -> bool:
-        """Return whether a priority may admit sequences, though one in this step lacked KV pages.
+        """Return whether `priority` may still admit sequences after one failed to get KV pages.
 
-        Normally it may not, so that pages build up for the sequence that lacked them. Urgent work
-        may overtake a lower priority, though not while only urgent sequences are running. Otherwise
-        a stream of urgent requests could keep the pages forever.
+        Normally it may not, so that free pages build up for the blocked sequence. The top priority
+        (URGENT) may overtake a lower one, but not while only urgent sequences are running, because
+        a stream of urgent requests could then keep the pages forever.
         """
         only_urgent_is_running = {s.priority for s in self.running} == {URGENT}
         urgent_lacked_pages = URGENT in step.short_of_pages

@@ -18,9 +18,11 @@ PANELS_PER_CALL = 128
 
 
 def multiply_with_torch(x: Tensor, panels: Tensor, gate: str = "none") -> Tensor:
-    """Multiply `x` by packed weights. The result includes the weights' padding columns.
+    """Multiply `x` by packed bfloat16 weights. The result includes the weights' padding columns.
 
-    `panels` is a bfloat16 tensor with the layout [panel, depth / 2, column, 2].
+    `panels` is [panel, input features / 2, column, 2], where a panel is a block of columns (output
+    features). If `gate` names an activation, gate and up panels alternate, and the result is
+    `activation(gate) * up`.
     """
     x, pairs = x.bfloat16(), panels.view(torch.int32).squeeze(-1)
     weights = (part.transpose(1, 2).contiguous() for part in pairs.split(PANELS_PER_CALL))
@@ -34,9 +36,9 @@ def multiply_with_torch(x: Tensor, panels: Tensor, gate: str = "none") -> Tensor
 def find_crossover_rows(
     candidate: Callable[[Tensor], Tensor], baseline: Callable[[Tensor], Tensor], depth: int
 ) -> int | None:
-    """Return the first of CANDIDATE_ROWS at which `candidate` takes under 80% of `baseline`'s time.
+    """Return the fewest input rows at which `candidate` takes under 80% of `baseline`'s time.
 
-    Return None if `candidate` is never that much faster.
+    Only the counts in CANDIDATE_ROWS are tried. Return None if none of them qualifies.
     """
 
     def seconds(matmul: Callable[[Tensor], Tensor], rows: int) -> float:

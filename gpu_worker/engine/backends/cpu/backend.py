@@ -43,9 +43,9 @@ class CpuBackend:
         ) + (f", torch's matmuls from {rows} rows" if rows else "")
 
     def use_torch_where_faster(self, depth: int) -> None:
-        """Time torch's matmuls, and use them from the number of rows at which they are faster.
+        """Time torch against the C++ kernels, to find how many rows a matmul needs to run in torch.
 
-        Only bfloat16 weights can be handed to torch.
+        `depth` is the number of input features to time. Only bfloat16 weights can run in torch.
         """
         if self.weight_dtype == torch.bfloat16:
             probe = self.matrix(torch.ones(2048, depth))

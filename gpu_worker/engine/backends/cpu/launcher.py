@@ -17,7 +17,7 @@ from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.backends.host_memory import lazy_zeros
 from gpu_worker.engine.backends.step_input import StepInput
 
-# A recording has buffers for at least this many rows (tokens). Rows take no memory until written.
+# A recording has buffers for at least this many rows (tokens). Their memory is allocated lazily.
 MIN_RECORDED_ROWS = 128
 
 
@@ -50,7 +50,7 @@ class Launcher:
         """Yield a program to add one kernel to, and the tensor for that kernel's output.
 
         Outside a recording, the kernel runs when the block exits. While recording, the buffer of
-        `consumes` is reused for later outputs, so the caller must not read it again.
+        the input `consumes` is reused for later outputs, so the caller must not read it again.
         """
         if self._recording is None:
             yield (program := Program(self._kernels)), torch.empty(rows, width)

@@ -75,7 +75,10 @@ def _convert(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantize with power-of-two scales, which keep all but tiny bfloat16 weights exact."""
+    """Return the int16 values, and the scale of each row.
+
+    The scales are powers of two, so a bfloat16 weight stays exact unless it is tiny for its row.
+    """
     weight = weight.float()
     min_scales = torch.maximum(weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / 32767)
     scales = torch.exp2(torch.frexp(min_scales.clamp_(min=1e-30)).exponent.float())

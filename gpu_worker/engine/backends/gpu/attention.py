@@ -26,12 +26,12 @@ from gpu_worker.engine.hardware.transfer import upload
 MIN_MATMUL_SIDE = 16
 PREFILL_LANES = 64
 MAX_SPLITS = 32
-# A decode with more pages than this is split among programs (at most MAX_SPLITS), so that one long
-# sequence does not hold up the whole step.
+# If a sequence has more KV pages than this, the step's decodes are each split among Triton programs
+# (at most MAX_SPLITS), so that one long sequence does not hold up the whole step.
 PAGES_PER_PROGRAM = 64
 PROGRAMS_PER_MULTIPROCESSOR = 3
-# These are the depths of Triton's software pipeline. Loading a page's number takes a stage of its
-# own, so decode, which is bound by memory, needs 5 stages to keep two pages in flight.
+# These are the depths of Triton's software pipeline. The page table lookup takes a stage of its
+# own, so decode, which is bound by memory, needs 5 stages to load two KV pages at once.
 PREFILL_STAGES, DECODE_STAGES = 3, 5
 
 
@@ -79,8 +79,8 @@ class TiledAttention:
                 *(step_input.page_tables, step_input.page_tables.stride(0)),
                 *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim, page_size),
                 *(lanes, _padded_side(head_dim), window),
-                # With heads of over 256 bytes, shared memory fits only one page of keys and values,
-                # so loads are not pipelined.
+                # If one head's key vector is over 256 bytes, loads are not pipelined, because
+                # several pages of keys and values may not fit in the GPU's shared memory.
                 num_stages=stages if head_dim * keys.itemsize <= 256 else 1,
             )
 

@@ -20,7 +20,7 @@ class TritonBackend(TorchBackend):
     """Triton kernels for a GPU. On a CPU they run in Triton's slow interpreter, for tests."""
 
     name = "triton"
-    page_size = 64  # The attention kernel loads one page at a time.
+    page_size = 64  # This is also how many tokens the attention kernel loads at a time.
     is_asynchronous = True
 
     def __init__(
