@@ -1,5 +1,7 @@
 """The monitor adds up the metrics journal and stores a snapshot of the queues and models.
 
+It also runs the autoscaler, whose recommended worker counts are part of the snapshot.
+
 A lease lets one monitor act at a time. If two ever overlap, the lock on the snapshot's row keeps
 the totals right.
 """

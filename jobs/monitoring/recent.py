@@ -57,7 +57,7 @@ class RecentActivity:
             self._completed.popleft()
 
     def queue_stats(self, queue: QueueKey) -> Json:
-        """Return the queue's drain rate and latency percentiles over the last minute.
+        """Return the queue's completions per second and latency percentiles over the last minute.
 
         The rate is measured from the time of the oldest entry in `_completed`. That entry's jobs
         ended before then, so the rate leaves them out.

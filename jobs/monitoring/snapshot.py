@@ -1,4 +1,4 @@
-"""The monitor's snapshot of the queues and models, in the form that `GET /v1/queues` returns."""
+"""What the monitor stores: the snapshot that `GET /v1/queues` returns, and the metric totals."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Tracks which worker has cached each prompt prefix, and whether it can take more jobs."""
+"""Tracks which worker last ran each prompt prefix, and says whether it can take more jobs."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -8,8 +8,8 @@ from jobs.model.estimate import prefix_keys_of
 from jobs.policies.grouping import MAX_PREFIX_GROUP
 
 MAX_INDEXED_PREFIXES = 20_000
-# Only this many of a prompt's hashed prefixes are looked up, the longest first. Except in a huge
-# prompt, each of them covers over a third of the text.
+# A prompt is hashed at several prefix lengths. Only this many of the longest are looked up, because
+# a short match saves little prefill. Except in a huge prompt, each covers over a third of the text.
 PREFIXES_TO_TRY = 3
 
 
@@ -21,7 +21,7 @@ class SlotUse(NamedTuple):
 
 
 class PrefixIndex:
-    """Maps each prefix to the last worker that ran it, which most likely still has it cached."""
+    """Maps each recent prompt prefix to the last worker that ran it, and so may have it cached."""
 
     def __init__(self) -> None:
         self._last: OrderedDict[tuple[Hashable, str], str] = OrderedDict()

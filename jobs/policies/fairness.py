@@ -1,4 +1,4 @@
-"""Shares a queue among tenants by weighted tokens: start-time fair queueing."""
+"""Shares a queue fairly among tenants (start-time fair queueing), and among priorities."""
 
 import heapq
 from collections import defaultdict
@@ -12,7 +12,8 @@ Work = TypeVar("Work")
 
 # In `Calibration`, a past job's weight halves each time its tenant uses this many more tokens.
 HALF_LIFE_TOKENS = 50_000
-# Once in this many rounds of dispatch, normal or low priority goes before high priority.
+# Once in this many rounds of dispatch, normal or low priority gets the first use of a tenant's
+# `max_running` limit, ahead of high priority.
 ROUNDS_PER_PROMOTION = 11
 
 
@@ -34,8 +35,8 @@ class FairQueue:
     """
 
     def __init__(self) -> None:
-        # The virtual time is the fair-queueing clock. It advances by the weighted tokens that are
-        # served to a tenant that always has work.
+        # The virtual time is the fair-queueing clock. It advances by the cost (tokens times price)
+        # of what is served to a tenant that always has work.
         self._virtual_time = 0.0
         # Each tenant's last item is remembered as (virtual start time, tokens).
         self._latest: dict[str, tuple[float, int]] = {}

@@ -11,7 +11,7 @@ class Fallback(NamedTuple):
     """
 
     models: list[str]  # The requested model comes first, and the fallback models follow.
-    seconds: float  # The job waits this long for a model before it tries the next.
+    seconds: float  # After waiting this long to start on one model, the job may move to another.
 
     def next_model(self, current: str, served: Collection[str]) -> str:
         """Return the next model in the list that has a worker, or else `current`.

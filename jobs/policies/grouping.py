@@ -1,15 +1,15 @@
-"""Splits a sequence of jobs into groups. Each group reaches one worker, in one broker message."""
+"""Splits a sequence of jobs into groups. Each group is published as one broker message."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobs.model.estimate import shared_tokens
 
-# A shared prompt prefix keeps at most this many jobs in one group, so that the rest spread over the
-# fleet. A fast queue's groups can still be larger, because `Window.group` sets their least size.
+# At most this many jobs are grouped for the sake of a shared prompt prefix, so that the rest spread
+# over the fleet. A fast queue may use larger groups to save broker messages (see `Window.group`).
 MAX_PREFIX_GROUP = 16
-# A group grows past its least size only while its jobs' unshared tokens total at most this many
-# times the tokens of their shared prefix.
+# Jobs are worth grouping for a shared prompt prefix while their other tokens, added together, are
+# at most this many times the length of that prefix.
 MAX_UNSHARED_RATIO = 10
 
 

@@ -18,7 +18,7 @@ class Order(StrEnum):
     def size_penalty(self, tokens: int) -> float:
         """Return the seconds to add to the arrival time of work of this size, when sorting.
 
-        Smaller work can therefore overtake it only by arriving within that many seconds.
+        The penalty lets smaller work go first, unless that work arrives much later.
         """
         if self is Order.ARRIVAL:
             return 0
@@ -33,9 +33,10 @@ class Neighbour(NamedTuple):
 def place_for(prefix: str, own: float, previous: str, neighbours: Iterable[Neighbour]) -> float:
     """Return a new job's sort key: that of a waiting job with a similar prompt, or else `own`.
 
-    `previous` is the prefix key of the job just before `own`. The new job joins a neighbour only if
-    it shares more tokens with the neighbour than with that job. It moves forward by at most
-    JOIN_SECONDS, which limits how long a growing group delays the jobs behind it.
+    `prefix` is the hashed prompt prefix of the new job, and `previous` that of the job it would
+    follow at `own`. The new job joins a neighbour only if it shares more tokens with the neighbour
+    than with that job. Its key becomes at most JOIN_SECONDS earlier, which limits how long a
+    growing group delays the jobs behind it.
     """
     best, place = shared_tokens(prefix, previous), own
     for neighbour in neighbours:

@@ -11,7 +11,9 @@ from jobs.model.job import Priority
 class TenantQuota:
     weight: float = 1
     max_running: int | None = None
-    reserved_slots: int = 0  # This many slots are reserved on each model.
+    # On each model, this many of the tenant's jobs may preempt normal- and low-priority work. The
+    # slots are not held empty: other tenants use them in the meantime.
+    reserved_slots: int = 0
     requests_per_minute: float | None = None
     max_priority: Priority = Priority.HIGH
 
@@ -36,7 +38,7 @@ DEFAULT_QUOTA = TenantQuota()
 
 
 def overbooking(quotas: Mapping[str, TenantQuota], model: str, slots: int) -> str | None:
-    """Return a warning if tenants have reserved more slots than the model's workers have."""
+    """Return a warning if the model has workers, but fewer slots than tenants have reserved."""
     reserved = sum(quota.reserved_slots for quota in quotas.values())
     if not 0 < slots < reserved:
         return None

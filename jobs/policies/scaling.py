@@ -1,7 +1,7 @@
 """The autoscaler finds the fewest workers that finish all of a model's work in time.
 
-Work that is not due soon is left in the queue, so workers are seldom idle. A new worker is useless
-until it has started, so the work that will arrive during its cold start is counted too.
+A backlog that is not due soon is spread over the time left, on fewer workers. A new worker is
+useless until it has started, so the work that will arrive during its cold start is counted too.
 """
 
 import math
@@ -65,12 +65,12 @@ class ScalingInput:
     now: float
     workers: int
     rate: float  # This is one busy worker's tokens per second, or 0 if no worker has measured it.
-    jobs: float  # This counts both waiting and running jobs.
+    jobs: float  # This counts the waiting and running jobs of the queues that are not paused.
     demands: Sequence[Demand]
-    # These are the tokens of unfinished single jobs. Batches are left out, because a batch says
+    # These are the tokens of unfinished non-batch jobs. Batches are left out, because a batch says
     # nothing about the rate of arrivals.
     unfinished: Mapping[Priority, float]
-    # These are the tokens of uncancelled single jobs that have ended since the last decision.
+    # These are the tokens of non-batch jobs that ended since the last decision, unless cancelled.
     finished: Mapping[Priority, float]
     paused: Collection[Priority] = ()
 
@@ -132,8 +132,8 @@ class Autoscaler:
                 )
                 self.arrivals[priority], self.earlier_arrivals[priority] = level, earlier
             self.unfinished[priority] = unfinished
-        # A lightly loaded worker measures less than its capacity. So the rate may rise at any time,
-        # but it only falls while the workers are behind.
+        # A lightly loaded worker measures fewer tokens per second than it could do. So `self.rate`
+        # may rise at any time, but only falls while the workers have overdue work or a big backlog.
         if state.rate > self.rate:
             self.rate = state.rate
         elif state.rate and _is_behind(state):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from jobs.model.job import Lane, Priority, Tier
 from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota
 
-MIN_RATE_SHARE = 1 / 16  # Higher priorities are assumed to leave at least this share of the rate.
+# Higher priorities are assumed to leave a job's priority at least this share of the fleet's rate.
+MIN_RATE_SHARE = 1 / 16
 SAFETY_FACTOR = 1.2
 RISK_FACTOR, RISK_SECONDS = 2, 5
 UNMEASURED_RISK_SECONDS = 60
@@ -110,7 +111,7 @@ class WaitEstimator:
         tiers = [tier for tier in Tier if tier <= lane.priority.tier]
         ahead, quota = self._ahead(lane, own), self._quota(lane)
         # Free slots alone do not prove that a job starts at once: jobs also wait for KV cache pages
-        # and for prefill. So no job of this priority or higher may be waiting on the broker.
+        # and for prefill. So a wait of 0 also needs the broker to hold no job at least as urgent.
         free = min(
             self.slots - sum(self.running[tier] for tier in tiers), math.ceil(self.slots / 4)
         )
@@ -132,7 +133,7 @@ class WaitEstimator:
         return seconds * (SAFETY_FACTOR + 2 / math.sqrt(max(1, self._ahead(lane, own).jobs)))
 
     def duration(self, tokens: int) -> float | None:
-        """Return the seconds that a job of this size runs while it shares the fleet with others."""
+        """Estimate a job's running time in seconds, or return None if no rate has been measured."""
         return tokens / self._rate_of(1) if self.rate else None
 
     def risk_horizon(self, lane: Lane) -> float:

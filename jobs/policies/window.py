@@ -1,9 +1,9 @@
 """Sizes the window (how many job ids wait in a broker queue), and the ids per message.
 
-Jobs on the broker can no longer be reordered, so the window is short. A message costs about as much
-as everything else that the service does for a job, so a fast fleet gets several ids per message.
-But a worker takes a whole message even without enough free slots, so `Window.group` asks for no
-more ids than the fleet finishes in a moment.
+Jobs on the broker can no longer be reordered, so the window is short. A message is a large part of
+a job's overhead, so a fast fleet gets several ids per message. But a worker takes a whole message
+even without enough free slots, so `Window.group`, the number of ids to aim for, is no more than the
+fleet finishes in a moment.
 """
 
 from collections import deque
@@ -39,7 +39,7 @@ class Window:
 
 
 class DispatchRate:
-    """Counts the jobs that were dispatched to one queue during the last second."""
+    """Estimates how many jobs per second are dispatched to one queue, from the last second."""
 
     def __init__(self) -> None:
         self._counts: deque[tuple[float, int]] = deque()

@@ -1,1 +1,1 @@
-"""The steps of a job in the database: it is submitted, claimed and finished."""
+"""The job queue in the database: submitting, claiming and ending jobs, and the queue's state."""

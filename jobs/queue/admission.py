@@ -29,8 +29,8 @@ RECOUNT_SECONDS = 1.0
 # Far below a tenant's limit, its count is reused for longer: for as long as the tenant would need
 # to get near the limit if it submitted at this rate.
 MAX_SUBMITS_PER_SECOND = 5000
-# A refusal suggests this delay if no wait can be estimated: the workers' throughput is unknown, or
-# the queue is paused.
+# A refusal for too many waiting jobs suggests this delay if no wait can be estimated: the workers'
+# throughput is unknown, or the queue is paused.
 DEFAULT_RETRY_SECONDS = 10
 # Low-priority jobs are refused first, once a tenant has used this share of `--max-waiting-jobs`.
 LOW_SHARE = 0.9
@@ -110,10 +110,10 @@ class Admission:
     def _check_wait(
         self, job: NewJob, allowed: float, code: str, reason: str, *, is_deadline: bool = False
     ) -> None:
-        """Refuse the job unless it is expected to start in `allowed` seconds on any of its models.
+        """Refuse the job if it is expected to wait over `allowed` seconds, even with fallback.
 
-        With `is_deadline`, only waiting jobs with an earlier deadline count as ahead of it in its
-        own lane (the jobs of its tenant, model and priority).
+        A wait that cannot be estimated counts as 0. With `is_deadline`, the job is assumed to
+        overtake the jobs of its own tenant, model and priority that have no earlier deadline.
         """
         models, seconds_each = job.fallback or ([job.lane.model], 0)
         waits = []

@@ -53,8 +53,8 @@ class BacklogStats:
     def estimator(self, model: str, *, may_be_old: bool = False) -> WaitEstimator:
         """Return the model's wait estimator, and count the backlog again if the count is stale.
 
-        If counting is slow, it runs in the background and the caller gets the previous count. The
-        caller then waits only if that count is two periods old and `may_be_old` is false.
+        If counting is slow, it runs in the background and the caller gets the previous count. But
+        once that count reaches twice its normal lifetime, the caller waits unless `may_be_old`.
         """
         age = self._clock() - self._counted_at
         period = max(FRESH_SECONDS, self._count_seconds / MAX_DUTY_CYCLE)

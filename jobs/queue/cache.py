@@ -28,7 +28,7 @@ LOCK_QUEUED = lock_jobs(QUEUED & in_list(jobs.c.id, "ids"))
 
 
 def digest_of(tenant: str, endpoint: str, body: Body) -> str | None:
-    """Return the request's cache key, or None if its answer is random or streamed."""
+    """Return the request's cache key, or None if its answer may be random or is streamed."""
     if not body.may_be_cached:
         return None
     request = body.model_dump(exclude_defaults=True, exclude={"model"})
@@ -41,7 +41,7 @@ class ResponseCache:
         self._signals = signals
 
     def answer(self, model: str, digests: dict[str, str]) -> Collection[str]:
-        """Complete the jobs whose results are in the cache, and return their ids.
+        """Return the ids of the jobs with a cached result, and complete those still queued.
 
         `digests` maps each job's id to its cache key.
         """

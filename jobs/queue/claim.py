@@ -1,7 +1,7 @@
 """A worker's queries: it claims jobs, saves their progress, and finishes or returns them.
 
-Each query handles a group of jobs. Each write after the claim is fenced: it changes only the jobs
-whose latest attempt still belongs to this worker.
+Each query handles a group of jobs. A worker's writes after the claim are fenced: they change only
+the jobs whose latest attempt still belongs to that worker.
 """
 
 import logging

@@ -117,7 +117,7 @@ class Fleet:
     def catalog(self, configured: Collection[str]) -> Catalog:
         """Return the known models, with a default if exactly one model is served.
 
-        The `configured` models count as served even while they have no worker.
+        A model counts as served if it has a worker or is `configured`. If none does, all count.
         """
         known = self.models()
         names = [model.name for model in known]

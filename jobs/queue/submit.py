@@ -24,8 +24,8 @@ from jobs.tenants.store import Tenants
 from jobs.webhooks.guard import AddressGuard
 
 # A new job may be queued beside a waiting job with a similar prompt. To decide, `NEIGHBOURS` finds
-# the job that it would otherwise follow, and the two jobs whose prompt prefix keys sort next to its
-# own.
+# the job that it would otherwise follow, and the job on each side of it when sorted by prompt
+# prefix hash. Prompts that start alike sort together in that order.
 _IN_LANE = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)
 _BY_PREFIX, _PREFIX = _IN_LANE.where(HAS_PREFIX), sa.bindparam("prefix", type_=sa.Text)
 _PREVIOUS = _IN_LANE.where(jobs.c.place <= now() + sa.bindparam("size_penalty")).order_by(
@@ -46,7 +46,7 @@ NEIGHBOURS = sa.union_all(
 class SubmitMode(NamedTuple):
     """The ways in which routes differ when they submit a job."""
 
-    body_path: Path  # Error messages name a field of the body by this path in the HTTP request.
+    body_path: Path  # This locates the job's body in the HTTP request, for naming fields in errors.
     default_priority: Priority
 
 

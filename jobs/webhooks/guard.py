@@ -1,4 +1,4 @@
-"""Protects against SSRF: a client's webhook URL must not reach the operator's private networks."""
+"""Protects against SSRF: webhooks may reach only public addresses and `--webhook-allow` ranges."""
 
 import re
 import socket
@@ -37,7 +37,7 @@ class AddressGuard:
         self._resolver = resolver
 
     def check_url(self, text: str, param: str) -> None:
-        """Refuse a URL that is invalid, or that is visibly private without a DNS lookup.
+        """Refuse a URL that is invalid, or whose host is a forbidden IP address or localhost name.
 
         Other host names are resolved and checked at each delivery.
         """

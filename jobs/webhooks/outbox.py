@@ -1,6 +1,6 @@
 """The outbox stores each webhook event in the transaction that causes the event.
 
-So no event is lost, and no event is sent before its cause has been committed.
+So a crash loses no event, and no event is sent before its cause has been committed.
 """
 
 from collections import defaultdict

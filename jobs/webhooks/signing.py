@@ -30,7 +30,10 @@ def signed_headers(event_id: str, body: bytes, signers: list[str]) -> dict[str, 
 
 
 def tenant_secret(database: Database, tenant: str) -> str:
-    """Return the tenant's webhook secret, which is created on first use."""
+    """Return the secret that signs events sent to a job's or batch's own `webhook_url`.
+
+    Each tenant has one, which is created on first use.
+    """
     with database.read() as connection:
         secret = connection.scalar(sa.select(tenants.c.webhook_secret).filter_by(name=tenant))
     if secret:

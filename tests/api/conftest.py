@@ -64,7 +64,7 @@ def app(shared_server, service):
 
 @pytest.fixture
 def client(shared_server, app):
-    """Return a client of a real API server. No worker runs: tests finish jobs through `queue`."""
+    """Return a client of a real API server. This fixture starts no worker."""
     with Client(shared_server.port) as client:
         yield client
 

@@ -1,4 +1,4 @@
-"""A bad request creates no job, and gets a 4xx error in OpenAI's format that names the cause."""
+"""A bad request gets a 4xx error in OpenAI's format, while harmless variations are accepted."""
 
 import json
 

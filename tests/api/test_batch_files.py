@@ -139,7 +139,7 @@ def test_a_file_over_a_limit_gets_an_error_that_names_the_option(run):
     assert run(CLEAN.replace(b"\n", b"\r\n"), at_the_limits).status == "completed"
     for content, limits, number, option in [
         (CLEAN, Limits(max_request_bytes=width - 1), 1, "--max-request-bytes"),
-        # The upload already counts too many lines here, so the error names no line number.
+        # This file's excess lines are counted at upload, before parsing, so no line is named.
         (CLEAN.rstrip(), Limits(max_batch_requests=2), None, "--max-batch-requests"),
         (CLEAN.replace(b"\n", b" \n"), Limits(max_batch_requests=2), 3, "--max-batch-requests"),
         (b"\n" * 100, Limits(max_batch_requests=2), 9, "--max-batch-requests"),
