@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """Choose the stacks, of database and broker, that a test runs on.
+    """Choose the stacks that a test runs on. A stack is a database and a broker.
 
     "embedded" is SQLite with the broker in memory; "redis" and "rabbitmq" go with PostgreSQL.
     A test names its stacks with `@pytest.mark.stacks("embedded", long=["redis"])`. Those under
@@ -190,5 +190,5 @@ def queue(database, broker):
 
 @pytest.fixture
 def fresh_counts(queue):
-    """Make each wait estimate count the backlog again, as if the last count were an hour old."""
+    """Make the cached backlog statistics always look stale, so that each use counts afresh."""
     queue.stats_clock.seconds_per_reading = 3600

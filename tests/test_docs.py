@@ -122,7 +122,7 @@ def test_every_named_path_exists(page):
 
 @for_every_page
 def test_every_named_source_file_exists(page):
-    """Python files are named by their path from the root, and C++ headers by their name alone."""
+    """The docs name a Python file by its path from the root, and a C++ header by its name."""
     names = re.findall(r"`([\w/.-]+\.(?:py|h))`", page.read_text())
     files = [(KERNELS if name.endswith(".h") else ROOT) / name for name in names]
     assert [file for file in files if not file.exists()] == []

@@ -1,4 +1,4 @@
-"""Limits on waiting jobs and on the size of HTTP headers, and a full disk."""
+"""Tests of the limits on waiting jobs and on HTTP header size, and of a full disk."""
 
 import contextlib
 import socket

@@ -1,4 +1,7 @@
-"""Tests of /v1/queues and /metrics, which act as the worker and trigger each snapshot."""
+"""Tests of /v1/queues, /metrics and the pausing of queues.
+
+The tests act as the worker, and tell the monitor when to take a snapshot of the queues.
+"""
 
 from unittest.mock import Mock
 
@@ -43,7 +46,7 @@ def test_depth_age_and_running_count_jobs_and_lines_wherever_they_are(client, qu
     assert (model["workers"], model["desired_workers"]) == (0, 1)
 
     queue.answer(2)
-    # This dispatches more lines than it claims, so some lines wait on the broker.
+    # `take` sends more batch lines to the broker than it claims, so some wait there.
     _, claims = queue.take(1)
     queues, _ = fresh_snapshot(client, queue)
     assert (queues["low"]["depth"], queues["low"]["running"]) == (7 - len(claims), len(claims))
@@ -73,7 +76,8 @@ def test_a_batch_ahead_of_a_single_job_is_scaled_for_by_that_jobs_target(client,
     queue.submit("another", priority="low", body=chat(max_tokens=1))
     assert fresh_snapshot(client, queue)[1]["desired_workers"] == 1
     queue.submit(priority="low", body=chat(max_tokens=1))
-    # The last job is due in an hour and waits behind 8,000 s of work, which needs 3 workers.
+    # The last job is due in an hour and waits behind 8,000 s of one worker's work, so 3 workers are
+    # needed.
     assert fresh_snapshot(client, queue)[1]["desired_workers"] == 3
 
 

@@ -31,7 +31,7 @@ def sender(sender):
     return StubSender(sender)
 
 
-# `make test` runs this test on the "redis" stack, whose database is PostgreSQL, because PostgreSQL
+# `make test` runs this test on the "redis" stack for the sake of its PostgreSQL database, which
 # rejects values that SQLite accepts, such as NUL.
 @pytest.mark.stacks("redis", long=["embedded"])
 def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, monkeypatch):

@@ -85,9 +85,9 @@ def test_near_a_tenants_limit_low_priority_is_refused_first(client, backlog):
 @pytest.mark.stacks("embedded", "redis")
 def test_a_request_rate_is_shared_by_all_processes_and_a_replay_is_free(client, batches, queue):
     queue.tenants.change("default", requests_per_minute=3)
-    # Charge one request directly, as another API process would.
+    # Count one request against the rate limit directly, as another API process would.
     queue.tenants.charge_request("default", queue.tenants.quota("default"))
-    # An invalid request does not count towards the rate limit.
+    # A request for an unknown model does not count towards the rate limit.
     assert client.post_job(chat(model="unknown")).status_code == 404
     batches.create(numbered(1))
     client.submit(chat(), headers=(key := {"Idempotency-Key": "k"}))

@@ -83,7 +83,8 @@ def test_a_thousand_streams_and_long_polls_hold_no_database_connection(client, q
             )
             reader.sendall(f"{head}\r\n\r\n".encode())
             readers.append(stack.enter_context(reader.makefile("rb")))
-        # The database pool has 16 connections, so 1,000 requests can wait only if they hold none.
+        # The pool has at most 16 database connections, so this many requests can wait at once only
+        # if waiting holds no connection.
         eventually(lambda: len(service.watcher._wakers.get((Ended, job["id"]), ())) == 1000)
         client.cancel(job)
         assert all(b'"status":"cancelled"' in reader.read() for reader in readers)

@@ -1,4 +1,4 @@
-"""Checks, after a chaos trial, that each job and batch ended as the API's earlier replies imply."""
+"""Checks after a chaos trial that no job or batch was lost, duplicated, stuck or corrupted."""
 
 from collections import Counter, defaultdict
 

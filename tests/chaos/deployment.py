@@ -17,8 +17,8 @@ SECRET = "signs the events of this test"
 # These messages mean that an injected fault stopped a process from starting. Such an exit does not
 # count as a crash.
 REFUSED_TO_START = re.compile(r"^headrace: (Cannot use the|The engine ended .* loaded)", re.M)
-# A traceback counts as a crash only if it names a file in this repository, because Celery logs
-# harmless tracebacks when it reconnects.
+# These patterns find tracebacks in Headrace's own code. Other tracebacks are no sign of a crash,
+# because Celery logs harmless ones when it reconnects.
 ROOT = re.escape(str(Path(__file__).parents[2]))
 OUR_TRACEBACK = re.compile(f'File "{ROOT}/(api|gpu_worker|headrace|jobs)/')
 

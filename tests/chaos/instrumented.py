@@ -20,7 +20,7 @@ def stamped(generation, *arguments, response=Generation.response):
 
 
 def no_fence(_, connection, attempts):
-    """Replace `Claims._fence`, letting even a stale attempt change a running job."""
+    """Stand in for `Claims._fence`, but let even a stale attempt change a running job."""
     by_id = {attempt.job_id: attempt for attempt in attempts}
     rows = connection.execute(lock_jobs(RUNNING & jobs.c.id.in_(by_id)))
     return {by_id[row.id]: LockedJob(*row) for row in rows}

@@ -1,4 +1,4 @@
-"""Runs many jobs through a cluster with no faults, and fails if any process's memory grows."""
+"""Runs many jobs through the service with no faults, and fails if a process leaks memory."""
 
 import argparse
 import json

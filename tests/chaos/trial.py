@@ -23,7 +23,7 @@ JOBS_PER_FAULT = 100
 def run_trial(stack, schedule, seed, without="", patience=90):
     """Run jobs under the faults in `schedule`, and return the checker with its findings.
 
-    The jobs that are left count as stuck once none has ended for `patience` seconds.
+    After the faults, unfinished jobs count as stuck once nothing has ended for `patience` seconds.
     """
     with Deployment(stack, SHORTENED | {"WITHOUT": without}) as deployment, Receiver() as receiver:
         user = User(Client(deployment.proxies["client"].port, KEY), receiver.url)
@@ -63,7 +63,10 @@ def watching(user):
 
 
 def wait_until_busy(user):
-    """Wait until a job has just ended and others are running, so that a fault meets real work."""
+    """Wait until a job has just ended and others are running, so that a fault meets real work.
+
+    Return False if that does not happen within 20 seconds.
+    """
     with contextlib.suppress(AssertionError):
         seen = len(user.first_seen)
         return eventually(
@@ -89,7 +92,7 @@ def wait_while_changing(measure, patience):
 
 
 def events_by_subject(receiver):
-    """Return the verified events of each job or batch, counting a redelivered event once."""
+    """Map each job or batch id to its verified webhook events, without redeliveries."""
     events, webhooks = defaultdict(dict), openai.OpenAI(api_key="unused").webhooks
     for request in receiver.received:
         webhooks.verify_signature(request.body, request.headers, secret=SECRET, tolerance=86_400)

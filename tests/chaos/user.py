@@ -28,7 +28,7 @@ class User:
         self.cursors = {}
 
     def call(self, method, path, **options):
-        """Send a request, retrying a broken connection or a 503 with one Idempotency-Key."""
+        """Send a request. Retry a broken connection or a 503, with the same Idempotency-Key."""
         headers = {"Idempotency-Key": uuid.uuid4().hex}
 
         def attempt():

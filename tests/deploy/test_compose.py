@@ -47,7 +47,8 @@ def test_the_services_own_commands_and_environment_answer_a_job(
     services = compose_services(f"tiny={tiny_model}")
     login = services["postgres"]["environment"]
     user, password = login["POSTGRES_USER"], login["POSTGRES_PASSWORD"]
-    # Only these addresses are replaced, so a service with a misspelt address fails to start.
+    # Only exact matches are replaced with local addresses, so a misspelt address in
+    # docker-compose.yml fails the test.
     addresses = {
         f"postgresql://{user}:{password}@postgres:5432/{user}": postgresql.new_database(),
         "redis://redis:6379": redis_url,

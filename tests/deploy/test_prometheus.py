@@ -1,4 +1,4 @@
-"""Runs a real Prometheus, with our configuration, against two API processes and two workers."""
+"""Tests of the Prometheus rules and Grafana queries, with a real Prometheus and service."""
 
 import json
 import re

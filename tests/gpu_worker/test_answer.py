@@ -1,4 +1,4 @@
-"""Tests of how a body becomes a prompt and tokens become a response, with real tokenizers."""
+"""Tests of how a request body becomes a prompt, and generated tokens become a response."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Tests that embeddings, from request body to response, match those of sentence-transformers."""
+"""Tests of embedding requests, with sentence-transformers as the reference for the vectors."""
 
 import base64
 import json

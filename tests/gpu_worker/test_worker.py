@@ -78,7 +78,8 @@ def test_signals_alone_start_a_job_and_free_a_cancelled_jobs_slot(
 def test_an_assignment_alone_starts_a_job_on_the_worker_that_holds_its_prefix(
     queue, tiny_model, in_background
 ):
-    # With the clock stopped, the worker never polls the broker and can only claim assigned jobs.
+    # With the clock stopped, the worker makes no periodic polls of the broker. The second job must
+    # therefore reach it by the dispatcher's direct assignment.
     queue.clock.stop()
     # A second worker is needed, because jobs are not assigned by prefix when there is only one.
     queue.add_worker()

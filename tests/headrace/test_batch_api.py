@@ -20,8 +20,9 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     endpoint = stock.webhooks.create(name="mine", url=receiver.url, event_types=types)
     lines = numbered(12, model="gpt-4o-mini", max_tokens=8)
     if service.broker:
-        # The batch must finish even though the broker has lost its queues. A flush before the
-        # second batch would let long lines overtake the short one, and take a minute.
+        # Run a job so that the broker has a queue, and then wipe the broker. The batch must still
+        # finish. Wiping it before the second batch instead would let that batch's long lines
+        # overtake its short one, and slow the test by a minute.
         assert service.client.run(chat(max_tokens=2), priority="low")["status"] == "completed"
         service.broker.flush()
     done = batches.ended(batches.create([line("long", "word " * 20_000), *lines]))

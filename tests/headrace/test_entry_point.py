@@ -13,8 +13,8 @@ def test_a_users_own_packages_do_not_hide_ours(tiny_model, tmp_path, request):
         (tmp_path / name / "__init__.py").write_text("raise RuntimeError('the wrong package')")
     (tmp_path / "in.jsonl").write_bytes(jsonl(numbered(2, max_tokens=2)))
     # The -S option turns off an editable install's import hook, which would find Headrace's
-    # packages even when the user's shadow them. The child then searches only its path, as it does
-    # when installed from a wheel.
+    # packages even when the user's packages have the same names. The child then searches only
+    # sys.path, as it does when Headrace is installed from a wheel.
     path = os.pathsep.join([str(request.config.rootpath), *filter(None, sys.path)])
     command = sys.executable, "-S", "-m", "headrace", "run", "in.jsonl", "--output", "out.jsonl"
     options = "--model", tiny_model, "--device", "cpu", "--backend", "reference"

@@ -23,7 +23,8 @@ def faults(tmp_path):
         env={
             "PYTHONPATH": faulty_engine.__path__[0],
             "FAULTS": str(tmp_path),
-            # Speculative decoding is off, because it could jump past the token count in `hang`.
+            # The engine hangs at the exact token count in the `hang` file. Speculative decoding is
+            # off, because it could jump past that count.
             "HEADRACE_PROMPT_LOOKUP": "0",
         },
         hang=Path(tmp_path / "hang"),

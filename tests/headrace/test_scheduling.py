@@ -1,4 +1,4 @@
-"""Scheduling from end to end, with real engines."""
+"""End-to-end tests of priorities, multiple models, the response cache and tenant quotas."""
 
 import json
 

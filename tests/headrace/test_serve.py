@@ -23,7 +23,7 @@ def serve(tiny_model, folder, *options):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    # This cache holds 30,720 tokens, which is less than the model's context.
+    # This KV cache holds 30,720 tokens, which is less than the model's context.
     options = (*ONE_SLOT, "--kv-cache-mb", 15)
     with Command(*serve(tiny_model, tmp_path_factory.mktemp("data"), *options)) as server:
         yield server

@@ -1,4 +1,4 @@
-"""Broker and database faults that are known to make other job queues lose or repeat jobs."""
+"""Tests that faults of the broker, the database or a process lose and repeat no job."""
 
 import pickle
 import threading
@@ -123,7 +123,7 @@ def test_a_process_that_freezes_in_a_transaction_loses_its_locks(queue, database
     def freeze_while_the_job_is_cancelled():
         with database.write() as connection:
             connection.exec_driver_sql("UPDATE jobs SET status = 'completed'")
-            # PostgreSQL's clock cannot be advanced, so this transaction gets a shorter timeout.
+            # Shorten the idle-in-transaction timeout, so that the test need not wait 10 s.
             connection.exec_driver_sql(f"SET LOCAL {timeout} = '100ms'")
             queue.store.cancel("default", job_id)
 

@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 # The last digits of a log probability depend on the processor.
 FLOAT_TOLERANCE = 5e-4
 PROSE = {"title", "summary", "description", "example", "tags"}
-# Each JSON schema keyword maps to a function of (new bound, old bound), which returns whether the
-# new bound is at least as loose as the old.
+# Each of these JSON schema keywords maps to a function of (new bound, old bound), which returns
+# whether the new bound is at least as loose as the old.
 BOUNDS = dict.fromkeys(["minimum", "exclusiveMinimum", "minLength", "minItems"], le)
 BOUNDS |= dict.fromkeys(["maximum", "exclusiveMaximum", "maxLength", "maxItems"], ge)
 

@@ -1,4 +1,4 @@
-"""SQL dumps of SQLite and PostgreSQL databases, as plain text that any later version can load."""
+"""Dumps SQLite and PostgreSQL databases as plain SQL text, and restores them."""
 
 import contextlib
 import re

@@ -11,7 +11,8 @@ import struct
 
 HIDDEN_SIZE, KV_SIZE, NUM_LAYERS = 64, 32, 4
 SPECIAL_TOKENS = ["<s>", "</s>"]
-# A byte-level tokenizer spells the bytes that are not printable with the characters from 256 on.
+# A byte-level tokenizer has one character for each byte. Printable bytes keep their own character,
+# and the other bytes get the code points from 256 on.
 BYTE_CHARACTERS = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
 VOCABULARY = [*SPECIAL_TOKENS, *BYTE_CHARACTERS]
 

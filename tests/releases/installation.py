@@ -21,10 +21,10 @@ SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "HEADRACE_MODEL": MODEL,
     "HEADRACE_DEVICE": "cpu",
-    # Only in float32 is the text the same on every processor.
+    # In 16 bits, the generated text could differ between processors.
     "HEADRACE_DTYPE": "float32",
     "HEADRACE_KV_CACHE_MB": "16",
-    # Without speculative decoding, each step makes one token of each answer.
+    # Speculative decoding is off, so that a step adds one token to each answer.
     "HEADRACE_PROMPT_LOOKUP": "0",
     "HEADRACE_PORT": "0",
     "HEADRACE_WEBHOOK_ALLOW": "127.0.0.1",
@@ -77,8 +77,8 @@ class Installation:
             raise
         finally:
             if process.poll() is None:
-                # Kill the parent first. Otherwise it would notice the engine's death and save its
-                # jobs.
+                # Kill the parent first. Otherwise it would notice the engine's death and requeue
+                # the running jobs.
                 for each in [process, *process.children(recursive=True)]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         each.kill()

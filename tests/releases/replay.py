@@ -20,14 +20,15 @@ from tests.support.waiting import eventually
 DATABASES = ("sqlite", "postgresql")
 RUN_ARGUMENTS = ("run", "in.jsonl", "--output", "out.jsonl")
 RUN_STATE = "out.jsonl.headrace"
-# The fields with these names differ from one replay to the next.
+# The values of fields with these names can differ from one replay to the next.
 UNREPEATABLE = re.compile(r"created|.*_at|cached_tokens|(output|error)_file_id")
 
 
 def replay_service(installation, recording, kind, url, count_tokens=lambda: None):
-    """Serve the recorded database, whose queues are all paused, and then resume the queues.
+    """Serve the recorded database, resume its paused queues, and return what the API showed.
 
-    `count_tokens` returns how many tokens the engine has generated, if the caller can tell.
+    Also return the webhook requests, and how many tokens the half-written job took to finish.
+    `count_tokens` returns how many tokens the engine has generated, or None if that is unknown.
     """
     scenario, seen = recording.read(f"{kind}/scenario.json"), {}
     # The receiver does not answer at first, so that the pending deliveries stay as stored.
@@ -85,7 +86,10 @@ def replay_run(installation, recording):
 
 
 def read_objects(client):
-    """Return every stored object that the API shows, by URL path. A listing is reduced to ids."""
+    """Return the stored jobs, batches, files and webhook objects, keyed by their API path.
+
+    A listing is reduced to its ids.
+    """
     found = {}
 
     def read_list(path, query=""):

@@ -22,7 +22,8 @@ LONG_ANSWER_TOKENS = 80
 # These settings sample with no seed. So if the same text appears after an upgrade, it came from a
 # stored result or checkpoint.
 UNSEEDED = {"temperature": 1, "top_k": 3}
-# These parameters are accepted and ignored, and OpenAPI does not list them.
+# The API accepts and ignores these parameters with these values. The OpenAPI document does not
+# promise that, so the recording includes them.
 IGNORED = {
     "user": "u",
     "store": True,
@@ -252,13 +253,13 @@ def _step_until(engine, condition):
 
 
 def _count_jobs(url, condition):
-    """Count jobs in SQL, because the API shows no checkpoints, and `run` has no public port."""
+    """Count jobs in SQL, because the API hides checkpoints and `headrace run` exposes no API."""
     with connect(url) as connection:
         return connection.execute(f"SELECT count(*) FROM jobs WHERE {condition}").fetchone()[0]
 
 
 def _count_tokens_left(url, job_id):
-    """Return how many tokens the job has yet to generate, over all choices, by its checkpoint."""
+    """Read the job's checkpoint, and return how many tokens its choices have yet to generate."""
     with connect(url) as connection:
         (text,) = connection.execute(
             f"SELECT checkpoint FROM jobs WHERE id = '{job_id}'"

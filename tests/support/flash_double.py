@@ -1,7 +1,7 @@
 """A test double, in plain torch, of the two flash-attn 2 functions that the engine calls.
 
-The double rejects what flash-attn's documentation and argument checks reject, and accepts only the
-arguments that it implements. So it tests the engine's calls, but not flash-attn's kernels.
+The double checks its inputs by flash-attn's rules, and accepts only the arguments that it
+implements. So it tests the engine's calls, but not flash-attn's kernels.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """Hypothesis strategies for the request bodies of the four endpoints.
 
 Bodies generated from the schema alone seldom get past validation, and seldom combine features.
-These bodies are mostly valid, and their values lie at the limits of what the API accepts.
+These bodies are mostly valid, and many of their values lie at the limits of what the API accepts.
 """
 
 from hypothesis import strategies as st
@@ -12,7 +12,7 @@ VOCABULARY_SIZE = 256 + len(SPECIAL)
 
 
 def mostly(usual, *unusual):
-    """Draw from the strategy `usual` seven times in eight, and otherwise one of the values."""
+    """Draw from the strategy `usual` about seven times in eight, and otherwise from `unusual`."""
     return st.integers(0, 7).flatmap(lambda n: st.sampled_from(unusual) if n == 5 else usual)
 
 

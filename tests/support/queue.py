@@ -94,8 +94,8 @@ class ManualQueue:
 
     def take(self, count, tier=Tier.LOW):
         """Add a worker, and return it with its claims on up to `count` of the next jobs."""
-        # The dispatcher keeps at least a quarter as many jobs on the broker as there are slots.
-        # With this many slots, it therefore publishes at least `count` jobs.
+        # The dispatcher fills the broker to at least a quarter of the workers' slots. With this
+        # many slots, `count` jobs reach the broker if that many are waiting.
         worker = self.add_worker(slots=4 * count)
         self.dispatcher.top_up()
         return worker, worker.claim(self.broker.pull(Queue(MODEL, tier), count))

@@ -21,8 +21,9 @@ from jobs.messaging.broker import Queue
 from jobs.model.job import Tier
 from tests.support.waiting import eventually
 
-# These ports lie below the kernel's ephemeral range, so no outgoing connection takes one before it
-# is used. Each test process starts at its own offset, so that parallel tests do not collide.
+# These ports lie below Linux's default ephemeral range, so no outgoing connection takes one before
+# it is used. Each test process starts at its own offset, so that parallel tests seldom try the same
+# port.
 PORTS = (10_000 + number % 22_000 for number in itertools.count(os.getpid() * 997))
 
 
@@ -165,7 +166,7 @@ class Redis(Server):
 
 
 class RabbitMQ(Server):
-    """A node that shares nothing with any other on the machine, not even Erlang's port mapper."""
+    """A RabbitMQ node with its own data, ports and Erlang port mapper (epmd)."""
 
     def __init__(self):
         self._program, self._mapper_program = program("rabbitmq-server"), program("epmd")

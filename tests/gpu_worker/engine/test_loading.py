@@ -1,4 +1,4 @@
-"""Loading of the variants of weights and configs that published models have."""
+"""Tests of loading a model: variants of weights and configs, refusals and KV cache sizing."""
 
 import json
 

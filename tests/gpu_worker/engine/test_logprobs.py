@@ -1,4 +1,4 @@
-"""Log probabilities match those of transformers, however the engine splits the work into steps."""
+"""Tests of log probabilities, against those of transformers, and of logit bias."""
 
 import random
 from dataclasses import replace

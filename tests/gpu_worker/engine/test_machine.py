@@ -14,8 +14,8 @@ V2 = {
     "sys/fs/cgroup/pod/memory.stat": "anon 500\nactive_file 50\ninactive_file 150\n",
     "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
 }
-# Docker mounts the container's cgroup as the root, but /proc/self/cgroup still gives the host's
-# path.
+# With cgroup v1, Docker mounts the container's cgroup as the root, but /proc/self/cgroup still
+# gives the host's path.
 V1 = {
     "proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
     "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",

@@ -1,4 +1,4 @@
-"""A real model gives the same answers as transformers, however the engine schedules the work."""
+"""Compares a real model's tokens and logits with those of transformers, across schedules."""
 
 from itertools import chain
 
@@ -32,7 +32,7 @@ QUESTIONS = [
         for count in (1, 2, 3, 4, 5, 7, 9, 12)
     ),
 ]
-# This tolerance is about a hundredth of the range of the logits.
+# A bfloat16 logit may be off by this much, which is about a hundredth of the logits' range.
 BFLOAT16_TOLERANCE = 0.5
 
 

@@ -1,4 +1,4 @@
-"""Speculative decoding saves steps, and changes no token."""
+"""Tests of speculative decoding: it saves steps and changes no token, and when it is used."""
 
 import random
 from collections import Counter
@@ -148,7 +148,7 @@ def test_a_draft_model_does_not_prefill_a_long_prompt_for_a_short_answer(model):
         ([1], 0, None),
         ([1, 2, 3, 2], 0, None),
         ([1, 2, 3, 4, 5, 6, 1, 2], 2, [3, 4, 5]),
-        # The latest of two equally long matches wins.
+        # The later of two equally long matches wins.
         ([1, 2, 7, 7, 7, 1, 2, 8, 8, 8, 1, 2], 2, [8, 8, 8]),
         # The longest match wins over a later one.
         ([0, 1, 2, 7, 7, 7, 1, 2, 8, 0, 1, 2], 3, [7, 7, 7]),

@@ -1,4 +1,4 @@
-"""Tests that a job goes to the worker that has its prefix cached, even if another polls first."""
+"""Tests of prefix affinity: when a job is assigned to the worker that has its prefix cached."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The order in which jobs that are not part of a batch reach a worker."""
+"""Tests of dispatch order: prefix grouping, deadlines, tenant shares, quotas and fallback."""
 
 import logging
 import random

@@ -14,7 +14,7 @@ def test_the_worker_with_the_longest_matching_prefix_is_found():
     index.record("cache", key(SYSTEM + "a" * 500), "first")
     index.record("cache", key(SYSTEM + "b" * 500), "second")
     assert index.find("cache", key(SYSTEM + "a" * 600)) == "first"
-    # Both workers match only SYSTEM here, and the one that ran it last wins.
+    # Both workers share only SYSTEM with this prompt, so the worker recorded last wins.
     assert index.find("cache", key(SYSTEM + "c" * 500)) == "second"
     # SYSTEM is too small a share of this long prompt to count as a match.
     assert index.find("cache", key(SYSTEM + "c" * 5000)) is None

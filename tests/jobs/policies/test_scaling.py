@@ -24,8 +24,9 @@ def state(now=0, workers=1, rate=100, demands=(), jobs=None, **more):
         # With no measured rate, the autoscaler asks for one worker, whose rate it can then measure.
         (state(workers=0, rate=0, demands=[Demand(10**9, 1, 1)]), 1),
         (state(demands=[Demand(10**6, 86_400, 86_400)]), 1),
-        # The work takes 10,000 s. Before the deadline, the running worker can do 900 s of it, and
-        # each new worker 780 s after its cold start.
+        # The work takes one worker 10,000 s, and is planned to finish in 900 s, before its
+        # deadline. The running worker can do 900 s of it, and each new worker 780 s after its cold
+        # start.
         (state(demands=[Demand(10**6, 1000, 1000)]), 13),
         (state(demands=[Demand(10**6, 1000, 1000)], jobs=3), 3),
         # Overdue work gets enough workers to catch up.

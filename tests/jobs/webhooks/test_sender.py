@@ -1,4 +1,4 @@
-"""The webhook sender. A stub resolver sends every host name to the test's loopback receiver."""
+"""Tests of the webhook sender, against loopback receivers and with a stub DNS resolver."""
 
 import base64
 import ssl

@@ -1,6 +1,6 @@
 """Limits each answer to 2,000 tokens a second, in any engine with this folder on PYTHONPATH.
 
-A test that must catch a job half way then does not depend on the speed of the machine.
+A test can then catch a job half way, even on a fast machine.
 """
 
 import time

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-# This is the shared memory of a thread block on the smaller Ampere and Ada cards.
+# A thread block may use this many bytes of shared memory on the smaller Ampere and Ada cards.
 SMALLEST_SHARED_MEMORY = 99 * 1024
 
 

@@ -66,6 +66,6 @@ def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
     memory_profile.run_largest_step(model, limits)
     (step_input,) = inputs
     assert len(step_input.token_ids) >= limits.tokens
-    # Both cases allow 16 rows of logits. With 8 sequences, the most is one sequence's token and its
-    # 15 speculative tokens. With 64 sequences, the limit of 16 tokens decides.
+    # A step may sample one token per sequence, or 16 (a token and 15 speculative ones) if that is
+    # more, but no more than its token limit. That gives 16 in both cases.
     assert len(step_input.sampled_rows) == 16

@@ -1,4 +1,4 @@
-"""Graph padding, static buffers and overlapped steps give the same tokens as the plain engine."""
+"""Padding for CUDA graphs, static buffers and overlapped steps change no generated token."""
 
 import random
 from collections import defaultdict

@@ -16,9 +16,10 @@ from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import generate, load_model, long_except, new_engine, spec_with_heads
 
-# Each tuple is a step, and gives the new tokens of four sequences. A KV cache page holds 64 tokens.
-# In step 1, prompts end before, at and after the end of a page. In step 2, decodes run beside a
-# prefill chunk that follows two cached pages. Step 3 has only decodes, and one starts a new page.
+# Each tuple is a step, and counts the new tokens of four sequences. A KV cache page holds 64
+# tokens. In step 1, prompts end before, at and after the end of a page. In step 2, decodes run
+# beside a prefill chunk that follows two cached pages. Step 3 has only decodes, and one starts a
+# new page.
 RAGGED = ((1, 63, 64, 130), (1, 1, 1, 70), (1, 1, 1, 1))
 
 
@@ -44,7 +45,7 @@ def test_a_head_size_that_is_not_a_power_of_two_matches_the_reference(device):
 
 @pytest.mark.parametrize("multiprocessors", long_except([(3,)], [2, 3, 132]))
 def test_a_decode_split_among_programs_matches_the_reference(device, multiprocessors):
-    """Split the long sequence's decode into fewer parts than it has KV cache pages, or more."""
+    """The number of multiprocessors decides how many programs share one decode's attention."""
     backend = TritonBackend(device, torch.float32)
     backend.multiprocessors = multiprocessors
     require_agreement(backend, spec_with_heads(6, 2, 64), ((1, 255), (1, 1), (1, 1)))
