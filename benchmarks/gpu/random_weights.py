@@ -14,7 +14,7 @@ class RandomWeights:
 
     def __contains__(self, name: str) -> bool:
         # Reporting no `lm_head` makes a model with tied embeddings reuse its embedding matrix as
-        # the output head. The loader does not ask this for other models.
+        # the output head. The loader looks for `lm_head` only if the embeddings are tied.
         return name != "lm_head.weight"
 
     def take(self, name: str, *shape: int) -> Tensor:

@@ -30,7 +30,7 @@ DEFAULT_SAMPLING = {
 CHOICE_SEED_STRIDE = 2**65
 # A result is held in memory and stored whole, so its size is limited.
 MAX_RESULT_TOKENS = 16_000_000
-# One logprob takes about as much space in a result as this many tokens of text.
+# One logprob entry in a result takes about as much space as this many tokens of text.
 TOKENS_PER_LOGPROB = 32
 
 

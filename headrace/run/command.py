@@ -27,8 +27,8 @@ def run(
 ) -> None:
     """Run a batch file from start to end. After an interruption, the same command resumes.
 
-    The exit status is 0 if every line succeeded, 1 if any failed, 2 if the file did not run, and
-    130 if the run was interrupted.
+    The exit status is 0 if every line succeeded, 1 if any failed, 2 if an error kept the run from
+    starting or finishing, and 130 if the run was interrupted.
     """
     from headrace.run.runner import ExitStatus, check_file, run_file
 

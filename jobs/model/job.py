@@ -97,9 +97,10 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A row of the `jobs` table, whose columns are explained in `jobs/db/tables/jobs.py`.
+    """Some columns of a `jobs` row; `jobs/db/tables/jobs.py` explains them.
 
-    Times are Unix seconds on the database's clock.
+    For a line of a batch, `priority` is the batch's. Times are Unix seconds on the database's
+    clock.
     """
 
     id: str

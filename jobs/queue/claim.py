@@ -154,7 +154,7 @@ def requeue_update(*, has_crashed: bool) -> sa.Update:
     # `expires_in` only limits the wait for a first start, so a requeued job no longer expires.
     update = transition_update(Transition.REQUEUE)
     update = update.values(worker_id=None, started_at=None, expires_at=None)
-    # Running time does not count towards `fallback_after`.
+    # Postpone the move to a fallback model by the running time, since only waiting counts.
     update = update.values(fallback_at=jobs.c.fallback_at + now() - jobs.c.started_at)
     if has_crashed:
         return update.values(crashes=jobs.c.crashes + 1)

@@ -21,8 +21,8 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     lines = numbered(12, model="gpt-4o-mini", max_tokens=8)
     if service.broker:
         # Run a job so that the broker has a queue, and then wipe the broker. The batch must still
-        # finish. Wiping it before the second batch instead would let that batch's long lines
-        # overtake its short one, and slow the test by a minute.
+        # finish. Lost jobs are published again behind newer ones, so a wipe before the second
+        # batch would let its endless lines overtake its short one.
         assert service.client.run(chat(max_tokens=2), priority="low")["status"] == "completed"
         service.broker.flush()
     done = batches.ended(batches.create([line("long", "word " * 20_000), *lines]))
