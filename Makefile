@@ -4,8 +4,9 @@ WORKLOAD ?= build/example.jsonl
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
-# Idle OpenMP threads would otherwise spin on the core that the other test process needs.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Many tests wait for a server, so three test processes keep two cores busy. OMP_WAIT_POLICY stops
+# idle OpenMP threads from spinning on a core that another test needs.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist worksteal
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
 # These files record what .venv holds: what serving needs, and the development tools besides.

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import threading
@@ -16,6 +17,9 @@ from tests.support.servers import PostgreSQL, RabbitMQ, Redis
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# Collecting garbage less often saves a sixth of the time that imports take.
+gc.set_threshold(200_000)
 
 # Tests run in parallel, and OpenMP threads that compete for cores are many times slower than one.
 torch.set_num_threads(1)

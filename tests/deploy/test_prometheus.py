@@ -63,6 +63,7 @@ def test_promtool_accepts_the_rules():
     )
 
 
+@pytest.mark.long
 @pytest.mark.stacks("redis")
 def test_every_query_has_data_and_the_counts_are_the_databases(
     database_url, broker, headrace, tiny_model, receivers

@@ -13,7 +13,7 @@ from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
 
-@pytest.mark.stacks("embedded", "redis", "rabbitmq")
+@pytest.mark.stacks("rabbitmq", long=["embedded", "redis"])
 def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     stock, batches, receiver = service.stock, Batches(service.stock), receivers()
     types = ["batch.completed", "batch.cancelled"]
@@ -58,7 +58,7 @@ def test_a_script_for_openai_runs_unchanged(service, receivers, headrace):
     assert "Traceback" not in service.tasks.output
 
 
-@pytest.mark.stacks("redis", long=["embedded", "rabbitmq"])
+@pytest.mark.long
 def test_every_event_arrives_after_the_receiver_was_down_and_tasks_was_killed(service, receivers):
     client, port, hanging = service.client, free_port(), receivers(hangs=True)
 
@@ -87,6 +87,7 @@ def test_every_event_arrives_after_the_receiver_was_down_and_tasks_was_killed(se
     assert len(hanging.received) > len(in_flight)  # Interrupted deliveries were sent again.
 
 
+@pytest.mark.long
 def test_a_batch_outlives_a_kill_half_way(service):
     batches, lines = Batches(service.stock), numbered(40, max_tokens=100, ignore_eos=True)
     batch = batches.create(lines)

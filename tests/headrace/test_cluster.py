@@ -37,7 +37,7 @@ def cluster(stack, headrace, tiny_model):
         yield SimpleNamespace(**locals())
 
 
-@pytest.mark.stacks("redis", long=["rabbitmq"])
+@pytest.mark.stacks(long=["redis", "rabbitmq"])
 def test_two_workers_share_the_work_and_every_job_outlives_one_of_them(cluster):
     client, body = cluster.client, chat(max_tokens=3000, ignore_eos=True)
     early = client.submit(chat(max_tokens=5))  # No worker is running yet.

@@ -21,9 +21,8 @@ def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path)
     ]
 
 
-@pytest.mark.parametrize(
-    "error", ["OutOfMemoryError", pytest.param("AcceleratorError", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("error", ["OutOfMemoryError", "AcceleratorError"])
 def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model, tmp_path, error):
     fault = tmp_path / "fault"
     raise_once = f"""

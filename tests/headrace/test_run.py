@@ -94,6 +94,7 @@ def test_a_run_against_a_service_resumes_its_one_batch(headrace, shared_server, 
     assert count_batches() == before + 1
 
 
+@pytest.mark.long
 @pytest.mark.stacks("embedded")
 def test_a_run_in_a_services_folder_leaves_the_webhooks_alone(
     headrace, tiny_model, files, queue, receivers
@@ -108,6 +109,7 @@ def test_a_run_in_a_services_folder_leaves_the_webhooks_alone(
         assert connection.execute(deliveries.select()).one().attempts == []
 
 
+@pytest.mark.long
 def test_a_model_that_the_lines_name_and_that_cannot_load_points_to_the_option(
     headrace, files, tmp_path
 ):
@@ -156,7 +158,7 @@ def test_a_run_that_cannot_start_says_why_and_leaves_nothing(headrace, files, tm
         assert list(source.parent.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("draft", ["@x", "{model}"])
+@pytest.mark.parametrize("draft", ["@x", pytest.param("{model}", marks=pytest.mark.long)])
 def test_a_draft_model_that_cannot_be_used_is_named(headrace, tiny_model, files, draft):
     source, output = files
     source.write_bytes(jsonl(numbered(1, model=str(tiny_model))))

@@ -118,6 +118,7 @@ def test_an_engine_that_dies_is_replaced_and_its_job_runs_again(server, client):
     assert client.run(chat(max_tokens=3))["status"] == "completed"
 
 
+@pytest.mark.long
 def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
     command = serve(tiny_model, tmp_path, *ONE_SLOT, "--lease-seconds", 600)
     client = (server := headrace(*command)).client()
@@ -145,6 +146,7 @@ def test_jobs_survive_a_stop_and_a_kill(headrace, tiny_model, tmp_path):
     assert text_of(client.ended(waiting)) == text_of(done)
 
 
+@pytest.mark.long
 def test_int8_with_a_draft_model_answers_as_int8_alone(headrace, client, tiny_model, tmp_path):
     save_weights(tmp_path / "draft", num_hidden_layers=1, intermediate_size=16)
     speculating = headrace(

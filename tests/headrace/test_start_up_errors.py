@@ -70,8 +70,8 @@ def test_an_unsupported_model(failure, tmp_path):
     ("options", "advice"),
     [
         (("--device", "cuda"), "or use --device cpu"),
-        (("--backend", "triton"), "needs a GPU"),
-        (("--backend", "flash"), "needs a GPU"),
+        pytest.param(("--backend", "triton"), "needs a GPU", marks=pytest.mark.long),
+        pytest.param(("--backend", "flash"), "needs a GPU", marks=pytest.mark.long),
     ],
 )
 def test_no_gpu_is_no_reason_to_use_the_cpu(failure, tiny_model, monkeypatch, options, advice):
@@ -79,6 +79,7 @@ def test_no_gpu_is_no_reason_to_use_the_cpu(failure, tiny_model, monkeypatch, op
     assert advice in failure("serve", "--port", 0, "--model", tiny_model, *options)
 
 
+@pytest.mark.long
 def test_a_folder_that_does_not_exist(failure, tmp_path):
     assert "is not a folder" in failure("serve", "--port", 0, "--model", tmp_path / "missing")
 
@@ -88,6 +89,7 @@ def test_a_broker_url_that_cannot_be_used(failure, redis_url, ending):
     assert "--broker-url" in failure("tasks", "--broker-url", redis_url + ending)
 
 
+@pytest.mark.long
 def test_a_config_that_fails_only_once_it_is_used(failure, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())

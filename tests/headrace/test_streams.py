@@ -8,7 +8,7 @@ from tests.support.api_client import chat, text_of
 from tests.support.events import events_of, text_in
 
 
-@pytest.mark.stacks("rabbitmq", long=["redis"])
+@pytest.mark.stacks("redis", long=["rabbitmq"])
 def test_a_stream_has_no_gap_or_repeat_when_its_worker_dies_or_its_reader_returns(
     service, headrace
 ):

@@ -25,7 +25,9 @@ def text_of(job):
 
 class Client(httpx.Client):
     def __init__(self, port, key=None):
-        super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=90, trust_env=False)
+        # The tests speak plain HTTP, so `verify=False` only skips the slow loading of certificates.
+        url = f"http://127.0.0.1:{port}"
+        super().__init__(base_url=url, timeout=90, trust_env=False, verify=False)
         if key:
             self.headers["Authorization"] = f"Bearer {key}"
         self.key = key
@@ -60,6 +62,7 @@ class Client(httpx.Client):
             base_url=str(self.base_url.join("/v1")),
             api_key=self.key or "unused",
             max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=False),
             _strict_response_validation=True,
         )
 

@@ -25,6 +25,8 @@ class Command:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         inherited.pop("TRITON_INTERPRET", None)
+        # Without cached bytecode, every command would compile Headrace's source again.
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, *map(str, arguments)],
             stdout=self._log,
@@ -48,7 +50,8 @@ class Command:
     def client(self, key=None):
         """Wait until the server is ready, and return a client for it."""
         client = Client(int(self.wait_for(r"Listening on http://\S+:(\d+)")[1]), key)
-        eventually(lambda: client.is_ready() or self.process.poll() is not None)
+        # Polling slowly leaves the CPU to the server while it loads its model.
+        eventually(lambda: client.is_ready() or self.process.poll() is not None, pause=0.2)
         assert self.process.poll() is None, self.output
         return client
 

@@ -51,6 +51,7 @@ def test_a_decode_split_among_programs_matches_the_reference(device, multiproces
     require_agreement(backend, spec_with_heads(6, 2, 64), ((1, 255), (1, 1), (1, 1)))
 
 
+@pytest.mark.long
 def test_the_whole_engine_gives_the_references_tokens(device, tiny_model):
     choices = random.Random(0).choices
     stem = choices(range(259), k=70)
