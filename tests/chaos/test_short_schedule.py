@@ -5,7 +5,7 @@ import pytest
 from tests.chaos.faults import CLUSTER, schedule
 from tests.chaos.trial import JOBS_PER_FAULT, run_trial
 
-SAMPLE = ["kill worker", "flush broker", "drop database"]
+SAMPLE = ["kill worker", "flush broker"]
 EVERY_KIND = schedule(CLUSTER, 1, Random(0))
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support.api_client import chat
@@ -41,6 +42,7 @@ def test_only_the_workers_get_the_hugging_face_token():
     assert given == {"worker": "hf_secret", "gpu-worker": "hf_secret"}
 
 
+@pytest.mark.long
 def test_the_services_own_commands_and_environment_answer_a_job(
     headrace, postgresql, redis_url, tiny_model
 ):

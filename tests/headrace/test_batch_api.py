@@ -102,6 +102,7 @@ def test_a_batch_outlives_a_kill_half_way(service):
     assert all(item in output for item in before)
 
 
+@pytest.mark.long
 def test_the_examples_run(shared_server, tmp_path, request):
     client = shared_server.client()
     env = {"OPENAI_BASE_URL": str(client.base_url.join("/v1")), "OPENAI_API_KEY": "unused"}

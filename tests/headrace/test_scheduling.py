@@ -30,6 +30,7 @@ def client(server):
         client.cancel(job)
 
 
+@pytest.mark.long
 def test_a_high_job_runs_on_a_full_worker_and_the_low_one_loses_nothing(client):
     body = chat(model="main", max_tokens=3000, ignore_eos=True)
     undisturbed = client.run(body, priority="low")
