@@ -18,6 +18,7 @@ from tests.support.waiting import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = {"model": "chat", "messages": HELLO, "max_tokens": 12, "temperature": 0}
+RESPONSE = {"model": "chat", "input": "Hi", "max_output_tokens": 3, "temperature": 0}
 
 
 class Size(Enum):
@@ -258,7 +259,7 @@ def test_a_huge_maximum_at_worst_fails_its_job(client):
     ("endpoint", "good", "bad"),
     [
         ("/v1/embeddings", {"model": "embed", "input": ["a", "bc"]}, {"input": "x" * 99}),
-        ("/v1/responses", {"model": "chat", "input": "Hi", "max_output_tokens": 3}, {"regex": "("}),
+        ("/v1/responses", RESPONSE, {"regex": "("}),
         ("/v1/chat/completions", CHAT | {"n": 2, "choice": ["a", "b"]}, {"model": "embed"}),
     ],
 )
