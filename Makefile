@@ -4,9 +4,10 @@ WORKLOAD ?= build/example.jsonl
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
-# Many tests wait for a server, so three test processes keep two cores busy. OMP_WAIT_POLICY stops
-# idle OpenMP threads from spinning on a core that another test needs.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist worksteal
+# OMP_WAIT_POLICY stops idle OpenMP threads from spinning on a core that another check needs.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
+# Many tests wait for a server, so three test processes keep two cores busy.
+PARALLEL := --numprocesses 3 --dist worksteal
 KERNELS := CMakeLists.txt $(wildcard gpu_worker/engine/backends/csrc/*)
 
 # These files record what .venv holds: what serving needs, and the development tools besides.
@@ -22,16 +23,16 @@ serve: $(SERVING)
 dev: $(DEV)
 
 test: $(DEV)
-	$(PYTEST) -m 'not long' $(ARGS)
+	$(PYTEST) $(PARALLEL) -m 'not long' $(ARGS)
 
 test-all: $(DEV)
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # The sanitizer needs libstdc++ preloaded to follow an exception. Leak checks are off because
 # Python never frees all that it holds.
 sanitize: $(DEV) build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture sys \
+	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -p tests.support.sanitized --capture sys \
 	  tests/gpu_worker/engine/cpu $(ARGS)
 
 lint: $(DEV)
@@ -53,7 +54,8 @@ build/example.jsonl: benchmarks/workload.py | $(DEV)
 	mkdir -p build
 	$(BIN)/python -m benchmarks.workload > $@
 
-build/sanitized: $(KERNELS) | $(DEV)
+# This build needs none of the dependencies, so `make --jobs 2` compiles it while they install.
+build/sanitized: $(KERNELS) | $(BIN)/pip
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --config-settings cmake.define.SANITIZE=ON .
 
