@@ -16,7 +16,7 @@ find_package(OpenMP REQUIRED)
 option(SANITIZE "Build for AddressSanitizer, as `make sanitize` does" OFF)
 set(OPTIMISE -O3)
 if(SANITIZE)
-  set(OPTIMISE -O1)  # This level compiles in a fraction of the time that -O3 takes.
+  set(OPTIMISE -Og)  # Higher levels unroll the tiles, which then take minutes to instrument.
   add_compile_options(-fsanitize=address -g1)
   add_link_options(-fsanitize=address)
 endif()
