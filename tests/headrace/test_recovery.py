@@ -73,6 +73,7 @@ def test_another_worker_resumes_from_the_checkpoint(
     assert job["result"]["system_fingerprint"] == undisturbed["result"]["system_fingerprint"]
 
 
+@pytest.mark.long
 def test_a_hung_engine_is_replaced_and_a_seeded_answer_is_unchanged(serve, faults):
     server = serve("--stall-seconds", 3, "--lease-seconds", 2)
     client = server.client()
@@ -108,6 +109,7 @@ def test_sigterm_lets_jobs_finish_and_hands_back_the_rest_without_using_an_attem
     assert faults.num_generated() == 2 * 100
 
 
+@pytest.mark.long
 def test_a_job_that_kills_its_engine_fails_and_its_neighbours_complete(serve, faults):
     server = serve()
     client = server.client()

@@ -22,7 +22,7 @@ from jobs.model.job import Tier
 from tests.support.waiting import eventually
 
 
-@pytest.mark.stacks("redis", "rabbitmq")
+@pytest.mark.stacks("redis", long=["rabbitmq"])
 def test_signals_cross_processes_and_survive_junk_and_a_restart(broker, in_background):
     here, there, heard_here, heard_there = SignalBus(broker.url), SignalBus(broker.url), [], []
     here.listen(Ended, lambda signal: heard_here.extend(signal.ids))
