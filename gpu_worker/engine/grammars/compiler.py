@@ -5,8 +5,9 @@ from collections import OrderedDict
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.grammars.constraint import Constraint
 from gpu_worker.engine.request import Request
@@ -83,12 +84,11 @@ class GrammarCompiler:
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
         from llguidance.hf import from_tokenizer
-        from transformers import AutoTokenizer
 
         try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(
-                str(self._folder), trust_remote_code=False
-            )
+            if self._folder is None:
+                raise FileNotFoundError("the model has no tokenizer files")
+            tokenizer = load_tokenizer(self._folder)
             size = max(self._vocab_size, len(tokenizer))
             vocabulary = PlainTextTokenizer(from_tokenizer(tokenizer, size, sorted(end_tokens), []))
             return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(end_tokens))
