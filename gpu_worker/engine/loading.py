@@ -9,6 +9,7 @@ import torch
 
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import return_freed_memory
+from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.registry import select_backend
 from gpu_worker.engine.config.reader import read_any_spec, read_spec
 from gpu_worker.engine.config.sentence import read_sentence_spec
@@ -25,7 +26,12 @@ from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.encoder import Encoder
-from gpu_worker.engine.models.weights import SafetensorsWeights, Weights
+from gpu_worker.engine.models.weights import (
+    PlaceholderWeights,
+    SafetensorsWeights,
+    Weights,
+    read_index,
+)
 from gpu_worker.engine.options import DEFAULT_LIMITS, ENCODER_LIMITS, EngineOptions, StepLimits
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.speculation.draft import DraftModel
@@ -33,6 +39,19 @@ from gpu_worker.engine.speculation.lookup import PromptLookup
 from gpu_worker.engine.speculation.speculator import Proposer, Speculator
 
 DRAFT_GRAPH_BATCH_SIZE = 8
+
+
+def check_model(folder: Path, options: EngineOptions) -> None:
+    """Raise SetupError for a fault that shows without the weights, which need not be there yet."""
+    if isinstance(spec := read_any_spec(folder), EncoderSpec):
+        read_sentence_spec(folder)
+    else:
+        _choose_context(spec, options)
+        _check_weight_names(folder, spec)
+
+
+def check_draft(folder: Path) -> None:
+    _check_weight_names(folder, read_spec(folder))
 
 
 def load_any_engine(
@@ -54,9 +73,7 @@ def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None 
 
 
 def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Decoder:
-    max_context = options.max_context or spec.default_context
-    if max_context > spec.max_context:
-        raise SetupError(f"--max-context is {max_context}; the model allows {spec.max_context}")
+    max_context = _choose_context(spec, options)
     return Decoder(spec, weights, _prepare_backend(spec, options), max_context)
 
 
@@ -91,6 +108,31 @@ def build_engine(
         return Engine(runner, scheduler, Speculator(scheduler, proposers), grammars)
     engine_class = OverlappedEngine if backend.is_asynchronous else Engine
     return engine_class(runner, scheduler, None, grammars)
+
+
+def _choose_context(spec: ModelSpec, options: EngineOptions) -> int:
+    context = options.max_context or spec.default_context
+    if context > spec.max_context:
+        message = f"--max-context is {context}; the model allows {spec.max_context}"
+        if spec.context_limited_by:
+            message += f" without its {spec.context_limited_by}, which is not supported"
+        raise SetupError(message)
+    return context
+
+
+def _check_weight_names(folder: Path, spec: ModelSpec) -> None:
+    """Build a miniature of the model from its index, so that the loader itself checks the names."""
+    if not (index := read_index(folder)):
+        return
+    miniature = replace(
+        spec,
+        vocab_size=1,
+        hidden_size=1,
+        intermediate_size=1,
+        experts=spec.experts and replace(spec.experts, intermediate_size=1),
+    )
+    with PlaceholderWeights(index, spec.family.prefix) as weights:
+        Decoder(miniature, weights, ReferenceBackend(torch.device("cpu"), torch.float32), 1)
 
 
 @as_draft_error()

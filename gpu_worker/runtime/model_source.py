@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +14,8 @@ from gpu_worker.engine.options import Quantization
 
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
 MAX_NAME_BYTES = 200
-DOWNLOAD_PATTERNS = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+WEIGHT_FILES = ["model*.safetensors"]
 # Subfolders are not downloaded, since they usually hold the weights in other formats. The exception
 # is a name that starts with a digit, such as sentence-transformers' `1_Pooling`.
 IGNORE_PATTERN = "[!0-9]*/*"
@@ -46,7 +48,8 @@ class ModelSource:
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
         """Return the model folder, downloading it if necessary.
 
-        For a Hub model, `check_config` runs before the weights download, and may raise to stop it.
+        For a Hub model, `check_config` runs once every file but the weights is in the folder, and
+        may raise to stop the download.
         """
         if _is_folder(self.location):
             if self.revision:
@@ -67,15 +70,18 @@ class ModelSource:
 
         try:
             config = hf_hub_download(self.location, "config.json", revision=self.revision)
-            check_config(snapshot := Path(config).parent)
-            # The snapshot folder is named after its commit. The weights are fetched by that commit,
-            # because the branch may have moved since the config was checked.
-            folder = snapshot_download(
+            # The snapshot folder is named after its commit. The other files are fetched by that
+            # commit, because the branch may move in the meantime.
+            folder = Path(config).parent
+            download = partial(
+                snapshot_download,
                 self.location,
-                revision=snapshot.name,
-                allow_patterns=DOWNLOAD_PATTERNS,
+                revision=folder.name,
                 ignore_patterns=IGNORE_PATTERN,
             )
+            download(allow_patterns=SMALL_FILES)
+            check_config(folder)
+            download(allow_patterns=SMALL_FILES + WEIGHT_FILES)
         except SetupError:
             raise
         except Exception as error:
@@ -83,7 +89,7 @@ class ModelSource:
             raise SetupError(
                 f"{self.location} is not a folder, and cannot be fetched from Hugging Face: {error}"
             ) from error
-        return Path(folder)
+        return folder
 
 
 @as_draft_error()

@@ -13,7 +13,7 @@ from gpu_worker.engine.errors import SetupError
 from gpu_worker.runtime.model_source import ModelSource
 
 FIRST, LATER = "a" * 40, "b" * 40
-FILES = ["config.json", "model.safetensors"]
+FILES = ["config.json", "model.safetensors", "model.safetensors.index.json", "modules.json"]
 
 
 class MovingHub(BaseHTTPRequestHandler):
@@ -85,4 +85,18 @@ def test_weights_come_from_the_commit_whose_config_was_checked_even_offline(hub_
         output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | env)
         checked, fetched = output.decode().splitlines()
         assert fetched == checked
-        assert [Path(fetched, name).read_text() for name in FILES] == [FIRST, FIRST]
+        assert {Path(fetched, name).read_text() for name in FILES} == {FIRST}
+
+
+def test_a_refused_model_leaves_every_file_but_its_weights(hub_url, tmp_path):
+    script = (
+        "from gpu_worker.engine.errors import SetupError\n"
+        "from gpu_worker.runtime.model_source import ModelSource\n"
+        "def refuse(folder):\n"
+        "    raise SetupError(f'saw {sorted(file.name for file in folder.iterdir())}')\n"
+        "ModelSource('', 'a/b').fetch(refuse)"
+    )
+    env = os.environ | {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=False)
+    assert f"saw {[name for name in FILES if name != 'model.safetensors']}" in run.stderr.decode()
+    assert list(tmp_path.rglob("*.safetensors")) == []

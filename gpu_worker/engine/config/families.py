@@ -24,7 +24,7 @@ class Family:
     scales_embeddings: bool = False
     # This offset is added to the weight of every norm.
     norm_offset: float = 0
-    # The decoder's weight names have this prefix if the files also hold, say, a vision model.
+    # This is the decoder's module, if the files also hold, say, a vision model.
     prefix: str = ""
 
 

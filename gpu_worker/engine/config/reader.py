@@ -1,71 +1,79 @@
 """Reads a model's config.json into a spec. A setting known to be unsupported raises SetupError."""
 
-import json
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from gpu_worker.engine.config.families import FAMILIES, Family
+from gpu_worker.engine.config.settings import read_config, require
 from gpu_worker.engine.config.spec import EncoderSpec, ExpertsSpec, ModelSpec, Rope
 from gpu_worker.engine.errors import SetupError
 
+ENCODERS = ("BertModel", "RobertaModel", "XLMRobertaModel")
+# transformers chooses a model's code by its type, so a known architecture is not enough.
+DECODER_TYPES = (
+    *("gemma3_text", "llama", "ministral", "mistral", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe", "smollm3"),
+)
 # Each value says whether the encoder's position ids start after the padding token's id.
-ENCODERS = {"BertModel": False, "RobertaModel": True, "XLMRobertaModel": True}
-ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+ENCODER_TYPES = {"bert": False, "camembert": True, "roberta": True, "xlm-roberta": True}
+LAYER_TYPES = ("full_attention", "sliding_attention")
 ACTIVATION_NAMES = {"silu": "silu", "gelu": "gelu_pytorch_tanh"}
 MUST_BE_OFF = (
     *("attention_bias", "mlp_bias", "use_bidirectional_attention"),
     *("attn_logit_softcapping", "final_logit_softcapping"),
 )
+# Each type of RoPE needs these settings, besides `rope_theta`.
+ROPE_TYPES = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "longrope": ("short_factor", "long_factor", "original_max_position_embeddings"),
+    "yarn": ("original_max_position_embeddings",),
+}
+# These RoPE settings are implemented. Any other is refused, unless it is listed below.
+ROPE_SETTINGS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "truncate"),
+    *(name for names in ROPE_TYPES.values() for name in names),
+}
+# These change nothing for text.
+INERT_ROPE_SETTINGS = {"finetuned", "max_position_embeddings", "mrope_interleaved", "mrope_section"}
+# These change nothing at the given value.
+NEUTRAL_ROPE_VALUES = {"apply_yarn_scaling": True, "extrapolation_factor": 1, "mscale": 1}
 
 
 def read_any_spec(folder: Path) -> ModelSpec | EncoderSpec:
-    architecture, config = _read(folder, [*FAMILIES, *ENCODERS])
+    architecture, config = read_config(folder, [*FAMILIES, *ENCODERS])
     if architecture in ENCODERS:
-        return _encoder_spec(config, counts_from_padding=ENCODERS[architecture])
+        return _encoder_spec(config)
     return _decoder_spec(config, FAMILIES[architecture])
 
 
 def read_spec(folder: Path) -> ModelSpec:
     """Read the spec of a decoder model. An encoder, such as BERT, raises SetupError."""
-    architecture, config = _read(folder, FAMILIES)
+    architecture, config = read_config(folder, FAMILIES)
     return _decoder_spec(config, FAMILIES[architecture])
 
 
-def _read(folder: Path, architectures: Collection[str]) -> tuple[str, Any]:
-    try:
-        # Check the architecture before transformers reads the file. Otherwise an architecture that
-        # transformers does not know would fail with an error that lists no supported ones.
-        raw = json.loads((folder / "config.json").read_bytes())
-        architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
-        _require("architecture", architecture, architectures)
-        if "quantization_config" in raw:
-            method = (raw["quantization_config"] or {}).get("quant_method", "unnamed")
-            raise SetupError(
-                f"Quantised weights are not supported, and this model's are {method}; use the "
-                "float32, bfloat16 or float16 weights, with --quantize int8 if memory is short"
-            )
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except SetupError:
-        raise
-    except Exception as error:
-        # The validators in transformers raise many unrelated types of error.
-        raise SetupError(f"Cannot read {folder / 'config.json'}: {error}") from error
-    return architecture, config.get_text_config()
-
-
 def _decoder_spec(config: Any, family: Family) -> ModelSpec:
+    require("model_type", config.model_type, DECODER_TYPES)
+    require("is_causal", getattr(config, "is_causal", True), (True,))
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    _require("hidden_act", activation, (ACTIVATION_NAMES[family.activation],))
+    require("hidden_act", activation, (ACTIVATION_NAMES[family.activation],))
     for name in MUST_BE_OFF:
-        _require(name, getattr(config, name, None) or False, (False,))
+        require(name, getattr(config, name, None) or False, (False,))
     layers, heads = range(config.num_hidden_layers), config.num_attention_heads
-    window = getattr(config, "sliding_window", None) if family.has_sliding_window else None
+    has_window = family.has_sliding_window or config.model_type != "llama"
+    window = getattr(config, "sliding_window", None) if has_window else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" for _ in layers]
+    for kind in kinds:
+        require("layer_types", kind, LAYER_TYPES)
     rotates = getattr(config, "no_rope_layers", None) or [True for _ in layers]
     ropes = [_rope(config, family, kinds[i]) if rotates[i] else None for i in layers]
+    rotating = [rope for rope in ropes if rope]
+    longest = min(_longest_context(config, rope) for rope in rotating or [{}])
+    limits = _limits_of_unimplemented(config, rotating)
+    limited_by = min((n for n in limits if limits[n] < longest), key=limits.__getitem__, default="")
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -74,7 +82,9 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
         num_heads=heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        max_context=config.max_position_embeddings,
+        max_context=limits.get(limited_by, longest),
+        configured_context=config.max_position_embeddings,
+        context_limited_by=limited_by,
         norm_epsilon=config.rms_norm_eps,
         rope=ropes[0],
         tied_embeddings=config.tie_word_embeddings,
@@ -87,14 +97,61 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
 
 
 def _rope(config: Any, family: Family, layer_type: str) -> Rope:
-    rope: Rope = dict(config.rope_parameters.get(layer_type, config.rope_parameters))
-    _require("rope_type", rope["rope_type"], ROPE_TYPES)
+    parameters = config.rope_parameters
+    if layer_type in parameters:
+        # A scaling outside the layer types' own settings would apply to no layer.
+        outer = parameters.get("rope_type") or parameters.get("type") or "default"
+        require("rope_type outside its layer types", outer, ("default",))
+    given = parameters.get(layer_type, parameters)
+    # transformers takes a null `truncate` as false, and any other null as absent.
+    rope: Rope = {k: v for k, v in given.items() if v is not None or k == "truncate"}
+    require("rope_type", rope.get("rope_type"), ROPE_TYPES)
+    if rope["rope_type"] == "default":
+        require("rope_type is default, but its type", rope.get("type"), (None, "default", "mrope"))
+    for name in ("rope_theta", *ROPE_TYPES[rope["rope_type"]]):
+        if not rope.get(name):
+            raise SetupError(f"The model's {rope['rope_type']} RoPE has no {name}")
+    for name in sorted(rope.keys() - ROPE_SETTINGS - INERT_ROPE_SETTINGS):
+        require(f"RoPE setting {name}", rope[name], (NEUTRAL_ROPE_VALUES.get(name),))
     if not family.allows_partial_rope:
-        _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-    _require("mscale_all_dim", rope.get("mscale_all_dim"), (None,))
+        require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
     if rope["rope_type"] in ("longrope", "yarn") and not rope.get("factor"):
         rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
     return rope
+
+
+def _longest_context(config: Any, rope: Rope) -> int:
+    """Return the context that a layer allows. A YaRN block may outgrow max_position_embeddings."""
+    is_yarn = rope.get("rope_type") == "yarn"
+    stretched = rope["factor"] * rope["original_max_position_embeddings"] if is_yarn else 0
+    return int(max(config.max_position_embeddings, stretched))
+
+
+def _limits_of_unimplemented(config: Any, ropes: list[Rope]) -> dict[str, int]:
+    """Return the settings that we do not implement, each with the context that it leaves alone."""
+    limits = {}
+    if dual := getattr(config, "dual_chunk_attention_config", None):
+        if not (size := dual.get("chunk_size")):
+            raise SetupError("The model's dual_chunk_attention_config has no chunk_size")
+        # Distances between tokens are true up to the chunk size, and within the first two chunks.
+        # Past the original context, attention scores are scaled as well.
+        limits["dual_chunk_attention_config"] = min(
+            size,
+            2 * (size - (dual.get("local_size") or 0)),
+            dual.get("original_max_position_embeddings") or size,
+        )
+    if size := getattr(config, "attention_chunk_size", None):
+        limits["attention_chunk_size"] = size
+    # Queries are scaled up once their position passes the original context.
+    original = "original_max_position_embeddings"
+    scalings = [("llama_4_scaling_beta", r) for r in ropes if r.get("llama_4_scaling_beta")]
+    if scaling := getattr(config, "llama_4_scaling", None):
+        scalings.append(("llama_4_scaling", scaling))
+    for name, scaling in scalings:
+        if not scaling.get(original):
+            raise SetupError(f"The model's {name} has no {original}")
+        limits[name] = scaling[original]
+    return limits
 
 
 def _experts(config: Any) -> ExpertsSpec | None:
@@ -112,12 +169,14 @@ def _experts(config: Any) -> ExpertsSpec | None:
     )
 
 
-def _encoder_spec(config: Any, *, counts_from_padding: bool) -> EncoderSpec:
-    _require("hidden_act", config.hidden_act, ("gelu",))
-    _require("is_decoder", getattr(config, "is_decoder", False), (False,))
+def _encoder_spec(config: Any) -> EncoderSpec:
+    require("model_type", config.model_type, ENCODER_TYPES)
+    require("is_causal", getattr(config, "is_causal", False), (False,))
+    require("hidden_act", config.hidden_act, ("gelu",))
+    require("is_decoder", getattr(config, "is_decoder", False), (False,))
     positions = getattr(config, "position_embedding_type", "absolute")
-    _require("position_embedding_type", positions, ("absolute",))
-    first_position = config.pad_token_id + 1 if counts_from_padding else 0
+    require("position_embedding_type", positions, ("absolute",))
+    first_position = config.pad_token_id + 1 if ENCODER_TYPES[config.model_type] else 0
     return EncoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -129,10 +188,3 @@ def _encoder_spec(config: Any, *, counts_from_padding: bool) -> EncoderSpec:
         max_context=config.max_position_embeddings - first_position,
         norm_epsilon=config.layer_norm_eps,
     )
-
-
-def _require(name: str, value: object, supported: Collection[object]) -> None:
-    if value not in list(supported):
-        raise SetupError(
-            f"The model's {name} is {value}; supported: {', '.join(map(str, supported))}"
-        )

@@ -89,5 +89,6 @@ def _attention_factor(rope: Rope) -> float:
         return float(given)
     stretch = math.log(max(rope["factor"], 1))
     if rope["rope_type"] == "yarn":
-        return 1 + 0.1 * stretch
+        # `attn_factor` comes from YaRN's own code. vLLM applies it, and transformers does not.
+        return (1 + 0.1 * stretch) * float(rope.get("attn_factor", 1))
     return math.sqrt(1 + stretch / math.log(rope["original_max_position_embeddings"]))

@@ -35,6 +35,9 @@ def read_sentence_spec(folder: Path) -> SentenceSpec:
         raise SetupError(f"The model has a {min(others)} module; supported: {', '.join(MODULES)}")
     pooling, text = read(f"{paths['Pooling']}/config.json"), read("sentence_bert_config.json")
     general = read("config_sentence_transformers.json")
+    for name, settings in (("truncate_dim", general), ("processing_kwargs", text)):
+        if value := settings.get(name):
+            raise SetupError(f"The model's {name} is {value}; supported: None")
     prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
     if prompt and not pooling.get("include_prompt", True):
         raise SetupError("The model's include_prompt is False; supported: True")

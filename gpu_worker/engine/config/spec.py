@@ -41,6 +41,10 @@ class ModelSpec:
     # If this is set, attention scores are divided by its square root instead of head_dim's.
     query_scalar: float | None = None
     experts: ExpertsSpec | None = None
+    # This is max_position_embeddings. YaRN can make `max_context` larger.
+    configured_context: int | None = None
+    # This names a setting that is not implemented, and has no effect within `max_context`.
+    context_limited_by: str = ""
 
     @property
     def default_context(self) -> int:
@@ -51,7 +55,7 @@ class ModelSpec:
         """
         if self.rope and self.rope["rope_type"] == "longrope":
             return int(min(self.max_context, self.rope["original_max_position_embeddings"]))
-        return self.max_context
+        return min(self.max_context, self.configured_context or self.max_context)
 
     @property
     def widths(self) -> dict[str, int]:

@@ -113,17 +113,25 @@ class LayerLoader:
 
     def _mlp(self, prefix: str, inner: int) -> Projection:
         gate, up = self._parallel_weights(prefix, "gate_up", {"gate": inner, "up": inner})
+        down = self._take(f"{prefix}.down_proj", self._spec.hidden_size, inner)
+        return self._gated_mlp(gate, up, down)
+
+    def _gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor) -> Projection:
         gated = self._backend.gated(gate, up, self._family.activation)
-        return _compose(gated, self._matrix(f"{prefix}.down_proj", self._spec.hidden_size, inner))
+        return _compose(gated, self._backend.matrix(down))
 
     def _experts(self, prefix: str, experts: ExpertsSpec) -> Projection:
-        router = self._matrix(f"{prefix}.gate", experts.count, self._spec.hidden_size)
-        inner = experts.intermediate_size
-        return Experts(
-            experts,
-            router,
-            [self._mlp(f"{prefix}.experts.{n}", inner) for n in range(experts.count)],
-        )
+        count, hidden, inner = experts.count, self._spec.hidden_size, experts.intermediate_size
+        router, prefix = self._matrix(f"{prefix}.gate", count, hidden), f"{prefix}.experts"
+        is_apart = f"{prefix}.0.down_proj.weight" in self._weights
+        if is_apart or f"{prefix}.down_proj" not in self._weights:
+            mlps = [self._mlp(f"{prefix}.{n}", inner) for n in range(count)]
+        else:
+            # transformers 5 stacks the experts, and puts each one's gate above its up projection.
+            gates_and_ups = self._weights.take(f"{prefix}.gate_up_proj", count, 2 * inner, hidden)
+            downs = self._weights.take(f"{prefix}.down_proj", count, hidden, inner)
+            mlps = list(map(self._gated_mlp, *gates_and_ups.chunk(2, dim=1), downs))
+        return Experts(experts, router, mlps)
 
     def _parallel_weights(
         self, prefix: str, fused_name: str, widths: dict[str, int]

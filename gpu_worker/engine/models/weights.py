@@ -1,14 +1,19 @@
 """Reads a model's weights from safetensors files, sharded or not, and checks their shapes."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gpu_worker.engine.errors import SetupError
 
+SINGLE_FILE = "model.safetensors"
 # These weights may go unused: tables that are derived from the config, and BERT's pooler, which no
 # sentence embedding uses.
 IGNORED_WEIGHTS = (
@@ -17,6 +22,18 @@ IGNORED_WEIGHTS = (
     "pooler.dense.weight",
     "pooler.dense.bias",
 )
+# Versions of transformers, and the classes that save a model, nest the decoder in different ways:
+# `model.layers`, `layers`, `language_model.model.layers` and `model.language_model.layers`.
+NESTING = r"^(?:model\.|language_model\.)*"
+# Each pattern rewrites a stored name to the one that the models ask for.
+RENAMINGS = (
+    (re.compile(NESTING + r"(?=(embed_tokens|layers|norm)\.)"), "model."),
+    (re.compile(NESTING + r"(?=lm_head\.)"), ""),
+    (re.compile(r"^(bert|roberta)\."), ""),
+    (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
+    (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
+)
+DECODER_PARTS = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
 
 
 class Weights(Protocol):
@@ -25,46 +42,87 @@ class Weights(Protocol):
     def take(self, name: str, *shape: int) -> Tensor: ...
 
 
-class SafetensorsWeights:
-    """A model folder's weights, each of which can be taken once.
+class NamedWeights:
+    """The names of a model's weights, each of which can be taken once.
 
-    A clean exit from the `with` block raises SetupError if a weight under `prefix` was never
-    taken, unless its name ends with one of IGNORED_WEIGHTS.
+    A clean exit from the `with` block raises SetupError if a weight was never taken, unless its
+    name ends with one of IGNORED_WEIGHTS.
     """
 
-    def __init__(self, folder: Path, prefix: str = "") -> None:
-        """Keep only the weights whose names start with `prefix`, and strip it from their names."""
-        self._prefix = prefix
-        index = folder / "model.safetensors.index.json"
-        self._files: dict[str, Path] = {}
-        try:
-            shards = ["model.safetensors"]
-            if index.exists():
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            for shard in shards:
-                with safe_open(folder / shard, "pt") as file:
-                    names = (n.removeprefix(prefix) for n in file.keys() if n.startswith(prefix))  # noqa: SIM118
-                    self._files |= dict.fromkeys(names, folder / shard)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise SetupError(f"Cannot read safetensors weights in {folder}: {error}") from error
+    def __init__(self, stored_names: Iterable[str], prefix: str = "") -> None:
+        """If `prefix` names the decoder's module, leave out the weights of other modules."""
+        self._stored_names: dict[str, str] = {}
+        for stored in stored_names:
+            name = stored
+            for pattern, replacement in RENAMINGS:
+                name = pattern.sub(replacement, name)
+            if name in self._stored_names:
+                raise SetupError(f"The model has both {self._stored_names[name]} and {stored}")
+            if prefix in stored or name.startswith(DECODER_PARTS):
+                self._stored_names[name] = stored
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored_names
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
+    def _take_name(self, name: str) -> str:
+        if name not in self._stored_names:
             raise SetupError(f"The model folder has no weight named {name}")
-        # Reopen the file for each weight, so that its memory is unmapped when the tensor is freed.
-        with safe_open(self._files.pop(name), "pt") as file:
-            weight: Tensor = file.get_tensor(self._prefix + name)
-        if weight.shape != shape:
-            raise SetupError(f"{name} is {list(weight.shape)}, and config.json says {list(shape)}")
-        return weight
+        return self._stored_names.pop(name)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        unused = [name for name in self._files if not name.endswith(IGNORED_WEIGHTS)]
+        unused = [n for n in self._stored_names.values() if not n.endswith(IGNORED_WEIGHTS)]
         if unused and error_type is None:
             raise SetupError(f"The model has no use for {len(unused)} weights, such as {unused[0]}")
+
+
+class PlaceholderWeights(NamedWeights):
+    """Zeros in place of the weights, to check their names before their files are downloaded."""
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        self._take_name(name)
+        return torch.zeros(shape)
+
+
+class SafetensorsWeights(NamedWeights):
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        self._files: dict[str, Path] = {}
+        shards = sorted(set(read_index(folder).values())) or [SINGLE_FILE]
+        with _explain_unreadable(folder):
+            for shard in shards:
+                with safe_open(folder / shard, "pt") as file:
+                    self._files |= dict.fromkeys(file.keys(), folder / shard)
+        super().__init__(self._files, prefix)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        stored = self._take_name(name)
+        # Reopen the file for each weight, so that its memory is unmapped when the tensor is freed.
+        with safe_open(self._files[stored], "pt") as file:
+            weight: Tensor = file.get_tensor(stored)
+        if weight.shape != shape:
+            raise SetupError(
+                f"{stored} is {list(weight.shape)}, and config.json says {list(shape)}"
+            )
+        return weight
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Return the shard of each weight, or nothing if the weights are in a single file.
+
+    As in transformers, the single file wins over an index that an earlier save left behind.
+    """
+    index = folder / f"{SINGLE_FILE}.index.json"
+    if (folder / SINGLE_FILE).exists() or not index.exists():
+        return {}
+    with _explain_unreadable(folder):
+        return dict(json.loads(index.read_bytes())["weight_map"])
+
+
+@contextmanager
+def _explain_unreadable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise SetupError(f"Cannot read safetensors weights in {folder}: {error}") from error

@@ -1,18 +1,22 @@
 """Every model family gives the same logits and tokens as transformers, from the same weights."""
 
+import json
 import random
+import shutil
 from functools import cache
 from itertools import product
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.families import FAMILIES
 from gpu_worker.engine.config.reader import read_spec
-from gpu_worker.engine.loading import load_engine
+from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.loading import check_model, load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import (
@@ -130,6 +134,21 @@ def test_every_family_loads_with_the_default_options(saved, case):
     ((output,),) = outputs_of(engine, [Request("", prompt, 1, top_logprobs=0)])
     expected = logits_of(oracle, prompt)[-1].log_softmax(-1)[output.token].item()
     assert output.logprobs[0].logprob == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_familys_index_is_checked_without_its_weights(saved, case, tmp_path):
+    folder, _ = saved(case)
+    shutil.copy(folder / "config.json", tmp_path)
+    shards = dict.fromkeys(load_file(folder / "model.safetensors"), "absent.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": shards}))
+    check_model(tmp_path, EngineOptions())
+
+    del shards[next(name for name in shards if name.endswith("1.self_attn.o_proj.weight"))]
+    index.write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(SetupError, match=r"no weight named model\.layers\.1\.self_attn\.o_proj"):
+        check_model(tmp_path, EngineOptions())
 
 
 def test_every_family_has_a_case(saved):

@@ -1,0 +1,98 @@
+"""Parses config.json with transformers, after mending what it would reject or misread."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from gpu_worker.engine.errors import SetupError
+
+Settings = dict[str, Any]
+
+# A null setting counts as absent, except for these. A null window means that there is none. The
+# others have no default that suits every model, so a null is refused rather than guessed at.
+KEPT_IF_NULL = (
+    *("sliding_window", "pad_token_id", "max_position_embeddings", "num_attention_heads"),
+    *("rope_theta", "rope_local_base_freq", "rms_norm_eps", "layer_norm_eps", "hidden_act"),
+    *("hidden_activation", "query_pre_attn_scalar", "num_experts_per_tok"),
+)
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+
+
+def read_config(folder: Path, architectures: Collection[str]) -> tuple[str, Any]:
+    """Return the model's architecture, and the transformers config of its text model."""
+    try:
+        # Check the architecture before transformers reads the file. Otherwise an architecture that
+        # transformers does not know would fail with an error that lists no supported ones.
+        settings = json.loads((folder / "config.json").read_bytes())
+        architecture = (settings.get("architectures") or [settings.get("model_type")])[0]
+        require("architecture", architecture, architectures)
+        if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
+            raise SetupError(f"The model's model_type is {model_type}, which is not supported")
+        config = AutoConfig.for_model(**_mend(settings))
+    except SetupError:
+        raise
+    except Exception as error:
+        # The validators in transformers raise many unrelated types of error.
+        raise SetupError(f"Cannot read {folder / 'config.json'}: {error}") from error
+    text_config = config.get_text_config()
+    # A multimodal model ties its embeddings by its outer config.
+    if getattr(config, "tie_word_embeddings", False):
+        text_config.tie_word_embeddings = True
+    return architecture, text_config
+
+
+def require(name: str, value: object, supported: Collection[object]) -> None:
+    if value not in list(supported):
+        raise SetupError(
+            f"The model's {name} is {value}; supported: {', '.join(map(str, supported))}"
+        )
+
+
+def _mend(given: Settings) -> Settings:
+    settings = {k: v for k, v in given.items() if v is not None or k in KEPT_IF_NULL}
+    _require_plain_weights(settings)
+    if settings.get("per_layer_config"):
+        require("per_layer_config", settings["per_layer_config"], (None,))
+    if "num_key_value_heads" in given and "num_attention_heads" in given:
+        # Null means one for each query head, which is not every family's default.
+        settings.setdefault("num_key_value_heads", given["num_attention_heads"])
+    if scaling := settings.get("rope_scaling"):
+        settings["rope_scaling"] = _mend_rope_scaling(scaling, settings.get("rope_parameters", {}))
+    if "text_config" in settings:
+        settings["text_config"] = _mend(settings["text_config"])
+    return settings
+
+
+def _mend_rope_scaling(scaling: Settings, parameters: Settings) -> Settings:
+    """Complete the older `rope_scaling` block, which model cards tell users to add by hand.
+
+    transformers lets the block replace all of `rope_parameters`, and so loses the model's
+    `rope_theta`. For Gemma, it also overlooks the block's `type`.
+    """
+    if _is_by_layer_type(scaling):
+        return scaling
+    rope_type = scaling.get("rope_type") or scaling.get("type")
+    if not rope_type and "factor" in scaling:
+        raise SetupError("The model's rope_scaling has a factor and no rope_type")
+    names = () if _is_by_layer_type(parameters) else ("rope_theta", "partial_rotary_factor")
+    kept = {name: parameters[name] for name in names if parameters.get(name)}
+    return kept | scaling | {"rope_type": rope_type or "default"}
+
+
+def _is_by_layer_type(rope: Settings) -> bool:
+    return any(isinstance(value, dict) for value in rope.values())
+
+
+def _require_plain_weights(settings: Settings) -> None:
+    # MLX writes `quantization`.
+    if quantization := settings.get("quantization_config") or settings.get("quantization"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise SetupError(
+            f"Quantised weights are not supported, and this model's are {method or 'unnamed'}; use "
+            "the float32, bfloat16 or float16 weights, with --quantize int8 if memory is short"
+        )
+    if "transformers_weights" in settings:
+        require("transformers_weights", settings["transformers_weights"], WEIGHT_FILES)
