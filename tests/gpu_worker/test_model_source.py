@@ -88,7 +88,8 @@ def test_weights_come_from_the_commit_whose_config_was_checked_even_offline(hub_
         assert {Path(fetched, name).read_text() for name in FILES} == {FIRST}
 
 
-def test_a_refused_model_leaves_every_file_but_its_weights(hub_url, tmp_path):
+@pytest.mark.long
+def test_a_model_is_checked_with_every_file_but_its_weights(hub_url, tmp_path):
     script = (
         "from gpu_worker.engine.errors import SetupError\n"
         "from gpu_worker.runtime.model_source import ModelSource\n"

@@ -27,16 +27,26 @@ def load_tokenizer(folder: Path) -> Any:
     again. So the correction here goes by the vocabulary, unless tokenizer_config.json forbids it.
     """
     # This import is deferred so that a process can hide torch from transformers first.
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    file = folder / "tokenizer_config.json"
-    requested = json.loads(file.read_bytes()).get("fix_mistral_regex") if file.exists() else None
-    tokenizer: Any = AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=bool(requested)
-    )
+    requested = _read(folder / "tokenizer_config.json").get("fix_mistral_regex")
+    options: dict[str, Any] = {"local_files_only": True, "fix_mistral_regex": bool(requested)}
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    if type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder):
+        # Some models name this class wrongly. transformers 5.17 obeys, and drops every space.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **options)
     if requested is not False and tokenizer.is_fast and _is_tekken(tokenizer.backend_tokenizer):
         _correct_pattern(tokenizer.backend_tokenizer)
     return tokenizer
+
+
+def _read(file: Path) -> Any:
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def _is_byte_level(folder: Path) -> bool:
+    decoder = _read(folder / "tokenizer.json").get("decoder") or {}
+    return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
 
 
 def _is_tekken(backend: Any) -> bool:

@@ -275,6 +275,7 @@ def test_an_encoder_counts_positions_by_its_model_type_as_in_transformers(tmp_pa
     assert read_any_spec(tmp_path).first_position == 2
 
 
+@pytest.mark.long
 def test_an_encoder_with_berts_older_names_gives_the_same_embedding(tmp_path):
     oracle, file = save_encoder(tmp_path), tmp_path / "model.safetensors"
     older = {
@@ -288,6 +289,7 @@ def test_an_encoder_with_berts_older_names_gives_the_same_embedding(tmp_path):
     torch.testing.assert_close(embedding, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("file", "name", "value"),
     [

@@ -70,6 +70,11 @@ def test_the_correction_is_that_of_transformers_without_its_misfire(
     assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
 
 
+def test_a_byte_level_vocabulary_keeps_its_spaces_whatever_class_it_names(tmp_path):
+    save(tmp_path, specials=3, config={"model_type": "llama"}, tokenizer_class="LlamaTokenizerFast")
+    assert load_tokenizer(tmp_path).tokenize("The é") == ["The", "Ġ", "Ã", "©"]
+
+
 def test_a_grammar_forces_the_tokens_that_a_prompt_would_have(tmp_path):
     save(tmp_path)
     tokenizer = load_tokenizer(tmp_path)
