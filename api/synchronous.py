@@ -19,7 +19,6 @@ from api.streams.sse import EventStream, event_frames
 from api.streams.updates import cancel_on_disconnect, job_updates
 from jobs.model import via
 from jobs.model.api_requests import JobRequest
-from jobs.model.bodies import EndpointName
 from jobs.model.bodies.base import Body
 from jobs.model.errors import Refusal, Unavailable
 from jobs.model.job import Job, Json
@@ -37,10 +36,8 @@ class SynchronousRequest:
     payload: JsonBody
     idempotency_key: IdempotencyKeyHeader = None
 
-    async def submit(
-        self, endpoint: EndpointName, mode: SubmitMode = SYNCHRONOUS
-    ) -> tuple[Job, Body]:
-        job_request = JobRequest.read({"endpoint": endpoint, "body": self.payload})
+    async def submit(self, endpoint: str, mode: SubmitMode = SYNCHRONOUS) -> tuple[Job, Body]:
+        job_request = JobRequest.model_construct(endpoint=endpoint, body=self.payload)
         route = self.request.headers.get(via.HEADER)
         arguments = self.tenant, job_request, mode, self.idempotency_key, route
         return await run_in_threadpool(self.service.submitter.submit, *arguments)

@@ -1,7 +1,7 @@
 """The options of commands that run an engine, or send their jobs to an upstream one."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated
+from typing import Annotated, get_args
 
 from typer import Option
 
@@ -13,8 +13,11 @@ from gpu_worker.engine.options import (
     Quantization,
 )
 from gpu_worker.runtime.upstream.source import UpstreamConfig, keys_by_model
+from jobs.model.bodies.conversation import Effort
+from jobs.model.errors import ConfigurationError
 
 CPU, GPU = DEFAULT_LIMITS["cpu"], DEFAULT_LIMITS["cuda"]
+EFFORTS: dict[str, Effort] = {effort: effort for effort in get_args(Effort)}
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,14 @@ class InferenceOptions:
             show_default="chat: all that fits; text: 16",
         ),
     ] = None
+    reasoning_effort: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]EFFORT",
+            help=f"The reasoning_effort of a job that sets none: {', '.join(EFFORTS)}. Repeatable.",
+            show_default="the model's",
+        ),
+    ] = None
     upstream_key: Annotated[
         list[str] | None,
         Option(metavar="[NAME=]KEY", help="The API key of an upstream server. Repeatable."),
@@ -106,6 +117,21 @@ class InferenceOptions:
         Option(min=1, help="The seconds that an upstream server may take over one request."),
     ] = UpstreamConfig.timeout_seconds
 
+    def check_efforts(self, names: list[str]) -> None:
+        given = [text.rpartition("=") for text in self.reasoning_effort or ()]
+        owners = {name for name, _, effort in given if effort in EFFORTS and name in ("", *names)}
+        if len(owners) < len(given):
+            raise ConfigurationError(
+                "Give --reasoning-effort at most once as EFFORT, and once for each model as "
+                f"NAME=EFFORT. EFFORT is one of {', '.join(EFFORTS)}, and NAME is one of: "
+                f"{', '.join(names)}"
+            )
+
+    def effort_of(self, model: str) -> Effort | None:
+        """Return a model's default effort. `EFFORT` is for all models, and `NAME=EFFORT` for one."""
+        given = dict(text.rpartition("=")[::2] for text in self.reasoning_effort or ())
+        return EFFORTS.get(given.get(model) or given.get("", ""))
+
     def upstream_configs(self, names: list[str], stall_seconds: float) -> dict[str, UpstreamConfig]:
         return {
             name: UpstreamConfig(
@@ -114,6 +140,7 @@ class InferenceOptions:
                 timeout_seconds=self.upstream_timeout,
                 stall_seconds=stall_seconds,
                 default_max_tokens=self.default_max_tokens,
+                reasoning_effort=self.effort_of(name),
             )
             for name, key in keys_by_model(self.upstream_key or (), names).items()
         }

@@ -185,6 +185,7 @@ class Process:
 
         The local models share a GPU's memory equally.
         """
+        inference.check_efforts([source.name for source in sources])
         self.add_upstream_workers([s for s in sources if isinstance(s, UpstreamSource)], inference)
         if local := [source for source in sources if isinstance(source, ModelSource)]:
             from gpu_worker.runtime.engine_process import find_devices
@@ -201,8 +202,8 @@ class Process:
 
         # Importing takes seconds. It is done now, or it would delay jobs once the engine is ready.
         import_tokenizers()
-        options = inference.engine_options()
-        self.add_runtime(LocalRuntime(source, options, inference.default_max_tokens))
+        options, effort = inference.engine_options(), inference.effort_of(source.name)
+        self.add_runtime(LocalRuntime(source, options, inference.default_max_tokens, effort))
 
     def add_upstream_workers(
         self, sources: list[UpstreamSource], inference: InferenceOptions

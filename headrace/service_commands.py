@@ -106,6 +106,7 @@ def worker(
 
     logging.apply()
     source = parse_model(model)
+    inference.check_efforts([source.name])
     process = Process(storage, queueing, recovery)
     process.join_cluster()
     process.add_probes(probes)

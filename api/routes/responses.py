@@ -1,12 +1,13 @@
 """The routes under /v1/responses. Each response is stored as a job."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse
 
 from api.dependencies import Service, ServiceDep, TenantDep
 from api.json_body import request_body_docs
+from api.pagination import PageLimit
 from api.streams.response_events import ResponseEventFormatter, response_of
 from api.streams.sse import EVENT_STREAM_DOCS, EventStream, event_frames
 from api.synchronous import SynchronousRequestDep
@@ -14,7 +15,7 @@ from jobs.model.bodies import AnyResponseBody, read_accepted
 from jobs.model.bodies.responses import ResponseBody
 from jobs.model.errors import Refusal
 from jobs.model.job import Job, Json
-from jobs.model.responses_api import ENDPOINT, job_id_of
+from jobs.model.responses_api import ENDPOINT, job_id_of, listed_input
 from jobs.queue.submit import IN_BACKGROUND, SYNCHRONOUS
 
 router = APIRouter(prefix=ENDPOINT, tags=["Responses"])
@@ -49,6 +50,33 @@ def get_response(
     return _stream_or_json(
         service, *_find(service, tenant, response_id), starting_after, stream=stream
     )
+
+
+@router.get("/{response_id}/input_items")
+def list_input_items(
+    service: ServiceDep,
+    tenant: TenantDep,
+    response_id: str,
+    limit: PageLimit = 20,
+    order: Literal["asc", "desc"] = "desc",
+    after: str | None = None,
+) -> Json:
+    """List the items that the model was given, with those that `previous_response_id` added."""
+    job, _ = _find(service, tenant, response_id)
+    items = listed_input(job.id, service.jobs.body(job))[:: 1 if order == "asc" else -1]
+    ids = [item["id"] for item in items]
+    if after is not None and after not in ids:
+        message = "after is not the id of one of this response's input items."
+        raise Refusal(message, code="invalid_value", param="after")
+    start = 0 if after is None else ids.index(after) + 1
+    page = ids[start : start + limit]
+    return {
+        "object": "list",
+        "data": items[start : start + limit],
+        "first_id": page[0] if page else None,
+        "last_id": page[-1] if page else None,
+        "has_more": start + limit < len(items),
+    }
 
 
 @router.post("/{response_id}/cancel")

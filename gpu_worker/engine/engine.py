@@ -84,6 +84,7 @@ class Engine:
         vocab_size = self.model.spec.vocab_size
         require_known_tokens(request.prompt, vocab_size)
         require_known_tokens(dict(request.sampling.logit_bias), vocab_size, "logit_bias")
+        require_known_tokens(request.stop_tokens, vocab_size, "stop_token_ids")
         if request.grammar:
             self.grammars.compile(request)
         else:
@@ -114,7 +115,8 @@ class Engine:
     def _admit_compiled(self) -> None:
         for request in self.grammars.compiled(wait=not self.scheduler.has_work):
             try:
-                self.scheduler.add(request, self.grammars.constraint_for(request))
+                constraint = self.grammars.constraint_for(request)
+                self.scheduler.add(request, None if request.grammar_start is None else constraint)
             except RequestError as error:
                 self._fail(request.id, error)
 
@@ -130,7 +132,7 @@ class Engine:
         """Check the answer against its grammar, and append any tokens that the grammar forces."""
         # A forced token has no logprob, so no tokens are forced if the request wants logprobs.
         wants_logprobs = sequence.request.top_logprobs is not None
-        constraint.check(answer := sequence.generated)
+        constraint.check(answer := sequence.constrained)
         forced = [] if wants_logprobs else constraint.forced_after(answer)
         if error := constraint.error:
             self._fail(sequence.request.id, error)

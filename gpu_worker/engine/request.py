@@ -47,6 +47,13 @@ class Request:
     generated: list[int] = field(default_factory=list)
     # The grammar is in any of the formats that llguidance accepts.
     grammar: str | None = None
+    # The grammar holds from this generated token on, so the tokens before it can be reasoning. With
+    # None it holds for no token, but is still compiled, so that a faulty grammar fails at once.
+    grammar_start: int | None = 0
+    # Until this many tokens have been generated, no end token or stop token is sampled.
+    min_tokens: int = 0
+    # The caller aborts the request when it sees one of these tokens.
+    stop_tokens: frozenset[int] = frozenset()
     # This many of the likeliest tokens are reported per position. None turns logprobs off.
     top_logprobs: int | None = None
     # If this is set, logprobs are also reported for each prompt token after the first.

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -120,12 +121,11 @@ def _init_child_process() -> None:
 def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
     _init_child_process()
 
-    from gpu_worker.engine.config.reader import read_any_spec, read_spec
-    from gpu_worker.engine.loading import load_any_engine
+    from gpu_worker.engine.loading import check_draft, check_model, load_any_engine
 
     try:
-        folder = source.fetch(check_config=read_any_spec)
-        engine = load_any_engine(folder, options, fetch_draft(options.draft_model, read_spec))
+        folder = source.fetch(partial(check_model, options=options))
+        engine = load_any_engine(folder, options, fetch_draft(options.draft_model, check_draft))
         engine.warm_up()
         weights = fingerprint(folder, options.quantize)
     except SetupError as error:

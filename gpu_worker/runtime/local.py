@@ -29,6 +29,7 @@ from gpu_worker.text.tokenizer import Tokenizer
 from jobs.metrics.journal import MetricsBuffer
 from jobs.metrics.series import BATCH_SIZE, COLD_START, COMPUTED, PREEMPTIONS
 from jobs.model.attempt import Attempt, Claim, Outcome
+from jobs.model.bodies.conversation import Effort
 from jobs.model.errors import Refusal
 from jobs.model.job import Tier
 from jobs.model.usage import Usage
@@ -43,10 +44,15 @@ STABLE_TOKENS = 16
 
 class LocalRuntime(Runtime):
     def __init__(
-        self, source: ModelSource, options: EngineOptions, default_max_tokens: int | None = None
+        self,
+        source: ModelSource,
+        options: EngineOptions,
+        default_max_tokens: int | None = None,
+        reasoning_effort: Effort | None = None,
     ) -> None:
         super().__init__(source.name)
-        self._source, self._options, self._default_max_tokens = source, options, default_max_tokens
+        self._source, self._options = source, options
+        self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
         self._loaded: LoadedModel | None = None
         self._slots, self._revision, self._activity = 0, "", Activity()
@@ -129,7 +135,7 @@ class LocalRuntime(Runtime):
         tokenizer = Tokenizer(ready.folder, ready.capacity.max_context)
         loaded = LoadedModel.of(
             *(self.model, ready.folder, ready.fingerprint, ready.capacity),
-            *(tokenizer, self._default_max_tokens),
+            *(tokenizer, self._default_max_tokens, self._reasoning_effort),
         )
         self._slots, self._revision, self._loaded = ready.capacity.slots, loaded.revision, loaded
         with self._metrics.writing() as totals:
@@ -168,7 +174,8 @@ class LocalRuntime(Runtime):
         self._answers[answer.attempt] = answer
         self._answer_by_request |= dict.fromkeys(answer.unfinished, answer)
         self._unsent_requests += answer.requests
-        self._slots_per_job[answer.tier] = len(answer.requests)
+        if answer.requests:
+            self._slots_per_job[answer.tier] = len(answer.requests)
         # Collect at once, because the claim's checkpoint may already hold the whole answer.
         self._collect(answer)
 
@@ -180,8 +187,12 @@ class LocalRuntime(Runtime):
         advanced, tokens = {}, Counter[Tier]()
         for output in report.outputs:
             if answer := self._answer_by_request.get(output.request_id):
-                tokens[answer.tier] += self._apply_output(answer, output)
                 advanced[answer.attempt] = answer
+                try:
+                    tokens[answer.tier] += self._apply_output(answer, output)
+                except RequestError as error:
+                    self._forget(advanced.pop(answer.attempt))
+                    self._fail(answer.attempt, error)
         for answer in advanced.values():
             self._collect(answer)
         self._meter.note_step(report.seconds, tokens)
@@ -197,9 +208,12 @@ class LocalRuntime(Runtime):
         tokens = answer.add_output(output)
         if output.request_id not in answer.unfinished:
             del self._answer_by_request[output.request_id]
-            # The engine does not detect stop strings, so a request that hit one must be aborted.
+            # The engine sees neither stop strings nor the end of reasoning, so it must be told.
             if isinstance(output, Output) and not output.finish_reason:
                 self._unsent_aborts.append(output.request_id)
+            while answer.restarts:
+                self._unsent_requests.append(request := answer.restarts.pop())
+                self._answer_by_request[request.id] = answer
         return tokens
 
     def _collect(self, answer: Answer) -> None:

@@ -1,6 +1,7 @@
 """The base class of a job's answer while the engine computes it."""
 
 from abc import ABC, abstractmethod
+from itertools import count
 from typing import Any
 
 from gpu_worker.engine.request import Request
@@ -17,16 +18,19 @@ class Answer(ABC):
         self.requests: list[Request] = []
         # This maps the id of each unfinished request to the index of its choice or input.
         self.unfinished: dict[str, int] = {}
+        # Each of these requests replaces one that has ended, and has yet to be sent to the engine.
+        self.restarts: list[Request] = []
         # Tokens that were restored from an earlier attempt are not counted here.
         self.num_new_tokens = 0
         self.token_times: TokenTimes | None = None
-        self._tenant = claim.tenant
+        self._tenant, self._request_numbers = claim.tenant, count()
 
     @abstractmethod
     def add_output(self, output: Any) -> int:
         """Add one output of the engine, and return how many tokens it adds to the throughput.
 
-        A prompt's tokens count once, however many choices share that prompt.
+        A prompt's tokens count once, however many choices share that prompt. Raise RequestError if
+        the output ends a choice that cannot be used.
         """
 
     @abstractmethod
@@ -40,9 +44,11 @@ class Answer(ABC):
     def take_deltas(self) -> list[Delta]:
         return []
 
-    def _add_request(self, index: int, prompt: list[int], max_tokens: int, **options: Any) -> None:
-        # The id includes the attempt, so that late tokens of an earlier attempt are ignored.
-        request_id = f"{self.attempt.job_id}#{self.attempt.number}#{index}"
+    def _new_request(
+        self, index: int, prompt: list[int], max_tokens: int, **options: Any
+    ) -> Request:
+        # The id is new for each attempt and restart, so that late tokens of an old one are ignored.
+        request_id = f"{self.attempt.job_id}#{self.attempt.number}#{next(self._request_numbers)}"
         options |= {"priority": self.tier.value, "cache_salt": self._tenant}
-        self.requests.append(Request(request_id, prompt, max_tokens, **options))
         self.unfinished[request_id] = index
+        return Request(request_id, prompt, max_tokens, **options)

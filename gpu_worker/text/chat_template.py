@@ -1,19 +1,43 @@
-"""Renders a conversation as a prompt, with the model's chat template."""
+"""Renders a conversation as a prompt with the model's chat template, and loses nothing of it.
+
+What a template drops often depends on the order of the roles. Mistral's, for example, drops the
+system message unless the user speaks last. So the template is probed with each new shape of
+conversation, which has markers in place of its texts.
+"""
 
 import contextlib
+import hashlib
 import inspect
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator
+from datetime import UTC, datetime
+from itertools import count, groupby
 from typing import Any
 
 from gpu_worker.engine.errors import RequestError
-from gpu_worker.text.tool_calls import HERMES, LLAMA_3, ToolCallFormat
-from jobs.model.bodies.chat import Function
+from gpu_worker.text.adaptations import (
+    HARM,
+    Adaptation,
+    Dialogue,
+    Turn,
+    TurnCall,
+    adapt,
+    fewest_adaptations,
+    tools_as_text,
+)
+from gpu_worker.text.tool_calls import PLAIN, detect_format
+from jobs.model.bodies.conversation import Conversation
 from jobs.model.bodies.messages import Message, ToolCall
+from jobs.model.bodies.tools import Function
 from jobs.model.job import Json
 
-PROBE_FUNCTION = Function(name="a_probing_function", description="", parameters={"properties": {}})
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+MARKER = re.compile("probe[0-9]+x")
+DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+MAX_CACHED_SHAPES = 1024
+# A longer conversation that needs adapting gets every adaptation, since a search would take long.
+MAX_SEARCHED_TURNS = 1000
 
 
 class ChatTemplate:
@@ -24,82 +48,213 @@ class ChatTemplate:
         # transformers takes template variables as keyword arguments, next to its own parameters.
         # A request may not set those parameters: `chat_template` would replace the template itself.
         renderers = tokenizer.apply_chat_template, render_jinja_template
-        self._reserved = {"messages", "self"}.union(
+        self._reserved = {"messages", "self", "job_dates"}.union(
             *(inspect.signature(f).parameters for f in renderers)
         )
-        self._supports_tools, probe_prompt = True, ""
-        # Rendering a dummy conversation with one tool shows whether the template supports tools,
-        # and compiles the template before the first job needs it.
-        with contextlib.suppress(RequestError):
-            probe_prompt = self.render(
-                [Message.read({"role": "user", "content": "?"})], [PROBE_FUNCTION]
-            )
-        self._supports_tools = PROBE_FUNCTION.name in probe_prompt
-        self.call_format = _detect_call_format(probe_prompt) if self._supports_tools else None
+        self._date_formats = _take_over_dates(tokenizer)
+        self.source = str(tokenizer.chat_template)
+        self._adaptations_by_shape: dict[bytes, Collection[Adaptation]] = {}
 
-    def render(
-        self,
-        messages: list[Message],
-        functions: Sequence[Function] = (),
-        variables: Json | None = None,
-    ) -> str:
-        """Return the prompt. If the template lacks tool support, put tools and calls in as text."""
+        # These probes also compile the template before the first job needs it.
+        question = Dialogue([Turn("user", "probe0x")], [_marked_function(count(1))], False, PLAIN)
+        self._wants_parts = False
+        plain_prompts = self._try(question) + self._try(question._replace(functions=()))
+        self._wants_parts = "probe0x" not in plain_prompts
+        call = Turn("assistant", "", calls=(TurnCall("a" * 9, "probe1x", "{}", {}),))
+        shown = self._try(question) + self._try(question._replace(turns=[*question.turns, call]))
+        # A model whose template knows of tools writes calls in its own format. None says that this
+        # format is not known.
+        self.call_format = detect_format(shown) if "probe1x" in shown else PLAIN
+
+    def render(self, conversation: Conversation, created_at: float = 0) -> str:
+        """Return the prompt. Any date in it is that of `created_at`, in UTC."""
+        messages, tools, variables, ending = conversation
         if not self._tokenizer.chat_template:
             message = "This model has no chat template; use /v1/completions."
             raise RequestError("no_chat_template", message)
-        if taken := self._reserved.intersection(variables or ()):
+        if taken := self._reserved.intersection(variables):
             message = f"chat_template_kwargs cannot set {min(taken)}."
             raise RequestError("invalid_value", message)
-        conversation = list(map(self._as_template_message, messages))
-        tools = list(map(_as_tool, functions))
-        if tools and not self._supports_tools:
-            described = "\n".join(json.dumps(t["function"], ensure_ascii=False) for t in tools)
-            conversation[-1]["content"] += (
-                f"\n\nAnswer by calling a function, in JSON:\n{described}"
-            )
+        if not messages:
+            raise RequestError("invalid_prompt", "The input has no message.")
+        now = datetime.fromtimestamp(created_at, UTC)
+        options = {
+            "add_generation_prompt": ending == "new_turn",
+            "continue_final_message": ending == "in_message",
+            **variables,
+        }
+        functions = list(map(_describe, tools.offered))
+        turns = _with_results_in_order(list(map(_as_turn, messages)))
+        dialogue = Dialogue(turns, functions, tools.is_required, self.call_format or PLAIN)
+        return self._apply(adapt(dialogue, self._adaptations_for(dialogue, options)), options, now)
+
+    def _adaptations_for(self, dialogue: Dialogue, options: Json) -> Collection[Adaptation]:
+        probe = _probe_like(dialogue)
+        shape = hashlib.blake2b(repr((probe, options)).encode(), digest_size=16).digest()
+        if (found := self._adaptations_by_shape.get(shape)) is None:
+            if len(self._adaptations_by_shape) >= MAX_CACHED_SHAPES:
+                self._adaptations_by_shape.clear()
+            found = self._adaptations_by_shape[shape] = self._search(probe, options)
+        return found
+
+    def _search(self, probe: Dialogue, options: Json) -> Collection[Adaptation]:
+        """Return the adaptations with which the prompt has every marker, or raise RequestError."""
+        markers = set(MARKER.findall(repr(probe)))
+
+        def is_whole(dialogue: Dialogue) -> bool:
+            return markers.issubset(MARKER.findall(self._try(dialogue, options)))
+
+        if is_whole(probe):
+            return ()
+        # A template for tools may refuse to run without them, so it is first tried with its own.
+        for enough in (HARM.keys() - {tools_as_text}, HARM.keys()):
+            if is_whole(adapt(probe, enough)):
+                is_long = len(probe.turns) > MAX_SEARCHED_TURNS
+                return enough if is_long else fewest_adaptations(probe, enough, is_whole)
+        self._apply(adapt(probe, HARM), options)  # If the template gives a reason, this raises it.
+        message = "The model's chat template would leave out some of the messages."
+        raise RequestError("invalid_prompt", message)
+
+    def _try(self, dialogue: Dialogue, options: Json | None = None) -> str:
+        """Return the prompt, or nothing if the template refuses the dialogue."""
+        with contextlib.suppress(RequestError):
+            return self._apply(dialogue, options or {})
+        return ""
+
+    def _apply(self, dialogue: Dialogue, options: Json, now: datetime | None = None) -> str:
+        tools = [{"type": "function", "function": each} for each in dialogue.functions]
         try:
-            options = {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
-            return str(
-                self._tokenizer.apply_chat_template(conversation, **options, **variables or {})
+            prompt: str = self._tokenizer.apply_chat_template(
+                list(map(self._as_message, dialogue.turns)),
+                tools=tools or None,
+                tokenize=False,
+                job_dates=[(now or datetime.now(UTC)).strftime(f) for f in self._date_formats],
+                **options,
             )
         except Exception as error:  # A template is a program, so it may raise any exception.
-            message = f"The model's chat template refused the messages: {error}"
+            message = f"The model's chat template refused the messages: {error!s:.500}"
             raise RequestError("invalid_prompt", message) from error
+        return prompt
 
-    def _as_template_message(self, message: Message) -> Json:
-        role = "system" if message.role == "developer" else message.role
-        entry: Json = {"role": role, "content": message.text}
-        calls = list(map(_as_call, message.tool_calls))
-        if not self._supports_tools:
-            entry["content"] += "\n".join(
-                json.dumps(c["function"], ensure_ascii=False) for c in calls
-            )
-            calls = []
-        optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-        return entry | {name: value for name, value in optional.items() if value}
-
-
-def _detect_call_format(prompt: str) -> ToolCallFormat | None:
-    # A template with "<function=" is not Hermes: it has the same tags, but XML inside, not JSON.
-    if HERMES.opening in prompt and "<function=" not in prompt:
-        return HERMES
-    return LLAMA_3 if "<|start_header_id|>" in prompt else None
+    def _as_message(self, turn: Turn) -> Json:
+        optional = {
+            "name": turn.name,
+            "reasoning_content": turn.reasoning,
+            "tool_call_id": turn.call_id,
+            "tool_calls": list(map(_as_template_call, turn.calls)),
+        }
+        content = [{"type": "text", "text": turn.text}] if self._wants_parts else turn.text
+        return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
-def _as_tool(function: Function) -> Json:
-    described = {"name": function.name, "description": function.description or ""}
+def _take_over_dates(tokenizer: Any) -> list[str]:
+    """Make the template read each date from the list `job_dates`, and return those dates' formats.
+
+    With the clock's date, an answer that resumes after midnight would get another prompt.
+    transformers lets no function into a template, so its source is changed instead.
+    """
+    formats = []
+
+    def replace(call: re.Match[str]) -> str:
+        formats.append(call[2])
+        return f"job_dates[{len(formats) - 1}]"
+
+    if isinstance(source := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: DATE_CALL.sub(replace, source[name]) for name in source}
+    elif source:
+        tokenizer.chat_template = DATE_CALL.sub(replace, source)
+    return formats
+
+
+def _describe(function: Function) -> Json:
     return {
-        "type": "function",
-        "function": described | {"parameters": function.parameters or NO_PARAMETERS},
+        "name": function.name,
+        "description": function.description or "",
+        "parameters": function.parameters or NO_PARAMETERS,
     }
 
 
-def _as_call(call: ToolCall) -> Json:
-    """Return the tool call, with its JSON arguments parsed if possible, as templates expect."""
-    entry = call.model_dump()
+def _as_turn(message: Message) -> Turn:
+    return Turn(
+        "system" if message.role == "developer" else message.role,
+        message.text,
+        message.name or "",
+        tuple(map(_as_turn_call, message.tool_calls)),
+        message.tool_call_id or "",
+        message.reasoning_content or "",
+    )
+
+
+def _as_turn_call(call: ToolCall) -> TurnCall:
+    name, text = call.function.name, call.function.arguments
     with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(call.function.arguments)
-        # Encoding fails on a lone surrogate, in which case the arguments stay an escaped string.
-        json.dumps(arguments, ensure_ascii=False).encode()
-        entry["function"]["arguments"] = arguments
-    return entry
+        if isinstance(parsed := json.loads(text or "{}"), dict):
+            # Encoding fails on a lone surrogate, in which case the arguments stay escaped text.
+            spaced = json.dumps(parsed, ensure_ascii=False).encode().decode()
+            return TurnCall(call.id, name, spaced, parsed)
+    return TurnCall(call.id, name, text, None)
+
+
+def _as_template_call(call: TurnCall) -> Json:
+    arguments = call.arguments if call.parsed is None else call.parsed
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Name each result after its function, and put the results in the order of their calls.
+
+    Most templates leave out the ids, so only the order tells the model which result is which.
+    """
+    ordered: list[Turn] = []
+    for is_result, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        if is_result and ordered:
+            places = {call.id: (at, call.name) for at, call in enumerate(ordered[-1].calls)}
+            if len(places) == len(ordered[-1].calls) and all(t.call_id in places for t in run):
+                run.sort(key=lambda turn: places[turn.call_id])
+                run = [turn._replace(name=places[turn.call_id][1]) for turn in run]
+        ordered += run
+    return ordered
+
+
+def _probe_like(dialogue: Dialogue) -> Dialogue:
+    """Return a dialogue of the same shape, with a new marker for each text that must be kept.
+
+    Earlier reasoning has no marker, since models are trained to see only some of it, or none.
+    """
+    numbers, ids = count(), dict[str, str]()
+
+    def mark(text: str) -> str:
+        return text and f"probe{next(numbers)}x"
+
+    def long_id(given: str) -> str:
+        return given and ids.setdefault(given, f"call_{len(ids):028}")
+
+    def marked_call(call: TurnCall) -> TurnCall:
+        parsed = {"argument": mark("?")}
+        has_object = call.parsed is not None
+        return TurnCall(
+            long_id(call.id), mark("?"), json.dumps(parsed), parsed if has_object else None
+        )
+
+    turns = [
+        Turn(
+            turn.role,
+            mark(turn.text),
+            mark(turn.name) if turn.text and turn.role != "tool" else turn.name and "name",
+            tuple(map(marked_call, turn.calls)),
+            long_id(turn.call_id),
+            turn.reasoning and "reasoning",
+        )
+        for turn in dialogue.turns
+    ]
+    functions = [_marked_function(numbers) for _ in dialogue.functions[:2]]
+    return Dialogue(turns, functions, dialogue.must_call, dialogue.call_format)
+
+
+def _marked_function(numbers: Iterator[int]) -> Json:
+    name, description, parameter = (f"probe{next(numbers)}x" for _ in range(3))
+    properties = {parameter: {"type": "string", "description": "Any text."}}
+    parameters = {"type": "object", "properties": properties, "required": [parameter]}
+    return {"name": name, "description": description, "parameters": parameters}

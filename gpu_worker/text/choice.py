@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gpu_worker.engine.request import Output
 from gpu_worker.text.detokenizer import Detokenizer
 from gpu_worker.text.logprobs import ScoredToken, score_prompt
+from gpu_worker.text.reasoning import Reasoning, ReasoningPlan
 from gpu_worker.text.tokenizer import Tokenizer
 from gpu_worker.text.tool_calls import ParsedToolCall, ToolCallParser, length_before_partial_match
 from jobs.model.attempt import ChoiceProgress
@@ -23,6 +24,7 @@ class Prompt(NamedTuple):
     is_continued: bool = False
     # With `echo`, this is the prompt's text, which the response repeats before the answer.
     echo: str | None = None
+    reasoning: ReasoningPlan | None = None
 
 
 class ChoiceSpan(NamedTuple):
@@ -30,6 +32,7 @@ class ChoiceSpan(NamedTuple):
 
     choice: int
     is_first: bool
+    reasoning: str
     text: str
     scored: list[ScoredToken] | None
     calls: list[ParsedToolCall]
@@ -46,6 +49,8 @@ class Choice:
         tool_parser: ToolCallParser | None,
     ) -> None:
         self.index, self.prompt = index, prompt
+        self.reasoning = Reasoning(prompt.reasoning) if prompt.reasoning else None
+        # These are the tokens of the answer, which follow those of any reasoning.
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.cached_tokens: int | None = None
@@ -53,18 +58,77 @@ class Choice:
         self.scores_prompt = self._has_logprobs and prompt.echo is not None
         self._body, self._tokenizer, self._tool_parser = body, tokenizer, tool_parser
         self._decodes_each_token = bool(body.stop) or body.stream or self._has_logprobs
-        self._detokenizer = Detokenizer(
-            tokenizer.decode, prompt.tokens if prompt.is_continued else []
-        )
+        decode = tokenizer.decoder(tool_parser.format.tags) if tool_parser else tokenizer.decode
+        self._detokenizer = Detokenizer(decode, prompt.tokens if prompt.is_continued else [])
         self._text, self._hit_stop_string = "", False
         # This holds where each generated token starts in `_text`. An end token has no entry.
         self._offsets: list[int] = []
         # The prompt's logprobs come first, if it is scored, then one for each generated token.
         self._logprobs: list[Any] = []
         self._sent_tokens = self._sent_logprobs = self._sent_text = 0
+        self._sent_reasoning_tokens = self._sent_reasoning = 0
+
+    @property
+    def reasoning_tokens(self) -> list[int]:
+        return self.reasoning.tokens if self.reasoning else []
+
+    @property
+    def num_used_tokens(self) -> int:
+        """Return how many tokens count towards the usage and `max_tokens`."""
+        return len(self.tokens) + (self.reasoning.num_counted_tokens if self.reasoning else 0)
 
     def add_output(self, output: Output) -> None:
-        self.cached_tokens = output.cached_tokens
+        if self.cached_tokens is None:
+            self.cached_tokens = output.cached_tokens
+        if self.reasoning and not self.reasoning.is_over:
+            for answered in self.reasoning.add(output):
+                if not self.finish_reason:
+                    self._add_to_answer(answered)
+        else:
+            self._add_to_answer(output)
+
+    def replay(self, progress: ChoiceProgress) -> None:
+        """Restore the tokens of an earlier attempt, and treat their text as already streamed."""
+        self._logprobs += progress.logprobs
+        tokens = progress.tokens[progress.num_reasoning_tokens :]
+        if self.reasoning:
+            thoughts = progress.tokens[: progress.num_reasoning_tokens]
+            self.reasoning.replay(thoughts, has_answer=bool(tokens or self.tokens))
+        for token in tokens[:-1]:
+            self._append(token, None)
+        for token in tokens[-1:]:
+            self._append(token, self._replay_reason(progress))
+        self.finish_reason = progress.finish_reason
+        self._mark_sent(self._reasoning_text(), self._streamable_length())
+
+    def progress(self) -> ChoiceProgress:
+        return self._progress_after(0, 0, 0)
+
+    def whole(self) -> ChoiceSpan:
+        return self._span(self._reasoning_text(), 0, len(self._text), is_first=True)
+
+    def take_unsent(self) -> tuple[ChoiceSpan, ChoiceProgress] | None:
+        """Return the next chunk to stream and the unsent tokens, or None if no chunk is ready."""
+        reasoning, end = self._reasoning_text(), self._streamable_length()
+        new_reasoning = reasoning[self._sent_reasoning :]
+        if end <= self._sent_text and not (new_reasoning or self.finish_reason):
+            return None
+        sent = self._sent_reasoning_tokens, self._sent_tokens, self._sent_logprobs
+        span = self._span(new_reasoning, self._sent_text, end, is_first=not any(sent))
+        self._mark_sent(reasoning, end)
+        return span, self._progress_after(*sent)
+
+    def _progress_after(self, reasoning_tokens: int, tokens: int, logprobs: int) -> ChoiceProgress:
+        thoughts = self.reasoning_tokens[reasoning_tokens:]
+        return ChoiceProgress(
+            *(self.index, thoughts + self.tokens[tokens:], self._logprobs[logprobs:]),
+            *(self.finish_reason, len(thoughts)),
+        )
+
+    def _reasoning_text(self) -> str:
+        return self.reasoning.text(is_final=bool(self.finish_reason)) if self.reasoning else ""
+
+    def _add_to_answer(self, output: Output) -> None:
         self._logprobs += output.logprobs
         # The engine always generates a token, so with max_tokens=0 that token is discarded.
         if self._body.token_limit == 0:
@@ -72,36 +136,9 @@ class Choice:
         else:
             self._append(output.token, output.finish_reason)
 
-    def replay(self, progress: ChoiceProgress) -> None:
-        """Restore the tokens of an earlier attempt, and treat their text as already streamed."""
-        self._logprobs += progress.logprobs
-        for token in progress.tokens[:-1]:
-            self._append(token, None)
-        for token in progress.tokens[-1:]:
-            self._append(token, self._replay_reason(progress))
-        self.finish_reason = progress.finish_reason
-        self._mark_sent(self._streamable_length())
-
-    def progress(self) -> ChoiceProgress:
-        return ChoiceProgress(
-            self.index, self.tokens.copy(), self._logprobs.copy(), self.finish_reason
-        )
-
-    def whole(self) -> ChoiceSpan:
-        return self._span(0, len(self._text), is_first=True)
-
-    def take_unsent(self) -> tuple[ChoiceSpan, ChoiceProgress] | None:
-        """Return the next chunk to stream and the unsent tokens, or None if no chunk is ready."""
-        end = self._streamable_length()
-        if end <= self._sent_text and not self.finish_reason:
-            return None
-        span = self._span(self._sent_text, end, is_first=self._sent_tokens == 0)
-        tokens, logprobs = self.tokens[self._sent_tokens :], self._logprobs[self._sent_logprobs :]
-        self._mark_sent(end)
-        return span, ChoiceProgress(self.index, tokens, logprobs, self.finish_reason)
-
     def _append(self, token: int, reason: str | None) -> None:
         self.tokens.append(token)
+        reason = "stop" if token in self._body.stop_token_ids else reason
         if reason != "stop":  # An end token counts towards usage, but is not part of the text.
             self._detokenizer.append(token)
             self._offsets.append(len(self._text))
@@ -126,7 +163,7 @@ class Choice:
         return progress.finish_reason
 
     def _find_stop(self, searched: int) -> int | None:
-        stops = self._body.stop
+        stops = self._body.stop if self.num_used_tokens > self._body.min_tokens else ()
         starts = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in stops)
         return min((start for start in starts if start >= 0), default=None)
 
@@ -136,11 +173,15 @@ class Choice:
         end = min(ends, default=len(self._text))
         return self._tool_parser.content_length(self._text[:end]) if self._tool_parser else end
 
-    def _mark_sent(self, end: int) -> None:
+    def _mark_sent(self, reasoning: str, end: int) -> None:
+        self._sent_reasoning_tokens, self._sent_reasoning = (
+            len(self.reasoning_tokens),
+            len(reasoning),
+        )
         self._sent_tokens, self._sent_logprobs = len(self.tokens), len(self._logprobs)
         self._sent_text = end
 
-    def _span(self, start: int, end: int, *, is_first: bool) -> ChoiceSpan:
+    def _span(self, reasoning: str, start: int, end: int, *, is_first: bool) -> ChoiceSpan:
         text, calls, reason = self._text[start:end], list[ParsedToolCall](), self.finish_reason
         if reason:
             content, calls = (
@@ -150,7 +191,7 @@ class Choice:
         echo = (self.prompt.echo or "") if is_first else ""
         scored = self._span_logprobs(start, end, is_first=is_first) if self._has_logprobs else None
         reason = "tool_calls" if calls and reason == "stop" else reason
-        return ChoiceSpan(self.index, is_first, echo + text, scored, calls, reason)
+        return ChoiceSpan(self.index, is_first, reasoning, echo + text, scored, calls, reason)
 
     def _span_logprobs(self, start: int, end: int, *, is_first: bool) -> list[ScoredToken]:
         """Return the logprobs of the tokens that start in this span, after any echoed prompt's."""

@@ -29,7 +29,7 @@ class Embedding(Answer):
             message = f"dimensions is {body.dimensions}, and the model has {model.dimensions}."
             raise RequestError("invalid_value", message)
         for index, given in enumerate(body.inputs):
-            self._add_request(index, self._encode(index, given), max_tokens=0)
+            self.requests.append(self._new_request(index, self._encode(index, given), max_tokens=0))
         self._vectors = [b""] * len(self.requests)
 
     def add_output(self, output: Vector) -> int:

@@ -6,34 +6,57 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.text import logprobs
+from gpu_worker.text.chat_prompt import write_prompt
 from gpu_worker.text.choice import ChoiceSpan, Prompt
 from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.structured_output import format_grammar, tools_grammar
+from gpu_worker.text.reasoning import AnswerSize
+from gpu_worker.text.structured_output import StructuredCalls, StructuredOutput
 from gpu_worker.text.tool_calls import PLAIN, ToolCallParser
 from jobs.model import responses_api
+from jobs.model.attempt import Claim
 from jobs.model.bodies.base import GenerationBody
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.bodies.completions import CompletionBody
+from jobs.model.bodies.conversation import ConversationBody
 from jobs.model.bodies.inputs import Input
 from jobs.model.bodies.responses import ResponseBody
+from jobs.model.bodies.tools import ToolUse
 from jobs.model.job import Json
 from jobs.model.usage import Usage
 
 AnyBody = TypeVar("AnyBody", bound=GenerationBody)
+AnyConversation = TypeVar("AnyConversation", bound=ConversationBody)
+
+# A result is held in memory and stored whole, so its size is limited.
+MAX_RESULT_TOKENS = 16_000_000
+# One logprob entry in a result takes about as much space as this many tokens of text.
+TOKENS_PER_LOGPROB = 32
 
 
 class GenerationInput(NamedTuple):
     prompts: list[Prompt]
-    grammar: str | None
+    output: StructuredOutput
     tool_parser: ToolCallParser | None = None
 
 
 class Endpoint(ABC, Generic[AnyBody]):
     default_max_tokens: ClassVar[int | None] = None
 
-    def __init__(self, job_id: str, body: AnyBody, model: LoadedModel) -> None:
-        self._job_id, self._body, self._model = job_id, body, model
-        self._tokenizer = model.tokenizer
+    def __init__(self, claim: Claim, body: AnyBody, model: LoadedModel) -> None:
+        self._job_id, self._created_at = claim.attempt.job_id, claim.created_at
+        self._body, self._model, self._tokenizer = body, model, model.tokenizer
+        size_per_token = (
+            1 if (top := body.num_top_logprobs) is None else TOKENS_PER_LOGPROB * (top + 1)
+        )
+        self.max_result_tokens = MAX_RESULT_TOKENS // size_per_token
+
+    def max_tokens_after(self, prompt: list[int]) -> int:
+        model = self._model
+        defaults = model.default_max_tokens, self.default_max_tokens
+        limits = self._body.token_limit, *defaults, model.defaults.get("max_tokens")
+        limit: int = next((limit for limit in limits if limit is not None), model.max_length)
+        share = self.max_result_tokens // self._body.num_choices
+        return min(max(limit, 1), share, model.max_length - len(prompt))
 
     @abstractmethod
     def build_input(self) -> GenerationInput: ...
@@ -57,26 +80,50 @@ class Endpoint(ABC, Generic[AnyBody]):
         }
 
 
-class ChatCompletions(Endpoint[ChatBody]):
+class ConversationEndpoint(Endpoint[AnyConversation]):
     def build_input(self) -> GenerationInput:
-        body, template = self._body, self._tokenizer.template
-        offered = [tool.function for tool in body.tools] if body.functions else []
-        text = template.render(body.messages, offered, body.chat_template_kwargs)
-        prompts = [Prompt(self._tokenizer.encode_chat(text))]
-        if not offered:
-            return GenerationInput(prompts, format_grammar(body))
-        if body.tool_choice == "auto" and not template.call_format:
+        conversation = self._body.conversation
+        output, parser = self._format_and_parser(conversation.tools)
+        # An option may be spelt with a token for each byte, and an end token follows it.
+        longest = max((len(option.encode()) + 1 for option in output.options), default=None)
+        tokens, reasoning = write_prompt(
+            *(self._model, conversation, self._body.reasoning_options),
+            *(AnswerSize(output.grammar is not None, longest), self.max_tokens_after),
+            self._created_at,
+        )
+        is_continued = conversation.ending == "in_message" and not reasoning
+        return GenerationInput([Prompt(tokens, is_continued, None, reasoning)], output, parser)
+
+    def _format_and_parser(self, tools: ToolUse) -> tuple[StructuredOutput, ToolCallParser | None]:
+        wanted, schemas = self._body.output_format, self._model.schemas
+        if not tools.allowed:
+            return StructuredOutput(wanted, schemas), None
+        if not ((call_format := self._tokenizer.template.call_format) or tools.is_required):
             raise RequestError(
                 "tools_not_supported",
-                "This model's chat template has no tools in the Hermes, Qwen or Llama 3 format, so "
-                "it cannot choose whether to call one. Set tool_choice to required, or name one.",
+                "This model writes tool calls in a format that Headrace cannot read, so it cannot "
+                "choose whether to call one. Set tool_choice to required, or name one.",
             )
-        call_format = template.call_format or PLAIN
-        parser = ToolCallParser(call_format, [function.name for function in body.functions])
-        return GenerationInput(prompts, tools_grammar(body, call_format, self._tokenizer), parser)
+        call_format = call_format or PLAIN
+        output = StructuredCalls(wanted, schemas, tools, call_format, self._tokenizer)
+        parameters = {function.name: function.parameters or {} for function, _ in tools.allowed}
+        return output, ToolCallParser(call_format, parameters)
 
+    def _calls(self, span: ChoiceSpan) -> list[Json]:
+        stem = f"call_{self._job_id[-24:]}_{span.choice}"
+        return [
+            {"id": f"{stem}_{number}", "type": "function", "function": call._asdict()}
+            for number, call in enumerate(
+                span.calls[: None if self._body.parallel_tool_calls else 1]
+            )
+        ]
+
+
+class ChatCompletions(ConversationEndpoint[ChatBody]):
     def delta(self, span: ChoiceSpan) -> Json:
         delta: Json = {"role": "assistant"} if span.is_first else {}
+        if span.reasoning:
+            delta["reasoning_content"] = span.reasoning
         if span.text or (span.is_first and not span.calls):
             delta["content"] = span.text
         if calls := self._calls(span):
@@ -89,18 +136,11 @@ class ChatCompletions(Endpoint[ChatBody]):
 
     def _message(self, span: ChoiceSpan) -> Json:
         message = {"role": "assistant", "content": span.text, "refusal": None}
+        if self._model.reasoning_format:
+            message["reasoning_content"] = span.reasoning or None
         if calls := self._calls(span):
             return message | {"content": span.text or None, "tool_calls": calls}
         return message
-
-    def _calls(self, span: ChoiceSpan) -> list[Json]:
-        stem = f"call_{self._job_id[-24:]}_{span.choice}"
-        return [
-            {"id": f"{stem}_{number}", "type": "function", "function": call._asdict()}
-            for number, call in enumerate(
-                span.calls[: None if self._body.parallel_tool_calls else 1]
-            )
-        ]
 
     def _choice(self, span: ChoiceSpan, **content: Json) -> Json:
         scores = None if span.scored is None else logprobs.for_chat(span.scored, self._tokenizer)
@@ -111,9 +151,8 @@ class Completions(Endpoint[CompletionBody]):
     default_max_tokens = 16  # This is OpenAI's default for /v1/completions.
 
     def build_input(self) -> GenerationInput:
-        return GenerationInput(
-            list(map(self._prompt, self._body.prompts)), format_grammar(self._body)
-        )
+        output = StructuredOutput(self._body.output_format, self._model.schemas)
+        return GenerationInput(list(map(self._prompt, self._body.prompts)), output)
 
     def delta(self, span: ChoiceSpan) -> Json:
         scored, tokenizer = span.scored, self._tokenizer
@@ -131,22 +170,26 @@ class Completions(Endpoint[CompletionBody]):
         return Prompt(given, True, self._tokenizer.decode(given) if echoes else None)
 
 
-class Responses(Endpoint[ResponseBody]):
+class Responses(ConversationEndpoint[ResponseBody]):
     def build_input(self) -> GenerationInput:
-        text = self._tokenizer.template.render(self._body.messages)
-        return GenerationInput(
-            [Prompt(self._tokenizer.encode_chat(text))], format_grammar(self._body)
-        )
+        if self._body.previous_response_id and not self._body.previous_items:
+            message = "The response that previous_response_id names was not found."
+            raise RequestError("previous_response_not_found", message)
+        return super().build_input()
 
     def delta(self, span: ChoiceSpan) -> Json:
-        return {"text": span.text}
+        """A field opens its item in the stream, so it is there only if the result will have it."""
+        has_message = span.text or (span.finish_reason and not span.calls)
+        reasoning = {"reasoning": span.reasoning} if span.reasoning else {}
+        return reasoning | ({"text": span.text} if has_message else {})
 
     def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
         (span,) = choices
         status = "incomplete" if span.finish_reason == "length" else "completed"
+        parts = span.reasoning, span.text, self._calls(span)
         return responses_api.response_object(self._job_id, self._model.name, self._body, status) | {
             "created_at": int(time.time()),
-            "output": [responses_api.message_item(self._job_id, status, span.text)],
+            "output": responses_api.output_items(self._job_id, status, *parts),
             "usage": usage.for_responses(),
         }
 

@@ -8,9 +8,9 @@ import time
 from typing import Any
 
 from gpu_worker.engine.errors import RequestError
-from gpu_worker.engine.request import Output, Sampling
+from gpu_worker.engine.request import Output, Request, Sampling
 from gpu_worker.text.answer import Answer
-from gpu_worker.text.choice import Choice
+from gpu_worker.text.choice import Choice, Prompt
 from gpu_worker.text.endpoints import ENDPOINTS
 from gpu_worker.text.loaded_model import LoadedModel
 from jobs.model.attempt import Checkpoint, Claim, Delta, TokenTimes
@@ -28,19 +28,16 @@ DEFAULT_SAMPLING = {
 # Choice i samples with the job's seed plus i times this stride. The stride exceeds the range of a
 # job's seed, so choices of jobs with different seeds never get the same seed.
 CHOICE_SEED_STRIDE = 2**65
-# A result is held in memory and stored whole, so its size is limited.
-MAX_RESULT_TOKENS = 16_000_000
-# One logprob entry in a result takes about as much space as this many tokens of text.
-TOKENS_PER_LOGPROB = 32
 
 
 class Generation(Answer):
     def __init__(self, claim: Claim, body: GenerationBody, model: LoadedModel) -> None:
         super().__init__(claim)
         self._body, self._model, self._claimed_at = body, model, time.monotonic()
-        self._endpoint = ENDPOINTS[claim.endpoint](claim.attempt.job_id, body, model)
+        self._endpoint = ENDPOINTS[claim.endpoint](claim, body, model)
         self._input = self._endpoint.build_input()
         self._choice_cap = self._max_choice_tokens()
+        self._check_min_tokens()
         if body.num_top_logprobs is not None:
             model.tokenizer.prepare_bytes()
         self._num_deltas, self._num_saved_tokens = claim.num_deltas, 0
@@ -54,9 +51,7 @@ class Generation(Answer):
                 )
             seed = random.getrandbits(63) if body.seed is None else body.seed
             self._resume(Checkpoint(model.fingerprint, seed, []))
-        for choice in self._choices:
-            if not choice.finish_reason:
-                self._add_choice_request(choice)
+        self.requests += [self._request_for(c) for c in self._choices if not c.finish_reason]
 
     def add_output(self, output: Output) -> int:
         choice = self._choices[index := self.unfinished[output.request_id]]
@@ -64,9 +59,15 @@ class Generation(Answer):
         choice.add_output(output)
         self._changed_choices[index] = choice
         self.num_new_tokens += 1
+        if (reasoning := choice.reasoning) and (reasoning.needs_restart or output.finish_reason):
+            reasoning.needs_restart = False
+            self._restart(choice, output.request_id)
         if self.num_new_tokens == 1 or choice.finish_reason:
             self._record_token_times()
         if choice.finish_reason:
+            if choice.finish_reason == "stop" and self._input.output.grammar:
+                span = choice.whole()
+                self._input.output.check(span.text, span.calls)
             del self.unfinished[output.request_id]
         return 1 + is_first * len(choice.prompt.tokens)
 
@@ -93,9 +94,28 @@ class Generation(Answer):
         usage = Usage(
             prompt=sum(len(choice.prompt.tokens) for choice in first_choices),
             cached=sum(choice.cached_tokens or 0 for choice in first_choices),
-            answer=sum(len(choice.tokens) for choice in self._choices),
+            answer=sum(choice.num_used_tokens for choice in self._choices),
+            reasoning=sum(choice.num_used_tokens - len(choice.tokens) for choice in self._choices),
         )
         return self._endpoint.response([choice.whole() for choice in self._choices], usage)
+
+    def _restart(self, choice: Choice, request_id: str) -> None:
+        """Replace a choice's engine request with one that continues after its reasoning."""
+        if not choice.finish_reason and self._tokens_left(choice) <= 0:
+            choice.finish_reason = "length"
+        if not choice.finish_reason:
+            del self.unfinished[request_id]
+            self.restarts.append(self._request_for(choice))
+
+    def _check_min_tokens(self) -> None:
+        if not (least := self._body.min_tokens):
+            return
+        if self._input.output.grammar:
+            message = "min_tokens cannot be given with an output format or enforced tools."
+            raise RequestError("invalid_value", message)
+        if least > (most := min(self._max_tokens(prompt) for prompt in self._input.prompts)) > 0:
+            message = f"min_tokens is {least}, and the answer may have only {most} tokens."
+            raise RequestError("invalid_value", message)
 
     def _record_token_times(self) -> None:
         seconds = time.monotonic() - self._claimed_at
@@ -110,6 +130,9 @@ class Generation(Answer):
         """Rebuild the choices from a checkpoint. Return False if this worker cannot continue it."""
         if saved.weights != self._model.fingerprint:
             return False
+        may_reason = any(prompt.reasoning for prompt in self._input.prompts)
+        if not may_reason and any(progress.num_reasoning_tokens for progress in saved.progress):
+            return False
         prompts = [prompt for prompt in self._input.prompts for _ in range(self._body.num_choices)]
         self._seed = saved.seed
         self._choices = [
@@ -118,7 +141,7 @@ class Generation(Answer):
         ]
         for progress in saved.progress:
             self._choices[progress.choice].replay(progress)
-        return all(c.finish_reason or len(c.tokens) < self._max_tokens(c) for c in self._choices)
+        return all(c.finish_reason or self._tokens_left(c) > 0 for c in self._choices)
 
     def _max_choice_tokens(self) -> int:
         """Return the most tokens that each choice may have if the result is to fit its size limit.
@@ -126,9 +149,8 @@ class Generation(Answer):
         Raise RequestError if no token fits, or if the body's token limit is still larger than that
         after being capped at the model's maximum length.
         """
-        body, prompts, top = self._body, self._input.prompts, self._body.num_top_logprobs
-        size_per_token = 1 if top is None else TOKENS_PER_LOGPROB * (top + 1)
-        max_result_tokens = MAX_RESULT_TOKENS // size_per_token
+        body, prompts = self._body, self._input.prompts
+        max_result_tokens = self._endpoint.max_result_tokens
         echoed = sum(len(prompt.tokens) for prompt in prompts if prompt.echo is not None)
         longest = (max_result_tokens // body.num_choices - echoed) // len(prompts)
         if longest < min(body.token_limit or 1, self._model.max_length):
@@ -139,25 +161,32 @@ class Generation(Answer):
             )
         return longest
 
-    def _max_tokens(self, choice: Choice) -> int:
-        model = self._model
-        defaults = model.default_max_tokens, self._endpoint.default_max_tokens
-        limits = self._body.token_limit, *defaults, model.defaults.get("max_tokens")
-        limit: int = next((limit for limit in limits if limit is not None), model.max_length)
-        return min(max(limit, 1), self._choice_cap, model.max_length - len(choice.prompt.tokens))
+    def _max_tokens(self, prompt: Prompt) -> int:
+        return min(self._endpoint.max_tokens_after(prompt.tokens), self._choice_cap)
 
-    def _add_choice_request(self, choice: Choice) -> None:
-        body, grammar = self._body, self._input.grammar
+    def _tokens_left(self, choice: Choice) -> int:
+        length = len(choice.prompt.tokens) + len(choice.reasoning_tokens) + len(choice.tokens)
+        allowed = self._max_tokens(choice.prompt) - choice.num_used_tokens
+        return min(allowed, self._model.max_length - length)
+
+    def _request_for(self, choice: Choice) -> Request:
+        body, grammar = self._body, self._input.output.grammar
         ends = frozenset() if body.ignore_eos and not grammar else self._model.tokenizer.end_tokens
         seed = self._seed + choice.index * CHOICE_SEED_STRIDE
-        self._add_request(
+        generated = choice.reasoning_tokens + choice.tokens
+        is_reasoning = choice.reasoning and not choice.reasoning.is_over
+        uncounted = len(generated) - choice.num_used_tokens
+        return self._new_request(
             choice.index,
             choice.prompt.tokens,
-            self._max_tokens(choice),
+            len(generated) + self._tokens_left(choice),
             sampling=_sampling(body, self._model.defaults, seed),
             end_tokens=ends,
-            generated=choice.tokens.copy(),
+            generated=generated,
             grammar=grammar,
+            grammar_start=None if is_reasoning else len(choice.reasoning_tokens),
+            min_tokens=body.min_tokens and body.min_tokens + uncounted,
+            stop_tokens=frozenset(body.stop_token_ids),
             top_logprobs=body.num_top_logprobs,
             scores_prompt=choice.scores_prompt and not choice.tokens,
         )

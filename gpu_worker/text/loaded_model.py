@@ -3,13 +3,17 @@
 import json
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from gpu_worker.engine.config.sentence import SentenceSpec, read_sentence_spec
 from gpu_worker.engine.request import EngineCapacity
+from gpu_worker.text.reasoning import ReasoningFormat
+from gpu_worker.text.schemas import SchemaCache
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.base import GenerationBody
+from jobs.model.bodies.conversation import Effort
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 
@@ -20,6 +24,10 @@ BODY_NAMES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
 }
+
+# Raise this number when the same request and weights give another answer, so that answers from
+# before the change are no longer served from the cache.
+ANSWERS_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,9 @@ class LoadedModel:
     # These are an embedding model's sentence-transformers settings, or None if it generates text.
     sentence: SentenceSpec | None = None
     dimensions: int = 0
+    # This is the effort of a request that sets none.
+    reasoning_effort: Effort | None = None
+    schemas: SchemaCache = field(default_factory=SchemaCache)
 
     @classmethod
     def of(
@@ -44,13 +55,19 @@ class LoadedModel:
         capacity: EngineCapacity,
         tokenizer: Tokenizer,
         default_max_tokens: int | None,
+        reasoning_effort: Effort | None,
     ) -> Self:
         return cls(
             *(name, fingerprint, tokenizer, capacity.max_length, default_max_tokens),
             defaults=read_defaults(folder),
             sentence=read_sentence_spec(folder) if capacity.dimensions else None,
             dimensions=capacity.dimensions,
+            reasoning_effort=reasoning_effort,
         )
+
+    @cached_property
+    def reasoning_format(self) -> ReasoningFormat | None:
+        return ReasoningFormat.of(self.tokenizer)
 
     @property
     def revision(self) -> str:
@@ -59,9 +76,8 @@ class LoadedModel:
         A cached result is reused only while a worker with the same revision serves the model.
         """
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
-        return " ".join(
-            [f"{self.fingerprint} {self.max_length} {self.default_max_tokens}", *defaults]
-        )
+        limits = f"{self.max_length} {self.default_max_tokens} {self.reasoning_effort}"
+        return " ".join([self.fingerprint, limits, *defaults, f"v{ANSWERS_VERSION}"])
 
 
 def read_defaults(folder: Path) -> Json:

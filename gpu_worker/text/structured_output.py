@@ -1,76 +1,142 @@
-"""Builds the grammars for structured output, in llguidance's Lark syntax, for the engine."""
+"""Builds the grammar of an answer, in llguidance's Lark syntax, and checks the finished answer."""
 
 import json
+import re
+from collections.abc import Sequence
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
-from gpu_worker.text.chat_template import NO_PARAMETERS
+from gpu_worker.engine.errors import RequestError
+from gpu_worker.text.schemas import OutputSchema, SchemaCache, regex_rule
 from gpu_worker.text.tokenizer import Tokenizer
-from gpu_worker.text.tool_calls import ToolCallFormat
-from jobs.model.bodies.base import GenerationBody
-from jobs.model.bodies.chat import ChatBody, Function
-from jobs.model.job import Json
-
-# JSON must be on one line, spaced as `json.dumps` writes it. If any whitespace were allowed, small
-# models would often generate whitespace without end.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from gpu_worker.text.tool_calls import ParsedToolCall, ToolCallFormat, fill_in
+from jobs.model.bodies.output_format import ANY_OBJECT, OutputFormat
+from jobs.model.bodies.tools import ToolUse
 
 
-def format_grammar(body: GenerationBody) -> str | None:
-    if body.regex is not None:
-        return f"start: /{regex_to_lark(body.regex, '')}/" if body.regex else 'start: ""'
-    if body.choice:
-        return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, body.choice))}"
-    return None if body.json_schema is None else f"start: {_json_rule(body.json_schema)}"
+class StructuredOutput:
+    """The format of an answer's text. `grammar` is None if the answer may be any text."""
+
+    def __init__(self, wanted: OutputFormat | None, schemas: SchemaCache) -> None:
+        self.grammar: str | None = None
+        self.options: Sequence[str] = ()
+        self._schema: OutputSchema | None = None
+        match wanted:
+            case OutputFormat("json", schema, field):
+                self._schema = schemas.get(schema, field)
+                self.grammar = f"start: {self._schema.rule}"
+            case OutputFormat("regex", pattern, field):
+                self.grammar = f"start: {regex_rule(pattern, field)}"
+            case OutputFormat("choice", options, _):
+                self.options = options
+                self.grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, options))}"
+            case OutputFormat("grammar", text, field):
+                self.grammar = _as_lark(text, field)
+
+    def check(self, text: str, calls: list[ParsedToolCall]) -> None:
+        """Raise RequestError if an answer that has ended with `stop` lacks its format.
+
+        A grammar only approximates some schemas, and a stop string can cut any answer short.
+        """
+        if self._schema:
+            self._schema.check(text)
+        elif self.options and text not in self.options:
+            message = f"A stop string cut the answer short at {text!r:.100}, which is not a choice."
+            raise RequestError("schema_mismatch", message)
 
 
-def tools_grammar(body: ChatBody, call_format: ToolCallFormat, tokenizer: Tokenizer) -> str | None:
-    """Return the grammar for tool calls, or None if the output is unconstrained.
+class StructuredCalls(StructuredOutput):
+    """The format of an answer that may or must be tool calls.
 
-    With `tool_choice="auto"`, there is a grammar only if the body also gives a JSON schema for an
-    answer that calls no tool.
+    If a call is optional, only the functions that are `strict` are held to their schemas, unless
+    the other kind of answer has a schema too.
     """
-    is_optional = body.tool_choice == "auto"
-    if is_optional and body.json_schema is None:
-        return None
-    call = "function"
-    if call_format.opening:
-        opening, closing = (
-            _tag_rule(tag, tokenizer) for tag in (call_format.opening, call_format.closing)
+
+    def __init__(
+        self,
+        wanted: OutputFormat | None,
+        schemas: SchemaCache,
+        tools: ToolUse,
+        call_format: ToolCallFormat,
+        tokenizer: Tokenizer,
+    ) -> None:
+        super().__init__(None if tools.is_required else wanted, schemas)
+        self._tools, self._format, self._tokenizer = tools, call_format, tokenizer
+        self._parameters = {
+            function.name: schemas.get(function.parameters or {}, field, is_arguments=True)
+            for function, field in tools.allowed
+            if tools.is_required or self._schema or function.strict is True
+        }
+        if self._parameters:
+            any_object = schemas.get(ANY_OBJECT, "tools")
+            rules = self._start_rules() | self._call_rules(any_object)
+            self.grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+
+    def check(self, text: str, calls: list[ParsedToolCall]) -> None:
+        for call in calls:
+            if schema := self._parameters.get(call.name):
+                schema.check(call.arguments)
+        if self._tools.is_required and (text.strip() or not calls):
+            message = f"The answer had to be a tool call, and ended as {text[-100:]!r}."
+            raise RequestError("schema_mismatch", message)
+        if not calls:
+            super().check(text, calls)
+
+    def _start_rules(self) -> dict[str, str]:
+        if self._tools.is_required:
+            return {"start": "calls"}
+        if self._schema:
+            return {"start": f"calls | {self._schema.rule}"}
+        if self._tokenizer.added_token(self._format.opening) is not None:
+            # No regex matches an added token, so the opening tag ends the text.
+            repeat = "*" if self._tools.may_repeat else "?"
+            return {"start": f"TEXT? (calls TEXT?){repeat}", "TEXT": "/(?s:.+)/"}
+        # Otherwise, only an answer that begins with a call is held to it.
+        head = self._format.around[0] + self._format.call.partition("$arguments")[0]
+        heads = (fill_in(head, function.name) for function, _ in self._tools.allowed)
+        any_head = regex_to_lark("|".join(map(_escape_regex, heads)), "")
+        return {"start": "calls | TEXT?", "TEXT": f"/(?s:.+)/ & ~/({any_head})(?s:.*)/"}
+
+    def _call_rules(self, any_object: OutputSchema) -> dict[str, str]:
+        """Each function's parameters are a JSON schema of their own, so that `$ref`s resolve."""
+        form = self._format
+        before, _, after = form.call.partition("$arguments")
+        each = (
+            f"{self._text_rule(before, name)} {self._parameters.get(name, any_object).rule}"
+            for name in dict.fromkeys(function.name for function, _ in self._tools.allowed)
         )
-        call = rf'{opening} "\n" function "\n" {closing}'
-    may_repeat = (
-        call_format.opening and body.parallel_tool_calls and isinstance(body.tool_choice, str)
-    )
-    rules = {
-        "start": "calls | answer" if is_optional else "calls",
-        "calls": r'call ("\n" call)*' if may_repeat else "call",
-        "call": call,
-        "function": " | ".join(
-            _function_rule(function, call_format) for function in body.functions
-        ),
-        "answer": _json_rule(body.json_schema or {}) if is_optional else None,
-    }
-    return "\n".join(f"{name}: {rule}" for name, rule in rules.items() if rule)
+        more = ""
+        if self._tools.may_repeat and form.separator is not None:
+            more = f"({self._text_rule(form.separator)} call)*"
+        first, last = map(self._text_rule, form.around)
+        return {
+            "calls": f"{first} call {more} {last}",
+            "call": f"function {self._text_rule(after)}",
+            "function": " | ".join(each),
+        }
+
+    def _text_rule(self, pattern: str, name: str = "") -> str:
+        """Return the rule for a piece of the call format, in which a tag may be a single token."""
+        tokens = {tag: self._tokenizer.added_token(tag) for tag in self._format.tags}
+        tags = "|".join(re.escape(tag) for tag, token in tokens.items() if token is not None)
+        pieces = filter(None, re.split(f"({tags})", pattern) if tags else [pattern])
+        return " ".join(
+            _literal(fill_in(piece, name)) if tokens.get(piece) is None else f"<[{tokens[piece]}]>"
+            for piece in pieces
+        )
 
 
-def _function_rule(function: Function, call_format: ToolCallFormat) -> str:
-    """Return the grammar rule for one call of this function.
-
-    The parameters are compiled as a separate JSON schema, so that their `$ref`s resolve.
-    """
-    start = json.dumps({"name": function.name, call_format.arguments_key: 0}, ensure_ascii=False)
-    parameters = (function.parameters or NO_PARAMETERS) | {"type": "object"}
-    return f'{_literal(start.removesuffix("0}"))} {_json_rule(parameters)} "}}"'
+def _as_lark(text: str, field: str) -> str:
+    try:
+        return any_to_lark(text)
+    except Exception as error:  # The converter raises many unrelated exception types.
+        message = f"{field} is neither a GBNF nor a Lark grammar: {error!s:.300}"
+        raise RequestError("invalid_grammar", message) from None
 
 
-def _tag_rule(text: str, tokenizer: Tokenizer) -> str:
-    token = tokenizer.added_token(text)
-    return _literal(text) if token is None else f"<[{token}]>"
-
-
-def _json_rule(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_LAYOUT}, ensure_ascii=False)}"
+def _escape_regex(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
 
 
 def _literal(text: str) -> str:

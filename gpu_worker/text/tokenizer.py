@@ -4,10 +4,12 @@ import importlib
 import json
 import os
 import sys
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.text.chat_template import ChatTemplate
 
@@ -26,11 +28,8 @@ def import_tokenizers() -> None:
 
 class Tokenizer:
     def __init__(self, folder: Path, max_context: int) -> None:
-        # This import is deferred so that `import_tokenizers` can hide torch first.
-        from transformers import AutoTokenizer
-
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = load_tokenizer(folder)
             self.end_tokens = _end_tokens(folder, self._tokenizer.eos_token_id)
         except Exception as error:  # The libraries raise many unrelated exception types.
             raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
@@ -42,6 +41,9 @@ class Tokenizer:
         self.max_context = max_context
         self.vocab_size = len(self._tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        added = self._tokenizer.added_tokens_decoder
+        self._added: dict[str, int] = {entry.content: token for token, entry in added.items()}
+        self._special = frozenset(token for token, entry in added.items() if entry.special)
         self.template = ChatTemplate(self._tokenizer)
 
     def encode_text(self, text: str) -> list[int]:
@@ -52,6 +54,12 @@ class Tokenizer:
     def encode_chat(self, rendered: str) -> list[int]:
         # The chat template has already written the special tokens.
         return self._encode(rendered, add_special_tokens=False)
+
+    def encode_piece(self, text: str) -> list[int]:
+        """Encode text that continues other text, with no space added before it."""
+        # SentencePiece adds a space to the start of a text, so the piece is encoded after a digit.
+        before, tokens = self.encode_chat("0"), self.encode_chat(f"0{text}")
+        return tokens[len(before) :] if tokens[: len(before)] == before else self.encode_chat(text)
 
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
         """Encode an input to embed. To save time, skip any text far beyond `max_context` tokens."""
@@ -65,8 +73,15 @@ class Tokenizer:
         )
 
     def added_token(self, text: str) -> int | None:
-        token: int | None = self._tokenizer.get_added_vocab().get(text)
-        return token
+        return self._added.get(text)
+
+    def tokens_containing(self, character: str) -> frozenset[int]:
+        """Return every token whose text may contain this ASCII punctuation mark."""
+        spellings, vocabulary = (character, f"<0x{ord(character):X}>"), self._tokenizer.get_vocab()
+        return frozenset(vocabulary[p] for p in vocabulary if character in p or p in spellings)
+
+    def pieces_of(self, tokens: list[int]) -> list[str]:
+        return list(self._tokenizer.convert_ids_to_tokens(tokens))
 
     def bytes_of(self, token: int) -> bytes:
         """Return a token's bytes, which may be only part of a character.
@@ -90,6 +105,16 @@ class Tokenizer:
                 tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
         )
+
+    def decode_all(self, tokens: list[int]) -> str:
+        """Decode the tokens, including the special ones."""
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def decoder(self, tags: Iterable[str]) -> Callable[[list[int]], str]:
+        """Return a function like `decode` that keeps these tags, even as special tokens."""
+        if (hidden := self._special - set(map(self.added_token, tags))) == self._special:
+            return self.decode
+        return lambda tokens: self.decode_all([token for token in tokens if token not in hidden])
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Tokenizing megabytes would block other jobs for seconds, so refuse text that cannot fit.

@@ -24,6 +24,8 @@ class ChoiceProgress(NamedTuple):
     tokens: list[int]
     logprobs: Sequence[Any] = ()
     finish_reason: str | None = None
+    # This many of the tokens are reasoning. They come first, and have no logprobs.
+    num_reasoning_tokens: int = 0
 
 
 class Checkpoint(NamedTuple):
@@ -68,6 +70,7 @@ class Claim:
     prefix: str = ""  # See `Estimate.prefix`.
     via: str | None = None  # See `jobs/model/via.py`.
     has_fallback: bool = False
+    created_at: float = 0
     num_deltas: int = 0  # Earlier attempts have streamed this many pieces of the answer.
 
     def after_streaming(self, streamed: list[Checkpoint]) -> Self:

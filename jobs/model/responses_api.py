@@ -4,6 +4,7 @@ The worker uses it for a job's result, and the API uses it when there is no resu
 """
 
 from jobs.model.bodies import AnyResponseBody
+from jobs.model.bodies.responses import as_items
 from jobs.model.job import Json, Status
 
 ENDPOINT = "/v1/responses"
@@ -44,6 +45,30 @@ def response_object(job_id: str, model: str, body: AnyResponseBody, status: str)
     }
 
 
+def input_of(body: Json) -> list[Json]:
+    """Return the items that an accepted request gave its model, with those of earlier turns."""
+    return [*(body.get("previous_items") or ()), *as_items(body["input"])]
+
+
+def listed_input(job_id: str, body: Json) -> list[Json]:
+    """Return a request's input as OpenAI lists it: each item has a type and an id of its own."""
+    listed: dict[str, Json] = {}
+    for number, given in enumerate(input_of(body)):
+        item = {"type": "message", "status": "completed"}
+        item |= {name: value for name, value in given.items() if value is not None}
+        if not isinstance(item.get("id"), str) or item["id"] in listed:
+            item["id"] = f"item_{job_id.removeprefix('job_')}_{number}"
+        listed[item["id"]] = item | _content_as_parts(item)
+    return list(listed.values())
+
+
+def _content_as_parts(item: Json) -> Json:
+    if not isinstance(text := item.get("content"), str):
+        return {}
+    is_answer = item.get("role") == "assistant"
+    return {"content": [text_part(text) if is_answer else {"type": "input_text", "text": text}]}
+
+
 def message_item(job_id: str, status: str, text: str | None = None) -> Json:
     return {
         "id": f"msg_{job_id.removeprefix('job_')}",
@@ -56,6 +81,30 @@ def message_item(job_id: str, status: str, text: str | None = None) -> Json:
 
 def text_part(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def function_call_item(job_id: str, status: str, number: int, call: Json) -> Json:
+    """Return the item for a tool call that is in the form of a chat completion."""
+    stem = f"{job_id.removeprefix('job_')}_{number}"
+    return {
+        "id": f"fc_{stem}",
+        "type": "function_call",
+        "status": status,
+        "call_id": call.get("id") or f"call_{stem}",
+        "name": call["function"]["name"],
+        "arguments": call["function"]["arguments"],
+    }
+
+
+def output_items(
+    job_id: str, status: str, reasoning: str, text: str, calls: list[Json]
+) -> list[Json]:
+    """Return a response's output. It has a message unless it is all tool calls."""
+    return [
+        *([reasoning_item(job_id, status, reasoning)] if reasoning else []),
+        *([message_item(job_id, status, text)] if text or not calls else []),
+        *(function_call_item(job_id, status, *each) for each in enumerate(calls)),
+    ]
 
 
 def reasoning_item(job_id: str, status: str, text: str | None = None) -> Json:

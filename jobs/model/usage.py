@@ -9,16 +9,19 @@ class Usage(NamedTuple):
     prompt: int = 0
     cached: int = 0  # This many of the prompt's tokens came from a cache.
     answer: int = 0
+    reasoning: int = 0  # This many of the answer's tokens were reasoning.
 
     @classmethod
     def of(cls, result: Json | None) -> Self:
         """Read a result's usage. A count that an upstream server left out or garbled is 0."""
         usage = _field(result, "usage")
         details = _field(usage, "prompt_tokens_details", "input_tokens_details")
+        answer_details = _field(usage, "completion_tokens_details", "output_tokens_details")
         counts = (
             _field(usage, "prompt_tokens", "input_tokens"),
             _field(details, "cached_tokens"),
             _field(usage, "completion_tokens", "output_tokens"),
+            _field(answer_details, "reasoning_tokens"),
         )
         return cls(*(n if type(n) is int and 0 <= n < 2**31 else 0 for n in counts))
 
@@ -32,6 +35,7 @@ class Usage(NamedTuple):
             "completion_tokens": self.answer,
             "total_tokens": self.total,
             "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
         }
 
     def for_responses(self) -> Json:
@@ -39,7 +43,7 @@ class Usage(NamedTuple):
             "input_tokens": self.prompt,
             "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": 0},
             "output_tokens": self.answer,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self.reasoning},
             "total_tokens": self.total,
         }
 

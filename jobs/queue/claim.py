@@ -48,6 +48,7 @@ CLAIM = (
     .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION.scalar_subquery())
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
     .returning(*jobs.c["crashes", "checkpoint", "tokens", "prefix", "via", "fallback", "model"])
+    .returning(jobs.c.created_at)
 )
 LOCK_HELD = lock_jobs(_HELD & in_list(jobs.c.id, "ids"))
 HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(_HELD)
@@ -181,6 +182,7 @@ def _read_claim(row: sa.Row[*tuple[Any, ...]]) -> Claim:
     return Claim(
         *(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens, prefix, via),
         has_fallback=row.fallback is not None,
+        created_at=row.created_at,
     )
 
 

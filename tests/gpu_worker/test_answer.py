@@ -64,11 +64,11 @@ def test_a_prompt_has_one_bos(tokenizer, body):
     assert (prompt[0], prompt.count(BOS)) == (BOS, 1)
 
 
-def test_text_parts_give_the_same_prompt_as_one_string(tokenizer):
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+def test_text_parts_are_joined_by_a_newline(tokenizer):
+    parts = [{"type": "text", "text": "Summarise this"}, {"type": "text", "text": "The Nile"}]
     assert (
         begin(tokenizer, chat(parts)).requests[0].prompt
-        == begin(tokenizer, chat()).requests[0].prompt
+        == begin(tokenizer, chat("Summarise this\nThe Nile")).requests[0].prompt
     )
 
 
@@ -219,7 +219,8 @@ def test_a_checkpoint_keeps_finished_choices_and_logprobs(tokenizer):
         first.add_output(Output(request.id, a, reason, 0, scores))
     stored = json.loads(json.dumps(first.take_checkpoint()))
     second = begin(tokenizer, body, checkpoint=Checkpoint.read(stored))
-    assert second.requests == [replace(first.requests[1], generated=[a], scores_prompt=False)]
+    (request,) = second.requests
+    assert request == replace(first.requests[1], id=request.id, generated=[a], scores_prompt=False)
     second.add_output(Output(second.requests[0].id, a, "length", 0, (Logprobs(-3.0, []),)))
     assert [(c["text"], c["logprobs"]["token_logprobs"]) for c in second.response()["choices"]] == [
         ("xa", [None, -1, -2]),

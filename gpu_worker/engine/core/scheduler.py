@@ -73,9 +73,9 @@ class Scheduler:
                     "including the answer.",
                 )
         max_length = min(len(request.prompt) + request.max_tokens, self.max_length)
-        sequence = Sequence(
-            request, next(self._arrivals), max_length, tokens, constraint=constraint
-        )
+        # A request that continues an answer goes first, while its pages are still in the cache.
+        arrival = next(self._arrivals) - bool(request.generated) * 2**62
+        sequence = Sequence(request, arrival, max_length, tokens, constraint=constraint)
         self._sequences[request.id] = sequence
         self._enqueue(sequence)
 

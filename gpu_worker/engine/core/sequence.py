@@ -53,6 +53,11 @@ class Sequence:
     def generated(self) -> list[int]:
         return self.tokens[len(self.request.prompt) :]
 
+    @property
+    def constrained(self) -> list[int]:
+        """Return the generated tokens that the grammar holds for."""
+        return self.tokens[len(self.request.prompt) + (self.request.grammar_start or 0) :]
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.num_pending_tokens -= 1

@@ -56,11 +56,27 @@ def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
         logits[index] += amounts
 
 
+def _forbid_early_end(logits: Tensor, sequences: list[Sequence]) -> None:
+    """Forbid the tokens that would end an answer that is still shorter than its `min_tokens`."""
+    forbidden = {
+        row: dict.fromkeys(endings, -np.inf)
+        for row, sequence in enumerate(sequences)
+        if (request := sequence.request).min_tokens
+        and len(sequence.tokens) < len(request.prompt) + request.min_tokens
+        and (
+            endings := [t for t in request.end_tokens | request.stop_tokens if t < logits.shape[1]]
+        )
+    }
+    if forbidden:
+        index, amounts = _index_and_values(forbidden, logits)
+        logits[index] = amounts
+
+
 def _mask_by_grammar(logits: Tensor, sequences: list[Sequence]) -> None:
     masks = {
         row: mask
         for row, sequence in enumerate(sequences)
-        if sequence.constraint and (mask := sequence.constraint.allowed_after(sequence.generated))
+        if sequence.constraint and (mask := sequence.constraint.allowed_after(sequence.constrained))
     }
     if masks:
         bits = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
@@ -79,4 +95,10 @@ def _index_and_values(
     return (rows, tokens), values.squeeze(-1)
 
 
-PROCESSORS = (_penalize_repetition, _penalize_frequency, _add_biases, _mask_by_grammar)
+PROCESSORS = (
+    _penalize_repetition,
+    _penalize_frequency,
+    _add_biases,
+    _forbid_early_end,
+    _mask_by_grammar,
+)

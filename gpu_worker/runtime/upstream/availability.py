@@ -157,7 +157,8 @@ class Availability:
         if entry.get("owned_by") == "llamacpp":
             self.reported_slots = await self._llama_cpp_slots()
         weights = self._source.url, wanted, entry.get("root"), entry.get("meta")
-        identity = to_json([*weights, self._config.default_max_tokens])
+        defaults = self._config.default_max_tokens, self._config.reasoning_effort
+        identity = to_json([*weights, *defaults])
         self.remote = wanted
         self.revision = f"upstream_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 

@@ -178,9 +178,7 @@ class Sender:
 
     async def _send(self, exchange: Exchange) -> None:
         job, had_company = exchange.job, len(self._in_flight) > 1
-        body = job.translator.request(
-            str(self.availability.remote), self._config.default_max_tokens
-        )
+        body = job.translator.request(str(self.availability.remote), self._config)
         try:
             outcome = await exchange.run(self._client, body)
         except UpstreamError as error:

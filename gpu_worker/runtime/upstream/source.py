@@ -54,6 +54,7 @@ class UpstreamConfig:
     # A server that answers none of its requests for this long is tested.
     stall_seconds: float = 120
     default_max_tokens: int | None = None
+    reasoning_effort: str | None = None
 
 
 AnySource = ModelSource | UpstreamSource

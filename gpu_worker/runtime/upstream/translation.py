@@ -5,6 +5,7 @@ from typing import Any
 
 from gpu_worker.runtime.upstream.errors import ServerFault
 from gpu_worker.runtime.upstream.replies import CHAT, EMBEDDINGS
+from gpu_worker.runtime.upstream.source import UpstreamConfig
 from jobs.model import responses_api
 from jobs.model.attempt import Claim
 from jobs.model.bodies import PASS_THROUGH_BODIES
@@ -24,7 +25,7 @@ class Translator:
         self._job_id, self._given, self._body = claim.attempt.job_id, claim.body, body
         self._model, self.token_limit = model, body.token_limit
 
-    def request(self, remote: str, default_max_tokens: int | None) -> Json:
+    def request(self, remote: str, config: UpstreamConfig) -> Json:
         request = self._fields() | {"model": remote}
         request.pop("stream", None)
         # vLLM refuses `stream_options` without `stream`, which a line of a batch has lost.
@@ -33,11 +34,13 @@ class Translator:
             options = options if isinstance(options, dict) else {}
             request |= {"stream": True, "stream_options": options | {"include_usage": True}}
         if (
-            default_max_tokens
+            config.default_max_tokens
             and self.endpoint != EMBEDDINGS
             and self._body.given.keys().isdisjoint(TOKEN_LIMITS)
         ):
-            request["max_tokens"] = default_max_tokens
+            request["max_tokens"] = config.default_max_tokens
+        if config.reasoning_effort and self.endpoint == CHAT and not _sets_reasoning(request):
+            request["reasoning_effort"] = config.reasoning_effort
         return request
 
     def delta(self, choice: Json) -> Json | None:
@@ -75,23 +78,16 @@ class ResponsesTranslator(Translator):
         choice, job_id = reply["choices"][0], self._job_id
         reason = INCOMPLETE_REASONS.get(str(choice.get("finish_reason")))
         status, texts = "incomplete" if reason else "completed", _texts_of(choice["message"])
-        output = [_function_call(job_id, status, *each) for each in _calls_of(choice["message"])]
-        if "text" in texts or not output:
-            output.insert(0, responses_api.message_item(job_id, status, texts.get("text", "")))
-        if "reasoning" in texts:
-            output.insert(0, responses_api.reasoning_item(job_id, status, texts["reasoning"]))
-        usage = Usage.of(reply).for_responses()
-        match reply:
-            case {"usage": {"completion_tokens_details": {"reasoning_tokens": int(count)}}}:
-                usage["output_tokens_details"] = {"reasoning_tokens": count}
+        reasoning, text = texts.get("reasoning", ""), texts.get("text", "")
+        calls = _calls_of(choice["message"])
         extras = {name: reply[name] for name in reply.keys() - {"choices", "created"}}
         return {
             **extras,
             **responses_api.response_object(job_id, self._model, self._body, status),
             "created_at": int(time.time()),
             "incomplete_details": reason and {"reason": reason},
-            "output": output,
-            "usage": usage,
+            "output": responses_api.output_items(job_id, status, reasoning, text, calls),
+            "usage": Usage.of(reply).for_responses(),
         }
 
     def _fields(self) -> Json:
@@ -106,6 +102,12 @@ def translator_for(claim: Claim, model: str) -> Translator:
     return Translator(claim, body, model)
 
 
+def _sets_reasoning(request: Json) -> bool:
+    variables = request.get("chat_template_kwargs")
+    has_switch = isinstance(variables, dict) and "enable_thinking" in variables
+    return has_switch or bool(request.get("reasoning_effort") or request.get("reasoning"))
+
+
 def _texts_of(message: Json) -> dict[str, str]:
     """Return the `reasoning` and the `text` of a message or a delta, where it has them."""
     texts = {
@@ -117,21 +119,13 @@ def _texts_of(message: Json) -> dict[str, str]:
     return {name: text for name, text in texts.items() if text}
 
 
-def _calls_of(message: Json) -> enumerate[Any]:
+def _calls_of(message: Json) -> list[Json]:
     calls = message.get("tool_calls") or []
-    return enumerate(calls if isinstance(calls, list) else [calls])
+    return list(map(_checked_call, calls if isinstance(calls, list) else [calls]))
 
 
-def _function_call(job_id: str, status: str, number: int, call: Any) -> Json:
-    stem = f"{job_id.removeprefix('job_')}_{number}"
+def _checked_call(call: Any) -> Json:
     match call:
-        case {"function": {"name": str(name), "arguments": str(arguments)}}:
-            return {
-                "id": f"fc_{stem}",
-                "type": "function_call",
-                "status": status,
-                "call_id": call.get("id") or f"call_{stem}",
-                "name": name,
-                "arguments": arguments,
-            }
+        case {"function": {"name": str(), "arguments": str()}}:
+            return dict(call)
     raise ServerFault("sent a tool call that is not in OpenAI's format")

@@ -12,6 +12,7 @@ from jobs.model.bodies.pass_through import (
     PassThroughResponseBody,
 )
 from jobs.model.bodies.responses import ResponseBody
+from jobs.model.bodies.tokenization import DetokenizeBody, TokenizeBody
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 
@@ -23,6 +24,12 @@ BODIES: dict[str, type[Body]] = {
     "/v1/embeddings": EmbeddingBody,
     "/v1/responses": ResponseBody,
 }
+# These endpoints only take synchronous requests. They are jobs, since only workers have tokenizers.
+TOKENIZATION_BODIES: dict[str, type[Body]] = {
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+ENGINE_BODIES = BODIES | TOKENIZATION_BODIES
 PASS_THROUGH_BODIES: dict[str, type[PassThroughBody]] = {
     "/v1/chat/completions": PassThroughBody,
     "/v1/completions": PassThroughBody,
@@ -36,6 +43,6 @@ AnyResponseBody = ResponseBody | PassThroughResponseBody
 def read_accepted(endpoint: str, given: Json) -> Body:
     """Read the body of a stored job, whichever kind of model it was accepted for."""
     try:
-        return BODIES[endpoint].read(given)
+        return ENGINE_BODIES[endpoint].read(given)
     except Refusal:
         return PASS_THROUGH_BODIES[endpoint].read(given)

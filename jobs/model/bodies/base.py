@@ -5,8 +5,17 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
+from jobs.model.bodies.output_format import (
+    FormatKind,
+    Grammar,
+    Options,
+    OutputFormat,
+    Phrase,
+    Regex,
+    SchemaOrText,
+    StructuredOutputs,
+)
 from jobs.model.estimate import Estimate
-from jobs.model.job import Json
 from jobs.model.schema import Schema
 
 MAX_TOP_LOGPROBS = 20
@@ -15,9 +24,19 @@ TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 Choices = Annotated[int, Field(ge=1, le=128)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 StopStrings = Annotated[list[Phrase], Field(max_length=16, fail_fast=True)]
 TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+# Each of these fields sets the answer's format, of the given kind. The `guided_` names are vLLM's.
+FORMAT_FIELDS: dict[str, FormatKind] = {
+    "regex": "regex",
+    "choice": "choice",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_json": "json",
+    "guided_grammar": "grammar",
+}
 
 
 def _as_list(given: Any) -> Any:
@@ -50,8 +69,19 @@ class GenerationBody(Body):
     ignored_fields = frozenset(
         {"user", "store", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"guided_decoding_backend", "guided_whitespace_pattern"}
     )
-    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"n": (1,), "stream": (False,)}
+    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "n": (1,),
+        "stream": (False,),
+        "min_tokens": (0,),
+        # These are vLLM's fields, at the values that ask for what Headrace does anyway.
+        "skip_special_tokens": (True,),
+        "spaces_between_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+    }
 
     max_tokens: TokenCount | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -69,16 +99,15 @@ class GenerationBody(Body):
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict
     )
-    regex: str | None = Field(
-        None, max_length=8192, description="The whole answer must match this."
-    )
-    choice: list[Phrase] | None = Field(
-        None,
-        min_length=1,
-        max_length=4096,
-        fail_fast=True,
-        description="The answer must be one of these strings.",
-    )
+    stop_token_ids: list[TokenId] = Field(default_factory=list, max_length=1024, fail_fast=True)
+    regex: Regex | None = Field(None, description="The whole answer must match this.")
+    choice: Options | None = Field(None, description="The answer must be one of these strings.")
+    guided_regex: Regex | None = None
+    guided_choice: Options | None = None
+    guided_json: SchemaOrText | None = None
+    guided_grammar: Grammar | None = Field(None, description="A grammar in GBNF or Lark.")
+    structured_outputs: StructuredOutputs | None = None
+    min_tokens: int = Field(0, ge=0, lt=2**31)
     stream: bool = False
     stream_options: Any = Field(None, description="`include_usage` adds a last chunk.")
 
@@ -91,11 +120,11 @@ class GenerationBody(Body):
             raise ValueError("Input should have at most 1,024 tokens")
         return given
 
-    @field_validator("choice")
+    @field_validator(*FORMAT_FIELDS, "structured_outputs")
     @classmethod
-    def _forbid_regex(cls, choice: list[str], info: ValidationInfo) -> list[str]:
-        require_no_pattern(info)
-        return choice
+    def _forbid_second_format(cls, given: Any, info: ValidationInfo) -> Any:
+        require_no_format(info)
+        return given
 
     @property
     def token_limit(self) -> int | None:
@@ -112,8 +141,11 @@ class GenerationBody(Body):
         return None
 
     @property
-    def json_schema(self) -> Json | None:
-        return None
+    def output_format(self) -> OutputFormat | None:
+        for name, kind in FORMAT_FIELDS.items():
+            if (value := getattr(self, name)) is not None:
+                return OutputFormat(kind, value, name)
+        return self.structured_outputs.format if self.structured_outputs else None
 
     @property
     def wants_usage_chunk(self) -> bool:
@@ -140,8 +172,8 @@ class GenerationBody(Body):
         return (self.temperature == 0 or self.seed is not None) and not self.stream
 
 
-def require_no_pattern(info: ValidationInfo) -> None:
-    """Reject the field under validation if the request also has `regex` or `choice`."""
-    for name in ("regex", "choice"):
+def require_no_format(info: ValidationInfo) -> None:
+    """Reject the field under validation if an earlier field has set the answer's format."""
+    for name in (*FORMAT_FIELDS, "structured_outputs"):
         if info.data.get(name) is not None:
             raise ValueError(f"It cannot be given together with {name}")

@@ -1,26 +1,24 @@
 """The request body of /v1/chat/completions."""
 
-import json
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, PlainValidator, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from jobs.model.bodies.base import (
-    MAX_TOP_LOGPROBS,
-    Choices,
-    GenerationBody,
-    TokenCount,
-    require_no_pattern,
+from jobs.model.bodies.base import MAX_TOP_LOGPROBS, Choices, TokenCount, require_no_format
+from jobs.model.bodies.conversation import (
+    Conversation,
+    ConversationBody,
+    Effort,
+    ReasoningOptions,
+    Verbosity,
+    with_verbosity,
 )
-from jobs.model.bodies.messages import Message, transcript
+from jobs.model.bodies.messages import Message
+from jobs.model.bodies.output_format import ANY_OBJECT, FormatType, OutputFormat
+from jobs.model.bodies.tools import MAX_TOOLS, Tool, ToolChoice, ToolUse, tool_use
 from jobs.model.job import Json
 from jobs.model.schema import Schema
-
-ANY_OBJECT: Json = {"type": "object"}
-TOOL_MODES = ("none", "auto", "required")
-
-FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class NamedSchema(Schema):
@@ -41,36 +39,16 @@ class ResponseFormat(Schema):
         return self
 
 
-class Function(Schema):
-    ignored_fields = frozenset({"strict"})
-
-    name: str = Field(min_length=1, max_length=128)
-    description: str | None = None
-    parameters: Json | None = None
-
-
-class Tool(Schema):
-    type: Literal["function"]
-    function: Function
-
-
-def _validate_tool_choice(given: Any) -> Any:
-    match given:
-        case "none" | "auto" | "required":
-            return given
-        case {"type": "function", "function": {"name": str()}}:
-            return given
-    named = '{"type": "function", "function": {"name": …}}'
-    raise ValueError(f"Input should be {', '.join(TOOL_MODES)} or {named}")
-
-
-class ChatBody(GenerationBody):
-    ignored_fields = GenerationBody.ignored_fields - {"parallel_tool_calls"} | {"prediction"}
+class ChatBody(ConversationBody):
+    ignored_fields = ConversationBody.ignored_fields | {"prediction"}
     ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationBody.ignored_values,
+        **ConversationBody.ignored_values,
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "logprobs": (False,),
+        "echo": (False,),
+        "add_special_tokens": (False,),
+        "include_reasoning": (True,),
     }
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
@@ -79,21 +57,12 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: ResponseFormat | None = None
-    tools: list[Tool] = Field(default_factory=list, max_length=128, fail_fast=True)
-    tool_choice: Annotated[
-        Any, PlainValidator(_validate_tool_choice, json_schema_input_type=str | Json)
-    ] = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = Field(
-        default_factory=dict, description="Variables for the chat template."
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_unused_parallel_tool_calls(cls, given: Any) -> Any:
-        if isinstance(given, dict) and "parallel_tool_calls" in given and not given.get("tools"):
-            return {name: value for name, value in given.items() if name != "parallel_tool_calls"}
-        return given
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
+    continue_final_message: bool = Field(False, description="Continue the last message's text.")
+    add_generation_prompt: bool = Field(True, description="Open the assistant's turn.")
 
     @field_validator("top_logprobs")
     @classmethod
@@ -104,24 +73,47 @@ class ChatBody(GenerationBody):
 
     @field_validator("response_format", "tools")
     @classmethod
-    def _forbid_pattern(cls, given: Any, info: ValidationInfo) -> Any:
+    def _forbid_other_format(cls, given: Any, info: ValidationInfo) -> Any:
         if given:
-            require_no_pattern(info)
+            require_no_format(info)
         return given
 
     @field_validator("tool_choice")
     @classmethod
     def _require_known_tool(cls, choice: Any, info: ValidationInfo) -> Any:
-        if choice not in ("none", "auto") and not _allowed_functions(
-            info.data.get("tools", []), choice
-        ):
-            raise ValueError("It asks for a tool that is not in tools")
+        _tool_use(info.data.get("tools", []), choice, parallel=True)
         return choice
 
+    @field_validator("reasoning_effort")
+    @classmethod
+    def _forbid_other_effort(cls, effort: Effort, info: ValidationInfo) -> Effort:
+        if info.data.get("reasoning", ReasoningOptions()).effort not in (None, effort):
+            raise ValueError("It differs from reasoning.effort")
+        return effort
+
+    @field_validator("add_generation_prompt")
+    @classmethod
+    def _forbid_two_endings(cls, opens_turn: bool, info: ValidationInfo) -> bool:
+        if opens_turn and info.data.get("continue_final_message"):
+            raise ValueError("It cannot be true together with continue_final_message")
+        return opens_turn
+
     @property
-    def functions(self) -> list[Function]:
-        """Return the functions that `tool_choice` allows the answer to call."""
-        return _allowed_functions(self.tools, self.tool_choice)
+    def conversation(self) -> Conversation:
+        conversation = Conversation(
+            with_verbosity(self.messages, self.verbosity),
+            _tool_use(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            self.chat_template_kwargs,
+            "new_turn" if self.add_generation_prompt else "after_message",
+        )
+        if self.continue_final_message:
+            return conversation._replace(ending="in_message")
+        return conversation
+
+    @property
+    def reasoning_options(self) -> ReasoningOptions:
+        effort = self.reasoning_effort
+        return self.reasoning.model_copy(update={"effort": effort}) if effort else self.reasoning
 
     @property
     def token_limit(self) -> int | None:
@@ -136,17 +128,13 @@ class ChatBody(GenerationBody):
         return self.top_logprobs if self.logprobs else None
 
     @property
-    def json_schema(self) -> Json | None:
+    def output_format(self) -> OutputFormat | None:
         if (wanted := self.response_format) is None or wanted.type == "text":
-            return None
-        return wanted.json_schema.schema_ if wanted.json_schema else ANY_OBJECT
-
-    @property
-    def texts(self) -> list[str]:
-        tools = json.dumps([tool.model_dump() for tool in self.tools]) if self.tools else ""
-        return [tools + transcript(self.messages)]
+            return super().output_format
+        schema = wanted.json_schema.schema_ if wanted.json_schema else ANY_OBJECT
+        return OutputFormat("json", schema, "response_format.json_schema.schema")
 
 
-def _allowed_functions(tools: list[Tool], choice: Any) -> list[Function]:
-    functions = [] if choice == "none" else [tool.function for tool in tools]
-    return [f for f in functions if choice in TOOL_MODES or f.name == choice["function"]["name"]]
+def _tool_use(tools: list[Tool], choice: Any, *, parallel: bool) -> ToolUse:
+    functions = [tool.function for tool in tools]
+    return tool_use(functions, choice, "tools[{}].function.parameters", parallel=parallel)

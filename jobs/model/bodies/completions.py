@@ -15,6 +15,7 @@ class CompletionBody(GenerationBody):
         "best_of": (1,),
         "echo": (False,),
         "suffix": ("",),
+        "add_special_tokens": (True,),
     }
 
     max_tokens: int | None = Field(None, ge=0, lt=2**31, description="0 only scores or echoes.")

@@ -1,13 +1,18 @@
 """The messages of a chat conversation."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, FailFast, Field, field_validator, model_validator
 
 from jobs.model.schema import Schema
 
 TEXT_TYPES = ("text", "input_text", "output_text")
+# Applications keep their own fields in messages, and those are ignored. These fields are refused
+# instead, because they hold something that the model is meant to see or do.
+UNSUPPORTED_FIELDS = frozenset(
+    {"function_call", "tool_call", "toolCalls", "prefix", "partial", "parts"}
+    | {"audio", "image", "images", "files", "attachments", "documents"}
+)
 
 
 def _as_parts(given: Any) -> Any:
@@ -17,9 +22,6 @@ def _as_parts(given: Any) -> Any:
 
 
 class TextPart(Schema):
-    # These fields appear when a client sends an earlier answer back as input.
-    ignored_fields = frozenset({"annotations", "logprobs", "parsed"})
-
     type: Literal["text", "input_text", "output_text"]
     text: str
 
@@ -32,10 +34,20 @@ class TextPart(Schema):
 
     @model_validator(mode="before")
     @classmethod
-    def _reduce_non_text_to_type(cls, given: Any) -> Any:
-        """Drop the other fields of a non-text part, so that the error is about the part's type."""
-        is_other = isinstance(given, dict) and (given.get("type") or "text") not in TEXT_TYPES
-        return {"type": given["type"]} if is_other else given
+    def _keep_type_and_text(cls, given: Any) -> Any:
+        """Drop the other fields. On text, they are annotations or hints for a prompt cache."""
+        if not isinstance(given, dict):
+            return given
+        if given.get("type") == "refusal":
+            return {"type": "text", "text": given.get("refusal")}
+        return {"type": given.get("type"), "text": given.get("text")}
+
+
+Content = Annotated[
+    list[TextPart],
+    FailFast(),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+]
 
 
 class CalledFunction(Schema):
@@ -54,30 +66,31 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    # These fields appear when a client appends the service's own answer to the conversation.
-    ignored_fields = frozenset({"parsed"})
-    ignored_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"annotations": ([],)}
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[TextPart],
-        FailFast(),
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
-    ]
+    content: Content
     name: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _default_content_of_tool_calls(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("tool_calls") and given.get("content") is None:
-            return given | {"content": ""}
-        return given
+    def _keep_what_the_model_sees(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {name: given[name] for name in cls.model_fields if name in given}
+        kept |= {name: given[name] for name in UNSUPPORTED_FIELDS if given.get(name)}
+        # Some servers return the reasoning under this name, and clients send it back.
+        if isinstance(given.get("reasoning"), str) and not given.get("reasoning_content"):
+            kept["reasoning_content"] = given["reasoning"]
+        if kept.get("content") is None:
+            has_more = kept.get("tool_calls") or kept.get("reasoning_content")
+            kept["content"] = given.get("refusal") or ("" if has_more else None)
+        return kept
 
     @property
     def text(self) -> str:
-        return "".join([part.text for part in self.content])
+        return "\n".join([part.text for part in self.content])
 
 
 def transcript(messages: list[Message]) -> str:

@@ -122,6 +122,7 @@ class PassThroughResponseBody(PassThroughBody):
         given, has_tools = self.given, bool(self.given.get("tools"))
         return {
             **{name: given.get(name) for name in ("instructions", "temperature", "top_p")},
+            "previous_response_id": given.get("previous_response_id"),
             "parallel_tool_calls": given.get("parallel_tool_calls", has_tools),
             "text": {"format": {"type": "text"}} | given.get("text", {}),
             "tool_choice": given.get("tool_choice", "auto") if has_tools else "none",

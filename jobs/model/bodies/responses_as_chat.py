@@ -12,10 +12,13 @@ from jobs.model.job import Json
 IGNORED = ("store", "stream_options", "truncation", "include")
 # These fields refer to data or to features that only OpenAI's own servers have.
 UNSUPPORTED = (
-    *("previous_response_id", "conversation", "prompt"),
-    *("context_management", "max_tool_calls", "logprobs", "top_logprobs"),
+    *("conversation", "prompt", "context_management"),
+    *("max_tool_calls", "logprobs", "top_logprobs"),
 )
-TRANSLATED = ("input", "instructions", "max_output_tokens", "text", "reasoning", "tools")
+TRANSLATED = (
+    *("input", "previous_response_id", "previous_items", "instructions"),
+    *("max_output_tokens", "text", "reasoning", "tools"),
+)
 TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
@@ -51,7 +54,7 @@ def _messages(request: Json) -> list[Json]:
     items = [{"role": "user", "content": given}] if is_text else _typed(request, "input", list)
     instructions = _typed(request, "instructions", str)
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    for item in items:
+    for item in _typed(request, "previous_items", list) + items:
         match item:
             case {"type": "function_call", "call_id": id_, "name": name, "arguments": arguments}:
                 # Chat keeps an assistant's text and all its calls in one message.
@@ -114,6 +117,9 @@ def _tool_choice(given: Any) -> Any:
             return given
         case {"type": "function", "name": name}:
             return {"type": "function", "function": {"name": name}}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            allowed = {"mode": mode, "tools": list(map(_tool, tools))}
+            return {"type": "allowed_tools", "allowed_tools": allowed}
     raise _unsupported("tool_choice", f"The tool_choice {given!a:.80}")
 
 

@@ -1,0 +1,215 @@
+"""A model's reasoning: how its template marks it, how long it may be, and where it ends.
+
+The engine knows nothing of reasoning. The model first writes with no grammar. If the answer has a
+grammar, or the reasoning runs out of tokens, a second engine request continues after the closing
+tag. That request finds the earlier tokens in the prefix cache.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, Self
+
+from gpu_worker.engine.request import Output
+from gpu_worker.text.detokenizer import Detokenizer
+from gpu_worker.text.tokenizer import Tokenizer
+from gpu_worker.text.tool_calls import length_before_partial_match
+from jobs.model.bodies.conversation import Conversation, Effort, ReasoningOptions
+
+# Each entry has an opening tag, a closing tag, and the text that then comes before the answer.
+KNOWN_TAGS = [("<think>", "</think>", "\n\n"), ("[THINK]", "[/THINK]", "")]
+BUDGETS: dict[Effort, int] = {
+    "none": 0,
+    "minimal": 256,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
+}
+UNLIMITED = 2**31
+# An answer of unknown length keeps half of `max_tokens`, but no more than the largest room. Part of
+# a structured answer is useless, so it keeps at least the smallest room.
+MIN_STRUCTURED_ROOM, MAX_ROOM = 64, 4096
+# A model that has written this many tokens and has not opened its reasoning is answering.
+MAX_OPENING_TOKENS = 8
+
+
+class ReasoningFormat:
+    """The tags between which one model reasons."""
+
+    def __init__(self, opening: str, closing: str, separator: str, tokenizer: Tokenizer) -> None:
+        self.opening, self.closing, self.separator = opening, closing, separator
+        self.encode, self.decode = tokenizer.encode_piece, tokenizer.decoder((opening, closing))
+        # Only after one of these tokens can a closing tag have been completed.
+        self.last_tokens = tokenizer.tokens_containing(closing[-1])
+        self.forced_closing = f"\n{closing}" if separator else closing
+        self.forced_tokens = self.encode(self.forced_closing) + self.encode(separator)
+        # With fewer tokens than this, the model could not reason at all between its tags.
+        self.min_budget = len(self.encode(opening)) + len(self.forced_tokens) + 2
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self | None:
+        """Return the format that the model's template or vocabulary has, if any."""
+        for opening, closing, separator in KNOWN_TAGS:
+            if closing in tokenizer.template.source or tokenizer.added_token(closing) is not None:
+                return cls(opening, closing, separator, tokenizer)
+        return None
+
+    def is_open_after(self, prompt: str, conversation: Conversation) -> bool | None:
+        """Say whether the prompt leaves the reasoning open, or return None if the model decides."""
+        if conversation.ending == "in_message" and (
+            begun := conversation.messages[-1].text.strip()
+        ):
+            return begun.startswith(self.opening) and self.closing not in begun
+        if (tail := prompt[-100:].rstrip()).endswith((self.opening, self.closing)):
+            return tail.endswith(self.opening)
+        return None
+
+
+def asked_budget(options: ReasoningOptions, default: Effort | None) -> int | None:
+    """Return the most tokens of reasoning that a request allows, or None if nobody has said."""
+    if options.enabled is False:
+        return 0
+    if options.max_tokens is not None:
+        return options.max_tokens
+    if effort := options.effort or (None if options.enabled and default == "none" else default):
+        return BUDGETS.get(effort, UNLIMITED)
+    return UNLIMITED if options.enabled else None
+
+
+class AnswerSize(NamedTuple):
+    """What is known of an answer's length."""
+
+    is_structured: bool
+    longest: int | None = None
+
+    def room(self, max_tokens: int) -> int:
+        """Return how many of `max_tokens` the reasoning must leave for the answer."""
+        half = min((max_tokens + 1) // 2, MAX_ROOM)
+        return self.longest or max(half, MIN_STRUCTURED_ROOM * self.is_structured)
+
+
+@dataclass(frozen=True)
+class ReasoningPlan:
+    format: ReasoningFormat
+    is_open: bool  # The prompt has already opened the reasoning.
+    # The reasoning may have this many tokens, with its tags. With 0, it is closed once it opens.
+    budget: int
+    has_grammar: bool
+
+
+class ReasoningState(Enum):
+    UNDECIDED = auto()  # The model may yet open its reasoning, or begin its answer.
+    OPEN = auto()
+    CLOSED = auto()  # Line breaks before the answer still count as reasoning.
+    OVER = auto()
+
+
+class Reasoning:
+    """The reasoning of one choice, which sees the choice's tokens until the answer begins."""
+
+    def __init__(self, plan: ReasoningPlan) -> None:
+        self._plan, self._format = plan, plan.format
+        self._state = ReasoningState.OPEN if plan.is_open else ReasoningState.UNDECIDED
+        self.tokens: list[int] = []
+        # This is set when the running engine request no longer agrees with the choice.
+        self.needs_restart = False
+        self._undecided: list[Output] = []
+        self._detokenizer, self._text = Detokenizer(plan.format.decode, []), ""
+
+    @property
+    def is_over(self) -> bool:
+        return self._state is ReasoningState.OVER
+
+    @property
+    def num_counted_tokens(self) -> int:
+        """Return the tokens that count as used. The tags of reasoning that is off do not."""
+        return len(self.tokens) if self._plan.budget else 0
+
+    def text(self, *, is_final: bool) -> str:
+        """Return the reasoning without its tags. Unless it is final, it only ever grows."""
+        opening, closing = self._format.opening, self._format.closing
+        text, is_closed, _ = self._read().lstrip().removeprefix(opening).partition(closing)
+        if not (is_closed or is_final):
+            text = text[: length_before_partial_match(closing, text)]
+        return text.strip()
+
+    def add(self, output: Output) -> list[Output]:
+        """Take the next output, and return any outputs that turn out to belong to the answer."""
+        match self._state:
+            case ReasoningState.UNDECIDED:
+                return self._decide(output)
+            case ReasoningState.OPEN if output.finish_reason == "stop":
+                # The model has ended its turn with no answer, so it is made to give one.
+                self._close(self._format.forced_tokens)
+            case ReasoningState.OPEN:
+                self._continue(output.token)
+            case _ if output.finish_reason or set(self._format.decode([output.token])) != {"\n"}:
+                self._state = ReasoningState.OVER
+                return [output]
+            case _:
+                self._append([output.token])
+        return []
+
+    def replay(self, tokens: list[int], *, has_answer: bool) -> None:
+        """Restore the tokens of an earlier attempt."""
+        self._append(tokens)
+        if has_answer:
+            self._state = ReasoningState.OVER
+        elif self._format.closing in self._read():
+            self._mark_closed()
+        elif tokens:
+            self._state = ReasoningState.OPEN
+
+    def _decide(self, output: Output) -> list[Output]:
+        self._undecided.append(output)
+        tokens, opening = [each.token for each in self._undecided], self._format.opening
+        text = self._format.decode(tokens).lstrip()
+        if text.startswith(opening):
+            self._state = ReasoningState.OPEN
+            self._append(tokens[:-1])
+            self._continue(tokens[-1])
+        elif (
+            output.finish_reason
+            or len(tokens) >= MAX_OPENING_TOKENS
+            or text != opening[: len(text)]
+        ):
+            # The model does not reason. With a grammar, its answer has to begin again.
+            self._state, self.needs_restart = ReasoningState.OVER, self._plan.has_grammar
+            return [] if self.needs_restart else self._undecided
+        return []
+
+    def _continue(self, token: int) -> None:
+        form = self._format
+        self._append([token])
+        if token in form.last_tokens and form.closing in self._read():
+            text, closing, beyond = self._text.partition(form.closing)
+            if not (self._plan.has_grammar or beyond.strip()):
+                self._mark_closed()
+                return
+            # The last token may reach past the tag, so it is replaced by the tag's end alone.
+            self._replace_tokens(self.tokens[:-1])
+            rest = (text + closing)[len(form.decode(self.tokens)) :]
+            self._close(form.encode(rest) + form.encode(form.separator))
+        elif len(self.tokens) + len(form.forced_tokens) >= self._plan.budget:
+            self._close(form.forced_tokens)
+
+    def _close(self, tokens: list[int]) -> None:
+        self._append(tokens)
+        self._mark_closed()
+        self.needs_restart = True
+
+    def _mark_closed(self) -> None:
+        self._state = ReasoningState.OVER if self._plan.has_grammar else ReasoningState.CLOSED
+
+    def _replace_tokens(self, tokens: list[int]) -> None:
+        self.tokens, self._text = [], ""
+        self._detokenizer = Detokenizer(self._format.decode, [])
+        self._append(tokens)
+
+    def _append(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        for token in tokens:
+            self._detokenizer.append(token)
+
+    def _read(self) -> str:
+        self._text += self._detokenizer.read(final=False)
+        return self._text

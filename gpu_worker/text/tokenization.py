@@ -1,0 +1,55 @@
+"""The answers to /tokenize and /detokenize, which need no engine request."""
+
+from typing import Any
+
+from gpu_worker.engine.errors import require_known_tokens
+from gpu_worker.text.answer import Answer
+from gpu_worker.text.chat_prompt import write_prompt
+from gpu_worker.text.loaded_model import LoadedModel
+from gpu_worker.text.reasoning import UNLIMITED, AnswerSize
+from jobs.model.attempt import Claim
+from jobs.model.bodies.conversation import ReasoningOptions
+from jobs.model.bodies.tokenization import DetokenizeBody, TokenizeBody
+from jobs.model.job import Json
+
+
+class Tokenization(Answer):
+    def __init__(
+        self, claim: Claim, body: TokenizeBody | DetokenizeBody, model: LoadedModel
+    ) -> None:
+        super().__init__(claim)
+        tokenizer = model.tokenizer
+        if isinstance(body, DetokenizeBody):
+            require_known_tokens(body.tokens, tokenizer.vocab_size, "tokens")
+            self._response: Json = {"prompt": tokenizer.decode_all(body.tokens)}
+            return
+        tokens = _tokens_of(body, model, claim.created_at)
+        self._response = {
+            "count": len(tokens),
+            "max_model_len": model.max_length,
+            "tokens": tokens,
+            "token_strs": tokenizer.pieces_of(tokens) if body.return_token_strs else None,
+        }
+
+    def add_output(self, output: Any) -> int:
+        raise NotImplementedError
+
+    def response(self) -> Json:
+        return self._response
+
+
+def _tokens_of(body: TokenizeBody, model: LoadedModel, created_at: float) -> list[int]:
+    """Return the tokens that the model would be given for the same prompt or messages."""
+    tokenizer = model.tokenizer
+    if body.prompt is not None:
+        encode = (
+            tokenizer.encode_chat if body.add_special_tokens is False else tokenizer.encode_text
+        )
+        return encode(body.prompt)
+    free_text = AnswerSize(is_structured=False)
+    tokens, _ = write_prompt(
+        model, body.conversation, ReasoningOptions(), free_text, lambda _: UNLIMITED, created_at
+    )
+    return (
+        tokenizer.encode_text(tokenizer.decode_all(tokens)) if body.add_special_tokens else tokens
+    )

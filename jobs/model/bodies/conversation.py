@@ -1,0 +1,82 @@
+"""What chat completions and the Responses API share: a conversation, its tools and reasoning."""
+
+from itertools import takewhile
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field, model_validator
+
+from jobs.model.bodies.base import GenerationBody
+from jobs.model.bodies.messages import Message, transcript
+from jobs.model.bodies.tools import ToolUse
+from jobs.model.job import Json
+from jobs.model.schema import Schema
+from jobs.model.strict_json import to_json
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+# Open models have no setting for verbosity, so it becomes an instruction.
+VERBOSITY_INSTRUCTIONS = {
+    "low": "Keep your answer brief.",
+    "high": "Give a thorough and detailed answer.",
+}
+
+
+class ReasoningOptions(Schema):
+    # The reasoning is returned whole, so there is no summary to choose.
+    ignored_fields = frozenset({"summary", "generate_summary"})
+    ignored_values: ClassVar = {"context": ("auto",), "mode": ("standard",), "exclude": (False,)}
+
+    effort: Effort | None = None
+    max_tokens: int | None = Field(None, ge=0, lt=2**31, description="It overrides `effort`.")
+    enabled: bool | None = Field(None, description="False is the same as an `effort` of none.")
+
+
+class Conversation(NamedTuple):
+    """Everything that a chat template needs to write a prompt."""
+
+    messages: list[Message]
+    tools: ToolUse
+    variables: Json
+    # The prompt ends by opening the assistant's turn, after the last message, or inside it.
+    ending: Literal["new_turn", "after_message", "in_message"] = "new_turn"
+
+
+class ConversationBody(GenerationBody):
+    ignored_fields = GenerationBody.ignored_fields - {"parallel_tool_calls"}
+
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: Json = Field(
+        default_factory=dict, description="Variables for the chat template."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused_parallel_tool_calls(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "parallel_tool_calls" in given and not given.get("tools"):
+            return {name: value for name, value in given.items() if name != "parallel_tool_calls"}
+        return given
+
+    @property
+    def conversation(self) -> Conversation:
+        raise NotImplementedError
+
+    @property
+    def reasoning_options(self) -> ReasoningOptions:
+        return self.reasoning
+
+    @property
+    def texts(self) -> list[str]:
+        messages, tools, *_ = self.conversation
+        described = "".join([to_json(function.model_dump()) for function in tools.offered])
+        return [described + transcript(messages)]
+
+
+def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Message]:
+    """Return the messages, with any instruction for this verbosity after their own instructions."""
+    if verbosity not in VERBOSITY_INSTRUCTIONS:
+        return messages
+    own = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    added = Message.read({"role": "system", "content": VERBOSITY_INSTRUCTIONS[verbosity]})
+    return [*own, added, *messages[len(own) :]]
