@@ -128,7 +128,7 @@ class InferenceOptions:
             )
 
     def effort_of(self, model: str) -> Effort | None:
-        """Return a model's default effort. `EFFORT` is for all models, and `NAME=EFFORT` for one."""
+        """Return a model's default effort. `EFFORT` is for all, and `NAME=EFFORT` for one."""
         given = dict(text.rpartition("=")[::2] for text in self.reasoning_effort or ())
         return EFFORTS.get(given.get(model) or given.get("", ""))
 

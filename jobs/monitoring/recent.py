@@ -12,6 +12,7 @@ from jobs.model.job import Json, Priority, Status
 WINDOW_SECONDS, RATE_SECONDS = 60, 5
 # Each call of `RecentActivity.record` keeps at most this many latencies per queue.
 MAX_SAMPLES = 500
+from jobs.model.usage import Usage
 
 QueueKey = tuple[str, Priority]
 
@@ -27,10 +28,10 @@ def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, floa
     if job.status != Status.COMPLETED:
         return
     totals.observe(series.DURATION, *queue, value=job.seconds)
-    for counter, tokens in zip(
-        (series.PROMPT, series.CACHED, series.OUTPUT), job.usage, strict=True
-    ):
-        totals.count(counter, job.model, by=tokens)
+    usage = Usage(*job.usage)
+    totals.count(series.PROMPT, job.model, by=usage.prompt)
+    totals.count(series.CACHED, job.model, by=usage.cached)
+    totals.count(series.OUTPUT, job.model, by=usage.answer)
     first_token, per_token = job.token_times or (None, None)
     if first_token is not None:
         totals.observe(series.FIRST_TOKEN, *queue, value=(job.seconds_queued or 0) + first_token)
