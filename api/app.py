@@ -19,13 +19,14 @@ from api.routes import (
     models,
     queues,
     responses,
+    uploads,
     webhook_deliveries,
     webhook_endpoints,
     workers,
 )
 
 RESOURCES = (
-    *(jobs, completions, responses, files, batches),
+    *(jobs, completions, responses, files, uploads, batches),
     *(webhook_endpoints, webhook_deliveries, models, workers, queues, metrics),
 )
 

@@ -12,6 +12,7 @@ from api.auth import Authenticator, Caller
 from api.watcher import Watcher
 from jobs.batches.store import BatchStore
 from jobs.db.database import Database
+from jobs.files.multipart_uploads import MultipartUploads
 from jobs.files.store import FileStore
 from jobs.messaging.signals import SignalBus
 from jobs.metrics.journal import MetricsBuffer
@@ -62,6 +63,7 @@ class Service:
         self.unready_reason = unready_reason
         self.jobs = JobStore(database, signals)
         self.files = FileStore(database)
+        self.uploads = MultipartUploads(database, limits)
         self.batches = BatchStore(database, signals, order)
         self.endpoints = EndpointStore(database, sender)
         self.deliveries = DeliveryLog(database, signals)

@@ -14,17 +14,26 @@ MAX_NON_FILE_BYTES = 64 * 1024
 
 
 class FileForm:
-    def __init__(self, request: Request, max_file_bytes: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        max_file_bytes: int,
+        file_field: str = "file",
+        limit_name: str = "--max-file-bytes",
+    ) -> None:
+        """Read a form whose file is in `file_field`. A refusal of its size names `limit_name`."""
         self.filename = ""
         self._request = request
         self._max_file_bytes = max_file_bytes
+        self._file_field = file_field
+        self._limit_name = limit_name
         self._values: dict[str, bytearray] = {}
         self._part = self._header_name = self._header_value = bytearray()
         self._content = bytearray()
         self._is_complete = False
         kind, options = parse_options_header(request.headers.get("content-type"))
         if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-            raise _malformed("send it as multipart/form-data, with the fields purpose and file")
+            raise _malformed(f"send it as multipart/form-data, with the content in {file_field}")
         self._boundary = options[b"boundary"]
         self._check_size(int(request.headers.get("content-length", 0)) - MAX_NON_FILE_BYTES)
 
@@ -36,7 +45,7 @@ class FileForm:
             outer, bracket, inner = name.removesuffix("]").partition("[")
             if bracket and isinstance(found.setdefault(outer, {}), dict):
                 found[outer][inner] = value.decode(errors="replace")
-            elif name != "file":
+            elif name != self._file_field:
                 found[name] = value.decode(errors="replace")
         return found
 
@@ -50,7 +59,7 @@ class FileForm:
                 received, file_bytes = received + len(data), yielded + len(self._content)
                 self._check_size(file_bytes)
                 if received - file_bytes > MAX_NON_FILE_BYTES:
-                    raise _malformed("the content must be in a field named file")
+                    raise _malformed(f"the content must be in a field named {self._file_field}")
                 while len(self._content) >= size:
                     yield bytes(self._content[:size])
                     del self._content[:size]
@@ -59,8 +68,8 @@ class FileForm:
             raise _malformed(str(error)) from None
         if not self._is_complete:
             raise _malformed("it ends before its last boundary")
-        if "file" not in self._values:
-            raise Refusal("file is required.", code="missing_required_parameter", param="file")
+        if (name := self._file_field) not in self._values:
+            raise Refusal(f"{name} is required.", code="missing_required_parameter", param=name)
         if self._content:
             yield bytes(self._content)
 
@@ -88,17 +97,17 @@ class FileForm:
         name = options.get(b"name", b"").decode(errors="replace")
         if name in self._values:
             raise _malformed(f"it has the field {name[:64]!r} twice")
-        if name == "file":
+        if name == self._file_field:
             self.filename = options.get(b"filename", b"upload").decode(errors="replace")
             self._part = self._content
-        self._values[name] = bytearray() if name == "file" else self._part
+        self._values[name] = bytearray() if name == self._file_field else self._part
 
     def _check_size(self, size: int) -> None:
         if size > self._max_file_bytes:
             raise Refusal(
-                f"The file is larger than {self._max_file_bytes:,} bytes (--max-file-bytes).",
+                f"The file is larger than {self._max_file_bytes:,} bytes ({self._limit_name}).",
                 code="file_too_large",
-                param="file",
+                param=self._file_field,
                 status=413,
             )
 

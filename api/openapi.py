@@ -7,9 +7,11 @@ from pydantic.json_schema import models_json_schema
 from jobs.model.api_requests import (
     BatchChanges,
     BatchRequest,
+    CompleteUploadRequest,
     EndpointChanges,
     EndpointRequest,
     JobRequest,
+    MultipartUploadRequest,
     QueueChoice,
     RetryRequest,
     RotationRequest,
@@ -25,6 +27,7 @@ REFERENCE = "#/components/schemas/{model}"
 REQUEST_SCHEMAS: list[type[Schema]] = [
     *BODIES.values(),
     *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
+    *(MultipartUploadRequest, CompleteUploadRequest),
     *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
 ]
 

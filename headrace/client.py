@@ -48,8 +48,8 @@ class ServiceClient:
     def post(self, path: str, body: Json) -> Json:
         return self._request_json("POST", path, content=json.dumps(body))
 
-    def upload(self, name: str, file: IO[bytes], idempotency_key: str) -> str:
-        headers = {"Idempotency-Key": idempotency_key}
+    def upload(self, name: str, file: IO[bytes], idempotency_key: str | None) -> str:
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
         form = {"data": {"purpose": "batch"}, "files": {"file": (name, file)}}
         return str(self._request_json("POST", "/v1/files", headers=headers, **form)["id"])
 

@@ -25,6 +25,35 @@ def print_result(value: Json, text: str, *, as_json: bool) -> None:
         print(CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text))
 
 
+def one_line(text: str) -> str:
+    """Escape whatever would break the line or act on a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def format_problems(batch: Json) -> list[str]:
+    """Return a line for a batch's cut-off answers, and a line for each code of its failures."""
+    if not batch.get("cut_off"):
+        return ["Cut-off answers were not counted, because an earlier release ran this batch."]
+    tallies = {f"failed with {failure['code']}": failure for failure in batch["failures"]}
+    if num_cut_off(batch):
+        tallies = {"cut off by a token limit": batch["cut_off"]} | tallies
+    return [
+        one_line(f"{tally['count']:,} {what}{_format_example(tally['example'])}")
+        for what, tally in tallies.items()
+    ]
+
+
+def num_cut_off(batch: Json) -> int:
+    return int((batch.get("cut_off") or {}).get("count", 0))
+
+
+def _format_example(example: Json | None) -> str:
+    if example is None:
+        return ""
+    cause = f": {example['message']}" if example["message"] else ""
+    return f", such as {json.dumps(example['custom_id'], ensure_ascii=False)}{cause}"
+
+
 def format_table(rows: Sequence[Json], columns: Sequence[str]) -> str:
     """Return aligned columns under a header, or an empty string if there are no rows."""
     cells = [

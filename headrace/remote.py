@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpu_worker.runtime.model_source import ModelSource
-from headrace.console import format_table, print_result
+from headrace.console import format_problems, format_table, num_cut_off, print_result
 from headrace.option_groups import with_option_groups
 from jobs.model.errors import ConfigurationError, Unavailable
 from jobs.model.job import Json, PriorityName
@@ -77,7 +77,7 @@ def submit(
 @commands.command()
 @with_option_groups
 def status(work_id: WorkId, remote: RemoteOptions, wait: WaitFlag = False) -> None:
-    """Show a job with its answer, or a batch with its progress."""
+    """Show a job with its answer, or a batch with its progress, cut-off answers and failures."""
     work = _wait_for_end(remote, work_id) if wait else remote.client().get(_api_path(work_id))
     print_result(work, _summary(work), as_json=remote.json)
     raise typer.Exit(wait and work["status"] != "completed")
@@ -156,7 +156,11 @@ def _summary(work: Json) -> str:
     line = f"{work['id']} is {work['status']}"
     if work["object"] == "batch":
         counts = "{completed:,} of {total:,} completed, {failed:,} failed"
-        return f"{line}: {counts.format(**work['request_counts'])}"
+        lines = [f"{line}: {counts.format(**work['request_counts'])}", *format_problems(work)]
+        if num_cut_off(work) and work["status"] not in UNFINISHED_STATUSES:
+            retry = f'POST {{"max_tokens": N}} to /v1/batches/{work["id"]}/retry'
+            lines.append(f"To run the cut-off lines again with a larger limit, {retry}")
+        return "\n".join(lines)
     if work["queue_position"]:
         return f"{line}, number {work['queue_position']} in its queue"
     return f"{line}\n{_answer_text(work)}" if work["result"] or work["error"] else line

@@ -16,6 +16,7 @@ from jobs.batches.store import Creator
 from jobs.db.records import IdempotencyKey
 from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest
 from jobs.model.batch import Batch, BatchStatus
+from jobs.model.batch_summary import BatchSummary
 from jobs.model.job import Json
 
 router = APIRouter(prefix="/v1/batches", tags=["Batches"])
@@ -49,6 +50,23 @@ class BatchErrors(BaseModel):
     data: list[BatchError]
 
 
+class ExampleLine(BaseModel):
+    job_id: str
+    custom_id: str | int
+    message: str | None = Field(description="The start of the error's message, for a failure.")
+
+
+class CutOffCount(BaseModel):
+    count: int = Field(description="The completed lines whose answer reached its token limit.")
+    example: ExampleLine | None
+
+
+class FailureCount(BaseModel):
+    code: str
+    count: int
+    example: ExampleLine | None
+
+
 class BatchObject(BaseModel):
     id: str
     object: Literal["batch"] = "batch"
@@ -67,6 +85,10 @@ class BatchObject(BaseModel):
     error_file_id: str | None
     errors: BatchErrors | None
     request_counts: RequestCounts
+    cut_off: CutOffCount | None = Field(description="Null if an earlier release ran any line.")
+    failures: list[FailureCount] | None = Field(
+        description="The failed lines by error code, commonest first. Null when `cut_off` is."
+    )
     usage: BatchUsage
     created_at: int
     expires_at: int | None
@@ -102,15 +124,24 @@ class BatchObject(BaseModel):
             priority=batch.priority.label,
             errors={"data": batch.errors} if batch.status == BatchStatus.FAILED else None,
             request_counts=counts if batch.validated_at else RequestCounts(),
+            **_summary_fields(batch.whole_summary if batch.validated_at else BatchSummary()),
             usage=BatchUsage(
                 input_tokens=batch.input_tokens,
                 input_tokens_details={"cached_tokens": batch.cached_tokens},
                 output_tokens=batch.output_tokens,
-                output_tokens_details={"reasoning_tokens": 0},
+                output_tokens_details={"reasoning_tokens": batch.reasoning_tokens},
                 total_tokens=batch.input_tokens + batch.output_tokens,
             ),
         )
         return cls(**values)
+
+
+def _summary_fields(summary: BatchSummary | None) -> Json:
+    if summary is None:
+        return {"cut_off": None, "failures": None}
+    fields = summary.as_json()
+    failures = [{"code": code, **tally} for code, tally in fields["failures"].items()]
+    return fields | {"failures": sorted(failures, key=lambda f: (-f["count"], f["code"]))}
 
 
 class Results(BaseModel):
@@ -202,7 +233,10 @@ def retry_batch(
     payload: JsonBody,
     idempotency_key: IdempotencyKeyHeader = None,
 ) -> BatchObject:
-    """Create a new batch that reruns the unsuccessful requests of an ended batch."""
+    """Create a new batch that reruns the unsuccessful requests of an ended batch.
+
+    With `max_tokens`, it also reruns the requests whose answers were cut off, with that limit.
+    """
     changes = RetryRequest.read(payload)
     key = IdempotencyKey.of(idempotency_key, f"{changes.fingerprint()} {batch_id!a}")
     if (batch := service.batches.replay(tenant, key)) is None:

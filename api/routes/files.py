@@ -1,19 +1,19 @@
 """The routes under /v1/files."""
 
-import contextlib
 from typing import Annotated, Literal, Self
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from api.byte_range import UnsatisfiableRange, requested_span
 from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
+from api.errors import error_response
 from api.multipart import FileForm
 from api.pagination import Page, whole_seconds
 from jobs.db.tables.files import CHUNK_BYTES, File
 from jobs.model.api_requests import UploadRequest
-from jobs.model.errors import Unavailable
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
@@ -61,7 +61,7 @@ class DeletedFile(BaseModel):
 async def upload_file(
     service: ServiceDep, tenant: TenantDep, request: Request, key: IdempotencyKeyHeader = None
 ) -> FileObject:
-    """Upload a batch's input file. The file is stored durably before the response is sent."""
+    """Upload a batch's input file, plain or gzip. It is stored durably before the response."""
     form = FileForm(request, service.limits.max_file_bytes)
     upload = await run_in_threadpool(service.files.begin_upload, tenant)
     try:
@@ -71,11 +71,10 @@ async def upload_file(
                 UploadRequest.read({"purpose": form.fields["purpose"]})
             await run_in_threadpool(upload.append, chunk)
         fields = UploadRequest.read(form.fields)
-        return FileObject.of(await run_in_threadpool(upload.finish, form.filename, fields, key))
+        file = await run_in_threadpool(upload.finish, form.filename, fields, service.limits, key)
+        return FileObject.of(file)
     except BaseException:
-        # Discarding fails if the database is down. The retention task then erases the upload later.
-        with contextlib.suppress(Unavailable):
-            await run_in_threadpool(upload.discard)
+        await run_in_threadpool(upload.discard)
         raise
 
 
@@ -98,11 +97,31 @@ def get_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> FileObject
 
 
 @router.get("/{file_id}/content")
-def download_file(service: ServiceDep, tenant: TenantDep, file_id: str) -> StreamingResponse:
+def download_file(
+    service: ServiceDep,
+    tenant: TenantDep,
+    file_id: str,
+    range_header: Annotated[str | None, Header(alias="Range")] = None,
+    if_range: Annotated[str | None, Header(alias="If-Range")] = None,
+) -> Response:
+    """Return a file's content or, with status 206, the one range of bytes that `Range` names."""
     file = service.files.get(tenant, file_id)
+    # A file's content never changes, so its id is a strong validator.
+    headers = {"Accept-Ranges": "bytes", "ETag": f'"{file.id}"'}
+    is_same_file = if_range in (None, headers["ETag"])
+    try:
+        span = requested_span(range_header, file.size) if range_header and is_same_file else None
+    except UnsatisfiableRange:
+        message = f"The range has none of the file's {file.size:,} bytes."
+        headers["Content-Range"] = f"bytes */{file.size}"
+        return error_response(416, "range_not_satisfiable", message, "Range", headers)
+    if span:
+        headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{file.size}"
+    status, span = (206, span) if span else (200, range(file.size))
     # Content-Length lets the client tell an interrupted download from a complete file.
-    headers = {"Content-Length": str(file.size)}
-    return StreamingResponse(service.files.content(file), 200, headers, "application/octet-stream")
+    headers["Content-Length"] = str(len(span))
+    content = service.files.content(file, span)
+    return StreamingResponse(content, status, headers, "application/octet-stream")
 
 
 @router.delete("/{file_id}")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from headrace.client import NotFoundError, ServiceClient
 from headrace.run.display import ProgressBar
+from headrace.run.input_file import InputFile
+from headrace.run.retry import merge_results
 from headrace.run.state import RunState, atomic_write
 from jobs.model.api_requests import NO_DEADLINE
 from jobs.model.batch import BatchStatus
@@ -17,11 +19,12 @@ POLL_SECONDS = 1.0
 
 @dataclass
 class BatchRun:
-    input: Path
+    input: InputFile
     output: Path
     endpoint: str
     model: str | None
     state: RunState
+    is_retry: bool = False  # A retry's results are merged into the output that exists.
     has_results: bool = False
     # This stays None until the batch has ended and its output, if any, has been written.
     batch: Json | None = None
@@ -30,6 +33,12 @@ class BatchRun:
         """Create or resume the batch, and poll it until it ends or `stopping` is set."""
         try:
             batch = self._find_batch(client) or self._create_batch(client)
+        except NotFoundError as error:
+            if not self.state.file_id and not self.state.batch_id:
+                raise
+            raise ConfigurationError(
+                f"The service no longer has this run; delete {self.state.folder} to start again"
+            ) from error
         except Unavailable:
             # A local service stops together with the run, so this error is expected at shutdown.
             if stopping.is_set():
@@ -49,12 +58,7 @@ class BatchRun:
                     stopping.wait(POLL_SECONDS)
 
     def _find_batch(self, client: ServiceClient) -> Json | None:
-        try:
-            return client.batch(self.state.batch_id) if self.state.batch_id else None
-        except NotFoundError as error:
-            raise ConfigurationError(
-                f"The service no longer has this run; delete {self.state.folder} to start again"
-            ) from error
+        return client.batch(self.state.batch_id) if self.state.batch_id else None
 
     def _create_batch(self, client: ServiceClient) -> Json:
         # Listing the models also reveals a wrong --url before the file is uploaded.
@@ -62,8 +66,11 @@ class BatchRun:
         if self.model and self.model not in known:
             raise ConfigurationError(f"The service has no model {self.model}; it has {known}")
         key = self.state.idempotency_key()
-        with self.input.open("rb") as file:
-            file_id = client.upload(self.input.name.encode(errors="replace").decode(), file, key)
+        if (file_id := self.state.file_id) is None:
+            name = Path(self.input.name).name.encode(errors="replace").decode()
+            # The same lines may be compressed to other bytes next time, which the key would refuse.
+            file_key = None if self.input.is_gzip else key
+            self.state.file_id = file_id = client.upload(name, self.input.as_given(), file_key)
         request = {"input_file_id": file_id, "endpoint": self.endpoint, "model": self.model}
         batch = client.create_batch(request | {"completion_window": NO_DEADLINE}, key)
         self.state.batch_id = batch["id"]
@@ -71,6 +78,7 @@ class BatchRun:
 
     def _download(self, client: ServiceClient, batch: Json) -> None:
         if batch["status"] != BatchStatus.FAILED:
+            lines = (f"{line}\n".encode() for line in client.results(batch))
             with atomic_write(self.output, self.state.folder) as file:
-                file.writelines(f"{line}\n".encode() for line in client.results(batch))
+                file.writelines(merge_results(self.output, lines) if self.is_retry else lines)
         self.batch = batch

@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from headrace.console import format_problems, num_cut_off, one_line
 from jobs.model.job import Json
 
 # While no progress bar is drawn, as without a terminal, a line of progress is printed this often.
@@ -67,20 +68,29 @@ def print_status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def print_errors(file: Path, errors: Iterable[Json]) -> None:
+def print_errors(file: str, errors: Iterable[Json]) -> None:
     for error in errors:
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in error["message"])
+        message = one_line(error["message"])
         print_status(
             f"{file}:{error['line']}: {message}" if error["line"] else f"{file}: {message}"
         )
 
 
-def print_summary(batch: Json, output: Path, seconds: float) -> None:
-    counts, usage = batch["request_counts"], batch["usage"]
+def print_summary(batch: Json, output: Path, seconds: float, *, is_retry: bool) -> None:
+    counts, usage, cut_off = batch["request_counts"], batch["usage"], num_cut_off(batch)
+    caveat = f", with {cut_off:,} of the answers cut off" if cut_off else ""
     print_status(
-        f"{counts['completed']:,} of {counts['total']:,} lines succeeded and {counts['failed']:,} "
-        f"failed; {usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out; "
-        f"{timedelta(seconds=round(seconds))}. Wrote {output}"
+        f"{counts['completed']:,} of {counts['total']:,} lines succeeded and "
+        f"{counts['failed']:,} failed{caveat}; {usage['input_tokens']:,} tokens in, "
+        f"{usage['output_tokens']:,} out; {timedelta(seconds=round(seconds))}. Wrote {output}"
     )
+    for line in format_problems(batch):
+        print_status(f"  {line}")
     if counts["failed"]:
-        print_status('Each line that failed has its cause under "error".')
+        kept = ", unless it had a cut-off answer, which it keeps" if is_retry else ""
+        print_status(f'Each line that failed has its cause under "error"{kept}.')
+    if cut_off:
+        print_status(
+            "To run the cut-off lines again with a larger limit, repeat the command with "
+            "--retry-max-tokens N."
+        )

@@ -1,9 +1,11 @@
 """Validates a batch file locally, before a model is loaded or anything is uploaded."""
 
 import hashlib
+import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from headrace.run.input_file import InputFile
+from jobs.files.compression import check_gzip
 from jobs.ingest.parser import (
     EMPTY,
     FATAL_CODES,
@@ -14,10 +16,10 @@ from jobs.ingest.parser import (
     read_lines,
     too_many_requests,
 )
-from jobs.model.bodies import BODIES
+from jobs.model.api_requests import ENDPOINTS
 from jobs.model.bodies.embeddings import EmbeddingBody
 from jobs.model.catalog import Catalog
-from jobs.model.errors import ConfigurationError, Refusal
+from jobs.model.errors import Refusal
 from jobs.model.limits import Limits
 
 MAX_MODELS_RECORDED = 10
@@ -29,7 +31,6 @@ MODEL = "model"
 class PrecheckReport:
     """What was found by reading a whole batch file."""
 
-    digest: str
     endpoint: str = ""
     num_requests: int = 0
     models: set[str] = field(default_factory=set)
@@ -41,28 +42,26 @@ class PrecheckReport:
     line_errors: list[ValidationFailure] = field(default_factory=list)
 
 
-def precheck_file(path: Path, limits: Limits, *, is_upstream: bool) -> PrecheckReport:
+def precheck_file(file: InputFile, limits: Limits, *, is_upstream: bool) -> PrecheckReport:
     catalog = Catalog([MODEL], MODEL, upstream=frozenset([MODEL] if is_upstream else []))
+    report, line_by_id_hash = PrecheckReport(), dict[bytes, int]()
     try:
-        if path.exists() and not path.is_file():
-            raise ConfigurationError(f"{path} is not a plain file, which resuming needs")
-        with path.open("rb") as file:
-            report = PrecheckReport(hashlib.file_digest(file, "sha256").hexdigest())
-            file.seek(0)
-            line_by_id_hash: dict[bytes, int] = {}
-            for item in read_lines(file, limits):
-                failure = (
-                    item
-                    if isinstance(item, ValidationFailure)
-                    else _check_line(report, item, line_by_id_hash, limits, catalog)
-                )
-                if failure:
-                    report.file_errors.append(failure)
-                    is_full = len(report.file_errors) == limits.max_validation_errors
-                    if is_full or failure.code in FATAL_CODES:
-                        break
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {path}: {error.strerror}") from error
+        if file.is_gzip:
+            size = file.raw.seek(0, os.SEEK_END)
+            check_gzip(file.as_given(), size, limits)
+    except Refusal as refusal:
+        return PrecheckReport(file_errors=[ValidationFailure(None, refusal.code, refusal.message)])
+    for item in read_lines(file.expanded(), limits):
+        failure = (
+            item
+            if isinstance(item, ValidationFailure)
+            else _check_line(report, item, line_by_id_hash, limits, catalog)
+        )
+        if failure:
+            report.file_errors.append(failure)
+            is_full = len(report.file_errors) == limits.max_validation_errors
+            if is_full or failure.code in FATAL_CODES:
+                break
     if not report.num_requests and not report.file_errors:
         report.file_errors.append(EMPTY)
     return report
@@ -88,8 +87,8 @@ def _check_line(
     """Add one line to the report. Return an error if the line makes the whole file invalid."""
     if report.num_requests == limits.max_batch_requests:
         return too_many_requests(line.number, limits)
-    if line.endpoint not in (None, *BODIES):
-        message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(BODIES)}."
+    if line.endpoint not in (None, *ENDPOINTS):
+        message = f"The url is {line.endpoint!r:.100}, and should be {' or '.join(ENDPOINTS)}."
         return ValidationFailure(line.number, "invalid_value", message, "url")
     report.endpoint = report.endpoint or line.endpoint or _likely_endpoint(line)
     if failure := check_endpoint(line, report.endpoint):

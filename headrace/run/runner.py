@@ -1,11 +1,14 @@
 """The steps of `headrace run`, and its exit status."""
 
+import contextlib
 import math
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
+from os.path import samestat
 from pathlib import Path
 
 from gpu_worker.engine.errors import DraftError, SetupError
@@ -25,10 +28,13 @@ from headrace.options import (
 )
 from headrace.run.batch_run import BatchRun
 from headrace.run.display import print_errors, print_status, print_summary
+from headrace.run.input_file import InputFile, open_input
 from headrace.run.precheck import PrecheckReport, precheck_file
+from headrace.run.retry import write_retry_input
 from headrace.run.state import RunState
 from headrace.sockets import listen_on_file
 from headrace.supervisor import run_components
+from jobs.ingest.parser import BatchLine, read_lines
 from jobs.model.errors import ConfigurationError, Unavailable
 from jobs.model.limits import Limits
 from jobs.policies.scaling import ScalingConfig
@@ -41,33 +47,75 @@ class ExitStatus(IntEnum):
     INTERRUPTED = 130
 
 
-def check_file(file: Path, target: RunOptions, limits: Limits) -> ExitStatus:
-    report = precheck_file(file, limits, is_upstream=_is_upstream(target))
+def check_file(path: Path, target: RunOptions, limits: Limits) -> ExitStatus:
+    with open_input(path, limits) as file:
+        report = precheck_file(file, limits, is_upstream=_is_upstream(target))
     errors = sorted(report.file_errors + report.line_errors, key=lambda error: error.line or 0)
-    print_errors(file, (error.as_json() for error in errors))
+    print_errors(file.name, (error.as_json() for error in errors))
     if report.file_errors:
         return ExitStatus.DID_NOT_RUN
     total, invalid = report.num_requests, report.num_invalid_lines
-    print_status(f"{file} has {total:,} requests, of which {invalid:,} are invalid")
+    print_status(f"{file.name} has {total:,} requests, of which {invalid:,} are invalid")
     return ExitStatus.SOME_FAILED if invalid else ExitStatus.ALL_SUCCEEDED
 
 
 def run_file(
-    file: Path, output: Path, target: RunOptions, inference: InferenceOptions, limits: Limits
+    path: Path,
+    output: Path,
+    target: RunOptions,
+    inference: InferenceOptions,
+    limits: Limits,
+    retry_max_tokens: int | None = None,
 ) -> ExitStatus:
-    started = time.monotonic()
-    report = precheck_file(file, limits, is_upstream=_is_upstream(target))
-    if report.file_errors:
-        print_errors(file, (error.as_json() for error in report.file_errors))
-        return ExitStatus.DID_NOT_RUN
-    if output.exists() and (not output.is_file() or output.samefile(file)):
-        raise ConfigurationError("--output should be a plain file, and not the input")
-    source = None if target.url else _choose_model(report, target.model)
+    started, folder = time.monotonic(), output.resolve().parent
+    with contextlib.ExitStack() as opened:
+        file = opened.enter_context(open_input(path, limits, folder))
+        report = precheck_file(file, limits, is_upstream=_is_upstream(target))
+        if report.file_errors:
+            print_errors(file.name, (error.as_json() for error in report.file_errors))
+            return ExitStatus.DID_NOT_RUN
+        if output.exists() and (not output.is_file() or samestat(output.stat(), file.origin)):
+            raise ConfigurationError("--output should be a plain file, and not the input")
+        source = None if target.url else _choose_model(report, target.model)
+        task = _describe_task(file, target, retry_max_tokens)
+        if retry_max_tokens:
+            if not output.exists():
+                raise ConfigurationError(f"--retry-max-tokens needs a finished run's {output}")
+            chosen = opened.enter_context(tempfile.TemporaryFile(dir=folder))
+            lines = (n for n in read_lines(file.expanded(), limits) if isinstance(n, BatchLine))
+            if not write_retry_input(lines, report.endpoint, output, retry_max_tokens, chosen):
+                print_status(f"No line of {output} failed or was cut off")
+                return ExitStatus.ALL_SUCCEEDED
+            file = replace(file, raw=chosen)
+        state, model = RunState(output.resolve(), task), source.name if source else target.model
+        is_retry = retry_max_tokens is not None
+        run = BatchRun(file, output.resolve(), report.endpoint, model, state, is_retry)
+        _execute(run, source, report, target, inference, limits)
+    return _conclude(run, output, target, time.monotonic() - started)
+
+
+def _describe_task(
+    file: InputFile, target: RunOptions, retry_max_tokens: int | None
+) -> dict[str, str | None]:
+    """Return what must be the same for an unfinished run to be resumed."""
     location = target.url or (str(target.data_dir.resolve()) if target.data_dir else None)
-    task = {"input": report.digest, "--model": target.model, "--url or --data-dir": location}
-    state = RunState(output.resolve(), task)
-    model = source.name if source else target.model
-    run = BatchRun(file, output.resolve(), report.endpoint, model, state)
+    return {
+        "input": file.digest(),
+        "--model": target.model,
+        "--url or --data-dir": location,
+        "--retry-max-tokens": str(retry_max_tokens) if retry_max_tokens else None,
+    }
+
+
+def _execute(
+    run: BatchRun,
+    source: AnySource | None,
+    report: PrecheckReport,
+    target: RunOptions,
+    inference: InferenceOptions,
+    limits: Limits,
+) -> None:
+    state = run.state
     if state.is_resumed:
         print_status(f"Resuming the run in {state.folder}")
     try:
@@ -89,6 +137,10 @@ def run_file(
                 f"{error} (the lines name it; --model runs them on another)"
             ) from error
         raise
+
+
+def _conclude(run: BatchRun, output: Path, target: RunOptions, seconds: float) -> ExitStatus:
+    state = run.state
     if run.batch is None:
         print_status("Stopped. The same command resumes.")
         if target.url and state.batch_id:
@@ -98,9 +150,9 @@ def run_file(
         return ExitStatus.INTERRUPTED
     state.remove()
     if run.batch["errors"]:
-        print_errors(file, run.batch["errors"]["data"])
+        print_errors(run.input.name, run.batch["errors"]["data"])
         return ExitStatus.DID_NOT_RUN
-    print_summary(run.batch, output, time.monotonic() - started)
+    print_summary(run.batch, output, seconds, is_retry=run.is_retry)
     has_failures = run.batch["request_counts"]["failed"]
     return ExitStatus.SOME_FAILED if has_failures else ExitStatus.ALL_SUCCEEDED
 

@@ -53,6 +53,15 @@ class RunState:
         self._state["batch_id"] = batch_id
         self._save()
 
+    @property
+    def file_id(self) -> str | None:
+        return str(self._state.get("file_id") or "") or None
+
+    @file_id.setter
+    def file_id(self, file_id: str) -> None:
+        self._state["file_id"] = file_id
+        self._save()
+
     def remove(self) -> None:
         # The state file goes first, so that a folder left half deleted by a kill is not resumed.
         self._file.unlink(missing_ok=True)

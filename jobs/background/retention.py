@@ -1,16 +1,17 @@
-"""Erases deleted and expired files, batches, jobs and deliveries, in short transactions."""
+"""Erases deleted and expired files, uploads, batches, jobs and deliveries, a few at a time."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
+from jobs.batches.counts import erase_examples
 from jobs.batches.output import in_file
 from jobs.db.bulk import delete_in_groups
 from jobs.db.database import Database, now
 from jobs.db.records import Condition
 from jobs.db.tables.batches import UNVALIDATED, batches, lines_of
-from jobs.db.tables.files import files
+from jobs.db.tables.files import files, uploads
 from jobs.db.tables.jobs import SINGLE_ENDED, jobs
 from jobs.db.tables.webhooks import deliveries
 from jobs.files.upload import erase_upload
@@ -36,7 +37,8 @@ class Retention:
         yield from self._erase_files(files.c.created_at <= self._cutoff)
         yield from self._erase_batches()
         yield from self._erase_jobs()
-        yield from self._erase_deliveries()
+        yield from self._erase_rows(deliveries, deliveries.c.finished_at <= self._cutoff)
+        yield from self._erase_rows(uploads, uploads.c.expires_at <= self._cutoff)
 
     def _erase_files(self, which: Condition) -> Iterator[None]:
         being_read = sa.exists().where(
@@ -49,6 +51,8 @@ class Retention:
             hide = files.update().where(files.c.id == file_id)
             self._execute(hide.values(expires_at=now(), idempotency_key=None))
             if batch_id:
+                with self._database.write() as connection:
+                    erase_examples(connection, batch_id, is_errors)
                 yield from delete_in_groups(self._database, jobs.c.id, in_file(batch_id, is_errors))
             yield from erase_upload(self._database, file_id)
             yield
@@ -70,10 +74,10 @@ class Retention:
                 erase_jobs(connection, jobs.c.id.in_(group))
             yield
 
-    def _erase_deliveries(self) -> Iterator[None]:
-        group = _next_ids(deliveries, deliveries.c.finished_at <= self._cutoff)
+    def _erase_rows(self, table: sa.Table, which: Condition) -> Iterator[None]:
+        group = _next_ids(table, which)
         while self._first(group):
-            self._execute(deliveries.delete().where(deliveries.c.id.in_(group)))
+            self._execute(table.delete().where(table.c.id.in_(group)))
             yield
 
     def _first(self, query: sa.Select[*tuple[Any, ...]]) -> sa.Row[*tuple[Any, ...]] | None:

@@ -13,6 +13,7 @@ from jobs.db.leases import RowLease
 from jobs.db.tables.batches import BATCH, batches, lines_of
 from jobs.db.tables.jobs import jobs
 from jobs.ingest.ingestion import Ingestion
+from jobs.ingest.sources import GzipReaders
 from jobs.messaging.signals import SignalBus, TasksDue
 from jobs.model.batch import Batch, BatchStatus
 from jobs.model.job import Transition
@@ -47,6 +48,7 @@ class Tasks:
         self._database = database
         self._signals = signals
         self._limits = limits
+        self._readers = GzipReaders()
         self._deliverer = Deliverer(database, sender)
         self._retention = Retention(database, retention_seconds)
 
@@ -55,7 +57,9 @@ class Tasks:
         with self._database.read() as connection:
             if connection.scalar(sa.select(batches.c.id).where(is_leased)) is None:
                 return
-        _run_time_slice(batch_steps(self._database, self._signals, self._limits, batch_id))
+        _run_time_slice(
+            batch_steps(self._database, self._signals, self._limits, batch_id, self._readers)
+        )
         # If the batch is still due, moving `due_at` up to now lets the other due batches go first.
         due_at = sa.case((batches.c.due_at < now(), now()), else_=batches.c.due_at)
         with self._database.write() as connection:
@@ -73,7 +77,11 @@ class Tasks:
 
 
 def batch_steps(
-    database: Database, signals: SignalBus, limits: Limits, batch_id: str
+    database: Database,
+    signals: SignalBus,
+    limits: Limits,
+    batch_id: str,
+    readers: GzipReaders | None = None,
 ) -> Iterator[None]:
     """Do a due batch's background work in short steps: read its file, or end or erase its lines.
 
@@ -89,7 +97,7 @@ def batch_steps(
         with database.write() as connection:
             connection.execute(batches.update().filter_by(id=batch_id).values(due_at=None))
     elif batch.validated_at is None:
-        yield from Ingestion(database, signals, limits, batch).steps()
+        yield from Ingestion(database, signals, limits, batch, readers or GzipReaders()).steps()
     elif batch.status in ENDING_OF_REMAINING_LINES:
         yield from _end_remaining_lines(database, signals, batch)
     else:

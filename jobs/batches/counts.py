@@ -1,23 +1,26 @@
 """Keeps a batch's counters up to date as its lines end, so that a poll never has to count them."""
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from jobs.db.tables.batches import batches, sub_batches
-from jobs.model.job import Status
+from jobs.model.batch_summary import BatchSummary
+from jobs.model.job import Json
 from jobs.model.usage import Usage
 
 COUNTERS = (
-    *("completed", "failed", "output_bytes", "error_bytes"),
-    *("input_tokens", "cached_tokens", "output_tokens"),
+    *("completed", "failed", "output_bytes", "error_bytes", "lines_summarised"),
+    *("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens"),
 )
 ADD_TO_BATCH = (
     batches.update()
     .where(batches.c.id == sa.bindparam("batch_id"))
     .values({name: batches.c[name] + sa.bindparam(f"more_{name}") for name in COUNTERS})
-    .returning(batches.c.completed + batches.c.failed, batches.c.total)
+    .returning(batches.c.completed + batches.c.failed, batches.c.total, batches.c.summary)
 )
+STORE_SUMMARY = batches.update().where(batches.c.id == sa.bindparam("batch_id"))
 ADD_TO_SUB_BATCH = (
     sub_batches.update()
     .where(sub_batches.c.batch_id == sa.bindparam("batch"))
@@ -45,6 +48,17 @@ def add_to_sub_batch(
         connection.execute(sub_batches.insert(), first)
 
 
+class EndedLine(NamedTuple):
+    job_id: str
+    custom_id: str
+    model: str
+    estimated_tokens: int
+    size: int  # This is the line's size in its output or error file, in bytes.
+    usage: Usage
+    error: Json | None  # Every line that did not succeed has an error.
+    is_cut_off: bool
+
+
 class LineCounts:
     """Adds up the lines of one batch that end in one transaction."""
 
@@ -54,29 +68,53 @@ class LineCounts:
         self._counts: Counter[str] = Counter()
         self._estimates: dict[str, list[int]] = defaultdict(list)
         self._answered_by: set[str] = set()
+        self._failed_or_cut_off: list[EndedLine] = []
 
-    def add(
-        self, job_id: str, model: str, estimate: int, status: Status, size: int, usage: Usage
-    ) -> None:
-        """Count an ended line. `estimate` is in tokens, and `size` is its output in bytes."""
-        self._job_ids.append(job_id)
-        self._estimates[model].append(estimate)
-        counts, succeeded = self._counts, status == Status.COMPLETED
+    def add(self, line: EndedLine) -> None:
+        self._job_ids.append(line.job_id)
+        self._estimates[line.model].append(line.estimated_tokens)
+        counts, usage, succeeded = self._counts, line.usage, line.error is None
         if succeeded:
-            self._answered_by.add(model)
+            self._answered_by.add(line.model)
+        if line.is_cut_off or not succeeded:
+            self._failed_or_cut_off.append(line)
+        counts["lines_summarised"] += 1
         counts["completed" if succeeded else "failed"] += 1
-        counts["output_bytes" if succeeded else "error_bytes"] += size
+        counts["output_bytes" if succeeded else "error_bytes"] += line.size
         counts["input_tokens"] += usage.prompt
         counts["cached_tokens"] += usage.cached
         counts["output_tokens"] += usage.answer
+        counts["reasoning_tokens"] += usage.reasoning
 
     def apply(self, connection: sa.Connection, batch_id: str) -> dict[str, int]:
         """Update the batch's counters. Return each job's position among the batch's ended lines."""
         more = {f"more_{name}": self._counts[name] for name in COUNTERS}
-        ended, total = connection.execute(ADD_TO_BATCH, {"batch_id": batch_id, **more}).one()
+        row = connection.execute(ADD_TO_BATCH, {"batch_id": batch_id, **more}).one()
+        ended, total, summary = row
+        if self._failed_or_cut_off:
+            summary = self._added_to(BatchSummary.read(summary)).as_json()
+            connection.execute(STORE_SUMMARY, {"batch_id": batch_id, "summary": summary})
         for model, estimates in self._estimates.items():
             change, has_answered = (-len(estimates), -sum(estimates)), model in self._answered_by
             add_to_sub_batch(connection, batch_id, model, *change, has_answered=has_answered)
         self.includes_last_line = ended == total
         first = ended - len(self._job_ids) + 1
         return {job_id: number for number, job_id in enumerate(self._job_ids, first)}
+
+    def _added_to(self, summary: BatchSummary) -> BatchSummary:
+        for line in self._failed_or_cut_off:
+            if line.error is None:
+                summary.cut_off.add(line.job_id, line.custom_id)
+            else:
+                summary.add_failure(line.job_id, line.custom_id, line.error)
+        return summary
+
+
+def erase_examples(connection: sa.Connection, batch_id: str, is_errors: bool) -> None:
+    """Erase what the summary quotes from the batch's output or error file, and keep its counts."""
+    query = sa.select(batches.c.summary).filter_by(id=batch_id).with_for_update()
+    if stored := connection.scalar(query):
+        summary = BatchSummary.read(stored)
+        for tally in summary.failures.values() if is_errors else [summary.cut_off]:
+            tally.example = None
+        connection.execute(STORE_SUMMARY, {"batch_id": batch_id, "summary": summary.as_json()})

@@ -18,8 +18,9 @@ from jobs.model.job import ENGINE_CRASHED, Status
 from jobs.model.strict_json import to_json
 
 LINES_AT_ONCE = 256
+SIZES_AT_ONCE = 4096
 SUCCEEDED = has_status(Status.COMPLETED)
-CANCELLED = to_json({"code": "batch_cancelled", "message": "The request was cancelled."})
+CANCELLED = {"code": "batch_cancelled", "message": "The request was cancelled."}
 SERVER_ERROR, CLIENT_ERROR = (500, "server_error"), (400, "invalid_request_error")
 
 # Results and errors are read as raw JSON text, so that they can be pasted into an output line.
@@ -36,7 +37,7 @@ def render(job_id: str, custom_id: str, status: str, result: str | None, error: 
     """
     response = f'{{"status_code":200,"request_id":"{job_id}","body":{result}}}'
     if status != Status.COMPLETED:
-        response, error = "null", error or CANCELLED
+        response, error = "null", error or to_json(CANCELLED)
     if status == Status.FAILED:
         # OpenAI reports a refused request under `response`. Clients look either there or under
         # `error`, so a failed line fills in both.
@@ -55,17 +56,40 @@ def in_file(batch_id: str, is_errors: bool, after: int = 0) -> Condition:
     return lines_of(batch_id, after) & (~SUCCEEDED if is_errors else SUCCEEDED)
 
 
-def read_file(database: Database, batch_id: str, is_errors: bool) -> Iterator[bytes]:
-    """Yield the content of the batch's output or error file, in the order of the input lines."""
-    after = 0
+def read_file(
+    database: Database, batch_id: str, is_errors: bool, start: int = 0
+) -> Iterator[bytes]:
+    """Yield the batch's output or error file from byte `start`, in the order of the input lines."""
+    after, excess = _skip_lines(database, batch_id, is_errors, start)
     while True:
         query = sa.select(*_LINE_COLUMNS).where(in_file(batch_id, is_errors, after))
         with database.read() as connection:
             rows = connection.execute(query.order_by(jobs.c.id).limit(LINES_AT_ONCE)).all()
         if not rows:
             return
-        yield "".join(render(*row) for row in rows).encode()
+        content = "".join(render(*row) for row in rows).encode()
+        yield content[excess:]
+        after, excess = line_number(rows[-1].id), max(0, excess - len(content))
+
+
+def _skip_lines(database: Database, batch_id: str, is_errors: bool, size: int) -> tuple[int, int]:
+    """Pass over the lines within the file's first `size` bytes, by their stored sizes alone.
+
+    Return the number of the last such line, and how many of those bytes follow it.
+    """
+    after = 0
+    while size:
+        query = sa.select(jobs.c.id, jobs.c.line_bytes).where(in_file(batch_id, is_errors, after))
+        with database.read() as connection:
+            rows = connection.execute(query.order_by(jobs.c.id).limit(SIZES_AT_ONCE)).all()
+        if not rows:
+            break
+        for job_id, line_bytes in rows:
+            if line_bytes is None or line_bytes > size:
+                return line_number(job_id) - 1, size
+            size -= line_bytes
         after = line_number(rows[-1].id)
+    return after, size
 
 
 def read_results(database: Database, batch: Batch, after: int, limit: int) -> dict[int, str]:

@@ -57,9 +57,12 @@ class BatchStore:
         )
 
     def retry(self, creator: Creator, batch_id: str, changes: RetryRequest) -> Batch:
-        """Create a batch that runs the unsuccessful lines of an ended batch again."""
+        """Create a batch that runs the unsuccessful lines of an ended batch again.
+
+        With `changes.max_tokens`, it also runs the lines whose answers were cut off.
+        """
         original = self.get(creator.tenant, batch_id)
-        if reason := self._why_not_retryable(original):
+        if reason := self._why_not_retryable(original, changes.max_tokens):
             raise Refusal(reason, code="batch_not_retryable", status=409)
         inherited = {
             "input_file_id": original.input_file_id,
@@ -73,13 +76,16 @@ class BatchStore:
             "webhook_url": original.webhook_url,
             "metadata": original.metadata,
         }
-        request = BatchRequest.read(inherited | changes.model_dump(exclude_none=True))
-        size_penalty = (original.place - original.created_at) * original.failed / original.total
+        given = changes.model_dump(exclude_none=True, exclude={"max_tokens"})
+        request = BatchRequest.read(inherited | given)
+        share = original.lines_to_retry(changes.max_tokens) / original.total
+        size_penalty = (original.place - original.created_at) * share
         return self._insert(
             creator,
             request,
             size_penalty,
             retry_of=original.id,
+            retry_max_tokens=changes.max_tokens,
             output_seconds=original.output_seconds,
         )
 
@@ -129,17 +135,23 @@ class BatchStore:
         self._signals.send(TasksDue())
         return batch
 
-    def _why_not_retryable(self, batch: Batch) -> str | None:
+    def _why_not_retryable(self, batch: Batch, max_tokens: int | None) -> str | None:
         if not batch.status.has_ended:
             return f"The batch is {batch.status}; wait for it to end, or cancel it."
         if batch.status == BatchStatus.FAILED:
             return "The batch's file is not valid; mend it and create a new batch."
-        if batch.error_file_id is None:
-            return "Every line of the batch succeeded."
-        try:
-            self._files.get(batch.tenant, batch.error_file_id)
-        except Refusal:
-            return "The batch's error file is gone, and its lines with it."
+        if max_tokens and batch.whole_summary is None:
+            return "The batch ran on an earlier release, which did not mark its cut-off lines."
+        if not batch.lines_to_retry(max_tokens):
+            hint = " To run the cut-off lines again, give max_tokens." if batch.num_cut_off else ""
+            return f"Every line of the batch succeeded.{hint}"
+        output_file_id = batch.output_file_id if max_tokens and batch.num_cut_off else None
+        for name, file_id in {"error": batch.error_file_id, "output": output_file_id}.items():
+            try:
+                if file_id:
+                    self._files.get(batch.tenant, file_id)
+            except Refusal:
+                return f"The batch's {name} file is gone, and its lines with it."
         return None
 
     def _insert(
@@ -155,7 +167,7 @@ class BatchStore:
             endpoint=request.endpoint,
             input_file_id=request.input_file_id,
             model_override=override,
-            default_model=catalog.default,
+            default_model=catalog.default_for(request.endpoint),
             fallback_models=list(dict.fromkeys(fallbacks)),
             fallback_after=request.fallback_after,
             priority=quota.priority(request.priority, Priority.LOW).value,

@@ -35,9 +35,10 @@ def bulk_insert(
 
 
 class BulkUpdate:
-    """An UPDATE that sets different values in each row. The columns must be integers or text.
+    """An UPDATE that sets different values in each row.
 
-    A text value must be non-empty and have no line break. Ids and `to_json` output both qualify.
+    The columns must be integers, booleans or text. A text value must be non-empty and have no line
+    break. Ids and `to_json` output both qualify.
     """
 
     def __init__(self, update: sa.Update, *columns: str) -> None:
@@ -47,8 +48,8 @@ class BulkUpdate:
         def build_update(row_id: Any, *values: Any) -> sa.Update:
             return update.where(table.c.id == row_id).values(
                 {
-                    name: sa.cast(value, sa.Integer)
-                    if isinstance(table.c[name].type, sa.Integer)
+                    name: sa.cast(value, table.c[name].type)
+                    if isinstance(table.c[name].type, sa.Integer | sa.Boolean)
                     else sa.type_coerce(value, sa.Text)
                     for name, value in zip(columns, values, strict=True)
                 }

@@ -6,23 +6,23 @@ from typing import IO, Any
 import sqlalchemy as sa
 
 from jobs.db.database import Database
-from jobs.db.tables.files import CHUNK_BYTES, file_chunks, files
+from jobs.db.tables.files import CHUNK_BYTES, file_chunks
 
 
 class ContentGone(Exception):
     """The file was erased while it was being read."""
 
 
-def open_upload(database: Database, file_id: str, position: int = 0) -> IO[bytes]:
-    return io.BufferedReader(_ChunkReader(database, file_id, position), CHUNK_BYTES)
+def open_upload(database: Database, file_id: str, size: int, position: int = 0) -> IO[bytes]:
+    return io.BufferedReader(_ChunkReader(database, file_id, size, position), CHUNK_BYTES)
 
 
 class _ChunkReader(io.RawIOBase):
-    def __init__(self, database: Database, file_id: str, position: int) -> None:
+    def __init__(self, database: Database, file_id: str, size: int, position: int) -> None:
         self._database = database
         self._file_id = file_id
         self._position = position
-        self._size = self._fetch(sa.select(files.c.size).where(files.c.id == file_id))
+        self._size = size
 
     def readable(self) -> bool:
         return True

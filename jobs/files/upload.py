@@ -1,7 +1,8 @@
 """Stores an upload chunk by chunk. The file stays hidden until the upload is complete."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,24 +10,29 @@ import sqlalchemy as sa
 from jobs.db.bulk import delete_in_groups
 from jobs.db.database import Database, now
 from jobs.db.records import IdempotencyKey, Records
-from jobs.db.tables.files import CHUNK_BYTES, FILE, UNEXPIRED, File, file_chunks, files
+from jobs.db.tables.files import CHUNK_BYTES, FILE, PART, UNEXPIRED, File, file_chunks, files
+from jobs.files.compression import check_gzip, is_gzip
+from jobs.files.content import open_upload
 from jobs.model.api_requests import UploadRequest
-from jobs.model.errors import Refusal
+from jobs.model.errors import Refusal, Unavailable
+from jobs.model.limits import Limits
 
 # An upload that is idle for this long is assumed to belong to a dead process, and is erased.
 STALLED_SECONDS = 600
 
 
 class Upload:
-    def __init__(self, database: Database, tenant: str) -> None:
+    def __init__(self, database: Database, tenant: str, part_of: str | None = None) -> None:
+        """Begin a file or, with `part_of`, a part of the multipart upload that has this id."""
         self._database = database
-        self._records = Records(database, FILE)
+        self._records = Records(database, PART if part_of else FILE)
         self._tenant = tenant
         self._id = self._records.create(
-            tenant, None, filename="", expires_at=now() + STALLED_SECONDS
+            tenant, None, filename="", upload_id=part_of, expires_at=now() + STALLED_SECONDS
         ).id
         self._hash = hashlib.sha256()
         self._size = self._min_lines = 0
+        self._is_gzip = False
         self._tail = b""
 
     def append(self, chunk: bytes) -> None:
@@ -35,39 +41,68 @@ class Upload:
             self._update(connection, expires_at=now() + STALLED_SECONDS)
             row = {"file_id": self._id, "number": self._size // CHUNK_BYTES, "content": chunk}
             connection.execute(file_chunks.insert(), row)
+        self._is_gzip = self._is_gzip if self._size else is_gzip(chunk)
         self._hash.update(chunk)
         self._size += len(chunk)
         self._min_lines += _count_line_ends(self._tail + chunk) - _count_line_ends(self._tail)
         self._tail = chunk[-2:]
 
-    def finish(self, filename: str, request: UploadRequest, key_header: str | None) -> File:
-        """Make the file visible, and return it.
+    def finish(
+        self, filename: str, request: UploadRequest, limits: Limits, key_header: str | None
+    ) -> File:
+        """Check the file and make it visible, or raise Refusal."""
+        seconds = request.expires_after.seconds if request.expires_after else None
+        values = self.check_file(filename, seconds, limits)
+        return self.commit(values, self.idempotency_key(key_header, request.fingerprint()))
 
-        If the same upload was made before with this idempotency key, discard this copy and return
-        the earlier file.
+    def check_file(self, filename: str, seconds: int | None, limits: Limits) -> dict[str, Any]:
+        """Return the columns of a file that expires after `seconds`, or raise Refusal.
+
+        A gzip file is stored as it was sent, so it is expanded here only to be checked.
         """
-        key = IdempotencyKey.of(key_header, self._hash.hexdigest() + request.fingerprint())
-        expiry = request.expires_after
-        try:
-            with self._database.write() as connection:
+        if self._is_gzip:
+            check_gzip(open_upload(self._database, self._id, self._size), self._size, limits)
+        return {
+            "filename": filename,
+            "expires_at": seconds and files.c.created_at + seconds,
+            "is_gzip": self._is_gzip,
+            "min_lines": None if self._is_gzip else self._min_lines + self._tail.endswith(b"}"),
+        }
+
+    def idempotency_key(self, header: str | None, fingerprint: str) -> IdempotencyKey | None:
+        return IdempotencyKey.of(header, self._hash.hexdigest() + fingerprint)
+
+    def commit(
+        self,
+        values: dict[str, Any],
+        key: IdempotencyKey | None,
+        first: Callable[[sa.Connection, str, int], None] | None = None,
+    ) -> File:
+        """Make the content visible with these columns, and return it.
+
+        `first` is called with the id and the size in the same transaction, which it may abort. If
+        the same upload was made before with `key`, discard this copy and return the earlier one.
+        """
+        while (earlier := self._records.replay(self._tenant, key)) is None:
+            # The key is taken if a concurrent request has just committed it.
+            with contextlib.suppress(sa.exc.IntegrityError), self._database.write() as connection:
+                if first:
+                    first(connection, self._id, self._size)
                 return self._update(
                     connection,
                     size=self._size,
-                    min_lines=self._min_lines + self._tail.endswith(b"}"),
-                    filename=filename,
-                    expires_at=expiry and files.c.created_at + expiry.seconds,
                     idempotency_key=key and key.digest,
                     fingerprint=key and key.fingerprint,
+                    **values,
                 )
-        except sa.exc.IntegrityError:
-            if (first := self._records.replay(self._tenant, key)) is None:
-                return self.finish(filename, request, key_header)
         self.discard()
-        return first
+        return earlier
 
     def discard(self) -> None:
-        for _ in erase_upload(self._database, self._id):
-            pass
+        # If the database is down, the retention task erases the upload later.
+        with contextlib.suppress(Unavailable):
+            for _ in erase_upload(self._database, self._id):
+                pass
 
     def _update(self, connection: sa.Connection, **values: Any) -> File:
         update = files.update().where(files.c.id == self._id, UNEXPIRED).values(**values)

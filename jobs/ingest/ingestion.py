@@ -15,7 +15,7 @@ from jobs.db.database import Database
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
 from jobs.db.tables.jobs import jobs
 from jobs.ingest.parser import FATAL_CODES, BatchLine, check_endpoint, too_many_requests
-from jobs.ingest.sources import Source, unread_lines
+from jobs.ingest.sources import GzipReaders, Source, unread_lines
 from jobs.ingest.validation import finish_validation
 from jobs.messaging.signals import SignalBus
 from jobs.model.batch import Batch, line_id
@@ -57,13 +57,21 @@ class LineGroup:
 
 class Ingestion:
     def __init__(
-        self, database: Database, signals: SignalBus, limits: Limits, batch: Batch
+        self,
+        database: Database,
+        signals: SignalBus,
+        limits: Limits,
+        batch: Batch,
+        readers: GzipReaders,
     ) -> None:
         self._database = database
         self._signals = signals
         self._limits = limits
         self._batch = batch
-        self._catalog = replace(Fleet(database).catalog(()), default=batch.default_model)
+        self._readers = readers
+        # The default was chosen when the batch was created, so that it is the same for every line.
+        catalog = Fleet(database).catalog(())
+        self._catalog = replace(catalog, default=batch.default_model, default_by_kind={})
         self._total = batch.total
         self._errors = list(batch.errors)
 
@@ -73,7 +81,7 @@ class Ingestion:
         This stops early if another task has got further, or the batch is no longer validating.
         """
         batch = self._batch
-        source = unread_lines(self._database, batch, self._limits)
+        source = unread_lines(self._database, batch, self._limits, self._readers)
         position = batch.bytes_read, batch.lines_read
         while self._store(group := self._read_group(source, position)):
             if group.is_last:
@@ -107,11 +115,11 @@ class Ingestion:
         return is_fatal or len(self._errors) >= self._limits.max_validation_errors
 
     def _add_line(self, group: LineGroup, line: BatchLine) -> None:
-        batch, text = self._batch, to_json(line.body)
+        batch, catalog, text = self._batch, self._catalog, to_json(line.body)
         job_id = line_id(batch.id, line.number)
         try:
-            body = line.read_body(batch.endpoint, self._limits, self._catalog, batch.model_override)
-            model = batch.model_override or self._catalog.resolve(body.model)
+            body = line.read_body(batch.endpoint, self._limits, catalog, batch.model_override)
+            model = batch.model_override or catalog.resolve(body.model, endpoint=batch.endpoint)
         except Refusal as refusal:
             error = {"code": refusal.code, "message": refusal.message, "param": refusal.param}
             group.rows.append(LineRow(job_id, line.custom_id, "", text))

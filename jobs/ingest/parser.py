@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from jobs.model import strict_json
-from jobs.model.bodies import BODIES
+from jobs.model.api_requests import normalise_endpoint
 from jobs.model.bodies.base import Body
 from jobs.model.catalog import Catalog
 from jobs.model.job import Json
@@ -20,9 +20,6 @@ from jobs.model.strict_json import to_json
 
 FORMAT_HINT = "The file must hold one JSON object a line, in UTF-8."
 MAX_CUSTOM_ID_LENGTH = 1024
-# Blank lines are not requests, but they are limited too: a file may have at most this many times
-# `--max-batch-requests` lines in all.
-MAX_LINES_PER_REQUEST = 4
 # After an error with one of these codes, the rest of the file is not read.
 FATAL_CODES = ("too_many_requests", "line_too_long", "invalid_encoding", "input_gone")
 
@@ -79,7 +76,7 @@ def read_lines(
     """
     while raw := file.readline(limits.max_request_bytes + len(b"\r\n")):
         number += 1
-        if number > MAX_LINES_PER_REQUEST * limits.max_batch_requests:
+        if number > limits.max_lines:
             yield too_many_requests(number, limits)
         elif len(raw) > limits.max_request_bytes < len(raw.rstrip(b"\r\n")):
             size = f"{limits.max_request_bytes:,} bytes (--max-request-bytes)"
@@ -130,11 +127,5 @@ def _validate_line(number: int, given: Any) -> BatchLine | ValidationFailure:
     if not isinstance(body, dict):
         return ValidationFailure(number, "invalid_value", "body should be an object.", "body")
     body.pop("stream", None)  # `stream` is ignored, because an output file holds whole answers.
-    endpoint = None if url is None else _normalise_endpoint(str(url))
+    endpoint = None if url is None else normalise_endpoint(str(url))
     return BatchLine(number, to_json(custom_id), endpoint, body)
-
-
-def _normalise_endpoint(url: str) -> str:
-    """Normalise the URL of a known endpoint. Any other URL is kept as typed, for the error."""
-    path = f"/{url.strip().strip('/')}"
-    return path if path in BODIES else url

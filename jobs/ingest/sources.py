@@ -1,60 +1,108 @@
-"""Reads a batch's lines from its input file or, for a retry, from the original batch's failures."""
+"""Reads a batch's lines from its input file or, for a retry, from the original batch's jobs."""
 
+import contextlib
 import json
+import threading
 from collections.abc import Iterator
+from typing import IO
 
 import sqlalchemy as sa
 
-from jobs.batches.output import in_file
+from jobs.batches.output import SUCCEEDED
 from jobs.db.database import Database
-from jobs.db.tables.batches import batches
+from jobs.db.tables.batches import BATCH, lines_of
 from jobs.db.tables.files import files
 from jobs.db.tables.jobs import jobs
+from jobs.files.compression import expand
 from jobs.files.content import ContentGone, open_upload
 from jobs.ingest.parser import BatchLine, ValidationFailure, read_lines, too_many_requests
 from jobs.model.batch import Batch, line_number
+from jobs.model.cut_off import with_larger_limit
 from jobs.model.limits import Limits
 
 LINES_AT_ONCE = 16  # Few lines are read at once, because one request body can be megabytes long.
+MAX_OPEN_READERS = 8
 INPUT_GONE = ValidationFailure(None, "input_gone", "The input was erased before it had been read.")
 
 # A source pairs each item with the number of bytes read so far, including that item.
 Source = Iterator[tuple[BatchLine | ValidationFailure, int]]
 
 
-def unread_lines(database: Database, batch: Batch, limits: Limits) -> Source:
+class GzipReaders:
+    """Keeps the gzip files of a few batches open between the time slices of their ingestion.
+
+    A gzip file can only be read from its start, so each slice would otherwise expand again all
+    that the earlier slices have read.
+    """
+
+    def __init__(self) -> None:
+        self._by_batch: dict[str, IO[bytes]] = {}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def resume(self, batch: Batch, compressed: IO[bytes]) -> Iterator[IO[bytes]]:
+        """Yield the batch's expanded input, at the position that its ingestion has reached."""
+        with self._lock:
+            file = self._by_batch.pop(batch.id, None)
+        if file is None or file.tell() > batch.bytes_read:
+            file = expand(compressed)
+        file.seek(batch.bytes_read)
+        try:
+            yield file
+        except GeneratorExit:  # The caller stopped between two lines, so the reader is intact.
+            with self._lock:
+                self._by_batch[batch.id] = file
+                if len(self._by_batch) > MAX_OPEN_READERS:
+                    del self._by_batch[next(iter(self._by_batch))]
+            raise
+
+
+def unread_lines(database: Database, batch: Batch, limits: Limits, readers: GzipReaders) -> Source:
     if batch.retry_of:
-        return _unsuccessful_lines(database, batch, batch.retry_of)
-    return _lines_of_file(database, batch, limits)
+        return _lines_to_retry(database, batch, batch.retry_of)
+    return _lines_of_file(database, batch, limits, readers)
 
 
-def _lines_of_file(database: Database, batch: Batch, limits: Limits) -> Source:
+def _lines_of_file(
+    database: Database, batch: Batch, limits: Limits, readers: GzipReaders
+) -> Source:
+    query = sa.select(*files.c["id", "size", "min_lines", "is_gzip"])
     with database.read() as connection:
-        count = connection.scalar(sa.select(files.c.min_lines).filter_by(id=batch.input_file_id))
-    if (count or 0) > limits.max_batch_requests:
+        stored = connection.execute(query.filter_by(id=batch.input_file_id)).first()
+    if stored is None:
+        yield INPUT_GONE, batch.bytes_read
+        return
+    if (stored.min_lines or 0) > limits.max_batch_requests:
         yield too_many_requests(None, limits), batch.bytes_read
+    raw = open_upload(database, stored.id, stored.size, 0 if stored.is_gzip else batch.bytes_read)
     try:
-        file = open_upload(database, batch.input_file_id, batch.bytes_read)
-        for item in read_lines(file, limits, batch.lines_read):
-            yield item, file.tell()
+        with readers.resume(batch, raw) if stored.is_gzip else raw as file:
+            for item in read_lines(file, limits, batch.lines_read):
+                yield item, file.tell()
     except ContentGone:
         yield INPUT_GONE, batch.bytes_read
 
 
-def _unsuccessful_lines(database: Database, batch: Batch, original_id: str) -> Source:
+def _lines_to_retry(database: Database, batch: Batch, original_id: str) -> Source:
     after, count, position = batch.lines_read, batch.total, batch.bytes_read
+    limit = batch.retry_max_tokens
+    body_text = sa.type_coerce(jobs.c.body, sa.Text)
+    query = sa.select(jobs.c.id, jobs.c.custom_id, jobs.c.is_cut_off, body_text)
+    query = query.where(~SUCCEEDED | jobs.c.is_cut_off if limit else ~SUCCEEDED)
+    query = query.order_by(jobs.c.id).limit(LINES_AT_ONCE)
     while True:
-        query = sa.select(jobs.c.id, jobs.c.custom_id, sa.type_coerce(jobs.c.body, sa.Text))
-        query = query.where(in_file(original_id, is_errors=True, after=after))
         with database.read() as connection:
-            rows = connection.execute(query.order_by(jobs.c.id).limit(LINES_AT_ONCE)).all()
-            expected = connection.scalar(
-                sa.select(batches.c.failed).where(batches.c.id == original_id)
-            )
+            rows = connection.execute(query.where(lines_of(original_id, after))).all()
         if not rows:
             break
-        for job_id, custom_id, body in rows:
-            after, count, position = line_number(job_id), count + 1, position + len(body)
-            yield BatchLine(after, custom_id, None, json.loads(body)), position
-    if count != expected:
+        for job_id, custom_id, is_cut_off, text in rows:
+            after, count, position = line_number(job_id), count + 1, position + len(text)
+            body = json.loads(text)
+            if limit and is_cut_off:
+                body = with_larger_limit(batch.endpoint, body, limit)
+            yield BatchLine(after, custom_id, None, body), position
+    with database.read() as connection:
+        wanted = {"id": original_id, "tenant": batch.tenant}
+        original = connection.execute(BATCH.by_id, wanted).first()
+    if original is None or count != BATCH.read(original).lines_to_retry(limit):
         yield INPUT_GONE, position

@@ -4,9 +4,9 @@ The request bodies of the inference endpoints are in `bodies/`.
 """
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jobs.model.bodies import EndpointName
 from jobs.model.job import Json, Priority, PriorityName
@@ -14,6 +14,7 @@ from jobs.model.schema import Metadata, Schema
 
 YEAR = 365 * 86_400
 NO_DEADLINE = "none"
+MAX_PARTS = 10_000
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 FallbackModels = Annotated[list[str], Field(max_length=8, fail_fast=True)]
@@ -21,9 +22,25 @@ FallbackAfter = Annotated[
     float, Field(ge=0, le=YEAR, description="Seconds to wait for each model.")
 ]
 
+ENDPOINTS: tuple[str, ...] = get_args(EndpointName)
+
+
+def normalise_endpoint(url: Any) -> Any:
+    """Return an endpoint's own name, also for Azure's spelling of it, which has no `/v1`.
+
+    Anything else is returned as it was given, for the error that follows.
+    """
+    if not isinstance(url, str) or url in ENDPOINTS:
+        return url
+    path = f"/v1/{url.strip().strip('/').removeprefix('v1/')}"
+    return path if path in ENDPOINTS else url
+
+
+EndpointPath = Annotated[EndpointName, BeforeValidator(normalise_endpoint)]
+
 
 class JobRequest(Schema):
-    endpoint: EndpointName = "/v1/chat/completions"
+    endpoint: EndpointPath = "/v1/chat/completions"
     body: Json = Field(description="The request body, exactly as the endpoint takes it.")
     priority: PriorityName = Field(
         "normal", description="The default is capped at the highest priority that the key may use."
@@ -49,6 +66,21 @@ class UploadRequest(Schema):
     expires_after: ExpiresAfter | None = None
 
 
+class MultipartUploadRequest(UploadRequest):
+    filename: str = Field(min_length=1, max_length=1024)
+    bytes: int = Field(ge=0, description="The size of the whole file.")
+    mime_type: str | None = Field(None, max_length=256, description="It is ignored.")
+
+
+class CompleteUploadRequest(Schema):
+    part_ids: list[str] = Field(
+        max_length=MAX_PARTS, fail_fast=True, description="The parts, in the order of the file."
+    )
+    md5: str | None = Field(
+        None, pattern="^[0-9a-fA-F]{32}$", description="The whole file's checksum, in hexadecimal."
+    )
+
+
 def window_seconds(window: str) -> int | None:
     if window == NO_DEADLINE:
         return None
@@ -68,7 +100,7 @@ CompletionWindow = Annotated[str, AfterValidator(_validate_window)]
 
 class BatchRequest(Schema):
     input_file_id: str
-    endpoint: EndpointName
+    endpoint: EndpointPath
     completion_window: CompletionWindow = "24h"
     priority: PriorityName = "low"
     cache: bool = Field(False, description="Reuse the results of identical requests.")
@@ -91,6 +123,9 @@ class RetryRequest(Schema):
     fallback_after: FallbackAfter | None = None
     webhook_url: str | None = None
     metadata: Metadata | None = None
+    max_tokens: int | None = Field(
+        None, ge=1, lt=2**31, description="Also run the cut-off lines again, with this token limit."
+    )
 
 
 class BatchChanges(Schema):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from jobs.model.batch_summary import BatchSummary
 from jobs.model.job import Json, Priority
 
 LINE_DIGITS = 8
@@ -63,6 +64,24 @@ class Batch:
     cache: bool
     fallback_models: list[str]
     fallback_after: float
+    reasoning_tokens: int
+    lines_summarised: int
+    summary: Json | None
+    retry_max_tokens: int | None
+
+    @property
+    def whole_summary(self) -> BatchSummary | None:
+        """Return the summary of the ended lines, or None if an earlier release ended any."""
+        is_whole = self.lines_summarised == self.completed + self.failed
+        return BatchSummary.read(self.summary) if is_whole else None
+
+    @property
+    def num_cut_off(self) -> int:
+        return BatchSummary.read(self.summary).cut_off.count
+
+    def lines_to_retry(self, max_tokens: int | None) -> int:
+        """Count the lines that a retry takes. With a new token limit, it takes cut-off ones too."""
+        return self.failed + (self.num_cut_off if max_tokens else 0)
 
 
 def line_id(batch_id: str, number: int) -> str:

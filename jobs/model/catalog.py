@@ -1,6 +1,8 @@
 """The models that requests may name."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
 
 from jobs.model.bodies import BODIES, PASS_THROUGH_BODIES
 from jobs.model.bodies.base import Body
@@ -9,28 +11,50 @@ from jobs.model.job import Json
 from jobs.model.strict_json import Path
 
 
+class ModelKind(StrEnum):
+    """What a model can answer. The values are stored in the database."""
+
+    GENERATOR = "generator"
+    EMBEDDER = "embedder"
+
+
 @dataclass(frozen=True, slots=True)
 class Catalog:
     names: list[str]
-    default: str | None
+    default: str | None  # This is the only model that is served, if there is exactly one.
     upstream: frozenset[str] = frozenset()  # These models run on upstream servers.
+    # This maps a kind to the only model that can be of that kind, if there is exactly one.
+    default_by_kind: Mapping[ModelKind, str] = field(default_factory=dict)
+    # These models are served, but no worker has loaded them yet, so their kind is not known.
+    loading: tuple[str, ...] = ()
+
+    def default_for(self, endpoint: str) -> str | None:
+        """Return the model for a request that names none, or None if that is ambiguous."""
+        kind = ModelKind.EMBEDDER if endpoint == "/v1/embeddings" else ModelKind.GENERATOR
+        return self.default_by_kind.get(kind, self.default)
 
     def read_body(self, endpoint: str, given: Json, at: Path, model: str | None = None) -> Body:
         """Check a body as closely as its model needs. `model` overrides the one that it names."""
-        name = model or given.get("model") or self.default
+        name = model or given.get("model") or self.default_for(endpoint)
         if isinstance(name, str) and name in self.upstream:
             return PASS_THROUGH_BODIES[endpoint].read(given, at)
         return BODIES[endpoint].read(given, at)
 
-    def resolve(self, requested: str | None, param: str = "body.model") -> str:
+    def resolve(
+        self, requested: str | None, param: str = "body.model", endpoint: str | None = None
+    ) -> str:
         """Return the model that was requested, or the default if the request names none."""
-        name = self.default if requested is None else requested
+        default = self.default_for(endpoint) if endpoint else self.default
+        name = default if requested is None else requested
         if name in self.names:
             return name
         known = f"Known models: {', '.join(self.names) or 'none, since no worker has started yet'}."
         if name is None:
+            condition = "can answer this endpoint" if endpoint else "is served"
+            if endpoint and self.loading:
+                condition += f", which is not known before {self.loading[0]} has loaded"
             raise Refusal(
-                f"{param} is required unless exactly one model is served. {known}",
+                f"{param} is required unless exactly one model {condition}. {known}",
                 code="missing_required_parameter",
                 param=param,
             )

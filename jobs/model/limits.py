@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+# Blank lines are not requests, but they are limited too: a file may have at most this many times
+# `--max-batch-requests` lines in all.
+MAX_LINES_PER_REQUEST = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -16,3 +20,7 @@ class Limits:
     max_waiting_jobs: int = 100_000
     # A new job outside a batch is refused if it is expected to wait longer than this to start.
     max_queue_seconds: float | None = None
+
+    @property
+    def max_lines(self) -> int:
+        return MAX_LINES_PER_REQUEST * self.max_batch_requests

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.batches import lifecycle
-from jobs.batches.counts import LineCounts
-from jobs.batches.output import render
-from jobs.db.bulk import BulkUpdate
+from jobs.batches.counts import EndedLine, LineCounts
+from jobs.batches.output import CANCELLED, render
+from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
 from jobs.db.records import Condition
 from jobs.db.tables.batches import PRIORITY
@@ -22,6 +22,7 @@ from jobs.metrics.journal import EndedJob, append_ended, append_totals
 from jobs.metrics.series import ENDED, Totals
 from jobs.model import responses_api
 from jobs.model.attempt import TokenTimes
+from jobs.model.cut_off import COMPLETIONS, only_scores, reached_limit
 from jobs.model.job import Json, Priority, Status, Transition
 from jobs.model.strict_json import to_json
 from jobs.model.usage import Usage
@@ -29,7 +30,9 @@ from jobs.webhooks.outbox import WebhookEvent, enqueue
 
 log = logging.getLogger(__name__)
 
-STORE = {t: BulkUpdate(transition_update(t), "end_number", "result", "error") for t in Transition}
+STORED_COLUMNS = ("end_number", "result", "error", "line_bytes", "is_cut_off")
+STORE = {t: BulkUpdate(transition_update(t), *STORED_COLUMNS) for t in Transition}
+READ_BODIES = sa.select(jobs.c.id, jobs.c.body).where(in_list(jobs.c.id, "ids"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,22 +92,25 @@ class FinishTransaction:
     def end(self, endings: Sequence[tuple[LockedJob, Ending]]) -> None:
         """End jobs that this transaction has locked, and any batch that they complete."""
         counts: dict[str, LineCounts] = defaultdict(LineCounts)
-        texts, events = {}, list[WebhookEvent]()
+        values, events = dict[str, tuple[object, ...]](), list[WebhookEvent]()
+        cut_off_ids = self._find_cut_off_lines(endings)
         for job, ending in endings:
             status = ending.transition.target
-            texts[job.id] = result, error = _text(ending.result), _text(ending.error)
+            result, error = _text(ending.result), _text(ending.error)
             if job.batch_id:
                 size = len(render(job.id, job.custom_id, status, result, error))
-                usage = Usage.of(ending.result)
-                counts[job.batch_id].add(job.id, job.model, job.tokens, status, size, usage)
+                line = _ended_line(job, ending, size, is_cut_off=job.id in cut_off_ids)
+                counts[job.batch_id].add(line)
+                values[job.id] = result, error, size, line.is_cut_off
             else:
+                values[job.id] = result, error, None, None
                 events += self._events_of(job, ending)
         end_numbers: dict[str, int] = {}
         for batch_id in sorted(counts):
             end_numbers |= counts[batch_id].apply(self.connection, batch_id)
         rows = defaultdict(list)
         for job, ending in endings:
-            rows[ending.transition].append((job.id, end_numbers.get(job.id), *texts[job.id]))
+            rows[ending.transition].append((job.id, end_numbers.get(job.id), *values[job.id]))
         for transition in rows:
             STORE[transition].run(self.connection, rows[transition])
         # Lines refused as invalid are left out of the metrics, signals and log here, because they
@@ -129,6 +135,15 @@ class FinishTransaction:
 
     def enqueue_webhooks(self, events: Sequence[WebhookEvent]) -> None:
         self.has_deliveries |= enqueue(self.connection, events)
+
+    def _find_cut_off_lines(self, endings: Sequence[tuple[LockedJob, Ending]]) -> set[str]:
+        at_limit = [job for job, ending in endings if job.batch_id and reached_limit(ending.result)]
+        ids = {job.id for job in at_limit}
+        # Only the request tells that a completion just scores: servers differ in what they count.
+        if completions := [job.id for job in at_limit if job.endpoint == COMPLETIONS]:
+            bodies = self.connection.execute(READ_BODIES, {"ids": completions})
+            ids -= {job_id for job_id, body in bodies if only_scores(COMPLETIONS, body)}
+        return ids
 
     def _finish_batch_if_done(self, batch_id: str) -> None:
         if event := lifecycle.finish_if_done(self.connection, batch_id):
@@ -160,6 +175,12 @@ def finish_transaction(database: Database, signals: SignalBus) -> Iterator[Finis
         signals.send(Ended(ids))
     for job, ending in transaction.ended_jobs:
         _log(job, ending)
+
+
+def _ended_line(job: LockedJob, ending: Ending, size: int, *, is_cut_off: bool) -> EndedLine:
+    error = None if ending.transition.target == Status.COMPLETED else ending.error or CANCELLED
+    usage = Usage.of(ending.result)
+    return EndedLine(job.id, job.custom_id, job.model, job.tokens, size, usage, error, is_cut_off)
 
 
 def _journal_entry(job: LockedJob, ending: Ending) -> EndedJob:

@@ -10,7 +10,7 @@ from jobs.db.database import Database, now
 from jobs.db.tables.batches import sub_batches
 from jobs.db.tables.fleet import leases, models, workers
 from jobs.db.tables.jobs import DISPATCHED, RUNNING, WAITING_SINGLE, jobs
-from jobs.model.catalog import Catalog
+from jobs.model.catalog import Catalog, ModelKind
 
 BEATS_PER_LEASE = 5
 STILL_LOADING = "A model is still loading."
@@ -24,6 +24,7 @@ class KnownModel:
     slots: int  # This is the total over the model's live workers.
     workers: int
     is_upstream: bool = False
+    kind: str | None = None
 
 
 class Throughput(NamedTuple):
@@ -43,6 +44,7 @@ class WorkerStatus(NamedTuple):
     kv_use: float = 0
     is_upstream: bool = False
     unready_reason: str | None = None
+    kind: ModelKind | None = None  # An upstream worker does not know its model's kind.
 
 
 class LiveWorker(NamedTuple):
@@ -68,6 +70,7 @@ class Fleet:
 
     def heartbeat(self, worker_id: str, status: WorkerStatus, lease_seconds: float) -> None:
         model, lease = status.model, status._asdict() | {"expires_at": now() + lease_seconds}
+        kind = lease.pop("kind")
         if throughput := lease.pop("throughput"):
             lease.update(rate=throughput.while_busy, recent_rates=throughput.recent)
         insert = self._database.insert(workers).values(id=worker_id, **lease)
@@ -77,6 +80,8 @@ class Fleet:
             # on the same database has deleted it in `Fleet.reset`.
             self._announce(connection, model)
             connection.execute(UPDATE_IS_UPSTREAM, {"model": model})
+            if kind:
+                connection.execute(UPDATE_KIND, {"model": model, "new_kind": kind.value})
 
     def leave(self, worker_id: str) -> None:
         with self._database.write() as connection:
@@ -92,7 +97,8 @@ class Fleet:
             connection.execute(workers.delete())
             connection.execute(leases.delete())
             connection.execute(models.delete().where(models.c.name.not_in(keep_models)))
-            connection.execute(models.update().values(is_upstream=False))
+            # A name may now stand for another model, so what was known of it is forgotten.
+            connection.execute(models.update().values(is_upstream=False, kind=None))
 
     def models(self) -> list[KnownModel]:
         with self._database.read() as connection:
@@ -116,16 +122,25 @@ class Fleet:
             return set(connection.scalars(sa.union(*of_jobs, sa.select(sub_batches.c.model))))
 
     def catalog(self, configured: Collection[str]) -> Catalog:
-        """Return the known models, with a default if exactly one model is served.
+        """Return the known models, with the defaults for requests that name none.
 
         A model counts as served if it has a worker or is `configured`. If none does, all count.
         """
         known = self.models()
         names = [model.name for model in known]
-        served = [model.name for model in known if model.workers or model.name in configured]
-        served = served or names
+        served = [model for model in known if model.workers or model.name in configured] or known
         upstream = frozenset(model.name for model in known if model.is_upstream)
-        return Catalog(names, served[0] if len(served) == 1 else None, upstream)
+        default_by_kind = {}
+        for kind in ModelKind:
+            # A model of unknown kind may be able to answer. If no served model can, the request
+            # waits for one that has no worker at present, as after scaling to zero.
+            able = [model for model in served if model.kind in (kind, None)]
+            able = able or [model for model in known if model.kind == kind]
+            if len(able) == 1:
+                default_by_kind[kind] = able[0].name
+        default = served[0].name if len(served) == 1 else None
+        loading = tuple(m.name for m in served if not (m.kind or m.workers or m.is_upstream))
+        return Catalog(names, default, upstream, default_by_kind, loading)
 
     def _announce(self, connection: sa.Connection, model: str) -> None:
         insert = self._database.insert(models).values(name=model, created_at=now())
@@ -134,7 +149,7 @@ class Fleet:
 
 MODELS_WITH_SLOTS = (
     sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
-    .add_columns(sa.func.count(workers.c.id), models.c.is_upstream)
+    .add_columns(sa.func.count(workers.c.id), models.c.is_upstream, models.c.kind)
     .outerjoin(workers, (workers.c.model == models.c.name) & ALIVE)
     .group_by(models.c.name)
     .order_by(models.c.name)
@@ -147,5 +162,11 @@ _HAS_NO_LOCAL_WORKER = ~sa.exists().where(
 UPDATE_IS_UPSTREAM = (
     models.update()
     .where(models.c.name == sa.bindparam("model"), models.c.is_upstream != _HAS_NO_LOCAL_WORKER)
-    .values(is_upstream=_HAS_NO_LOCAL_WORKER)
+    .values(is_upstream=_HAS_NO_LOCAL_WORKER, kind=None)
+)
+UPDATE_KIND = (
+    models.update()
+    .where(models.c.name == sa.bindparam("model"))
+    .where(models.c.kind.is_distinct_from(sa.bindparam("new_kind")))
+    .values(kind=sa.bindparam("new_kind"))
 )

@@ -104,7 +104,8 @@ class Submitter:
         quota = self._tenants.quota(tenant)
         asked = request.priority if "priority" in request.model_fields_set else None
         priority = quota.priority(asked, mode.default_priority)
-        model = catalog.resolve(body.model, field_name((*mode.body_path, "model")))
+        param = field_name((*mode.body_path, "model"))
+        model = catalog.resolve(body.model, param, request.endpoint)
         others = [catalog.resolve(name, "fallback_models") for name in request.fallback_models]
         models = list(dict.fromkeys([model, *others]))
         fallback = Fallback(models, request.fallback_after) if len(models) > 1 else None

@@ -13,6 +13,7 @@ PUBLIC_PATHS = {"/healthz", "/readyz", "/openapi.json", "/docs", "/docs/oauth2-r
 # The dashboard's routes need no key, because they serve no tenant's data.
 DASHBOARD_PATHS = {"/", "/dashboard/viewer", "/dashboard/static/{name}"}
 HOOK = {"name": "n", "url": "http://127.0.0.1:9/", "event_types": ["job.cancelled"]}
+UPLOAD = {"purpose": "batch", "filename": "in.jsonl", "bytes": 0}
 ID_NAME_BY_LIST = {
     "/v1/jobs": "job_id",
     "/v1/files": "file_id",
@@ -54,6 +55,7 @@ def one_of_everything(client, queue):
         "job_id": job["id"],
         "response_id": job["id"].replace("job_", "resp_"),
         "file_id": batch.input_file_id,
+        "upload_id": client.post("/v1/uploads", json=UPLOAD).json()["id"],
         "batch_id": batch.id,
         "endpoint_id": endpoint["id"],
         "delivery_id": delivery["id"],

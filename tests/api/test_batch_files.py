@@ -1,14 +1,20 @@
 """Validation of batch input files: the variants that are accepted, and the errors reported."""
 
+import gzip
+import io
 import json
 from functools import partial
+from unittest.mock import Mock
 
+import openai
 import pytest
 
 from jobs.background.tasks import batch_steps
-from jobs.ingest import ingestion
+from jobs.files import compression
+from jobs.ingest import ingestion, sources
+from jobs.model.errors import Refusal
 from jobs.model.limits import Limits
-from tests.support.batches import ids_of, jsonl, line, numbered
+from tests.support.batches import CHAT, ids_of, jsonl, line, numbered
 
 LINES = numbered(3)
 CLEAN = jsonl(LINES)
@@ -47,11 +53,81 @@ def test_the_ways_of_saving_a_file_give_the_same_result(run, batches):
         CLEAN.replace(b'"POST"', b'"post"'),
         CLEAN.replace(b'completions"', b'completions/"'),
         CLEAN.replace(b'"/v1', b'"v1'),
+        CLEAN.replace(b'"/v1', b'"'),
+        gzip.compress(CLEAN),
+        gzip.compress(CLEAN[:50]) + gzip.compress(b"") + gzip.compress(CLEAN[50:]) + bytes(9),
         CLEAN.replace(b'"temperature"', b'"stream": true, "temperature"'),
         CLEAN.replace(b'"temperature"', b'"max_tokens": 40.0, "temperature"'),
         jsonl({"custom_id": item["custom_id"], "body": item["body"], "note": 1} for item in LINES),
     ]:
         assert answers(batches, run(content)) == expected, content
+
+
+def test_an_endpoint_without_v1_is_the_same_endpoint(batches, client, queue):
+    for content in (CLEAN, CLEAN.replace(b'"/v1', b'"')):
+        batch = batches.create(content, endpoint="/chat/completions")
+        queue.step_batches()
+        assert (batch.endpoint, len(queue.answer(3))) == (CHAT, 3)
+    other = batches.create(CLEAN.replace(b"/v1/chat", b""), endpoint="/chat/completions")
+    queue.step_batches()
+    assert validation_errors(batches.now(other))[0] == (1, "mismatched_endpoint")
+    assert client.submit({"input": "a"}, endpoint="/embeddings")["endpoint"] == "/v1/embeddings"
+    for endpoint in ("/v1/v1/embeddings", "/tokenize", 7):
+        assert client.post_job({}, endpoint=endpoint).json()["error"]["param"] == "endpoint"
+
+
+@pytest.mark.parametrize(
+    "limits", [Limits(max_file_bytes=50_000, max_request_bytes=1000, max_batch_requests=100)]
+)
+def test_a_damaged_or_oversized_gzip_file_is_refused_and_leaves_nothing(openai_client, queue):
+    def upload(content):
+        return openai_client.files.create(file=("in.jsonl.gz", content), purpose="batch")
+
+    whole = gzip.compress(CLEAN)
+    # Each oversized file is also damaged at its end, to show that the check stops before that.
+    oversized = (b" " * 999 + b"\n", b"x", b"{}\n", b"\n")
+    bombs = [gzip.compress(piece * (10**6 // len(piece)))[:-1] for piece in oversized]
+    for content, code, words in [
+        (whole[:2], "invalid_gzip", "is truncated"),
+        (whole[:-1], "invalid_gzip", "is truncated"),
+        (whole + whole[:40], "invalid_gzip", "is truncated"),
+        (whole[:-8] + bytes(8), "invalid_gzip", "CRC check failed"),
+        (whole[:10] + b"\xff" * 50, "invalid_gzip", "is corrupt"),
+        (whole + CLEAN, "invalid_gzip", "is corrupt"),
+        (bombs[0], "file_too_large", "50,000 bytes (--max-file-bytes)"),
+        (bombs[1], "line_too_long", "on line 1 (--max-request-bytes)"),
+        (bombs[2], "too_many_requests", "--max-batch-requests"),
+        (bombs[3], "too_many_requests", "--max-batch-requests"),
+    ]:
+        with pytest.raises(openai.APIStatusError) as refusal:
+            upload(content)
+        assert (refusal.value.code, words in refusal.value.body["message"]) == (code, True)
+    assert queue.count_rows("files", "file_chunks") == [0, 0]
+    at_the_limits = gzip.compress((b" " * 498 + b"}\n") * 100)
+    assert openai_client.files.content(upload(at_the_limits).id).read() == at_the_limits
+
+
+def test_a_gzip_bomb_is_known_by_its_start(monkeypatch):
+    monkeypatch.setattr(compression, "SAMPLE_BYTES", 2**20)
+    limits, member = Limits(max_file_bytes=100 * 2**20), gzip.compress(b" " * 2**20 + b"\n")
+    bomb = io.BytesIO(member * 200)
+    with pytest.raises(Refusal, match="at that rate to more than 104,857,600 bytes"):
+        compression.check_gzip(bomb, len(member) * 200, limits)
+    assert bomb.tell() < len(member) * 150
+    # A file that compresses as well is taken if it is within the limit.
+    compression.check_gzip(io.BytesIO(member * 5), len(member) * 5, limits)
+
+
+def test_each_process_expands_a_gzip_file_once_however_often_it_resumes(
+    batches, queue, monkeypatch
+):
+    monkeypatch.setattr(ingestion, "GROUP_LINES", 4)
+    monkeypatch.setattr(sources, "expand", expand := Mock(wraps=sources.expand))
+    batch = batches.create(gzip.compress(jsonl(lines := numbered(22))))
+    for readers in [sources.GzipReaders(), sources.GzipReaders()] * 3:
+        next(batch_steps(queue.database, queue.signals, Limits(), batch.id, readers), None)
+    queue.answer(22)
+    assert (ids_of(batches.files(batch)[0]), expand.call_count) == (ids_of(lines), 2)
 
 
 def test_a_file_that_is_not_utf8_jsonl_gets_a_message_that_names_the_cause(run):

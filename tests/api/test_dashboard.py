@@ -46,7 +46,11 @@ def page(browser, client):
 def answer(queue, count, tier):
     worker, claims = queue.take(count, tier)
     results = (echo(claim.body) for claim in claims)
-    chats = [r | {"choices": [{"message": {"content": r["text"]}}]} for r in results]
+    reasons = ("length" if claim.body.get("max_tokens") == 1 else "stop" for claim in claims)
+    chats = [
+        result | {"choices": [{"message": {"content": result["text"]}, "finish_reason": reason}]}
+        for result, reason in zip(results, reasons, strict=True)
+    ]
     worker.finish([Outcome(c.attempt, result) for c, result in zip(claims, chats, strict=True)])
     return len(claims)
 
@@ -69,6 +73,7 @@ def test_a_batch_can_be_uploaded_watched_downloaded_and_retried(page, queue):
     page.get_by_role("link", name="Batches").click()
     expect(page.get_by_text("No batches yet")).to_be_visible()
     bodies = [*(chat(f"{n} {MARKUP}") for n in range(20)), chat(**{MARKUP: 1})]
+    bodies[19]["max_tokens"] = 1
     lines = (json.dumps({"custom_id": f"{n} {MARKUP}", "body": b}) for n, b in enumerate(bodies))
     file = {"name": f"{MARKUP}.jsonl", "mimeType": "text/html", "buffer": "\n".join(lines).encode()}
     page.get_by_label("Batch file").set_input_files(file)
@@ -87,8 +92,12 @@ def test_a_batch_can_be_uploaded_watched_downloaded_and_retried(page, queue):
         click(page, "Results")
     results = list(map(json.loads, download.value.path().read_text().splitlines()))
     assert [line["custom_id"] for line in results] == [f"{n} {MARKUP}" for n in range(20)]
-    # The markup appears in the file's name and in the answers of the 20 lines that are listed.
-    assert_markup_is_text(page, 21)
+    expect(page.get_by_text("20 of 21 (1 cut off), 1 failed")).to_be_visible()
+    expect(page.get_by_role("row", name="cut off by a token limit")).to_contain_text("19 <img")
+    expect(page.get_by_role("row", name="unsupported_parameter")).to_contain_text("20 <img")
+    # The markup appears in the file's name, in the answers of the 20 lines that are listed, and in
+    # the custom ids of the two examples and the message of one.
+    assert_markup_is_text(page, 24)
 
     page.locator("tbody a").last.click()
     expect(page.get_by_role("heading", name="Answer")).to_be_visible()

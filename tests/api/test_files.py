@@ -2,14 +2,17 @@
 
 import random
 import socket
+from unittest.mock import Mock
 
 import openai
 import pytest
 
+from jobs.batches import output
 from jobs.db.tables.files import CHUNK_BYTES
 from jobs.files import upload
+from jobs.files.content import ContentGone
 from jobs.model.limits import Limits
-from tests.support.batches import numbered
+from tests.support.batches import line, numbered
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
@@ -32,6 +35,75 @@ def test_a_file_comes_back_byte_for_byte(openai_client):
         assert (file.bytes, file.filename, file.status) == (size, "données 🙂.jsonl", "processed")
         assert openai_client.files.retrieve(file.id) == file
         assert openai_client.files.content(file.id).read() == content
+
+
+def get_range(client, file_id, span, **headers):
+    return client.get(f"/v1/files/{file_id}/content", headers={"Range": span, **headers})
+
+
+def test_a_download_takes_a_range(client, openai_client):
+    content = random.Random(0).randbytes(size := CHUNK_BYTES + 7)
+    file_id = upload_file(openai_client, content).id
+    for span, first, last in [
+        ("0-0", 0, 0),
+        (f"{CHUNK_BYTES - 2}-{CHUNK_BYTES + 2}", CHUNK_BYTES - 2, CHUNK_BYTES + 2),
+        (f"{CHUNK_BYTES}-", CHUNK_BYTES, size - 1),
+        (f"5-{10**30}", 5, size - 1),
+        ("-3", size - 3, size - 1),
+        (f"-{10**30}", 0, size - 1),
+    ]:
+        response = get_range(client, file_id, f"bytes={span}")
+        assert (response.status_code, response.content) == (206, content[first : last + 1])
+        assert response.headers["Content-Range"] == f"bytes {first}-{last}/{size}"
+    for span in (f"bytes={size}-", f"bytes={10**30}-", "bytes=-0"):
+        response = get_range(client, file_id, span)
+        assert (response.status_code, response.headers["Content-Range"]) == (416, f"bytes */{size}")
+    for span in ("bytes=5-2", "bytes=-", "lines=1-2", "bytes=0-1,4-5"):
+        response = get_range(client, file_id, span)
+        assert (response.status_code, response.content) == (200, content)
+    assert response.headers["Accept-Ranges"] == "bytes"
+    for validator, status in [(response.headers["ETag"], 206), ('"other"', 200)]:
+        assert (
+            get_range(client, file_id, "bytes=1-2", **{"If-Range": validator}).status_code == status
+        )
+
+
+def test_a_range_of_a_batchs_file_renders_no_line_before_it(client, batches, queue, monkeypatch):
+    monkeypatch.setattr(output, "SIZES_AT_ONCE", 3)
+    monkeypatch.setattr(output, "LINES_AT_ONCE", 2)
+    batch = batches.create([line(f"é{n}", temperature=n % 2 * 9) for n in range(16)])
+    queue.step_batches()
+    queue.answer(8)
+    file_ids = (batch := batches.now(batch)).output_file_id, batch.error_file_id
+    wholes = {id_: client.get(f"/v1/files/{id_}/content").content for id_ in file_ids}
+
+    def assert_ranges_match():
+        for file_id, whole in wholes.items():
+            third_end = len(b"".join(whole.splitlines(True)[:3]))
+            for start in (1, third_end - 1, third_end, len(whole) - 700):
+                part = get_range(client, file_id, f"bytes={start}-{start + 800}").content
+                assert part == whole[start : start + 801]
+
+    assert_ranges_match()
+    with monkeypatch.context() as counting:
+        counting.setattr(output, "render", render := Mock(wraps=output.render))
+        assert get_range(client, file_ids[0], "bytes=-9").content == wholes[file_ids[0]][-9:]
+        assert render.call_count == 1
+    # An earlier release stored no sizes with the lines that it ended.
+    with queue.database.write() as connection:
+        connection.exec_driver_sql("UPDATE jobs SET line_bytes = NULL WHERE end_number IN (2, 15)")
+    assert_ranges_match()
+
+
+def test_a_range_of_a_file_that_is_being_erased_gives_no_wrong_bytes(batches, queue, service):
+    batch = batches.create(numbered(3))
+    queue.step_batches()
+    queue.answer(3)
+    file = service.files.get("default", batches.now(batch).output_file_id)
+    content = service.files.content(file, range(5, 10))
+    service.files.delete("default", file.id)
+    with pytest.raises(ContentGone):
+        next(content)
 
 
 def test_the_file_list_is_paginated_in_either_order(openai_client):

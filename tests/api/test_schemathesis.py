@@ -14,6 +14,7 @@ from tests.support.api_client import chat
 from tests.support.batches import numbered
 
 BACKGROUND = {"input": "Hello", "background": True}
+UPLOAD = {"purpose": "batch", "filename": "in.jsonl", "bytes": 0}
 
 
 class StubSender:
@@ -50,6 +51,7 @@ def test_no_request_gets_a_5xx(app, client, batches, queue, service, request, mo
         "job_id": client.cancel(client.submit(chat()))["id"],
         "delivery_id": client.get("/v1/webhook_deliveries").json()["first_id"],
         "response_id": client.post("/v1/responses", json=BACKGROUND).json()["id"],
+        "upload_id": client.post("/v1/uploads", json=UPLOAD).json()["id"],
         "batch_id": batch.id,
         "file_id": batch.input_file_id,
     }

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 import signal
@@ -71,8 +72,11 @@ def test_the_same_command_resumes_and_repeats_no_finished_line(
     changed = headrace(*command)
     assert (changed.wait(), "another input" in changed.output) == (2, True)
 
-    source.write_bytes(jsonl(lines))
-    assert headrace(*command).wait() == 0
+    # The same lines are the same input, also when they are compressed and on standard input.
+    source.write_bytes(gzip.compress(jsonl(lines)))
+    with source.open("rb") as stdin:
+        resumed = headrace("run", "-", *command[2:], stdin=stdin)
+    assert (resumed.wait(), "30 of the answers cut off" in resumed.output) == (0, True)
     assert ids_of(read(output)) == ids_of(lines)
     after = [item["response"]["body"] for item in read(output)]
     # The answers are sampled with no seed, so a line that ran again would differ.

@@ -25,16 +25,26 @@ def ids_of(lines):
     return [item["custom_id"] for item in lines]
 
 
+def limited_answer(body):
+    """Answer like a model that needs ten tokens, in the format of the body's endpoint."""
+    limits = [body.get(f"max_{name}tokens") for name in ("output_", "completion_", "")]
+    limit = next((limit for limit in limits if limit is not None), 5)
+    if "input" in body:
+        return {"status": "incomplete" if limit < 10 else "completed", "limit": limit}
+    reasons = ["stop"] * (body.get("n", 1) - 1) + ["length" if limit < 10 else "stop"]
+    return {"choices": [{"finish_reason": reason} for reason in reasons], "limit": limit}
+
+
 class Batches:
     def __init__(self, openai_client):
         self.openai_client = openai_client
 
-    def create(self, content, completion_window="24h", **extra):
+    def create(self, content, completion_window="24h", endpoint=CHAT, **extra):
         content = content if isinstance(content, bytes) else jsonl(content)
         file = self.openai_client.files.create(file=("in.jsonl", content), purpose="batch")
         return self.openai_client.batches.create(
             input_file_id=file.id,
-            endpoint=CHAT,
+            endpoint=endpoint,
             completion_window=completion_window,
             extra_body=extra,
         )

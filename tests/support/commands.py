@@ -21,7 +21,7 @@ DEFAULTS = {
 
 
 class Command:
-    def __init__(self, *arguments, env=None, module="headrace"):
+    def __init__(self, *arguments, env=None, module="headrace", stdin=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         inherited.pop("TRITON_INTERPRET", None)
@@ -29,6 +29,7 @@ class Command:
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, *map(str, arguments)],
+            stdin=stdin,
             stdout=self._log,
             stderr=self._log,
             env=inherited | DEFAULTS | (env or {}),

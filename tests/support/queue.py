@@ -111,10 +111,10 @@ class ManualQueue:
             worker.finish([Outcome(claim.attempt, result=echo(claim.body)) for claim in claims])
         return done
 
-    def answer(self, count, tier=Tier.LOW):
-        """Claim up to `count` jobs and complete them in reverse order, echoing each prompt."""
+    def answer(self, count, tier=Tier.LOW, reply=echo):
+        """Claim up to `count` jobs and complete them in reverse order, by default with an echo."""
         worker, claims = self.take(count, tier)
-        worker.finish([Outcome(claim.attempt, result=echo(claim.body)) for claim in claims[::-1]])
+        worker.finish([Outcome(claim.attempt, result=reply(claim.body)) for claim in claims[::-1]])
         return claims
 
     def erase_expired(self, older_than=86_400):

@@ -1,6 +1,6 @@
 // The views of the batch list and of a single batch with its lines.
 
-import { actions, button, card, duration, facts, json, link, node, number, pager, status, table, time } from "./dom.js";
+import { actions, button, card, duration, facts, hint, json, link, node, number, pager, status, table, time } from "./dom.js";
 import { JOBS } from "./jobs.js";
 import { get } from "./service.js";
 
@@ -32,6 +32,14 @@ const BATCHES = {
 
 const ERRORS = { Line: (error) => error.line, Error: (error) => error.message };
 
+const PROBLEMS = {
+  Cause: (row) => row.code ?? "cut off by a token limit",
+  Lines: (row) => number(row.count),
+  Example: (row) => row.example && link(row.example.job_id),
+  "Custom id": (row) => row.example?.custom_id,
+  Message: (row) => row.example?.message,
+};
+
 async function batchDetails(batch, after) {
   const [lines] = await Promise.all([get("v1/jobs", { batch_id: batch.id, after }), loadFileNames([batch])]);
   return [
@@ -49,10 +57,20 @@ async function batchDetails(batch, after) {
         Metadata: batch.metadata && json(batch.metadata),
       }),
       actionsOf(batch)),
+    ...problems(batch),
     batch.errors
       ? card("Why the file was refused", table(batch.errors.data, ERRORS, ""))
       : card("Lines", table(lines.data, JOBS, "None yet, or they have been erased."), pager(lines, `batches/${batch.id}`, after)),
   ];
+}
+
+function problems({ id, cut_off: cutOff, failures }) {
+  const title = "Cut-off answers and failures";
+  if (!cutOff) return [card(title, hint("They were not counted, because an earlier release ran this batch."))];
+  const rows = cutOff.count ? [cutOff, ...failures] : failures;
+  const howToRetry = cutOff.count > 0 && hint("To run the cut-off lines again with a larger limit, POST ",
+    node("code", {}, '{"max_tokens": N}'), " to ", node("code", {}, `/v1/batches/${id}/retry`), " once the batch has ended.");
+  return rows.length ? [card(title, table(rows, PROBLEMS, ""), howToRetry)] : [];
 }
 
 // Cache the names of the batches' input files. The names come from the file list, because a file
@@ -68,9 +86,10 @@ function statusOf(batch) {
   return status(batch.paused && batch.status === "in_progress" ? "paused" : batch.status);
 }
 
-function progress({ request_counts: { total, completed, failed } }) {
+function progress({ request_counts: { total, completed, failed }, cut_off: cutOff }) {
+  const caveat = cutOff?.count ? ` (${number(cutOff.count)} cut off)` : "";
   return total > 0 && node("div", {},
-    `${number(completed)} of ${number(total)}${failed ? `, ${number(failed)} failed` : ""}`,
+    `${number(completed)} of ${number(total)}${caveat}${failed ? `, ${number(failed)} failed` : ""}`,
     node("progress", { max: total, value: completed + failed }));
 }
 

@@ -60,6 +60,13 @@ batches = owned_table(
     # the length of each pause.
     sa.Column("waiting_since", sa.Double),
     sa.Column("paused_at", sa.Double),
+    column_with_default("reasoning_tokens", sa.BigInteger, "0"),
+    # `summary` holds a `BatchSummary`. It covers `lines_summarised` of the ended lines, which is
+    # all of them unless a release that kept no summary has ended some.
+    column_with_default("lines_summarised", sa.BigInteger, "0"),
+    sa.Column("summary", JsonText),
+    # If this is set, a retry also reads the cut-off lines, and raises their token limit to it.
+    sa.Column("retry_max_tokens", sa.Integer),
 )
 sa.Index("batches_by_tenant", batches.c.tenant, batches.c.id)
 partial_index("batches_due", batches.c.due_at.is_not(None), batches.c.due_at)

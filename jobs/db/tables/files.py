@@ -1,6 +1,7 @@
-"""The tables of files and of the chunks that hold their content."""
+"""The tables of files, of the chunks that hold their content, and of uploads in parts."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import sqlalchemy as sa
 
@@ -20,7 +21,12 @@ files = owned_table(
     sa.Column("filename", JsonText, nullable=False),
     # This lower bound on an upload's line count lets a file with too many lines be refused unread.
     sa.Column("min_lines", sa.BigInteger),
+    # This is true for gzip that was found to be whole, and to expand to no more than the limits.
+    sa.Column("is_gzip", sa.Boolean),
+    # A part of a multipart upload is stored and erased like a file, but is never shown as one.
+    sa.Column("upload_id", Id),
 )
+partial_index("files_by_upload", files.c.upload_id.is_not(None), files.c.upload_id)
 sa.Index("files_by_tenant", files.c.tenant, files.c.id)
 sa.Index("files_by_age", files.c.created_at)
 partial_index("files_expiring", files.c.expires_at.is_not(None), files.c.expires_at)
@@ -34,6 +40,22 @@ file_chunks = sa.Table(
     sa.Column("content", sa.LargeBinary, nullable=False),
 )
 
+uploads = owned_table(
+    "uploads",
+    sa.Column("status", sa.Text, nullable=False),  # An expired upload is still stored as pending.
+    sa.Column("expires_at", sa.Double, nullable=False),
+    sa.Column("filename", JsonText, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),  # The client declares the size in advance.
+    sa.Column("num_parts", sa.Integer, nullable=False, default=0),
+    sa.Column("bytes_received", sa.BigInteger, nullable=False, default=0),
+    # If this is set, the finished file expires this many seconds after it is created.
+    sa.Column("file_seconds", sa.Integer),
+    sa.Column("file_id", Id),
+    # This is the fingerprint of the request that completed the upload, so that it can be repeated.
+    sa.Column("completion", sa.Text),
+)
+sa.Index("uploads_expiring", uploads.c.expires_at)
+
 
 @dataclass(frozen=True, slots=True)
 class File:
@@ -46,5 +68,32 @@ class File:
     is_errors: bool
 
 
+class UploadStatus(StrEnum):
+    PENDING = "pending"
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+
+@dataclass(frozen=True, slots=True)
+class MultipartUpload:
+    id: str
+    tenant: str
+    status: UploadStatus
+    filename: str
+    size: int
+    created_at: float
+    expires_at: float
+    file_seconds: int | None
+    file_id: str | None
+    completion: str | None
+
+
 UNEXPIRED = files.c.expires_at.is_(None) | (files.c.expires_at > now())
-FILE = RecordType("file", "file-", files, File, visible=files.c.size.is_not(None) & UNEXPIRED)
+_IS_STORED = files.c.size.is_not(None) & UNEXPIRED
+FILE = RecordType("file", "file-", files, File, visible=_IS_STORED & files.c.upload_id.is_(None))
+PART = RecordType("part", "part_", files, File, visible=_IS_STORED & files.c.upload_id.is_not(None))
+
+_HAS_EXPIRED = (uploads.c.status == UploadStatus.PENDING) & (uploads.c.expires_at <= now())
+_STATUS = sa.case((_HAS_EXPIRED, UploadStatus.EXPIRED.value), else_=uploads.c.status)
+UPLOAD = RecordType("upload", "upload_", uploads, MultipartUpload, computed={"status": _STATUS})

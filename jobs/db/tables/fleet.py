@@ -32,6 +32,8 @@ models = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     # This is true if the model's latest workers all send their jobs to upstream servers.
     sa.Column("is_upstream", sa.Boolean, nullable=False, server_default=sa.false()),
+    # This `ModelKind` is null until a worker has loaded the model, and for an upstream model.
+    sa.Column("kind", sa.Text),
 )
 
 

@@ -60,6 +60,10 @@ jobs = owned_table(
     sa.Column("via", sa.Text),
     # A pinned line has been taken back from a fallback model, and never spills again.
     column_with_default("is_pinned", sa.Boolean, sa.false()),
+    # When a line ends, these get its size in its output or error file, and whether a token limit
+    # cut off its answer. They stay null for a line that an earlier release has ended.
+    sa.Column("line_bytes", sa.Integer),
+    sa.Column("is_cut_off", sa.Boolean),
 )
 
 deltas = sa.Table(
