@@ -1,5 +1,6 @@
 """Constrained decoding: keeps one answer within its grammar."""
 
+import re
 from typing import TYPE_CHECKING
 
 from gpu_worker.engine.errors import RequestError
@@ -8,6 +9,36 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
+# These are parts of llguidance's errors, each with its meaning to the user.
+CAUSES = {
+    "NoExtension": "no token can continue the answer",
+    "look-around, including": "lookaheads and lookbehinds are not supported",
+    "not supported yet; Word": "word boundaries are not supported",
+    "lookarounds not supported": "`^` and `$` are supported only at the ends of a pattern",
+    r"fuel|too many (expr|states)|lexer.* (failed|too big)|determine if": "a pattern is too complex",
+    "Too many items|Current row has": "it has too many alternatives or optional properties at once",
+    "schema too large|grammar size": "it is too large",
+}
+
+
+def unenforceable(cause: str) -> RequestError:
+    return RequestError("invalid_grammar", f"The output format cannot be enforced: {cause}.")
+
+
+def explain(error: str) -> str:
+    """Return the cause of an llguidance error, without its excerpts of our own grammar."""
+    error = re.split(r"\n +\d+ \| |\n<state>|<non-verbose/>", error)[0]
+    # A syntax error quotes the regex, and gives the cause on the last line.
+    syntax = re.search(r"regex parse error:\n.*\nerror: (.*)", error, re.DOTALL)
+    cause = syntax[1] if syntax else re.sub(r"^at \d+\(\d+\): (failed to compile.*?: )?", "", error)
+    if known := next((text for part, text in CAUSES.items() if re.search(part, cause)), None):
+        return known
+    return "the regex is not valid: " * bool(syntax) + shorten(" ".join(cause.split()))
+
+
+def shorten(text: str, limit: int = 300) -> str:
+    """Leave out the middle of a long text, since a message often ends with its cause."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
 
 
 class Constraint:
@@ -29,12 +60,9 @@ class Constraint:
 
         After an error, the answer cannot be trusted to fit the grammar.
         """
-        cause = (
-            self._matcher.get_error().partition("\n")[0][:500]
-            or self._is_violated * VIOLATION_CAUSE
-        )
-        message = f"The output format cannot be enforced: {cause}"
-        return RequestError("invalid_grammar", message) if cause else None
+        if error := self._matcher.get_error():
+            return unenforceable(explain(error))
+        return unenforceable(VIOLATION_CAUSE) if self._is_violated else None
 
     def allowed_after(self, answer: list[int]) -> bytes | None:
         """Return a bitmask of the tokens that may follow the answer.

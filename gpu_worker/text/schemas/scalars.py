@@ -1,0 +1,122 @@
+"""Rewrites the keywords of strings and numbers as the tightest schema that llguidance takes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from gpu_worker.text.schemas.probe import json_rule, means_no_match, probe
+from gpu_worker.text.schemas.subschema import Deadline, Subschema, values_of
+from jobs.model.job import Json
+
+# llguidance's own formats allow 29 February in any year, the year 0 and a 60th second in any minute.
+YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
+DATE = (
+    rf"(?:{YEAR}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)"
+    rf"|(?:0[13578]|1[02])-31)|(?:\d\d{FOURTH}|{FOURTH}00)-02-29)"
+)
+CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+TIME = rf"{CLOCK}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{CLOCK})"
+# These formats are enforced, by llguidance itself if they have no pattern. Others are annotations.
+FORMATS: dict[str, Json] = {
+    "date": {"pattern": f"^{DATE}$"},
+    "time": {"pattern": f"^{TIME}$"},
+    "date-time": {"pattern": f"^{DATE}T{TIME}$"},
+    "uuid": {"pattern": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"},
+} | {name: {"format": name} for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri")}
+# No answer is this long, and llguidance cannot count much further.
+MAX_COUNT = 2**31 - 1
+# llguidance holds a bound as a float, and spells it out as a 64-bit integer.
+MAX_BOUND = 10**18
+
+
+def is_format_possible(keywords: Json) -> bool:
+    parts = [{"pattern": keywords["pattern"].relaxed}, FORMATS[keywords["format"]]]
+    return not means_no_match(probe(json_rule({"type": "string", "allOf": parts})))
+
+
+def counts(branch: Sequence[Subschema], of: str) -> tuple[int, int]:
+    """Return the least and the greatest `Length`, `Items` or `Properties` that all allow."""
+    least = max(values_of(branch, f"min{of}"), default=0)
+    return least, min([*values_of(branch, f"max{of}"), MAX_COUNT])
+
+
+def count_keywords(of: str, least: int, most: int) -> Json:
+    return ({f"min{of}": least} if least else {}) | ({f"max{of}": most} if most < MAX_COUNT else {})
+
+
+def string_schema(branch: Sequence[Subschema], deadline: Deadline) -> Json | str:
+    """Return the schema of the strings that match the whole branch, or why there are none."""
+    least, most = counts(branch, "Length")
+    if least > most:
+        return f"no string has at least {least} and at most {most} characters"
+    lengths = count_keywords("Length", least, most)
+    regexes = values_of(branch, "pattern")
+    formats = [FORMATS[name] for name in values_of(branch, "format")]
+    if not regexes and not formats:
+        return {"type": "string"} | lengths
+    patterns = [{"pattern": regex.relaxed} for regex in regexes]
+    lookaheads = [{"pattern": text} for regex in regexes for text in regex.lookaheads]
+    loose = [{"pattern": regex.without_inner_anchors} for regex in regexes]
+    # llguidance gives up on some intersections, so each attempt leaves more to the final check.
+    for parts in (
+        [lengths, *formats, *patterns, *lookaheads],
+        [lengths, *formats, *patterns],
+        [lengths, *formats, *loose],
+        (patterns + formats)[:1],
+        (formats + loose)[:1],
+    ):
+        deadline.check(branch[0].place)
+        first, *rest = filter(None, parts)
+        schema = {"type": "string"} | first | ({"allOf": rest} if rest else {})
+        if not (error := probe(json_rule(schema))):
+            return schema
+        if means_no_match(error):
+            return "no string fits its pattern, format and lengths together"
+    return {"type": "string"} | lengths
+
+
+def number_schema(branch: Sequence[Subschema], kind: str, deadline: Deadline) -> Json | str:
+    """Return the schema of the numbers that match the whole branch, or why there are none."""
+    # A bound is a pair, in which the second number puts an exclusive bound inside an inclusive one.
+    lows = [(_exact(v), 0) for v in values_of(branch, "minimum")]
+    lows += [(_exact(v), 1) for v in values_of(branch, "exclusiveMinimum")]
+    highs = [(_exact(v), 0) for v in values_of(branch, "maximum")]
+    highs += [(_exact(v), -1) for v in values_of(branch, "exclusiveMaximum")]
+    low, high = max(lows, default=None), min(highs, default=None)
+    steps = [_exact(v) for v in values_of(branch, "multipleOf")] + [Fraction(1)] * (
+        kind == "integer"
+    )
+    step = None
+    if steps:
+        numerators, denominators = zip(*(each.as_integer_ratio() for each in steps), strict=True)
+        step = Fraction(math.lcm(*numerators), math.gcd(*denominators))
+        low = low and (step * (low[0] // step + 1 if low[1] else math.ceil(low[0] / step)), 0)
+        high = high and (step * (math.ceil(high[0] / step) - 1 if high[1] else high[0] // step), 0)
+    if low and high and low > high:
+        return f"no {kind} is within its bounds" + " and fits `multipleOf`" * (
+            step not in (None, 1)
+        )
+    schema: Json = {"type": kind}
+    if low and abs(low[0]) <= MAX_BOUND:
+        schema["exclusiveMinimum" if low[1] else "minimum"] = _plain(low[0])
+    if high and abs(high[0]) <= MAX_BOUND:
+        schema["exclusiveMaximum" if high[1] else "maximum"] = _plain(high[0])
+    if step is None or (step == 1 and kind == "integer"):
+        return schema
+    # llguidance cannot follow some steps, such as 0.07. It can still limit the decimal places.
+    unit = next(10**n for n in itertools.count() if 10**n % step.denominator == 0)
+    for multiple in (step, Fraction(1, unit)):
+        deadline.check(branch[0].place)
+        if multiple < 2**32 and not probe(json_rule(schema | {"multipleOf": _plain(multiple)})):
+            return schema | {"multipleOf": _plain(multiple)}
+    return schema
+
+
+def _exact(number: float) -> Fraction:
+    return Fraction(repr(number))
+
+
+def _plain(number: Fraction) -> float:
+    return number.numerator if number.denominator == 1 else float(number)
