@@ -8,11 +8,11 @@ from jobs.metrics import series
 from jobs.metrics.journal import EndedJob
 from jobs.metrics.series import Totals
 from jobs.model.job import Json, Priority, Status
+from jobs.model.usage import Usage
 
 WINDOW_SECONDS, RATE_SECONDS = 60, 5
 # Each call of `RecentActivity.record` keeps at most this many latencies per queue.
 MAX_SAMPLES = 500
-from jobs.model.usage import Usage
 
 QueueKey = tuple[str, Priority]
 
