@@ -25,7 +25,7 @@ dev: $(DEV)
 test: $(DEV)
 	$(PYTEST) $(PARALLEL) -m 'not long' $(ARGS)
 
-test-all: $(DEV)
+test-all: $(DEV) build/trl build/clients
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # The sanitizer needs libstdc++ preloaded to follow an exception. Leak checks are off because
@@ -58,6 +58,15 @@ build/example.jsonl: benchmarks/workload.py | $(DEV)
 build/sanitized: $(KERNELS) | $(BIN)/pip
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --config-settings cmake.define.SANITIZE=ON .
+
+# The long tests read the chat templates that trl ships, and import none of its code.
+build/trl: | $(DEV)
+	$(BIN)/pip install --quiet --no-deps --target $@ trl
+
+# These clients bound the version of openai, so they get an environment of their own.
+build/clients:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet instructor openai-agents 'pydantic-ai-slim[openai]' || (rm -r $@; false)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -134,8 +134,9 @@ def merge_system_turns(turns: list[Turn]) -> Iterator[Turn]:
 
 @_on_turns
 def later_system_as_user(turns: list[Turn]) -> Iterator[Turn]:
-    for at, turn in enumerate(turns):
-        yield turn._replace(role="user") if turn.role == "system" and at else turn
+    system, rest = _split_leading_system(turns)
+    yield from system
+    yield from (turn._replace(role="user") if turn.role == "system" else turn for turn in rest)
 
 
 @_on_turns
@@ -151,9 +152,14 @@ def merge_turns(turns: list[Turn]) -> Iterator[Turn]:
 
 @_on_turns
 def start_with_user(turns: list[Turn]) -> Iterator[Turn]:
-    yield from (system := list(takewhile(lambda turn: turn.role == "system", turns)))
-    rest = turns[len(system) :]
+    system, rest = _split_leading_system(turns)
+    yield from system
     yield from rest if rest and rest[0].role == "user" else [Turn("user", ""), *rest]
+
+
+def _split_leading_system(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    system = list(takewhile(lambda turn: turn.role == "system", turns))
+    return system, turns[len(system) :]
 
 
 def _merge(turns: list[Turn], roles: Collection[str]) -> Iterator[Turn]:

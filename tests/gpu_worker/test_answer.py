@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 import tokenizers
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.request import Logprobs, Output
 from gpu_worker.runtime.model_source import fingerprint
@@ -16,8 +18,9 @@ from gpu_worker.text.detokenizer import Detokenizer
 from gpu_worker.text.loaded_model import read_defaults
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.attempt import Checkpoint, ChoiceProgress
-from tests.support.answers import begin, play
+from tests.support.answers import begin, play, run_on
 from tests.support.api_client import chat
+from tests.support.engines import load_model, new_engine
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, save_weights
 
 
@@ -46,6 +49,27 @@ def respond(tokenizer, body, text, *, end_token=None):
 )
 def test_the_text_is_cut_exactly_before_a_stop_string(tokenizer, stop, text, expected):
     assert respond(tokenizer, {"prompt": "Go G", "stop": stop}, text) == expected
+
+
+def test_a_stop_token_ends_the_answer_and_is_not_shown(tokenizer):
+    body = {"prompt": "x", "stop_token_ids": tokenizer.encode_chat("!")}
+    assert respond(tokenizer, body, "hi!there") == ("hi", "stop", 3)
+
+
+def test_nothing_ends_an_answer_before_min_tokens(tokenizer, tiny_model):
+    model = load_model(tiny_model, ReferenceBackend(torch.device("cpu"), torch.float32))
+    stop, letter = tokenizer.encode_chat("!a")
+    body = {"prompt": "x", "temperature": 0, "stop": "aa", "stop_token_ids": [stop]}
+    body["logit_bias"] = {str(EOS): 100, str(stop): 80, str(letter): 60}
+    run_on(new_engine(model), answer := begin(tokenizer, body | {"min_tokens": 4}))
+    (choice,) = answer.response()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("aaaa", "stop")
+
+
+@pytest.mark.parametrize("other", [{"max_tokens": 3}, {"choice": ["a"]}], ids=str)
+def test_a_min_tokens_that_cannot_be_met_is_refused(tokenizer, other):
+    with pytest.raises(RequestError, match="min_tokens"):
+        begin(tokenizer, chat(min_tokens=4, **other))
 
 
 def test_an_end_token_is_counted_and_not_shown(tokenizer):

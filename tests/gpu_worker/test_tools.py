@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.text.tokenizer import Tokenizer
 from tests.support import tiny_model
-from tests.support.answers import begin, play
+from tests.support.answers import begin, play, prompt_of
 from tests.support.api_client import chat
 
 PLACE = {"type": "object", "properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]}
@@ -22,6 +22,8 @@ TOOLS = [
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW = r'{"name": "say \"now\"", "arguments": {}}'
 CALLED = ("weather", {"city": "Oslo"})
+MISTRAL_OSLO = '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}'
+XML_OSLO = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
 
 
 def tagged(*calls):
@@ -38,6 +40,9 @@ def tokenizers(tmp_path_factory):
         "hermes": saved(tiny_model.HERMES_TEMPLATE, ["<tool_call>", "</tool_call>"]),
         "hermes, spelt out": saved(tiny_model.HERMES_TEMPLATE),
         "llama": saved(tiny_model.LLAMA_3_TEMPLATE),
+        "mistral": saved(tiny_model.MISTRAL_TEMPLATE, [], ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]),
+        "nemo": saved(tiny_model.MISTRAL_TEMPLATE.replace("[ARGS]", ""), [], ["[TOOL_CALLS]"]),
+        "unknown": saved(tiny_model.HERMES_TEMPLATE.replace("tool_call>", "invoke>")),
         "none": saved(),
     }
 
@@ -47,7 +52,7 @@ def parse_answer(tokenizer, text, **body):
 
     Also assert that the streamed deltas add up to the same content and calls.
     """
-    answer = begin(tokenizer, chat(tools=TOOLS, stream=True, **body))
+    answer = begin(tokenizer, chat(**{"tools": TOOLS, "stream": True} | body))
     deltas = play(answer, tokenizer.encode_chat(text), tiny_model.EOS)
     (choice,), pieces = answer.response()["choices"], [d.content["delta"] for d in deltas]
     content, calls = choice["message"]["content"], choice["message"].get("tool_calls", [])
@@ -78,6 +83,13 @@ def parse_answer(tokenizer, text, **body):
         ),
         ("llama", OSLO.replace("arguments", "parameters"), None, [CALLED]),
         ("llama", f" {OSLO}; {OSLO}", None, [CALLED, CALLED]),
+        ("hermes", f"{tagged(OSLO)} And: {tagged(OSLO)}", " And: ", [CALLED, CALLED]),
+        ("hermes", tagged("{", OSLO), tagged("{") + "\n", [CALLED]),
+        ("hermes", f"Well.{tagged(XML_OSLO, XML_OSLO)}", "Well.", [CALLED, CALLED]),
+        ("nemo", f'[TOOL_CALLS] [{OSLO[:-1]}, "id": "a"}}, {OSLO}]', None, [CALLED, CALLED]),
+        ("mistral", f"Well.{MISTRAL_OSLO}{MISTRAL_OSLO}", "Well.", [CALLED, CALLED]),
+        ("mistral", MISTRAL_OSLO.replace("[ARGS]", "[CALL_ID]a1[ARGS]"), None, [CALLED]),
+        ("none", OSLO, None, [CALLED]),
     ],
 )
 def test_tool_calls_are_parsed_from_the_answer(tokenizers, kind, text, content, calls):
@@ -91,15 +103,50 @@ def test_tool_calls_are_parsed_from_the_answer(tokenizers, kind, text, content, 
         OSLO[:-3],
         OSLO.replace("weather", "other"),
         OSLO.replace("Oslo", r"\ud83d"),
+        OSLO.replace("arguments", "args"),
+        XML_OSLO[:-3],
         "[1]",
         '{"name": []}',
         "[" * 2000,
     ],
-    ids=["cut off", "unknown", "half a character", "no object", "no name", "too deep"],
+    ids=[
+        "cut off",
+        "unknown",
+        "half a character",
+        "other key",
+        "open tag",
+        "no object",
+        "no name",
+        "too deep",
+    ],
 )
 def test_a_malformed_or_unknown_call_stays_in_the_content(tokenizers, kind, call):
     text = tagged(call) if kind == "hermes" else call
     assert parse_answer(tokenizers[kind], text) == (text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '"true"', '"true"'),
+        ({"type": "string"}, "  a\n</parameter> b\n", "  a\n</parameter> b\n"),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '["a"]', ["a"]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"$ref": "#/$defs/Code"}, "7", "7"),
+        ({}, "1.5", 1.5),
+    ],
+)
+def test_an_xml_parameter_gets_the_type_in_its_schema(tokenizers, schema, text, value):
+    parameters = {"properties": {"city": schema}, "$defs": {"Code": {"enum": ["7"]}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    answer = tagged(XML_OSLO.replace("Oslo", text))
+    assert parse_answer(tokenizers["hermes"], answer, tools=tools)[1] == [
+        ("weather", {"city": value})
+    ]
 
 
 @given(
@@ -122,6 +169,16 @@ def test_parallel_calls_can_be_turned_off(tokenizers):
 
 NAMED = {"type": "function", "function": {"name": "weather"}}
 OR_JSON = {"response_format": {"type": "json_object"}}
+REQUIRED = {"tool_choice": "required"}
+STRICT = {
+    "tools": [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+}
+ROME = OSLO.replace("Oslo", "Rome")
+
+
+def only_weather(mode):
+    allowed = {"mode": mode, "tools": [NAMED]}
+    return {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
 
 
 @pytest.mark.parametrize(
@@ -140,9 +197,26 @@ OR_JSON = {"response_format": {"type": "json_object"}}
         ("hermes", OR_JSON, '{"a": 1}', "[1]"),
         ("llama", {"tool_choice": "required"}, OSLO.replace("arguments", "parameters"), OSLO),
         ("none", {"tool_choice": "required"}, NOW, "{}"),
+        ("none", REQUIRED, NOW, NOW.replace("{}", '{"type": "object"}')),
+        ("unknown", REQUIRED, OSLO, tagged(OSLO)),
+        ("nemo", REQUIRED, f"[TOOL_CALLS][{OSLO}, {NOW}]", f"[TOOL_CALLS][{ROME}]"),
+        ("mistral", REQUIRED, 2 * MISTRAL_OSLO, MISTRAL_OSLO.replace("Oslo", "Rome")),
+        ("hermes", only_weather("required"), tagged(OSLO, OSLO), tagged(NOW)),
+        ("hermes", STRICT, f"Well.\n{tagged(OSLO, NOW)}\nAnd {tagged(OSLO)}", tagged(ROME)),
+        ("hermes", STRICT, "Hello", f"Well.{tagged(ROME)}"),
+        ("none", STRICT, OSLO, ROME),
+        ("none", STRICT, '{"name": "Ada"}', ROME),
         ("none", {"tools": [], "choice": ["a", 'a"/\\\x7f\0🙂\n']}, 'a"/\\\x7f\0🙂\n', "b"),
         ("none", {"tools": [], "choice": ["a", "ab"]}, "a", "abb"),
         ("none", {"tools": [], "regex": r"\d/\n|x/ | /y"}, "1/\n", "x"),
+        ("none", {"tools": [], "guided_choice": ["a"]}, "a", "b"),
+        ("none", {"tools": [], "guided_regex": "a+"}, "aa", "b"),
+        ("none", {"tools": [], "guided_json": json.dumps(PLACE)}, '{"city": "Oslo"}', "{}"),
+        ("none", {"tools": [], "guided_grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
+        ("none", {"tools": [], "structured_outputs": {"grammar": 'start: "a"+'}}, "aa", "b"),
+        ("none", {"tools": [], "structured_outputs": {"choice": ["a"]}}, "a", "b"),
+        ("none", {"tools": [], "structured_outputs": {"json": PLACE}}, '{"city": "Oslo"}', "{}"),
+        ("none", {"tools": [], "structured_outputs": {"json_object": True}}, "{}", "[]"),
         ("none", {"tools": [], **OR_JSON}, '{"a": [1, 2]}', '{"a":  [1, 2]}'),
     ],
 )
@@ -159,10 +233,6 @@ def test_the_grammar_allows_what_was_asked_for(tokenizers, kind, body, allowed, 
     assert not accepts(forbidden)
 
 
-def prompt_of(tokenizer, body):
-    return tokenizer.decode(begin(tokenizer, body).requests[0].prompt)
-
-
 @pytest.mark.parametrize("kind", ["hermes", "none"])
 def test_tools_calls_and_their_results_reach_the_prompt(tokenizers, kind):
     call = {"id": "c", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
@@ -176,9 +246,30 @@ def test_tools_calls_and_their_results_reach_the_prompt(tokenizers, kind):
     )
 
 
-def test_a_template_without_tools_refuses_auto_and_ignores_none(tokenizers):
+def test_a_function_that_is_not_allowed_is_neither_offered_nor_called(tokenizers):
+    tokenizer, body = tokenizers["hermes"], only_weather("auto")
+    assert "The time." not in prompt_of(tokenizer, chat(tools=TOOLS, **body))
+    assert parse_answer(tokenizer, tagged(NOW), **body) == (tagged(NOW), [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"tools": TOOLS, **REQUIRED, "stop": "Oslo"}, tagged(OSLO)),
+        ({"guided_json": PLACE, "stop": "Oslo"}, '{"city": "Oslo"}'),
+        ({"choice": ["Oslo"], "stop": "lo"}, "Oslo"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "[1, 1]"),
+    ],
+)
+def test_an_answer_that_stops_without_its_format_fails(tokenizers, body, text):
+    answer = begin(tokenizer := tokenizers["hermes"], chat(**body))
+    with pytest.raises(RequestError, match="schema_mismatch"):
+        play(answer, tokenizer.encode_chat(text), tiny_model.EOS)
+
+
+def test_an_unknown_format_refuses_auto_and_any_ignores_none(tokenizers):
     with pytest.raises(RequestError, match="Set tool_choice to required"):
-        begin(tokenizers["none"], chat(tools=TOOLS))
+        begin(tokenizers["unknown"], chat(tools=TOOLS))
     for tokenizer in tokenizers.values():
         assert prompt_of(tokenizer, chat(tools=TOOLS, tool_choice="none")) == prompt_of(
             tokenizer, chat()

@@ -12,7 +12,7 @@ TEMPLATE = (
     "{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-# These two templates ask for tool calls in the Hermes format and in the Llama 3 format.
+# These templates ask for tool calls in the formats of Hermes, Llama 3 and Mistral.
 HERMES_TEMPLATE = (
     "{% if tools %}system: {{ tools | tojson }} Call in <tool_call></tool_call><|end|>{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
@@ -22,6 +22,11 @@ HERMES_TEMPLATE = (
 LLAMA_3_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<|start_header_id|>{{ m.role }}{{ m.content }}<|end|>{% endfor %}"
+)
+MISTRAL_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.content }}"
+    "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
+    "{{ c.function.arguments | tojson }}{% endfor %}<|end|>{% endfor %}"
 )
 
 
@@ -63,7 +68,7 @@ def _config(model_type, settings):
     )
 
 
-def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=()):
+def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=(), special_tokens=()):
     """Save a tokenizer that prepends a BOS token and has one token per byte.
 
     Every character outside ASCII is therefore split across tokens.
@@ -73,7 +78,7 @@ def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=()):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
-    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_special_tokens([*SPECIAL, *special_tokens])
     tokenizer.add_tokens(list(added_tokens))
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=chat_template
