@@ -12,15 +12,16 @@ from gpu_worker.engine.grammars.constraint import shorten, unenforceable
 from gpu_worker.text.schemas.probe import json_rule
 from gpu_worker.text.schemas.reader import read_schema
 from gpu_worker.text.schemas.rewriter import SchemaRewriter
-from gpu_worker.text.schemas.subschema import Deadline, SchemaError, pointer
+from gpu_worker.text.schemas.subschema import Deadline, SchemaError, pointer, time_limit
 from gpu_worker.text.schemas.validator import SchemaValidator
 from jobs.model.job import Json
 
-# The worker's loop waits for both. They are CPU time, and far more than a real schema takes.
-PREPARE_SECONDS, CHECK_SECONDS = 2.0, 0.5
+# The worker's loop waits for both. They are CPU time, and several times what real schemas take.
+PREPARE_SECONDS, CHECK_SECONDS = 3.0, 1.0
 # Unions multiply. If the rule is too long, the next limit leaves more of them to the check.
 BRANCH_LIMITS = (32, 4, 1)
-MAX_ANSWER_DEPTH, MAX_DESCRIBED_DEPTH = 200, 32
+# The validator recurses on the worker's stack.
+MAX_ANSWER_DEPTH = 200
 # What a schema holds in memory grows with the time that it took to prepare, so both are limited.
 MAX_CACHED_SCHEMAS, MAX_CACHED_SECONDS = 1024, 10.0
 
@@ -28,8 +29,7 @@ MAX_CACHED_SCHEMAS, MAX_CACHED_SECONDS = 1024, 10.0
 class OutputSchema:
     """`rule` is a Lark expression for llguidance. `check` catches what the rule lets through."""
 
-    def __init__(self, schema: Json, *, is_arguments: bool) -> None:
-        deadline = Deadline(PREPARE_SECONDS)
+    def __init__(self, schema: Json, deadline: Deadline, *, is_arguments: bool) -> None:
         root = read_schema(schema, deadline)
         for limit in BRANCH_LIMITS:
             rewritten = SchemaRewriter(limit, deadline).rewrite(root, is_arguments=is_arguments)
@@ -37,7 +37,8 @@ class OutputSchema:
             if len(self.rule) <= MAX_CHARACTERS:
                 break
         else:
-            raise SchemaError((), _too_long("its grammar", len(self.rule)))
+            # Only a schema near the limit gets here. llguidance may still take it as it is.
+            self.rule = json_rule(schema | {"type": "object"} if is_arguments else schema)
         self._validator = SchemaValidator(root, deadline)
 
     def check(self, text: str) -> None:
@@ -48,20 +49,22 @@ class OutputSchema:
         except (ValueError, ArithmeticError, RecursionError) as error:
             cause = error if isinstance(error, json.JSONDecodeError) else "it cannot be read"
             raise RequestError("schema_mismatch", f"The answer is not JSON: {cause}.") from None
-        deadline = Deadline(CHECK_SECONDS)
+        with time_limit(CHECK_SECONDS) as deadline:
+            if fault := self._fault(value, text, deadline):
+                raise RequestError("schema_mismatch", f"The answer {fault}.")
+
+    def _fault(self, value: Any, text: str, deadline: Deadline) -> str | None:
+        if _is_deeper(value, text, MAX_ANSWER_DEPTH):
+            return f"is nested more than {MAX_ANSWER_DEPTH} levels deep"
         try:
-            if _is_deeper(value, text, MAX_ANSWER_DEPTH):
-                raise SchemaError((), "")
             if self._validator.accepts(value, deadline):
-                return
-        except (SchemaError, ValueError):
-            message = "The answer is too complex to be checked against the schema."
-            raise RequestError("schema_mismatch", message) from None
-        # The validator copies the value into each error, at every level.
-        is_deep = _is_deeper(value, text, MAX_DESCRIBED_DEPTH)
-        cause = None if is_deep else self._validator.describe_mismatch(value, deadline)
-        message = f"The answer does not match the schema{f': {cause}' if cause else ''}."
-        raise RequestError("schema_mismatch", message)
+                return None
+        except SchemaError:
+            return "takes too long to check against the schema"
+        except ValueError:
+            return "has half of a surrogate pair"
+        cause = self._validator.describe_mismatch(value, deadline)
+        return "does not match the schema" + (f": {cause}" if cause else "")
 
 
 class SchemaCache:
@@ -81,8 +84,9 @@ class SchemaCache:
             key = json.dumps(schema, ensure_ascii=False), is_arguments
         except RecursionError:
             raise unenforceable(f"{field}: it is nested too deeply") from None
-        if len(key[0]) > MAX_CHARACTERS:
-            raise unenforceable(f"{field}: {_too_long('it', len(key[0]))}")
+        if (length := len(key[0])) > MAX_CHARACTERS:
+            cause = f"it has {length:,} characters; the limit is {MAX_CHARACTERS:,}"
+            raise unenforceable(f"{field}: {cause}")
         if key not in self._entries:
             start = time.thread_time()
             self._entries[key] = _prepare(*key), (seconds := time.thread_time() - start)
@@ -98,7 +102,8 @@ class SchemaCache:
 
 def _prepare(text: str, is_arguments: bool) -> OutputSchema | str:
     try:
-        return OutputSchema(json.loads(text.encode()), is_arguments=is_arguments)
+        with time_limit(PREPARE_SECONDS) as deadline:
+            return OutputSchema(json.loads(text.encode()), deadline, is_arguments=is_arguments)
     except SchemaError as error:
         where = f" at {shorten(pointer(error.place))}" if error.place else ""
         return f"{where}: {error.cause}"
@@ -106,10 +111,6 @@ def _prepare(text: str, is_arguments: bool) -> OutputSchema | str:
         return ": it has half of a surrogate pair"
     except RecursionError:
         return ": it is nested too deeply"
-
-
-def _too_long(subject: str, length: int) -> str:
-    return f"{subject} has {length:,} characters; the limit is {MAX_CHARACTERS:,}"
 
 
 def _is_deeper(value: Any, text: str, depth: int) -> bool:

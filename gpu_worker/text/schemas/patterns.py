@@ -1,7 +1,6 @@
 """Translates regexes to Rust's syntax, which llguidance and the validator both read."""
 
 import re
-from functools import lru_cache
 
 import jsonschema_rs
 from llguidance import regex_to_lark
@@ -19,7 +18,7 @@ ESCAPE = (
 )
 SET_OPERATION = re.compile(r"(&&|--)(\[[^\]\[]*\])(?=\]|$)")
 CLASS_ITEM = re.compile(rf"{ESCAPE}|\[:[a-z]+:\]|{SET_OPERATION.pattern}|[^\]]", re.DOTALL)
-QUANTIFIER = re.compile(r"(?:[*+?]|\{(?:\d+,?\d*|,\d+)\})[?+]?")
+QUANTIFIER = re.compile(r"(?:[*+?]|\{(?:\d+(?:,\d*)?|,\d+)\})[?+]?")
 BACKREFERENCE = re.compile(r"\\[1-9]\d?|\\k<\w+>|\(\?P=\w+\)")
 TOKEN = re.compile(
     # In ECMAScript `[^]` is any character. In Python and Rust it opens a class that excludes `]`.
@@ -78,7 +77,6 @@ class Regex:
         )
 
 
-@lru_cache(256)
 def regex_rule(pattern: str, field: str) -> str:
     """Return the Lark expression for a text that matches the whole pattern."""
     rule = f"/{regex_to_lark(pattern, '')}/" if pattern else '""'
@@ -90,7 +88,7 @@ def regex_rule(pattern: str, field: str) -> str:
 
 
 def _is_slow_to_fold(pattern: str) -> bool:
-    classes = re.findall(r"\[|\\[pP]", pattern)
+    classes = re.findall(r"\[|\\[pPDSW]", pattern)
     return len(classes) > MAX_FOLDED_CLASSES and bool(re.search(r"\(\?[a-zA-Z]{0,6}i", pattern))
 
 

@@ -1,6 +1,7 @@
 """Asks llguidance about one small part of a grammar, without a model's tokenizer."""
 
 import json
+from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -16,6 +17,7 @@ def json_rule(schema: Json) -> str:
     return f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
 
 
+@lru_cache(256)
 def probe(rule: str, prefix: bytes = b"") -> str:
     """Return llguidance's error, or "" if the rule compiles and can go on after the prefix."""
     limits = LLParserLimits(verbose_errors=False)

@@ -234,10 +234,11 @@ def _property(branch: Branch, name: str) -> list[Subschema]:
     """Return the subschemas that apply to the property of this name."""
     rules = []
     for each in branch:
-        listed, patterns = (each.keywords.get(k, {}) for k in ("properties", "patternProperties"))
+        listed = each.keywords.get("properties", {})
+        patterns = each.keywords.get("patternProperties", {})
         found = [listed[name]] if name in listed else []
         found += (rule for regex, rule in patterns.items() if regex.validator.is_valid(name))
-        rules += found or each.children(["additionalProperties"])
+        rules += found or values_of([each], "additionalProperties")
     return rules
 
 

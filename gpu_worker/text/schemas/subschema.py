@@ -1,7 +1,9 @@
 """A schema as a graph of subschemas, and the errors that stop work on it."""
 
+import gc
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,3 +87,15 @@ class Deadline:
     def check(self, place: Place) -> None:
         if self.has_passed:
             raise SchemaError(place, "it is too complex")
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[Deadline]:
+    """Yield a deadline. Garbage collection waits, since one full pass could use it all up."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield Deadline(seconds)
+    finally:
+        if was_enabled:
+            gc.enable()

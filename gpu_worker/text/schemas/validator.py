@@ -60,28 +60,25 @@ class BudgetKeyword:
 
 class SchemaValidator:
     def __init__(self, root: Subschema, deadline: Deadline) -> None:
-        self._place = root.place
-        self._budget = budget = ValidationBudget(deadline, [])
         deadline.check(root.place)
         subschemas = root.reachable()
+        self._root, self._budget = root, ValidationBudget(deadline, [])
+        self._names = {each: str(number) for number, each in enumerate(subschemas)}
         self._sources = {regex.exact: regex.source for regex in values_of(subschemas, "pattern")}
+        # Each union's keyword and options, by the title that its error carries.
+        self._unions: dict[Any, tuple[str, list[Subschema]]] = {}
         uses = Counter([root, *(child for each in subschemas for child in each.children())])
-        for subschema in subschemas:
+        definitions = {}
+        for subschema, name in self._names.items():
             if subschema.keywords.keys() & UNEVALUATED:
                 _walk_every_path(subschema, deadline)
-        # The document is flat, so that its depth does not depend on the schema's.
-        references: dict[Subschema, Any] = {
-            each: False if each.contradiction else {"$ref": f"#/$defs/{n}"}
-            for n, each in enumerate(subschemas)
-        }
-        definitions = {
-            str(n): self._definition(each, references, is_shared=uses[each] > 1)
-            for n, each in enumerate(subschemas)
-        }
-        keyword: Any = partial(BudgetKeyword, budget)
+            definitions[name] = self._definition(subschema, is_shared=uses[subschema] > 1)
+        # The document is flat, and checks `{name: value}` against the subschema of that name.
+        entries = {name: self._reference(each) for each, name in self._names.items()}
+        keyword: Any = partial(BudgetKeyword, self._budget)
         try:
             self._validator = jsonschema_rs.Draft202012Validator(
-                {"$ref": "#/$defs/0", "$defs": definitions},
+                {"properties": entries, "$defs": definitions},
                 validate_formats=True,
                 pattern_options=REGEX_LIMITS,
                 keywords={"budget": keyword},
@@ -93,29 +90,49 @@ class SchemaValidator:
     def accepts(self, value: Any, deadline: Deadline) -> bool:
         """Return whether the value matches. Raise SchemaError if that cannot be told in time."""
         self._budget.deadline, self._budget.is_spent = deadline, False
-        is_valid = self._validator.is_valid(value)
+        is_valid = self._validator.is_valid({self._names[self._root]: value})
         if self._budget.is_spent:
-            raise SchemaError(self._place, "it is too complex")
+            raise SchemaError(self._root.place, "it is too complex")
         return is_valid
 
     def describe_mismatch(self, value: Any, deadline: Deadline) -> str | None:
         """Return the place and the keyword that a value breaks, if they can be found in time."""
         self._budget.deadline, self._budget.is_spent = deadline, False
-        try:
-            self._validator.validate(value)
-        except ValidationError as error:
-            if not self._budget.is_spent:
-                cause = _deepest(error)
-                where = shorten(pointer(cause.instance_path)) or "the top level"
-                exact = getattr(cause.kind, "pattern", "")
-                message = cause.message.replace(exact, self._sources.get(exact, exact))
-                return f"`{cause.kind.name}` fails at {where}: {shorten(message)}"
+        error, path = self._first_error(self._root, value), list[str | int]()
+        while error and not self._budget.is_spent and not deadline.has_passed:
+            for step in error.instance_path[1:]:
+                value = value[step]
+                path.append(step)
+            where = shorten(pointer(path)) or "the top level"
+            negated = getattr(error.kind, "schema", None)
+            if not (union := isinstance(negated, dict) and self._unions.get(negated.get("title"))):
+                exact = getattr(error.kind, "pattern", "")
+                message = error.message.replace(exact, self._sources.get(exact, exact))
+                # This message would quote our own document.
+                if error.kind.name == "not":
+                    message = "the value is ruled out"
+                return f"`{error.kind.name}` fails at {where}: {shorten(message)}"
+            keyword, options = union
+            errors = [self._first_error(o, value) for o in options if not deadline.has_passed]
+            # An option with the wrong type or discriminator is not the one that the model meant.
+            meant = [e for e in errors if e and e.kind.name not in ("type", "const", "enum")]
+            if len(errors) == len(options) and (None in errors or len(meant) != 1):
+                return f"`{keyword}` fails at {where}: {errors.count(None)} of its options match"
+            error = meant[0] if meant else None
         return None
 
-    def _definition(
-        self, subschema: Subschema, references: dict[Subschema, Json], *, is_shared: bool
-    ) -> Json | bool:
-        keywords = subschema.mapped(references.__getitem__)
+    def _first_error(self, subschema: Subschema, value: Any) -> ValidationError | None:
+        try:
+            self._validator.validate({self._names[subschema]: value})
+        except ValidationError as error:
+            return error
+        return None
+
+    def _reference(self, subschema: Subschema) -> Json | bool:
+        return False if subschema.contradiction else {"$ref": f"#/$defs/{self._names[subschema]}"}
+
+    def _definition(self, subschema: Subschema, *, is_shared: bool) -> Json | bool:
+        keywords = subschema.mapped(self._reference)
         if subschema.contradiction or [] in (keywords.get(k) for k in ("anyOf", "oneOf", "type")):
             return False
         definition: Json = {}
@@ -123,6 +140,11 @@ class SchemaValidator:
         for keyword, value in keywords.items():
             if keyword in REFERENCES:
                 parts.append(value)
+            elif keyword in ("anyOf", "oneOf"):
+                # A union's own error holds every option's errors, which takes exponential space.
+                name = f"{keyword}-{self._names[subschema]}"
+                self._unions[name] = keyword, subschema.keywords[keyword]
+                parts.append({"if": {keyword: value}, "else": {"not": {"title": name}}})
             elif keyword in DEPENDENCIES:
                 parts.append({"dependentSchemas": value})
             elif keyword == "pattern":
@@ -155,15 +177,3 @@ def _walk_every_path(subschema: Subschema, deadline: Deadline) -> None:
     deadline.check(subschema.place)
     for child in subschema.children(IN_PLACE):
         _walk_every_path(child, deadline)
-
-
-def _deepest(error: ValidationError) -> ValidationError:
-    """Return the error of the one branch of a union that the value came closest to, if any."""
-    branches = getattr(error.kind, "context", [])
-    # A branch with the wrong type or discriminator is not the one that the model meant.
-    meant = [
-        errors[0]
-        for errors in branches
-        if errors and not any(e.kind.name in ("type", "const", "enum") for e in errors)
-    ]
-    return _deepest(meant[0]) if len(meant) == 1 and all(branches) else error
