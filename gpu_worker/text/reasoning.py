@@ -1,7 +1,7 @@
 """A model's reasoning: how its template marks it, how long it may be, and where it ends.
 
 The engine knows nothing of reasoning. The model first writes with no grammar. If the answer has a
-grammar, or the reasoning runs out of tokens, a second engine request continues after the closing
+grammar, or the reasoning runs out of tokens, a new engine request continues after the closing
 tag. That request finds the earlier tokens in the prefix cache.
 """
 
@@ -15,7 +15,7 @@ from gpu_worker.text.tokenizer import Tokenizer
 from gpu_worker.text.tool_calls import length_before_partial_match
 from jobs.model.bodies.conversation import Conversation, Effort, ReasoningOptions
 
-# Each entry has an opening tag, a closing tag, and the text that then comes before the answer.
+# Each entry has an opening tag, a closing tag, and the usual text between that and the answer.
 KNOWN_TAGS = [("<think>", "</think>", "\n\n"), ("[THINK]", "[/THINK]", "")]
 BUDGETS: dict[Effort, int] = {
     "none": 0,
@@ -30,6 +30,9 @@ UNLIMITED = 2**31
 MIN_STRUCTURED_ROOM, MAX_ROOM = 64, 4096
 # A model that has written this many tokens and has not opened its reasoning is answering.
 MAX_OPENING_TOKENS = 8
+# The model writes its own line breaks after the closing tag, since it picks worse answers after
+# any others. This many tokens of the budget are kept for them.
+LINE_BREAK_TOKENS = 2
 
 
 class ReasoningFormat:
@@ -41,9 +44,10 @@ class ReasoningFormat:
         # Only after one of these tokens can a closing tag have been completed.
         self.last_tokens = tokenizer.tokens_containing(closing[-1])
         self.forced_closing = f"\n{closing}" if separator else closing
-        self.forced_tokens = self.encode(self.forced_closing) + self.encode(separator)
+        self.forced_tokens = self.encode(self.forced_closing)
+        self.closing_size = len(self.forced_tokens) + LINE_BREAK_TOKENS
         # With fewer tokens than this, the model could not reason at all between its tags.
-        self.min_budget = len(self.encode(opening)) + len(self.forced_tokens) + 2
+        self.min_budget = len(self.encode(opening)) + 2 + self.closing_size
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self | None:
@@ -142,11 +146,10 @@ class Reasoning:
                 self._close(self._format.forced_tokens)
             case ReasoningState.OPEN:
                 self._continue(output.token)
-            case _ if output.finish_reason or set(self._format.decode([output.token])) != {"\n"}:
-                self._state = ReasoningState.OVER
-                return [output]
-            case _:
+            case _ if self._is_line_break(output):
                 self._append([output.token])
+            case _:
+                return self._begin_answer([output])
         return []
 
     def replay(self, tokens: list[int], *, has_answer: bool) -> None:
@@ -155,7 +158,7 @@ class Reasoning:
         if has_answer:
             self._state = ReasoningState.OVER
         elif self._format.closing in self._read():
-            self._mark_closed()
+            self._state = ReasoningState.CLOSED
         elif tokens:
             self._state = ReasoningState.OPEN
 
@@ -172,33 +175,34 @@ class Reasoning:
             or len(tokens) >= MAX_OPENING_TOKENS
             or text != opening[: len(text)]
         ):
-            # The model does not reason. With a grammar, its answer has to begin again.
-            self._state, self.needs_restart = ReasoningState.OVER, self._plan.has_grammar
-            return [] if self.needs_restart else self._undecided
+            return self._begin_answer(self._undecided)
         return []
 
     def _continue(self, token: int) -> None:
         form = self._format
         self._append([token])
         if token in form.last_tokens and form.closing in self._read():
+            self._state = ReasoningState.CLOSED
             text, closing, beyond = self._text.partition(form.closing)
-            if not (self._plan.has_grammar or beyond.strip()):
-                self._mark_closed()
-                return
-            # The last token may reach past the tag, so it is replaced by the tag's end alone.
-            self._replace_tokens(self.tokens[:-1])
-            rest = (text + closing)[len(form.decode(self.tokens)) :]
-            self._close(form.encode(rest) + form.encode(form.separator))
-        elif len(self.tokens) + len(form.forced_tokens) >= self._plan.budget:
+            if beyond.strip():
+                # The last token reaches into the answer, so it is replaced by the tag's end alone.
+                self._replace_tokens(self.tokens[:-1])
+                self._close(form.encode((text + closing)[len(form.decode(self.tokens)) :]))
+        elif len(self.tokens) + form.closing_size >= self._plan.budget:
             self._close(form.forced_tokens)
 
     def _close(self, tokens: list[int]) -> None:
         self._append(tokens)
-        self._mark_closed()
-        self.needs_restart = True
+        self._state, self.needs_restart = ReasoningState.CLOSED, True
 
-    def _mark_closed(self) -> None:
-        self._state = ReasoningState.OVER if self._plan.has_grammar else ReasoningState.CLOSED
+    def _is_line_break(self, output: Output) -> bool:
+        has_room = len(self.tokens) < max(self._plan.budget, self._format.min_budget)
+        return has_room and set(self._format.decode([output.token])) == {"\n"}
+
+    def _begin_answer(self, outputs: list[Output]) -> list[Output]:
+        """The answer's first outputs were written freely, so with a grammar it begins again."""
+        self._state, self.needs_restart = ReasoningState.OVER, self._plan.has_grammar
+        return [] if self.needs_restart else outputs
 
     def _replace_tokens(self, tokens: list[int]) -> None:
         self.tokens, self._text = [], ""

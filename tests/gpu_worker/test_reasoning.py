@@ -11,6 +11,8 @@ from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.overlap import OverlappedEngine
+from gpu_worker.engine.request import Output
+from gpu_worker.text.reasoning import LINE_BREAK_TOKENS
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.attempt import Checkpoint
 from tests.support import thinking_model, tiny_model
@@ -119,7 +121,7 @@ def test_a_request_turns_reasoning_off(ask, template, off):
 
 def test_a_budget_closes_the_reasoning(ask):
     answer = ask(chat(reasoning={"max_tokens": 20}))
-    assert (parts_of(answer), counts_of(answer)) == ((REASONING[:15], ANSWER, "stop"), (20, 24))
+    assert (parts_of(answer), counts_of(answer)) == ((REASONING[:15], ANSWER, "stop"), (19, 23))
 
 
 @pytest.mark.parametrize(("effort", "budget"), [("minimal", 256), ("low", 1024), ("max", 2000)])
@@ -127,7 +129,7 @@ def test_each_effort_has_a_budget(tokenizers, effort, budget):
     tokenizer = tokenizers["open"]
     answer = begin(tokenizer, chat(reasoning_effort=effort, max_tokens=4000), max_length=5000)
     play(answer, tokenizer.encode_chat("a" * 2500), EOS)
-    assert counts_of(answer)[0] == budget
+    assert counts_of(answer)[0] == budget - LINE_BREAK_TOKENS
 
 
 @pytest.mark.parametrize(
@@ -156,6 +158,17 @@ def test_stops_and_logprobs_are_for_the_answer_alone(ask, tokenizers):
     assert parts_of(answer) == (REASONING, "ye", "stop")
     scored = answer.response()["choices"][0]["logprobs"]["content"]
     assert [each["token"] for each in scored] == ["y", "e"]
+
+
+@pytest.mark.parametrize("breaks", ["", "\n", "\n\n"])
+def test_the_grammar_starts_after_the_models_own_line_breaks(tokenizers, breaks):
+    tokenizer = tokenizers["switch"]
+    answer = begin(tokenizer, chat(**LABELS))
+    for token in tokenizer.encode_chat(f"<think>a</think>{breaks}T"):
+        answer.add_output(Output(answer.requests[0].id, token, None, 0))
+    (request,) = answer.restarts
+    assert tokenizer.decode(request.generated) == f"<think>a</think>{breaks}"
+    assert request.grammar_start == len(request.generated)
 
 
 def test_a_faulty_grammar_fails_before_the_reasoning(tokenizers, engines):
