@@ -148,6 +148,8 @@ class Reasoning:
                 self._continue(output.token)
             case _ if self._is_line_break(output):
                 self._append([output.token])
+                # The engine would count a token that is meant to be free.
+                self.needs_restart = not self._plan.budget
             case _:
                 return self._begin_answer([output])
         return []
