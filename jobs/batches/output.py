@@ -18,7 +18,8 @@ from jobs.model.job import ENGINE_CRASHED, Status
 from jobs.model.strict_json import to_json
 
 LINES_AT_ONCE = 256
-SIZES_AT_ONCE = 4096
+# A position in a file is found by adding up this many lines at a time, and then ever fewer.
+SKIP_STEPS = (4096, 256, 16, 1)
 SUCCEEDED = has_status(Status.COMPLETED)
 CANCELLED = {"code": "batch_cancelled", "message": "The request was cancelled."}
 SERVER_ERROR, CLIENT_ERROR = (500, "server_error"), (400, "invalid_request_error")
@@ -78,17 +79,17 @@ def _skip_lines(database: Database, batch_id: str, is_errors: bool, size: int) -
     Return the number of the last such line, and how many of those bytes follow it.
     """
     after = 0
-    while size:
-        query = sa.select(jobs.c.id, jobs.c.line_bytes).where(in_file(batch_id, is_errors, after))
-        with database.read() as connection:
-            rows = connection.execute(query.order_by(jobs.c.id).limit(SIZES_AT_ONCE)).all()
-        if not rows:
-            break
-        for job_id, line_bytes in rows:
-            if line_bytes is None or line_bytes > size:
-                return line_number(job_id) - 1, size
-            size -= line_bytes
-        after = line_number(rows[-1].id)
+    for step in SKIP_STEPS:
+        while size:
+            query = sa.select(jobs.c.id, jobs.c.line_bytes).order_by(jobs.c.id).limit(step)
+            ids, sizes = query.where(in_file(batch_id, is_errors, after)).subquery().c
+            unsized = sa.func.count() - sa.func.count(sizes)
+            totals = sa.select(sa.func.max(ids), sa.func.sum(sizes), unsized)
+            with database.read() as connection:
+                last_id, group_size, num_unsized = connection.execute(totals).one()
+            if last_id is None or num_unsized or group_size > size:
+                break
+            after, size = line_number(last_id), size - group_size
     return after, size
 
 

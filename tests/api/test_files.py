@@ -69,7 +69,7 @@ def test_a_download_takes_a_range(client, openai_client):
 
 
 def test_a_range_of_a_batchs_file_renders_no_line_before_it(client, batches, queue, monkeypatch):
-    monkeypatch.setattr(output, "SIZES_AT_ONCE", 3)
+    monkeypatch.setattr(output, "SKIP_STEPS", (3, 1))
     monkeypatch.setattr(output, "LINES_AT_ONCE", 2)
     batch = batches.create([line(f"é{n}", temperature=n % 2 * 9) for n in range(16)])
     queue.step_batches()
