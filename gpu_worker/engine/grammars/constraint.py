@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from gpu_worker.engine.errors import RequestError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
 VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
 # These are parts of llguidance's errors, each with its meaning to the user.
@@ -15,10 +15,21 @@ CAUSES = {
     "look-around, including": "lookaheads and lookbehinds are not supported",
     "not supported yet; Word": "word boundaries are not supported",
     "lookarounds not supported": "`^` and `$` are supported only at the ends of a pattern",
-    r"fuel|too many (expr|states)|lexer.* (failed|too big)|determine if": "a pattern is too complex",
+    "fuel|too many (expr|state)|lexer.* (failed|too big)|determine if": "a pattern is too complex",
     "Too many items|Current row has": "it has too many alternatives or optional properties at once",
     "schema too large|grammar size": "it is too large",
 }
+
+
+def parser_limits() -> "LLParserLimits":
+    """Return limits under which an answer is not stopped half way.
+
+    At llguidance's defaults, that happens in an object with 700 optional properties, and in a
+    string that must match four patterns.
+    """
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(max_items_in_row=100_000, step_lexer_fuel=2_000_000, verbose_errors=False)
 
 
 def unenforceable(cause: str) -> RequestError:

@@ -138,7 +138,7 @@ def _translate_escape(token: str) -> str:
 def _number_groups(tokens: list[str]) -> list[str]:
     """Refer to named groups by their numbers, since the validator reads no other backreference."""
     groups = [token for token in tokens if re.fullmatch(r"\((\?P?<\w+>)?", token)]
-    spellings = {}
+    spellings: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         name = group.partition("<")[2][:-1]
         spellings |= {group: "(", rf"\k<{name}>": rf"\{number}", f"(?P={name})": rf"\{number}"}

@@ -3,8 +3,9 @@
 import json
 from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from gpu_worker.engine.grammars.constraint import parser_limits
 from jobs.model.job import Json
 
 # JSON must be on one line, spaced as `json.dumps` writes it. If any whitespace were allowed, small
@@ -20,7 +21,7 @@ def json_rule(schema: Json) -> str:
 @lru_cache(256)
 def probe(rule: str, prefix: bytes = b"") -> str:
     """Return llguidance's error, or "" if the rule compiles and can go on after the prefix."""
-    limits = LLParserLimits(verbose_errors=False)
+    limits = parser_limits()
     matcher = LLMatcher(
         LLTokenizer("byte", slices=[]), f"start: {rule}", log_level=0, limits=limits
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from jsonschema_specifications import REGISTRY as METASCHEMAS
+from jsonschema_specifications import REGISTRY as METASCHEMAS  # type: ignore[import-untyped]
 
 from gpu_worker.engine.grammars.constraint import shorten
 from gpu_worker.text.schemas.patterns import Regex
@@ -140,7 +140,7 @@ class SchemaReader:
         def require(is_valid: bool, what: str) -> None:
             _require(is_valid, value, place, what)
 
-        def children(read_key: Callable[[str, Place], Any]) -> dict[Any, Subschema]:
+        def children(read_key: Callable[[Any, Place], Any]) -> dict[Any, Subschema]:
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
             places = ((key, child, (*place, str(key))) for key, child in pairs)
             return {read_key(key, at): self._subschema(child, at) for key, child, at in places}

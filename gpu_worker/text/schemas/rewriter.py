@@ -59,7 +59,8 @@ class SchemaRewriter:
                 len(branches) > 1
                 and not is_arguments
                 and own[0] not in subschemas
-                and (len(own) == 1 and not own[0].children(IN_PLACE))
+                and len(own) == 1
+                and not own[0].children(IN_PLACE)
             ):
                 # A model that is in many unions, as an optional field's is, is written once.
                 shape.options.append({"anyOf": [self._shape(own)]})
@@ -95,7 +96,7 @@ class SchemaRewriter:
 
     def _array(self, branch: Branch) -> Json | str:
         def item(index: int | None) -> list[Subschema]:
-            found = []
+            found: list[Subschema] = []
             for each in branch:
                 prefix = each.keywords.get("prefixItems", [])
                 is_in_prefix = index is not None and index < len(prefix)
@@ -120,19 +121,19 @@ class SchemaRewriter:
     def _object(self, branch: Branch, *, is_arguments: bool) -> Json | str:
         least, most = counts(branch, "Properties")
         required = list(dict.fromkeys(itertools.chain(*values_of(branch, "required"))))
-        if max(least, len(required)) > most:
-            return (
-                f"no object has at least {max(least, len(required))} and at most {most} properties"
-            )
+        if (fewest := max(least, len(required))) > most:
+            return f"no object has at least {fewest} and at most {most} properties"
         names = dict.fromkeys(itertools.chain(*values_of(branch, "properties"), required))
         regexes = list(dict.fromkeys(itertools.chain(*values_of(branch, "patternProperties"))))
         name_rules = values_of(branch, "propertyNames")
         unevaluated = values_of(branch, "unevaluatedProperties")
         others = values_of(branch, "additionalProperties") or unevaluated
+        # An object that says which properties it has gets others only if it asks for them.
         is_listed = any(each.keywords.get("properties") for each in branch if not each.is_derived)
         is_closed = is_listed or regexes or (is_arguments and not name_rules)
         is_open = bool(others) or not is_closed or (least > len(names) and not regexes)
 
+        # If `propertyNames` lists the names, they become optional properties.
         name_branches = self._expander.branches(name_rules)
         choices = [_listed_values(each) for each in name_branches]
         if None not in choices and (is_open or regexes):
@@ -148,9 +149,11 @@ class SchemaRewriter:
             properties[name] = self._shape(rules)
 
         patterns = {regex.relaxed: _pattern_property(branch, regex) for regex in regexes}
-        if is_open and not regexes and len(name_branches) == 1:
-            if pattern := self._name_pattern(name_branches[0]):
-                patterns, is_open = {pattern: others}, False
+        if is_open or len(regexes) > 1:
+            # A relaxed pattern also takes in names whose values follow other rules.
+            patterns |= {regex.relaxed: [] for regex in regexes if regex.relaxed != regex.exact}
+        if is_open and not regexes and (pattern := self._name_pattern(name_branches)):
+            patterns, is_open = {pattern: others}, False
         schema = {
             "type": "object",
             "properties": properties,
@@ -160,19 +163,17 @@ class SchemaRewriter:
         }
         return schema | count_keywords("Properties", least, most)
 
-    def _name_pattern(self, branch: Branch) -> str | None:
+    def _name_pattern(self, branches: list[Branch]) -> str | None:
         """Return one pattern for the names that `propertyNames` allows, if it limits them."""
-        schema = string_schema(branch, self._deadline)
-        if isinstance(schema, str):
-            return r"[^\s\S]"
-        patterns = [
-            part["pattern"] for part in [schema, *schema.get("allOf", [])] if "pattern" in part
-        ]
-        if schema.keys() & {"minLength", "maxLength"}:
-            patterns.append(
-                f"^(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}$"
-            )
-        return patterns[0] if patterns else None
+        if len(branches) > 1 or isinstance(
+            schema := string_schema(branches[0], self._deadline), str
+        ):
+            return None
+        for part in [schema, *schema.get("allOf", [])]:
+            if "pattern" in part:
+                return str(part["pattern"])
+        lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+        return None if lengths == "0," else f"^(?s:.){{{lengths}}}$"
 
     def _pattern_properties(
         self, patterns: dict[str, list[Subschema]], names: list[str], source: Subschema
@@ -214,7 +215,7 @@ def _matches_any(pattern: str, names: list[str]) -> bool:
 
 
 def _is_exhausted(error: str) -> bool:
-    return means_no_match(error) or "byte" in error
+    return means_no_match(error) or "doesn't satisfy the grammar" in error
 
 
 def _merged(branch: Branch) -> Branch:

@@ -9,7 +9,7 @@ from gpu_worker.text.schemas.probe import json_rule, means_no_match, probe
 from gpu_worker.text.schemas.subschema import Deadline, Subschema, values_of
 from jobs.model.job import Json
 
-# llguidance's own formats allow 29 February in any year, the year 0 and a 60th second in any minute.
+# llguidance's own formats allow the year 0, a 60th second, and 29 February in any year.
 YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
 DATE = (
@@ -18,17 +18,23 @@ DATE = (
 )
 CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
 TIME = rf"{CLOCK}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{CLOCK})"
+# The validator's own formats reject addresses that are in use, such as `r3---a.example.com`.
+LABEL, ATOM = "[0-9A-Za-z](?:[0-9A-Za-z-]{0,61}[0-9A-Za-z])?", "[0-9A-Za-z!#$%&'*+/=?^_`{|}~-]+"
+HOSTNAME = rf"{LABEL}(?:\.{LABEL})*"
+ADDRESS_FORMATS = {"hostname": HOSTNAME, "email": rf"{ATOM}(?:\.{ATOM})*@{HOSTNAME}"}
 # These formats are enforced, by llguidance itself if they have no pattern. Others are annotations.
 FORMATS: dict[str, Json] = {
     "date": {"pattern": f"^{DATE}$"},
     "time": {"pattern": f"^{TIME}$"},
     "date-time": {"pattern": f"^{DATE}T{TIME}$"},
     "uuid": {"pattern": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"},
-} | {name: {"format": name} for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri")}
+    **{name: {"pattern": f"^{pattern}$"} for name, pattern in ADDRESS_FORMATS.items()},
+    **{name: {"format": name} for name in ("duration", "ipv4", "ipv6", "uri")},
+}
 # No answer is this long, and llguidance cannot count much further.
 MAX_COUNT = 2**31 - 1
-# llguidance holds a bound as a float, and spells it out as a 64-bit integer.
-MAX_BOUND = 10**18
+# Beyond these, llguidance compiles a schema but can give up on it in the middle of an answer.
+MAX_LOOKAHEADS, MAX_BOUNDED_STEP = 4, 10_000
 
 
 def is_format_possible(keywords: Json) -> bool:
@@ -61,7 +67,7 @@ def string_schema(branch: Sequence[Subschema], deadline: Deadline) -> Json | str
     loose = [{"pattern": regex.without_inner_anchors} for regex in regexes]
     # llguidance gives up on some intersections, so each attempt leaves more to the final check.
     for parts in (
-        [lengths, *formats, *patterns, *lookaheads],
+        [lengths, *formats, *patterns, *lookaheads[:MAX_LOOKAHEADS]],
         [lengths, *formats, *patterns],
         [lengths, *formats, *loose],
         (patterns + formats)[:1],
@@ -98,19 +104,24 @@ def number_schema(branch: Sequence[Subschema], kind: str, deadline: Deadline) ->
         return f"no {kind} is within its bounds" + " and fits `multipleOf`" * (
             step not in (None, 1)
         )
-    schema: Json = {"type": kind}
-    if low and abs(low[0]) <= MAX_BOUND:
-        schema["exclusiveMinimum" if low[1] else "minimum"] = _plain(low[0])
-    if high and abs(high[0]) <= MAX_BOUND:
-        schema["exclusiveMaximum" if high[1] else "maximum"] = _plain(high[0])
-    if step is None or (step == 1 and kind == "integer"):
-        return schema
-    # llguidance cannot follow some steps, such as 0.07. It can still limit the decimal places.
-    unit = next(10**n for n in itertools.count() if 10**n % step.denominator == 0)
-    for multiple in (step, Fraction(1, unit)):
+    if step and step.numerator > MAX_BOUNDED_STEP:
+        high = None
+    bounds = {}
+    if low and abs(low[0]) < 1e300:
+        bounds["exclusiveMinimum" if low[1] else "minimum"] = _plain(low[0])
+    if high and abs(high[0]) < 1e300:
+        bounds["exclusiveMaximum" if high[1] else "maximum"] = _plain(high[0])
+    safe_bounds = {keyword: bound for keyword, bound in bounds.items() if abs(bound) <= 2**53}
+    multiples = []
+    if step and (step != 1 or kind == "number"):
+        # llguidance cannot follow some steps, such as 0.07. It can still limit the decimal places.
+        unit = next(10**n for n in itertools.count() if 10**n % step.denominator == 0)
+        multiples = [{"multipleOf": _plain(m)} for m in (step, Fraction(1, unit)) if m < 2**32]
+    for multiple, limits in itertools.product([*multiples, {}], (bounds, safe_bounds)):
         deadline.check(branch[0].place)
-        if multiple < 2**32 and not probe(json_rule(schema | {"multipleOf": _plain(multiple)})):
-            return schema | {"multipleOf": _plain(multiple)}
+        schema = {"type": kind} | limits | multiple
+        if (not multiple and limits == safe_bounds) or not probe(json_rule(schema)):
+            break
     return schema
 
 

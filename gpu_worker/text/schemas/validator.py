@@ -1,5 +1,6 @@
 """Checks values against a schema with jsonschema-rs, in bounded time."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from jsonschema_rs import ValidationError
 
 from gpu_worker.engine.grammars.constraint import shorten
 from gpu_worker.text.schemas.patterns import REGEX_LIMITS, Regex
+from gpu_worker.text.schemas.scalars import ADDRESS_FORMATS
 from gpu_worker.text.schemas.subschema import (
     DEPENDENCIES,
     IN_PLACE,
@@ -80,6 +82,7 @@ class SchemaValidator:
             self._validator = jsonschema_rs.Draft202012Validator(
                 {"properties": entries, "$defs": definitions},
                 validate_formats=True,
+                formats={n: partial(_is_match, p) for n, p in ADDRESS_FORMATS.items()},
                 pattern_options=REGEX_LIMITS,
                 keywords={"budget": keyword},
                 offline=True,
@@ -170,6 +173,10 @@ class SchemaValidator:
             known += backtracking
             return {"if": {"budget": numbers}, "then": definition}
         return definition
+
+
+def _is_match(pattern: str, text: str) -> bool:
+    return re.fullmatch(pattern, text) is not None
 
 
 def _walk_every_path(subschema: Subschema, deadline: Deadline) -> None:
