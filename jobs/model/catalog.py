@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from jobs.model.bodies import BODIES, PASS_THROUGH_BODIES
+from jobs.model.bodies import ENGINE_BODIES, PASS_THROUGH_BODIES
 from jobs.model.bodies.base import Body
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
@@ -37,8 +37,11 @@ class Catalog:
         """Check a body as closely as its model needs. `model` overrides the one that it names."""
         name = model or given.get("model") or self.default_for(endpoint)
         if isinstance(name, str) and name in self.upstream:
+            if endpoint not in PASS_THROUGH_BODIES:
+                message = f"{name!r} runs on an upstream server, so send {endpoint} to that server."
+                raise Refusal(message, code="unsupported_endpoint", param="model")
             return PASS_THROUGH_BODIES[endpoint].read(given, at)
-        return BODIES[endpoint].read(given, at)
+        return ENGINE_BODIES[endpoint].read(given, at)
 
     def resolve(
         self, requested: str | None, param: str = "body.model", endpoint: str | None = None

@@ -53,6 +53,16 @@ def test_a_models_kind_outlasts_its_workers_but_not_a_change_of_model(client, qu
     assert f"before {MODEL} has loaded" in client.post_job(chat()).json()["error"]["message"]
 
 
+def test_the_model_that_generates_text_tokenizes_unless_it_is_upstream(client, queue, service):
+    serve(queue, EMBEDDER)
+    assert service.catalog().default_for("/tokenize") == "vectors"
+    serve(queue, GENERATOR)
+    assert service.catalog().default_for("/detokenize") == MODEL
+    serve(queue, UPSTREAM)
+    refusal = client.post("/tokenize", json={"model": "remote", "prompt": "a"})
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "unsupported_endpoint")
+
+
 def test_a_batchs_lines_go_to_the_only_model_that_can_answer_them(batches, queue):
     serve(queue, GENERATOR, EMBEDDER)
     texts = [{"custom_id": 1, "body": BODIES[EMBEDDINGS]}]
