@@ -57,7 +57,15 @@ class Service:
         self.limits = limits
         stats = stats or BacklogStats(database)
         admission = Admission(database, stats, limits, self.metrics, clock)
-        self.submitter = Submitter(database, signals, admission, sender.guard, self.catalog, order)
+        self.submitter = Submitter(
+            database,
+            signals,
+            admission,
+            sender.guard,
+            self.catalog,
+            order,
+            limits.max_request_bytes,
+        )
         self.forecaster = Forecaster(database, stats)
         self.tenants = Tenants(database)
         self.unready_reason = unready_reason

@@ -17,7 +17,7 @@ from jobs.model.api_requests import (
     RotationRequest,
     SampleRequest,
 )
-from jobs.model.bodies import BODIES
+from jobs.model.bodies import ENGINE_BODIES
 from jobs.model.job import Json
 from jobs.model.schema import Schema
 
@@ -25,7 +25,7 @@ REFERENCE = "#/components/schemas/{model}"
 
 # The routes parse these bodies themselves, so FastAPI does not know their schemas.
 REQUEST_SCHEMAS: list[type[Schema]] = [
-    *BODIES.values(),
+    *ENGINE_BODIES.values(),
     *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
     *(MultipartUploadRequest, CompleteUploadRequest),
     *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),

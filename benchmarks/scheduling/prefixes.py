@@ -99,7 +99,7 @@ def _save_tiny_model(folder: Path) -> None:
 
 
 def _unique_tokens(tokenizer: Tokenizer, bodies: list[Body]) -> int:
-    texts = (tokenizer.template.render(ChatBody.read(body).messages) for body in bodies)
+    texts = (tokenizer.template.render(ChatBody.read(body).conversation) for body in bodies)
     prompts = sorted(map(tokenizer.encode_chat, texts))
     shared = (takewhile(bool, map(int.__eq__, *pair)) for pair in pairwise(prompts))
     return sum(map(len, prompts)) - sum(map(sum, shared))

@@ -30,6 +30,7 @@ from jobs.metrics.journal import MetricsBuffer
 from jobs.metrics.series import BATCH_SIZE, COLD_START, COMPUTED, PREEMPTIONS
 from jobs.model.attempt import Attempt, Claim, Outcome
 from jobs.model.bodies.conversation import Effort
+from jobs.model.catalog import ModelKind
 from jobs.model.errors import Refusal
 from jobs.model.job import Tier
 from jobs.model.usage import Usage
@@ -55,6 +56,7 @@ class LocalRuntime(Runtime):
         self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
         self._loaded: LoadedModel | None = None
+        self._kind: ModelKind | None = None
         self._slots, self._revision, self._activity = 0, "", Activity()
         self._answers: dict[Attempt, Answer] = {}
         self._answer_by_request: dict[str, Answer] = {}
@@ -80,7 +82,9 @@ class LocalRuntime(Runtime):
     @property
     def status(self) -> WorkerStatus:
         kv_use = self._activity.kv_use if self._answers else 0
-        return WorkerStatus(self.model, self._slots, self._revision, self._meter.throughput, kv_use)
+        return WorkerStatus(
+            self.model, self._slots, self._revision, self._meter.throughput, kv_use, kind=self._kind
+        )
 
     def submit(self, claims: Sequence[Claim]) -> None:
         self._meter_idle_time()
@@ -137,6 +141,7 @@ class LocalRuntime(Runtime):
             *(self.model, ready.folder, ready.fingerprint, ready.capacity),
             *(tokenizer, self._default_max_tokens, self._reasoning_effort),
         )
+        self._kind = ModelKind.EMBEDDER if loaded.sentence else ModelKind.GENERATOR
         self._slots, self._revision, self._loaded = ready.capacity.slots, loaded.revision, loaded
         with self._metrics.writing() as totals:
             totals.observe(COLD_START, self.model, value=time.monotonic() - self._loading_since)

@@ -25,10 +25,6 @@ BODY_NAMES = {
     "max_new_tokens": "max_tokens",
 }
 
-# Raise this number when the same request and weights give another answer, so that answers from
-# before the change are no longer served from the cache.
-ANSWERS_VERSION = 2
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -76,8 +72,9 @@ class LoadedModel:
         A cached result is reused only while a worker with the same revision serves the model.
         """
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
-        limits = f"{self.max_length} {self.default_max_tokens} {self.reasoning_effort}"
-        return " ".join([self.fingerprint, limits, *defaults, f"v{ANSWERS_VERSION}"])
+        reasoning = [f"reasoning={self.reasoning_effort}"] if self.reasoning_format else []
+        limits = f"{self.max_length} {self.default_max_tokens}"
+        return " ".join([self.fingerprint, limits, *defaults, *reasoning])
 
 
 def read_defaults(folder: Path) -> Json:

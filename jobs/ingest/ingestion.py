@@ -26,6 +26,7 @@ from jobs.model.strict_json import to_json
 from jobs.queue.cache import digest_of
 from jobs.queue.finish import Ending, FinishTransaction, LockedJob, finish_transaction, lock_jobs
 from jobs.queue.fleet import Fleet
+from jobs.queue.response_history import ResponseHistory
 
 GROUP_LINES = 4000
 GROUP_BYTES = 4 * 2**20
@@ -53,6 +54,7 @@ class LineGroup:
     rows: list[LineRow] = field(default_factory=list)
     refusals: dict[str, Json] = field(default_factory=dict)  # These errors are keyed by job id.
     is_last: bool = False
+    history_bytes: int = 0  # The lines have grown by this much, with their earlier responses.
 
 
 class Ingestion:
@@ -69,6 +71,7 @@ class Ingestion:
         self._limits = limits
         self._batch = batch
         self._readers = readers
+        self._history = ResponseHistory(database, limits.max_request_bytes)
         # The default was chosen when the batch was created, so that it is the same for every line.
         catalog = Fleet(database).catalog(())
         self._catalog = replace(catalog, default=batch.default_model, default_by_kind={})
@@ -105,7 +108,8 @@ class Ingestion:
                 group.end = bytes_read, item.line or group.end[1]
                 if self._should_stop_reading():
                     break
-            if len(group.rows) == GROUP_LINES or bytes_read - start[0] >= GROUP_BYTES:
+            size = bytes_read - start[0] + group.history_bytes
+            if len(group.rows) == GROUP_LINES or size >= GROUP_BYTES:
                 return group
         group.is_last = True
         return group
@@ -118,6 +122,10 @@ class Ingestion:
         batch, catalog, text = self._batch, self._catalog, to_json(line.body)
         job_id = line_id(batch.id, line.number)
         try:
+            given = self._history.add_to(line.body, batch.endpoint, batch.tenant, ("body",))
+            if given is not line.body:
+                line, text = line._replace(body=given), to_json(given)
+                group.history_bytes += len(text)
             body = line.read_body(batch.endpoint, self._limits, catalog, batch.model_override)
             model = batch.model_override or catalog.resolve(body.model, endpoint=batch.endpoint)
         except Refusal as refusal:

@@ -88,6 +88,6 @@ def refusal_for(detail: Mapping[str, Any], path: Path) -> Refusal:
         case _:
             code, message = (
                 "invalid_value",
-                f"{name}: {detail['msg'].removeprefix('Value error, ')}.",
+                f"{name or 'The request'}: {detail['msg'].removeprefix('Value error, ')}.",
             )
     return Refusal(message, code=code, param=name)

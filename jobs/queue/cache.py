@@ -33,7 +33,8 @@ def digest_of(tenant: str, endpoint: str, body: Body) -> str | None:
     if not body.may_be_cached:
         return None
     request = body.model_dump(exclude_defaults=True, exclude={"model"})
-    return hashlib.sha256(json.dumps([tenant, endpoint, request]).encode()).hexdigest()
+    key = [tenant, endpoint, request, *([version] if (version := body.cache_version) else [])]
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
 class ResponseCache:

@@ -13,12 +13,14 @@ from jobs.model.api_requests import JobRequest
 from jobs.model.bodies.base import Body
 from jobs.model.catalog import Catalog
 from jobs.model.job import Job, Lane, Priority, Status
+from jobs.model.limits import Limits
 from jobs.model.strict_json import Path, field_name
 from jobs.model.via import job_ids_in, loop_detected
 from jobs.policies.fallback import Fallback
 from jobs.policies.order import Neighbour, Order, place_for
 from jobs.queue.admission import Admission, NewJob
 from jobs.queue.cache import ResponseCache, digest_of
+from jobs.queue.response_history import ResponseHistory
 from jobs.queue.store import JOB
 from jobs.tenants.store import Tenants
 from jobs.webhooks.guard import AddressGuard
@@ -64,6 +66,7 @@ class Submitter:
         guard: AddressGuard,
         catalog: Callable[[], Catalog],
         order: Order = Order.ARRIVAL,
+        max_request_bytes: int = Limits.max_request_bytes,
     ) -> None:
         self._database = database
         self._signals = signals
@@ -74,6 +77,7 @@ class Submitter:
         self._records = Records(database, JOB)
         self._tenants = Tenants(database)
         self._cache = ResponseCache(database, signals)
+        self._history = ResponseHistory(database, max_request_bytes)
 
     def submit(
         self,
@@ -90,6 +94,10 @@ class Submitter:
         # A repeated idempotency key returns the job that it first created, even if admission
         # control would refuse a new job.
         if (job := self._records.replay(tenant, key)) is None:
+            given = self._history.add_to(request.body, request.endpoint, tenant, mode.body_path)
+            if given is not request.body:
+                request = request.model_copy(update={"body": given})
+                body = catalog.read_body(request.endpoint, given, mode.body_path)
             new = self._resolve(tenant, request, body, mode, catalog)
             self._refuse_loop(new.lane.model, earlier_ids := job_ids_in(via))
             self._admission.admit(new)

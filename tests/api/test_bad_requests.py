@@ -64,6 +64,37 @@ def test_an_unsupported_parameter_that_would_change_the_output_is_refused(client
     assert error["param"] == "body.suffix"
 
 
+def test_fields_that_conflict_are_refused_by_name(client):
+    tool = {"type": "function", "function": {"name": "f"}}
+    only_g = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "g"}}]}
+    for param, fields in {
+        "guided_choice": {"regex": "a", "guided_choice": ["a"]},
+        "guided_json": {"guided_json": "{not JSON"},
+        "structured_outputs": {"structured_outputs": {"regex": "a", "json_object": True}},
+        "structured_outputs.structural_tag": {"structured_outputs": {"structural_tag": "a"}},
+        "tools": {"guided_regex": "a", "tools": [tool]},
+        "tool_choice": {
+            "tools": [tool],
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": only_g},
+        },
+        "reasoning_effort": {"reasoning": {"effort": "low"}, "reasoning_effort": "high"},
+        "skip_special_tokens": {"skip_special_tokens": False},
+    }.items():
+        assert error_of(client.post_job(chat(**fields)))["param"] == f"body.{param}"
+
+
+def test_a_response_names_the_item_or_tool_that_it_cannot_take(client):
+    for param, fields in {
+        "input[0]": {"input": [{"type": "item_reference", "id": "msg_1"}]},
+        "input[0].output": {"input": [{"type": "function_call_output", "call_id": "a"}]},
+        "tools[0]": {"tools": [{"type": "web_search"}]},
+        "tool_choice": {"tool_choice": "required"},
+    }.items():
+        assert (
+            error_of(client.post("/v1/responses", json={"input": "?"} | fields))["param"] == param
+        )
+
+
 def test_parameters_that_have_no_effect_are_accepted(client):
     body = chat(n=1, stream=False, tools=[], stop=None, user="u", response_format={"type": "text"})
     assert client.post_job(body).status_code == 202

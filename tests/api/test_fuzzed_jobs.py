@@ -22,10 +22,12 @@ from tests.support.queue import MODEL
 from tests.support.waiting import eventually
 
 ENCODER = "encoder"
+MAY_REASON = "{% if enable_thinking %}<think>{% endif %}{# </think> #}"
 # A worker fails a job with one of these codes if the request is at fault.
 CLIENT_ERROR_CODES = {
     *("context_length_exceeded", "result_too_large", "unsupported_parameter"),
     *("invalid_grammar", "invalid_input", "invalid_logit_bias", "invalid_prompt", "invalid_value"),
+    *("invalid_stop_token_ids", "schema_mismatch"),
 }
 
 
@@ -35,7 +37,7 @@ def model_folders(tmp_path_factory):
 
     folders = {name: tmp_path_factory.mktemp(name) for name in (MODEL, ENCODER)}
     tiny_model.save_weights(folders[MODEL])
-    tiny_model.save_tokenizer(folders[MODEL], tiny_model.HERMES_TEMPLATE)
+    tiny_model.save_tokenizer(folders[MODEL], tiny_model.HERMES_TEMPLATE + MAY_REASON)
     tiny_encoder.save_encoder(folders[ENCODER])
     return folders
 

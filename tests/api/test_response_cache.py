@@ -1,11 +1,16 @@
 """The response cache, and the deduplication of identical lines in a batch."""
 
+import hashlib
+import json
+
 import pytest
 
 from jobs.model.attempt import Outcome
+from jobs.model.bodies.chat import ChatBody
 from jobs.model.job import Tier
+from jobs.queue.cache import digest_of
 from tests.support.api_client import chat
-from tests.support.batches import line
+from tests.support.batches import CHAT, line
 from tests.support.queue import prompts
 
 pytestmark = pytest.mark.stacks("embedded", long=["redis"])
@@ -42,6 +47,23 @@ def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
     queue.fleet.leave(worker.worker_id)
     queue.add_worker(revision="2")
     assert not hits(sampled | {"seed": 1})
+
+
+@pytest.mark.parametrize(
+    ("body", "is_reused"),
+    [
+        (chat(), True),
+        (chat(choice=["a"]), True),
+        (chat([{"type": "text", "text": "a"}] * 2), False),
+        (chat(messages=[{"role": "system", "content": "a"}] * 2), False),
+        (chat(response_format={"type": "json_object"}), False),
+    ],
+)
+def test_an_answer_that_the_first_release_may_have_got_wrong_is_not_reused(body, is_reused):
+    read = ChatBody.read(body)
+    first_key = json.dumps(["tenant", CHAT, read.model_dump(exclude_defaults=True)])
+    first_digest = hashlib.sha256(first_key.encode()).hexdigest()
+    assert (digest_of("tenant", CHAT, read) == first_digest) is is_reused
 
 
 def run_all_lines(queue, worker):

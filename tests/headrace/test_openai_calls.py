@@ -84,6 +84,14 @@ def test_parse_returns_the_object(stock):
     assert all(isinstance(choice.message.parsed, River) for choice in parsed.choices)
 
 
+def test_a_request_without_a_model_goes_to_the_one_that_can_answer(client):
+    for route, body, model in (
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1}, "chat"),
+        ("/v1/embeddings", {"input": "Hello"}, "embed"),
+    ):
+        assert client.post(route, json=body).json()["model"] == model
+
+
 def test_regex_and_choice(stock):
     def answer(**format_):
         asked = CHAT | {"temperature": 1, "extra_body": format_ | {"ignore_eos": True}}

@@ -6,6 +6,8 @@ import socket
 
 import pytest
 
+from headrace.inference_options import InferenceOptions
+from jobs.model.errors import ConfigurationError
 from tests.support.servers import free_port
 
 
@@ -19,6 +21,15 @@ def failure(headrace, tmp_path):
         return line
 
     return run
+
+
+def test_a_default_effort_is_for_all_models_or_for_one():
+    options = InferenceOptions(reasoning_effort=["low", "a=b=none"])
+    options.check_efforts(["a=b", "c"])
+    assert [options.effort_of(name) for name in ("a=b", "c")] == ["none", "low"]
+    for mistyped in (["off"], ["d=low"], ["low", "high"]):
+        with pytest.raises(ConfigurationError, match="NAME is one of: c"):
+            InferenceOptions(reasoning_effort=mistyped).check_efforts(["c"])
 
 
 def test_a_busy_port(failure):

@@ -146,7 +146,7 @@ def broken_schema(old, new, where, *, is_response=False):
     may not require more fields, and a response may not omit a field or give it another type.
     """
     for key in ("default", "env"):
-        if key in old and (key not in new or old[key] != new[key]):
+        if key in old and (key not in new or any(changed_values(old[key], new[key]))):
             yield f"{where} > {key} was {old[key]!r}, and is {new.get(key, 'not set')!r}"
     new_forms = _forms(new)
     for old_form in _forms(old):

@@ -89,6 +89,8 @@ SAMPLING = some_of(
         "seed": one_of(-(2**63), -1, 0, 2**63, 2**64 - 1),
         "stop": PHRASE | short_list(PHRASE, 0),
         "ignore_eos": st.booleans(),
+        "stop_token_ids": short_list(TOKEN, 0),
+        "min_tokens": one_of(0, 1, 5),
         "logit_bias": st.dictionaries(TOKEN.map(str), one_of(-100, 0.5, 100), max_size=3),
     },
     at_most=5,
@@ -99,12 +101,18 @@ PATTERNS = {
     "regex": one_of("", "a|", "[0-9]{3}", "é+", ".*", "(", "(?=a)", r"[^\s\S]", "a{99999}")
     | PHRASE,
     "choice": short_list(PHRASE),
+    "guided_json": JSON_SCHEMA,
+    "guided_grammar": one_of('root ::= "a"+', 'start: "a" start?', "root ::= root") | PHRASE,
 }
+REASONING = one_of(
+    *({}, {}, {"reasoning": {"effort": "none"}}),
+    *({"reasoning": {"max_tokens": budget}, "max_tokens": 80} for budget in (1, 25, 2**31 - 1)),
+)
 
 TOOL_NAME = one_of("f", 'a"b', "é")
-TOOL = st.fixed_dictionaries({"name": TOOL_NAME}, optional={"parameters": JSON_SCHEMA}).map(
-    lambda function: {"type": "function", "function": function}
-)
+TOOL = st.fixed_dictionaries(
+    {"name": TOOL_NAME}, optional={"parameters": JSON_SCHEMA, "strict": st.booleans()}
+).map(lambda function: {"type": "function", "function": function})
 TOOL_CALL = st.fixed_dictionaries(
     {"name": TOOL_NAME, "arguments": one_of("{}", "[1]", "{", "")}
 ).map(lambda function: {"id": "call_1", "function": function})
@@ -138,7 +146,8 @@ BODIES = {
         some_of({"max_tokens": MAX_TOKENS, "chat_template_kwargs": TEMPLATE_VARIABLES}, at_most=2),
         one_of({}, {"logprobs": True}, {"logprobs": True, "top_logprobs": 20}),
         some_of({**PATTERNS, "response_format": RESPONSE_FORMAT}, at_most=1) | TOOLS,
-        *(SAMPLING, STREAMING, CHOICES),
+        *(SAMPLING, STREAMING, CHOICES, REASONING),
+        mostly(st.just({}), {"continue_final_message": True}, {"add_generation_prompt": False}),
     ),
     "/v1/completions": merged(
         st.fixed_dictionaries(
@@ -154,7 +163,7 @@ BODIES = {
             optional={"instructions": TEXT, "max_output_tokens": MAX_TOKENS},
         ),
         some_of({**PATTERNS, "text": st.fixed_dictionaries({"format": TEXT_FORMAT})}, at_most=1),
-        *(SAMPLING, STREAMING),
+        *(SAMPLING, STREAMING, REASONING),
     ),
     "/v1/embeddings": st.fixed_dictionaries(
         {"input": INPUTS},

@@ -62,6 +62,14 @@ class Body(Schema):
     def may_be_cached(self) -> bool:
         return True
 
+    @property
+    def cache_version(self) -> int:
+        """Return a number that is raised for each kind of request whose answers are corrected.
+
+        It is part of the cache key, so that the wrong answers of an older release are not reused.
+        """
+        return 0
+
 
 class GenerationBody(Body):
     """A request to generate text. A sampling setting that is None uses the model's default."""
@@ -170,6 +178,10 @@ class GenerationBody(Body):
     @property
     def may_be_cached(self) -> bool:
         return (self.temperature == 0 or self.seed is not None) and not self.stream
+
+    @property
+    def cache_version(self) -> int:
+        return int(self.output_format is not None and self.output_format.kind == "json")
 
 
 def require_no_format(info: ValidationInfo) -> None:

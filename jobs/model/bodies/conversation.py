@@ -28,8 +28,12 @@ class ReasoningOptions(Schema):
     ignored_values: ClassVar = {"context": ("auto",), "mode": ("standard",), "exclude": (False,)}
 
     effort: Effort | None = None
-    max_tokens: int | None = Field(None, ge=0, lt=2**31, description="It overrides `effort`.")
-    enabled: bool | None = Field(None, description="False is the same as an `effort` of none.")
+    max_tokens: int | None = Field(
+        default=None, ge=0, lt=2**31, description="It overrides `effort`."
+    )
+    enabled: bool | None = Field(
+        default=None, description="False is the same as an `effort` of none."
+    )
 
 
 class Conversation(NamedTuple):
@@ -71,6 +75,14 @@ class ConversationBody(GenerationBody):
         messages, tools, *_ = self.conversation
         described = "".join([to_json(function.model_dump()) for function in tools.offered])
         return [described + transcript(messages)]
+
+    @property
+    def cache_version(self) -> int:
+        """Every template shows one question whole. It may have dropped a part of anything more."""
+        messages, tools, *_ = self.conversation
+        is_plain = not (tools.offered or any(m.name or len(m.content) > 1 for m in messages))
+        is_question = [message.role for message in messages] in (["user"], ["system", "user"])
+        return super().cache_version if is_plain and is_question else 1
 
 
 def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Message]:

@@ -88,6 +88,14 @@ def test_default_max_tokens_applies_only_without_a_limit(client, server, start_w
     assert [call.body.get("max_tokens") for call in server.calls] == [9, None]
 
 
+def test_the_default_effort_applies_only_if_the_request_sets_none(client, server, start_worker):
+    start_worker(reasoning_effort="low")
+    switched = chat(chat_template_kwargs={"enable_thinking": False})
+    for body in (chat(), chat(reasoning_effort="high"), switched):
+        client.run(body)
+    assert [call.body.get("reasoning_effort") for call in server.calls] == ["low", "high", None]
+
+
 def test_another_default_max_tokens_is_another_revision_for_the_cache(start_worker):
     workers = [start_worker(default_max_tokens=limit) for limit in (5, 5, 500)]
     first, same, other = (worker._runtime.status.revision for worker in workers)

@@ -72,6 +72,20 @@ def test_reasoning_text_and_calls_become_output_items(openai_client, server, wor
     assert [tool.name for tool in response.tools] == ["depth"]
 
 
+def test_a_previous_response_is_sent_as_messages(openai_client, server, worker):
+    server.script = always(completion({"content": "Nine."}))
+    first = openai_client.responses.create(model=MODEL, input="How deep?")
+    openai_client.responses.create(model=MODEL, input="Why?", previous_response_id=first.id)
+    assert server.calls[1].body == {
+        "model": REMOTE,
+        "messages": [
+            {"role": "user", "content": "How deep?"},
+            {"role": "assistant", "content": [{"type": "text", "text": "Nine."}]},
+            {"role": "user", "content": "Why?"},
+        ],
+    }
+
+
 def test_an_answer_at_its_limit_is_incomplete(openai_client, server, worker):
     server.script = always(completion({"content": None, "reasoning_content": "Hm"}, "length"))
     response = openai_client.responses.create(model=MODEL, input="?")
@@ -98,7 +112,7 @@ def test_the_stock_client_rebuilds_a_streamed_response(openai_client, server, wo
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("previous_response_id", "resp_1"),
+        ("conversation", "conv_1"),
         ("tools", [{"type": "web_search"}]),
         ("input", [{"type": "item_reference", "id": "msg_1"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image", "file_id": "file-1"}]}]),
