@@ -132,6 +132,7 @@ class SchemaRewriter:
         is_listed = any(each.keywords.get("properties") for each in branch if not each.is_derived)
         is_closed = is_listed or regexes or (is_arguments and not name_rules)
         is_open = bool(others) or not is_closed or (least > len(names) and not regexes)
+        is_open &= not any(each.contradiction for each in others)
 
         # If `propertyNames` lists the names, they become optional properties.
         name_branches = self._expander.branches(name_rules)

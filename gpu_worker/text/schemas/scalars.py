@@ -22,7 +22,11 @@ TIME = rf"{CLOCK}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{CLOCK})"
 LABEL, ATOM = "[0-9A-Za-z](?:[0-9A-Za-z-]{0,61}[0-9A-Za-z])?", "[0-9A-Za-z!#$%&'*+/=?^_`{|}~-]+"
 HOSTNAME = rf"{LABEL}(?:\.{LABEL})*"
 ADDRESS_FORMATS = {"hostname": HOSTNAME, "email": rf"{ATOM}(?:\.{ATOM})*@{HOSTNAME}"}
-# These formats are enforced, by llguidance itself if they have no pattern. Others are annotations.
+CHECKED_FORMATS = (
+    *("idn-email", "idn-hostname", "iri", "iri-reference", "json-pointer", "regex"),
+    *("relative-json-pointer", "uri-reference", "uri-template"),
+)
+# What the grammar enforces for each format of the standard. Any other format is an annotation.
 FORMATS: dict[str, Json] = {
     "date": {"pattern": f"^{DATE}$"},
     "time": {"pattern": f"^{TIME}$"},
@@ -30,6 +34,7 @@ FORMATS: dict[str, Json] = {
     "uuid": {"pattern": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"},
     **{name: {"pattern": f"^{pattern}$"} for name, pattern in ADDRESS_FORMATS.items()},
     **{name: {"format": name} for name in ("duration", "ipv4", "ipv6", "uri")},
+    **{name: {} for name in CHECKED_FORMATS},
 }
 # No answer is this long, and llguidance cannot count much further.
 MAX_COUNT = 2**31 - 1
@@ -59,7 +64,7 @@ def string_schema(branch: Sequence[Subschema], deadline: Deadline) -> Json | str
         return f"no string has at least {least} and at most {most} characters"
     lengths = count_keywords("Length", least, most)
     regexes = values_of(branch, "pattern")
-    formats = [FORMATS[name] for name in values_of(branch, "format")]
+    formats = [FORMATS[name] for name in values_of(branch, "format") if FORMATS[name]]
     if not regexes and not formats:
         return {"type": "string"} | lengths
     patterns = [{"pattern": regex.relaxed} for regex in regexes]

@@ -82,7 +82,8 @@ class SchemaValidator:
             self._validator = jsonschema_rs.Draft202012Validator(
                 {"properties": entries, "$defs": definitions},
                 validate_formats=True,
-                formats={n: partial(_is_match, p) for n, p in ADDRESS_FORMATS.items()},
+                formats={n: partial(_is_match, p) for n, p in ADDRESS_FORMATS.items()}
+                | {"regex": _is_regex},
                 pattern_options=REGEX_LIMITS,
                 keywords={"budget": keyword},
                 offline=True,
@@ -177,6 +178,17 @@ class SchemaValidator:
 
 def _is_match(pattern: str, text: str) -> bool:
     return re.fullmatch(pattern, text) is not None
+
+
+def _is_regex(text: str) -> bool:
+    """Accept Python's dialect too, since pydantic gives this format to a field of `re.Pattern`."""
+    if jsonschema_rs.is_valid({"format": "regex"}, text, validate_formats=True):
+        return True
+    try:
+        # Compiling cannot be interrupted, so a long text is not tried.
+        return len(text) <= 1000 and bool(re.compile(text))
+    except (re.error, OverflowError, RecursionError):
+        return False
 
 
 def _walk_every_path(subschema: Subschema, deadline: Deadline) -> None:

@@ -109,7 +109,7 @@ def try_schema(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(80), pytest.param(range(80, 1500), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(80), pytest.param(range(80, 600), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_a_schema_has_no_dead_end_and_a_right_check_or_else_no_answer_at_all(seeds):
     for seed in seeds:

@@ -160,6 +160,7 @@ def test_a_pattern_that_the_listed_names_use_up_is_no_dead_end():
             "`uniqueItems` fails at /a: [1,1] has non-unique elements",
         ),
         ({"items": {"not": {"pattern": "a"}}}, ["b"], ["b", "a"], "`not` fails at /1"),
+        ({"format": "regex"}, "(?P<n>a)", "))", "`format` fails at the top level"),
         ({"contains": NULL}, [None], [1], "`contains` fails at the top level"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, 1, "2 of its options match"),
         ({"multipleOf": 0.07}, 0.21, 0.22, "0.22 is not a multiple of 0.07"),
