@@ -253,7 +253,7 @@ def chain(length):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "only text.*image_url",
         ),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no tools"),
+        ({"min_tokens": 13}, "min_tokens is 13"),
         ({"tool_choice": "required"}, "not in tools"),
         ({"logit_bias": {"259": 1}}, "the token 259"),
         ({"top_logprobs": 2}, "needs logprobs"),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError
-from gpu_worker.engine.grammars.constraint import Constraint
+from gpu_worker.engine.grammars.constraint import Constraint, parser_limits
 from gpu_worker.engine.request import Request
 
 if TYPE_CHECKING:
@@ -75,11 +75,10 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str, end_tokens: frozenset[int]) -> "LLMatcher":
         # Import llguidance lazily, so that an engine that gets no grammar runs without it.
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
         self._tokenizer = self._tokenizer or self._load_tokenizer(end_tokens)
-        limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits())
 
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
