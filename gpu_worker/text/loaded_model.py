@@ -51,7 +51,7 @@ class LoadedModel:
         capacity: EngineCapacity,
         tokenizer: Tokenizer,
         default_max_tokens: int | None,
-        reasoning_effort: Effort | None,
+        reasoning_effort: Effort | None = None,
     ) -> Self:
         return cls(
             *(name, fingerprint, tokenizer, capacity.max_length, default_max_tokens),

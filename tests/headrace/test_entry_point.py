@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.batches import jsonl, numbered
 
 
+@pytest.mark.long
 def test_a_users_own_packages_do_not_hide_ours(tiny_model, tmp_path, request):
     for name in ("api", "jobs", "gpu_worker", "migrations"):
         (tmp_path / name).mkdir()

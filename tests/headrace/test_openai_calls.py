@@ -244,7 +244,7 @@ def chain(length):
         (schema_format({"$ref": "#/$defs/gone"}), "cannot be enforced.*gone"),
         (schema_format({"type": "integer", "minimum": 5, "maximum": 4}), "cannot be enforced"),
         (schema_format({"$ref": "#/$defs/d0", "$defs": chain(3500)}), "cannot be enforced.*d3500"),
-        (schema_format({"$ref": "#/$defs/d0", "$defs": chain(20_000)}), "the limit is 131,072"),
+        (schema_format({"$ref": "#/$defs/d0", "$defs": chain(20_000)}), "the limit is 524,288"),
         ({"regex": "(?=a)b"}, "cannot be enforced"),
         ({"regex": "a", "choice": ["a"]}, "choice: It cannot be given together with regex"),
         ({"model": "embed"}, "only makes embeddings"),

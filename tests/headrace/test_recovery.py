@@ -67,6 +67,7 @@ def test_a_hung_engine_is_replaced_and_a_seeded_answer_is_unchanged(serve, fault
     assert faults.num_generated() == 2 * 100
 
 
+@pytest.mark.long
 def test_sigterm_lets_jobs_finish_and_hands_back_the_rest_without_using_an_attempt(serve, faults):
     server = serve("--grace-seconds", 600, "--max-batch-size", 1)
     client = server.client()

@@ -83,6 +83,7 @@ def test_the_same_command_resumes_and_repeats_no_finished_line(
     assert all(answer in after for answer in before)
 
 
+@pytest.mark.long
 def test_a_run_against_a_service_resumes_its_one_batch(headrace, shared_server, files):
     source, output = files
     client = shared_server.client()
@@ -154,6 +155,7 @@ def test_check_reports_each_problem_and_exits_by_the_worst(headrace, files, line
     assert re.search(pattern, run.output)
 
 
+@pytest.mark.long
 def test_a_run_that_cannot_start_says_why_and_leaves_nothing(headrace, files, tmp_path):
     source, output = files
     source.write_bytes(jsonl([line("a", model="one"), line("b", model="two")]))
@@ -173,7 +175,8 @@ def test_a_run_that_cannot_start_says_why_and_leaves_nothing(headrace, files, tm
         assert list(source.parent.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("draft", ["@x", pytest.param("{model}", marks=pytest.mark.long)])
+@pytest.mark.parametrize("draft", ["@x", "{model}"])
+@pytest.mark.long
 def test_a_draft_model_that_cannot_be_used_is_named(headrace, tiny_model, files, draft):
     source, output = files
     source.write_bytes(jsonl(numbered(1, model=str(tiny_model))))

@@ -34,6 +34,7 @@ def client(server):
     return server.client()
 
 
+@pytest.mark.long
 def test_the_start_up_line_names_the_tuned_path(server):
     server.wait_for(
         r"Serving tiny: device cpu.*backend cpu, instruction set \w+, dtype float32, KV cache 15 M"

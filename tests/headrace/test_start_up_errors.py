@@ -82,9 +82,10 @@ def test_an_unsupported_model(failure, tmp_path):
     [
         (("--device", "cuda"), "or use --device cpu"),
         pytest.param(("--backend", "triton"), "needs a GPU", marks=pytest.mark.long),
-        pytest.param(("--backend", "flash"), "needs a GPU", marks=pytest.mark.long),
+        (("--backend", "flash"), "needs a GPU"),
     ],
 )
+@pytest.mark.long
 def test_no_gpu_is_no_reason_to_use_the_cpu(failure, tiny_model, monkeypatch, options, advice):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert advice in failure("serve", "--port", 0, "--model", tiny_model, *options)

@@ -41,4 +41,4 @@ def test_nesting_is_measured_without_parsing_and_ignores_brackets_in_text(value)
 def test_a_thousand_invalid_values_do_not_make_a_thousand_errors(schema, request_):
     with pytest.raises(ValidationError) as refusal:
         schema.model_validate(request_)
-    assert refusal.value.error_count() < 30
+    assert refusal.value.error_count() <= len(schema.model_fields) + 2

@@ -18,6 +18,8 @@ from jobs.model.job import Json
 
 # The worker's loop waits for both. They are CPU time, and several times what real schemas take.
 PREPARE_SECONDS, CHECK_SECONDS = 3.0, 1.0
+# Descriptions make up most of a large schema, and the rule leaves them out.
+MAX_SCHEMA_CHARACTERS = 4 * MAX_CHARACTERS
 # Unions multiply. If the rule is too long, the next limit leaves more of them to the check.
 BRANCH_LIMITS = (32, 4, 1)
 # The validator recurses on the worker's stack.
@@ -39,6 +41,8 @@ class OutputSchema:
         else:
             # Only a schema near the limit gets here. llguidance may still take it as it is.
             self.rule = json_rule(schema | {"type": "object"} if is_arguments else schema)
+        if len(self.rule) > MAX_CHARACTERS:
+            raise SchemaError((), f"its grammar has over {MAX_CHARACTERS:,} characters")
         self._validator = SchemaValidator(root, deadline)
 
     def check(self, text: str) -> None:
@@ -84,8 +88,8 @@ class SchemaCache:
             key = json.dumps(schema, ensure_ascii=False), is_arguments
         except RecursionError:
             raise unenforceable(f"{field}: it is nested too deeply") from None
-        if (length := len(key[0])) > MAX_CHARACTERS:
-            cause = f"it has {length:,} characters; the limit is {MAX_CHARACTERS:,}"
+        if (length := len(key[0])) > MAX_SCHEMA_CHARACTERS:
+            cause = f"it has {length:,} characters; the limit is {MAX_SCHEMA_CHARACTERS:,}"
             raise unenforceable(f"{field}: {cause}")
         if key not in self._entries:
             start = time.thread_time()
