@@ -55,7 +55,11 @@ def open_input(path: Path, limits: Limits, scratch: Path | None = None) -> Itera
         if file.isatty():
             raise ConfigurationError(f"{name} is a terminal; pipe a batch file into it")
         if is_stdin or stat.S_ISFIFO(origin.st_mode):
-            copy = opened.enter_context(tempfile.TemporaryFile(dir=scratch))
+            try:
+                copy = opened.enter_context(tempfile.TemporaryFile(dir=scratch))
+            except OSError as error:
+                message = f"Cannot keep a copy of {name} in {scratch or 'TMPDIR'}: {error.strerror}"
+                raise ConfigurationError(message) from error
             while data := file.read(BUFFER_BYTES):
                 copy.write(data)
                 _check_size(name, copy.tell(), limits)

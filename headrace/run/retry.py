@@ -36,7 +36,7 @@ def write_retry_input(
         if earlier.result is None:
             body = line.body
         elif reached_limit(earlier.result) and not only_scores(endpoint, line.body):
-            body = with_larger_limit(endpoint, line.body, limit)
+            body = with_larger_limit(endpoint, line.body, limit, earlier.result)
         else:
             continue
         # Escaping every character beyond ASCII could push a line past --max-request-bytes.

@@ -87,7 +87,7 @@ def _lines_to_retry(database: Database, batch: Batch, original_id: str) -> Sourc
     after, count, position = batch.lines_read, batch.total, batch.bytes_read
     limit = batch.retry_max_tokens
     body_text = sa.type_coerce(jobs.c.body, sa.Text)
-    query = sa.select(jobs.c.id, jobs.c.custom_id, jobs.c.is_cut_off, body_text)
+    query = sa.select(jobs.c.id, jobs.c.custom_id, jobs.c.is_cut_off, jobs.c.result, body_text)
     query = query.where(~SUCCEEDED | jobs.c.is_cut_off if limit else ~SUCCEEDED)
     query = query.order_by(jobs.c.id).limit(LINES_AT_ONCE)
     while True:
@@ -95,11 +95,11 @@ def _lines_to_retry(database: Database, batch: Batch, original_id: str) -> Sourc
             rows = connection.execute(query.where(lines_of(original_id, after))).all()
         if not rows:
             break
-        for job_id, custom_id, is_cut_off, text in rows:
+        for job_id, custom_id, is_cut_off, result, text in rows:
             after, count, position = line_number(job_id), count + 1, position + len(text)
             body = json.loads(text)
             if limit and is_cut_off:
-                body = with_larger_limit(batch.endpoint, body, limit)
+                body = with_larger_limit(batch.endpoint, body, limit, result)
             yield BatchLine(after, custom_id, None, body), position
     with database.read() as connection:
         wanted = {"id": original_id, "tenant": batch.tenant}

@@ -2,6 +2,7 @@
 
 from jobs.model.bodies.pass_through import TOKEN_LIMITS
 from jobs.model.job import Json
+from jobs.model.usage import Usage
 
 COMPLETIONS = "/v1/completions"
 
@@ -12,10 +13,7 @@ def reached_limit(result: Json | None) -> bool:
         return False
     if result.get("status") == "incomplete":
         return result.get("incomplete_details") != {"reason": "content_filter"}
-    choices = result.get("choices")
-    return isinstance(choices, list) and any(
-        isinstance(choice, dict) and choice.get("finish_reason") == "length" for choice in choices
-    )
+    return _num_cut_choices(result) > 0
 
 
 def only_scores(endpoint: str, body: Json) -> bool:
@@ -23,9 +21,16 @@ def only_scores(endpoint: str, body: Json) -> bool:
     return endpoint == COMPLETIONS and body.get("max_tokens") == 0
 
 
-def with_larger_limit(endpoint: str, body: Json, limit: int) -> Json:
+def with_larger_limit(endpoint: str, body: Json, limit: int, result: Json) -> Json:
     """Raise each token limit that the body has to at least `limit`, or give the body that limit."""
     given = {name: body[name] for name in TOKEN_LIMITS if isinstance(body.get(name), int | float)}
     if not given:
+        # A default cut the result off, and the new limit must not be below that default.
+        limit = max(limit, Usage.of(result).answer // max(_num_cut_choices(result), 1))
         return body | {"max_output_tokens" if endpoint == "/v1/responses" else "max_tokens": limit}
     return body | {name: max(value, limit) for name, value in given.items()}
+
+
+def _num_cut_choices(result: Json) -> int:
+    choices = result["choices"] if isinstance(result.get("choices"), list) else []
+    return sum(isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices)

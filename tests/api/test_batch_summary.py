@@ -5,6 +5,7 @@ import pytest
 from jobs.model.attempt import Outcome
 from jobs.model.batch import line_id
 from jobs.model.batch_summary import MAX_CODES
+from jobs.model.cut_off import with_larger_limit
 from tests.support.batches import CHAT, ids_of, limited_answer, line, numbered
 
 on_both_databases = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
@@ -156,3 +157,9 @@ def test_a_retry_gives_a_line_the_limit_of_its_endpoint(
     retry(batch, max_tokens=20).raise_for_status()
     queue.step_batches()
     assert [claim.body for claim in queue.take(1)[1]] == [body | {name: 20}]
+
+
+def test_a_retry_never_goes_below_the_default_that_cut_an_answer_off():
+    result = {"choices": [{"finish_reason": "length"}] * 2, "usage": {"completion_tokens": 32}}
+    retried = (with_larger_limit("/v1/completions", {"n": 2}, n, result) for n in (4, 20))
+    assert [body["max_tokens"] for body in retried] == [16, 20]
