@@ -44,6 +44,9 @@ class ResponseEventFormatter(StreamFormatter):
         self._numbers = count()
         # These fields locate each item that has been announced, by the item's id.
         self._positions: dict[str, Json] = {}
+        # The reasoning is finished as soon as the message begins, so its text is kept until then.
+        self._reasoning: list[str] = []
+        self._finished: set[str] = set()
 
     def opening(self) -> Iterator[ServerSentEvent]:
         status = "queued" if self._body.background else "in_progress"
@@ -56,6 +59,11 @@ class ResponseEventFormatter(StreamFormatter):
             if (text := content.get(kind.delta_field)) is None:
                 continue
             item = kind.make_item(self._job.id, "in_progress")
+            if item["type"] == "reasoning":
+                self._reasoning.append(text)
+            elif self._reasoning:
+                thought, self._reasoning = "".join(self._reasoning), []
+                yield from self._finish(reasoning_item(self._job.id, "completed", thought))
             if is_new := item["id"] not in self._positions:
                 yield from self._add(item)
             position = self._positions[item["id"]] | {"content_index": 0}
@@ -77,11 +85,16 @@ class ResponseEventFormatter(StreamFormatter):
             return
         response = response_of(job, self._body)
         for item in response["output"]:
+            yield from self._finish(item)
+        yield self._event(response["status"], response=response)
+
+    def _finish(self, item: Json) -> Iterator[ServerSentEvent]:
+        if item["id"] not in self._finished:
+            self._finished.add(item["id"])
             kind = STREAMED_ITEMS.get(item["type"])
             yield from self._finish_text(item, kind) if kind else self._whole_call(item)
             index = self._positions[item["id"]]["output_index"]
             yield self._event("output_item.done", output_index=index, item=item)
-        yield self._event(response["status"], response=response)
 
     def _add(self, item: Json) -> Iterator[ServerSentEvent]:
         if not (index := len(self._positions)):

@@ -116,7 +116,7 @@ class Engine:
         for request in self.grammars.compiled(wait=not self.scheduler.has_work):
             try:
                 constraint = self.grammars.constraint_for(request)
-                self.scheduler.add(request, None if request.grammar_start is None else constraint)
+                self.scheduler.add(request, None if request.answer_start is None else constraint)
             except RequestError as error:
                 self._fail(request.id, error)
 
@@ -132,7 +132,7 @@ class Engine:
         """Check the answer against its grammar, and append any tokens that the grammar forces."""
         # A forced token has no logprob, so no tokens are forced if the request wants logprobs.
         wants_logprobs = sequence.request.top_logprobs is not None
-        constraint.check(answer := sequence.constrained)
+        constraint.check(answer := sequence.answer)
         forced = [] if wants_logprobs else constraint.forced_after(answer)
         if error := constraint.error:
             self._fail(sequence.request.id, error)

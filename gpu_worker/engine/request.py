@@ -47,10 +47,11 @@ class Request:
     generated: list[int] = field(default_factory=list)
     # The grammar is in any of the formats that llguidance accepts.
     grammar: str | None = None
-    # The grammar holds from this generated token on, so the tokens before it can be reasoning. With
-    # None it holds for no token, but is still compiled, so that a faulty grammar fails at once.
-    grammar_start: int | None = 0
-    # Until this many tokens have been generated, no end token or stop token is sampled.
+    # This many generated tokens are reasoning. The grammar, `logit_bias` and `min_tokens` hold
+    # after them, and penalties count afresh. None means that the reasoning has yet to end. The
+    # grammar is then still compiled, so that a faulty one fails at once.
+    answer_start: int | None = 0
+    # Until the answer has this many tokens, no end token or stop token is sampled.
     min_tokens: int = 0
     # The caller aborts the request when it sees one of these tokens.
     stop_tokens: frozenset[int] = frozenset()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.reasoning import UNLIMITED, AnswerSize, ReasoningPlan, asked_budget
+from gpu_worker.text.reasoning import UNLIMITED, AnswerNeeds, ReasoningPlan, asked_budget
 from jobs.model.bodies.conversation import Conversation, ReasoningOptions
 
 
@@ -11,23 +11,24 @@ def write_prompt(
     model: LoadedModel,
     conversation: Conversation,
     options: ReasoningOptions,
-    answer: AnswerSize,
+    answer: AnswerNeeds,
     max_tokens_after: Callable[[list[int]], int],
     created_at: float,
 ) -> tuple[list[int], ReasoningPlan | None]:
     """Return the prompt's tokens, and a plan if the model may reason after them."""
-    tokenizer, form = model.tokenizer, model.reasoning_format
+    tokenizer = model.tokenizer
 
     def render(**switch: bool) -> str:
         variables = switch | conversation.variables
         return tokenizer.template.render(conversation._replace(variables=variables), created_at)
 
-    if form is None:
-        return tokenizer.encode_chat(render()), None
     # A request that sets the template's own switch has chosen, so the default does not apply.
     has_switched_on = conversation.variables.get("enable_thinking") is True
     is_overruled = has_switched_on and model.reasoning_effort == "none"
     asked = asked_budget(options, None if is_overruled else model.reasoning_effort)
+    # A model may reason though nothing in its files shows it, so a budget is taken as a sign too.
+    if not (form := model.reasoning_format or (asked is not None and model.usual_reasoning_format)):
+        return tokenizer.encode_chat(render()), None
     text = render() if asked is None else render(enable_thinking=asked > 0)
     tokens = tokenizer.encode_chat(text)
     if (is_open := form.is_open_after(text, conversation)) is False:
@@ -35,10 +36,10 @@ def write_prompt(
     max_tokens = max_tokens_after(tokens)
     budget = min(UNLIMITED if asked is None else asked, max_tokens - answer.room(max_tokens))
     if budget >= form.min_budget:
-        return tokens, ReasoningPlan(form, bool(is_open), budget, answer.is_structured)
+        return tokens, ReasoningPlan(form, bool(is_open), budget, answer.has_rules)
     # Models answer best without reasoning if their template turns it off. Failing that, the
     # reasoning is closed as soon as it is open.
     text = render(enable_thinking=False)
     if (is_open := form.is_open_after(text, conversation)) is None:
-        return tokenizer.encode_chat(text), ReasoningPlan(form, False, 0, answer.is_structured)
+        return tokenizer.encode_chat(text), ReasoningPlan(form, False, 0, answer.has_rules)
     return tokenizer.encode_chat(text + is_open * (form.forced_closing + form.separator)), None

@@ -86,7 +86,12 @@ class ChatTemplate:
         functions = list(map(_describe, tools.offered))
         turns = _with_results_in_order(list(map(_as_turn, messages)))
         dialogue = Dialogue(turns, functions, tools.is_required, self.call_format or PLAIN)
-        return self._apply(adapt(dialogue, self._adaptations_for(dialogue, options)), options, now)
+        adaptations = self._adaptations_for(dialogue, options)
+        prompt = self._apply(adapt(dialogue, adaptations), options, now)
+        # No probe shows what a template does on a keyword, such as SmolLM3's /system_override.
+        if functions and not any(function["name"] in prompt for function in functions):
+            return self._apply(adapt(dialogue, {*adaptations, tools_as_text}), options, now)
+        return prompt
 
     def _adaptations_for(self, dialogue: Dialogue, options: Json) -> Collection[Adaptation]:
         probe = _probe_like(dialogue)

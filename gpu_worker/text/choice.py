@@ -90,9 +90,10 @@ class Choice:
     def replay(self, progress: ChoiceProgress) -> None:
         """Restore the tokens of an earlier attempt, and treat their text as already streamed."""
         self._logprobs += progress.logprobs
-        tokens = progress.tokens[progress.num_reasoning_tokens :]
+        answer_start = progress.num_reasoning_tokens or 0
+        tokens = progress.tokens[answer_start:]
         if self.reasoning:
-            thoughts = progress.tokens[: progress.num_reasoning_tokens]
+            thoughts = progress.tokens[:answer_start]
             self.reasoning.replay(thoughts, has_answer=bool(tokens or self.tokens))
         for token in tokens[:-1]:
             self._append(token, None)
@@ -163,7 +164,7 @@ class Choice:
         return progress.finish_reason
 
     def _find_stop(self, searched: int) -> int | None:
-        stops = self._body.stop if self.num_used_tokens > self._body.min_tokens else ()
+        stops = self._body.stop if len(self.tokens) > self._body.min_tokens else ()
         starts = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in stops)
         return min((start for start in starts if start >= 0), default=None)
 

@@ -9,7 +9,7 @@ from gpu_worker.text import logprobs
 from gpu_worker.text.chat_prompt import write_prompt
 from gpu_worker.text.choice import ChoiceSpan, Prompt
 from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.reasoning import AnswerSize
+from gpu_worker.text.reasoning import AnswerNeeds
 from gpu_worker.text.structured_output import StructuredCalls, StructuredOutput
 from gpu_worker.text.tool_calls import PLAIN, ToolCallParser
 from jobs.model import responses_api
@@ -31,6 +31,8 @@ AnyConversation = TypeVar("AnyConversation", bound=ConversationBody)
 MAX_RESULT_TOKENS = 16_000_000
 # One logprob entry in a result takes about as much space as this many tokens of text.
 TOKENS_PER_LOGPROB = 32
+# A part of a structured answer is useless, so reasoning leaves it at least this many tokens.
+MIN_STRUCTURED_TOKENS = 64
 
 
 class GenerationInput(NamedTuple):
@@ -84,15 +86,22 @@ class ConversationEndpoint(Endpoint[AnyConversation]):
     def build_input(self) -> GenerationInput:
         conversation = self._body.conversation
         output, parser = self._format_and_parser(conversation.tools)
-        # An option may be spelt with a token for each byte, and an end token follows it.
-        longest = max((len(option.encode()) + 1 for option in output.options), default=None)
         tokens, reasoning = write_prompt(
             *(self._model, conversation, self._body.reasoning_options),
-            *(AnswerSize(output.grammar is not None, longest), self.max_tokens_after),
+            *(self._needs_of(output), self.max_tokens_after),
             self._created_at,
         )
         is_continued = conversation.ending == "in_message" and not reasoning
         return GenerationInput([Prompt(tokens, is_continued, None, reasoning)], output, parser)
+
+    def _needs_of(self, output: StructuredOutput) -> AnswerNeeds:
+        body = self._body
+        if output.grammar:
+            # An option may be spelt with a token for each byte, and an end token follows it.
+            most = max((len(option.encode()) + 1 for option in output.options), default=None)
+            return AnswerNeeds(True, MIN_STRUCTURED_TOKENS, most)
+        rules = body.logit_bias, body.min_tokens, body.presence_penalty, body.frequency_penalty
+        return AnswerNeeds(any(rules), body.min_tokens)
 
     def _format_and_parser(self, tools: ToolUse) -> tuple[StructuredOutput, ToolCallParser | None]:
         wanted, schemas = self._body.output_format, self._model.schemas
@@ -136,7 +145,7 @@ class ChatCompletions(ConversationEndpoint[ChatBody]):
 
     def _message(self, span: ChoiceSpan) -> Json:
         message = {"role": "assistant", "content": span.text, "refusal": None}
-        if self._model.reasoning_format:
+        if span.reasoning or self._model.reasoning_format:
             message["reasoning_content"] = span.reasoning or None
         if calls := self._calls(span):
             return message | {"content": span.text or None, "tool_calls": calls}

@@ -130,8 +130,12 @@ class Generation(Answer):
         """Rebuild the choices from a checkpoint. Return False if this worker cannot continue it."""
         if saved.weights != self._model.fingerprint:
             return False
-        may_reason = any(prompt.reasoning for prompt in self._input.prompts)
-        if not may_reason and any(progress.num_reasoning_tokens for progress in saved.progress):
+        counts = [progress.num_reasoning_tokens for progress in saved.progress]
+        if not any(prompt.reasoning for prompt in self._input.prompts):
+            if any(counts):
+                return False
+        elif None in counts and not self._body.stream:
+            # An older release wrote the reasoning into the answer, or put a grammar on it.
             return False
         prompts = [prompt for prompt in self._input.prompts for _ in range(self._body.num_choices)]
         self._seed = saved.seed
@@ -175,7 +179,6 @@ class Generation(Answer):
         seed = self._seed + choice.index * CHOICE_SEED_STRIDE
         generated = choice.reasoning_tokens + choice.tokens
         is_reasoning = choice.reasoning and not choice.reasoning.is_over
-        uncounted = len(generated) - choice.num_used_tokens
         return self._new_request(
             choice.index,
             choice.prompt.tokens,
@@ -184,8 +187,8 @@ class Generation(Answer):
             end_tokens=ends,
             generated=generated,
             grammar=grammar,
-            grammar_start=None if is_reasoning else len(choice.reasoning_tokens),
-            min_tokens=body.min_tokens and body.min_tokens + uncounted,
+            answer_start=None if is_reasoning else len(choice.reasoning_tokens),
+            min_tokens=body.min_tokens,
             stop_tokens=frozenset(body.stop_token_ids),
             top_logprobs=body.num_top_logprobs,
             scores_prompt=choice.scores_prompt and not choice.tokens,

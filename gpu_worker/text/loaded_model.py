@@ -9,7 +9,7 @@ from typing import Self
 
 from gpu_worker.engine.config.sentence import SentenceSpec, read_sentence_spec
 from gpu_worker.engine.request import EngineCapacity
-from gpu_worker.text.reasoning import ReasoningFormat
+from gpu_worker.text.reasoning import KNOWN_TAGS, ReasoningFormat
 from gpu_worker.text.schemas import SchemaCache
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.base import GenerationBody
@@ -65,6 +65,10 @@ class LoadedModel:
     def reasoning_format(self) -> ReasoningFormat | None:
         return ReasoningFormat.of(self.tokenizer)
 
+    @cached_property
+    def usual_reasoning_format(self) -> ReasoningFormat:
+        return ReasoningFormat(*KNOWN_TAGS[0], self.tokenizer)
+
     @property
     def revision(self) -> str:
         """The model's fingerprint, length limit and defaults, as one string.
@@ -72,7 +76,8 @@ class LoadedModel:
         A cached result is reused only while a worker with the same revision serves the model.
         """
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
-        reasoning = [f"reasoning={self.reasoning_effort}"] if self.reasoning_format else []
+        may_reason = self.reasoning_format or self.reasoning_effort
+        reasoning = [f"reasoning={self.reasoning_effort}"] if may_reason else []
         limits = f"{self.max_length} {self.default_max_tokens}"
         return " ".join([self.fingerprint, limits, *defaults, *reasoning])
 

@@ -1,8 +1,8 @@
 """A model's reasoning: how its template marks it, how long it may be, and where it ends.
 
-The engine knows nothing of reasoning. The model first writes with no grammar. If the answer has a
-grammar, or the reasoning runs out of tokens, a new engine request continues after the closing
-tag. That request finds the earlier tokens in the prefix cache.
+The engine knows nothing of reasoning. The model first writes freely. If the answer has rules of
+its own, such as a grammar, or if the reasoning runs out of tokens, a new engine request continues
+after the closing tag. That request finds the earlier tokens in the prefix cache.
 """
 
 from dataclasses import dataclass
@@ -25,9 +25,8 @@ BUDGETS: dict[Effort, int] = {
     "high": 16384,
 }
 UNLIMITED = 2**31
-# An answer of unknown length keeps half of `max_tokens`, but no more than the largest room. Part of
-# a structured answer is useless, so it keeps at least the smallest room.
-MIN_STRUCTURED_ROOM, MAX_ROOM = 64, 4096
+# An answer of unknown length keeps half of `max_tokens`, up to this many.
+MAX_ROOM = 4096
 # A model that has written this many tokens and has not opened its reasoning is answering.
 MAX_OPENING_TOKENS = 8
 # The model writes its own line breaks after the closing tag, since it picks worse answers after
@@ -53,7 +52,8 @@ class ReasoningFormat:
     def of(cls, tokenizer: Tokenizer) -> Self | None:
         """Return the format that the model's template or vocabulary has, if any."""
         for opening, closing, separator in KNOWN_TAGS:
-            if closing in tokenizer.template.source or tokenizer.added_token(closing) is not None:
+            source = tokenizer.template.source
+            if opening in source or closing in source or tokenizer.added_token(closing) is not None:
                 return cls(opening, closing, separator, tokenizer)
         return None
 
@@ -79,16 +79,17 @@ def asked_budget(options: ReasoningOptions, default: Effort | None) -> int | Non
     return UNLIMITED if options.enabled else None
 
 
-class AnswerSize(NamedTuple):
-    """What is known of an answer's length."""
+class AnswerNeeds(NamedTuple):
+    """What an answer needs of the reasoning before it. The defaults are for free text."""
 
-    is_structured: bool
-    longest: int | None = None
+    # The engine must be told where the answer starts, for a grammar, a bias or the like.
+    has_rules: bool = False
+    least_tokens: int = 0
+    most_tokens: int | None = None
 
     def room(self, max_tokens: int) -> int:
         """Return how many of `max_tokens` the reasoning must leave for the answer."""
-        half = min((max_tokens + 1) // 2, MAX_ROOM)
-        return self.longest or max(half, MIN_STRUCTURED_ROOM * self.is_structured)
+        return self.most_tokens or max(min((max_tokens + 1) // 2, MAX_ROOM), self.least_tokens)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class ReasoningPlan:
     is_open: bool  # The prompt has already opened the reasoning.
     # The reasoning may have this many tokens, with its tags. With 0, it is closed once it opens.
     budget: int
-    has_grammar: bool
+    answer_has_rules: bool
 
 
 class ReasoningState(Enum):
@@ -133,6 +134,8 @@ class Reasoning:
         opening, closing = self._format.opening, self._format.closing
         text, is_closed, _ = self._read().lstrip().removeprefix(opening).partition(closing)
         if not (is_closed or is_final):
+            # A model may repeat the opening tag of its prompt.
+            text = "" if opening.startswith(self._text.lstrip()) else text
             text = text[: length_before_partial_match(closing, text)]
         return text.strip()
 
@@ -202,8 +205,8 @@ class Reasoning:
         return has_room and set(self._format.decode([output.token])) == {"\n"}
 
     def _begin_answer(self, outputs: list[Output]) -> list[Output]:
-        """The answer's first outputs were written freely, so with a grammar it begins again."""
-        self._state, self.needs_restart = ReasoningState.OVER, self._plan.has_grammar
+        """The answer's first outputs were written freely, so it begins again if it has rules."""
+        self._state, self.needs_restart = ReasoningState.OVER, self._plan.answer_has_rules
         return [] if self.needs_restart else outputs
 
     def _replace_tokens(self, tokens: list[int]) -> None:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.grammars.constraint import unenforceable
+from gpu_worker.text.gbnf import gbnf_to_lark, is_gbnf
 from gpu_worker.text.schemas import OutputSchema, SchemaCache, regex_rule
 from gpu_worker.text.tokenizer import Tokenizer
 from gpu_worker.text.tool_calls import ParsedToolCall, ToolCallFormat, fill_in
@@ -129,10 +130,9 @@ class StructuredCalls(StructuredOutput):
 
 def _as_lark(text: str, field: str) -> str:
     try:
-        return any_to_lark(text)
-    except Exception as error:  # The converter raises many unrelated exception types.
-        message = f"{field} is neither a GBNF nor a Lark grammar: {error!s:.300}"
-        raise RequestError("invalid_grammar", message) from None
+        return gbnf_to_lark(text) if is_gbnf(text) else text
+    except ValueError as error:
+        raise unenforceable(f"{field}: {error}") from None
 
 
 def _escape_regex(text: str) -> str:

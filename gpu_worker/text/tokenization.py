@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from gpu_worker.engine.errors import require_known_tokens
+from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.text.answer import Answer
 from gpu_worker.text.chat_prompt import write_prompt
 from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.reasoning import UNLIMITED, AnswerSize
+from gpu_worker.text.reasoning import UNLIMITED, AnswerNeeds
 from jobs.model.attempt import Claim
 from jobs.model.bodies.conversation import ReasoningOptions
 from jobs.model.bodies.tokenization import DetokenizeBody, TokenizeBody
@@ -20,6 +20,11 @@ class Tokenization(Answer):
         super().__init__(claim)
         tokenizer = model.tokenizer
         if isinstance(body, DetokenizeBody):
+            if len(body.tokens) > tokenizer.max_context:
+                message = (
+                    f"tokens has more than the {tokenizer.max_context:,} that the context holds."
+                )
+                raise RequestError("context_length_exceeded", message)
             require_known_tokens(body.tokens, tokenizer.vocab_size, "tokens")
             self._response: Json = {"prompt": tokenizer.decode_all(body.tokens)}
             return
@@ -46,9 +51,8 @@ def _tokens_of(body: TokenizeBody, model: LoadedModel, created_at: float) -> lis
             tokenizer.encode_chat if body.add_special_tokens is False else tokenizer.encode_text
         )
         return encode(body.prompt)
-    free_text = AnswerSize(is_structured=False)
     tokens, _ = write_prompt(
-        model, body.conversation, ReasoningOptions(), free_text, lambda _: UNLIMITED, created_at
+        model, body.conversation, ReasoningOptions(), AnswerNeeds(), lambda _: UNLIMITED, created_at
     )
     return (
         tokenizer.encode_text(tokenizer.decode_all(tokens)) if body.add_special_tokens else tokens

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 from jobs.model.job import Json
 
 SEPARATORS = re.compile(r"[\s;]*")
+# A model that has no tags for its calls may put them in a Markdown code block.
+FENCES = re.compile(r"(?:[\s;]|```\w*)*")
+POSSIBLE_BARE_CALL = re.compile(r"\s*+(``?\Z|(```\w*\s*)?(\{|\Z))")
 MISTRAL_NAME = re.compile(r"([^\[\n]{1,128})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 XML_FUNCTION = re.compile(r"<function=([^>\n]{1,128})>")
 # A value ends only where the next tag follows, so that the value itself may hold these tags.
@@ -92,7 +95,7 @@ class ToolCallParser:
     def content_length(self, text: str) -> int:
         """Return the length of the leading text that cannot turn out to be part of a tool call."""
         if not (opening := self.format.opening):
-            return 0 if text.lstrip()[:1] in ("", "{") else len(text)
+            return 0 if POSSIBLE_BARE_CALL.match(text) else len(text)
         return (
             text.index(opening) if opening in text else length_before_partial_match(opening, text)
         )
@@ -115,16 +118,20 @@ class ToolCallParser:
     def _read_at(self, text: str, at: int) -> tuple[list[ParsedToolCall], int] | None:
         """Return the calls that start here, and where they end."""
         opening, closing = self.format.opening, self.format.closing
-        if not text.startswith(opening, at := _skip_separators(text, at)):
+        if not text.startswith(opening, at := self._skip_separators(text, at)):
             return None
         try:
-            found, at = self._read_syntax(text, _skip_separators(text, at + len(opening)))
+            found, at = self._read_syntax(text, self._skip_separators(text, at + len(opening)))
             calls = list(map(self._as_call, found))
         except (ValueError, RecursionError):
             return None
-        if text.startswith(closing, after := _skip_separators(text, at)):
+        if text.startswith(closing, after := self._skip_separators(text, at)):
             at = after + len(closing)
         return (calls, at) if calls else None
+
+    def _skip_separators(self, text: str, at: int) -> int:
+        separators = SEPARATORS if self.format.opening else FENCES
+        return match.end() if (match := separators.match(text, at)) else at
 
     def _read_syntax(self, text: str, at: int) -> tuple[list[Any], int]:
         """Read calls in any syntax, since models stray from their own. Raise ValueError if none."""
@@ -205,7 +212,3 @@ def length_before_partial_match(phrase: str, text: str) -> int:
     while (at := text.find(phrase[0], at)) >= 0 and not phrase.startswith(text[at:]):
         at += 1
     return len(text) if at < 0 else at
-
-
-def _skip_separators(text: str, at: int) -> int:
-    return match.end() if (match := SEPARATORS.match(text, at)) else at

@@ -24,8 +24,9 @@ class ChoiceProgress(NamedTuple):
     tokens: list[int]
     logprobs: Sequence[Any] = ()
     finish_reason: str | None = None
-    # This many of the tokens are reasoning. They come first, and have no logprobs.
-    num_reasoning_tokens: int = 0
+    # This many of the tokens are reasoning. They come first, and have no logprobs. It is None in
+    # the checkpoints of the first release.
+    num_reasoning_tokens: int | None = None
 
 
 class Checkpoint(NamedTuple):

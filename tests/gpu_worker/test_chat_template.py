@@ -182,6 +182,11 @@ def test_only_what_a_template_needs_is_changed(load):
     assert re.search(r"\(\w{9} f1", render(load(TEMPLATES["wants short ids"]), turn))
 
 
+def test_tools_are_shown_even_if_a_keyword_makes_the_template_drop_them(load):
+    source = template().replace("{% if tools %}", "{% if messages[0].content != '/bare' %}")
+    assert_nothing_is_lost(load(source), [say("user", "/bare")], tools=FUNCTIONS)
+
+
 def test_a_very_long_conversation_loses_nothing(load):
     messages = [say("system" if n % 3 else "user", f"MARK_text{n}") for n in range(1200)]
     assert_nothing_is_lost(load(TEMPLATES["alternates"]), messages)

@@ -14,7 +14,7 @@ from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.request import Output
 from gpu_worker.text.reasoning import LINE_BREAK_TOKENS
 from gpu_worker.text.tokenizer import Tokenizer
-from jobs.model.attempt import Checkpoint
+from jobs.model.attempt import Checkpoint, ChoiceProgress
 from tests.support import thinking_model, tiny_model
 from tests.support.answers import begin, play, prompt_of, run_on
 from tests.support.api_client import chat
@@ -47,6 +47,8 @@ def tokenizers(tmp_path_factory):
 
     return {name: saved(template) for name, template in TEMPLATES.items()} | {
         "spelt out": saved(NO_SWITCH, [">A", ">\n"]),
+        "spelt out, open": saved(OPEN, []),
+        "no sign": saved(thinking_model.TURNS, []),
         "special": saved(thinking_model.TURNS, [], ["[THINK]", "[/THINK]"]),
         "never reasons": saved(thinking_model.TURNS + "{{ '\\n' }}"),
     }
@@ -152,6 +154,36 @@ def test_a_model_that_has_the_tags_and_does_not_reason_just_answers(ask, form):
     assert (parts_of(answer), counts_of(answer)) == ((None, ANSWER, "stop"), (0, 4))
 
 
+@for_each_template
+def test_a_bias_is_for_the_answer_alone(ask, tokenizers, template):
+    bias = dict.fromkeys(map(str, tokenizers[template].encode_chat("yn")), 100)
+    assert parts_of(ask(chat(logit_bias=bias, **LABELS), template))[:2] == (REASONING, ANSWER)
+    assert parts_of(ask(chat(logit_bias=bias, max_tokens=1), template))[:2] == (None, "y")
+
+
+def test_penalties_and_min_tokens_count_from_the_start_of_the_answer(tokenizers, engines, ask):
+    tokenizer = tokenizers["switch"]
+    tokens = tokenizer.encode_chat(f"<think>{'y' * 100}</think>\n")
+    saved = Checkpoint("fp_1", 1, [ChoiceProgress(0, tokens, [], None, len(tokens))])
+    answer = begin(tokenizer, chat(frequency_penalty=2), checkpoint=saved)
+    run_on(engines[Engine], answer)
+    assert parts_of(answer)[:2] == ("y" * 100, ANSWER)
+    reasoning, total = counts_of(ask(chat(min_tokens=50, max_tokens=70)))
+    assert reasoning > 0
+    assert total - reasoning >= 50
+
+
+def test_an_effort_finds_reasoning_that_the_models_files_do_not_show(tokenizers):
+    answer = written(tokenizers["no sign"], "<think>a</think>b", reasoning_effort="max")
+    assert parts_of(answer)[:2] == ("a", "b")
+
+
+def test_a_checkpoint_with_reasoning_in_its_answer_is_not_continued(tokenizers):
+    tokenizer = tokenizers["switch"]
+    saved = Checkpoint.read(["fp_1", 1, [[0, tokenizer.encode_chat("<think>Hm"), [], None]]])
+    assert begin(tokenizer, chat(), checkpoint=saved).requests[0].generated == []
+
+
 def test_stops_and_logprobs_are_for_the_answer_alone(ask, tokenizers):
     stops = {"stop": ["abc", "s"], "stop_token_ids": tokenizers["switch"].encode_chat("H")}
     answer = ask(chat(logprobs=True, **stops))
@@ -168,7 +200,7 @@ def test_the_grammar_starts_after_the_models_own_line_breaks(tokenizers, breaks)
         answer.add_output(Output(answer.requests[0].id, token, None, 0))
     (request,) = answer.restarts
     assert tokenizer.decode(request.generated) == f"<think>a</think>{breaks}"
-    assert request.grammar_start == len(request.generated)
+    assert request.answer_start == len(request.generated)
 
 
 def test_a_faulty_grammar_fails_before_the_reasoning(tokenizers, engines):
@@ -244,6 +276,7 @@ def written(tokenizer, text, **body):
         ("open", "a</think>b", "a", "b"),
         ("special", "[THINK]a[/THINK]b", "a", "b"),
         ("spelt out", "<think>\na </thin b</think>\n\nc", "a </thin b", "c"),
+        ("spelt out, open", "<think>abcdefgh</think>i", "abcdefgh", "i"),
         ("spelt out", "<thing>", None, "<thing>"),
         # The token ">A" reaches into the answer, so the engine writes the answer's start again.
         ("spelt out", "<think>a</think>AAnswer", "a", "Answer"),
@@ -255,7 +288,7 @@ def test_reasoning_is_split_from_the_answer(tokenizers, kind, text, reasoning, c
 
 @given(st.lists(st.sampled_from(["<think>", "</think>", "</th", "\n", " ", "é", "A"]), min_size=1))
 def test_the_stream_always_matches_the_whole_answer(tokenizers, parts):
-    for kind in ("switch", "open", "spelt out"):
+    for kind in ("switch", "open", "spelt out", "spelt out, open"):
         written(tokenizers[kind], "".join(parts))
 
 

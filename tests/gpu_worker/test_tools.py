@@ -90,6 +90,7 @@ def parse_answer(tokenizer, text, **body):
         ("mistral", f"Well.{MISTRAL_OSLO}{MISTRAL_OSLO}", "Well.", [CALLED, CALLED]),
         ("mistral", MISTRAL_OSLO.replace("[ARGS]", "[CALL_ID]a1[ARGS]"), None, [CALLED]),
         ("none", OSLO, None, [CALLED]),
+        ("none", f"```json\n{OSLO}\n```", None, [CALLED]),
     ],
 )
 def test_tool_calls_are_parsed_from_the_answer(tokenizers, kind, text, content, calls):
@@ -151,7 +152,9 @@ def test_an_xml_parameter_gets_the_type_in_its_schema(tokenizers, schema, text, 
 
 @given(
     st.lists(
-        st.sampled_from(["<tool_call>", "</tool_call>", "<to", OSLO, "{", " ", "é", "END", "EN"]),
+        st.sampled_from(
+            ["<tool_call>", "</tool_call>", "<to", OSLO, "{", " ", "`", "```", "é", "END", "EN"]
+        ),
         min_size=1,
         max_size=6,
     )

@@ -48,6 +48,9 @@ def test_a_response_streams_its_reasoning_as_an_item(stock):
     with stock.responses.stream(**ASK, input="Hello", reasoning={"summary": "auto"}) as stream:
         events = list(stream)
     thought = "".join(e.delta for e in events if e.type == "response.reasoning_text.delta")
+    kinds = [event.type.removeprefix("response.") for event in events]
+    assert kinds.index("output_item.done") < kinds.index("output_text.delta")
+    assert kinds.count("output_item.done") == 2
     reasoning, message = (response := events[-1].response).output
     assert (thought, reasoning.content[0].text) == (REASONING, REASONING)
     assert (message.type, response.output_text) == ("message", ANSWER)
@@ -117,8 +120,9 @@ def test_a_prompt_is_tokenized_and_detokenized(client, stock):
     assert back.json() == {"prompt": "<s>é<think>"}
     bare = client.post("/tokenize", json={"prompt": "é<think>", "add_special_tokens": False})
     assert bare.json()["tokens"] == found["tokens"][1:]
-    for route, body in (("/detokenize", {"tokens": [999]}), ("/tokenize", {})):
-        assert client.post(route, json=body).status_code == 400
+    for tokens in ([999], [5] * 40_000):
+        assert client.post("/detokenize", json={"tokens": tokens}).status_code == 400
+    assert client.post("/tokenize", json={}).status_code == 400
 
 
 def test_an_answer_that_misses_its_schema_fails_its_job_alone(stock):

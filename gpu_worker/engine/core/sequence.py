@@ -54,9 +54,9 @@ class Sequence:
         return self.tokens[len(self.request.prompt) :]
 
     @property
-    def constrained(self) -> list[int]:
-        """Return the generated tokens that the grammar holds for."""
-        return self.tokens[len(self.request.prompt) + (self.request.grammar_start or 0) :]
+    def answer(self) -> list[int]:
+        """Return the generated tokens, without any reasoning that has ended."""
+        return self.tokens[len(self.request.prompt) + (self.request.answer_start or 0) :]
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

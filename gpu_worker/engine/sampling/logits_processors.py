@@ -38,7 +38,7 @@ def _penalize_frequency(logits: Tensor, sequences: list[Sequence]) -> None:
         if settings.presence_penalty or settings.frequency_penalty:
             penalties[row] = {
                 token: settings.presence_penalty + count * settings.frequency_penalty
-                for token, count in Counter(sequence.generated).items()
+                for token, count in Counter(sequence.answer).items()
             }
     if penalties:
         index, amounts = _index_and_values(penalties, logits)
@@ -50,6 +50,7 @@ def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
         row: dict(bias)
         for row, sequence in enumerate(sequences)
         if (bias := sequence.request.sampling.logit_bias)
+        and sequence.request.answer_start is not None
     }
     if biases:
         index, amounts = _index_and_values(biases, logits)
@@ -62,7 +63,8 @@ def _forbid_early_end(logits: Tensor, sequences: list[Sequence]) -> None:
         row: dict.fromkeys(endings, -np.inf)
         for row, sequence in enumerate(sequences)
         if (request := sequence.request).min_tokens
-        and len(sequence.tokens) < len(request.prompt) + request.min_tokens
+        and request.answer_start is not None
+        and len(sequence.answer) < request.min_tokens
         and (
             endings := [t for t in request.end_tokens | request.stop_tokens if t < logits.shape[1]]
         )
@@ -76,7 +78,7 @@ def _mask_by_grammar(logits: Tensor, sequences: list[Sequence]) -> None:
     masks = {
         row: mask
         for row, sequence in enumerate(sequences)
-        if sequence.constraint and (mask := sequence.constraint.allowed_after(sequence.constrained))
+        if sequence.constraint and (mask := sequence.constraint.allowed_after(sequence.answer))
     }
     if masks:
         bits = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
