@@ -1,5 +1,6 @@
 """Seeded random walks through a grammar's token masks, and an independent judge of answers."""
 
+import ipaddress
 import json
 import random
 from collections.abc import Iterator
@@ -47,9 +48,16 @@ def is_valid(schema: Body, text: str) -> bool:
         draft = jsonschema.Draft7Validator
     exact.pop("$schema", None)
     judge = jsonschema.validators.extend(draft, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+    formats = jsonschema.FormatChecker(())
+    # Like pydantic, Headrace takes an IPv6 address with a zone.
+    formats.checkers = draft.FORMAT_CHECKER.checkers | {"ipv6": (_is_ipv6, ValueError)}
     with localcontext(prec=10_000):
         value = json.loads(text, parse_float=_number)
-        return bool(judge(exact, format_checker=draft.FORMAT_CHECKER).is_valid(value))
+        return bool(judge(exact, format_checker=formats).is_valid(value))
+
+
+def _is_ipv6(value: object) -> bool:
+    return not isinstance(value, str) or ipaddress.IPv6Address(value).version == 6
 
 
 def _number(text: str) -> int | Decimal:

@@ -30,12 +30,28 @@ class BranchExpander:
         self._unions: dict[Subschema, list[list[Subschema]]] = {}
         self._negations: dict[Subschema, Subschema] = {}
         self._mentions: dict[Subschema, Subschema] = {}
+        self._options: dict[Subschema, tuple[set[Subschema], dict[str, Subschema]]] = {}
 
     def branches(self, subschemas: Sequence[Subschema]) -> list[Branch]:
         branches: list[Branch] = [()]
         for subschema in subschemas:
             branches = self._apply(subschema, branches)
         return [tuple(reversed(dict.fromkeys(reversed(branch)))) for branch in branches]
+
+    def other_options(self, branch: Branch) -> dict[str, Subschema]:
+        """Return the properties of each `anyOf` that refines an object described outside it.
+
+        Such an object may match several options. A bare union is a choice of one whole model.
+        """
+        properties: dict[str, Subschema] = {}
+        for owner in branch:
+            if "anyOf" in owner.keywords and not owner.is_derived:
+                if owner not in self._options:
+                    self._options[owner] = _contents_of_options(owner)
+                inside, named = self._options[owner]
+                if any(_describes_object(each) for each in branch if each not in inside):
+                    properties |= named
+        return properties
 
     def _apply(self, subschema: Subschema, branches: list[Branch]) -> list[Branch]:
         self._deadline.check(subschema.place)
@@ -65,7 +81,11 @@ class BranchExpander:
     ) -> list[Branch]:
         # A lone union makes the grammar no larger than the schema, however many options it has.
         is_lone = len(branches) == 1 and (
-            self._max_branches > 1 or not any("properties" in each.keywords for each in branches[0])
+            self._max_branches > 1
+            or (
+                not any("properties" in each.keywords for each in branches[0])
+                and not ("anyOf" in owner.keywords and _describes_object(owner))
+            )
         )
         if not options:
             return [(*branch, derived({}, owner, "it allows no value")) for branch in branches]
@@ -151,6 +171,24 @@ def types_of(branch: Branch) -> list[str]:
 
 def derived(keywords: Json, source: Subschema, contradiction: str | None = None) -> Subschema:
     return Subschema(keywords, source.place, contradiction, is_derived=True)
+
+
+def _describes_object(subschema: Subschema) -> bool:
+    keywords = subschema.keywords
+    is_object = "object" in keywords.get("type", ()) or keywords.keys() & {"properties", "required"}
+    return bool(is_object) and not subschema.is_derived
+
+
+def _contents_of_options(owner: Subschema) -> tuple[set[Subschema], dict[str, Subschema]]:
+    """Return the subschemas within `anyOf`, and for each name there, the values that they allow."""
+    inside = derived({"anyOf": owner.keywords["anyOf"]}, owner).reachable(IN_PLACE)
+    rules: dict[str, list[Subschema]] = {}
+    for each in inside:
+        for name, rule in each.keywords.get("properties", {}).items():
+            rules.setdefault(name, []).append(rule)
+        for name in each.keywords.get("required", ()):
+            rules.setdefault(name, [])
+    return set(inside), {n: derived({"anyOf": r} if r else {}, owner) for n, r in rules.items()}
 
 
 def _without(name: str, source: Subschema) -> Subschema:

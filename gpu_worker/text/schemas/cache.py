@@ -63,11 +63,11 @@ class OutputSchema:
         try:
             if self._validator.accepts(value, deadline):
                 return None
+            cause = self._validator.describe_mismatch(value, deadline)
         except SchemaError:
             return "takes too long to check against the schema"
         except ValueError:
             return "has half of a surrogate pair"
-        cause = self._validator.describe_mismatch(value, deadline)
         return "does not match the schema" + (f": {cause}" if cause else "")
 
 
@@ -88,6 +88,8 @@ class SchemaCache:
             key = json.dumps(schema, ensure_ascii=False), is_arguments
         except RecursionError:
             raise unenforceable(f"{field}: it is nested too deeply") from None
+        except ValueError:
+            raise unenforceable(f"{field}: it has a number with too many digits") from None
         if (length := len(key[0])) > MAX_SCHEMA_CHARACTERS:
             cause = f"it has {length:,} characters; the limit is {MAX_SCHEMA_CHARACTERS:,}"
             raise unenforceable(f"{field}: {cause}")

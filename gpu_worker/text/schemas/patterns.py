@@ -1,6 +1,7 @@
 """Translates regexes to Rust's syntax, which llguidance and the validator both read."""
 
 import re
+import time
 
 import jsonschema_rs
 from llguidance import regex_to_lark
@@ -10,11 +11,13 @@ from gpu_worker.text.schemas.probe import means_no_match, probe
 
 # The size is enough for `\p{L}{1,1000}`, which the default is not.
 REGEX_LIMITS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000, size_limit=64 * 2**20)
-# Rust takes up to 5 ms to fold the case of one class, and cannot be interrupted.
-MAX_FOLDED_CLASSES = 100
+# A compile cannot be interrupted, so these keep it under a second. Its time is quadratic in the
+# number of optional parts, and Rust takes up to 5 ms to fold the case of one class.
+MAX_LENGTH, MAX_PARTS, MAX_FOLDED_CLASSES, MAX_EXPANDED_SIZE = 8192, 500, 100, 1_500_000
 
 ESCAPE = (
-    r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[^}\\]*\}|\\u\w{4}|\\x\w\w|\\c[A-Za-z]|\\."
+    r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[^}\\]*\}|\\u\w{4}|\\x\w\w|\\[cpP][A-Za-z]"
+    r"|\\."
 )
 SET_OPERATION = re.compile(r"(&&|--)(\[[^\]\[]*\])(?=\]|$)")
 CLASS_ITEM = re.compile(rf"{ESCAPE}|\[:[a-z]+:\]|{SET_OPERATION.pattern}|[^\]]", re.DOTALL)
@@ -54,13 +57,18 @@ class Regex:
     """
 
     def __init__(self, source: str) -> None:
-        """Raise ValueError if the pattern is not valid."""
+        """Raise ValueError if the pattern is not valid, or would take long to compile."""
+        if cause := _excess(source):
+            raise ValueError(cause)
         if _is_slow_to_fold(source):
             raise ValueError("it has too many classes for a pattern that ignores case")
+        if _expanded_size(source) > MAX_EXPANDED_SIZE:
+            raise ValueError("it is too large once its counted repeats are written out")
         tokens = _number_groups([_translate(token[0]) for token in TOKEN.finditer(source)])
         relaxed = _relax(tokens)
         self.source, self.relaxed = source, "".join(relaxed)
         self.exact = "".join(map(_without_set_operation, tokens))
+        start = time.thread_time()
         try:
             self.validator = jsonschema_rs.Draft202012Validator(
                 {"pattern": self.exact}, pattern_options=REGEX_LIMITS
@@ -68,6 +76,7 @@ class Regex:
         except ValueError:
             error = probe(f"/{regex_to_lark(self.relaxed, '')}/")
             raise ValueError(explain(error) if error else "it is not valid, or too large") from None
+        self.compile_seconds = time.thread_time() - start
         self.lookaheads = _leading_lookaheads(tokens)
         # llguidance also rejects an anchor that a match may pass in the middle, as in `(a(,|$))+`.
         self.without_inner_anchors = "".join(
@@ -79,12 +88,50 @@ class Regex:
 
 def regex_rule(pattern: str, field: str) -> str:
     """Return the Lark expression for a text that matches the whole pattern."""
+    if cause := _excess(pattern):
+        raise unenforceable(f"{field}: {cause}")
     rule = f"/{regex_to_lark(pattern, '')}/" if pattern else '""'
     # The engine compiles in a thread of its own, so it is left to judge a slow pattern.
     if not _is_slow_to_fold(pattern) and (error := probe(rule)):
         cause = "no text can match it" if means_no_match(error) else explain(error)
         raise unenforceable(f"{field}: {cause}")
     return rule
+
+
+def _excess(pattern: str) -> str | None:
+    """Return why the pattern must not be handed to a compiler, or None if it may be."""
+    if len(pattern) > MAX_LENGTH:
+        return f"it has {len(pattern):,} characters; the limit is {MAX_LENGTH:,}"
+    if re.search(r"[\ud800-\udfff]", pattern):
+        return "it has half of a surrogate pair"
+    tokens = (token[0] for token in TOKEN.finditer(pattern))
+    if sum(token[0] == "(" or bool(QUANTIFIER.fullmatch(token)) for token in tokens) > MAX_PARTS:
+        return f"it has over {MAX_PARTS} groups, lookarounds and repeats"
+    return None
+
+
+def _expanded_size(pattern: str) -> int:
+    """Estimate the size of the validator's automata, in which a plain character counts as 1.
+
+    The validator's own limit applies to each piece between lookarounds, and not to their sum.
+    """
+    if re.search(r"\(\?[a-zA-Z]{0,6}x", pattern):
+        # In verbose mode, spaces and comments may stand between an item and its count.
+        pattern = re.sub(rf"#.*|\s|((?s:{TOKEN.pattern}))", r"\1", pattern)
+    groups = [[0]]
+    for token in (found[0] for found in TOKEN.finditer(pattern)):
+        if QUANTIFIER.fullmatch(token):
+            groups[-1][-1] *= max([1, *(int(count[:20]) for count in re.findall(r"\d+", token))])
+        elif token == ")" and len(groups) > 1:
+            size = sum(groups.pop())
+            groups[-1].append(size)
+        elif token[0] == "(" and token[-1] != ")":
+            groups.append([1])
+        elif re.search(r"\\[pP]", token):
+            groups[-1].append(1000)
+        else:
+            groups[-1].append(10 + len(token) if token[0] in r"[.\\" else 1)
+    return sum(map(sum, groups))
 
 
 def _is_slow_to_fold(pattern: str) -> bool:

@@ -9,8 +9,9 @@ from urllib.parse import unquote, urljoin
 from jsonschema_specifications import REGISTRY as METASCHEMAS  # type: ignore[import-untyped]
 
 from gpu_worker.engine.grammars.constraint import shorten
+from gpu_worker.text.schemas.formats import FORMATS
 from gpu_worker.text.schemas.patterns import Regex
-from gpu_worker.text.schemas.scalars import FORMATS, is_format_possible
+from gpu_worker.text.schemas.scalars import is_format_possible
 from gpu_worker.text.schemas.subschema import (
     DEPENDENCIES,
     IN_PLACE,

@@ -12,7 +12,13 @@ from typing import Any
 from gpu_worker.text.schemas.branches import Branch, BranchExpander, derived, types_of
 from gpu_worker.text.schemas.patterns import Regex
 from gpu_worker.text.schemas.probe import json_rule, means_no_match, probe
-from gpu_worker.text.schemas.scalars import count_keywords, counts, number_schema, string_schema
+from gpu_worker.text.schemas.scalars import (
+    count_keywords,
+    counts,
+    listed_options,
+    number_schema,
+    string_schema,
+)
 from gpu_worker.text.schemas.shapes import Shape, write_schema
 from gpu_worker.text.schemas.subschema import IN_PLACE, Deadline, Subschema, values_of
 from gpu_worker.text.schemas.validator import SchemaValidator
@@ -51,7 +57,7 @@ class SchemaRewriter:
                 shape.rule_out(dead.place, str(dead.contradiction))
             elif (values := _listed_values(branch)) is not None:
                 if allowed := [v for v in values if self._accepts(subschemas, v)]:
-                    shape.options.append({"enum": allowed})
+                    shape.options += listed_options(allowed, shape.place)
                 shape.rule_out(shape.place, "none of its listed values fits its other keywords")
             elif not (own := _merged(branch)):
                 shape.options.append({})
@@ -66,11 +72,11 @@ class SchemaRewriter:
                 shape.options.append({"anyOf": [self._shape(own)]})
             else:
                 for kind in types_of(branch):
-                    option = self._option(own, kind, is_arguments=is_arguments)
+                    option = self._option(branch, kind, is_arguments=is_arguments)
                     if isinstance(option, str):
                         shape.rule_out(shape.place, option)
                     else:
-                        shape.options.append(option)
+                        shape.options += option if isinstance(option, list) else [option]
 
     def _accepts(self, subschemas: Sequence[Subschema], value: Any) -> bool:
         for subschema in subschemas:
@@ -81,8 +87,8 @@ class SchemaRewriter:
                 return False
         return True
 
-    def _option(self, branch: Branch, kind: str, *, is_arguments: bool) -> Json | str:
-        """Return the schema of the branch's values of one type, or why it has none."""
+    def _option(self, branch: Branch, kind: str, *, is_arguments: bool) -> Json | list[Json] | str:
+        """Return the options for the branch's values of one type, or why it has none."""
         match kind:
             case "object":
                 return self._object(branch, is_arguments=is_arguments)
@@ -123,13 +129,14 @@ class SchemaRewriter:
         required = list(dict.fromkeys(itertools.chain(*values_of(branch, "required"))))
         if (fewest := max(least, len(required))) > most:
             return f"no object has at least {fewest} and at most {most} properties"
-        names = dict.fromkeys(itertools.chain(*values_of(branch, "properties"), required))
+        names = dict.fromkeys([*_listed_names(branch), *required])
         regexes = list(dict.fromkeys(itertools.chain(*values_of(branch, "patternProperties"))))
         name_rules = values_of(branch, "propertyNames")
         unevaluated = values_of(branch, "unevaluatedProperties")
         others = values_of(branch, "additionalProperties") or unevaluated
         # An object that says which properties it has gets others only if it asks for them.
-        is_listed = any(each.keywords.get("properties") for each in branch if not each.is_derived)
+        lists = values_of((each for each in branch if not each.is_derived), "properties")
+        is_listed = any(not _is_forbidden(rule) for each in lists for rule in each.values())
         is_closed = is_listed or regexes or (is_arguments and not name_rules)
         is_open = bool(others) or not is_closed or (least > len(names) and not regexes)
         is_open &= not any(each.contradiction for each in others)
@@ -141,10 +148,13 @@ class SchemaRewriter:
             values = itertools.chain(*filter(None, choices))
             names |= dict.fromkeys(name for name in values if isinstance(name, str))
             is_open, regexes = False, []
+        offered = {} if is_open else self._expander.other_options(branch)
+        optional = {name: [rule] for name, rule in offered.items() if name not in names}
+        names |= dict.fromkeys(optional)
         properties = {}
         for name in names:
             self._deadline.check(branch[0].place)
-            rules = _property(branch, name) or unevaluated
+            rules = _property(branch, name) or optional.get(name, unevaluated)
             if not self._accepts(name_rules, name):
                 rules = [derived({}, name_rules[0], f"it forbids the property {name!r}")]
             properties[name] = self._shape(rules)
@@ -212,7 +222,29 @@ class SchemaRewriter:
 
 
 def _matches_any(pattern: str, names: list[str]) -> bool:
-    return bool(names) and any(map(Regex(pattern).validator.is_valid, names))
+    try:
+        return bool(names) and any(map(Regex(pattern).validator.is_valid, names))
+    except ValueError:
+        # Patterns that we have merged may be too large to try.
+        return True
+
+
+def _listed_names(branch: Branch) -> list[str]:
+    """Return the names in the order of the source, except that the outermost list keeps its own."""
+    listing = [each for each in branch if "properties" in each.keywords]
+    names = list(dict.fromkeys(itertools.chain(*values_of(listing, "properties"))))
+    written = [each for each in listing if not each.is_derived]
+    if len(listing) > 1:
+        written.sort(key=lambda s: (len(s.reachable(IN_PLACE)), len(s.keywords["properties"])))
+        for own in values_of(written, "properties"):
+            in_order = iter(own)
+            names = [next(in_order) if name in own else name for name in names]
+    return names
+
+
+def _is_forbidden(rule: Subschema) -> bool:
+    negated = rule.keywords.get("not")
+    return bool(rule.contradiction or (negated and not (negated.keywords or negated.contradiction)))
 
 
 def _is_exhausted(error: str) -> bool:

@@ -84,8 +84,8 @@ class Deadline:
     def has_passed(self) -> bool:
         return time.thread_time() > self._end
 
-    def check(self, place: Place) -> None:
-        if self.has_passed:
+    def check(self, place: Place, *, upcoming_seconds: float = 0) -> None:
+        if time.thread_time() + upcoming_seconds > self._end:
             raise SchemaError(place, "it is too complex")
 
 

@@ -10,8 +10,8 @@ import jsonschema_rs
 from jsonschema_rs import ValidationError
 
 from gpu_worker.engine.grammars.constraint import shorten
-from gpu_worker.text.schemas.patterns import REGEX_LIMITS, Regex
-from gpu_worker.text.schemas.scalars import ADDRESS_FORMATS
+from gpu_worker.text.schemas.formats import FORMAT_PATTERNS
+from gpu_worker.text.schemas.patterns import MAX_LENGTH, REGEX_LIMITS, Regex
 from gpu_worker.text.schemas.subschema import (
     DEPENDENCIES,
     IN_PLACE,
@@ -62,8 +62,11 @@ class BudgetKeyword:
 
 class SchemaValidator:
     def __init__(self, root: Subschema, deadline: Deadline) -> None:
-        deadline.check(root.place)
         subschemas = root.reachable()
+        # All the patterns are compiled again below, in one call that cannot be interrupted.
+        regexes = set(values_of(subschemas, "pattern"))
+        regexes.update(*values_of(subschemas, "patternProperties"))
+        deadline.check(root.place, upcoming_seconds=sum(r.compile_seconds for r in regexes))
         self._root, self._budget = root, ValidationBudget(deadline, [])
         self._names = {each: str(number) for number, each in enumerate(subschemas)}
         self._sources = {regex.exact: regex.source for regex in values_of(subschemas, "pattern")}
@@ -82,8 +85,10 @@ class SchemaValidator:
             self._validator = jsonschema_rs.Draft202012Validator(
                 {"properties": entries, "$defs": definitions},
                 validate_formats=True,
-                formats={n: partial(_is_match, p) for n, p in ADDRESS_FORMATS.items()}
-                | {"regex": _is_regex},
+                formats={
+                    name: partial(_has_format, self._budget, name)
+                    for name in (*FORMAT_PATTERNS, "regex")
+                },
                 pattern_options=REGEX_LIMITS,
                 keywords={"budget": keyword},
                 offline=True,
@@ -176,19 +181,27 @@ class SchemaValidator:
         return definition
 
 
-def _is_match(pattern: str, text: str) -> bool:
-    return re.fullmatch(pattern, text) is not None
-
-
-def _is_regex(text: str) -> bool:
-    """Accept Python's dialect too, since pydantic gives this format to a field of `re.Pattern`."""
-    if jsonschema_rs.is_valid({"format": "regex"}, text, validate_formats=True):
-        return True
-    try:
-        # Compiling cannot be interrupted, so a long text is not tried.
-        return len(text) <= 1000 and bool(re.compile(text))
-    except (re.error, OverflowError, RecursionError):
+def _has_format(budget: ValidationBudget, name: str, text: str) -> bool:
+    """Accept what the standard does, and also the wider forms that pydantic and zod use."""
+    budget.is_spent |= budget.deadline.has_passed or (name == "regex" and len(text) > MAX_LENGTH)
+    if budget.is_spent:
         return False
+    is_wider_form = (
+        _is_python_regex(text)
+        if name == "regex"
+        else re.fullmatch(FORMAT_PATTERNS[name], text, re.ASCII) is not None
+    )
+    return is_wider_form or jsonschema_rs.is_valid({"format": name}, text, validate_formats=True)
+
+
+def _is_python_regex(text: str) -> bool:
+    """pydantic gives the format `regex` to a field of `re.Pattern`."""
+    try:
+        # The text is only parsed, since compiling a few wide classes takes seconds.
+        re._parser.parse(text)  # type: ignore[attr-defined]
+    except (re.error, ValueError, OverflowError, RecursionError, Warning):
+        return False
+    return True
 
 
 def _walk_every_path(subschema: Subschema, deadline: Deadline) -> None:

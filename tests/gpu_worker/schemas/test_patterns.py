@@ -34,6 +34,7 @@ def fits(rule, text):
         (r"^\p{Lu}[[:digit:]]$", "É1", "é1", True),
         (r"^[a-z&&[^x]][a-z--[y]]$", "yx", "xx", True),
         (r"(?i)^ab++$", "ABB", "A", True),
+        (r"^\S[\s\S]{1,5000}\pL$", "a é", "a 1", True),
         (r"^(?=.*1)a.$|^b$", "b", "aa", False),
         (r"^(?!admin$)[a-z]+$", "ada", "admin", False),
         (r"(?<=a)b", "ab", "cb", False),
@@ -65,6 +66,8 @@ def test_the_regex_field_matches_the_whole_answer():
         (r"a\b", "word boundaries are not supported"),
         ("a^b", "`^` and `$` are supported only at the ends of a pattern"),
         (r"[^\s\S]", "no text can match it"),
+        ("\ud800", "it has half of a surrogate pair"),
+        pytest.param(r"\w?" * 2700, "it has over 500 groups, lookarounds and repeats", id="long"),
     ],
 )
 def test_a_refused_regex_names_its_field_and_the_cause(pattern, cause):

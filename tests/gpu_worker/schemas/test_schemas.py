@@ -47,6 +47,7 @@ def chain(length, link, last=INTEGER):
 
 A, B, AB = {"a": 1}, {"b": 1}, {"a": 1, "b": 1}
 EITHER = record(False, a=INTEGER, b=INTEGER)
+MODELS = [record(a=INTEGER), record(b=INTEGER)]
 # Each case is a schema, values that the grammar allows, and values that it does not.
 ENFORCED = {
     "listed properties": (record(a=INTEGER), [A], [AB]),
@@ -63,9 +64,26 @@ ENFORCED = {
     ),
     "anyOf with siblings": (
         record(a=INTEGER) | {"anyOf": [record(b=INTEGER), record(c=INTEGER)]},
-        [AB, A | {"c": 1}],
-        [A, AB | {"c": 1}],
+        [AB, A | {"c": 1}, AB | {"c": 1}],
+        [A, AB | {"c": "x"}, AB | {"d": 1}],
     ),
+    "anyOf of names": (
+        record(a=INTEGER) | {"anyOf": [{"required": ["b"]}, {"required": ["c"]}]},
+        [AB, AB | {"c": 1}],
+        [A, AB | {"d": 1}],
+    ),
+    "anyOf of an object": ({"type": "object", "anyOf": MODELS}, [A, B, AB], [{}]),
+    "anyOf before its object": (
+        {"allOf": [{"anyOf": MODELS}, record(False, a=INTEGER)], "unevaluatedProperties": False},
+        [A, B, AB],
+        [{}],
+    ),
+    "anyOf of whole models": ({"anyOf": MODELS}, [A, B], [AB]),
+    "forbidden property": (record(False, a=False, c={"not": {}}), [{}, B], [A, {"c": 1}]),
+    "order after oneOf": ({"oneOf": [record(b={"const": 1})]} | EITHER, [AB], [B | A]),
+    "order after allOf": ({"allOf": [record(b=INTEGER)]} | EITHER, [AB], [B | A]),
+    "whole number in an enum": ({"enum": [1.0, 1.5, 2**53]}, [1, 1.0, 1.5, 2**53], [1.1]),
+    "rounded bound": (INTEGER | {"minimum": 0, "maximum": 2**55 + 3}, [2**55 + 3], [-1]),
     "discriminator": (
         {"oneOf": [tagged("x", a=INTEGER), tagged("y", b=INTEGER)]},
         [{"kind": "x"} | A, {"kind": "y"} | B],
@@ -196,6 +214,13 @@ def test_the_check_fails_what_it_cannot_read(text):
         ({"$ref": "other.json"}, "is in another document, and none is ever fetched"),
         ({"const": "x" * 131_072}, "its grammar has over 131,072 characters"),
         ({"title": "x" * 524_288}, "the limit is 524,288"),
+        (record(a={"enum": [1, 2**53 + 1]}), "at /properties/a: it lists an integer beyond 2^53"),
+        ({"const": {"a": [-(2**60)]}}, "it lists an integer beyond 2^53"),
+        ({"const": 10**5000}, "a number with too many digits"),
+        ({"pattern": "a?" * 50_000}, "at /pattern: it has 100,000 characters; the limit is 8,192"),
+        ({"pattern": "(?=a)" * 501}, "over 500 groups, lookarounds and repeats"),
+        ({"pattern": r"(?=\p{L}{1,900})" * 100}, "once its counted repeats are written out"),
+        ({"pattern": r"(?x)((\pL) {90}) {90}"}, "once its counted repeats are written out"),
         ({"const": "\ud800"}, "half of a surrogate pair"),
         (reduce(lambda inner, _: {"items": inner}, range(200), {}), "more than 128 levels deep"),
         (chain(200, lambda reference: {"allOf": [reference]}), "more than 64 levels"),
@@ -203,6 +228,11 @@ def test_the_check_fails_what_it_cannot_read(text):
 )
 def test_a_refusal_names_the_place_and_the_cause(schema, cause):
     assert cause in failure("invalid_grammar", prepare, schema)
+
+
+@pytest.mark.parametrize("text", [r'{"a": "\ud800"}', r'{"a": {"\ud800": 1}}', '{"a": "\ud800"}'])
+def test_half_of_a_surrogate_pair_fails_the_check(text):
+    failure("schema_mismatch", prepare({"properties": {"a": INTEGER}}).check, text)
 
 
 def test_a_file_is_never_read(tmp_path):
@@ -228,6 +258,7 @@ def test_a_schema_that_expands_exponentially_is_refused(schema, monkeypatch):
         (chain(30, lambda reference: {"allOf": [reference, reference]}), 1),
         ({"not": {"pattern": r"^(a*)*\1b$"}}, "a" * 40),
         ({"patternProperties": {r"^(a*)*\1b$": False}}, {"a" * 40: 1}),
+        ({"not": {"format": "regex"}}, "a" * 10_000),
     ],
 )
 def test_an_answer_that_cannot_be_checked_in_time_does_not_pass(schema, value, monkeypatch):
