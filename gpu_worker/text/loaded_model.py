@@ -24,6 +24,14 @@ BODY_NAMES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
 }
+# These would change transformers' answers, except at the given value. Here they have no effect.
+IGNORED_SETTINGS = {
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "stop_strings", "forced_bos_token_id")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id")),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class LoadedModel:
     # This is the effort of a request that sets none.
     reasoning_effort: Effort | None = None
     schemas: SchemaCache = field(default_factory=SchemaCache)
+    has_scaled_rope: bool = False
 
     @classmethod
     def of(
@@ -59,6 +68,7 @@ class LoadedModel:
             sentence=read_sentence_spec(folder) if capacity.dimensions else None,
             dimensions=capacity.dimensions,
             reasoning_effort=reasoning_effort,
+            has_scaled_rope=has_scaled_rope(folder),
         )
 
     @cached_property
@@ -78,8 +88,16 @@ class LoadedModel:
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
         may_reason = self.reasoning_format or self.reasoning_effort
         reasoning = [f"reasoning={self.reasoning_effort}"] if may_reason else []
+        # A database may hold answers from a release that misread such a model's files.
+        corrected = ["corrected"] if self.tokenizer.is_corrected or self.has_scaled_rope else []
         limits = f"{self.max_length} {self.default_max_tokens}"
-        return " ".join([self.fingerprint, limits, *defaults, *reasoning])
+        return " ".join([self.fingerprint, limits, *defaults, *reasoning, *corrected])
+
+
+def has_scaled_rope(folder: Path) -> bool:
+    config = json.loads((folder / "config.json").read_bytes())
+    config = config.get("text_config") or config
+    return bool(config.get("rope_scaling")) or "factor" in str(config.get("rope_parameters"))
 
 
 def read_defaults(folder: Path) -> Json:
@@ -87,6 +105,9 @@ def read_defaults(folder: Path) -> Json:
     config = json.loads(file.read_bytes()) if file.exists() else {}
     if config.get("do_sample") is False:
         config["temperature"] = 0
+    for name, neutral in IGNORED_SETTINGS.items():
+        if config.get(name) not in (None, [], neutral):
+            log.warning("%s in generation_config.json is not supported, and is ignored.", name)
     for config_name, body_name in BODY_NAMES.items():
         try:
             defaults |= GenerationBody.read({body_name: config.get(config_name)}).model_dump(

@@ -40,6 +40,7 @@ class Tokenizer:
             )
         self.max_context = max_context
         self.vocab_size = len(self._tokenizer)
+        self.is_corrected: bool = self._tokenizer.is_corrected
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         added = self._tokenizer.added_tokens_decoder
         self._added: dict[str, int] = {entry.content: token for token, entry in added.items()}

@@ -276,6 +276,13 @@ def test_generation_config_supplies_the_sampling_defaults(
     assert (sampling.temperature, sampling.top_k, sampling.repetition_penalty) == expected
 
 
+def test_settings_that_are_ignored_are_named(tmp_path, caplog):
+    config = {"num_beams": 4, "suppress_tokens": [7], "typical_p": 1.0, "bad_words_ids": []}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    assert read_defaults(tmp_path) == {}
+    assert {message.split()[0] for message in caplog.messages} == {"num_beams", "suppress_tokens"}
+
+
 def logprobs_for(tokenizer, body, text):
     answer = begin(tokenizer, body | {"logprobs": 0})
     (request,), tokens = answer.requests, tokenizer.encode_chat(text)

@@ -25,6 +25,7 @@ def load_tokenizer(folder: Path) -> Any:
     transformers' own `fix_mistral_regex` goes by config.json. It would damage any other large
     vocabulary on the Mistral architecture, and it skips a model that transformers 5 has saved
     again. So the correction here goes by the vocabulary, unless tokenizer_config.json forbids it.
+    The tokenizer's `is_corrected` says whether it differs from what transformers would load.
     """
     # This import is deferred so that a process can hide torch from transformers first.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -32,11 +33,12 @@ def load_tokenizer(folder: Path) -> Any:
     requested = _read(folder / "tokenizer_config.json").get("fix_mistral_regex")
     options: dict[str, Any] = {"local_files_only": True, "fix_mistral_regex": bool(requested)}
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
-    if type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder):
+    if is_corrected := type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder):
         # Some models name this class wrongly. transformers 5.17 obeys, and drops every space.
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **options)
     if requested is not False and tokenizer.is_fast and _is_tekken(tokenizer.backend_tokenizer):
-        _correct_pattern(tokenizer.backend_tokenizer)
+        is_corrected |= _correct_pattern(tokenizer.backend_tokenizer)
+    tokenizer.is_corrected = is_corrected
     return tokenizer
 
 
@@ -54,13 +56,16 @@ def _is_tekken(backend: Any) -> bool:
     return all(backend.token_to_id(chr(byte)) == TEKKEN_FIRST_BYTE + byte for byte in printable)
 
 
-def _correct_pattern(backend: Any) -> None:
+def _correct_pattern(backend: Any) -> bool:
+    """Replace Llama 3's pattern with Tekken's, and return whether it was there."""
     from tokenizers import Regex, pre_tokenizers
 
     if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
-        return
+        return False
     # The library shows a step's pattern only in its serialised form.
     steps = json.loads(backend.pre_tokenizer.__getstate__())["pretokenizers"]
     for index, step in enumerate(steps):
         if step.get("pattern") == {"Regex": LLAMA_3_PATTERN}:
             backend.pre_tokenizer[index] = pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated")
+            return True
+    return False

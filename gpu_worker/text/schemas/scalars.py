@@ -91,9 +91,9 @@ def number_schema(branch: Sequence[Subschema], kind: str, deadline: Deadline) ->
     if step and step.numerator > MAX_BOUNDED_STEP:
         high = None
     # llguidance would let 0 into a range from an exclusive 0 to a fraction.
-    if low == (0, 1) and high and high[0] < 1:
+    if low == (Fraction(0), 1) and high and high[0] < 1:
         low = Fraction(1, 10 ** (_places(high[0]) + 20)), 0
-    if high == (0, -1) and low and low[0] > -1:
+    if high == (Fraction(0), -1) and low and low[0] > -1:
         high = Fraction(-1, 10 ** (_places(low[0]) + 20)), 0
     bounds = {}
     if low and abs(low[0]) < 1e300:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -12,7 +13,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from gpu_worker.engine.config.tokenizer import LLAMA_3_PATTERN, TEKKEN_PATTERN, load_tokenizer
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
 from gpu_worker.engine.request import Request
+from gpu_worker.text import tokenizer as text
+from gpu_worker.text.loaded_model import LoadedModel
 
+YARN = {"rope_type": "yarn", "factor": 4.0}
 TEXT = "'The'pH12"
 MERGES = [("'", "T"), ("T", "h"), ("Th", "e"), ("p", "H"), ("1", "2")]
 AS_MISTRAL = ["'T", "h", "e", "'", "p", "H", "1", "2"]
@@ -55,6 +59,25 @@ def save(folder, *, specials=1000, pattern=LLAMA_3_PATTERN, size=0, config=None,
 def test_only_mistrals_vocabulary_with_llamas_pattern_is_corrected(tmp_path, options, expected):
     save(tmp_path, **options)
     assert load_tokenizer(tmp_path).tokenize(TEXT) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "is_corrected"),
+    [
+        ({}, True),
+        ({"pattern": TEKKEN_PATTERN}, False),
+        ({"specials": 3, "config": {"rope_scaling": None}}, False),
+        ({"specials": 3, "config": {"rope_scaling": YARN}}, True),
+        ({"specials": 3, "config": {"text_config": {"rope_parameters": YARN}}}, True),
+    ],
+)
+def test_a_corrected_model_reuses_no_answer_from_before_the_correction(
+    tmp_path, options, is_corrected
+):
+    save(tmp_path, **options)
+    capacity = SimpleNamespace(max_length=64, dimensions=0)
+    model = LoadedModel.of("m", tmp_path, "fp_1", capacity, text.Tokenizer(tmp_path, 64), None)
+    assert (model.revision != "fp_1 64 None") == is_corrected
 
 
 @pytest.mark.long
