@@ -113,7 +113,10 @@ def results_as_user(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def tools_as_text(dialogue: Dialogue) -> Dialogue:
-    """Describe the functions at the end of the last turn that is not the assistant's."""
+    """Describe the functions before the user's first message.
+
+    If they follow the question, a small model copies its arguments from the schemas instead.
+    """
     if not dialogue.functions:
         return dialogue
     example = fill_in(dialogue.call_format.call, "NAME", "{...}").join(dialogue.call_format.around)
@@ -122,8 +125,8 @@ def tools_as_text(dialogue: Dialogue) -> Dialogue:
         request = "Answer by calling a function, in JSON:"
     lines = [request, *(json.dumps(each, ensure_ascii=False) for each in dialogue.functions)]
     turns = dialogue.turns.copy()
-    last = max((at for at, turn in enumerate(turns) if turn.role != "assistant"), default=0)
-    turns[last] = turns[last]._replace(text=_join(turns[last].text, "\n".join(lines)))
+    first = next((at for at, turn in enumerate(turns) if turn.role == "user"), 0)
+    turns[first] = turns[first]._replace(text=_join("\n".join(lines), turns[first].text))
     return dialogue._replace(turns=turns, functions=())
 
 

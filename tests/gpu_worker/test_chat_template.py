@@ -187,6 +187,11 @@ def test_tools_are_shown_even_if_a_keyword_makes_the_template_drop_them(load):
     assert_nothing_is_lost(load(source), [say("user", "/bare")], tools=FUNCTIONS)
 
 
+def test_tools_that_are_written_as_text_come_before_the_question(load):
+    prompt = assert_nothing_is_lost(load(TEMPLATES["has no tools"]), WITH_ANSWER, tools=FUNCTIONS)
+    assert prompt.index("MARK_system") < prompt.index("MARK_tool2") < prompt.index("MARK_user1")
+
+
 def test_a_very_long_conversation_loses_nothing(load):
     messages = [say("system" if n % 3 else "user", f"MARK_text{n}") for n in range(1200)]
     assert_nothing_is_lost(load(TEMPLATES["alternates"]), messages)
