@@ -68,6 +68,7 @@ def test_a_job_that_is_not_streamed_has_one_event(client):
     assert read_events(client, job) == [(0, "job", job)]
 
 
+@pytest.mark.long
 def test_a_thousand_streams_and_long_polls_hold_no_database_connection(client, queue, service):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -43,6 +43,7 @@ def test_the_suite_prints_checks_timings_and_the_baseline(monkeypatch, capsys):
         assert words in printed
 
 
+@pytest.mark.long
 def test_the_full_run_needs_a_gpu(request):
     run = benchmark(request)
     assert run.returncode == 1

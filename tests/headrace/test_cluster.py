@@ -63,7 +63,7 @@ def test_two_workers_share_the_work_and_every_job_outlives_one_of_them(cluster):
     assert client.job(blockers[1])["status"] == "queued"  # The worker handed the job back.
 
 
-@pytest.mark.stacks("redis", long=["rabbitmq"])
+@pytest.mark.stacks(long=["redis", "rabbitmq"])
 def test_work_goes_on_after_the_broker_and_the_database_come_back(cluster):
     client = cluster.client
     (worker,) = cluster.add_workers(1)

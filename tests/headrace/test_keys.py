@@ -15,6 +15,7 @@ from tests.support.api_client import Client, chat
 ADMIN_KEY = "a-key-that-the-operator-chose"
 
 
+@pytest.mark.long
 def test_a_key_from_creation_to_revocation(headrace, tiny_model, tmp_path):
     def run(*arguments):
         command = [sys.executable, "-m", "headrace", *arguments, "--data-dir", tmp_path / "new"]

@@ -23,7 +23,7 @@ def answer(job):
     return text_of(job), job["result"]["usage"]["completion_tokens"]
 
 
-@pytest.mark.stacks("redis")
+@pytest.mark.stacks(long=["redis"])
 def test_another_worker_resumes_from_the_checkpoint(
     headrace, database_url, broker, tiny_model, faults
 ):

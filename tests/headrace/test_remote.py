@@ -75,7 +75,15 @@ def test_workers_and_queues(run, client):
     assert "is completed" in run("status", job_id, "--wait")
 
 
-@pytest.mark.parametrize("command", [["workers"], ["submit", "Hi"], ["queues", "pause"], ["bench"]])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["submit", "Hi"],
+        pytest.param(["workers"], marks=pytest.mark.long),
+        pytest.param(["queues", "pause"], marks=pytest.mark.long),
+        pytest.param(["bench"], marks=pytest.mark.long),
+    ],
+)
 def test_no_service_or_a_wrong_key_is_one_line(client, headrace, command):
     nowhere = headrace(*command, "--url", f"http://127.0.0.1:{free_port()}")
     stranger = headrace(*command, "--url", client.base_url, "--api-key", "wrong")

@@ -59,6 +59,7 @@ def test_a_cached_answer_has_its_own_id(client):
     assert second["result"]["id"] == f"chatcmpl-{second['id'].removeprefix('job_')}"
 
 
+@pytest.mark.long
 def test_a_changed_tenant_quota_applies_to_the_running_service(client, headrace, folder):
     def set_quota(*options):
         command = headrace("tenants", "set", "default", "--data-dir", folder, *options)

@@ -110,7 +110,7 @@ def test_a_config_that_fails_only_once_it_is_used(failure, tiny_model, tmp_path)
     assert str(folder) in failure("serve", "--port", 0, "--model", folder)
 
 
-@pytest.mark.stacks("embedded", "redis")
+@pytest.mark.stacks("embedded", long=["redis"])
 def test_a_second_server_on_one_database(failure, headrace, tiny_model, empty_database_url):
     options = ("--port", 0, "--model", tiny_model, "--database-url", empty_database_url)
     headrace("serve", *options).wait_for("Listening")

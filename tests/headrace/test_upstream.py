@@ -95,7 +95,7 @@ def test_responses_work_over_chat(front, upstream):
     assert (last.type, last.response.usage.output_tokens) == ("response.incomplete", 20)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_cancel_frees_the_servers_slot(front, upstream, stream):
     job = front.client.submit(endless(model=upstream.model, stream=stream))
     eventually(upstream.running)

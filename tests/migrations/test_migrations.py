@@ -55,6 +55,7 @@ def test_a_transaction_that_fails_leaves_nothing(database):
         assert not sa.inspect(connection).has_table("half")
 
 
+@pytest.mark.long
 def test_processes_that_start_at_once_migrate_once(headrace, empty_database_url):
     commands = [headrace("migrate", "--database-url", empty_database_url) for _ in range(4)]
     assert [command.wait() for command in commands] == [0] * 4
