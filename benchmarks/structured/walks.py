@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import Iterator
 from decimal import Decimal, localcontext
+from functools import cache
 from typing import Any
 
 import jsonschema
@@ -14,6 +15,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from benchmarks.workload import Body
 from gpu_worker.engine.grammars.constraint import Constraint, parser_limits
+from gpu_worker.engine.grammars.spelling import Speller
+
+_speller_of = cache(Speller)
 
 
 def compile_rule(rule: str, tokenizer: LLTokenizer) -> LLMatcher:
@@ -23,7 +27,9 @@ def compile_rule(rule: str, tokenizer: LLTokenizer) -> LLMatcher:
 def walk(matcher: LLMatcher, tokenizer: LLTokenizer, seed: int, limit: int = 1000) -> str | None:
     """Return a random answer, or None if it does not end. Raise RequestError at a dead end."""
     draws, answer = random.Random(seed), list[int]()
-    constraint = Constraint(matcher.deep_copy(), frozenset(tokenizer.eos_tokens))
+    constraint = Constraint(
+        matcher.deep_copy(), _speller_of(tokenizer), frozenset(tokenizer.eos_tokens)
+    )
     # A uniform draw would almost never end a string, so half of the draws favour what ends things.
     closers = [tokenizer.eos_token, *(tokenizer.greedy_tokenize(text)[0] for text in '"]},')]
     while len(answer) < limit:

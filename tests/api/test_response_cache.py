@@ -53,7 +53,7 @@ def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
     ("body", "is_reused"),
     [
         (chat(), True),
-        (chat(choice=["a"]), True),
+        (chat(choice=["a"]), False),
         (chat([{"type": "text", "text": "a"}] * 2), False),
         (chat(messages=[{"role": "system", "content": "a"}] * 2), False),
         (chat(response_format={"type": "json_object"}), False),

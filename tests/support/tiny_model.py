@@ -68,13 +68,13 @@ def _config(model_type, settings):
     )
 
 
-def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=(), special_tokens=()):
-    """Save a tokenizer that prepends a BOS token and has one token per byte.
+def save_tokenizer(folder, chat_template=TEMPLATE, added_tokens=(), special_tokens=(), merges=()):
+    """Save a tokenizer that prepends a BOS token and has one token per byte, plus any merges.
 
     Every character outside ASCII is therefore split across tokens.
     """
-    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + list(map("".join, merges))
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, list(merges)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.grammars.constraint import Constraint, parser_limits
+from gpu_worker.engine.grammars.spelling import Speller
 from gpu_worker.engine.request import Request
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
 MAX_CACHED_GRAMMARS = 64
 # llguidance (the grammar library) can take time quadratic in a grammar's size to compile it, so the
@@ -33,8 +34,9 @@ class GrammarCompiler:
         self._compiler.submit(int).result()
         threading.stack_size(default_size)
         self._tokenizer: LLTokenizer | None = None
-        self._cache: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
-        self._waiting: dict[str, tuple[Request, Future[LLMatcher]]] = {}
+        self._speller: Speller | None = None
+        self._cache: OrderedDict[str, Future[Constraint]] = OrderedDict()
+        self._waiting: dict[str, tuple[Request, Future[Constraint]]] = {}
 
     @property
     def has_waiting(self) -> bool:
@@ -61,24 +63,26 @@ class GrammarCompiler:
     def compiled(self, *, wait: bool) -> list[Request]:
         """Return the requests whose grammars have finished compiling, successfully or not."""
         if wait and self._waiting:
-            compiling = {matcher for _, matcher in self._waiting.values()}
+            compiling = {future for _, future in self._waiting.values()}
             futures.wait(compiling, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
-        return [request for request, matcher in self._waiting.values() if matcher.done()]
+        return [request for request, future in self._waiting.values() if future.done()]
 
     def constraint_for(self, request: Request) -> Constraint:
         """Return a new constraint for the request, or raise RequestError if compiling failed."""
-        _, matcher = self._waiting.pop(request.id)
-        constraint = Constraint(matcher.result().deep_copy(), request.end_tokens)
+        _, compiled = self._waiting.pop(request.id)
+        constraint = compiled.result().for_new_answer()
         if error := constraint.error:
             raise error
         return constraint
 
-    def _compile(self, grammar: str, end_tokens: frozenset[int]) -> "LLMatcher":
+    def _compile(self, grammar: str, end_tokens: frozenset[int]) -> Constraint:
         # Import llguidance lazily, so that an engine that gets no grammar runs without it.
         from llguidance import LLMatcher
 
         self._tokenizer = self._tokenizer or self._load_tokenizer(end_tokens)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits())
+        self._speller = self._speller or Speller(self._tokenizer)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits())
+        return Constraint(matcher, self._speller, end_tokens)
 
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper

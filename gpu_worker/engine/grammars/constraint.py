@@ -4,10 +4,13 @@ import re
 from typing import TYPE_CHECKING
 
 from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.grammars.spelling import Speller
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits
 
+# The answers under one grammar often begin alike, so they share this many of their first masks.
+NUM_SHARED_MASKS = 16
 VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
 # These are parts of llguidance's errors, each with its meaning to the user.
 CAUSES = {
@@ -59,11 +62,18 @@ class Constraint:
     callers need no special handling for speculative tokens, preemption or resumed requests.
     """
 
-    def __init__(self, matcher: "LLMatcher", end_tokens: frozenset[int]) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: "LLMatcher", speller: Speller, end_tokens: frozenset[int]) -> None:
+        self._matcher, self._speller = matcher, speller
         self._end_tokens = end_tokens
         self._parsed: list[int] = []
         self._is_violated = False
+        self._shared_masks: dict[tuple[int, ...], bytes] = {}
+
+    def for_new_answer(self) -> "Constraint":
+        """Return a constraint with the same grammar. This one must not have parsed any token."""
+        new = Constraint(self._matcher.deep_copy(), self._speller, self._end_tokens)
+        new._shared_masks = self._shared_masks
+        return new
 
     @property
     def error(self) -> RequestError | None:
@@ -81,7 +91,15 @@ class Constraint:
         Return None if the answer has ended, or ends in a speculative token that the grammar
         rejects.
         """
-        return self._matcher.compute_bitmask() if self._parse(answer) else None
+        if not self._parse(answer):
+            return None
+        mask, key = self._matcher.compute_bitmask(), tuple(answer)
+        if self._matcher.is_error():
+            return mask
+        mask = self._shared_masks.get(key) or self._speller.narrow(mask, self._matcher)
+        if len(self._shared_masks) < NUM_SHARED_MASKS:
+            self._shared_masks[key] = mask
+        return mask
 
     def check(self, answer: list[int]) -> None:
         """Set `error` if the answer breaks the grammar. Do not pass speculative tokens."""

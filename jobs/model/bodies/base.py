@@ -181,7 +181,7 @@ class GenerationBody(Body):
 
     @property
     def cache_version(self) -> int:
-        return int(self.output_format is not None and self.output_format.kind == "json")
+        return int(self.output_format is not None)
 
 
 def require_no_format(info: ValidationInfo) -> None:
