@@ -82,7 +82,8 @@ class GrammarCompiler:
         self._tokenizer = self._tokenizer or self._load_tokenizer(end_tokens)
         self._speller = self._speller or Speller(self._tokenizer)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits())
-        return Constraint(matcher, self._speller, end_tokens)
+        speller = self._speller if self._speller.suits(grammar) else None
+        return Constraint(matcher, speller, end_tokens)
 
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper

@@ -9,7 +9,7 @@ from gpu_worker.engine.grammars.spelling import Speller
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits
 
-# The answers under one grammar often begin alike, so they share this many of their first masks.
+# The answers under one grammar often begin alike, so they share the first masks that are found.
 NUM_SHARED_MASKS = 16
 VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
 # These are parts of llguidance's errors, each with its meaning to the user.
@@ -62,7 +62,9 @@ class Constraint:
     callers need no special handling for speculative tokens, preemption or resumed requests.
     """
 
-    def __init__(self, matcher: "LLMatcher", speller: Speller, end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, matcher: "LLMatcher", speller: Speller | None, end_tokens: frozenset[int]
+    ) -> None:
         self._matcher, self._speller = matcher, speller
         self._end_tokens = end_tokens
         self._parsed: list[int] = []
@@ -94,7 +96,7 @@ class Constraint:
         if not self._parse(answer):
             return None
         mask, key = self._matcher.compute_bitmask(), tuple(answer)
-        if self._matcher.is_error():
+        if not self._speller or self._matcher.is_error():
             return mask
         mask = self._shared_masks.get(key) or self._speller.narrow(mask, self._matcher)
         if len(self._shared_masks) < NUM_SHARED_MASKS:

@@ -1,4 +1,4 @@
-"""Makes a model spell a listed word with the tokens that its tokenizer would use.
+"""Makes a model start a listed word with the token that its tokenizer would use.
 
 A grammar that offers "Africa" or "Asia" allows every token that begins either word. A model that
 would rather write "As far as I know" then picks "As", and has to answer "Asia", even though it
@@ -19,17 +19,21 @@ if TYPE_CHECKING:
 LETTER = re.compile(rb"[A-Za-z\x80-\xfe]")
 # Tokenizers join a space or a punctuation mark to the letters after it.
 WORD = re.compile(rb"[ -/:-@\[-`{-~]?" + LETTER.pattern + b"+")
-# These bound the work for one mask. They leave room for a list of about 500 words.
+# A Lark grammar can count tokens, or name them by their ids.
+ABOUT_TOKENS = re.compile(r"max_tokens\s*=|<\[(\d{1,9}(?=]>))?")
+# These bound the work for one mask. They leave room for a list of about 500 English words.
 MAX_TOKENS = MAX_STEPS = 2048
 # The first token of a word is settled long before this length.
 MAX_WORD_BYTES = 32
 
 
-class _TooManyWordsError(Exception):
-    """The words that may come next cannot be listed."""
+class _SearchError(Exception):
+    """The words that may come next are too many to list, or the parser failed on one."""
 
 
 class Speller:
+    """Narrows the masks of one vocabulary."""
+
     def __init__(self, tokenizer: "LLTokenizer") -> None:
         self._tokenizer = tokenizer
         self._texts = [
@@ -38,6 +42,14 @@ class Speller:
         ]
         self._word_starts = _bits([bool(WORD.fullmatch(text)) for text in self._texts])
         self._continuations = _bits([bool(LETTER.match(text)) for text in self._texts])
+
+    def suits(self, grammar: str) -> bool:
+        """Say whether the grammar takes a word however it is split, as `narrow` assumes.
+
+        It may name a token that is no part of a word, such as the tag of a tool call.
+        """
+        in_words = self._word_starts | self._continuations
+        return all(id_ and not in_words >> int(id_) & 1 for id_ in ABOUT_TOKENS.findall(grammar))
 
     def narrow(self, mask: bytes, matcher: "LLMatcher") -> bytes:
         """Return the matcher's mask without the tokens that start a listed word unusually."""
@@ -49,7 +61,7 @@ class Speller:
                 return mask
             # The search uses a copy, because a dead end would leave the matcher in an error state.
             words = set(self._words(matcher.deep_copy(), iter(range(MAX_STEPS)), b"", [shortest]))
-        except _TooManyWordsError:
+        except _SearchError:
             return mask
         narrowed = allowed ^ starts
         for word in words:
@@ -68,12 +80,13 @@ class Speller:
         `forks` holds the tokens on offer at each step of the word so far, ending with this step.
         """
         *earlier, tokens = forks
-        # The same letters twice in one word mean a character class, such as that of a UUID.
-        if len(tokens) > 2 and tokens in earlier:
-            raise _TooManyWordsError
+        # A fork that repeats within a word means a character class, such as that of a UUID. A
+        # fork of two may repeat once by chance.
+        if len(tokens) > 1 and earlier.count(tokens) > (1 if len(tokens) == 2 else 0):
+            raise _SearchError
         for token in tokens:
             if next(steps, None) is None or not matcher.consume_token(token):
-                raise _TooManyWordsError
+                raise _SearchError
             longer = text + self._texts[token]
             known = longer + matcher.compute_ff_bytes()
             word = next(WORD.finditer(known))[0]
@@ -82,16 +95,16 @@ class Speller:
             else:
                 allowed = int.from_bytes(matcher.compute_bitmask(), "little")
                 if matcher.is_error():
-                    raise _TooManyWordsError
+                    raise _SearchError
                 if (letters := allowed & self._continuations) != allowed:
                     yield longer
                 yield from self._words(matcher, steps, longer, [*forks, self._shortest(letters)])
             matcher.rollback(1)
 
     def _shortest(self, bits: int) -> list[int]:
-        """Return the tokens that begin with no other one. They can start all that the rest can."""
+        """Return the tokens in the set that do not have another of its tokens as a prefix."""
         if bits.bit_count() > MAX_TOKENS:
-            raise _TooManyWordsError
+            raise _SearchError
         tokens = []
         while bits:
             tokens.append(bits.bit_length() - 1)

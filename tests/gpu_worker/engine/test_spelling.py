@@ -11,11 +11,9 @@ from transformers import AutoTokenizer
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
-from gpu_worker.engine.grammars.constraint import Constraint
-from gpu_worker.engine.grammars.spelling import Speller
 from gpu_worker.engine.request import Request, Sampling
 from tests.support.engines import generate, load_model, new_engine
-from tests.support.tiny_model import EOS, save_tokenizer, save_weights
+from tests.support.tiny_model import BOS, EOS, save_tokenizer, save_weights
 
 # "Nile" is spelt N, ile, although Ni is a token. Ġ is a space, and Ã© is é.
 MERGES = [
@@ -40,9 +38,9 @@ def vocabulary(folder):
 
 
 @pytest.fixture(scope="module")
-def constrain(vocabulary):
-    speller = Speller(vocabulary)
-    return lambda grammar: Constraint(LLMatcher(vocabulary, grammar, log_level=0), speller, ENDS)
+def constrain(folder):
+    compiler = GrammarCompiler(folder, 0)
+    return lambda grammar: compiler._compile(grammar, ENDS)
 
 
 def choice(*options):
@@ -100,6 +98,21 @@ def test_every_option_can_still_be_written(constrain, vocabulary, options):
 def test_words_too_many_to_list_keep_every_spelling(constrain, vocabulary, pattern):
     grammar = f"start: /{pattern}/"
     assert constrain(grammar).allowed_after([]) == LLMatcher(vocabulary, grammar).compute_bitmask()
+
+
+@pytest.mark.parametrize(
+    "rules", ["<[{As}]> | <[{Asia}]>", "<[{As}-{Asia}]>", 'x "."\nx[max_tokens=1]: /As|Asia/']
+)
+def test_a_grammar_about_tokens_keeps_every_spelling(constrain, vocabulary, rules):
+    ids = {word: vocabulary.tokenize_str(word)[0] for word in ("As", "Asia")}
+    allowed = constrain(f"start: {rules.format(**ids)}").allowed_after([])
+    assert set(ids.values()) <= tokens_in(allowed)
+
+
+def test_labels_after_a_tag_are_narrowed(constrain, vocabulary):
+    constraint = constrain(f'start: <[{BOS}]> ("Asia" | "Africa")')
+    allowed = tokens_in(constraint.allowed_after([BOS]))
+    assert {vocabulary.decode_str([token]) for token in allowed} == {"Asia", "Africa"}
 
 
 def test_a_dead_end_in_one_option_does_not_fail_the_others(constrain, vocabulary):

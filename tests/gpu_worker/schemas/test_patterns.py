@@ -8,7 +8,6 @@ from llguidance import LLTokenizer
 from benchmarks.structured.walks import compile_rule
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.grammars.constraint import Constraint
-from gpu_worker.engine.grammars.spelling import Speller
 from gpu_worker.text.schemas import SchemaCache, regex_rule
 
 BYTES = LLTokenizer("byte")
@@ -87,6 +86,6 @@ def test_a_refused_regex_names_its_field_and_the_cause(pattern, cause):
     ],
 )
 def test_an_error_in_the_engine_gives_its_cause(rule, cause):
-    constraint = Constraint(compile_rule(rule, BYTES), Speller(BYTES), frozenset())
+    constraint = Constraint(compile_rule(rule, BYTES), None, frozenset())
     constraint.allowed_after([])
     assert constraint.error.message.startswith(f"The output format cannot be enforced: {cause}")
