@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 
 from gpu_worker.engine.errors import SetupError
-from jobs.model.errors import ConfigurationError, Unavailable
+from jobs.model.errors import ConfigurationError, QueryFailed, Unavailable
 from jobs.model.job import Json
 
 # These errors are not bugs in Headrace, so they are printed as one line with no traceback.
-EXPECTED_ERRORS = (ConfigurationError, SetupError, Unavailable)
+EXPECTED_ERRORS = (ConfigurationError, QueryFailed, SetupError, Unavailable)
 # These characters are escaped when a result is printed, because a terminal would act on them.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -13,7 +13,7 @@ from gpu_worker.heartbeat import WorkerTiming
 from gpu_worker.logs import log_to_stderr
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Priority
-from jobs.model.limits import Limits
+from jobs.model.limits import DATABASE_TIMEOUT, Limits
 from jobs.policies.order import Order
 from jobs.policies.scaling import TARGETS, ScalingConfig
 
@@ -33,13 +33,16 @@ class StorageOptions:
     database_url: Annotated[
         str | None, Option(help="postgresql://USER:PASSWORD@HOST/NAME, instead of SQLite.")
     ] = None
+    database_timeout: Annotated[
+        float, Option(min=1, max=3600, help="The seconds that the database has to answer a query.")
+    ] = DATABASE_TIMEOUT
 
     def open_database(self) -> "Database":
         from jobs.db.database import Database
 
         if self.database_url:
-            return Database(self.database_url)
-        return Database.in_folder(self.data_dir.expanduser())
+            return Database(self.database_url, self.database_timeout)
+        return Database.in_folder(self.data_dir.expanduser(), self.database_timeout)
 
 
 @dataclass(frozen=True)

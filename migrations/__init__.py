@@ -12,13 +12,16 @@ from jobs.db.database import Database
 from jobs.model.errors import ConfigurationError
 
 ADVISORY_LOCK = int.from_bytes(b"headrace")
+# A statement of a migration may have to index a large table, or wait for a backup to end.
+MIGRATION_SECONDS = 6 * 3600
 
 
 def upgrade(database: Database, revision: str = "head") -> None:
     """Migrate the database in one transaction. A lock makes concurrent callers run one by one."""
-    with database.write() as connection:
+    if _is_at(database, revision):
+        return
+    with database.write(MIGRATION_SECONDS) as connection:
         if connection.dialect.name == "postgresql":
-            connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(ADVISORY_LOCK)))
         _checked_revision(connection)
         config = _config()
@@ -32,11 +35,15 @@ def is_empty(database: Database) -> bool:
 
 
 def require_current(database: Database) -> None:
+    if not _is_at(database, "head"):
+        raise ConfigurationError(
+            f"The database at {database.name} is not up to date; run `headrace migrate`"
+        )
+
+
+def _is_at(database: Database, revision: str) -> bool:
     with database.read() as connection:
-        if _checked_revision(connection) != _scripts().get_current_head():
-            raise ConfigurationError(
-                f"The database at {database.name} is not up to date; run `headrace migrate`"
-            )
+        return _checked_revision(connection) == _scripts().get_revision(revision).revision
 
 
 def _checked_revision(connection: sa.Connection) -> str | None:

@@ -4,6 +4,9 @@ import json
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from jobs.model.strict_json import to_json
 
@@ -19,6 +22,21 @@ class JsonText(sa.TypeDecorator[Any]):
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         return None if value is None else json.loads(value)
+
+
+class byte_length(FunctionElement[int]):
+    """The size of a `JsonText` value, or 0 for null. Only SQLite has to read the value for it."""
+
+    type = sa.Integer()
+    inherit_cache = True
+
+
+@compiles(byte_length)
+def _compile_byte_length(element: byte_length, compiler: SQLCompiler, **options: Any) -> str:
+    value = compiler.process(element.clauses, **options)
+    if compiler.dialect.name == "sqlite":
+        return f"coalesce(length(CAST({value} AS BLOB)), 0)"
+    return f"coalesce(octet_length({value}), 0)"
 
 
 # Ids are compared byte by byte, whatever the database's locale is.

@@ -21,7 +21,7 @@ from jobs.messaging.signals import SignalBus
 from jobs.model.batch import Batch, line_id
 from jobs.model.errors import Refusal
 from jobs.model.job import Json, Status, Transition
-from jobs.model.limits import Limits
+from jobs.model.limits import GROUP_BYTES, Limits
 from jobs.model.strict_json import to_json
 from jobs.queue.cache import digest_of
 from jobs.queue.finish import Ending, FinishTransaction, LockedJob, finish_transaction, lock_jobs
@@ -29,10 +29,10 @@ from jobs.queue.fleet import Fleet
 from jobs.queue.response_history import ResponseHistory
 
 GROUP_LINES = 4000
-GROUP_BYTES = 4 * 2**20
 COLUMNS = (
     *("id", "custom_id", "model", "body", "tokens", "prefix", "digest"),
     *("status", "tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
+    "body_bytes",
 )
 LOCK_REFUSED = lock_jobs(in_list(jobs.c.id, "ids"))
 
@@ -168,7 +168,7 @@ class Ingestion:
             0,
             "{}",
         )
-        bulk_insert(connection, jobs, COLUMNS, [row + shared for row in rows])
+        bulk_insert(connection, jobs, COLUMNS, [(*row, *shared, len(row.body)) for row in rows])
         for model in {row.model for row in rows if row.model}:
             sizes = [row.tokens for row in rows if row.model == model]
             more = {"lines": len(sizes), "tokens": sum(sizes)}

@@ -40,6 +40,10 @@ class DiskFull(DatabaseUnavailable):
     pass
 
 
+class QueryFailed(Exception):
+    """The database is up, but refuses a query. A table or a privilege may be missing."""
+
+
 class BrokerUnavailable(Unavailable):
     pass
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 # Blank lines are not requests, but they are limited too: a file may have at most this many times
 # `--max-batch-requests` lines in all.
 MAX_LINES_PER_REQUEST = 4
+# Rows are read, written and sent in groups of about this many bytes. A larger row goes alone.
+GROUP_BYTES = 4 * 2**20
+DATABASE_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)

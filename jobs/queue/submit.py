@@ -14,7 +14,7 @@ from jobs.model.bodies.base import Body
 from jobs.model.catalog import Catalog
 from jobs.model.job import Job, Lane, Priority, Status
 from jobs.model.limits import Limits
-from jobs.model.strict_json import Path, field_name
+from jobs.model.strict_json import Path, field_name, to_json
 from jobs.model.via import job_ids_in, loop_detected
 from jobs.policies.fallback import Fallback
 from jobs.policies.order import Neighbour, Order, place_for
@@ -138,6 +138,7 @@ class Submitter:
     ) -> Job:
         model, priority, tenant = new.lane
         digest = digest_of(tenant, request.endpoint, body) if request.cache else None
+        text = to_json(request.body)
         job = self._records.create(
             tenant,
             key,
@@ -153,7 +154,8 @@ class Submitter:
             digest=digest,
             webhook_url=request.webhook_url,
             metadata=request.metadata,
-            body=request.body,
+            body=sa.type_coerce(text, sa.Text),
+            body_bytes=len(text),
             via=via,
             **new.estimate._asdict(),
         )

@@ -67,10 +67,10 @@ def full_disk(database):
         def limit_pages(connection, *_):
             connection.execute(f"PRAGMA max_page_count = {2**20 // 4096}")
 
-        sa.event.listen(database._engine, "checkout", limit_pages)
+        sa.event.listen(database._backend.engine, "checkout", limit_pages)
         yield
-        sa.event.remove(database._engine, "checkout", limit_pages)
-        database._engine.dispose()
+        sa.event.remove(database._backend.engine, "checkout", limit_pages)
+        database._backend.engine.dispose()
         return
     with database.write() as connection:
         connection.exec_driver_sql("""

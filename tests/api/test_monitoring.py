@@ -181,7 +181,7 @@ def test_a_scrape_reads_no_job(client, queue):
     queue.monitor.take_snapshot()
     statements = []
     sa.event.listen(
-        queue.database._engine, "before_cursor_execute", lambda *a: statements.append(a[2])
+        queue.database._backend.engine, "before_cursor_execute", lambda *a: statements.append(a[2])
     )
     assert scrape(client)("queue_depth") == 1
     assert statements

@@ -134,7 +134,7 @@ def test_a_process_that_freezes_in_a_transaction_loses_its_locks(queue, database
 
 @pytest.mark.stacks("redis")
 def test_connections_that_drop_as_fast_as_they_are_made_are_an_outage(database):
-    @sa.event.listens_for(database._engine, "checkout")
+    @sa.event.listens_for(database._backend.engine, "checkout")
     def dropped(*_):
         raise sa.exc.InvalidatePoolError
 

@@ -3,7 +3,15 @@
 import sqlalchemy as sa
 
 from jobs.db.bulk import in_list
-from jobs.db.columns import Id, JsonText, column_with_default, metadata, owned_table, partial_index
+from jobs.db.columns import (
+    Id,
+    JsonText,
+    byte_length,
+    column_with_default,
+    metadata,
+    owned_table,
+    partial_index,
+)
 from jobs.db.database import now
 from jobs.model.job import Status, Transition
 
@@ -64,6 +72,8 @@ jobs = owned_table(
     # cut off its answer. They stay null for a line that an earlier release has ended.
     sa.Column("line_bytes", sa.Integer),
     sa.Column("is_cut_off", sa.Boolean),
+    # This is null for a job that an earlier release has stored. `BODY_BYTES` covers those too.
+    sa.Column("body_bytes", sa.Integer),
 )
 
 deltas = sa.Table(
@@ -122,6 +132,8 @@ CACHE_SOURCE = jobs.c.digest.is_not(None) & jobs.c.message_id.is_not(None)
 
 LANE = jobs.c.model, jobs.c.priority, jobs.c.tenant
 IN_LANE = sa.and_(*(column == sa.bindparam(column.name) for column in LANE))
+
+BODY_BYTES = sa.func.coalesce(jobs.c.body_bytes, byte_length(jobs.c.body))
 
 # These two columns give the number of the selected jobs and the sum of their estimated tokens.
 LOAD = sa.func.count(), sa.func.coalesce(sa.func.sum(jobs.c.tokens), 0)
