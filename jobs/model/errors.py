@@ -56,10 +56,14 @@ log = logging.getLogger(__name__)
 
 
 class Outage:
-    """A context manager that suppresses `Unavailable`, and logs when an outage starts and ends."""
+    """A context manager that suppresses `Unavailable`, and logs when an outage starts and ends.
+
+    Each further kind of error during an outage is logged too, as it may need another remedy.
+    """
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
+        self._logged: set[type[Unavailable]] = set()
         self.ongoing = False
 
     def __enter__(self) -> None:
@@ -68,6 +72,9 @@ class Outage:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
         if isinstance(error, Unavailable):
             if not self.ongoing:
+                self._logged.clear()
+            if type(error) not in self._logged:
+                self._logged.add(type(error))
                 log.warning("%s is waiting. %s", self._activity, error)
             self.ongoing = True
             return True
