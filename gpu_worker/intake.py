@@ -14,6 +14,7 @@ from jobs.model.attempt import Claim
 from jobs.model.clock import Clock
 from jobs.model.errors import Outage
 from jobs.model.job import Tier
+from jobs.model.limits import GROUP_BYTES
 from jobs.queue.claim import Claims
 
 # An empty queue is polled this often, in case a `Published` signal for the queue was lost.
@@ -59,8 +60,9 @@ class Intake:
 
         Call this only on an idle worker. On a busy one, the job could overtake waiting jobs.
         """
+        # The signal does not give the job's size, so further jobs are left to the dispatcher.
         if (queue := Queue(signal.model, Tier.HIGH)) in self._pull_at:
-            self._assigned.setdefault(queue, []).append([signal.job_id])
+            self._assigned.setdefault(queue, [[signal.job_id]])
 
     def seconds_until_due(self, capacity: Capacity) -> float:
         """Return how long the worker can wait before it is worth calling `take`."""
@@ -94,13 +96,15 @@ class Intake:
     def _pull(self, queue: Queue, wanted: int) -> list[str]:
         if self._clock() < self._pull_at[queue]:
             return []
-        pulled = self._broker.pull(queue, wanted)
-        if len(pulled) < wanted:
-            self._pull_at[queue] = self._clock() + POLL_SECONDS
-            self._seen_empty.add(queue)
-            self._starvation.note(queue.tier, 0)
-        else:
-            self._seen_empty.discard(queue)
+        pulled, body_bytes = JobIds(), 0
+        self._seen_empty.discard(queue)
+        while len(pulled) < wanted and body_bytes < GROUP_BYTES:
+            if (message := self._broker.pop(queue)) is None:
+                self._pull_at[queue] = self._clock() + POLL_SECONDS
+                self._seen_empty.add(queue)
+                self._starvation.note(queue.tier, 0)
+                break
+            pulled, body_bytes = pulled + message.job_ids, body_bytes + message.body_bytes
         return pulled
 
     def _claim(self, job_ids: list[str]) -> list[Claim]:
@@ -130,6 +134,8 @@ class StarvationGuard:
 
     def owed(self, tier: Tier, capacity: Capacity) -> int:
         """Return how many jobs the tier may claim, even with no free slot, so as not to starve."""
+        if capacity.held_bytes[tier] >= GROUP_BYTES:
+            return 0
         most = -(-capacity.slots // OVERTAKES_PER_JOB) - capacity.held[tier]
         return max(0, min(self._overtaken[tier] // OVERTAKES_PER_JOB, most))
 

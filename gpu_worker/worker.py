@@ -6,7 +6,9 @@ import math
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 from gpu_worker.heartbeat import Heartbeat, WorkerTiming
 from gpu_worker.intake import Intake
@@ -28,7 +30,7 @@ from jobs.model.attempt import Attempt, Claim, Outcome
 from jobs.model.clock import Clock
 from jobs.model.errors import Outage, Unavailable
 from jobs.model.ids import new_id
-from jobs.model.job import ENGINE_CRASHED
+from jobs.model.job import ENGINE_CRASHED, Tier
 from jobs.queue.claim import Claims
 from jobs.queue.fleet import STILL_LOADING, Fleet
 
@@ -70,7 +72,8 @@ class Worker:
             Fleet(database), self.id, lambda: runtime.status, timing, on_stall=runtime.interrupt
         )
         self._outage = Outage("Storing results")
-        self._running: set[Attempt] = set()
+        self._running: dict[Attempt, Claim] = {}
+        self._held_bytes: Counter[Tier] = Counter()
         self._waiting_suspect: Claim | None = None
         self._running_suspect: Attempt | None = None
         self._reported_state: tuple[int, str | None] | None = None
@@ -131,7 +134,7 @@ class Worker:
     def _report_status(self) -> None:
         """Join the fleet, and tell the dispatcher at once whenever the number of slots changes."""
         runtime = self._runtime
-        if not (runtime.is_ready or runtime.unready_reason):
+        if not (runtime.is_ready or runtime.unready_reason or self._heartbeat.has_started):
             return
         if (state := (runtime.status.slots, runtime.unready_reason)) != self._reported_state:
             self._heartbeat.beat()
@@ -155,7 +158,7 @@ class Worker:
 
     def _collect(self, *, with_checkpoints: bool = False) -> None:
         output = self._runtime.poll(with_checkpoints=with_checkpoints)
-        self._running -= output.released
+        self._release(output.released)
         self._results.add(output)
 
     def _handle(self, signal: Signal) -> None:
@@ -173,8 +176,9 @@ class Worker:
         return self._intake.seconds_until_due(self._capacity()) if can_claim else math.inf
 
     def _capacity(self) -> Capacity:
-        has_suspect = self._waiting_suspect or self._running_suspect in self._running
-        return Capacity(slots=0) if has_suspect else self._runtime.capacity
+        if self._waiting_suspect or self._running_suspect in self._running:
+            return Capacity(slots=0)
+        return replace(self._runtime.capacity, held_bytes=self._held_bytes)
 
     def _take_jobs(self) -> None:
         if self._seconds_until_intake() == 0:
@@ -196,7 +200,9 @@ class Worker:
 
     def _submit(self, claims: list[Claim]) -> None:
         self._running_suspect = None
-        self._running.update(claim.attempt for claim in claims)
+        for claim in claims:
+            self._running[claim.attempt] = claim
+            self._held_bytes[claim.tier] += claim.body_bytes
         self._runtime.submit(claims)
         # Poll now: the runtime fails or declines some jobs at once, without waking the worker.
         self._collect()
@@ -213,7 +219,7 @@ class Worker:
 
     def _held(self) -> set[Attempt]:
         suspect = self._waiting_suspect
-        return self._running | ({suspect.attempt} if suspect else set())
+        return self._running.keys() | ({suspect.attempt} if suspect else set())
 
     def _reconcile(self) -> None:
         """Make this worker and the database agree on which jobs the worker holds.
@@ -231,9 +237,14 @@ class Worker:
         """Stop working on these jobs, without telling the database."""
         if self._waiting_suspect and self._waiting_suspect.attempt in attempts:
             self._waiting_suspect = None
-        if running := self._running.intersection(attempts):
-            self._running -= running
+        if running := self._running.keys() & attempts:
+            self._release(running)
             self._runtime.abort(running)
+
+    def _release(self, attempts: Collection[Attempt]) -> None:
+        for attempt in attempts:
+            if claim := self._running.pop(attempt, None):
+                self._held_bytes[claim.tier] -= claim.body_bytes
 
     def _hand_back(self, attempts: Collection[Attempt]) -> None:
         self._drop(attempts)

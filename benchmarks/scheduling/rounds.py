@@ -53,8 +53,15 @@ def _time_rounds(database: Database, broker_url: str, size: int) -> list[float]:
         dispatcher.repair()
         dispatcher.top_up()
         seconds.append(time.perf_counter() - start)
-        if len(taken := claims.claim(broker.pull(queue, JOBS_PER_ROUND))) < JOBS_PER_ROUND:
+        if len(taken := claims.claim(_pull(broker, queue, JOBS_PER_ROUND))) < JOBS_PER_ROUND:
             raise RuntimeError(f"A round left only {len(taken)} jobs to take")
         claims.finish([Outcome(claim.attempt, result={}) for claim in taken])
-    broker.pull(queue, size)
+    _pull(broker, queue, size)
     return seconds
+
+
+def _pull(broker: Broker, queue: Queue, limit: int) -> list[str]:
+    job_ids: list[str] = []
+    while len(job_ids) < limit and (message := broker.pop(queue)):
+        job_ids += message.job_ids
+    return job_ids

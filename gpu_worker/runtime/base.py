@@ -15,6 +15,9 @@ from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
 from jobs.model.job import Tier
 from jobs.queue.fleet import WorkerStatus
 
+# A worker claims no job of a tier while it holds bodies of this size, for that tier and above.
+MAX_HELD_BYTES = 64 * 2**20
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -29,13 +32,18 @@ class Capacity:
     running: Counter[int] = field(default_factory=Counter)
     # The latest job of each tier took this many slots, and the next is expected to take as many.
     slots_per_job: Counter[Tier] = field(default_factory=Counter)
+    # The worker fills in the total size of the bodies that it holds for each tier.
+    held_bytes: Counter[Tier] = field(default_factory=Counter)
 
     def free(self, tier: Tier) -> int:
         """Return how many jobs of this tier the worker should claim now."""
         # Less urgent tiers (larger numbers) are not counted, because this tier runs before them.
-        held, running = (
-            sum(count[t] for t in Tier if t <= tier) for count in (self.held, self.running)
+        held, running, held_bytes = (
+            sum(number for t, number in count.items() if t <= tier)
+            for count in (self.held, self.running, self.held_bytes)
         )
+        if held_bytes >= MAX_HELD_BYTES:
+            return 0
         # Limit the work that waits inside the runtime, where no other worker can take it.
         may_wait = max(self.slots // 4, 4) - max(0, held - running)
         free_slots = min(self.slots - held, may_wait)

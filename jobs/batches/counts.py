@@ -18,7 +18,7 @@ ADD_TO_BATCH = (
     batches.update()
     .where(batches.c.id == sa.bindparam("batch_id"))
     .values({name: batches.c[name] + sa.bindparam(f"more_{name}") for name in COUNTERS})
-    .returning(batches.c.completed + batches.c.failed, batches.c.total, batches.c.summary)
+    .returning(batches.c.completed + batches.c.failed, *batches.c["total", "summary", "priority"])
 )
 STORE_SUMMARY = batches.update().where(batches.c.id == sa.bindparam("batch_id"))
 ADD_TO_SUB_BATCH = (
@@ -63,7 +63,8 @@ class LineCounts:
     """Adds up the lines of one batch that end in one transaction."""
 
     def __init__(self) -> None:
-        self.includes_last_line = False
+        # `apply` reads these two from the batch.
+        self.includes_last_line, self.priority = False, 0
         self._job_ids: list[str] = []
         self._counts: Counter[str] = Counter()
         self._estimates: dict[str, list[int]] = defaultdict(list)
@@ -90,7 +91,7 @@ class LineCounts:
         """Update the batch's counters. Return each job's position among the batch's ended lines."""
         more = {f"more_{name}": self._counts[name] for name in COUNTERS}
         row = connection.execute(ADD_TO_BATCH, {"batch_id": batch_id, **more}).one()
-        ended, total, summary = row
+        ended, total, summary, self.priority = row
         if self._failed_or_cut_off:
             summary = self._added_to(BatchSummary.read(summary)).as_json()
             connection.execute(STORE_SUMMARY, {"batch_id": batch_id, "summary": summary})

@@ -10,11 +10,14 @@ import sqlalchemy as sa
 
 from jobs.db.bulk import BulkUpdate, distinct_values, in_list
 from jobs.db.database import Database
+from jobs.db.groups import split_by_bytes
 from jobs.db.tables.jobs import (
+    BODY_BYTES,
     CACHE_SOURCE,
     DISPATCHED,
     DUPLICATE,
     LOCK_WAITING,
+    QUEUED,
     RUNNING,
     jobs,
     skip_locked,
@@ -32,6 +35,19 @@ HOLD_BACK = BulkUpdate(jobs.update(), "twin_id")
 _ORIGINAL_IDS = distinct_values(jobs.c.twin_id, DUPLICATE).subquery()
 _STATUS = sa.select(jobs.c.status).where(jobs.c.id == _ORIGINAL_IDS.c.value).scalar_subquery()
 ORIGINALS = sa.select(_ORIGINAL_IDS.c.value, _STATUS)
+DUPLICATES_OF = (
+    sa.select(jobs.c.id, BODY_BYTES.label("size"))
+    .where(DUPLICATE, in_list(jobs.c.twin_id, "ended"))
+    .limit(RELEASED_AT_ONCE)
+)
+RELEASE = (
+    jobs.update()
+    .where(skip_locked(in_list(jobs.c.id, "ids") & QUEUED))
+    # The duplicates of a failed line lose their cache key (`digest`), so none is held again.
+    # Otherwise they would fail one at a time, each holding back the rest.
+    .values(digest=sa.case((in_list(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest))
+    .values(twin_id=None)
+)
 
 
 class Deduplication:
@@ -60,10 +76,8 @@ class Deduplication:
         ended = [job_id for job_id, status in originals if not status or Status(status).has_ended]
         if not ended:
             return
-        which = skip_locked(DUPLICATE & in_list(jobs.c.twin_id, "ended"), RELEASED_AT_ONCE)
-        # The duplicates of a failed line lose their cache key (`digest`), so none is held again.
-        # Otherwise they would fail one at a time, each holding back the rest.
-        digest = sa.case((in_list(jobs.c.twin_id, "failed"), None), else_=jobs.c.digest)
-        with self._database.write() as connection:
-            update = jobs.update().where(which).values(twin_id=None, digest=digest)
-            connection.execute(update, {"ended": ended, "failed": failed})
+        with self._database.read() as connection:
+            duplicates = connection.execute(DUPLICATES_OF, {"ended": ended}).all()
+        for group in split_by_bytes(duplicates, lambda line: line.size):
+            with self._database.write() as connection:
+                connection.execute(RELEASE, {"ids": [line.id for line in group], "failed": failed})

@@ -16,13 +16,23 @@ from jobs.batches.sub_batches import SubBatch, runnable_sub_batches
 from jobs.db.bulk import BulkUpdate
 from jobs.db.database import Database, now
 from jobs.db.leases import LeaderLease
-from jobs.db.tables.jobs import DISPATCHED, LOCK_WAITING, RUNNING, jobs, skip_locked
+from jobs.db.tables.jobs import (
+    ALL_DISPATCHED,
+    ALL_RUNNING,
+    BODY_BYTES,
+    CURRENT_EPOCH,
+    LOCK_WAITING,
+    jobs,
+    skip_locked,
+)
 from jobs.dispatch.affinity import PrefixAffinity
+from jobs.dispatch.dead_rows import Epochs
 from jobs.dispatch.deduplication import Deduplication
 from jobs.dispatch.repair import TICK_SECONDS, Repair
-from jobs.dispatch.selection import Group, InFlight, Round, Selector
+from jobs.dispatch.round import Group, InFlight, Round
+from jobs.dispatch.selection import Selector
 from jobs.dispatch.spilling import Spilling
-from jobs.messaging.broker import Broker, JobIds, Queue
+from jobs.messaging.broker import Broker, JobIds, Message, Queue
 from jobs.messaging.signals import (
     BacklogChanged,
     Claimed,
@@ -35,6 +45,8 @@ from jobs.messaging.signals import (
 from jobs.model.clock import Clock
 from jobs.model.errors import Outage, Unavailable
 from jobs.model.job import Tier
+from jobs.model.limits import GROUP_BYTES
+from jobs.policies.grouping import total_bytes
 from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota, overbooking
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.queue.cache import ResponseCache
@@ -49,14 +61,18 @@ REPAIR_SECONDS = 0.5
 # The queries are built once, because building one takes longer than running it.
 _GROUP_KEY = jobs.c["tier", "model", "tenant", "batch_id"]
 COUNT_DISPATCHED, COUNT_RUNNING = (
-    sa.select(*_GROUP_KEY, sa.literal(state is RUNNING), sa.func.count())
+    sa.select(
+        *_GROUP_KEY, sa.literal(state is ALL_RUNNING), sa.func.count(), sa.func.sum(BODY_BYTES)
+    )
     .where(state)
     .group_by(*_GROUP_KEY)
-    for state in (DISPATCHED, RUNNING)
+    for state in (ALL_DISPATCHED, ALL_RUNNING)
 )
 # One statement counts dispatched and running jobs, so a job claimed meanwhile is counted once.
 COUNT_BOTH = sa.union_all(COUNT_DISPATCHED, COUNT_RUNNING)
-MARK_DISPATCHED = BulkUpdate(jobs.update().values(dispatched_at=now()), "tier", "message_id")
+MARK_DISPATCHED = BulkUpdate(
+    jobs.update().values(dispatched_at=now(), epoch=CURRENT_EPOCH), "tier", "message_id"
+)
 
 
 class Dispatcher:
@@ -82,6 +98,7 @@ class Dispatcher:
         self._cache = ResponseCache(database, signals)
         self._deduplication = Deduplication(database)
         self._affinity = PrefixAffinity(database, signals)
+        self._epochs = Epochs(database, signals)
         self._warnings: set[str] = set()
         self._quotas_count_running_jobs = False
         self._has_full_window = True
@@ -114,6 +131,7 @@ class Dispatcher:
             self._lease.release()
 
     def repair(self) -> None:
+        self._epochs.advance_if_due()
         if self._repair.run():
             self._selector.rewind()
         self._deduplication.release()
@@ -188,7 +206,7 @@ class Dispatcher:
                 yield group
                 continue
             # The messages stay on the broker, but no worker can claim a job whose `tier` is null.
-            which = sa.and_(DISPATCHED, *(c == getattr(group, c.name) for c in _GROUP_KEY))
+            which = sa.and_(ALL_DISPATCHED, *(c == getattr(group, c.name) for c in _GROUP_KEY))
             recall = jobs.update().where(skip_locked(which)).values(dispatched_at=None, tier=None)
             with self._database.write() as connection:
                 connection.execute(recall)
@@ -209,7 +227,10 @@ class Dispatcher:
         if messages := self._mark_dispatched(queue.tier, remaining):
             # If the process dies before it publishes, `Repair` notices the missing messages, and
             # the jobs are dispatched again.
-            self._broker.publish(queue, messages)
+            sizes = [total_bytes(selected[job_id] for job_id in ids) for ids in messages]
+            self._broker.publish(queue, list(map(Message, messages, sizes)))
+            # A worker claims its assigned jobs without seeing their size.
+            with_affinity = with_affinity and sum(sizes) <= GROUP_BYTES
             assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()
             self._signals.send(Published(queue, assignments))
 

@@ -11,13 +11,15 @@ from collections import defaultdict
 import sqlalchemy as sa
 
 from jobs.db.database import Database, now
+from jobs.db.groups import first_keys, split_by_bytes
 from jobs.db.tables.fleet import workers
 from jobs.db.tables.jobs import (
-    DISPATCHED,
+    ALL_DISPATCHED,
+    ALL_RUNNING,
+    BODY_BYTES,
     EXPIRING,
     FALLING_BACK,
     QUEUED,
-    RUNNING,
     jobs,
     skip_locked,
 )
@@ -45,18 +47,18 @@ EXPIRED = Ending(
     Transition.EXPIRE,
     error={"code": "expired", "message": "The job did not start within its expires_in."},
 )
-ORPHANED = RUNNING & jobs.c.worker_id.not_in(sa.select(workers.c.id))
+ORPHANED = ALL_RUNNING & jobs.c.worker_id.not_in(sa.select(workers.c.id))
 OVERDUE = EXPIRING & (jobs.c.expires_at <= now())
 ANY_STUCK = sa.select(sa.or_(*(sa.exists().where(w) for w in (~ALIVE, ORPHANED, OVERDUE))))
 DUE_TO_FALL_BACK = (
-    sa.select(jobs.c.id, jobs.c.model, jobs.c.fallback)
+    sa.select(jobs.c.id, jobs.c.model, jobs.c.fallback, BODY_BYTES)
     .where(FALLING_BACK, jobs.c.fallback_at <= now())
     .order_by(jobs.c.fallback_at)
     .limit(JOBS_AT_ONCE)
 )
 ON_THE_BROKER = (
     sa.select(*jobs.c["model", "tier", "message_id", "id"])
-    .where(DISPATCHED)
+    .where(ALL_DISPATCHED)
     .order_by(jobs.c.dispatched_at, jobs.c.id)
 )
 
@@ -121,7 +123,9 @@ class Repair:
         expired = 1
         while expired:
             with finish_transaction(self._database, self._signals) as transaction:
-                expired = transaction.end_matching(skip_locked(OVERDUE, JOBS_AT_ONCE), EXPIRED)
+                job_ids = first_keys(transaction.connection, jobs.c.id, OVERDUE, JOBS_AT_ONCE)
+                is_overdue = jobs.c.id.in_(job_ids) & (jobs.c.expires_at <= now())
+                expired = transaction.end_matching(skip_locked(is_overdue), EXPIRED)
 
     def _move_to_fallback_models(self) -> None:
         """Move jobs that have waited their `fallback_after` to their next model with a worker.
@@ -133,8 +137,9 @@ class Repair:
                 return
         served = {model.name for model in Fleet(self._database).models() if model.slots}
         moves: dict[tuple[str | None, float], list[str]] = defaultdict(list)
-        for job_id, current, stored in rows:
-            fallback = Fallback(*stored)
+        sizes: dict[str, int] = {}
+        for job_id, current, stored, size in rows:
+            fallback, sizes[job_id] = Fallback(*stored), size
             model = fallback.next_model(current, served)
             if model == current:
                 is_last = current == fallback.models[-1] and current in served
@@ -142,11 +147,12 @@ class Repair:
             else:
                 moves[model, fallback.seconds].append(job_id)
         for (target, seconds), job_ids in moves.items():
-            update = jobs.update().where(skip_locked(FALLING_BACK & jobs.c.id.in_(job_ids)))
-            if target:
-                update = update.values(model=target, dispatched_at=None)
-            with self._database.write() as connection:
-                connection.execute(update.values(fallback_at=now() + seconds))
+            for group in split_by_bytes(job_ids, sizes.__getitem__):
+                update = jobs.update().where(skip_locked(FALLING_BACK & jobs.c.id.in_(group)))
+                if target:
+                    update = update.values(model=target, dispatched_at=None)
+                with self._database.write() as connection:
+                    connection.execute(update.values(fallback_at=now() + seconds))
 
     def _undo_lost_dispatches(self) -> int:
         """Mark the jobs whose messages the broker has lost as waiting again, and count them.

@@ -16,16 +16,16 @@ from jobs.db.bulk import in_list
 from jobs.db.database import Database, now
 from jobs.db.tables.batches import UNFINISHED_WITH_FALLBACK
 from jobs.db.tables.jobs import (
-    DISPATCHED,
+    ALL_DISPATCHED,
+    ALL_RUNNING,
     QUEUED,
-    RUNNING,
     SINGLE,
     SPILLED,
     WAITING,
     WAITING_LINE,
     jobs,
 )
-from jobs.dispatch.selection import Group, Overflow
+from jobs.dispatch.round import Group, Overflow
 from jobs.messaging.broker import Broker, Queue
 from jobs.model.job import Priority
 from jobs.queue.backlog_stats import BacklogStats
@@ -43,10 +43,10 @@ RETURNED_AT_ONCE = 1000
 
 UNDISPATCHED = LINES.where(WAITING, SPILLED).order_by(jobs.c.batch_id).limit(RETURNED_AT_ONCE)
 STALLED = LINES.where(
-    DISPATCHED, jobs.c.dispatched_at < now() - STALLED_SECONDS, ~SINGLE, ~jobs.c.is_pinned
+    ALL_DISPATCHED, jobs.c.dispatched_at < now() - STALLED_SECONDS, ~SINGLE, ~jobs.c.is_pinned
 )
 LONG_RUNNING = LINES.add_columns((now() - jobs.c.started_at).label("seconds")).where(
-    RUNNING, SPILLED, jobs.c.started_at < now() - STALLED_SECONDS
+    ALL_RUNNING, SPILLED, jobs.c.started_at < now() - STALLED_SECONDS
 )
 ANY_WAITING = (
     sa.select(jobs.c.id)

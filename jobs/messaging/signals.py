@@ -25,6 +25,9 @@ PAUSE_SECONDS = 0.5
 # The sender pauses this long after each message, so that the next signals share one message. That
 # matters because every process reads every message.
 MERGE_SECONDS = 0.015
+# A receiver that has heard nothing for this many pauses sends an empty message, which every
+# receiver should hear. After twice as many, it takes its connection for dead.
+QUIET_PAUSES = 10
 
 
 class Signal:
@@ -143,11 +146,10 @@ class SignalBus:
 
     def run_sender(self, stopping: threading.Event) -> None:
         outage = Outage("Sending signals")
-        while not (stopping.is_set() and self._outgoing.empty()):
+        while not (stopping.is_set() and (self._outgoing.empty() or outage.ongoing)):
             if signals := self._take_outgoing():
                 with outage, self._sender.connected() as connection:
-                    producer = kombu.Producer(connection.default_channel, FANOUT, serializer="json")
-                    producer.publish({"sender": self._id, "topics": _encode(signals)})
+                    self._publish(connection, signals)
                 stopping.wait(MERGE_SECONDS)
         self._sender.close()
 
@@ -162,13 +164,29 @@ class SignalBus:
                 consumer.register_callback(lambda message, _: self._receive(message))
                 consumer.consume()
                 outage.ongoing = False
-                while not stopping.is_set():
-                    with contextlib.suppress(TimeoutError):
-                        connection.drain_events(timeout=PAUSE_SECONDS)
+                self._drain(connection, stopping)
                 consumer.cancel()
                 inbox(connection.default_channel).delete()
             stopping.wait(PAUSE_SECONDS)
         self._receiver.close()
+
+    def _drain(self, connection: kombu.Connection, stopping: threading.Event) -> None:
+        """Receive messages until shutdown. Raise TimeoutError if the broker goes silent."""
+        pauses = 0
+        while not stopping.is_set():
+            try:
+                connection.drain_events(timeout=PAUSE_SECONDS)
+                pauses = 0
+            except TimeoutError:
+                pauses += 1
+            if pauses == QUIET_PAUSES:
+                self._publish(connection, [])
+            elif pauses == 2 * QUIET_PAUSES:
+                raise TimeoutError("It has gone silent")
+
+    def _publish(self, connection: kombu.Connection, signals: list[Signal]) -> None:
+        producer = kombu.Producer(connection.default_channel, FANOUT, serializer="json")
+        producer.publish({"sender": self._id, "topics": _encode(signals)})
 
     def _take_outgoing(self) -> list[Signal]:
         """Wait briefly for one signal, and return it with all that are queued behind it."""

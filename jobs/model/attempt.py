@@ -72,6 +72,7 @@ class Claim:
     via: str | None = None  # See `jobs/model/via.py`.
     has_fallback: bool = False
     created_at: float = 0
+    body_bytes: int = 0
     num_deltas: int = 0  # Earlier attempts have streamed this many pieces of the answer.
 
     def after_streaming(self, streamed: list[Checkpoint]) -> Self:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from jobs.batches.sub_batches import SubBatch, runnable_sub_batches
-from jobs.db.tables.batches import PRIORITY
-from jobs.db.tables.jobs import DISPATCHED, IN_LANE, LOAD, RUNNING, SINGLE, WAITING_SINGLE, jobs
+from jobs.db.bulk import in_list
+from jobs.db.tables.batches import batches
+from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, IN_LANE, LOAD, WAITING_SINGLE, jobs
 from jobs.model.job import Priority
 from jobs.policies.scaling import Demand
 
@@ -29,24 +30,21 @@ EXPIRING = (
     .where(WAITING_SINGLE, jobs.c.expires_at.is_not(None))
     .group_by(*_QUEUE)
 )
-_JOB_KIND = jobs.c.model, PRIORITY.label("priority"), SINGLE.label("is_single")
-_ALL_RUNNING, _ALL_DISPATCHED = (
+_RUNNING, _DISPATCHED = (
     sa.select(
-        *_JOB_KIND,
-        sa.literal(state is RUNNING).label("is_running"),
-        *jobs.c["tokens", "created_at"],
-    ).where(state)
-    for state in (RUNNING, DISPATCHED)
+        *_QUEUE,
+        jobs.c.batch_id,
+        sa.literal(state is ALL_RUNNING),
+        *LOAD,
+        sa.func.min(jobs.c.created_at),
+        sa.func.max(jobs.c.created_at),
+    )
+    .where(state)
+    .group_by(*_QUEUE, jobs.c.batch_id)
+    for state in (ALL_RUNNING, ALL_DISPATCHED)
 )
-_IN_FLIGHT_JOBS = sa.union_all(_ALL_RUNNING, _ALL_DISPATCHED).subquery()
-_GROUP_KEY = _IN_FLIGHT_JOBS.c["model", "priority", "is_single", "is_running"]
-IN_FLIGHT = sa.select(
-    *_GROUP_KEY,
-    sa.func.count(),
-    sa.func.sum(_IN_FLIGHT_JOBS.c.tokens),
-    sa.func.min(_IN_FLIGHT_JOBS.c.created_at),
-    sa.func.max(_IN_FLIGHT_JOBS.c.created_at),
-).group_by(*_GROUP_KEY)
+IN_FLIGHT = sa.union_all(_RUNNING, _DISPATCHED)
+BATCH_PRIORITIES = sa.select(batches.c.id, batches.c.priority).where(in_list(batches.c.id, "ids"))
 CREATED_AT = sa.select(jobs.c.created_at).where(jobs.c.id == sa.bindparam("id"))
 NEXT_BEHIND = (
     sa.select(jobs.c.created_at)
@@ -97,11 +95,17 @@ def count_demand(
             backlog.add_waiting(left.jobs, left.tokens, now - sub_batch.created_at)
             backlog.demands.append(Demand(left.tokens, due_at - now, due_at - now))
 
-    in_flight = connection.execute(IN_FLIGHT)
-    for model, priority, is_single, is_running, count, tokens, *times in in_flight:
+    in_flight = connection.execute(IN_FLIGHT).all()
+    batch_ids = [row.batch_id for row in in_flight if row.batch_id]
+    of_batch = {
+        row.id: row.priority for row in connection.execute(BATCH_PRIORITIES, {"ids": batch_ids})
+    }
+    for model, priority, batch_id, is_running, count, tokens, *times in in_flight:
+        # A batch may have ended and been erased since its lines were counted.
+        priority = of_batch.get(batch_id, Priority.LOW) if batch_id else priority
         backlog = found[model, Priority(priority)]
         backlog.running += count * is_running
-        if is_single:
+        if not batch_id:
             backlog.single_tokens += tokens
             backlog.demands.append(Demand(tokens, *(at + targets[priority] - now for at in times)))
             if not is_running:

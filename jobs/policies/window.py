@@ -10,11 +10,16 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
+from jobs.model.limits import GROUP_BYTES
+
 WINDOW_SECONDS = 0.5
 GROUP_SECONDS = 0.02
 MAX_PAUSE_SECONDS = 0.05
 MAX_GROUP_SIZE = 32
 SLOTS_PER_GROUPED_JOB = 8
+# A queue is also full once its jobs' bodies have this many bytes for each worker. SQLite rewrites a
+# job's body whenever its row changes, so dispatching more would keep other writers waiting.
+WINDOW_BYTES = 2 * GROUP_BYTES
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from jobs.batches.sub_batches import runnable_sub_batches
 from jobs.db.database import Database, now
 from jobs.db.tables.fleet import workers
-from jobs.db.tables.jobs import DISPATCHED, LANE, LOAD, RUNNING, WAITING_SINGLE, jobs
+from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, LANE, LOAD, WAITING_SINGLE, jobs
 from jobs.model.clock import Clock
 from jobs.model.errors import Unavailable
 from jobs.model.job import Lane, Priority, Tier
@@ -35,7 +35,7 @@ SINGLES = (
 )
 ON_BROKER, IN_WORKERS = (
     sa.select(jobs.c.model, jobs.c.tier, *LOAD).where(state).group_by(jobs.c.tier, jobs.c.model)
-    for state in (DISPATCHED, RUNNING)
+    for state in (ALL_DISPATCHED, ALL_RUNNING)
 )
 WORKERS = sa.select(*workers.c["model", "slots", "rate", "recent_rates"]).where(
     ALIVE, workers.c.slots > 0

@@ -17,7 +17,16 @@ from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
 from jobs.db.tables.batches import batches
 from jobs.db.tables.fleet import workers
-from jobs.db.tables.jobs import RUNNING, SINGLE, deltas, jobs, transition_update
+from jobs.db.tables.jobs import (
+    ALL_RUNNING,
+    BODY_BYTES,
+    CURRENT_EPOCH,
+    RUNNING,
+    SINGLE,
+    deltas,
+    jobs,
+    transition_update,
+)
 from jobs.messaging.signals import (
     BacklogChanged,
     CachedPrefix,
@@ -28,8 +37,8 @@ from jobs.messaging.signals import (
 )
 from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
 from jobs.model.job import Tier, Transition
+from jobs.model.limits import GROUP_BYTES
 from jobs.model.strict_json import to_json
-from jobs.model.usage import Usage
 from jobs.queue.finish import Ending, LockedJob, finish_transaction, lock_jobs
 from jobs.queue.pauses import IS_PAUSED
 
@@ -38,20 +47,28 @@ log = logging.getLogger(__name__)
 _WORKER_REVISION = sa.select(workers.c.revision).where(
     workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
 )
-_BATCH_MAY_RUN = sa.exists().where(batches.c.id == jobs.c.batch_id, MAY_RUN)
-_HELD = RUNNING & (jobs.c.worker_id == sa.bindparam("worker"))
+# Each batch is looked up once, and not for each of its lines, because its row changes so often that
+# PostgreSQL may have many versions of it to pass over.
+_THEIR_BATCHES = sa.select(jobs.c.batch_id).where(in_list(jobs.c.id, "ids")).distinct()
+_BATCH_MAY_RUN = jobs.c.batch_id.in_(
+    sa.select(batches.c.id).where(batches.c.id.in_(_THEIR_BATCHES.correlate(None)), MAY_RUN)
+)
+_IS_WORKERS = jobs.c.worker_id == sa.bindparam("worker")
 CLAIM = (
     transition_update(Transition.CLAIM)
     .where(in_list(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
     .where(_WORKER_REVISION.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN, ~IS_PAUSED)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
     .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION.scalar_subquery())
+    # A job that skips the dispatcher counts as its own message. See `CACHE_SOURCE`.
+    .values(message_id=sa.func.coalesce(jobs.c.message_id, jobs.c.id))
+    .values(epoch=sa.case((jobs.c.dispatched_at.is_(None), CURRENT_EPOCH), else_=jobs.c.epoch))
     .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
     .returning(*jobs.c["crashes", "checkpoint", "tokens", "prefix", "via", "fallback", "model"])
-    .returning(jobs.c.created_at)
+    .returning(jobs.c.created_at, BODY_BYTES.label("body_bytes"))
 )
-LOCK_HELD = lock_jobs(_HELD & in_list(jobs.c.id, "ids"))
-HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(_HELD)
+LOCK_HELD = lock_jobs(RUNNING & _IS_WORKERS & in_list(jobs.c.id, "ids"))
+HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(ALL_RUNNING, _IS_WORKERS)
 STREAMED_CHECKPOINTS = (
     sa.select(deltas.c.job_id, deltas.c.checkpoint)
     .where(in_list(deltas.c.job_id, "ids"))
@@ -94,17 +111,13 @@ class Claims:
         """End the jobs. A spilled line that has failed goes back to its own model instead."""
         if failed := {outcome.attempt for outcome in outcomes if outcome.error}:
             self._return_spilled_lines(failed)
-        endings = {outcome.attempt: _ending_of(outcome) for outcome in outcomes}
-        with finish_transaction(self._database, self._signals) as transaction:
-            held = self._fence(transaction.connection, endings)
-            transaction.end(ended := [(job, endings[attempt]) for attempt, job in held.items()])
-        estimated, used = Counter[str](), Counter[str]()
-        for job, ending in ended:
-            if total := Usage.of(ending.result).total:
-                estimated[job.tenant] += job.tokens
-                used[job.tenant] += total
-        for tenant in used:
-            self._signals.send(TokensUsed(tenant, estimated[tenant], used[tenant]))
+        endings, size = dict[Attempt, Ending](), 0
+        for outcome in outcomes:
+            endings[outcome.attempt] = ending = _ending_of(outcome)
+            size += len(ending.result_text or "")
+            if size >= GROUP_BYTES or outcome is outcomes[-1]:
+                self._end(endings)
+                endings, size = {}, 0
 
     def save_checkpoints(
         self, checkpoints: Mapping[Attempt, Checkpoint], stable: Collection[Attempt] = ()
@@ -144,6 +157,18 @@ class Claims:
             rows = connection.execute(HELD_ATTEMPTS, {"worker": self.worker_id})
             return {Attempt(*row) for row in rows}
 
+    def _end(self, endings: Mapping[Attempt, Ending]) -> None:
+        with finish_transaction(self._database, self._signals) as transaction:
+            held = self._fence(transaction.connection, endings)
+            transaction.end(ended := [(job, endings[attempt]) for attempt, job in held.items()])
+        estimated, used = Counter[str](), Counter[str]()
+        for job, ending in ended:
+            if total := ending.usage.total:
+                estimated[job.tenant] += job.tokens
+                used[job.tenant] += total
+        for tenant in used:
+            self._signals.send(TokensUsed(tenant, estimated[tenant], used[tenant]))
+
     def _return_spilled_lines(self, failed: Collection[Attempt]) -> None:
         # This is a transaction of its own, so that each transaction locks its batches in id order.
         with self._database.write() as connection:
@@ -164,16 +189,17 @@ class Claims:
 
 def requeue_update(*, has_crashed: bool) -> sa.Update:
     """Return an update that puts running jobs back in the queue."""
-    # `expires_in` only limits the wait for a first start, so a requeued job no longer expires.
-    update = transition_update(Transition.REQUEUE)
-    update = update.values(worker_id=None, started_at=None, expires_at=None)
+    update = transition_update(Transition.REQUEUE).values(worker_id=None, started_at=None)
     # Postpone the move to a fallback model by the running time, since only waiting counts.
     update = update.values(fallback_at=jobs.c.fallback_at + now() - jobs.c.started_at)
     if has_crashed:
-        return update.values(crashes=jobs.c.crashes + 1)
+        # `expires_in` only limits the wait for a first start, so the job no longer expires.
+        return update.values(crashes=jobs.c.crashes + 1, expires_at=None)
     # An attempt that a worker hands back is not counted. Reusing its number is safe, because the
-    # only worker that ever held it has given it up.
-    return update.values(attempts=jobs.c.attempts - 1)
+    # only worker that ever held it has given it up. Unless that worker has saved part of an answer,
+    # the job has yet to start, and still expires.
+    expires_at = sa.case((jobs.c.checkpoint.is_(None), jobs.c.expires_at))
+    return update.values(attempts=jobs.c.attempts - 1, expires_at=expires_at)
 
 
 def _read_claim(row: sa.Row[*tuple[Any, ...]]) -> Claim:
@@ -183,6 +209,7 @@ def _read_claim(row: sa.Row[*tuple[Any, ...]]) -> Claim:
         *(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens, prefix, via),
         has_fallback=row.fallback is not None,
         created_at=row.created_at,
+        body_bytes=row.body_bytes,
     )
 
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -15,7 +14,6 @@ from jobs.batches.output import CANCELLED, render
 from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
 from jobs.db.records import Condition
-from jobs.db.tables.batches import PRIORITY
 from jobs.db.tables.jobs import has_status, jobs, transition_update
 from jobs.messaging.signals import Ended, SignalBus, TasksDue
 from jobs.metrics.journal import EndedJob, append_ended, append_totals
@@ -35,14 +33,20 @@ STORE = {t: BulkUpdate(transition_update(t), *STORED_COLUMNS) for t in Transitio
 READ_BODIES = sa.select(jobs.c.id, jobs.c.body).where(in_list(jobs.c.id, "ids"))
 
 
-@dataclass(frozen=True, slots=True)
 class Ending:
     """The transition that ends a job, and what is stored with it."""
 
-    transition: Transition
-    result: Json | None = None
-    error: Json | None = None
-    token_times: TokenTimes | None = None
+    def __init__(
+        self,
+        transition: Transition,
+        result: Json | None = None,
+        error: Json | None = None,
+        token_times: TokenTimes | None = None,
+    ) -> None:
+        self.transition, self.token_times = transition, token_times
+        self.result, self.error = result, error
+        self.result_text, self.error_text = _text(result), _text(error)
+        self.usage = Usage.of(result)
 
 
 class LockedJob(NamedTuple):
@@ -57,7 +61,7 @@ class LockedJob(NamedTuple):
     tokens: int
     endpoint: str
     model: str
-    priority: int
+    priority: int | None  # A line has the priority of its batch.
     seconds_queued: float | None
     seconds: float
 
@@ -65,7 +69,7 @@ class LockedJob(NamedTuple):
 def lock_jobs(which: Condition) -> sa.Executable:
     """Return a query that locks the matching jobs, and selects the fields of `LockedJob`."""
     times = jobs.c.started_at - jobs.c.created_at, now() - jobs.c.created_at
-    columns = *jobs.c[LockedJob._fields[:-3]], PRIORITY, *times
+    columns = *jobs.c[LockedJob._fields[:-2]], *times
     return sa.select(*columns).where(which).order_by(jobs.c.id).with_for_update(of=jobs)
 
 
@@ -79,6 +83,7 @@ class FinishTransaction:
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
         self.ended_jobs: list[tuple[LockedJob, Ending]] = []
+        self.batch_priorities: dict[str | None, int] = {}
         self.ended_batch_ids: list[str] = []
         self.has_deliveries = False
 
@@ -96,7 +101,7 @@ class FinishTransaction:
         cut_off_ids = self._find_cut_off_lines(endings)
         for job, ending in endings:
             status = ending.transition.target
-            result, error = _text(ending.result), _text(ending.error)
+            result, error = ending.result_text, ending.error_text
             if job.batch_id:
                 size = len(render(job.id, job.custom_id, status, result, error))
                 line = _ended_line(job, ending, size, is_cut_off=job.id in cut_off_ids)
@@ -108,6 +113,7 @@ class FinishTransaction:
         end_numbers: dict[str, int] = {}
         for batch_id in sorted(counts):
             end_numbers |= counts[batch_id].apply(self.connection, batch_id)
+            self.batch_priorities[batch_id] = counts[batch_id].priority
         rows = defaultdict(list)
         for job, ending in endings:
             rows[ending.transition].append((job.id, end_numbers.get(job.id), *values[job.id]))
@@ -168,7 +174,8 @@ def finish_transaction(database: Database, signals: SignalBus) -> Iterator[Finis
     """Open a transaction for ending jobs. Their metrics commit with it; signals and logs follow."""
     with database.write() as connection:
         yield (transaction := FinishTransaction(connection))
-        append_ended(connection, [_journal_entry(*pair) for pair in transaction.ended_jobs])
+        ended, priorities = transaction.ended_jobs, transaction.batch_priorities
+        append_ended(connection, [_journal_entry(*pair, priorities) for pair in ended])
     if transaction.has_deliveries:
         signals.send(TasksDue())
     if ids := (*(job.id for job, _ in transaction.ended_jobs), *transaction.ended_batch_ids):
@@ -179,14 +186,16 @@ def finish_transaction(database: Database, signals: SignalBus) -> Iterator[Finis
 
 def _ended_line(job: LockedJob, ending: Ending, size: int, *, is_cut_off: bool) -> EndedLine:
     error = None if ending.transition.target == Status.COMPLETED else ending.error or CANCELLED
-    usage = Usage.of(ending.result)
-    return EndedLine(job.id, job.custom_id, job.model, job.tokens, size, usage, error, is_cut_off)
+    return EndedLine(
+        job.id, job.custom_id, job.model, job.tokens, size, ending.usage, error, is_cut_off
+    )
 
 
-def _journal_entry(job: LockedJob, ending: Ending) -> EndedJob:
+def _journal_entry(job: LockedJob, ending: Ending, of_batch: dict[str | None, int]) -> EndedJob:
+    priority = of_batch[job.batch_id] if job.priority is None else job.priority
     return EndedJob(
-        *(job.model, job.priority, ending.transition.target, job.batch_id is None, job.tokens),
-        *(job.seconds_queued, job.seconds, Usage.of(ending.result), ending.token_times),
+        *(job.model, priority, ending.transition.target, job.batch_id is None, job.tokens),
+        *(job.seconds_queued, job.seconds, ending.usage, ending.token_times),
     )
 
 

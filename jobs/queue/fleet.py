@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from jobs.db.database import Database, now
 from jobs.db.tables.batches import sub_batches
 from jobs.db.tables.fleet import leases, models, workers
-from jobs.db.tables.jobs import DISPATCHED, RUNNING, WAITING_SINGLE, jobs
+from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, WAITING_SINGLE, jobs
 from jobs.model.catalog import Catalog, ModelKind
 
 BEATS_PER_LEASE = 5
@@ -105,18 +105,15 @@ class Fleet:
             return [KnownModel(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
 
     def workers(self) -> list[LiveWorker]:
-        running = sa.select(sa.func.count()).where(RUNNING, jobs.c.worker_id == workers.c.id)
-        query = sa.select(*workers.c[LiveWorker._fields[:-1]], running.scalar_subquery())
         with self._database.read() as connection:
-            rows = connection.execute(query.where(ALIVE).order_by(workers.c.id))
-            return list(map(LiveWorker._make, rows))
+            return list(map(LiveWorker._make, connection.execute(LIVE_WORKERS)))
 
     def models_with_unfinished_jobs(self) -> set[str]:
         """Return the models that have waiting or running jobs.
 
         This reads an index of the whole backlog, so it is only called at start-up.
         """
-        states = WAITING_SINGLE, DISPATCHED, RUNNING
+        states = WAITING_SINGLE, ALL_DISPATCHED, ALL_RUNNING
         of_jobs = (sa.select(jobs.c.model).where(state) for state in states)
         with self._database.read() as connection:
             return set(connection.scalars(sa.union(*of_jobs, sa.select(sub_batches.c.model))))
@@ -147,6 +144,18 @@ class Fleet:
         connection.execute(insert.on_conflict_do_nothing())
 
 
+_HELD = (
+    sa.select(jobs.c.worker_id, sa.func.count().label("count"))
+    .where(ALL_RUNNING)
+    .group_by(jobs.c.worker_id)
+    .subquery()
+)
+LIVE_WORKERS = (
+    sa.select(*workers.c[LiveWorker._fields[:-1]], sa.func.coalesce(_HELD.c["count"], 0))
+    .outerjoin(_HELD, _HELD.c.worker_id == workers.c.id)
+    .where(ALIVE)
+    .order_by(workers.c.id)
+)
 MODELS_WITH_SLOTS = (
     sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
     .add_columns(sa.func.count(workers.c.id), models.c.is_upstream, models.c.kind)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from jobs.batches.sub_batches import RUNNABLE, SubBatch, runnable_sub_batches
 from jobs.db.database import Database
 from jobs.db.tables.batches import batches
-from jobs.db.tables.jobs import DISPATCHED, IN_LANE, WAITING_SINGLE, jobs
+from jobs.db.tables.jobs import ALL_DISPATCHED, IN_LANE, WAITING_SINGLE, jobs
 from jobs.model.batch import Batch, BatchStatus
 from jobs.model.job import Job, Lane
 from jobs.policies.wait_estimator import NO_LOAD, Load, SoloRun, WaitEstimator, seconds_together
@@ -29,7 +29,7 @@ _BEFORE_IN_LANE = (
     .subquery()
 )
 _DISPATCHED_BEFORE = sa.select(sa.func.count()).where(
-    DISPATCHED,
+    ALL_DISPATCHED,
     jobs.c.model == sa.bindparam("model"),
     sa.tuple_(jobs.c.tier, jobs.c.dispatched_at, jobs.c.id)
     < sa.tuple_(sa.bindparam("tier"), sa.bindparam("sent"), sa.bindparam("id")),

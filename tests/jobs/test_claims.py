@@ -101,3 +101,23 @@ def test_crashes_count_from_the_last_stable_run(queue):
         worker.save_checkpoints({claim.attempt: Checkpoint("fp_1", 1, [])}, stable)
         worker.requeue([claim.attempt], has_crashed=True)
     assert seen == [0, 1, 2, 1]
+
+
+def test_a_job_that_is_handed_back_unstarted_still_expires(queue):
+    job_ids, worker = [queue.submit(expires_in=60) for _ in range(3)], queue.add_worker()
+    unstarted, started, crashed = (claim.attempt for claim in worker.claim(job_ids))
+    worker.save_checkpoints({started: Checkpoint("weights", 0, [])})
+    worker.requeue([unstarted, started], has_crashed=False)
+    worker.requeue([crashed], has_crashed=True)
+    queue.let_time_pass("jobs", "expires_at", 61)
+    assert [claim.attempt.job_id for claim in worker.claim(job_ids)] == job_ids[1:]
+    queue.dispatcher.repair()
+    assert queue.job(unstarted.job_id).status == "expired"
+
+
+def test_a_job_that_skipped_the_dispatcher_answers_the_next_from_the_cache(queue):
+    worker = queue.add_worker()
+    (claim,) = worker.claim([queue.submit(priority="high", cache=True)])
+    worker.finish([Outcome(claim.attempt, result={"text": "stored"})])
+    second = queue.job(queue.submit(priority="high", cache=True))
+    assert second.result == {"text": "stored", "model": "tiny", "cached": True}

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 from jobs.background.retention import Retention
 from jobs.background.task_scheduler import due_batches
 from jobs.background.tasks import batch_steps
+from jobs.batches.store import BatchStore, Creator
 from jobs.dispatch.dispatcher import Dispatcher
+from jobs.files.store import FileStore
 from jobs.messaging.broker import TRANSPORT_OPTIONS, Broker, Queue
 from jobs.messaging.signals import SignalBus
-from jobs.model.api_requests import JobRequest
+from jobs.model.api_requests import BatchRequest, JobRequest, UploadRequest
 from jobs.model.attempt import Outcome
 from jobs.model.catalog import Catalog
 from jobs.model.ids import new_id
@@ -17,6 +19,7 @@ from jobs.model.job import DEFAULT_TENANT, Tier
 from jobs.model.limits import Limits
 from jobs.monitoring.monitor import Monitor
 from jobs.policies.order import Order
+from jobs.policies.quota import DEFAULT_QUOTA
 from jobs.policies.scaling import ScalingConfig
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.queue.claim import Claims
@@ -26,6 +29,7 @@ from jobs.queue.submit import Submitter
 from jobs.tenants.store import Tenants
 from jobs.webhooks.guard import AddressGuard
 from tests.support.api_client import chat
+from tests.support.batches import CHAT, jsonl, numbered
 from tests.support.clock import ManualClock
 
 MODEL, SPARE = "tiny", "spare"
@@ -45,11 +49,20 @@ def echo(body):
     return {"id": "chatcmpl-", "text": body["messages"][0]["content"], "usage": usage}
 
 
+class PullingBroker(Broker):
+    def pull(self, queue, limit):
+        """Take whole messages until they hold at least `limit` job ids, or the queue is empty."""
+        job_ids = []
+        while len(job_ids) < limit and (message := self.pop(queue)):
+            job_ids += message.job_ids
+        return job_ids
+
+
 class ManualQueue:
     def __init__(self, database, broker_url):
         self.database = database
         self.signals = SignalBus(broker_url)
-        self.broker = Broker(broker_url)
+        self.broker = PullingBroker(broker_url)
         # RabbitMQ makes a message visible shortly after it is sent. Publisher confirms make
         # `publish` wait for that, so the test's next step sees the message.
         self.broker._template.transport_options = TRANSPORT_OPTIONS | {"confirm_publish": True}
@@ -85,6 +98,19 @@ class ManualQueue:
         request = JobRequest(**{"body": chat()} | fields)
         job, _ = submitter.submit(tenant, request, idempotency_key=key)
         return job.id
+
+    def add_batch(self, count):
+        """Create a low-priority batch of `count` short lines, and validate it."""
+        upload = FileStore(self.database).begin_upload(DEFAULT_TENANT)
+        upload.append(jsonl(numbered(count)))
+        file = upload.finish("in.jsonl", UploadRequest(purpose="batch"), Limits(), None)
+        creator = Creator(DEFAULT_TENANT, DEFAULT_QUOTA, Catalog([MODEL], default=MODEL), None)
+        request = BatchRequest(input_file_id=file.id, endpoint=CHAT)
+        BatchStore(self.database, self.signals).create(creator, request)
+        self.step_batches()
+
+    def pull_all(self):
+        return [job_id for tier in Tier for job_id in self.broker.pull(Queue(MODEL, tier), 10**6)]
 
     def step_batches(self, limits=None):
         """Run the background work of every due batch, until no batch is due."""

@@ -74,6 +74,16 @@ jobs = owned_table(
     sa.Column("is_cut_off", sa.Boolean),
     # This is null for a job that an earlier release has stored. `BODY_BYTES` covers those too.
     sa.Column("body_bytes", sa.Integer),
+    # A dispatched or running job always has a recent epoch. See `jobs/dispatch/dead_rows.py`.
+    sa.Column("epoch", sa.BigInteger),
+)
+
+# This table has exactly one row, with the oldest epoch that a dispatched or running job may have.
+epochs = sa.Table(
+    "epochs",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("oldest", sa.BigInteger, nullable=False),
 )
 
 deltas = sa.Table(
@@ -117,6 +127,14 @@ def skip_locked(where: sa.ColumnElement[bool], limit: int | None = None) -> sa.C
 QUEUED = has_status(Status.QUEUED)
 RUNNING = has_status(Status.IN_PROGRESS)
 DISPATCHED = QUEUED & jobs.c.dispatched_at.is_not(None)
+_OLDEST = sa.select(epochs.c.oldest).filter_by(id=1).correlate(None)
+OLDEST_EPOCH = _OLDEST.scalar_subquery()
+# The lock keeps the epoch from closing before the jobs that are given it have been committed.
+CURRENT_EPOCH = _OLDEST.with_for_update(read=True).scalar_subquery() + 1
+# Only these conditions can use the indexes of running and dispatched jobs. The two above are for
+# jobs that are found in some other way, such as by id.
+ALL_RUNNING = RUNNING & (jobs.c.epoch >= OLDEST_EPOCH)
+ALL_DISPATCHED = DISPATCHED & (jobs.c.epoch >= OLDEST_EPOCH)
 EXPIRING = QUEUED & jobs.c.expires_at.is_not(None)
 SINGLE = jobs.c.batch_id.is_(None)
 SINGLE_ENDED = SINGLE & jobs.c.finished_at.is_not(None)
@@ -128,6 +146,7 @@ MAY_SPILL = jobs.c.fallback.is_(None) & ~jobs.c.is_pinned
 HAS_PREFIX = jobs.c.prefix != sa.literal_column("''")
 DUPLICATE = QUEUED & jobs.c.twin_id.is_not(None)
 FALLING_BACK = QUEUED & jobs.c.fallback_at.is_not(None)
+# Only a job that has been sent to a worker is a source for the cache, so a copied result is not.
 CACHE_SOURCE = jobs.c.digest.is_not(None) & jobs.c.message_id.is_not(None)
 
 LANE = jobs.c.model, jobs.c.priority, jobs.c.tenant
@@ -156,8 +175,8 @@ partial_index("lines_spilled", WAITING & SPILLED, jobs.c.batch_id)
 partial_index("lines_parked", DUPLICATE, jobs.c.twin_id)
 partial_index("jobs_falling_back", FALLING_BACK, jobs.c.fallback_at)
 partial_index("jobs_by_digest", CACHE_SOURCE, jobs.c.digest, jobs.c.revision)
-partial_index("jobs_dispatched", DISPATCHED, jobs.c.dispatched_at)
+partial_index("jobs_dispatched", DISPATCHED & jobs.c.epoch.is_not(None), jobs.c.epoch)
 partial_index("jobs_expiring", EXPIRING, jobs.c.expires_at)
-partial_index("jobs_running", RUNNING, jobs.c.worker_id)
+partial_index("jobs_running", RUNNING & jobs.c.epoch.is_not(None), jobs.c.epoch, jobs.c.worker_id)
 partial_index("jobs_ended", SINGLE_ENDED, jobs.c.finished_at)
 partial_index("lines_ended", jobs.c.end_number.is_not(None), jobs.c.batch_id, jobs.c.end_number)
