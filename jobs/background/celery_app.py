@@ -3,21 +3,23 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import celery
 import kombu
-from celery.worker import state
+from celery.worker import consumer, state
 from kombu.transport import memory
 
-from jobs.messaging.broker import TRANSPORT_OPTIONS, Broker
-from jobs.model.errors import Unavailable
+from jobs.messaging.broker import Broker
+from jobs.messaging.connector import TIMEOUT_SECONDS, Connector
+from jobs.model.errors import Outage, Unavailable
 
 log = logging.getLogger(__name__)
 
 QUEUE = "headrace.tasks"
-IN_MEMORY = "jobs.background.celery_app:BlockingMemoryTransport"
+RECONNECT_SECONDS = 0.5
 
 Task = Callable[..., None]
 
@@ -27,15 +29,9 @@ class CeleryApp:
         self._broker = Broker(broker_url)
         self._threads = threads
         self._send_lock = threading.Lock()
-        self._app = celery.Celery("headrace", set_as_current=False, fixups=[])
+        self._app = ConnectedCelery(Connector(broker_url))
         self._app.conf.update(
-            # The read and write URLs are set instead of Celery's `broker_url`, which a
-            # CELERY_BROKER_URL variable meant for another program would override.
-            broker_read_url=self._broker.url,
-            broker_write_url=self._broker.url,
-            broker_transport=None if self._broker.is_shared else IN_MEMORY,
-            broker_transport_options=TRANSPORT_OPTIONS,
-            broker_connection_max_retries=None,
+            broker_heartbeat=TIMEOUT_SECONDS,  # AMQP's heartbeats reveal a silent broker.
             broker_channel_error_retry=True,
             accept_content=["json"],
             task_default_queue=QUEUE,
@@ -63,6 +59,7 @@ class CeleryApp:
         state.should_stop = None
         worker = self._app.WorkController(
             pool_cls="threads",
+            consumer_cls=ReconnectingConsumer,
             concurrency=self._threads,
             without_gossip=True,
             without_heartbeat=True,
@@ -70,6 +67,34 @@ class CeleryApp:
         )
         threading.Thread(target=stop_at_shutdown, daemon=True).start()
         worker.start()
+
+
+class ConnectedCelery(celery.Celery):  # type: ignore[misc]
+    """Takes its connections from a `Connector`, whatever CELERY_BROKER_URL may say."""
+
+    def __init__(self, connector: Connector) -> None:
+        super().__init__("headrace", set_as_current=False, fixups=[])
+        self.connector = connector
+        self.overrides = {} if connector.is_shared else {"transport": BlockingMemoryTransport}
+
+    def connection_for_read(self, *_: object, **__: object) -> kombu.Connection:
+        return self.connector.template.clone(**self.overrides)
+
+    connection_for_write = connection_for_read
+
+
+class ReconnectingConsumer(consumer.Consumer):  # type: ignore[misc]
+    """Logs an outage once, and retries promptly. Celery's own consumer backs off to 30 seconds."""
+
+    app: ConnectedCelery
+
+    def connection_for_read(self, heartbeat: float | None = None) -> kombu.Connection:
+        outage = Outage("Running tasks")
+        while True:
+            with outage:
+                return self.app.connector.connect(heartbeat=heartbeat, **self.app.overrides)
+            state.maybe_shutdown()
+            time.sleep(RECONNECT_SECONDS)
 
 
 def _wake_up() -> None:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import kombu
 
-from jobs.messaging.connector import TRANSPORT_OPTIONS as TRANSPORT_OPTIONS
 from jobs.messaging.connector import Connector, check_connection
 from jobs.model.job import Tier
 
@@ -54,7 +53,6 @@ class Broker:
     def __init__(self, url: str) -> None:
         self.url = url
         self._connector = Connector(url)
-        self._template = self._connector.template
         self._connection: kombu.Connection | None = None
         self._check_at = 0.0
         self._declared: set[Queue] = set()

@@ -9,7 +9,7 @@ from jobs.background.tasks import batch_steps
 from jobs.batches.store import BatchStore, Creator
 from jobs.dispatch.dispatcher import Dispatcher
 from jobs.files.store import FileStore
-from jobs.messaging.broker import TRANSPORT_OPTIONS, Broker, Queue
+from jobs.messaging.broker import Broker, Queue
 from jobs.messaging.signals import SignalBus
 from jobs.model.api_requests import BatchRequest, JobRequest, UploadRequest
 from jobs.model.attempt import Outcome
@@ -65,7 +65,7 @@ class ManualQueue:
         self.broker = PullingBroker(broker_url)
         # RabbitMQ makes a message visible shortly after it is sent. Publisher confirms make
         # `publish` wait for that, so the test's next step sees the message.
-        self.broker._template.transport_options = TRANSPORT_OPTIONS | {"confirm_publish": True}
+        self.broker._connector.template.transport_options["confirm_publish"] = True
         self.clock, self.stats_clock = ManualClock(), ManualClock()
         self.order = Order.ARRIVAL
         self.store = JobStore(database, self.signals)
