@@ -16,6 +16,7 @@ class ModelObject(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "headrace"
+    upstream: bool = False
 
 
 class ModelList(BaseModel):
@@ -26,8 +27,11 @@ class ModelList(BaseModel):
 @router.get("")
 def list_models(service: ServiceDep) -> ModelList:
     """List the models that jobs may name, whether or not a worker serves them at present."""
-    known = service.fleet.models()
-    return ModelList(data=[ModelObject(id=m.name, created=int(m.created_at)) for m in known])
+    data = [
+        ModelObject(id=model.name, created=int(model.created_at), upstream=model.is_upstream)
+        for model in service.fleet.models()
+    ]
+    return ModelList(data=data)
 
 
 @router.get("/{name:path}")
