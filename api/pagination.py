@@ -1,10 +1,17 @@
 """Helpers for responses in OpenAI's format: paginated lists, and timestamps in whole seconds."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from fastapi import Query
+from fastapi import Query, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
+
+from jobs.db.groups import split_by_bytes
+from jobs.model.job import Json
+from jobs.model.limits import GROUP_BYTES
+from jobs.model.strict_json import to_json
 
 Item = TypeVar("Item", bound=BaseModel)
 PageLimit = Annotated[int, Query(ge=1, le=100)]
@@ -17,12 +24,41 @@ class Page(BaseModel, Generic[Item]):
     last_id: str | None
     has_more: bool
 
-    @classmethod
-    def of(cls, found: Sequence[Any], limit: int) -> Self:
-        """Build a page of results. Pass up to `limit + 1` items: the extra item sets `has_more`."""
-        data = list(found[:limit])
-        first_id, last_id = (data[0].id, data[-1].id) if data else (None, None)
-        return cls(data=data, first_id=first_id, last_id=last_id, has_more=len(found) > limit)
+
+def page_response(found: Iterator[Any], limit: int) -> Response:
+    """Send a `Page` of models. Pass up to `limit + 1` of them: the extra one sets `has_more`."""
+    ids: list[str] = []
+
+    def items() -> Iterator[bytes]:
+        for item in islice(found, limit):
+            ids.append(item.id)
+            yield item.model_dump_json().encode()
+
+    def other_fields() -> Json:
+        first_id, last_id = (ids[0], ids[-1]) if ids else (None, None)
+        return {"first_id": first_id, "last_id": last_id, "has_more": next(found, None) is not None}
+
+    return list_response(items(), other_fields)
+
+
+def list_response(items: Iterable[bytes], other_fields: Callable[[], Json]) -> Response:
+    """Send a list of items that are JSON text, and then the fields that depend on the items.
+
+    A large list is sent as it is read, and never cut short, because some clients take a short page
+    for the last one. An error on the way breaks the connection, and leaves the JSON unfinished.
+    """
+
+    def parts() -> Iterator[bytes]:
+        yield b'{"object":"list","data":['
+        for number, item in enumerate(items):
+            yield from (b",", item) if number else (item,)
+        yield b"]," + to_json(other_fields()).removeprefix("{").encode()
+
+    pieces = map(b"".join, split_by_bytes(parts(), len))
+    # The first piece is read before the headers are sent, so that an early error has its status.
+    if len(first := next(pieces)) < GROUP_BYTES:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(chain([first], pieces), media_type="application/json")
 
 
 def whole_seconds(time: float | None) -> int | None:

@@ -1,6 +1,8 @@
 """The routes under /v1/batches."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Query, Response
@@ -9,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from api.dependencies import IdempotencyKeyHeader, Service, ServiceDep, TenantDep
 from api.json_body import JsonBody, request_body_docs
-from api.pagination import Page, PageLimit, whole_seconds
+from api.pagination import Page, PageLimit, list_response, page_response, whole_seconds
 from api.watcher import WaitSeconds
 from jobs.batches.output import read_results
 from jobs.batches.store import Creator
@@ -167,13 +169,13 @@ def create_batch(
     return BatchObject.of(batch)
 
 
-@router.get("")
+@router.get("", response_model=Page[BatchObject])
 def list_batches(
     service: ServiceDep, tenant: TenantDep, limit: PageLimit = 20, after: str | None = None
-) -> Page[BatchObject]:
+) -> Response:
     """List batches, newest first."""
     found = service.batches.newest(tenant, limit + 1, after)
-    return Page[BatchObject].of([BatchObject.of(batch) for batch in found], limit)
+    return page_response(map(BatchObject.of, found), limit)
 
 
 @router.get("/{batch_id}")
@@ -204,19 +206,21 @@ def get_results(
     after: Annotated[str, Query(pattern=r"^[0-9]{0,9}$")] = "",
 ) -> Response:
     """Return a page of the batch's results so far, in the order in which its requests ended."""
-    batch, start = service.batches.get(tenant, batch_id), int(after or 0)
-    found = read_results(service.database, batch, start, limit + 1)
-    numbers, has_more = list(found)[:limit], len(found) > limit
-    page = Results(
-        data=[],
-        next_cursor=str(max(numbers, default=start)),
-        has_more=has_more,
-        done=batch.status.has_ended and not has_more,
-    )
-    # Each result is already JSON text, so it is spliced into the empty `data` list unparsed.
-    data = ",".join(found[number] for number in numbers)
-    text = page.model_dump_json().replace('"data":[]', f'"data":[{data}]')
-    return Response(text, media_type="application/json")
+    batch, position = service.batches.get(tenant, batch_id), int(after or 0)
+    found = read_results(service.database, batch, position, limit + 1)
+
+    def lines() -> Iterator[bytes]:
+        nonlocal position
+        for number, line in islice(found, limit):
+            position = number
+            yield line
+
+    def other_fields() -> Json:
+        has_more = next(found, None) is not None
+        done = batch.status.has_ended and not has_more
+        return {"next_cursor": str(position), "has_more": has_more, "done": done}
+
+    return list_response(lines(), other_fields)
 
 
 @router.post("/{batch_id}/cancel")

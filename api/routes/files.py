@@ -11,7 +11,7 @@ from api.byte_range import UnsatisfiableRange, requested_span
 from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
 from api.errors import error_response
 from api.multipart import FileForm
-from api.pagination import Page, whole_seconds
+from api.pagination import Page, page_response, whole_seconds
 from jobs.db.tables.files import CHUNK_BYTES, File
 from jobs.model.api_requests import UploadRequest
 
@@ -63,7 +63,7 @@ async def upload_file(
 ) -> FileObject:
     """Upload a batch's input file, plain or gzip. It is stored durably before the response."""
     form = FileForm(request, service.limits.max_file_bytes)
-    upload = await run_in_threadpool(service.files.begin_upload, tenant)
+    upload = await run_in_threadpool(service.files.begin_upload, tenant, form.min_bytes)
     try:
         async for chunk in form.chunks(CHUNK_BYTES):
             # If the form sent `purpose` before the file, reject a wrong value without storing more.
@@ -78,7 +78,7 @@ async def upload_file(
         raise
 
 
-@router.get("")
+@router.get("", response_model=Page[FileObject])
 def list_files(
     service: ServiceDep,
     tenant: TenantDep,
@@ -86,9 +86,9 @@ def list_files(
     after: str | None = None,
     purpose: str | None = None,
     order: Literal["asc", "desc"] = "desc",
-) -> Page[FileObject]:
+) -> Response:
     found = service.files.page(tenant, limit + 1, after, purpose, oldest_first=order == "asc")
-    return Page[FileObject].of([FileObject.of(file) for file in found], limit)
+    return page_response(map(FileObject.of, found), limit)
 
 
 @router.get("/{file_id}")

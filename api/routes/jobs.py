@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
 from api.json_body import JsonBody, request_body_docs
-from api.pagination import Page, PageLimit
+from api.pagination import Page, PageLimit, page_response
 from api.streams import formatter_for
 from api.streams.formatter import ServerSentEvent, StreamFormatter
 from api.streams.sse import EVENT_STREAM_DOCS, EventStream, event_frames
@@ -81,7 +81,7 @@ def create_job(
     return JobObject.of(job, service.forecaster.of_job(job))
 
 
-@router.get("")
+@router.get("", response_model=Page[JobObject])
 def list_jobs(
     service: ServiceDep,
     tenant: TenantDep,
@@ -89,12 +89,11 @@ def list_jobs(
     after: str | None = None,
     status: Status | None = None,
     batch_id: str | None = None,
-) -> Page[JobObject]:
+) -> Response:
     """List jobs, newest first. The jobs of a batch are listed only if `batch_id` is given."""
-    if batch_id:
-        service.batches.get(tenant, batch_id, "batch_id")
-    found = service.jobs.newest(tenant, limit + 1, after, status, batch_id)
-    return Page[JobObject].of([JobObject.of(job) for job in found], limit)
+    batch = service.batches.get(tenant, batch_id, "batch_id") if batch_id else None
+    found = service.jobs.newest(tenant, limit + 1, after, status, batch)
+    return page_response(map(JobObject.of, found), limit)
 
 
 @router.get("/{job_id}")
@@ -111,7 +110,7 @@ async def get_job(
 @router.get("/{job_id}/request")
 def get_request(service: ServiceDep, tenant: TenantDep, job_id: str) -> Response:
     """Return the job's `endpoint` and `body`, as they were submitted."""
-    job = service.jobs.get(tenant, job_id)
+    job = service.jobs.get_without_result(tenant, job_id)
     request = {"endpoint": job.endpoint, "body": service.jobs.body(job)}
     # `json.dumps` escapes all non-ASCII text. That matters because the job may be an invalid line
     # of a batch, whose body can hold a lone surrogate that UTF-8 cannot encode.
@@ -129,7 +128,7 @@ def stream_job(
 
     If the job's body sets `stream`, the output is also sent as it is generated.
     """
-    job = service.jobs.get(tenant, job_id)
+    job = service.jobs.get_without_result(tenant, job_id)
     body = service.jobs.body(job)
     # The body is validated only if it sets `stream`. An invalid line of a batch's input file is
     # stored as a job too, and its body may fail validation.

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Literal, Self
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from api.dependencies import ServiceDep, TenantDep
-from api.pagination import Page, PageLimit
+from api.pagination import Page, PageLimit, page_response
 from jobs.db.tables.webhooks import Delivery, DeliveryStatus
 
 router = APIRouter(prefix="/v1/webhook_deliveries", tags=["Webhooks"])
@@ -39,17 +39,17 @@ class DeliveryObject(BaseModel):
         return cls.model_validate(asdict(delivery) | {"next_attempt_at": delivery.due_at})
 
 
-@router.get("")
+@router.get("", response_model=Page[DeliveryObject])
 def list_deliveries(
     service: ServiceDep,
     tenant: TenantDep,
     limit: PageLimit = 20,
     after: str | None = None,
     status: DeliveryStatus | None = None,
-) -> Page[DeliveryObject]:
+) -> Response:
     """List webhook deliveries, newest first."""
     found = service.deliveries.newest(tenant, limit + 1, after, status)
-    return Page[DeliveryObject].of([DeliveryObject.of(delivery) for delivery in found], limit)
+    return page_response(map(DeliveryObject.of, found), limit)
 
 
 @router.get("/{delivery_id}")

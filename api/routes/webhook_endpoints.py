@@ -2,12 +2,12 @@
 
 from typing import Any, Literal, Self, get_args
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
 from api.json_body import JsonBody, request_body_docs
-from api.pagination import Page, PageLimit
+from api.pagination import Page, PageLimit, page_response
 from jobs.db.records import IdempotencyKey
 from jobs.db.tables.webhooks import WebhookEndpoint
 from jobs.model.api_requests import (
@@ -89,12 +89,12 @@ def create_endpoint(
     return EndpointWithSecret.of(endpoint, signing_secret=endpoint.secret)
 
 
-@router.get(LIST_PATH)
+@router.get(LIST_PATH, response_model=Page[EndpointObject])
 def list_endpoints(
     service: ServiceDep, tenant: TenantDep, limit: PageLimit = 20, after: str | None = None
-) -> Page[EndpointObject]:
+) -> Response:
     found = service.endpoints.newest(tenant, limit + 1, after)
-    return Page[EndpointObject].of([EndpointObject.of(endpoint) for endpoint in found], limit)
+    return page_response(map(EndpointObject.of, found), limit)
 
 
 @router.get(ITEM_PATH)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from api.errors import refusal_for_job
-from api.streams.formatter import ServerSentEvent, StreamFormatter, error_event
+from api.streams.formatter import ServerSentEvent, StreamFormatter
 from jobs.model.bodies.base import Body
 from jobs.model.job import Job, Json
 
@@ -25,7 +25,7 @@ class CompletionChunkFormatter(StreamFormatter):
 
     def closing(self, job: Job) -> Iterator[ServerSentEvent]:
         if job.result is None:
-            yield error_event(refusal_for_job(job))
+            yield self.error(refusal_for_job(job))
         elif self._wants_usage:
             # The last chunk carries the usage, and whatever else describes the whole answer.
             last: Json = (

@@ -16,7 +16,7 @@ class ServerSentEvent(NamedTuple):
 class StreamFormatter:
     """Makes the events for a stream's start, for each piece of output, and for the stream's end.
 
-    This base class makes no events.
+    This base class makes none but `error`.
     """
 
     def opening(self) -> Iterable[ServerSentEvent]:
@@ -28,7 +28,9 @@ class StreamFormatter:
     def closing(self, job: Job) -> Iterable[ServerSentEvent]:
         return ()
 
+    def error(self, refusal: Refusal) -> ServerSentEvent:
+        """Return an `error` event, which the openai client raises as an exception."""
+        return ServerSentEvent("error", self._error_fields(refusal))
 
-def error_event(refusal: Refusal) -> ServerSentEvent:
-    """Return an `error` event, which the openai client raises as an exception."""
-    return ServerSentEvent("error", envelope(refusal.status, refusal.code, refusal.message))
+    def _error_fields(self, refusal: Refusal) -> Json:
+        return envelope(refusal.status, refusal.code, refusal.message)

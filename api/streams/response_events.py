@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from api.errors import refusal_for_job
 from api.streams.formatter import ServerSentEvent, StreamFormatter
 from jobs.model.bodies import AnyResponseBody
+from jobs.model.errors import Refusal
 from jobs.model.job import Job, Json, Status
 from jobs.model.responses_api import (
     message_item,
@@ -77,16 +78,20 @@ class ResponseEventFormatter(StreamFormatter):
     def closing(self, job: Job) -> Iterator[ServerSentEvent]:
         if job.status == Status.CANCELLED:
             # OpenAI has no event for a cancelled response, so an `error` event is sent instead.
-            refusal = refusal_for_job(job)
-            cause = {"code": refusal.code, "message": refusal.message, "param": None}
-            yield ServerSentEvent(
-                "error", {"type": "error", "sequence_number": next(self._numbers), **cause}
-            )
+            yield ServerSentEvent("error", self._typed_error(refusal_for_job(job)))
             return
         response = response_of(job, self._body)
         for item in response["output"]:
             yield from self._finish(item)
         yield self._event(response["status"], response=response)
+
+    def _error_fields(self, refusal: Refusal) -> Json:
+        # The openai client raises an exception only for the fields that a chat stream's error has.
+        return self._typed_error(refusal) | super()._error_fields(refusal)
+
+    def _typed_error(self, refusal: Refusal) -> Json:
+        cause = {"code": refusal.code, "message": refusal.message, "param": None}
+        return {"type": "error", "sequence_number": next(self._numbers), **cause}
 
     def _finish(self, item: Json) -> Iterator[ServerSentEvent]:
         if item["id"] not in self._finished:

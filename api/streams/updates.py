@@ -13,8 +13,6 @@ from api.dependencies import Service
 from jobs.model.errors import Refusal, Unavailable
 from jobs.model.job import Job, Json
 
-DELTAS_PER_READ = 256
-
 Result = TypeVar("Result")
 
 
@@ -22,6 +20,7 @@ class JobUpdate(NamedTuple):
     job: Job
     deltas: list[Json]
     is_last: bool = False
+    is_behind: bool = False  # More deltas may be stored already.
 
 
 async def job_updates(
@@ -29,29 +28,35 @@ async def job_updates(
 ) -> AsyncGenerator[JobUpdate]:
     """Yield the job's latest state and any new deltas (pieces of output) until the job ends.
 
-    A database outage only delays the updates. Raise Refusal if the server stops first.
+    Only the last update has the job's result. A database outage only delays the updates. Raise
+    Refusal if the server stops first.
     """
     num_deltas_read = 0
 
     def read() -> JobUpdate:
+        if not with_deltas:
+            latest = service.jobs.get(job.tenant, job.id)
+            return JobUpdate(latest, [], is_last=latest.status.has_ended)
         # The job is read before the deltas: if it has ended, all its deltas are already stored.
-        latest = service.jobs.get(job.tenant, job.id)
-        deltas = service.jobs.deltas(job, num_deltas_read, DELTAS_PER_READ) if with_deltas else []
-        return JobUpdate(latest, deltas, latest.status.has_ended and len(deltas) < DELTAS_PER_READ)
+        latest = service.jobs.get_without_result(job.tenant, job.id)
+        deltas, is_behind = service.jobs.deltas(job, num_deltas_read)
+        if is_behind or not latest.status.has_ended:
+            return JobUpdate(latest, deltas, is_behind=is_behind)
+        return JobUpdate(service.jobs.get(job.tenant, job.id), deltas, is_last=True)
 
     watching = service.watcher.changes(job.id, with_deltas=with_deltas)
     async with contextlib.aclosing(watching) as changes:
         async for _ in changes:
             is_behind = True
             while is_behind:
-                update = JobUpdate(job, [])
-                with contextlib.suppress(Unavailable):
+                try:
                     update = await run_in_threadpool(read)
+                except Unavailable:
+                    break
                 yield update
                 if update.is_last:
                     return
-                num_deltas_read += len(update.deltas)
-                is_behind = len(update.deltas) == DELTAS_PER_READ
+                num_deltas_read, is_behind = num_deltas_read + len(update.deltas), update.is_behind
     raise Refusal("The server is stopping.", code="server_stopping", status=503, retry_after=1)
 
 

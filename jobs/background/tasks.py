@@ -9,13 +9,14 @@ from jobs.background.retention import Retention
 from jobs.batches import lifecycle
 from jobs.db.bulk import delete_in_groups
 from jobs.db.database import Database, now
+from jobs.db.groups import GroupQuery, size_of
 from jobs.db.leases import RowLease
 from jobs.db.tables.batches import BATCH, batches, lines_of
-from jobs.db.tables.jobs import jobs
+from jobs.db.tables.jobs import has_status, jobs
 from jobs.ingest.ingestion import Ingestion
 from jobs.ingest.sources import GzipReaders
 from jobs.messaging.signals import SignalBus, TasksDue
-from jobs.model.batch import Batch, BatchStatus
+from jobs.model.batch import Batch, BatchStatus, line_number
 from jobs.model.job import Transition
 from jobs.model.limits import Limits
 from jobs.queue.finish import Ending, finish_transaction
@@ -106,13 +107,18 @@ def batch_steps(
 
 
 def _end_remaining_lines(database: Database, signals: SignalBus, batch: Batch) -> Iterator[None]:
-    ending = ENDING_OF_REMAINING_LINES[batch.status]
-    for after in range(batch.lines_swept, batch.lines_read, SWEEP_LINES):
-        through = after + SWEEP_LINES
+    ending, after = ENDING_OF_REMAINING_LINES[batch.status], batch.lines_swept
+    remaining = sa.select(jobs.c.id).where(has_status(*ending.transition.sources))
+    while after < batch.lines_read:
+        query = remaining.where(lines_of(batch.id, after, after + SWEEP_LINES)).order_by(jobs.c.id)
+        with database.read() as connection:
+            rows, is_full = GroupQuery(query, size_of(jobs.c), SWEEP_LINES).read(connection)
+        through = line_number(rows[-1].id) if is_full else after + SWEEP_LINES
         with finish_transaction(database, signals) as transaction:
             transaction.end_matching(lines_of(batch.id, after, through), ending)
             progress = batches.update().filter_by(id=batch.id).values(lines_swept=through)
             transaction.connection.execute(progress)
+        after = through
         yield
 
 

@@ -6,18 +6,20 @@ download, so a batch of any size is complete as soon as its last line ends.
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 
 import sqlalchemy as sa
 
 from jobs.db.database import Database
+from jobs.db.groups import read_in_groups, scan_timeout, size_of
 from jobs.db.records import Condition
-from jobs.db.tables.batches import lines_of
+from jobs.db.tables.batches import batches, lines_of
 from jobs.db.tables.jobs import has_status, jobs
 from jobs.model.batch import Batch, line_number
 from jobs.model.job import ENGINE_CRASHED, Status
 from jobs.model.strict_json import to_json
 
-LINES_AT_ONCE = 256
+LINES_AT_ONCE = 1000
 # A position in a file is found by adding up this many lines at a time, and then ever fewer.
 SKIP_STEPS = (4096, 256, 16, 1)
 SUCCEEDED = has_status(Status.COMPLETED)
@@ -29,6 +31,8 @@ _LINE_COLUMNS = [
     *jobs.c["id", "custom_id", "status"],
     *(sa.type_coerce(column, sa.Text).label(column.name) for column in jobs.c["result", "error"]),
 ]
+# `line_bytes` cannot serve here, because it is null for a line that an earlier release has ended.
+_LINE_SIZE = size_of(jobs.c["result", "error"]) + sa.func.length(jobs.c.custom_id)
 
 
 def render(job_id: str, custom_id: str, status: str, result: str | None, error: str | None) -> str:
@@ -57,23 +61,31 @@ def in_file(batch_id: str, is_errors: bool, after: int = 0) -> Condition:
     return lines_of(batch_id, after) & (~SUCCEEDED if is_errors else SUCCEEDED)
 
 
+def search_timeout(database: Database, batch_id: str) -> float | None:
+    """Return the deadline for a statement that may pass over all of a batch's lines."""
+    with database.read() as connection:
+        total = connection.scalar(sa.select(batches.c.total).filter_by(id=batch_id))
+    return scan_timeout(database, total or 0)
+
+
 def read_file(
     database: Database, batch_id: str, is_errors: bool, start: int = 0
 ) -> Iterator[bytes]:
     """Yield the batch's output or error file from byte `start`, in the order of the input lines."""
-    after, excess = _skip_lines(database, batch_id, is_errors, start)
-    while True:
-        query = sa.select(*_LINE_COLUMNS).where(in_file(batch_id, is_errors, after))
-        with database.read() as connection:
-            rows = connection.execute(query.order_by(jobs.c.id).limit(LINES_AT_ONCE)).all()
-        if not rows:
-            return
-        content = "".join(render(*row) for row in rows).encode()
+    timeout = search_timeout(database, batch_id)
+    after, excess = _skip_lines(database, batch_id, is_errors, start, timeout)
+    lines = in_file(batch_id, is_errors, after)
+    for rows in read_in_groups(
+        database, _LINE_COLUMNS, lines, _LINE_SIZE, LINES_AT_ONCE, timeout=timeout
+    ):
+        content = b"".join(render(*row[:-1]).encode() for row in rows)
         yield content[excess:]
-        after, excess = line_number(rows[-1].id), max(0, excess - len(content))
+        excess = max(0, excess - len(content))
 
 
-def _skip_lines(database: Database, batch_id: str, is_errors: bool, size: int) -> tuple[int, int]:
+def _skip_lines(
+    database: Database, batch_id: str, is_errors: bool, size: int, timeout: float | None
+) -> tuple[int, int]:
     """Pass over the lines within the file's first `size` bytes, by their stored sizes alone.
 
     Return the number of the last such line, and how many of those bytes follow it.
@@ -85,7 +97,7 @@ def _skip_lines(database: Database, batch_id: str, is_errors: bool, size: int) -
             ids, sizes = query.where(in_file(batch_id, is_errors, after)).subquery().c
             unsized = sa.func.count() - sa.func.count(sizes)
             totals = sa.select(sa.func.max(ids), sa.func.sum(sizes), unsized)
-            with database.read() as connection:
+            with database.read(timeout) as connection:
                 last_id, group_size, num_unsized = connection.execute(totals).one()
             if last_id is None or num_unsized or group_size > size:
                 break
@@ -93,17 +105,17 @@ def _skip_lines(database: Database, batch_id: str, is_errors: bool, size: int) -
     return after, size
 
 
-def read_results(database: Database, batch: Batch, after: int, limit: int) -> dict[int, str]:
-    """Return up to `limit` result lines past position `after`, keyed by position.
+def read_results(
+    database: Database, batch: Batch, after: int, max_rows: int
+) -> Iterator[tuple[int, bytes]]:
+    """Yield the result lines past position `after`, each with its position.
 
     Lines get their positions in the order in which they end, while the batch's row is locked. So a
     new line never appears before a line that a client has already seen.
     """
     if batch.validated_at is None:
-        return {}
-    query = sa.select(jobs.c.end_number, *_LINE_COLUMNS).where(
-        jobs.c.batch_id == batch.id, jobs.c.end_number > after
-    )
-    with database.read() as connection:
-        rows = connection.execute(query.order_by(jobs.c.end_number).limit(limit))
-        return {number: render(*columns) for number, *columns in rows}
+        return
+    columns, lines = [jobs.c.end_number, *_LINE_COLUMNS], jobs.c.batch_id == batch.id
+    groups = read_in_groups(database, columns, lines, _LINE_SIZE, max_rows, after=after)
+    for position, *line, _ in chain.from_iterable(groups):
+        yield position, render(*line).encode()

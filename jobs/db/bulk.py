@@ -11,6 +11,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from jobs.db.columns import JsonText
 from jobs.db.database import Database
+from jobs.db.groups import read_in_groups, size_of
 
 Rows = Sequence[tuple[Any, ...]]
 
@@ -97,23 +98,19 @@ def _compile_in_list(element: in_list, compiler: SQLCompiler, **options: Any) ->
 
 
 def delete_in_groups(
-    database: Database, key: sa.Column[Any], where: sa.ColumnElement[bool], size: int = 1000
+    database: Database,
+    key: sa.Column[Any],
+    where: sa.ColumnElement[bool],
+    size: int = 1000,
+    timeout: float | None = None,
 ) -> Iterator[None]:
-    """Delete the matching rows `size` at a time, and yield after each short transaction.
+    """Delete the matching rows in groups of up to `size`, and yield after each short transaction.
 
-    `key` must be unique among the rows that `where` selects.
+    `key` must be unique among the rows that `where` selects. `timeout` limits the search for them.
     """
-    remaining = where
-    while True:
-        with database.read() as connection:
-            keys = connection.scalars(
-                sa.select(key).where(remaining).order_by(key).limit(size)
-            ).all()
-        if not keys:
-            return
+    for rows in read_in_groups(database, [key], where, size_of(key.table.c), size, timeout=timeout):
         with database.write() as connection:
-            connection.execute(key.table.delete().where(where, key.in_(keys)))
-        remaining = where & (key > keys[-1])
+            connection.execute(key.table.delete().where(key.in_([r[0] for r in rows]), where))
         yield
 
 

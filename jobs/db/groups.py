@@ -6,7 +6,7 @@ memory nor a transaction's length. A group ends with the row that brings it to `
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -17,8 +17,6 @@ from jobs.model.limits import GROUP_BYTES
 
 # A statement that scans more rows than this gets a deadline that is longer in proportion.
 ROWS_PER_TIMEOUT = 50_000
-# `GroupQuery.scan` sets this parameter to the key of the last row that it has read.
-AFTER: sa.BindParameter[Any] = sa.bindparam("after")
 
 Item = TypeVar("Item")
 Row = sa.Row[*tuple[Any, ...]]
@@ -49,22 +47,6 @@ class GroupQuery:
             rows = next(split_by_bytes(result, _row_bytes), [])
         return Group(rows, len(rows) == self._max_rows or sum(map(_row_bytes, rows)) >= GROUP_BYTES)
 
-    def scan(
-        self, database: Database, after: object, timeout: float | None = None
-    ) -> Iterator[list[Row]]:
-        """Yield every group that follows the key `after`, and hold no connection in between.
-
-        The query must be ordered by its first column, and compare that column with `AFTER`. That
-        condition must come first, because SQLite seeks by only the first of a column's bounds.
-        """
-        is_full = True
-        while is_full:
-            with database.read(timeout) as connection:
-                rows, is_full = self.read(connection, {"after": after})
-            if rows:
-                after = rows[-1][0]
-                yield rows
-
     @functools.cached_property
     def _cut_by_server(self) -> sa.Select[*tuple[Any, ...]]:
         # PostgreSQL passes a large value on by reference, so it never reads those that are cut.
@@ -72,6 +54,33 @@ class GroupQuery:
         total = sa.func.sum(rows.c.row_bytes).over(rows=(None, 0))
         *columns, bytes_before = sa.select(rows, total - rows.c.row_bytes).subquery().c
         return sa.select(*columns).where(bytes_before < GROUP_BYTES)
+
+
+def read_in_groups(
+    database: Database,
+    columns: Sequence[sa.ColumnElement[Any]],
+    where: sa.ColumnElement[bool],
+    size: sa.ColumnElement[int],
+    max_rows: int,
+    *,
+    after: object = None,
+    descending: bool = False,
+    timeout: float | None = None,
+) -> Iterator[list[Row]]:
+    """Yield the rows of one `GroupQuery` after another, and hold no connection in between.
+
+    The first column is a unique key. The rows come in its order, from the one that follows `after`.
+    """
+    key, is_full = columns[0], True
+    query = sa.select(*columns).order_by(key.desc() if descending else key)
+    while is_full:
+        # This bound precedes any in `where`, because SQLite seeks by only the first that it finds.
+        bound = [] if after is None else [key < after if descending else key > after]
+        with database.read(timeout) as connection:
+            rows, is_full = GroupQuery(query.where(*bound, where), size, max_rows).read(connection)
+        if rows:
+            after = rows[-1][0]
+            yield rows
 
 
 def split_by_bytes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:

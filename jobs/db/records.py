@@ -1,14 +1,16 @@
 """Queries that jobs, files, batches and webhooks share: create, get and list for one tenant."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from enum import EnumType
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import sqlalchemy as sa
 
 from jobs.db.database import Database, now
+from jobs.db.groups import read_in_groups, size_of
 from jobs.model.errors import Refusal
 from jobs.model.ids import is_id, new_id
 
@@ -32,7 +34,7 @@ class IdempotencyKey:
 
 
 class RecordType(Generic[Record]):
-    """Ties a table to the dataclass that its rows are read as."""
+    """Ties a table to the dataclass that its rows are read as. Its first field is `id`."""
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class RecordType(Generic[Record]):
         self._record = record
         sources = {**table.c, **(computed or {})}
         self.columns = [sources[field.name].label(field.name) for field in fields(record)]
+        self.size = size_of(sources[field.name] for field in fields(record))
         is_wanted = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
         # This query is built in advance, because it runs each time that a client polls a record.
         self.by_id = sa.select(*self.columns).where(is_wanted, self.visible)
@@ -92,17 +95,23 @@ class Records(Generic[Record]):
         after: str | None,
         *filters: Condition,
         oldest_first: bool = False,
-    ) -> list[Record]:
-        kind, ids = self._kind, self._table.c.id
-        query = sa.select(*kind.columns).where(
-            kind.table.c.tenant == tenant, kind.visible, *filters
-        )
+        timeout: float | None = None,
+    ) -> Iterator[Record]:
+        """Return up to `limit` records. They are read in groups, as the caller takes them."""
         if after:
             self._check_cursor(tenant, after)
-            query = query.where(ids > after if oldest_first else ids < after)
-        query = query.order_by(ids if oldest_first else ids.desc()).limit(limit)
-        with self._database.read() as connection:
-            return list(map(kind.read, connection.execute(query)))
+        kind = self._kind
+        groups = read_in_groups(
+            self._database,
+            kind.columns,
+            sa.and_(kind.table.c.tenant == tenant, kind.visible, *filters),
+            kind.size,
+            limit,
+            after=after or None,
+            descending=not oldest_first,
+            timeout=timeout,
+        )
+        return map(kind.read, islice(chain.from_iterable(groups), limit))
 
     def create(self, tenant: str, key: IdempotencyKey | None, **values: Any) -> Record:
         """Insert and commit a record.

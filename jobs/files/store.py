@@ -21,12 +21,12 @@ class FileStore:
         self._records = Records(database, FILE)
         self.get = self._records.get
 
-    def begin_upload(self, tenant: str) -> Upload:
-        return Upload(self._database, tenant)
+    def begin_upload(self, tenant: str, expected_bytes: int = 0) -> Upload:
+        return Upload(self._database, tenant, expected_bytes)
 
     def page(
         self, tenant: str, limit: int, after: str | None, purpose: str | None, oldest_first: bool
-    ) -> list[File]:
+    ) -> Iterator[File]:
         has_purpose = PURPOSES.get(purpose, sa.false()) if purpose else sa.true()
         return self._records.page(tenant, limit, after, has_purpose, oldest_first=oldest_first)
 

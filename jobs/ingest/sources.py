@@ -4,12 +4,14 @@ import contextlib
 import json
 import threading
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO
 
 import sqlalchemy as sa
 
-from jobs.batches.output import SUCCEEDED
+from jobs.batches.output import SUCCEEDED, search_timeout
 from jobs.db.database import Database
+from jobs.db.groups import read_in_groups, size_of
 from jobs.db.tables.batches import BATCH, lines_of
 from jobs.db.tables.files import files
 from jobs.db.tables.jobs import jobs
@@ -20,7 +22,7 @@ from jobs.model.batch import Batch, line_number
 from jobs.model.cut_off import with_larger_limit
 from jobs.model.limits import Limits
 
-LINES_AT_ONCE = 16  # Few lines are read at once, because one request body can be megabytes long.
+LINES_AT_ONCE = 1000
 MAX_OPEN_READERS = 8
 INPUT_GONE = ValidationFailure(None, "input_gone", "The input was erased before it had been read.")
 
@@ -87,20 +89,19 @@ def _lines_to_retry(database: Database, batch: Batch, original_id: str) -> Sourc
     after, count, position = batch.lines_read, batch.total, batch.bytes_read
     limit = batch.retry_max_tokens
     body_text = sa.type_coerce(jobs.c.body, sa.Text)
-    query = sa.select(jobs.c.id, jobs.c.custom_id, jobs.c.is_cut_off, jobs.c.result, body_text)
-    query = query.where(~SUCCEEDED | jobs.c.is_cut_off if limit else ~SUCCEEDED)
-    query = query.order_by(jobs.c.id).limit(LINES_AT_ONCE)
-    while True:
-        with database.read() as connection:
-            rows = connection.execute(query.where(lines_of(original_id, after))).all()
-        if not rows:
-            break
-        for job_id, custom_id, is_cut_off, result, text in rows:
-            after, count, position = line_number(job_id), count + 1, position + len(text)
-            body = json.loads(text)
-            if limit and is_cut_off:
-                body = with_larger_limit(batch.endpoint, body, limit, result)
-            yield BatchLine(after, custom_id, None, body), position
+    groups = read_in_groups(
+        database,
+        [*jobs.c["id", "custom_id", "is_cut_off", "result"], body_text],
+        lines_of(original_id, after) & (~SUCCEEDED | jobs.c.is_cut_off if limit else ~SUCCEEDED),
+        size_of(jobs.c["body", "result"]),
+        LINES_AT_ONCE,
+        timeout=search_timeout(database, original_id),
+    )
+    for job_id, custom_id, is_cut_off, result, text, _ in chain.from_iterable(groups):
+        count, position, body = count + 1, position + len(text), json.loads(text)
+        if limit and is_cut_off:
+            body = with_larger_limit(batch.endpoint, body, limit, result)
+        yield BatchLine(line_number(job_id), custom_id, None, body), position
     with database.read() as connection:
         wanted = {"id": original_id, "tenant": batch.tenant}
         original = connection.execute(BATCH.by_id, wanted).first()

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from jobs.batches import lifecycle
+from jobs.batches.output import search_timeout
 from jobs.db.database import Database
 from jobs.db.tables.batches import lines_of
 from jobs.db.tables.jobs import jobs
@@ -38,7 +39,7 @@ def _duplicate_custom_ids(database: Database, batch_id: str, limit: int) -> list
     first = sa.func.min(jobs.c.id).over(partition_by=jobs.c.custom_id).label("first")
     lines = sa.select(jobs.c.id, jobs.c.custom_id, first).where(lines_of(batch_id)).subquery()
     query = sa.select(lines).where(lines.c.id != lines.c.first).order_by(lines.c.id).limit(limit)
-    with database.read() as connection:
+    with database.read(search_timeout(database, batch_id)) as connection:
         rows = connection.execute(query).all()
     return [
         duplicate_custom_id(line_number(row.id), row.custom_id, line_number(row.first))

@@ -13,6 +13,7 @@ from jobs.batches.counts import EndedLine, LineCounts
 from jobs.batches.output import CANCELLED, render
 from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
+from jobs.db.groups import GroupQuery, size_of
 from jobs.db.records import Condition
 from jobs.db.tables.jobs import has_status, jobs, transition_update
 from jobs.messaging.signals import Ended, SignalBus, TasksDue
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 
 STORED_COLUMNS = ("end_number", "result", "error", "line_bytes", "is_cut_off")
 STORE = {t: BulkUpdate(transition_update(t), *STORED_COLUMNS) for t in Transition}
-READ_BODIES = sa.select(jobs.c.id, jobs.c.body).where(in_list(jobs.c.id, "ids"))
+_BODIES = sa.select(jobs.c.id, jobs.c.body).where(in_list(jobs.c.id, "ids"))
+READ_BODIES = GroupQuery(_BODIES, size_of([jobs.c.body]), max_rows=1000)
 
 
 class Ending:
@@ -146,9 +148,11 @@ class FinishTransaction:
         at_limit = [job for job, ending in endings if job.batch_id and reached_limit(ending.result)]
         ids = {job.id for job in at_limit}
         # Only the request tells that a completion just scores: servers differ in what they count.
-        if completions := [job.id for job in at_limit if job.endpoint == COMPLETIONS]:
-            bodies = self.connection.execute(READ_BODIES, {"ids": completions})
-            ids -= {job_id for job_id, body in bodies if only_scores(COMPLETIONS, body)}
+        unread = {job.id for job in at_limit if job.endpoint == COMPLETIONS}
+        while unread:
+            rows, _ = READ_BODIES.read(self.connection, {"ids": list(unread)})
+            ids -= {row.id for row in rows if only_scores(COMPLETIONS, row.body)}
+            unread -= {row.id for row in rows}
         return ids
 
     def _finish_batch_if_done(self, batch_id: str) -> None:

@@ -1,6 +1,7 @@
 """Manages a client's webhook endpoints, and lists and replays its deliveries."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from jobs.db.database import Database, now
@@ -40,7 +41,7 @@ class EndpointStore:
         if first := self._records.replay(tenant, key):
             return first
         self._sender.guard.check_url(request.url, "url")
-        if len(self.newest(tenant, MAX_ENDPOINTS, None)) == MAX_ENDPOINTS:
+        if len(list(self.newest(tenant, MAX_ENDPOINTS, None))) == MAX_ENDPOINTS:
             message = f"A tenant may have {MAX_ENDPOINTS} webhook endpoints."
             raise Refusal(message, code="too_many_webhook_endpoints")
         return self._records.create(
@@ -96,7 +97,7 @@ class DeliveryLog:
 
     def newest(
         self, tenant: str, limit: int, after: str | None, status: DeliveryStatus | None
-    ) -> list[Delivery]:
+    ) -> Iterator[Delivery]:
         filters = [deliveries.c.status == status] if status else []
         return self._records.page(tenant, limit, after, *filters)
 
