@@ -29,8 +29,6 @@ SOURCE = (
 )
 _RESULT_TEXT = sa.type_coerce(jobs.c.result, sa.Text).label("result")
 RESULTS = sa.select(jobs.c.id, _RESULT_TEXT).where(in_list(jobs.c.id, "ids"))
-    in_list(jobs.c.id, "ids")
-)
 LOCK_QUEUED = lock_jobs(QUEUED & in_list(jobs.c.id, "ids"))
 
 
