@@ -96,7 +96,7 @@ def add_error_handlers(app: FastAPI) -> None:
         log.warning("%s", error)
         if isinstance(error, DiskFull):
             return service_unavailable(
-                "disk_full", "The database's disk is full. Nothing was stored."
+                "disk_full", "The database's disk has no room for this. Nothing was stored."
             )
         return service_unavailable(
             "database_unavailable", "The database is unavailable. Try again shortly."
@@ -104,4 +104,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def crashed(_: Request, __: Exception) -> JSONResponse:
-        return error_response(500, "internal_error", "The server failed; its log has the cause.")
+        # uvicorn closes the connection after an exception. A client that was not told so could send
+        # its next request there, and get no answer.
+        message, headers = "The server failed; its log has the cause.", {"Connection": "close"}
+        return error_response(500, "internal_error", message, headers=headers)

@@ -35,7 +35,9 @@ class FileForm:
         if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
             raise _malformed(f"send it as multipart/form-data, with the content in {file_field}")
         self._boundary = options[b"boundary"]
-        self._check_size(int(request.headers.get("content-length", 0)) - MAX_NON_FILE_BYTES)
+        # The file has at least this many bytes, if the request has declared its length.
+        self.min_bytes = max(0, int(request.headers.get("content-length", 0)) - MAX_NON_FILE_BYTES)
+        self._check_size(self.min_bytes)
 
     @property
     def fields(self) -> Json:

@@ -7,6 +7,8 @@ import threading
 import uvicorn
 from fastapi import FastAPI
 
+from api.lingering import with_lingering
+
 
 def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> None:
     class StoppableServer(uvicorn.Server):
@@ -21,7 +23,7 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
                 await asyncio.to_thread(stopping.wait, 1)
 
     config = uvicorn.Config(
-        app,
+        with_lingering(app),
         http="h11",  # The other parser, httptools, would buffer headers of any size.
         log_config=None,
         access_log=False,

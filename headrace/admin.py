@@ -162,6 +162,7 @@ def migrate(storage: StorageOptions) -> None:
 
     database = storage.open_database()
     migrations.upgrade(database)
+    database.space.enable_shrinking()
     print(f"The database at {database.name} is up to date")
 
 

@@ -32,10 +32,11 @@ from headrace.options import (
 from headrace.probes import serve_probes
 from headrace.sockets import listen
 from headrace.supervisor import Component, run_components
+from jobs.db.space import DISK_IS_FULL
 from jobs.dispatch.dispatcher import Dispatcher
 from jobs.messaging.broker import Broker
 from jobs.messaging.signals import SignalBus
-from jobs.model.errors import BrokerUnavailable, ConfigurationError
+from jobs.model.errors import BrokerUnavailable, ConfigurationError, QueryFailed, Unavailable
 from jobs.model.job import DEFAULT_TENANT
 from jobs.model.limits import Limits
 from jobs.policies.order import Order
@@ -47,6 +48,9 @@ from jobs.webhooks.sender import WebhookSender
 from jobs.webhooks.signing import set_tenant_secret
 
 log = logging.getLogger(__name__)
+
+# Rewriting a larger database would hold up the start, so that is left to `headrace migrate`.
+MAX_REWRITE_BYTES = 256 * 2**20
 
 
 def prepare_keys(keys: Keys, auth: AuthOptions, address: str) -> None:
@@ -107,6 +111,7 @@ class Process:
         if is_alone or self._database.file:
             self._database.reserve()
         migrations.upgrade(self._database)
+        self._database.space.enable_shrinking(MAX_REWRITE_BYTES)
         self._ping_broker()
         if is_alone:
             (fleet := Fleet(self._database)).reset(keep_models=model_names)
@@ -151,7 +156,7 @@ class Process:
     def add_probes(self, probes: ProbeOptions) -> None:
         if probes.health_port:
             listener = listen(probes.health_host, probes.health_port)
-            self._components.append(partial(serve_probes, listener, self._unready_reason))
+            self._components.append(partial(serve_probes, listener, self._probe))
 
     def add_tasks(
         self,
@@ -178,6 +183,7 @@ class Process:
             ).run,
             celery.run_worker,
             Monitor(database, scaling, lease).run,
+            database.space.run,
         ]
 
     def add_workers(self, sources: Sequence[AnySource], inference: InferenceOptions) -> None:
@@ -240,6 +246,17 @@ class Process:
         if webhooks.webhook_secret is not None:
             set_tenant_secret(self._database, DEFAULT_TENANT, webhooks.webhook_secret)
         return WebhookSender(AddressGuard(webhooks.webhook_allow or ()), webhooks.webhook_timeout)
+
+    def _probe(self) -> str | None:
+        """Return why a process without an API is not ready, or None if it is."""
+        try:
+            self._database.ping()
+            if not self._database.space.has_room():
+                return f"disk_full: {DISK_IS_FULL}"
+        except (Unavailable, QueryFailed):
+            # The error names the database's address, and the probes need no key.
+            return "database_unavailable: The database cannot be used; the log has the cause."
+        return self._unready_reason()
 
     def _unready_reason(self) -> str | None:
         return next(filter(None, (worker.unready_reason for worker in self._workers)), None)

@@ -5,6 +5,7 @@ from fastapi.responses import JSONResponse
 
 from api.dependencies import ServiceDep
 from api.errors import service_unavailable
+from jobs.db.space import DISK_IS_FULL
 from jobs.queue.fleet import STILL_LOADING
 
 router = APIRouter(tags=["Health"])
@@ -18,8 +19,10 @@ async def is_alive() -> JSONResponse:
 
 @router.get("/readyz")
 def is_ready(service: ServiceDep) -> JSONResponse:
-    """Return 200 if the database is up and, under `headrace serve`, every model can run jobs."""
+    """Return 200 if the database is up and has room and, under `serve`, each model can run."""
     service.database.ping()
+    if not service.database.space.has_room():
+        return service_unavailable("disk_full", DISK_IS_FULL)
     if reason := service.unready_reason():
         code = "model_loading" if reason == STILL_LOADING else "upstream_unavailable"
         return service_unavailable(code, f"{reason} Jobs are accepted meanwhile.")

@@ -54,7 +54,9 @@ LABEL_VALUES = {
 @router.get("/metrics", response_class=Response)
 def get_metrics(service: ServiceDep) -> Response:
     """Return the metrics in Prometheus's text format. This needs an admin key if any key exists."""
-    scrape = MetricsCollector(list_queues(service), read_totals(service.database))
+    # The disk is asked directly, because no snapshot can be stored while it is full.
+    space, totals = service.database.space, read_totals(service.database)
+    scrape = MetricsCollector(list_queues(service), totals, space.has_room(), space.free_bytes())
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -64,6 +66,8 @@ class MetricsCollector:
 
     snapshot: Snapshot
     totals: Totals
+    has_room: bool = True
+    free_bytes: int | None = None
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self.snapshot
@@ -72,6 +76,7 @@ class MetricsCollector:
             "When these metrics were collected.",
             snapshot.as_of or 0,
         )
+        yield from self._disk_gauges()
         for gauges, labels, subjects in (
             (QUEUE_GAUGES, QUEUE, snapshot.data),
             (MODEL_GAUGES, MODEL, snapshot.models),
@@ -85,6 +90,14 @@ class MetricsCollector:
                 yield gauge
         for series in ALL:
             yield self._histogram(series) if series.buckets else self._counter(series)
+
+    def _disk_gauges(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily(
+            "headrace_disk_full", "1 while new work is refused for lack of room.", not self.has_room
+        )
+        yield GaugeMetricFamily(
+            "headrace_disk_free_bytes", "The bytes that SQLite can still store.", self.free_bytes
+        )
 
     def _counter(self, series: Series) -> Metric:
         counter = CounterMetricFamily(f"headrace_{series.name}", series.help, labels=series.labels)

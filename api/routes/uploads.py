@@ -80,7 +80,7 @@ async def add_part(
     """Store a part durably. Parts may be sent in any order, and in parallel."""
     upload = await run_in_threadpool(service.uploads.get, tenant, upload_id)
     form = FileForm(request, upload.size, "data", "the size that the upload was created with")
-    part = await run_in_threadpool(service.uploads.begin_part, upload)
+    part = await run_in_threadpool(service.uploads.begin_part, upload, form.min_bytes)
     try:
         async for chunk in form.chunks(CHUNK_BYTES):
             await run_in_threadpool(part.append, chunk)

@@ -27,8 +27,9 @@ spec:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 60
+          # A full disk fails /readyz on every pod at once, and then no DELETE could reach one.
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: http}

@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: No `headrace tasks` is running, so nothing is dispatched and the metrics stand still.
 
+      - alert: HeadraceDiskFull
+        expr: max(headrace_disk_full) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The database's disk is full, so new work is refused. Delete files, or enlarge the disk.
+
       - alert: HeadraceNoWorker
         expr: max by (model) (headrace_desired_workers) > 0 and max by (model) (headrace_workers) == 0
         for: 15m

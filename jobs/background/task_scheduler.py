@@ -20,7 +20,8 @@ from jobs.messaging.signals import SignalBus, Stopping, TasksDue
 from jobs.model.errors import Outage
 
 TICK_SECONDS = 0.5
-RETENTION_SECONDS = 5.0
+# A retention task is sent when the last one's time is up, so a large deletion hardly pauses.
+RETENTION_SECONDS = TIME_SLICE_SECONDS
 
 BATCHES_AT_ONCE = 4
 DELIVERIES_AT_ONCE = 256

@@ -50,6 +50,7 @@ class BatchStore:
                 code="invalid_value",
                 param="input_file_id",
             )
+        self._database.space.require_room(file.size)  # The lines are stored again, as jobs.
         expiry = request.output_expires_after
         size_penalty = self._order.size_penalty(file.size // BYTES_PER_TOKEN)
         return self._insert(
@@ -64,6 +65,7 @@ class BatchStore:
         original = self.get(creator.tenant, batch_id)
         if reason := self._why_not_retryable(original, changes.max_tokens):
             raise Refusal(reason, code="batch_not_retryable", status=409)
+        self._database.space.require_room()
         inherited = {
             "input_file_id": original.input_file_id,
             "endpoint": original.endpoint,

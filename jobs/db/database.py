@@ -11,7 +11,10 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from jobs.db.postgresql import PostgreSQL, with_hosts_in_query
+from jobs.db.postgresql_space import PostgreSQLSpace
+from jobs.db.space import DiskSpace
 from jobs.db.sqlite import SQLite
+from jobs.db.sqlite_space import SQLiteSpace
 from jobs.model.errors import (
     ConfigurationError,
     DatabaseUnavailable,
@@ -60,6 +63,11 @@ class Database:
         hosts = parsed.host or ",".join(parsed.normalized_query.get("host", ())) or None
         self.name = parsed.set(host=hosts, query={}).render_as_string(hide_password=True)
         self.file = self._backend.file
+        self.space: DiskSpace = (
+            SQLiteSpace(self._backend.disk, self.read, self.write)
+            if isinstance(self._backend, SQLite)
+            else PostgreSQLSpace(self._outside_transaction)
+        )
         self._reservation = contextlib.ExitStack()
 
     @classmethod
@@ -122,6 +130,12 @@ class Database:
             self._reservation.close()
         self._backend.engine.dispose()
 
+    @contextlib.contextmanager
+    def _outside_transaction(self) -> Iterator[sa.Connection]:
+        """Yield a connection for the care of the disk, which handles a full disk by itself."""
+        with self._translating_errors(frees_space=False), self._connect() as connection:
+            yield connection
+
     def _connect(self) -> sa.Connection:
         try:
             return self._backend.engine.connect()
@@ -130,7 +144,7 @@ class Database:
             raise DatabaseUnavailable(f"Cannot use the database at {self.name}: {error}") from error
 
     @contextlib.contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _translating_errors(self, *, frees_space: bool = True) -> Iterator[None]:
         """Tell an outage, which callers wait out, from a faulty query, which no retry mends."""
         try:
             yield
@@ -141,6 +155,8 @@ class Database:
         except sa.exc.DBAPIError as error:
             outage, reason = self._backend.outage_of(error.orig), first_line(error.orig or error)
             if outage is DiskFull:
+                if frees_space:
+                    self.space.on_full()
                 raise DiskFull(f"The disk of the database at {self.name} is full") from error
             if outage or error.connection_invalidated:
                 message = f"Cannot use the database at {self.name}: {reason}"

@@ -4,12 +4,13 @@ import contextlib
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
+from jobs.db.sqlite_disk import Disk
+from jobs.db.sqlite_space import INCREMENTAL, write_transaction
 from jobs.model.errors import ConfigurationError, DatabaseUnavailable, DiskFull, Unavailable
 
 # These codes mean that the statement is at fault. The others are about the file or its locks.
@@ -17,29 +18,40 @@ FAULTY_QUERY_CODES = (
     *(sqlite3.SQLITE_ERROR, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_MISUSE),
     *(sqlite3.SQLITE_RANGE, sqlite3.SQLITE_TOOBIG),
 )
+# A full quota, or no room for the WAL's index, is reported with these codes and not as SQLITE_FULL.
+FILE_ERROR_CODES = sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN
+
+
+class WriteLock:
+    """Makes this process's writers wait their turn, which is faster than SQLite's retrying."""
+
+    def __init__(self, timeout: float) -> None:
+        self._lock = threading.Lock()
+        self._timeout = timeout
+
+    def __enter__(self) -> None:
+        # Without a deadline, each writer would also wait out the timeouts of all before it.
+        if not self._lock.acquire(timeout=self._timeout):
+            raise DatabaseUnavailable("The database is too busy (--database-timeout)")
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 class SQLite:
     def __init__(self, file: Path, timeout: float, **pool: Any) -> None:
         self.file = file
+        self.disk = Disk(file)
         url = sa.URL.create("sqlite", database=str(file))
         self.engine = sa.create_engine(url, connect_args={"timeout": timeout}, **pool)
-        sa.event.listen(self.engine, "connect", _make_durable)
-        # SQLite allows one writer at a time. This process's threads wait on a lock, which is faster
-        # than SQLite's sleeping and retrying.
-        self.write_lock = threading.Lock()
+        sa.event.listen(self.engine, "connect", self._configure)
+        self.write_lock = WriteLock(timeout)
 
-    @contextlib.contextmanager
     def transaction(
         self, connection: sa.Connection, *, writes: bool, timeout: float | None
-    ) -> Iterator[None]:
+    ) -> contextlib.AbstractContextManager[None]:
         """Begin and commit a write. A local file needs no deadline, so `timeout` is not used."""
-        if writes:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        yield
-        # If the block raises, the COMMIT is skipped and the connection pool rolls back.
-        if writes:
-            connection.exec_driver_sql("COMMIT")
+        return write_transaction(connection, self.disk) if writes else contextlib.nullcontext()
 
     def reserve(self, stack: contextlib.ExitStack) -> bool:
         try:
@@ -57,11 +69,17 @@ class SQLite:
     def outage_of(self, error: BaseException | None) -> type[Unavailable] | None:
         """Return the kind of outage that the driver's error means, or None for a faulty query."""
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_MISUSE) & 0xFF
-        if code == sqlite3.SQLITE_FULL:
+        if code == sqlite3.SQLITE_FULL or (code in FILE_ERROR_CODES and self.disk.refuses_writes()):
             return DiskFull
         return None if code in FAULTY_QUERY_CODES else DatabaseUnavailable
 
-
-def _make_durable(connection: sqlite3.Connection, _: object) -> None:
-    connection.execute("PRAGMA journal_mode = WAL")
-    connection.execute("PRAGMA synchronous = FULL")
+    def _configure(self, connection: sqlite3.Connection, _: object) -> None:
+        self.disk.prepare_to_open()
+        # This mode can only be chosen for an empty file. On any other, the statement is a write.
+        if not self.disk.file_bytes:
+            connection.execute(f"PRAGMA auto_vacuum = {INCREMENTAL}")
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute(f"PRAGMA journal_size_limit = {self.disk.wal_target}")
+        # Some builds overwrite all that is deleted, so that deleting needs as much room again.
+        connection.execute("PRAGMA secure_delete = FAST")

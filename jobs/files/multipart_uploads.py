@@ -46,6 +46,10 @@ class MultipartUploads:
         if request.bytes > (limit := self._limits.max_file_bytes):
             message = f"The file is larger than {limit:,} bytes (--max-file-bytes)."
             raise Refusal(message, code="file_too_large", param="bytes", status=413)
+        if earlier := self._records.replay(tenant, key):
+            return earlier
+        # The parts are kept until the file that joins them is whole.
+        self._database.space.require_room(2 * request.bytes)
         return self._records.create(
             tenant,
             key,
@@ -56,9 +60,9 @@ class MultipartUploads:
             file_seconds=request.expires_after and request.expires_after.seconds,
         )
 
-    def begin_part(self, upload: MultipartUpload) -> Upload:
+    def begin_part(self, upload: MultipartUpload, expected_bytes: int = 0) -> Upload:
         _require_pending(upload.status)
-        return Upload(self._database, upload.tenant, part_of=upload.id)
+        return Upload(self._database, upload.tenant, expected_bytes, part_of=upload.id)
 
     def finish_part(self, upload: MultipartUpload, part: Upload, key_header: str | None) -> File:
         def count(connection: sa.Connection, _: str, size: int) -> None:
@@ -116,7 +120,8 @@ class MultipartUploads:
             _end(connection, upload, status=UploadStatus.COMPLETED, **values)
 
         sizes = self._reserve_parts(upload, request.part_ids)
-        file, md5 = Upload(self._database, upload.tenant), hashlib.md5(usedforsecurity=False)
+        file = Upload(self._database, upload.tenant, upload.size)
+        md5 = hashlib.md5(usedforsecurity=False)
         try:
             for chunk in self._chunks(sizes):
                 file.append(chunk)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,11 +20,21 @@ from jobs.model.limits import Limits
 
 # An upload that is idle for this long is assumed to belong to a dead process, and is erased.
 STALLED_SECONDS = 600
+CHUNKS_AT_ONCE = 16
+# The request that gives up an upload erases this many groups of chunks. The retention task erases
+# the rest, so that the client does not wait long for its error.
+DISCARD_STEPS = 4
 
 
 class Upload:
-    def __init__(self, database: Database, tenant: str, part_of: str | None = None) -> None:
-        """Begin a file or, with `part_of`, a part of the multipart upload that has this id."""
+    def __init__(
+        self, database: Database, tenant: str, expected_bytes: int = 0, part_of: str | None = None
+    ) -> None:
+        """Begin a file or, with `part_of`, a part of the multipart upload that has this id.
+
+        Raise DiskFull at once if there is no room for `expected_bytes`.
+        """
+        database.space.require_room(expected_bytes)
         self._database = database
         self._records = Records(database, PART if part_of else FILE)
         self._tenant = tenant
@@ -37,6 +48,7 @@ class Upload:
 
     def append(self, chunk: bytes) -> None:
         """Store the next chunk. Every chunk but the last must have exactly CHUNK_BYTES bytes."""
+        self._database.space.require_room(len(chunk))
         with self._database.write() as connection:
             self._update(connection, expires_at=now() + STALLED_SECONDS)
             row = {"file_id": self._id, "number": self._size // CHUNK_BYTES, "content": chunk}
@@ -100,8 +112,12 @@ class Upload:
 
     def discard(self) -> None:
         # If the database is down, the retention task erases the upload later.
+        with contextlib.suppress(Unavailable), self._database.write() as connection:
+            expire = files.update().where(files.c.id == self._id)
+            connection.execute(expire.values(expires_at=now(), idempotency_key=None))
+        # On a full disk, erasing may succeed where that update failed.
         with contextlib.suppress(Unavailable):
-            for _ in erase_upload(self._database, self._id):
+            for _ in itertools.islice(erase_upload(self._database, self._id), DISCARD_STEPS):
                 pass
 
     def _update(self, connection: sa.Connection, **values: Any) -> File:
@@ -122,7 +138,7 @@ def _count_line_ends(text: bytes) -> int:
 
 def erase_upload(database: Database, file_id: str) -> Iterator[None]:
     yield from delete_in_groups(
-        database, file_chunks.c.number, file_chunks.c.file_id == file_id, 16
+        database, file_chunks.c.number, file_chunks.c.file_id == file_id, CHUNKS_AT_ONCE
     )
     with database.write() as connection:
         connection.execute(files.delete().where(files.c.id == file_id))

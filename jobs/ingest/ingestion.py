@@ -10,16 +10,23 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from jobs.batches import lifecycle
 from jobs.db.bulk import bulk_insert, in_list
 from jobs.db.database import Database
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
 from jobs.db.tables.jobs import jobs
-from jobs.ingest.parser import FATAL_CODES, BatchLine, check_endpoint, too_many_requests
+from jobs.ingest.parser import (
+    FATAL_CODES,
+    BatchLine,
+    ValidationFailure,
+    check_endpoint,
+    too_many_requests,
+)
 from jobs.ingest.sources import GzipReaders, Source, unread_lines
 from jobs.ingest.validation import finish_validation
 from jobs.messaging.signals import SignalBus
 from jobs.model.batch import Batch, line_id
-from jobs.model.errors import Refusal
+from jobs.model.errors import DiskFull, Refusal
 from jobs.model.job import Json, Status, Transition
 from jobs.model.limits import GROUP_BYTES, Limits
 from jobs.model.strict_json import to_json
@@ -35,6 +42,9 @@ COLUMNS = (
     "body_bytes",
 )
 LOCK_REFUSED = lock_jobs(in_list(jobs.c.id, "ids"))
+NO_ROOM = ValidationFailure(
+    None, "disk_full", "The database's disk has no room for the lines. Free some, and try again."
+)
 
 
 class LineRow(NamedTuple):
@@ -86,11 +96,18 @@ class Ingestion:
         batch = self._batch
         source = unread_lines(self._database, batch, self._limits, self._readers)
         position = batch.bytes_read, batch.lines_read
-        while self._store(group := self._read_group(source, position)):
-            if group.is_last:
-                return finish_validation(self._database, self._signals, self._limits, batch.id)
-            position = group.end
-            yield
+        try:
+            while self._store(group := self._read_group(source, position)):
+                if group.is_last:
+                    return finish_validation(self._database, self._signals, self._limits, batch.id)
+                position = group.end
+                yield
+        except DiskFull:
+            # A batch that waited would hold on to its file and its lines, which may be what fills
+            # the disk. The lines of a failed batch are erased.
+            with finish_transaction(self._database, self._signals) as transaction:
+                if row := lifecycle.lock_unvalidated(transaction.connection, batch.id):
+                    transaction.fail_batch(row, [NO_ROOM.as_json()])
 
     def _read_group(self, source: Source, start: tuple[int, int]) -> LineGroup:
         group, limits = LineGroup(start, start), self._limits
@@ -141,6 +158,8 @@ class Ingestion:
 
         Return False if another task got there first, or the batch is no longer validating.
         """
+        if group.rows:
+            self._database.space.require_room(sum(len(row.body) for row in group.rows))
         batch, (bytes_read, lines_read) = self._batch, group.end
         advance = (
             batches.update()

@@ -88,7 +88,8 @@ class Admission:
         self._lock = threading.Lock()
 
     def admit(self, job: NewJob) -> None:
-        """Count the job towards the backlog, or raise a Refusal with status 429."""
+        """Count the job towards the backlog, or raise a Refusal with status 429, or DiskFull."""
+        self._database.space.require_room()
         try:
             self._check(job)
         except Refusal as refusal:

@@ -1,4 +1,4 @@
-"""The tables for monitoring: a journal of metric updates, and a snapshot of totals and queues."""
+"""The tables for operating: a journal of metric updates, a snapshot, and the disk's ballast."""
 
 import sqlalchemy as sa
 
@@ -23,3 +23,6 @@ snapshot = sa.Table(
     # Each model's autoscaler state is stored, so that another monitor can take over.
     sa.Column("scalers", JsonText, nullable=False),
 )
+
+# This table holds no rows. On PostgreSQL, its empty pages are the room that is kept in reserve.
+ballast = sa.Table("ballast", metadata, sa.Column("filler", sa.CHAR(400), nullable=False))
