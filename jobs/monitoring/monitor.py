@@ -9,21 +9,21 @@ the totals right.
 import contextlib
 import statistics
 import threading
-from collections import Counter
 from dataclasses import asdict
 from time import monotonic
 
 import sqlalchemy as sa
 
 from jobs.db.database import Database, now
+from jobs.db.groups import GroupQuery, size_of
 from jobs.db.leases import LeaderLease
 from jobs.db.tables.monitoring import journal, snapshot
 from jobs.metrics.journal import EndedJob
 from jobs.metrics.series import COMPUTED, Totals
 from jobs.model.errors import Outage, Unavailable
-from jobs.model.job import Priority, Status
+from jobs.model.job import Priority
 from jobs.monitoring.demand import QueueDemand, count_demand
-from jobs.monitoring.recent import RecentActivity, add_to_totals
+from jobs.monitoring.recent import Interval, RecentActivity, add_to_totals
 from jobs.monitoring.snapshot import ModelSnapshot, QueueSnapshot, Snapshot
 from jobs.policies.scaling import Autoscaler, ScalingConfig, ScalingInput
 from jobs.queue.backlog_stats import MAX_DUTY_CYCLE
@@ -33,10 +33,7 @@ from jobs.queue.pauses import paused_queues
 SNAPSHOT_SECONDS, MAX_SNAPSHOT_SECONDS = 2.0, 30.0
 ENTRIES_AT_ONCE = 500
 
-_OLDEST = sa.select(journal.c.id).order_by(journal.c.id).limit(ENTRIES_AT_ONCE).correlate(None)
-TAKE_ENTRIES = (
-    journal.delete().where(journal.c.id.in_(_OLDEST)).returning(*journal.c["ended", "totals"])
-)
+OLDEST_ENTRIES = sa.select(journal).order_by(journal.c.id)
 
 
 class Monitor:
@@ -59,7 +56,7 @@ class Monitor:
             self._lease.release()
 
     def take_snapshot(self) -> None:
-        ended: list[EndedJob] = []
+        ended = Interval()
         while (totals := self._add_up_journal(ended)) is None:
             pass
         fleet, targets = Fleet(self._database), self._config.targets
@@ -68,10 +65,6 @@ class Monitor:
             backlogs, paused = count_demand(connection, time, targets), paused_queues(connection)
             stored = connection.execute(sa.select(snapshot.c.scalers)).scalar_one()
         self._recent.record(time, ended)
-        finished = Counter[tuple[str, int]]()
-        for job in ended:
-            if job.is_single and job.status != Status.CANCELLED:
-                finished[job.model, job.priority] += job.estimated_tokens
 
         # A worker whose upstream server is down counts as missing, like one that is still loading.
         workers = [worker for worker in fleet.workers() if not worker.unready_reason]
@@ -90,7 +83,7 @@ class Monitor:
                 jobs=sum(backlog.waiting + backlog.running for backlog in active.values()),
                 demands=[demand for backlog in active.values() for demand in backlog.demands],
                 unfinished={p: backlog.single_tokens for p, backlog in queues.items()},
-                finished={p: finished[model, p] for p in Priority},
+                finished={p: ended.single_tokens[model, p] for p in Priority},
                 paused=queues.keys() - active.keys(),
             )
             scaler = Autoscaler(**stored.get(model, {}))
@@ -101,8 +94,8 @@ class Monitor:
                 snapshot.update(), {"findings": latest.model_dump(), "scalers": scalers}
             )
 
-    def _add_up_journal(self, ended: list[EndedJob]) -> Totals | None:
-        """Move the oldest journal entries into the totals, and append their jobs to `ended`.
+    def _add_up_journal(self, ended: Interval) -> Totals | None:
+        """Move the oldest journal entries into the totals, and add their jobs to `ended`.
 
         Return the totals if that emptied the journal, or None if more entries may remain.
         """
@@ -110,15 +103,18 @@ class Monitor:
             totals = Totals(
                 connection.execute(sa.select(snapshot.c.totals).with_for_update()).scalar_one()
             )
-            entries = connection.execute(TAKE_ENTRIES).all()
+            oldest = GroupQuery(OLDEST_ENTRIES, size_of(journal.c), ENTRIES_AT_ONCE)
+            entries, is_full = oldest.read(connection)
             new = [EndedJob(*job) for entry in entries for job in entry.ended]
             for job in new:
                 add_to_totals(totals, job, self._config.targets)
             totals.merge(row for entry in entries for row in entry.totals)
             if entries:
+                connection.execute(journal.delete().where(journal.c.id.in_(e.id for e in entries)))
                 connection.execute(snapshot.update(), {"totals": totals.rows()})
-        ended += new
-        return totals if len(entries) < ENTRIES_AT_ONCE else None
+        for job in new:
+            ended.add(job)
+        return None if is_full else totals
 
     def _queue_snapshot(
         self, model: str, priority: Priority, backlog: QueueDemand

@@ -1,8 +1,9 @@
 """Adds ended jobs to the metric totals, and keeps the last minute's rates and latencies."""
 
+import random
 import statistics
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from jobs.metrics import series
 from jobs.metrics.journal import EndedJob
@@ -11,7 +12,7 @@ from jobs.model.job import Json, Priority, Status
 from jobs.model.usage import Usage
 
 WINDOW_SECONDS, RATE_SECONDS = 60, 5
-# Each call of `RecentActivity.record` keeps at most this many latencies per queue.
+# An `Interval` keeps at most this many latencies per queue.
 MAX_SAMPLES = 500
 
 QueueKey = tuple[str, Priority]
@@ -39,33 +40,47 @@ def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, floa
         totals.observe(series.PER_TOKEN, *queue, value=per_token)
 
 
+class Interval:
+    """Sums up the jobs that ended between two snapshots, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.completed = Counter[QueueKey]()
+        self.seconds: dict[QueueKey, list[float]] = defaultdict(list)
+        # These are the estimated tokens of the jobs outside batches that were not cancelled.
+        self.single_tokens = Counter[QueueKey]()
+
+    def add(self, job: EndedJob) -> None:
+        queue = job.model, Priority(job.priority)
+        if job.is_single and job.status != Status.CANCELLED:
+            self.single_tokens[queue] += job.estimated_tokens
+        if job.status != Status.COMPLETED:
+            return
+        self.completed[queue] += 1
+        # Reservoir sampling gives each job the same chance to be among the samples.
+        if len(samples := self.seconds[queue]) < MAX_SAMPLES:
+            samples.append(job.seconds)
+        elif (index := int(random.random() * self.completed[queue])) < MAX_SAMPLES:
+            samples[index] = job.seconds
+
+
 class RecentActivity:
     def __init__(self) -> None:
-        self._completed: deque[tuple[float, Counter[QueueKey], dict[QueueKey, list[float]]]] = (
-            deque()
-        )
+        self._intervals: deque[tuple[float, Interval]] = deque()
         self._computed: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
 
-    def record(self, now: float, ended: Sequence[EndedJob]) -> None:
-        seconds: dict[QueueKey, list[float]] = defaultdict(list)
-        for job in ended:
-            if job.status == Status.COMPLETED:
-                seconds[job.model, Priority(job.priority)].append(job.seconds)
-        counts = Counter({queue: len(each) for queue, each in seconds.items()})
-        sampled = {queue: each[:: len(each) // MAX_SAMPLES + 1] for queue, each in seconds.items()}
-        self._completed.append((now, counts, sampled))
-        while self._completed[0][0] < now - WINDOW_SECONDS:
-            self._completed.popleft()
+    def record(self, now: float, interval: Interval) -> None:
+        self._intervals.append((now, interval))
+        while self._intervals[0][0] < now - WINDOW_SECONDS:
+            self._intervals.popleft()
 
     def queue_stats(self, queue: QueueKey) -> Json:
         """Return the queue's completions per second and latency percentiles over the last minute.
 
-        The rate is measured from the time of the oldest entry in `_completed`. That entry's jobs
-        ended before then, so the rate leaves them out.
+        The rate is measured from the end of the oldest interval, so it leaves out that one's jobs.
         """
-        (start, *_), *later = self._completed
-        count = sum(counts[queue] for _, counts, _ in later)
-        seconds = [each for _, _, sampled in self._completed for each in sampled.get(queue, ())]
+        (start, _), *later = self._intervals
+        count = sum(interval.completed[queue] for _, interval in later)
+        seconds = [each for _, interval in self._intervals for each in interval.seconds[queue]]
         found: Json = {"drain_rate": count and count / max(later[-1][0] - start, 1e-3)}
         if seconds:  # The samples are doubled, because `quantiles` needs at least two values.
             cuts = statistics.quantiles(seconds * 2, n=20, method="inclusive")
