@@ -80,6 +80,7 @@ class Intake:
         job_ids: list[str] = []
         assigned, self._assigned = self._assigned, {}
         with self._outage:
+            self._claims.require_room()
             for queue in self._queues:
                 if wanted := self._wanted(queue, capacity):
                     own = _first_messages(assigned.get(queue, []), wanted)

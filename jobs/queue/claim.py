@@ -84,6 +84,10 @@ class Claims:
         self._database = database
         self._signals = signals
 
+    def require_room(self) -> None:
+        """Raise DiskFull if the results of more jobs might not fit in the database."""
+        self._database.space.require_room_for_results()
+
     def claim(self, job_ids: list[str]) -> list[Claim]:
         """Start a new attempt at each of these jobs that this worker may run, in the given order.
 
