@@ -1,7 +1,7 @@
 """The HTTP client with which commands call a running service."""
 
 import contextlib
-import heapq
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,10 +9,13 @@ from typing import IO, Any
 
 import httpx
 
-from jobs.model.errors import ConfigurationError, Unavailable, first_line
+from headrace.console import one_line
+from jobs.model.errors import ConfigurationError, DiskFull, Unavailable, first_line
 from jobs.model.job import Json
 
 TIMEOUT = httpx.Timeout(120, connect=10)
+# A download is held in memory in pieces of at most this size, however long its lines are.
+PIECE_BYTES = 2**18
 
 
 class NotFoundError(ConfigurationError):
@@ -24,6 +27,23 @@ class TooManyRequestsError(ConfigurationError):
 
 
 ERRORS_BY_STATUS = {404: NotFoundError, 429: TooManyRequestsError}
+
+
+class ResponseBody(io.RawIOBase):
+    """Presents the body of a streamed response as a file."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._chunks = filter(None, response.iter_bytes())
+        self._chunk = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._chunk.readinto(buffer):
+            return size
+        self._chunk = io.BytesIO(next(self._chunks, b""))
+        return self._chunk.readinto(buffer)
 
 
 class ServiceClient:
@@ -60,20 +80,29 @@ class ServiceClient:
     def batch(self, batch_id: str, wait: float = 0) -> Json:
         return self.get(f"/v1/batches/{batch_id}", wait=wait)
 
-    def models(self) -> list[str]:
-        return [model["id"] for model in self.get("/v1/models")["data"]]
+    def models(self) -> dict[str, bool]:
+        """Map each model's name to whether it runs on an upstream server."""
+        return {m["id"]: bool(m.get("upstream")) for m in self.get("/v1/models")["data"]}
 
-    def results(self, batch: Json) -> Iterator[str]:
-        """Return the lines of a batch's output file and error file, merged in input order.
+    def check_disk(self) -> None:
+        """Raise DiskFull if the service is unready for that reason. Ignore any other reason."""
+        try:
+            with self._request("GET", "/readyz"):
+                pass
+        except DiskFull:
+            raise
+        except (ConfigurationError, Unavailable):
+            pass
 
-        Comparing whole lines works because each starts with its id, and ids rise in input order.
-        """
-        file_ids = filter(None, (batch["output_file_id"], batch["error_file_id"]))
-        return heapq.merge(*map(self._download_lines, file_ids))
-
-    def _download_lines(self, file_id: str) -> Iterator[str]:
-        with self._request("GET", f"/v1/files/{file_id}/content") as response:
-            yield from response.iter_lines()
+    def download_results(self, batch: Json, target: IO[bytes]) -> None:
+        """Write the lines of a batch's output file and error file, merged in input order."""
+        with contextlib.ExitStack() as responses:
+            files: list[IO[bytes]] = []
+            for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
+                request = self._request("GET", f"/v1/files/{file_id}/content")
+                body = ResponseBody(responses.enter_context(request))
+                files.append(io.BufferedReader(body, PIECE_BYTES))
+            target.writelines(_merge_lines(files))
 
     def _request_json(self, method: str, path: str, **options: Any) -> Json:
         with self._request(method, path, **options) as response:
@@ -84,7 +113,7 @@ class ServiceClient:
         try:
             with self._http.stream(method, path, **options) as response:
                 if response.is_server_error:
-                    raise Unavailable(f"The service answers {response.status_code}")
+                    raise _server_error(response)
                 if not response.is_success:
                     error = self._parse(response, "error")["error"]
                     message = error.get("message") if isinstance(error, dict) else None
@@ -102,3 +131,29 @@ class ServiceClient:
             if required_key in (found := dict(json.loads(response.read()))):
                 return found
         raise ConfigurationError(f"--url answers {response.status_code}, and not as Headrace does")
+
+
+def _server_error(response: httpx.Response) -> Unavailable:
+    """Return the error for a 5xx. A proxy may have sent it, with a body of any kind."""
+    text = f"The service answers {response.status_code}"
+    try:
+        error = json.loads(response.read())["error"]
+        kind = DiskFull if error.get("code") == "disk_full" else Unavailable
+        return kind(f"{text}: {one_line(error['message']).rstrip('.')}")
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return Unavailable(text)
+
+
+def _merge_lines(files: list[IO[bytes]]) -> Iterator[bytes]:
+    """Yield the files' lines in order, in pieces.
+
+    Comparing first pieces works because each line starts with its id, and ids rise in input order.
+    """
+    starts = {file: start for file in files if (start := file.readline(PIECE_BYTES))}
+    while starts:
+        file = min(starts, key=starts.__getitem__)
+        yield (piece := starts.pop(file))
+        while piece and not piece.endswith(b"\n"):
+            yield (piece := file.readline(PIECE_BYTES))
+        if start := file.readline(PIECE_BYTES):
+            starts[file] = start

@@ -1,6 +1,10 @@
 """Creates or resumes the batch of a `headrace run`, waits for its end, and writes the output."""
 
+import math
+import tempfile
 import threading
+import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +15,15 @@ from headrace.run.retry import merge_results
 from headrace.run.state import RunState, atomic_write
 from jobs.model.api_requests import NO_DEADLINE
 from jobs.model.batch import BatchStatus
-from jobs.model.errors import ConfigurationError, Outage, Unavailable
+from jobs.model.errors import ConfigurationError, DiskFull, Outage, Unavailable
 from jobs.model.job import Json
 
 POLL_SECONDS = 1.0
+
+
+def require_model(model: str | None, known: Collection[str]) -> None:
+    if model and model not in known:
+        raise ConfigurationError(f"The service has no model {model}; it has {list(known)}")
 
 
 @dataclass
@@ -24,6 +33,7 @@ class BatchRun:
     endpoint: str
     model: str | None
     state: RunState
+    disk_wait_seconds: float  # The run waits this long for room on the service's full disk.
     is_retry: bool = False  # A retry's results are merged into the output that exists.
     has_results: bool = False
     # This stays None until the batch has ended and its output, if any, has been written.
@@ -44,27 +54,45 @@ class BatchRun:
             if stopping.is_set():
                 return
             raise
-        outage = Outage("The run")
+        self._follow(client, batch, stopping)
+
+    def _follow(self, client: ServiceClient, batch: Json, stopping: threading.Event) -> None:
+        outage, give_up_at = Outage("The run"), math.inf
         with ProgressBar() as bar:
             while self.batch is None and not stopping.is_set():
+                disk_full = None
                 with outage:
                     self.has_results = batch["request_counts"]["completed"] > 0
                     bar.show(batch["request_counts"])
-                    if BatchStatus(batch["status"]).has_ended:
-                        self._download(client, batch)
-                    else:
-                        batch = client.batch(batch["id"], wait=POLL_SECONDS)
+                    try:
+                        batch = self._advance(client, batch)
+                    except DiskFull as error:
+                        disk_full = error
+                        raise
+                if disk_full and time.monotonic() >= give_up_at:
+                    raise disk_full
+                limit = time.monotonic() + self.disk_wait_seconds
+                give_up_at = min(give_up_at, limit) if disk_full else math.inf
                 if outage.ongoing:
                     stopping.wait(POLL_SECONDS)
+
+    def _advance(self, client: ServiceClient, batch: Json) -> Json:
+        """Download the batch if it has ended, or else wait a moment for news of it."""
+        if BatchStatus(batch["status"]).has_ended:
+            self._download(client, batch)
+            return batch
+        latest = client.batch(batch["id"], wait=POLL_SECONDS)
+        # Workers claim nothing while the disk is full, and the batch does not say why it stalls.
+        if all(latest[key] == batch[key] for key in ("status", "request_counts")):
+            client.check_disk()
+        return latest
 
     def _find_batch(self, client: ServiceClient) -> Json | None:
         return client.batch(self.state.batch_id) if self.state.batch_id else None
 
     def _create_batch(self, client: ServiceClient) -> Json:
         # Listing the models also reveals a wrong --url before the file is uploaded.
-        known = client.models()
-        if self.model and self.model not in known:
-            raise ConfigurationError(f"The service has no model {self.model}; it has {known}")
+        require_model(self.model, client.models())
         key = self.state.idempotency_key()
         if (file_id := self.state.file_id) is None:
             name = Path(self.input.name).name.encode(errors="replace").decode()
@@ -78,7 +106,12 @@ class BatchRun:
 
     def _download(self, client: ServiceClient, batch: Json) -> None:
         if batch["status"] != BatchStatus.FAILED:
-            lines = (f"{line}\n".encode() for line in client.results(batch))
             with atomic_write(self.output, self.state.folder) as file:
-                file.writelines(merge_results(self.output, lines) if self.is_retry else lines)
+                if self.is_retry:
+                    with tempfile.TemporaryFile(dir=self.state.folder) as retried:
+                        client.download_results(batch, retried)
+                        retried.seek(0)
+                        file.writelines(merge_results(self.output, retried))
+                else:
+                    client.download_results(batch, file)
         self.batch = batch

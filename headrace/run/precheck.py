@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from headrace.run.input_file import InputFile
 from jobs.files.compression import check_gzip
@@ -23,8 +24,27 @@ from jobs.model.errors import Refusal
 from jobs.model.limits import Limits
 
 MAX_MODELS_RECORDED = 10
-# Every line is checked for one model, whose name does not matter here.
-MODEL = "model"
+MAX_NAME_LENGTH = 4096  # No longer name can be loaded, and a line may hold megabytes.
+
+
+class Models(NamedTuple):
+    """The models against which lines are checked."""
+
+    catalog: Catalog
+    override: str | None  # This model runs every line, whichever the line names.
+
+    @classmethod
+    def any_one(cls, *, is_upstream: bool) -> Self:
+        """Check every line for one model, whose name does not matter."""
+        return cls.of_service({"model": is_upstream}, "model")
+
+    @classmethod
+    def of_service(cls, is_upstream: dict[str, bool], override: str | None) -> Self:
+        # The service does not say which model is its default. An upstream model's checks are the
+        # more lenient, so assuming one calls no valid line invalid.
+        default = max(is_upstream, key=is_upstream.__getitem__, default=None)
+        upstream = frozenset(name for name in is_upstream if is_upstream[name])
+        return cls(Catalog(list(is_upstream), default, upstream), override)
 
 
 @dataclass
@@ -42,8 +62,7 @@ class PrecheckReport:
     line_errors: list[ValidationFailure] = field(default_factory=list)
 
 
-def precheck_file(file: InputFile, limits: Limits, *, is_upstream: bool) -> PrecheckReport:
-    catalog = Catalog([MODEL], MODEL, upstream=frozenset([MODEL] if is_upstream else []))
+def precheck_file(file: InputFile, limits: Limits, models: Models) -> PrecheckReport:
     report, line_by_id_hash = PrecheckReport(), dict[bytes, int]()
     try:
         if file.is_gzip:
@@ -55,7 +74,7 @@ def precheck_file(file: InputFile, limits: Limits, *, is_upstream: bool) -> Prec
         failure = (
             item
             if isinstance(item, ValidationFailure)
-            else _check_line(report, item, line_by_id_hash, limits, catalog)
+            else _check_line(report, item, line_by_id_hash, limits, models)
         )
         if failure:
             report.file_errors.append(failure)
@@ -82,7 +101,7 @@ def _check_line(
     line: BatchLine,
     line_by_id_hash: dict[bytes, int],
     limits: Limits,
-    catalog: Catalog,
+    models: Models,
 ) -> ValidationFailure | None:
     """Add one line to the report. Return an error if the line makes the whole file invalid."""
     if report.num_requests == limits.max_batch_requests:
@@ -98,7 +117,8 @@ def _check_line(
     if (first := line_by_id_hash.setdefault(id_hash, line.number)) != line.number:
         return duplicate_custom_id(line.number, line.custom_id, first)
     try:
-        model = line.read_body(report.endpoint, limits, catalog, MODEL).model
+        model = line.read_body(report.endpoint, limits, models.catalog, models.override).model
+        models.catalog.resolve(models.override or model)
     except Refusal as refusal:
         report.num_invalid_lines += 1
         if len(report.line_errors) < limits.max_validation_errors:
@@ -107,5 +127,5 @@ def _check_line(
             )
     else:
         if model and len(report.models) < MAX_MODELS_RECORDED:
-            report.models.add(model)
+            report.models.add(model[:MAX_NAME_LENGTH])
     return None

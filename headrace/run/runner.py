@@ -1,10 +1,12 @@
 """The steps of `headrace run`, and its exit status."""
 
 import contextlib
+import errno
 import math
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -26,18 +28,23 @@ from headrace.options import (
     StorageOptions,
     WebhookOptions,
 )
-from headrace.run.batch_run import BatchRun
+from headrace.run.batch_run import BatchRun, require_model
 from headrace.run.display import print_errors, print_status, print_summary
 from headrace.run.input_file import InputFile, open_input
-from headrace.run.precheck import PrecheckReport, precheck_file
+from headrace.run.precheck import Models, PrecheckReport, precheck_file
 from headrace.run.retry import write_retry_input
 from headrace.run.state import RunState
 from headrace.sockets import listen_on_file
 from headrace.supervisor import run_components
 from jobs.ingest.parser import BatchLine, read_lines
-from jobs.model.errors import ConfigurationError, Unavailable
+from jobs.model.errors import ConfigurationError, DiskFull, Unavailable
 from jobs.model.limits import Limits
 from jobs.policies.scaling import ScalingConfig
+
+# A local run only waits for its own service to tidy up. A shared service may also get room back as
+# its files expire or other users delete theirs.
+LOCAL_DISK_WAIT_SECONDS = 2
+REMOTE_DISK_WAIT_SECONDS = 300
 
 
 class ExitStatus(IntEnum):
@@ -48,8 +55,10 @@ class ExitStatus(IntEnum):
 
 
 def check_file(path: Path, target: RunOptions, limits: Limits) -> ExitStatus:
-    with open_input(path, limits) as file:
-        report = precheck_file(file, limits, is_upstream=_is_upstream(target))
+    with _naming_a_full_disk(Path(tempfile.gettempdir())), open_input(path, limits) as file:
+        report = precheck_file(
+            file, limits, _ask_service(target) if target.url else _assume(target)
+        )
     errors = sorted(report.file_errors + report.line_errors, key=lambda error: error.line or 0)
     print_errors(file.name, (error.as_json() for error in errors))
     if report.file_errors:
@@ -68,9 +77,9 @@ def run_file(
     retry_max_tokens: int | None = None,
 ) -> ExitStatus:
     started, folder = time.monotonic(), output.resolve().parent
-    with contextlib.ExitStack() as opened:
+    with _naming_a_full_disk(folder), contextlib.ExitStack() as opened:
         file = opened.enter_context(open_input(path, limits, folder))
-        report = precheck_file(file, limits, is_upstream=_is_upstream(target))
+        report = precheck_file(file, limits, _assume(target))
         if report.file_errors:
             print_errors(file.name, (error.as_json() for error in report.file_errors))
             return ExitStatus.DID_NOT_RUN
@@ -89,9 +98,27 @@ def run_file(
             file = replace(file, raw=chosen)
         state, model = RunState(output.resolve(), task), source.name if source else target.model
         is_retry = retry_max_tokens is not None
-        run = BatchRun(file, output.resolve(), report.endpoint, model, state, is_retry)
+        if output.exists() and not is_retry:
+            again = "" if state.is_resumed else "Every line will run again. "
+            print_status(f"{output} already exists. {again}It will be replaced when the run ends.")
+        disk_wait = LOCAL_DISK_WAIT_SECONDS if source else REMOTE_DISK_WAIT_SECONDS
+        run = BatchRun(file, output.resolve(), report.endpoint, model, state, disk_wait, is_retry)
         _execute(run, source, report, target, inference, limits)
     return _conclude(run, output, target, time.monotonic() - started)
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise _no_room(f"Cannot write to {error.filename or folder}: {error.strerror}") from error
+
+
+def _no_room(cause: str) -> DiskFull:
+    return DiskFull(f"{cause}. Once there is room, the same command resumes")
 
 
 def _describe_task(
@@ -126,6 +153,9 @@ def _execute(
         else:
             client = ServiceClient(str(target.url), target.api_key)
             run_components([partial(run.run_to_end, client)], threading.Event())
+    except DiskFull as error:
+        local = f"The disk that holds {target.data_dir or state.folder} is full, or nearly so"
+        raise _no_room(local if source else str(error)) from error
     except (ConfigurationError, SetupError, Unavailable) as error:
         # Remove the state of a new run that has nothing to resume. Otherwise a retry with a
         # corrected file, model or URL would be refused as conflicting with an unfinished run.
@@ -157,8 +187,15 @@ def _conclude(run: BatchRun, output: Path, target: RunOptions, seconds: float) -
     return ExitStatus.SOME_FAILED if has_failures else ExitStatus.ALL_SUCCEEDED
 
 
-def _is_upstream(target: RunOptions) -> bool:
-    return target.model is not None and isinstance(parse_model(target.model), UpstreamSource)
+def _assume(target: RunOptions) -> Models:
+    source = parse_model(target.model) if target.model else None
+    return Models.any_one(is_upstream=isinstance(source, UpstreamSource))
+
+
+def _ask_service(target: RunOptions) -> Models:
+    known = ServiceClient(str(target.url), target.api_key).models()
+    require_model(target.model, known)
+    return Models.of_service(known, target.model)
 
 
 def _choose_model(report: PrecheckReport, given: str | None) -> AnySource:

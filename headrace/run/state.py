@@ -76,8 +76,12 @@ class RunState:
 def atomic_write(target: Path, scratch: Path) -> Iterator[IO[bytes]]:
     """Yield a temporary file in `scratch`, which replaces `target` once it is fully written."""
     temporary = scratch / "draft"
-    with temporary.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(target)
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        # A draft that has filled the disk would otherwise keep it full.
+        temporary.unlink(missing_ok=True)

@@ -3,15 +3,19 @@
 import gzip
 import json
 import os
+import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
 
 from headrace.cli import app
-from headrace.client import ServiceClient
-from jobs.model.errors import Unavailable
+from headrace.client import PIECE_BYTES, ServiceClient
+from jobs.model.errors import DatabaseUnavailable, Unavailable
 from tests.support.batches import ids_of, jsonl, limited_answer, line, numbered
+from tests.support.queue import MODEL
+from tests.support.small_disk import MB, small_disk
 
 pytestmark = pytest.mark.stacks("embedded")
 
@@ -22,10 +26,10 @@ def run(client, queue, tmp_path, monkeypatch):
 
     def work_and_poll(self, batch_id, wait=0, poll=ServiceClient.batch):
         queue.step_batches()
-        queue.answer(100, reply=limited_answer)
+        queue.answer(100, reply=run.reply)
         return poll(self, batch_id)
 
-    def run(content, *options):
+    def run(content, *options, output=tmp_path / "files" / "out.jsonl"):
         reader, writer = os.pipe()
         os.write(writer, content)
         os.close(writer)
@@ -35,7 +39,8 @@ def run(client, queue, tmp_path, monkeypatch):
         lines = output.read_bytes().splitlines() if output.exists() else []
         return SimpleNamespace(status=result.exit_code, text=result.stderr, lines=lines)
 
-    (output := tmp_path / "files" / "out.jsonl").parent.mkdir()
+    (tmp_path / "files").mkdir()
+    run.reply = limited_answer
     monkeypatch.setattr(ServiceClient, "batch", work_and_poll)
     # The command's signal handlers must not replace pytest's.
     monkeypatch.setattr("signal.signal", lambda *_: None)
@@ -116,3 +121,84 @@ def test_a_damaged_or_oversized_input_is_refused_before_it_is_uploaded(run, queu
         refused = run(given, *options)
         assert (refused.status, words in refused.text) == (2, True), refused.text
     assert queue.count_rows("files") == [0]
+
+
+def test_a_finished_run_says_that_it_will_run_again(run):
+    assert "exists" not in run(jsonl(numbered(1))).text
+    again = run(jsonl(numbered(2)))
+    assert "out.jsonl already exists. Every line will run again." in again.text.splitlines()[0]
+    assert (again.status, len(again.lines)) == (0, 2)
+
+
+def test_check_asks_the_service_about_its_models(run, queue):
+    queue.fleet.announce("remote", is_upstream=True)
+    unknown = run(jsonl(numbered(1)), "--check", "--model", "nope")
+    assert (unknown.status, "has no model nope" in unknown.text) == (2, True)
+
+    lines = [line(1, model="nope"), line(2, model="remote", own=1), line(3, model=MODEL, own=1)]
+    named = run(jsonl(lines), "--check")
+    assert (named.status, "of which 2 are invalid" in named.text) == (1, True)
+    assert ":1: The model 'nope' is not known" in named.text
+    assert ":3: body.own is not a supported parameter" in named.text
+    assert run(jsonl(lines), "--check", "--model", "remote").status == 0
+
+
+def test_long_lines_arrive_whole_and_in_order(run):
+    # `str.splitlines` takes each of these characters for the end of a line.
+    text = "\u2028\x85" + "x" * 2 * PIECE_BYTES
+    run.reply = lambda body: limited_answer(body) | {"text": text}
+    lines = [line(1, n=0), line("\u2028"), line(3), line(4, n=0), line(5)]
+    for options in (), ("--retry-max-tokens", 20):
+        results = [json.loads(text) for text in run(jsonl(lines), *options).lines]
+        assert ids_of(results) == ids_of(lines)
+        assert [result["response"]["body"].get("text") for result in results].count(text) == 3
+
+
+def test_a_server_error_is_shown_in_the_services_words(run, service, monkeypatch):
+    monkeypatch.setattr(service.fleet, "models", Mock(side_effect=DatabaseUnavailable))
+    assert "answers 503: The database is unavailable" in run(jsonl(numbered(1))).text
+
+
+def test_an_output_that_does_not_fit_is_written_once_there_is_room(run, queue, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # Only a process's end releases the lock.
+    run.reply = lambda body: limited_answer(body) | {"text": "x" * MB}
+    with small_disk(4 * MB) as disk:
+        disk.fill(leave=MB)
+        full = run(jsonl(numbered(2)), output=disk.path / "out.jsonl")
+        assert (full.status, f"Cannot write to {disk.path}: No space" in full.text) == (2, True)
+        assert disk.free > MB // 2
+        disk.release()
+        resumed = run(jsonl(numbered(2)), output=disk.path / "out.jsonl")
+    assert (resumed.status, len(resumed.lines), queue.count_rows("batches")) == (0, 2, [1])
+
+
+class TestWithTheServiceOnASmallDisk:
+    @pytest.fixture
+    def disk(self):
+        with small_disk(32 * MB) as disk:
+            yield disk
+
+    @pytest.fixture
+    def database_url(self, disk, migrated_sqlite):
+        return f"sqlite:///{shutil.copy(migrated_sqlite, disk.path)}"
+
+    def test_a_run_waits_for_room_and_then_gives_up(self, run, disk, monkeypatch, caplog):
+        def fill_and_poll(client, batch_id, wait=0):
+            disk.fill(leave=MB)
+            return client.get(f"/v1/batches/{batch_id}")
+
+        monkeypatch.setattr("fcntl.flock", lambda *_: None)
+        monkeypatch.setattr("headrace.run.batch_run.POLL_SECONDS", 0.05)
+        monkeypatch.setattr("headrace.run.runner.REMOTE_DISK_WAIT_SECONDS", 0.2)
+        disk.fill(leave=MB)
+        refused = run(jsonl(numbered(2)))
+        assert (refused.status, "disk has no room" in refused.text) == (2, True)
+        disk.release()
+        with monkeypatch.context() as filling:
+            filling.setattr(ServiceClient, "batch", fill_and_poll)
+            stalled = run(jsonl(numbered(2)))
+        assert (stalled.status, "disk is full" in stalled.text) == (2, True)
+        assert "The run is waiting. The service answers 503: The database's disk" in caplog.text
+        disk.release()
+        resumed = run(jsonl(numbered(2)))
+        assert (resumed.status, "Resuming" in resumed.text) == (0, True)

@@ -11,6 +11,7 @@ from jobs.db.tables.webhooks import deliveries
 from jobs.model.job import Tier
 from tests.support.batches import ids_of, jsonl, line, numbered
 from tests.support.servers import free_port
+from tests.support.small_disk import MB, small_disk
 from tests.support.waiting import eventually
 
 
@@ -81,6 +82,38 @@ def test_the_same_command_resumes_and_repeats_no_finished_line(
     after = [item["response"]["body"] for item in read(output)]
     # The answers are sampled with no seed, so a line that ran again would differ.
     assert all(answer in after for answer in before)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("leave", [0, 50_000, MB], ids=["no room", "no schema", "no upload"])
+def test_a_run_that_starts_on_a_full_disk_says_so(headrace, tiny_model, files, leave):
+    files[0].write_bytes(jsonl(numbered(2, max_tokens=2)))
+    with small_disk(32 * MB) as disk:
+        command = "run", files[0], "--output", disk.path / "out.jsonl", "--model", tiny_model
+        disk.fill(leave)
+        run = headrace(*command)
+        assert run.wait() == 2
+        assert re.search(r"(is full|No space left).* the same command resumes$", run.output)
+        disk.release()
+        assert headrace(*command).wait() == 0
+
+
+@pytest.mark.long
+def test_a_run_whose_disk_fills_ends_and_later_resumes(headrace, tiny_model, files):
+    lines = numbered(60, max_tokens=50, ignore_eos=True)
+    files[0].write_bytes(jsonl(lines))
+    with small_disk(32 * MB) as disk:
+        output = disk.path / "out.jsonl"
+        command = "run", files[0], "--output", output, "--model", tiny_model, "--max-batch-size", 2
+        first = headrace(*command)
+        first.wait_for("Serving")
+        disk.fill()
+        assert first.wait() == 2
+        assert f"The disk that holds {output}.headrace is full" in first.output.splitlines()[-1]
+        disk.release()
+        resumed = headrace(*command)
+        assert (resumed.wait(), "Resuming" in resumed.output) == (0, True)
+        assert ids_of(read(output)) == ids_of(lines)
 
 
 @pytest.mark.long
