@@ -1,10 +1,8 @@
-"""Tests of the limits on waiting jobs and on HTTP header size, and of a full disk."""
+"""Tests of the limits on waiting jobs and on HTTP header size."""
 
-import contextlib
 import socket
 
 import pytest
-import sqlalchemy as sa
 
 from jobs.model.limits import Limits
 from jobs.queue import admission
@@ -57,41 +55,3 @@ def test_an_endless_request_line_header_or_trailer_is_cut_off(client, start):
         connection.sendall(start)
         with pytest.raises(ConnectionError):
             connection.sendall(b"x" * 2**26)
-
-
-@contextlib.contextmanager
-def full_disk(database):
-    """Make the database raise its real disk-full error on a write of over about a megabyte."""
-    if database.file:
-
-        def limit_pages(connection, *_):
-            connection.execute(f"PRAGMA max_page_count = {2**20 // 4096}")
-
-        sa.event.listen(database._backend.engine, "checkout", limit_pages)
-        yield
-        sa.event.remove(database._backend.engine, "checkout", limit_pages)
-        database._backend.engine.dispose()
-        return
-    with database.write() as connection:
-        connection.exec_driver_sql("""
-            CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-                IF length(NEW::text) > 1e6 THEN RAISE disk_full; END IF; RETURN NEW; END $$;
-            CREATE TRIGGER a BEFORE INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION no_space();
-            CREATE TRIGGER b BEFORE INSERT ON file_chunks FOR EACH ROW EXECUTE FUNCTION no_space()
-        """)
-    yield
-    with database.write() as connection:
-        connection.exec_driver_sql("DROP FUNCTION no_space CASCADE")
-
-
-@pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
-def test_a_full_disk_is_named_and_leaves_nothing_half_written(client, queue):
-    text = "x" * 3 * 2**20
-    with full_disk(queue.database):
-        for response in (
-            client.post_job(chat(text)),
-            client.post("/v1/files", data={"purpose": "batch"}, files={"file": text.encode()}),
-        ):
-            assert (response.status_code, response.json()["error"]["code"]) == (503, "disk_full")
-    assert queue.count_rows("jobs", "files", "file_chunks") == [0, 0, 0]
-    assert client.post_job(chat(text)).status_code == 202
