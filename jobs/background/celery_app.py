@@ -13,7 +13,7 @@ from celery.worker import consumer, state
 from kombu.transport import memory
 
 from jobs.messaging.broker import Broker
-from jobs.messaging.connector import TIMEOUT_SECONDS, Connector
+from jobs.messaging.connector import TIMEOUT_SECONDS, Connector, check_connection
 from jobs.model.errors import Outage, Unavailable
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,15 @@ class ReconnectingConsumer(consumer.Consumer):  # type: ignore[misc]
                 return self.app.connector.connect(heartbeat=heartbeat, **self.app.overrides)
             state.maybe_shutdown()
             time.sleep(RECONNECT_SECONDS)
+
+    def stop(self) -> None:
+        # A clean stop takes five round trips, and a silent broker would let each one time out.
+        if self.connection:
+            try:
+                check_connection(self.connection)
+            except self.app.connector.errors:
+                self.app.connector.discard(self.connection)
+        super().stop()
 
 
 def _wake_up() -> None:

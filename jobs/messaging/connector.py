@@ -111,3 +111,4 @@ def _open(connection: kombu.Connection) -> None:
     if connection.transport.driver_type == "amqp":
         # py-amqp's own `read_timeout` waits for ever on a broker that stops within a frame.
         connection.connection.sock.settimeout(TIMEOUT_SECONDS)
+    check_connection(connection)

@@ -70,7 +70,9 @@ class SentinelChannel(kombu_redis.Channel):  # type: ignore[misc]
         parameters = self._connparams(asynchronous)
         del parameters["host"], parameters["port"]
         self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=parameters["db"])
-        return SentinelConnectionPool(self.master_name, self.sentinels, **parameters)
+        return SentinelConnectionPool(  # type: ignore[no-untyped-call]
+            self.master_name, self.sentinels, **parameters
+        )
 
 
 class SentinelTransport(kombu_redis.Transport):  # type: ignore[misc]
