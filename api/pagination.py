@@ -8,9 +8,8 @@ from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from jobs.db.groups import split_by_bytes
+from jobs.db.groups import PIECE_BYTES, in_pieces
 from jobs.model.job import Json
-from jobs.model.limits import GROUP_BYTES
 from jobs.model.strict_json import to_json
 
 Item = TypeVar("Item", bound=BaseModel)
@@ -25,14 +24,16 @@ class Page(BaseModel, Generic[Item]):
     has_more: bool
 
 
-def page_response(found: Iterator[Any], limit: int) -> Response:
-    """Send a `Page` of models. Pass up to `limit + 1` of them: the extra one sets `has_more`."""
+def page_response(
+    found: Iterator[Any], limit: int, dump: Callable[[Any], str] = BaseModel.model_dump_json
+) -> Response:
+    """Send a `Page`. Pass up to `limit + 1` items: the extra item sets `has_more`."""
     ids: list[str] = []
 
     def items() -> Iterator[bytes]:
         for item in islice(found, limit):
             ids.append(item.id)
-            yield item.model_dump_json().encode()
+            yield dump(item).encode()
 
     def other_fields() -> Json:
         first_id, last_id = (ids[0], ids[-1]) if ids else (None, None)
@@ -54,9 +55,9 @@ def list_response(items: Iterable[bytes], other_fields: Callable[[], Json]) -> R
             yield from (b",", item) if number else (item,)
         yield b"]," + to_json(other_fields()).removeprefix("{").encode()
 
-    pieces = map(b"".join, split_by_bytes(parts(), len))
+    pieces = in_pieces(parts())
     # The first piece is read before the headers are sent, so that an early error has its status.
-    if len(first := next(pieces)) < GROUP_BYTES:
+    if len(first := next(pieces)) < PIECE_BYTES:
         return Response(first, media_type="application/json")
     return StreamingResponse(chain([first], pieces), media_type="application/json")
 

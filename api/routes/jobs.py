@@ -19,7 +19,9 @@ from api.watcher import WaitSeconds
 from jobs.model.api_requests import JobRequest
 from jobs.model.bodies import read_accepted
 from jobs.model.job import Job, Json, Status
+from jobs.model.strict_json import to_json
 from jobs.queue.forecast import UNKNOWN, JobForecast
+from jobs.queue.store import ListedJob
 from jobs.queue.submit import AS_JOB
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
@@ -93,7 +95,16 @@ def list_jobs(
     """List jobs, newest first. The jobs of a batch are listed only if `batch_id` is given."""
     batch = service.batches.get(tenant, batch_id, "batch_id") if batch_id else None
     found = service.jobs.newest(tenant, limit + 1, after, status, batch)
-    return page_response(map(JobObject.of, found), limit)
+    return page_response(found, limit, _dump_listed)
+
+
+def _dump_listed(job: ListedJob) -> str:
+    others = JobObject.of(job).model_dump_json(exclude={"result"}).removesuffix("}")
+    result = job.result_text or "null"
+    # A model may produce numbers that JSON lacks. As in a single job, they become null.
+    if "NaN" in result or "Infinity" in result:
+        result = to_json(json.loads(result, parse_constant=lambda _: None))
+    return f'{others},"result":{result}}}'
 
 
 @router.get("/{job_id}")

@@ -11,7 +11,7 @@ from itertools import chain
 import sqlalchemy as sa
 
 from jobs.db.database import Database
-from jobs.db.groups import read_in_groups, scan_timeout, size_of
+from jobs.db.groups import in_pieces, read_in_groups, scan_timeout, size_of
 from jobs.db.records import Condition
 from jobs.db.tables.batches import batches, lines_of
 from jobs.db.tables.jobs import has_status, jobs
@@ -75,12 +75,12 @@ def read_file(
     timeout = search_timeout(database, batch_id)
     after, excess = _skip_lines(database, batch_id, is_errors, start, timeout)
     lines = in_file(batch_id, is_errors, after)
-    for rows in read_in_groups(
+    groups = read_in_groups(
         database, _LINE_COLUMNS, lines, _LINE_SIZE, LINES_AT_ONCE, timeout=timeout
-    ):
-        content = b"".join(render(*row[:-1]).encode() for row in rows)
-        yield content[excess:]
-        excess = max(0, excess - len(content))
+    )
+    for piece in in_pieces(render(*row[:-1]).encode() for row in chain.from_iterable(groups)):
+        yield piece[excess:]
+        excess = max(0, excess - len(piece))
 
 
 def _skip_lines(

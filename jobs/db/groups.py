@@ -17,6 +17,8 @@ from jobs.model.limits import GROUP_BYTES
 
 # A statement that scans more rows than this gets a deadline that is longer in proportion.
 ROWS_PER_TIMEOUT = 50_000
+# A reply is sent in pieces of this size, because each layer of the server copies what it is given.
+PIECE_BYTES = 2**20
 
 Item = TypeVar("Item")
 Row = sa.Row[*tuple[Any, ...]]
@@ -81,6 +83,7 @@ def read_in_groups(
         if rows:
             after = rows[-1][0]
             yield rows
+        del rows  # Otherwise this group would stay in memory while the next is read.
 
 
 def split_by_bytes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -93,6 +96,18 @@ def split_by_bytes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterat
             group, total = [], 0
     if group:
         yield group
+
+
+def in_pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Join small parts and cut large ones, so that all pieces but the last have `PIECE_BYTES`."""
+    pending = bytearray()
+    for part in parts:
+        pending += part
+        while len(pending) >= PIECE_BYTES:
+            yield bytes(pending[:PIECE_BYTES])
+            del pending[:PIECE_BYTES]
+    if pending:
+        yield bytes(pending)
 
 
 def size_of(columns: Iterable[sa.ColumnElement[Any]]) -> sa.ColumnElement[int]:

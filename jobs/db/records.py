@@ -45,6 +45,7 @@ class RecordType(Generic[Record]):
         *,
         visible: Condition | None = None,
         computed: Mapping[str, sa.ColumnElement[Any]] | None = None,
+        size: sa.ColumnElement[int] | None = None,
     ) -> None:
         self.noun = noun
         self.prefix = prefix
@@ -53,7 +54,7 @@ class RecordType(Generic[Record]):
         self._record = record
         sources = {**table.c, **(computed or {})}
         self.columns = [sources[field.name].label(field.name) for field in fields(record)]
-        self.size = size_of(sources[field.name] for field in fields(record))
+        self.size = size_of(self.columns) if size is None else size
         is_wanted = (table.c.id == sa.bindparam("id")) & (table.c.tenant == sa.bindparam("tenant"))
         # This query is built in advance, because it runs each time that a client polls a record.
         self.by_id = sa.select(*self.columns).where(is_wanted, self.visible)

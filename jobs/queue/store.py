@@ -1,6 +1,8 @@
 """Reads, lists, cancels and deletes jobs for a client, which sees only its own tenant's jobs."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,9 +19,21 @@ from jobs.queue.finish import Ending, finish_transaction
 
 CANCELLED = Ending(Transition.CANCEL)
 
+
+@dataclass(frozen=True, slots=True)
+class ListedJob(Job):
+    """A job whose result is left as JSON text, since parsing would take many times its size."""
+
+    result_text: str | None
+
+
+_WITHOUT_RESULT: dict[str, sa.ColumnElement[Any]] = {"priority": PRIORITY, "result": sa.null()}
 JOB = RecordType("job", "job_", jobs, Job, computed={"priority": PRIORITY})
-JOB_WITHOUT_RESULT = RecordType(
-    "job", "job_", jobs, Job, computed={"priority": PRIORITY, "result": sa.null()}
+JOB_WITHOUT_RESULT = RecordType("job", "job_", jobs, Job, computed=_WITHOUT_RESULT)
+LISTED_JOB = RecordType(
+    *("job", "job_", jobs, ListedJob),
+    computed=_WITHOUT_RESULT | {"result_text": sa.type_coerce(jobs.c.result, sa.Text)},
+    size=size_of(jobs.c["metadata", "result", "error"]),
 )
 
 DELTAS_AT_ONCE = 256
@@ -52,8 +66,8 @@ class JobStore:
     def __init__(self, database: Database, signals: SignalBus) -> None:
         self._database = database
         self._signals = signals
-        self._records = Records(database, JOB)
-        self.get = self._records.get
+        self._page = Records(database, LISTED_JOB).page
+        self.get = Records(database, JOB).get
         self.get_without_result = Records(database, JOB_WITHOUT_RESULT).get
 
     def newest(
@@ -63,14 +77,14 @@ class JobStore:
         after: str | None = None,
         status: Status | None = None,
         batch: Batch | None = None,
-    ) -> Iterator[Job]:
+    ) -> Iterator[ListedJob]:
         """List a batch's lines, or the jobs outside batches if no batch is given, newest first."""
         scope = lines_of(batch.id) if batch else SINGLE
         if status is None:
-            return self._records.page(tenant, limit, after, scope)
+            return self._page(tenant, limit, after, scope)
         # No index finds a batch's lines by their status.
         timeout = scan_timeout(self._database, batch.total) if batch else None
-        return self._records.page(tenant, limit, after, scope, has_status(status), timeout=timeout)
+        return self._page(tenant, limit, after, scope, has_status(status), timeout=timeout)
 
     def body(self, job: Job) -> Json:
         with self._database.read() as connection:
