@@ -22,7 +22,9 @@ from jobs.model.strict_json import to_json
 # A stream that is silent this long sends a comment line, because many proxies close a connection
 # after 30 or 60 seconds of silence.
 KEEP_ALIVE_SECONDS = 10
-KEEP_ALIVE = ": waiting\n\n"
+# No blank line follows the comment. Once the openai client has seen an event id, it takes a blank
+# line for the end of another event, and fails to parse that event's empty data.
+KEEP_ALIVE = ": waiting\n"
 EVENT_STREAM_DOCS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from fastapi.concurrency import run_in_threadpool
+from anyio import to_thread
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
@@ -50,7 +50,8 @@ async def job_updates(
             is_behind = True
             while is_behind:
                 try:
-                    update = await run_in_threadpool(read)
+                    # A caller's timeout must not have to wait for a read that hangs.
+                    update = await to_thread.run_sync(read, abandon_on_cancel=True)
                 except Unavailable:
                     break
                 yield update
