@@ -11,12 +11,20 @@ from typing import Any, TypeVar
 import psycopg
 import sqlalchemy as sa
 from psycopg.abc import PQGen
+from psycopg.conninfo import conninfo_attempts
 
-from jobs.model.errors import ConfigurationError, DatabaseUnavailable, DiskFull, Unavailable
+from jobs.model.errors import (
+    ConfigurationError,
+    DatabaseUnavailable,
+    DiskFull,
+    Unavailable,
+    first_line,
+)
 
 RESERVATION_LOCK = int.from_bytes(b"hr-serve")
+# Connecting has a shorter deadline than a query, so that the next of several hosts is tried soon.
+CONNECT_SECONDS = 5
 CONNECTION_DEFAULTS = {
-    "connect_timeout": "5",
     # Without TCP keepalives, a connection to a machine that has vanished looks open for hours.
     "keepalives_idle": "10",
     "keepalives_interval": "5",
@@ -53,7 +61,9 @@ TRANSIENT_STATES = (
     "57",  # The statement was cancelled, or the server is starting or stopping.
     "58",  # The server's operating system reported an error.
 )
-SEVERAL_HOSTS = re.compile(r"(postgres[\w+]*://(?:.*@)?)([^/?@]*,[^/?@]*)([^@]*)")
+DESCRIBE_SESSION = "SELECT pg_backend_pid(), current_setting('transaction_read_only')::boolean"
+# The user and the password end where SQLAlchemy ends them, since either may hold a comma.
+URL_PARTS = re.compile(r"(postgres[\w+]*://(?:[^:/]*(?::[^@]*)?@)?)([^/?]*)([^?]*)\??(.*)")
 HOST_AND_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::(\d+))?")
 
 Result = TypeVar("Result")
@@ -95,8 +105,7 @@ class PostgreSQL:
     def __init__(self, url: sa.URL, timeout: float, **pool: Any) -> None:
         self._timeout = timeout
         query: dict[str, Any] = CONNECTION_DEFAULTS | dict(url.query)
-        if "," in ",".join(url.normalized_query.get("host", ())):
-            query.setdefault("target_session_attrs", "read-write")
+        query.setdefault("connect_timeout", str(min(CONNECT_SECONDS, math.ceil(timeout))))
         url = url.set(drivername="postgresql+psycopg", query=query)
         self.engine = sa.create_engine(url, connect_args={"client_encoding": "utf8"}, **pool)
         sa.event.listen(self.engine, "do_connect", self._connect)
@@ -118,9 +127,9 @@ class PostgreSQL:
         if not (writes or local):
             yield
             return
+        connection.exec_driver_sql(";".join(["BEGIN", *_commands("SET LOCAL", local)]))
         driver.timeout = timeout or self._timeout
         try:
-            connection.exec_driver_sql(";".join(["BEGIN", *_commands("SET LOCAL", local)]))
             yield
             # If the block raises, the COMMIT is skipped and the connection pool rolls back.
             connection.exec_driver_sql("COMMIT")
@@ -132,11 +141,12 @@ class PostgreSQL:
         # this process has gone. The transaction is idle and holds no snapshot.
         connection = stack.enter_context(self.engine.connect())
         connection.exec_driver_sql(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            "SET LOCAL idle_in_transaction_session_timeout = 0"
+            "BEGIN ISOLATION LEVEL READ COMMITTED;SET LOCAL idle_in_transaction_session_timeout = 0"
         )
         lock = f"SELECT pg_try_advisory_xact_lock({RESERVATION_LOCK})"
-        return bool(connection.exec_driver_sql(lock).scalar())
+        if not (is_reserved := bool(connection.exec_driver_sql(lock).scalar())):
+            connection.close()
+        return is_reserved
 
     def check_writable(self, connection: sa.Connection) -> None:
         # A read-only server refuses this statement, although it would lock no row.
@@ -152,15 +162,31 @@ class PostgreSQL:
             is_transient = isinstance(error, psycopg.OperationalError)
         return DatabaseUnavailable if is_transient else None
 
-    def _connect(self, dialect: Any, _: object, arguments: Any, options: Any) -> Connection:
-        connection = Connection.connect(
-            *arguments, **options | {"autocommit": True, "prepare_threshold": None}
-        )
-        connection.timeout = self._timeout
+    def _connect(self, dialect: Any, _: object, arguments: object, options: Any) -> Connection:
+        """Connect to the one host, or to the first of several that accepts writes.
+
+        libpq's `target_session_attrs` cannot choose the host. It trusts what a server reports at
+        login, and PgBouncer goes on repeating what it was told before a failover.
+        """
+        if "," not in options.get("host", ""):
+            return self._connect_to(options, needs_writes=False)
+        failures = []
+        for attempt in conninfo_attempts(options):
+            try:
+                return self._connect_to(attempt, needs_writes=True)
+            except psycopg.OperationalError as error:
+                failures.append(f"{attempt['host']}: {first_line(error)}")
+        raise psycopg.OperationalError("; ".join(failures))
+
+    def _connect_to(self, options: dict[str, Any], *, needs_writes: bool) -> Connection:
+        connection = Connection.connect(**options | {"autocommit": True, "prepare_threshold": None})
+        connection.timeout = min(CONNECT_SECONDS, self._timeout)
         try:
+            ((process_id, is_read_only),) = connection.execute(DESCRIBE_SESSION)
+            if is_read_only and needs_writes:
+                raise psycopg.OperationalError("the server is read-only")
             # A pooler makes up the process id that it gives a client, since no one process is its.
-            row = connection.execute("SELECT pg_backend_pid()").fetchone()
-            connection.is_pooled = row != (connection.info.backend_pid,)
+            connection.is_pooled = process_id != connection.info.backend_pid
             if not connection.is_pooled:
                 settings = _settings(self._timeout) | SOCKET_SETTINGS
                 connection.execute(";".join(_commands("SET", settings)))
@@ -168,20 +194,20 @@ class PostgreSQL:
         except psycopg.Error:
             connection.close()
             raise
+        connection.timeout = self._timeout
         return connection
 
 
 def with_hosts_in_query(url: str) -> str:
     """Rewrite libpq's `postgresql://h1:5432,h2:5432/db` in the form that SQLAlchemy can parse."""
-    if not (match := SEVERAL_HOSTS.fullmatch(url)):
+    if not (match := URL_PARTS.fullmatch(url)) or "," not in match[2]:
         return url
-    start, addresses, rest = match.groups()
+    start, addresses, path, query = match.groups()
     found = [HOST_AND_PORT.fullmatch(address) for address in addresses.split(",")]
     if None in found:
         raise ConfigurationError("--database-url should list its hosts like h1:5432,h2:5432")
     hosts = ",".join(address[1] or address[2] for address in filter(None, found))
     ports = ",".join(address[3] or "5432" for address in filter(None, found))
-    path, _, query = rest.partition("?")
     return f"{start}{path or '/'}?host={hosts}&port={ports}&{query}"
 
 

@@ -1,8 +1,10 @@
-"""A TCP proxy on loopback, whose connections can be dropped."""
+"""A TCP proxy on loopback, which can drop its connections or go silent."""
 
 import contextlib
+import math
 import socket
 import threading
+import time
 
 
 class Proxy:
@@ -10,9 +12,25 @@ class Proxy:
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._open = set()
+        self._forwarding = threading.Event()
+        self._forwarding.set()
         self.port = self._listener.getsockname()[1]
+        self.dropped_at = -math.inf
+
+    @contextlib.contextmanager
+    def silent(self):
+        """Accept connections and acknowledge packets, but forward nothing until the block ends.
+
+        What was held back then arrives late, even if its sender has given up on it.
+        """
+        self._forwarding.clear()
+        try:
+            yield
+        finally:
+            self._forwarding.set()
 
     def drop(self):
+        self.dropped_at = time.monotonic()
         for end in self._open.copy():
             _shut(end)
 
@@ -31,22 +49,24 @@ class Proxy:
                 threading.Thread(target=self._join, args=(near,), daemon=True).start()
 
     def _join(self, near):
+        self._forwarding.wait()
         with near, contextlib.suppress(OSError), socket.create_connection(self._target) as far:
             self._open.add(near)
-            back = threading.Thread(target=_copy, args=(far, near), daemon=True)
+            back = threading.Thread(target=self._copy, args=(far, near), daemon=True)
             back.start()
-            _copy(near, far)
+            self._copy(near, far)
             back.join()
         self._open.discard(near)
 
-
-def _copy(source, sink):
-    with contextlib.suppress(OSError):
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(2**16):
-            sink.sendall(data)
-    _shut(source)
-    _shut(sink)
+    def _copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(2**16):
+                self._forwarding.wait()
+                sink.sendall(data)
+        self._forwarding.wait()
+        _shut(source)
+        _shut(sink)
 
 
 def _shut(end):

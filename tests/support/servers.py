@@ -37,7 +37,7 @@ def free_port():
 def program(name):
     # Debian keeps PostgreSQL's programs off PATH. Its RabbitMQ programs on PATH are wrappers for
     # the system-wide server, so the real ones are searched first.
-    folders = ["/usr/lib/rabbitmq/bin", os.environ["PATH"]]
+    folders = ["/usr/lib/rabbitmq/bin", os.environ["PATH"], "/usr/sbin"]
     folders += [*sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")))]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
@@ -91,6 +91,12 @@ class Server:
         self.process.wait()
         eventually(lambda: all(map(has_ended, family)))
 
+    def revive(self):
+        """Start the server if it has ended, and return whether it answers."""
+        if self.process.poll() is not None:
+            self.start()
+        return self._answers()
+
     def __enter__(self):
         self.start()
         return self
@@ -101,6 +107,9 @@ class Server:
 
     def _is_up(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
+        return self._answers()
+
+    def _answers(self):
         try:
             self.ping()
         except (psycopg.OperationalError, redis.ConnectionError, OSError, amqp.AMQPError):
@@ -112,23 +121,44 @@ class PostgreSQL(Server):
     stop_signal = signal.SIGINT  # This is PostgreSQL's fast shutdown, which disconnects clients.
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
 
-    def __init__(self):
-        initdb = program("initdb")
+    def __init__(self, disk=None, primary=None):
+        """Make a new server, or a standby of `primary`. Its tables go on `disk`, if one is given.
+
+        The write-ahead log never does, because PostgreSQL stops if it cannot write that.
+        """
+        self._program = program("postgres")
         super().__init__()
+        self.disk = disk
+        self._data, self._wal = (disk.path if disk else self.folder) / "data", self.folder / "wal"
         self._names = (f"test{number}" for number in itertools.count())
         if self.user:
             shutil.chown(self.folder, self.user)
-        subprocess.run(
-            [initdb, "-D", "data", "-U", "headrace", "-A", "trust", "-E", "UTF8", "--no-sync"],
-            cwd=self.folder,
-            user=self.user,
-            check=True,
-            capture_output=True,
-        )
+        if primary:
+            self.copy_from(primary)
+        else:
+            self._create_data("initdb", "-U", "headrace", "-A", "trust", "-E", "UTF8")
+
+    def copy_from(self, primary):
+        """Replace this stopped server's data, so that it starts as a standby of `primary`."""
+        for folder in (self._data, self._wal):
+            shutil.rmtree(folder, ignore_errors=True)
+        options = "--write-recovery-conf", "--checkpoint=fast", "--no-manifest"
+        self._create_data("pg_basebackup", "-d", primary.url(), *options)
 
     def command(self):
         address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
-        return [program("postgres"), "-D", "data", "-F", *address]
+        return [self._program, "-D", self._data, "-F", *address]
+
+    def execute(self, statement):
+        """Run a statement on a connection of its own, and return its first row, if any."""
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchone() if cursor.description else None
+
+    def configure(self, **settings):
+        for name, value in settings.items():
+            self.execute(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.execute("SELECT pg_reload_conf()")
 
     def url(self, name="postgres"):
         return f"postgresql://headrace@127.0.0.1:{self.port}/{name}"
@@ -138,13 +168,16 @@ class PostgreSQL(Server):
 
     def new_database(self, template="template1"):
         name = next(self._names)
-        with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
     def drop_database(self, url):
-        with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+        self.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _create_data(self, name, *options):
+        command = [program(name), "-D", self._data, "--waldir", self._wal, "--no-sync", *options]
+        done = subprocess.run(command, cwd=self.folder, user=self.user, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()
 
 
 class Redis(Server):
