@@ -16,7 +16,7 @@ from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import DtypeName, EngineOptions, Quantization
 from gpu_worker.engine.request import Request
-from gpu_worker.runtime.model_source import ModelSource, fetch_draft
+from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.text import begin_answer
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.tokenizer import Tokenizer
@@ -47,7 +47,9 @@ class BareEngine:
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         folder = ModelSource.parse(model).fetch(read_spec)
-        self.engine = load_engine(folder, options, fetch_draft(options.draft_model, read_spec))
+        draft = options.draft_model
+        draft_folder = ModelSource.parse(draft).fetch(read_spec) if draft else None
+        self.engine = load_engine(folder, options, draft_folder)
         self.tokenizer = Tokenizer(folder, self.engine.scheduler.max_context)
 
     def requests(self, bodies: list[Body]) -> list[Request]:

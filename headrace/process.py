@@ -209,7 +209,8 @@ class Process:
         # Importing takes seconds. It is done now, or it would delay jobs once the engine is ready.
         import_tokenizers()
         options, effort = inference.engine_options(), inference.effort_of(source.name)
-        self.add_runtime(LocalRuntime(source, options, inference.default_max_tokens, effort))
+        max_tokens, stall = inference.default_max_tokens, self._timing.stall
+        self.add_runtime(LocalRuntime(source, options, max_tokens, effort, stall))
 
     def add_upstream_workers(
         self, sources: list[UpstreamSource], inference: InferenceOptions

@@ -12,7 +12,7 @@ from gpu_worker.engine.backends.base import describe
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.core.sequence import Chunk, Sequence
-from gpu_worker.engine.errors import RequestError, require_known_tokens
+from gpu_worker.engine.errors import RequestError, as_request_error, require_known_tokens
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.executor.sampler_output import SamplerOutput
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
@@ -117,7 +117,7 @@ class Engine:
             try:
                 constraint = self.grammars.constraint_for(request)
                 self.scheduler.add(request, None if request.answer_start is None else constraint)
-            except RequestError as error:
+            except Exception as error:
                 self._fail(request.id, error)
 
     def _collect(self, sampled: SamplerOutput) -> list[Output]:
@@ -125,7 +125,10 @@ class Engine:
         outputs = sampled.with_logprobs(outputs)
         for chunk in sampled.chunks:
             if chunk.samples and (constraint := chunk.sequence.constraint):
-                outputs += self._enforce_grammar(chunk.sequence, constraint)
+                try:
+                    outputs += self._enforce_grammar(chunk.sequence, constraint)
+                except Exception as error:
+                    self._fail(chunk.sequence.request.id, error)
         return outputs
 
     def _enforce_grammar(self, sequence: Sequence, constraint: Constraint) -> Iterator[Output]:
@@ -139,8 +142,8 @@ class Engine:
         else:
             yield from self.scheduler.append_forced(sequence, forced)
 
-    def _fail(self, request_id: str, error: RequestError) -> None:
-        self._failures[request_id] = error
+    def _fail(self, request_id: str, error: Exception) -> None:
+        self._failures[request_id] = as_request_error(request_id, error)
         self.scheduler.remove(request_id)
 
     def describe(self) -> str:

@@ -1,7 +1,10 @@
 """The engine's start-up and per-request errors, whose messages are written for the user."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
 
 
 class SetupError(Exception):
@@ -29,6 +32,25 @@ class RequestError(Exception):
         super().__init__(code, message)
         self.code = code
         self.message = message
+
+
+def as_request_error(request_id: str, error: Exception) -> RequestError:
+    """Return the error that fails a request. An unexpected one is logged, and blames no caller."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("The request %s failed unexpectedly", request_id, exc_info=error)
+    return RequestError("worker_error", "The engine failed on this job; its log has the cause.")
+
+
+def require_room(length: int, max_context: int, cache_tokens: int) -> None:
+    """Raise RequestError unless a prompt of this length leaves room for an answer."""
+    for limit, name in ((max_context, "context"), (cache_tokens, "KV cache")):
+        if length >= limit:
+            raise RequestError(
+                "context_length_exceeded",
+                f"The prompt has {length} tokens, and the {name} holds {limit} "
+                "including the answer.",
+            )
 
 
 def require_known_tokens(tokens: Iterable[int], vocab_size: int, field: str = "prompt") -> None:

@@ -1,6 +1,6 @@
 """Builds an engine that fits the model, the options and the machine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -55,21 +55,31 @@ def check_draft(folder: Path) -> None:
 
 
 def load_any_engine(
-    folder: Path, options: EngineOptions, draft_folder: Path | None = None
+    folder: Path,
+    options: EngineOptions,
+    draft_folder: Path | None = None,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Engine | Embedder:
+    """Load an engine, which never reads the folders again. Call `on_progress` for each weight."""
     if isinstance(spec := read_any_spec(folder), EncoderSpec):
-        return _load_embedder(folder, spec, options)
-    return load_engine(folder, options, draft_folder)
+        return _load_embedder(folder, spec, options, on_progress)
+    return load_engine(folder, options, draft_folder, on_progress)
 
 
-def load_engine(folder: Path, options: EngineOptions, draft_folder: Path | None = None) -> Engine:
+def load_engine(
+    folder: Path,
+    options: EngineOptions,
+    draft_folder: Path | None = None,
+    on_progress: Callable[[], None] = lambda: None,
+) -> Engine:
     spec = read_spec(folder)
     with _explain_out_of_memory():
-        with SafetensorsWeights(folder, spec.family.prefix) as weights:
+        with SafetensorsWeights(folder, spec.family.prefix, on_progress) as weights:
             model = load_model(spec, weights, options)
-        draft = _load_draft(draft_folder, model, options) if draft_folder else None
+        draft = _load_draft(draft_folder, model, options, on_progress) if draft_folder else None
+        grammars = GrammarCompiler(folder, spec.vocab_size)
         return_freed_memory()
-        return build_engine(model, options, draft, GrammarCompiler(folder, spec.vocab_size))
+        return build_engine(model, options, draft, grammars)
 
 
 def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Decoder:
@@ -136,7 +146,9 @@ def _check_weight_names(folder: Path, spec: ModelSpec) -> None:
 
 
 @as_draft_error()
-def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder:
+def _load_draft(
+    folder: Path, model: Decoder, options: EngineOptions, on_progress: Callable[[], None]
+) -> Decoder:
     spec = read_spec(folder)
     if spec.vocab_size != model.spec.vocab_size:
         raise SetupError(
@@ -146,13 +158,15 @@ def _load_draft(folder: Path, model: Decoder, options: EngineOptions) -> Decoder
     if 2 * spec.num_parameters > model.spec.num_parameters:
         raise SetupError("it is more than half the model's size, so it would save no time")
     options = replace(options, max_context=min(model.max_context, spec.max_context))
-    with SafetensorsWeights(folder, spec.family.prefix) as weights:
+    with SafetensorsWeights(folder, spec.family.prefix, on_progress) as weights:
         return load_model(spec, weights, options)
 
 
-def _load_embedder(folder: Path, spec: EncoderSpec, options: EngineOptions) -> Embedder:
+def _load_embedder(
+    folder: Path, spec: EncoderSpec, options: EngineOptions, on_progress: Callable[[], None]
+) -> Embedder:
     sentence = read_sentence_spec(folder)
-    with _explain_out_of_memory(), SafetensorsWeights(folder) as weights:
+    with _explain_out_of_memory(), SafetensorsWeights(folder, on_progress=on_progress) as weights:
         model = Encoder(spec, sentence, weights, _prepare_backend(spec, options))
     return_freed_memory()
     # --max-context may be meant for a chat model on the same worker, so a value above the encoder's

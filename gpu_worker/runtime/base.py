@@ -92,7 +92,7 @@ class Runtime(ABC):
     @property
     @abstractmethod
     def is_ready(self) -> bool:
-        """Whether the model is loaded. Any thread may read this."""
+        """Whether the model is loaded and can run jobs now. Any thread may read this."""
 
     @property
     def unready_reason(self) -> str | None:

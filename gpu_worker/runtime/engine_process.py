@@ -17,14 +17,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.errors import RequestError, SetupError, as_draft_error, as_request_error
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request, Vector
 from gpu_worker.logs import log_to_stderr
-from gpu_worker.runtime.model_source import ModelSource, fetch_draft, fingerprint
+from gpu_worker.runtime.load_progress import LoadProgress
+from gpu_worker.runtime.model_source import ModelSource, Snapshot, fingerprint
 
 if TYPE_CHECKING:
     from gpu_worker.engine.embedder import Embedder
@@ -34,9 +34,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class EngineLoading:
+    """The message that the engine process sends whenever its load has made progress."""
+
+
+@dataclass(frozen=True)
 class EngineReady:
-    folder: Path
-    fingerprint: str
+    snapshot: Snapshot
     capacity: EngineCapacity
     description: str
 
@@ -56,13 +60,18 @@ class EngineExited:
     code: int | None
 
 
-EngineEvent = EngineReady | StepReport | EngineExited | SetupError
+EngineEvent = EngineLoading | EngineReady | StepReport | EngineExited | SetupError
 
 
 class EngineProcess:
     def __init__(
-        self, source: ModelSource, options: EngineOptions, on_event: Callable[[EngineEvent], None]
+        self,
+        source: ModelSource | Snapshot,
+        options: EngineOptions,
+        on_event: Callable[[EngineEvent], None],
     ) -> None:
+        self.was_killed = self._has_hung_up = False
+        self.heard_at = time.monotonic()
         # A forked child would inherit locks held by other threads, and CUDA breaks after a fork.
         context = multiprocessing.get_context("spawn")
         self._pipe, child_pipe = context.Pipe()
@@ -74,6 +83,11 @@ class EngineProcess:
         self._reader = threading.Thread(target=self._read, args=(on_event,), daemon=True)
         self._reader.start()
 
+    @property
+    def is_alive(self) -> bool:
+        """Any thread may read this. It turns false before the `EngineExited` event."""
+        return not (self.was_killed or self._has_hung_up)
+
     def send(self, requests: list[Request], aborts: list[str]) -> None:
         # Sending fails if the engine has died, which an `EngineExited` event will soon report.
         with contextlib.suppress(OSError):
@@ -81,6 +95,7 @@ class EngineProcess:
 
     def kill(self) -> None:
         """Kill the engine, from any thread. An `EngineExited` event follows."""
+        self.was_killed = True
         self._process.kill()
 
     def stop(self) -> None:
@@ -91,7 +106,10 @@ class EngineProcess:
     def _read(self, on_event: Callable[[EngineEvent], None]) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                on_event(self._pipe.recv())
+                event = self._pipe.recv()
+                self.heard_at = time.monotonic()
+                on_event(event)
+        self._has_hung_up = True
         self._process.join()
         on_event(EngineExited(self._process.exitcode))
 
@@ -118,27 +136,22 @@ def _init_child_process() -> None:
     log_to_stderr("gpu_worker")
 
 
-def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None:
+def _main(pipe: Connection, source: ModelSource | Snapshot, options: EngineOptions) -> None:
     _init_child_process()
-
-    from gpu_worker.engine.loading import check_draft, check_model, load_any_engine
-
     try:
-        folder = source.fetch(partial(check_model, options=options))
-        engine = load_any_engine(folder, options, fetch_draft(options.draft_model, check_draft))
-        engine.warm_up()
-        weights = fingerprint(folder, options.quantize)
+        engine, snapshot = _load(source, options, partial(pipe.send, EngineLoading()))
     except SetupError as error:
         pipe.send(error)
         return
     except Exception as error:
         # A malformed config can cause any exception, far from where the config was read.
-        pipe.send(SetupError(f"Cannot load {source.location}: {type(error).__name__}: {error}"))
+        location = source.folder if isinstance(source, Snapshot) else source.location
+        pipe.send(SetupError(f"Cannot load {location}: {type(error).__name__}: {error}"))
         return
     # Without freezing, a full garbage collection would scan torch's objects and delay a step.
     gc.freeze()
     try:
-        pipe.send(EngineReady(folder, weights, engine.capacity, engine.describe()))
+        pipe.send(EngineReady(snapshot, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
     except (EOFError, ConnectionError):
@@ -147,6 +160,40 @@ def _main(pipe: Connection, source: ModelSource, options: EngineOptions) -> None
         # `os._exit` skips CUDA's clean-up, which can hang after a device fault or a lack of memory.
         log.exception("The engine failed")
         os._exit(1)
+
+
+def _load(
+    source: ModelSource | Snapshot, options: EngineOptions, report: Callable[[], None]
+) -> tuple["Engine | Embedder", Snapshot]:
+    snapshot = source if isinstance(source, Snapshot) else _fetch(source, options, report)
+    with LoadProgress(report) as progress:
+        from gpu_worker.engine.loading import load_any_engine
+
+        folder = snapshot.folder
+        engine = load_any_engine(folder, options, snapshot.draft_folder, progress.note_step)
+        engine.warm_up()
+        # This comes last, so that it also catches files that changed while they were being read.
+        if fingerprint(folder, options.quantize, progress.note_step) != snapshot.fingerprint:
+            raise SetupError(
+                f"The files in {folder} have changed since this worker first read them. "
+                "Start it again to serve the new ones."
+            )
+    return engine, snapshot
+
+
+def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], None]) -> Snapshot:
+    with as_draft_error():
+        draft = ModelSource.parse(text, option="it") if (text := options.draft_model) else None
+    downloads = [folder for each in (source, draft) if each and (folder := each.download_folder)]
+    with LoadProgress(report, downloads) as progress:
+        from gpu_worker.engine.loading import check_draft, check_model
+
+        # Links are followed now, because a deployment may later point them at other weights.
+        folder = source.fetch(partial(check_model, options=options)).resolve()
+        with as_draft_error():
+            draft_folder = draft.fetch(check_draft).resolve() if draft else None
+        weights = fingerprint(folder, options.quantize, progress.note_step)
+    return Snapshot(folder, draft_folder, weights)
 
 
 def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> StepReport:
@@ -180,8 +227,8 @@ def _receive(pipe: Connection, engine: "Engine | Embedder") -> dict[str, Request
         for request in requests:
             try:
                 engine.add(request)
-            except RequestError as error:
-                rejections[request.id] = error
+            except Exception as error:
+                rejections[request.id] = as_request_error(request.id, error)
         for request_id in aborts:
             engine.abort(request_id)
     return rejections

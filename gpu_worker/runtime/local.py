@@ -4,12 +4,14 @@ It turns each claim into engine requests, and the engine's tokens back into delt
 """
 
 import logging
+import math
 import queue
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
-from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Activity, Output, Request, Vector
 from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
@@ -20,9 +22,10 @@ from gpu_worker.runtime.engine_process import (
     EngineReady,
     StepReport,
 )
-from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.runtime.failures import failure_of
+from gpu_worker.runtime.model_source import ModelSource, Snapshot
+from gpu_worker.runtime.preprocessor import Preprocessor
 from gpu_worker.runtime.throughput_meter import ThroughputMeter
-from gpu_worker.text import begin_answer
 from gpu_worker.text.answer import Answer
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.tokenizer import Tokenizer
@@ -31,7 +34,6 @@ from jobs.metrics.series import BATCH_SIZE, COLD_START, COMPUTED, PREEMPTIONS
 from jobs.model.attempt import Attempt, Claim, Outcome
 from jobs.model.bodies.conversation import Effort
 from jobs.model.catalog import ModelKind
-from jobs.model.errors import Refusal
 from jobs.model.job import Tier
 from jobs.model.usage import Usage
 from jobs.queue.fleet import WorkerStatus
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 # A job's crash count is reset once an attempt has generated this many tokens. One token would not
 # be enough: a job that crashes the engine whenever it decodes still gets a token from each prefill.
 STABLE_TOKENS = 16
+# While only the preprocessor has work, the runtime reports progress at most this often.
+PROGRESS_SECONDS = 0.1
 
 
 class LocalRuntime(Runtime):
@@ -50,14 +54,20 @@ class LocalRuntime(Runtime):
         options: EngineOptions,
         default_max_tokens: int | None = None,
         reasoning_effort: Effort | None = None,
+        stall_seconds: float = math.inf,
     ) -> None:
         super().__init__(source.name)
-        self._source, self._options = source, options
+        # The first engine's snapshot takes the place of the source, so the weights never change.
+        self._source: ModelSource | Snapshot = source
+        self._options = options
+        self._stall_seconds = self._load_timeout = stall_seconds
         self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
         self._loaded: LoadedModel | None = None
+        self._is_loading = True
+        self._preprocessor, self._progress_at = Preprocessor(self._on_preprocessed), 0.0
         self._kind: ModelKind | None = None
-        self._slots, self._revision, self._activity = 0, "", Activity()
+        self._engine_slots, self._revision, self._activity = 0, "", Activity()
         self._answers: dict[Attempt, Answer] = {}
         self._answer_by_request: dict[str, Answer] = {}
         self._slots_per_job: Counter[Tier] = Counter()
@@ -72,11 +82,13 @@ class LocalRuntime(Runtime):
 
     @property
     def is_ready(self) -> bool:
-        return self._loaded is not None
+        return not self._is_loading and self._engine.is_alive
 
     @property
     def capacity(self) -> Capacity:
         held = Counter(answer.tier for answer in self._answer_by_request.values())
+        for tier, jobs in self._preprocessor.held.items():
+            held[tier] += jobs * (self._slots_per_job[tier] or 1)
         return Capacity(self._slots, held, self._activity.running, self._slots_per_job)
 
     @property
@@ -89,15 +101,16 @@ class LocalRuntime(Runtime):
     def submit(self, claims: Sequence[Claim]) -> None:
         self._meter_idle_time()
         for claim in claims:
-            if self._loaded is None or self._is_over_capacity(claim.tier):
+            if not (self._loaded and self._can_take(claim.tier)):
                 self._output.declined.add(claim.attempt)
-            else:
-                self._begin(claim, self._loaded)
+            elif begun := self._preprocessor.submit(claim, self._loaded):
+                self._admit(begun)
         self._send_to_engine()
 
     def abort(self, attempts: Collection[Attempt]) -> None:
         self._meter_idle_time()
         for attempt in attempts:
+            self._preprocessor.abort(attempt)
             if answer := self._answers.get(attempt):
                 self._forget(answer)
         self._send_to_engine()
@@ -114,9 +127,13 @@ class LocalRuntime(Runtime):
                     self._restart_engine(code)
                 case SetupError() as error:
                     raise error
-        self._send_to_engine()
+        if self._is_loading:
+            self._kill_if_hung()
+        else:
+            self._admit_preprocessed()
         if with_checkpoints:
             self._take_checkpoints()
+        self._send_to_engine()
         output, self._output = self._output, RuntimeOutput()
         return output
 
@@ -124,57 +141,96 @@ class LocalRuntime(Runtime):
         self._engine.kill()
 
     def stop(self) -> None:
-        self._loaded = None
+        self._preprocessor.abort_all()
         self._engine.stop()
+
+    @property
+    def _slots(self) -> int:
+        return self._engine_slots if self.is_ready else 0
 
     def _start_engine(self) -> None:
         def on_event(event: EngineEvent) -> None:
             self._events.put(event)
             self._on_progress()
 
-        self._loading_since = time.monotonic()
+        self._is_loading, self._loading_since = True, time.monotonic()
         self._engine = EngineProcess(self._source, self._options, on_event)
 
+    def _kill_if_hung(self) -> None:
+        if self._engine.is_alive and time.monotonic() > self._engine.heard_at + self._load_timeout:
+            log.error(
+                "Loading has made no progress in %g seconds (--stall-seconds)", self._load_timeout
+            )
+            self._engine.kill()
+            # If the load was only slow in a way that does not show, a later one gets through.
+            self._load_timeout *= 2
+
     def _finish_loading(self, ready: EngineReady) -> None:
-        tokenizer = Tokenizer(ready.folder, ready.capacity.max_context)
-        loaded = LoadedModel.of(
-            *(self.model, ready.folder, ready.fingerprint, ready.capacity),
-            *(tokenizer, self._default_max_tokens, self._reasoning_effort),
-        )
+        self._source = snapshot = ready.snapshot
+        if self._loaded:
+            # Only the KV cache can have another size than before.
+            loaded = replace(self._loaded, max_length=ready.capacity.max_length)
+        else:
+            tokenizer = Tokenizer(snapshot.folder, ready.capacity.max_context)
+            loaded = LoadedModel.of(
+                *(self.model, snapshot.folder, snapshot.fingerprint, ready.capacity),
+                *(tokenizer, self._default_max_tokens, self._reasoning_effort),
+            )
         self._kind = ModelKind.EMBEDDER if loaded.sentence else ModelKind.GENERATOR
-        self._slots, self._revision, self._loaded = ready.capacity.slots, loaded.revision, loaded
+        self._loaded, self._revision = loaded, loaded.revision
+        self._engine_slots, self._is_loading = ready.capacity.slots, False
+        self._load_timeout = self._stall_seconds
         with self._metrics.writing() as totals:
             totals.observe(COLD_START, self.model, value=time.monotonic() - self._loading_since)
         log.info("Serving %s: %s", self.model, ready.description)
 
     def _restart_engine(self, exit_code: int | None) -> None:
-        if self._loaded is None:
+        if self._is_loading and not self._engine.was_killed:
             raise SetupError(f"The engine ended with status {exit_code} while it loaded the model")
         log.error(
             "The engine ended with status %s; requeueing its jobs and restarting it", exit_code
         )
         self._take_checkpoints()
         self._output.crashed.update(self._answers)
-        self.stop()
+        # These jobs never reached the engine, so the crash does not count against them.
+        self._output.declined.update(self._preprocessor.abort_all())
+        self._engine.stop()
         self.abort(list(self._answers))
+        self._activity = Activity()
         self._start_engine()
 
-    def _is_over_capacity(self, tier: Tier) -> bool:
-        """Say whether to decline a job, because jobs with many sequences already fill the engine.
+    def _can_take(self, tier: Tier) -> bool:
+        """Say whether there is an engine, and jobs with many sequences do not already fill it.
 
         A job takes a slot for each choice or input. The worker learns that number only after it has
         claimed the job, so it can claim too many jobs.
         """
         if self._slots_per_job[tier] <= 1:
-            return False
+            return self.is_ready
         ahead = (answer for answer in self._answers.values() if answer.tier <= tier)
-        return sum(len(answer.unfinished) - 1 for answer in ahead) >= self._slots
+        return sum(len(answer.unfinished) - 1 for answer in ahead) < self._slots
 
-    def _begin(self, claim: Claim, model: LoadedModel) -> None:
-        try:
-            answer = begin_answer(claim, model)
-        except (RequestError, Refusal) as error:
-            self._fail(claim.attempt, error)
+    def _on_preprocessed(self, begun: Answer | Outcome) -> None:
+        # A busy engine's next step wakes the worker anyway. If that step never ends, jobs that need
+        # no engine must not pass for progress.
+        if not self._answers or (isinstance(begun, Answer) and begun.requests):
+            self._on_progress()
+
+    def _admit_preprocessed(self) -> None:
+        for begun in self._preprocessor.take():
+            if isinstance(begun, Answer) and not self._can_take(begun.tier):
+                self._output.declined.add(begun.attempt)
+            else:
+                self._admit(begun)
+        # An engine with no requests reports no steps, and must not be taken for hung.
+        is_due = time.monotonic() > self._progress_at + PROGRESS_SECONDS
+        if is_due and not self._answers and self._preprocessor.held:
+            self._progress_at = time.monotonic()
+            self._on_progress()
+
+    def _admit(self, answer: Answer | Outcome) -> None:
+        if isinstance(answer, Outcome):
+            self._output.outcomes.append(answer)
             return
         self._answers[answer.attempt] = answer
         self._answer_by_request |= dict.fromkeys(answer.unfinished, answer)
@@ -187,17 +243,15 @@ class LocalRuntime(Runtime):
     def _apply_step(self, report: StepReport) -> None:
         for request_id, error in report.rejections.items():
             if answer := self._answer_by_request.get(request_id):
-                self._forget(answer)
-                self._fail(answer.attempt, error)
+                self._fail(answer, error)
         advanced, tokens = {}, Counter[Tier]()
         for output in report.outputs:
             if answer := self._answer_by_request.get(output.request_id):
                 advanced[answer.attempt] = answer
                 try:
                     tokens[answer.tier] += self._apply_output(answer, output)
-                except RequestError as error:
-                    self._forget(advanced.pop(answer.attempt))
-                    self._fail(answer.attempt, error)
+                except BaseException as error:
+                    self._fail(advanced.pop(answer.attempt), error)
         for answer in advanced.values():
             self._collect(answer)
         self._meter.note_step(report.seconds, tokens)
@@ -223,24 +277,35 @@ class LocalRuntime(Runtime):
 
     def _collect(self, answer: Answer) -> None:
         """Queue the answer's new deltas for the next `poll`, and its result if it is complete."""
-        if deltas := answer.take_deltas():
-            self._output.deltas.setdefault(answer.attempt, []).extend(deltas)
-        if not answer.unfinished:
+        try:
+            if deltas := answer.take_deltas():
+                self._output.deltas.setdefault(answer.attempt, []).extend(deltas)
+            if answer.unfinished:
+                return
             result = answer.response()
-            self._output.outcomes.append(Outcome(answer.attempt, result, None, answer.token_times))
             self._meter.note_finished(answer.estimated_tokens, Usage.of(result).total)
+        except BaseException as error:
+            self._fail(answer, error)
+        else:
+            self._output.outcomes.append(Outcome(answer.attempt, result, None, answer.token_times))
             self._forget(answer)
 
     def _take_checkpoints(self) -> None:
-        for attempt, answer in self._answers.items():
-            if checkpoint := answer.take_checkpoint():
-                self._output.checkpoints[attempt] = checkpoint
+        for attempt, answer in list(self._answers.items()):
+            try:
+                if checkpoint := answer.take_checkpoint():
+                    self._output.checkpoints[attempt] = checkpoint
+            except BaseException as error:
+                self._fail(answer, error)
             if answer.num_new_tokens >= STABLE_TOKENS:
                 self._output.stable.add(attempt)
 
-    def _fail(self, attempt: Attempt, error: RequestError | Refusal) -> None:
-        cause = {"code": error.code, "message": error.message}
-        self._output.outcomes.append(Outcome(attempt, error=cause))
+    def _fail(self, answer: Answer, error: BaseException) -> None:
+        self._output.outcomes.append(failure_of(answer.attempt, error))
+        # The answer may have been left half way through a change, so its own list is not trusted.
+        by_request = self._answer_by_request
+        answer.unfinished = {key: 0 for key, each in by_request.items() if each is answer}
+        self._forget(answer)
 
     def _forget(self, answer: Answer) -> None:
         del self._answers[answer.attempt]
@@ -251,7 +316,7 @@ class LocalRuntime(Runtime):
     def _send_to_engine(self) -> None:
         requests, aborts = self._unsent_requests, self._unsent_aborts
         self._unsent_requests, self._unsent_aborts = [], []
-        if self._loaded and (requests or aborts):
+        if (requests or aborts) and self.is_ready:
             self._engine.send(requests, aborts)
 
     def _meter_idle_time(self) -> None:

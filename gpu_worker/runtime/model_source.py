@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from gpu_worker.engine.errors import SetupError, as_draft_error
+from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import Quantization
 
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
@@ -44,6 +44,15 @@ class ModelSource:
                 f"{MAX_NAME_BYTES} bytes, not {text!r}"
             )
         return cls(name, location, revision)
+
+    @property
+    def download_folder(self) -> Path | None:
+        """The folder of the Hub's cache that grows while the model is downloaded."""
+        if _is_folder(self.location):
+            return None
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return Path(HF_HUB_CACHE, "--".join(["models", *self.location.split("/")]), "blobs")
 
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
         """Return the model folder, downloading it if necessary.
@@ -92,9 +101,14 @@ class ModelSource:
         return folder
 
 
-@as_draft_error()
-def fetch_draft(text: str | None, check_config: Callable[[Path], object]) -> Path | None:
-    return ModelSource.parse(text, option="it").fetch(check_config) if text else None
+@dataclass(frozen=True)
+class Snapshot:
+    """The files that a worker's first engine loaded, and that every later one must load too."""
+
+    folder: Path
+    # A draft model changes no answer, so it needs no fingerprint.
+    draft_folder: Path | None
+    fingerprint: str
 
 
 def _is_folder(text: str) -> bool:
@@ -111,7 +125,9 @@ CONFIG_FILES = (
 SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
 
 
-def fingerprint(folder: Path, quantize: Quantization = "none") -> str:
+def fingerprint(
+    folder: Path, quantize: Quantization = "none", on_progress: Callable[[], None] = lambda: None
+) -> str:
     """Hash the model's config files, quantization and samples of its weights into an id."""
     digest = hashlib.sha256(b"" if quantize == "none" else quantize.encode())
     for file in (folder / name for name in CONFIG_FILES):
@@ -121,4 +137,5 @@ def fingerprint(folder: Path, quantize: Quantization = "none") -> str:
             for offset in range(0, file.stat().st_size, STRIDE_BYTES):
                 weights.seek(offset)
                 digest.update(weights.read(SAMPLE_BYTES))
+                on_progress()
     return f"fp_{digest.hexdigest()[:16]}"

@@ -1,6 +1,7 @@
 """Writes a conversation's prompt, with the model's reasoning turned on or off as is needed."""
 
 from collections.abc import Callable
+from functools import partial
 
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.reasoning import UNLIMITED, AnswerNeeds, ReasoningPlan, asked_budget
@@ -14,9 +15,14 @@ def write_prompt(
     answer: AnswerNeeds,
     max_tokens_after: Callable[[list[int]], int],
     created_at: float,
+    limit: int | None = None,
 ) -> tuple[list[int], ReasoningPlan | None]:
-    """Return the prompt's tokens, and a plan if the model may reason after them."""
+    """Return the prompt's tokens, and a plan if the model may reason after them.
+
+    Raise RequestError if the prompt is clearly beyond `limit` tokens, by default `max_length`.
+    """
     tokenizer = model.tokenizer
+    encode = partial(tokenizer.encode_chat, limit=limit or model.max_length)
 
     def render(**switch: bool) -> str:
         variables = switch | conversation.variables
@@ -28,9 +34,9 @@ def write_prompt(
     asked = asked_budget(options, None if is_overruled else model.reasoning_effort)
     # A model may reason though nothing in its files shows it, so a budget is taken as a sign too.
     if not (form := model.reasoning_format or (asked is not None and model.usual_reasoning_format)):
-        return tokenizer.encode_chat(render()), None
+        return encode(render()), None
     text = render() if asked is None else render(enable_thinking=asked > 0)
-    tokens = tokenizer.encode_chat(text)
+    tokens = encode(text)
     if (is_open := form.is_open_after(text, conversation)) is False:
         return tokens, None
     max_tokens = max_tokens_after(tokens)
@@ -41,5 +47,5 @@ def write_prompt(
     # reasoning is closed as soon as it is open.
     text = render(enable_thinking=False)
     if (is_open := form.is_open_after(text, conversation)) is None:
-        return tokenizer.encode_chat(text), ReasoningPlan(form, False, 0, answer.has_rules)
-    return tokenizer.encode_chat(text + is_open * (form.forced_closing + form.separator)), None
+        return encode(text), ReasoningPlan(form, False, 0, answer.has_rules)
+    return encode(text + is_open * (form.forced_closing + form.separator)), None

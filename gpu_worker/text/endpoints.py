@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from gpu_worker.engine.errors import RequestError, require_known_tokens
+from gpu_worker.engine.errors import RequestError, require_known_tokens, require_room
 from gpu_worker.text import logprobs
 from gpu_worker.text.chat_prompt import write_prompt
 from gpu_worker.text.choice import ChoiceSpan, Prompt
@@ -172,11 +172,14 @@ class Completions(Endpoint[CompletionBody]):
         return self._completion("cmpl", "text_completion", list(map(self.delta, choices)), usage)
 
     def _prompt(self, given: Input) -> Prompt:
-        echoes = self._body.echo
+        echoes, tokenizer, limit = self._body.echo, self._tokenizer, self._model.max_length
+        tokens = tokenizer.encode_text(given, limit) if isinstance(given, str) else given
+        # The engine checks this too, but only after all the job's prompts have been tokenized.
+        require_room(len(tokens), tokenizer.max_context, limit)
         if isinstance(given, str):
-            return Prompt(self._tokenizer.encode_text(given), True, given if echoes else None)
-        require_known_tokens(given, self._tokenizer.vocab_size)
-        return Prompt(given, True, self._tokenizer.decode(given) if echoes else None)
+            return Prompt(tokens, True, given if echoes else None)
+        require_known_tokens(tokens, tokenizer.vocab_size)
+        return Prompt(tokens, True, tokenizer.decode(tokens) if echoes else None)
 
 
 class Responses(ConversationEndpoint[ResponseBody]):

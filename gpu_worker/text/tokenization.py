@@ -12,6 +12,10 @@ from jobs.model.bodies.conversation import ReasoningOptions
 from jobs.model.bodies.tokenization import DetokenizeBody, TokenizeBody
 from jobs.model.job import Json
 
+# A caller may want to know by how much a prompt is too long, so a text may have this many tokens,
+# even if the context holds fewer.
+MIN_TOKEN_LIMIT = 262_144
+
 
 class Tokenization(Answer):
     def __init__(
@@ -46,14 +50,16 @@ class Tokenization(Answer):
 def _tokens_of(body: TokenizeBody, model: LoadedModel, created_at: float) -> list[int]:
     """Return the tokens that the model would be given for the same prompt or messages."""
     tokenizer = model.tokenizer
+    limit = max(tokenizer.max_context, MIN_TOKEN_LIMIT)
     if body.prompt is not None:
         encode = (
             tokenizer.encode_chat if body.add_special_tokens is False else tokenizer.encode_text
         )
-        return encode(body.prompt)
+        return encode(body.prompt, limit)
     tokens, _ = write_prompt(
-        model, body.conversation, ReasoningOptions(), AnswerNeeds(), lambda _: UNLIMITED, created_at
+        *(model, body.conversation, ReasoningOptions(), AnswerNeeds()),
+        *(lambda _: UNLIMITED, created_at, limit),
     )
-    return (
-        tokenizer.encode_text(tokenizer.decode_all(tokens)) if body.add_special_tokens else tokens
-    )
+    if body.add_special_tokens:
+        return tokenizer.encode_text(tokenizer.decode_all(tokens), limit)
+    return tokens

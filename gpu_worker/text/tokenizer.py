@@ -4,8 +4,9 @@ import importlib
 import json
 import os
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,11 @@ from gpu_worker.text.chat_template import ChatTemplate
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+# A long text's tokens are first counted in windows of up to about this many characters.
+MAX_WINDOW = 32_768
+# WordPiece makes a single unknown token of a word with more characters than this.
+MAX_WORD_LENGTH = 100
 
 
 def import_tokenizers() -> None:
@@ -27,6 +33,8 @@ def import_tokenizers() -> None:
 
 
 class Tokenizer:
+    """Any thread may use this. Encoding releases the GIL, and changes none of the settings."""
+
     def __init__(self, folder: Path, max_context: int) -> None:
         try:
             self._tokenizer: Any = load_tokenizer(folder)
@@ -47,12 +55,17 @@ class Tokenizer:
         self._special = frozenset(token for token, entry in added.items() if entry.special)
         self.template = ChatTemplate(self._tokenizer)
 
-    def encode_text(self, text: str) -> list[int]:
-        """Encode a plain prompt, adding special tokens unless the text already starts with BOS."""
+    def encode_text(self, text: str, limit: int | None = None) -> list[int]:
+        """Encode a plain prompt, adding special tokens unless the text already starts with BOS.
+
+        Raise RequestError if it is clearly beyond `limit` tokens, by default `max_context`.
+        """
+        self._refuse_if_too_long(text, limit or self.max_context)
         bos = self._tokenizer.bos_token
         return self._encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
-    def encode_chat(self, rendered: str) -> list[int]:
+    def encode_chat(self, rendered: str, limit: int | None = None) -> list[int]:
+        self._refuse_if_too_long(rendered, limit or self.max_context)
         # The chat template has already written the special tokens.
         return self._encode(rendered, add_special_tokens=False)
 
@@ -64,14 +77,14 @@ class Tokenizer:
 
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
         """Encode an input to embed. To save time, skip any text far beyond `max_context` tokens."""
-        encode, end = partial(self._tokenizer.encode, verbose=False), 16 * self.max_context
-        while end < len(text) and len(encode(text[:end])) < self.max_context + 128:
-            end *= 4
-        return list(
-            encode(
-                text[:end], truncation=truncate, max_length=self.max_context if truncate else None
-            )
-        )
+        limit = self.max_context
+        tokens = self._encode(text[: self._overflows_at(text, limit)], add_special_tokens=True)
+        if not truncate or len(tokens) <= limit:
+            return tokens
+        # The library's own truncation is a setting, which would affect other threads' texts.
+        before, after = self._num_special_around
+        head = before if self._tokenizer.truncation_side == "left" else limit - after
+        return tokens[:head] + tokens[len(tokens) - (limit - head) :]
 
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
@@ -118,16 +131,54 @@ class Tokenizer:
         return lambda tokens: self.decode_all([token for token in tokens if token not in hidden])
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Tokenizing megabytes would block other jobs for seconds, so refuse text that cannot fit.
-        if len(text) > self.max_context * self._longest_token:
-            raise RequestError(
-                "context_length_exceeded",
-                f"The prompt has {len(text)} characters, and the context holds "
-                f"{self.max_context} tokens.",
-            )
         return list(
             self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
+
+    def _refuse_if_too_long(self, text: str, limit: int) -> None:
+        # Tokenizing a megabyte takes half a second and over 100 MiB.
+        if len(text) > self.max_context * self._longest_token or (
+            len(text) > limit and self._overflows_at(text, limit)
+        ):
+            name = "KV cache" if limit < self.max_context else "context"
+            raise RequestError(
+                "context_length_exceeded",
+                f"The prompt has {len(text)} characters, and the {name} holds "
+                f"{min(limit, self.max_context)} tokens.",
+            )
+
+    def _overflows_at(self, text: str, limit: int) -> int | None:
+        """Return a length at which the text has more than `limit` tokens, if one is found.
+
+        The text is counted a window at a time, so memory stays flat. A cut can change the tokens
+        near it, so those are left out, and the count is never too high.
+        """
+        margin = 2 * max(self._longest_token, MAX_WORD_LENGTH)
+        size = max(min(16 * self.max_context, MAX_WINDOW), 16 * margin)
+        start = count = 0
+        # Only the tokenizers library, which nearly every model uses, says where each token is.
+        while self._tokenizer.is_fast and (end := start + size) < len(text):
+            backend = self._tokenizer.backend_tokenizer
+            # Unlike `encode`, `encode_batch` releases the GIL.
+            (window,) = backend.encode_batch([text[start:end]], add_special_tokens=False)
+            tokens = range(len(window))
+            first, last = (
+                bisect_left(tokens, (position, 0), key=window.token_to_chars)
+                for position in (margin, size - margin)
+            )
+            if (count := count + max(0, last - first)) > limit:
+                return end
+            # The next window starts with a word if it can. Where digits go in threes, for example,
+            # any other start would change all the words that follow.
+            word = window.word_to_chars(window.token_to_word(tokens[-1]))[0] if tokens else 0
+            start += word if word > size - margin else size
+        return None
+
+    @cached_property
+    def _num_special_around(self) -> tuple[int, int]:
+        """How many special tokens are added before a text, and how many after it."""
+        is_special = self._tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return is_special.index(0), is_special[::-1].index(0)
 
     @cached_property
     def _byte_vocabulary(self) -> "LLTokenizer":

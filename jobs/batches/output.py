@@ -16,7 +16,7 @@ from jobs.db.records import Condition
 from jobs.db.tables.batches import batches, lines_of
 from jobs.db.tables.jobs import has_status, jobs
 from jobs.model.batch import Batch, line_number
-from jobs.model.job import ENGINE_CRASHED, Status
+from jobs.model.job import ENGINE_CRASHED, WORKER_ERROR, Status
 from jobs.model.strict_json import to_json
 
 LINES_AT_ONCE = 1000
@@ -24,6 +24,7 @@ LINES_AT_ONCE = 1000
 SKIP_STEPS = (4096, 256, 16, 1)
 SUCCEEDED = has_status(Status.COMPLETED)
 CANCELLED = {"code": "batch_cancelled", "message": "The request was cancelled."}
+SERVER_ERROR_CODES = (ENGINE_CRASHED, WORKER_ERROR)
 SERVER_ERROR, CLIENT_ERROR = (500, "server_error"), (400, "invalid_request_error")
 
 # Results and errors are read as raw JSON text, so that they can be pasted into an output line.
@@ -47,7 +48,7 @@ def render(job_id: str, custom_id: str, status: str, result: str | None, error: 
         # OpenAI reports a refused request under `response`. Clients look either there or under
         # `error`, so a failed line fills in both.
         cause = json.loads(str(error))
-        code, kind = SERVER_ERROR if cause["code"] == ENGINE_CRASHED else CLIENT_ERROR
+        code, kind = SERVER_ERROR if cause["code"] in SERVER_ERROR_CODES else CLIENT_ERROR
         body = to_json({"error": {"type": kind, "param": None} | cause})
         response = f'{{"status_code":{code},"request_id":"{job_id}","body":{body}}}'
     return (

@@ -10,7 +10,7 @@ PriorityName = Literal["high", "normal", "low"]
 DEFAULT_TENANT = "default"
 # The API reports a job that failed with one of these codes as a server error.
 ENGINE_CRASHED, STREAM_INTERRUPTED = "engine_crashed", "stream_interrupted"
-UPSTREAM_ERROR = "upstream_error"
+UPSTREAM_ERROR, WORKER_ERROR = "upstream_error", "worker_error"
 
 
 class Status(StrEnum):

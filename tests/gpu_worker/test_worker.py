@@ -9,7 +9,6 @@ from gpu_worker.engine.options import EngineOptions
 from gpu_worker.heartbeat import WorkerTiming
 from gpu_worker.runtime.local import LocalRuntime
 from gpu_worker.runtime.model_source import ModelSource
-from gpu_worker.text.generation import Generation
 from jobs.messaging.broker import Broker
 from jobs.messaging.signals import Published, SignalBus
 from jobs.model.job import Status
@@ -42,7 +41,7 @@ def test_a_crash_of_the_whole_worker_counts_only_against_the_suspect_job(
     for _ in range(2):
         earlier.requeue([c.attempt for c in earlier.claim(suspects)], has_crashed=True)
     in_background(queue.dispatcher.run)
-    monkeypatch.setattr(Generation, "add_output", lambda *_: 1 / 0)
+    monkeypatch.setattr(LocalRuntime, "_apply_step", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         new_worker(queue, tiny_model, queue.signals, slots=4).run(threading.Event())
     eventually(lambda: all(queue.job(job_id).status == Status.QUEUED for job_id in suspects))

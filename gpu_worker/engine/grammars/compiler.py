@@ -26,8 +26,12 @@ IDLE_WAIT_SECONDS = 0.02
 
 class GrammarCompiler:
     def __init__(self, tokenizer_folder: Path | None, vocab_size: int) -> None:
-        self._folder = tokenizer_folder
-        self._vocab_size = vocab_size
+        # The folder may be gone by the first grammar, so it is read now. The tokenizer is kept as
+        # JSON until then, which takes a small part of the memory.
+        self._tokenizer_json, self._vocab_size = "", vocab_size
+        self._tokenizer_fault = "the model has no tokenizer files"
+        if tokenizer_folder:
+            self._read_tokenizer(tokenizer_folder)
         self._compiler = ThreadPoolExecutor(1, "grammars")
         default_size = threading.stack_size(STACK_BYTES)
         # Run a no-op, so that the thread starts while the large stack size is in force.
@@ -70,6 +74,9 @@ class GrammarCompiler:
     def constraint_for(self, request: Request) -> Constraint:
         """Return a new constraint for the request, or raise RequestError if compiling failed."""
         _, compiled = self._waiting.pop(request.id)
+        if compiled.exception():
+            # The fault was not in the grammar, so the next request tries again.
+            self._cache.pop(str(request.grammar), None)
         constraint = compiled.result().for_new_answer()
         if error := constraint.error:
             raise error
@@ -85,19 +92,27 @@ class GrammarCompiler:
         speller = self._speller if self._speller.suits(grammar) else None
         return Constraint(matcher, speller, end_tokens)
 
+    def _read_tokenizer(self, folder: Path) -> None:
+        try:
+            tokenizer = load_tokenizer(folder)
+            tokenizer.backend_tokenizer.no_padding()
+            tokenizer.backend_tokenizer.no_truncation()
+            self._tokenizer_json = tokenizer.backend_tokenizer.to_str()
+            self._vocab_size = max(self._vocab_size, len(tokenizer))
+        except Exception as error:
+            # transformers raises many unrelated types of error. Only grammars are affected.
+            self._tokenizer_fault = str(error)
+
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
-        from llguidance.hf import from_tokenizer
 
+        ends = sorted(end_tokens)
         try:
-            if self._folder is None:
-                raise FileNotFoundError("the model has no tokenizer files")
-            tokenizer = load_tokenizer(self._folder)
-            size = max(self._vocab_size, len(tokenizer))
-            vocabulary = PlainTextTokenizer(from_tokenizer(tokenizer, size, sorted(end_tokens), []))
-            return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(end_tokens))
-        except Exception as error:
-            # transformers and llguidance raise many unrelated types of error.
+            if not self._tokenizer_json:
+                raise ValueError(self._tokenizer_fault)
+            tokenizer = LLTokenizer(self._tokenizer_json, self._vocab_size, ends, slices=[])
+            return LLTokenizer(TokenizerWrapper(PlainTextTokenizer(tokenizer)), eos_token=ends)
+        except ValueError as error:
             message = f"This model's tokenizer cannot follow an output format: {error}"
             raise RequestError("invalid_grammar", message) from None
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
@@ -87,7 +87,10 @@ class PlaceholderWeights(NamedWeights):
 
 
 class SafetensorsWeights(NamedWeights):
-    def __init__(self, folder: Path, prefix: str = "") -> None:
+    def __init__(
+        self, folder: Path, prefix: str = "", on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_progress = on_progress
         self._files: dict[str, Path] = {}
         shards = sorted(set(read_index(folder).values())) or [SINGLE_FILE]
         with _explain_unreadable(folder):
@@ -105,6 +108,7 @@ class SafetensorsWeights(NamedWeights):
             raise SetupError(
                 f"{stored} is {list(weight.shape)}, and config.json says {list(shape)}"
             )
+        self._on_progress()
         return weight
 
 

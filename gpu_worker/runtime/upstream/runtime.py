@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
 from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
+from gpu_worker.runtime.failures import failure_of
 from gpu_worker.runtime.throughput_meter import ThroughputMeter
 from gpu_worker.runtime.upstream.exchange import UpstreamJob
 from gpu_worker.runtime.upstream.sender import JobEvent, Sender
@@ -20,7 +21,7 @@ from gpu_worker.runtime.upstream.source import UpstreamConfig, UpstreamSource
 from gpu_worker.runtime.upstream.translation import translator_for
 from jobs.metrics.journal import MetricsBuffer
 from jobs.metrics.series import COLD_START, COMPUTED
-from jobs.model.attempt import Attempt, Claim, Delta, Outcome
+from jobs.model.attempt import Attempt, Claim, Delta
 from jobs.model.errors import Refusal
 from jobs.model.job import STREAM_INTERRUPTED, Tier
 from jobs.model.usage import Usage
@@ -85,9 +86,8 @@ class UpstreamRuntime(Runtime):
         for claim in claims:
             try:
                 jobs.append(self._begin(claim))
-            except Refusal as refusal:
-                error = {"code": refusal.code, "message": refusal.message}
-                self._output.outcomes.append(Outcome(claim.attempt, error=error))
+            except Exception as error:
+                self._output.outcomes.append(failure_of(claim.attempt, error))
         self._loop.call_soon_threadsafe(self._sender.add, jobs)
 
     def abort(self, attempts: Collection[Attempt]) -> None:

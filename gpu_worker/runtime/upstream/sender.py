@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from gpu_worker.runtime.failures import failure_of
 from gpu_worker.runtime.upstream.availability import Availability
 from gpu_worker.runtime.upstream.client import UpstreamClient
 from gpu_worker.runtime.upstream.concurrency import ConcurrencyLimit
@@ -177,6 +178,15 @@ class Sender:
             self._tasks.create_task(self.availability.test())
 
     async def _send(self, exchange: Exchange) -> None:
+        try:
+            await self._run_exchange(exchange)
+        except Exception as error:
+            # An exception that left this task would cancel every other task of the group.
+            self._note_returned(exchange.job)
+            self._report(exchange.job, failure_of(exchange.job.claim.attempt, error))
+        self._send_more()
+
+    async def _run_exchange(self, exchange: Exchange) -> None:
         job, had_company = exchange.job, len(self._in_flight) > 1
         body = job.translator.request(str(self.availability.remote), self._config)
         try:
@@ -191,7 +201,6 @@ class Sender:
             self._note_returned(job)
             self._note_answer(exchange, Usage.of(outcome.result))
             self._report(job, outcome)
-        self._send_more()
 
     def _note_answer(self, exchange: Exchange, usage: Usage) -> None:
         job, sent_at = exchange.job, exchange.sent_at

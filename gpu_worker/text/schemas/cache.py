@@ -1,6 +1,7 @@
 """Prepares each distinct schema once: its grammar rule, and the check of a finished answer."""
 
 import json
+import threading
 import time
 from collections import OrderedDict
 from decimal import Decimal
@@ -16,7 +17,7 @@ from gpu_worker.text.schemas.subschema import Deadline, SchemaError, pointer, ti
 from gpu_worker.text.schemas.validator import SchemaValidator
 from jobs.model.job import Json
 
-# The worker's loop waits for both. They are CPU time, and several times what real schemas take.
+# Other jobs wait for both. They are CPU time, and several times what real schemas take.
 PREPARE_SECONDS, CHECK_SECONDS = 3.0, 1.0
 # Descriptions make up most of a large schema, and the rule leaves them out.
 MAX_SCHEMA_CHARACTERS = 4 * MAX_CHARACTERS
@@ -72,12 +73,16 @@ class OutputSchema:
 
 
 class SchemaCache:
-    """Keeps the most recently used schemas, and also the reasons for which others were refused."""
+    """Keeps the most recently used schemas, and also the reasons for which others were refused.
+
+    Any thread may call `get`, and none waits while another prepares a schema.
+    """
 
     def __init__(self) -> None:
         self._entries: OrderedDict[tuple[str, bool], tuple[OutputSchema | str, float]]
         self._entries = OrderedDict()
         self._seconds = 0.0
+        self._lock = threading.Lock()
 
     def get(self, schema: Json, field: str, *, is_arguments: bool = False) -> OutputSchema:
         """Return the prepared schema, or raise RequestError with a place under `field`.
@@ -93,14 +98,17 @@ class SchemaCache:
         if (length := len(key[0])) > MAX_SCHEMA_CHARACTERS:
             cause = f"it has {length:,} characters; the limit is {MAX_SCHEMA_CHARACTERS:,}"
             raise unenforceable(f"{field}: {cause}")
-        if key not in self._entries:
+        if not (entry := self._entries.get(key)):
             start = time.thread_time()
-            self._entries[key] = _prepare(*key), (seconds := time.thread_time() - start)
-            self._seconds += seconds
-        self._entries.move_to_end(key)
-        prepared, _ = self._entries[key]
-        while len(self._entries) > MAX_CACHED_SCHEMAS or self._seconds > MAX_CACHED_SECONDS:
-            self._seconds -= self._entries.popitem(last=False)[1][1]
+            entry = _prepare(*key), time.thread_time() - start
+        prepared, seconds = entry
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = entry
+                self._seconds += seconds
+            self._entries.move_to_end(key)
+            while len(self._entries) > MAX_CACHED_SCHEMAS or self._seconds > MAX_CACHED_SECONDS:
+                self._seconds -= self._entries.popitem(last=False)[1][1]
         if isinstance(prepared, str):
             raise unenforceable(field + prepared)
         return prepared

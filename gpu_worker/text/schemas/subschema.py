@@ -92,8 +92,9 @@ class Deadline:
 @contextmanager
 def time_limit(seconds: float) -> Iterator[Deadline]:
     """Yield a deadline. Garbage collection waits, since one full pass could use it all up."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # If another thread has turned it off, only that thread touches it, or it could stay off.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield Deadline(seconds)
     finally:
