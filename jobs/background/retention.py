@@ -33,6 +33,13 @@ class Retention:
         A file or batch is kept while a new batch is still reading its input from it. Child rows
         are erased before their file or batch, so a crash leaves no orphans.
         """
+        for _ in self._erase_all():
+            yield
+            # SQLite searches its list of free pages for each page that it gives back. If erasing
+            # ran ahead, the time to shrink would grow with the square of the size.
+            yield from self._database.space.shrink()
+
+    def _erase_all(self) -> Iterator[None]:
         yield from self._erase_files(files.c.expires_at <= now())
         yield from self._erase_files(files.c.created_at <= self._cutoff)
         yield from self._erase_batches()

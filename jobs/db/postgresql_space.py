@@ -28,6 +28,8 @@ FILL_BALLAST = (
     "DELETE FROM ballast"
 )
 BALLAST_SIZE = "SELECT pg_relation_size('ballast')"
+# A role that was granted only the usual rights does without the ballast.
+MAY_USE_BALLAST = "SELECT has_table_privilege('ballast', 'TRUNCATE')"
 VACUUM = "VACUUM (SKIP_LOCKED) file_chunks, jobs, deltas"
 # Files and long texts are kept in TOAST tables, whose rows take at most a quarter of a page.
 REUSABLE_BYTES = f"""
@@ -55,16 +57,20 @@ class PostgreSQLSpace(DiskSpace):
     def on_full(self) -> None:
         self._remember(is_full=True)
         with contextlib.suppress(Unavailable):
-            if self._value(BALLAST_SIZE):
-                self._run(EMPTY_BALLAST)
-        with contextlib.suppress(Unavailable):
-            self._run(MARK_FULL)
+            if self._value(MAY_USE_BALLAST):
+                with contextlib.suppress(Unavailable):
+                    if self._value(BALLAST_SIZE):
+                        self._run(EMPTY_BALLAST)
+                self._run(MARK_FULL)
 
     def maintain(self) -> Iterator[None]:
+        if not self._value(MAY_USE_BALLAST):
+            return
         try:
             if self._value(IS_FULL):
                 # Erased rows keep their room until a vacuum, and autovacuum may be a minute away.
-                self._run(VACUUM)
+                with contextlib.suppress(Unavailable):
+                    self._run(VACUUM)
                 yield
                 self._recover()
             elif not self._value(BALLAST_SIZE):

@@ -45,6 +45,10 @@ class DiskSpace(ABC):
     def maintain(self) -> Iterator[None]:
         """Give unused space back and make the ballast again. Yield between short steps."""
 
+    def shrink(self) -> Iterator[None]:
+        """Give unused space back, if the database does not do so itself. Yield between steps."""
+        yield from ()
+
     def enable_shrinking(self, max_bytes: float = math.inf) -> None:  # noqa: B027
         """Convert a database of an earlier release that cannot give space back, if any."""
 

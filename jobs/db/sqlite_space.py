@@ -37,6 +37,7 @@ class SQLiteSpace(DiskSpace):
         self._disk = disk
         self._connect = connect
         self._write = write
+        self._has_shrunk = False
 
     def has_room(self, size: int = 0) -> bool:
         return self._has(self._disk.reserve + size)
@@ -62,12 +63,19 @@ class SQLiteSpace(DiskSpace):
         self._disk.restore_ballast()
         with self._connect() as connection:
             checkpoint(connection)
+        yield from self.shrink()
+        if self._has_shrunk:
+            self._has_shrunk = False
+            self._empty_wal()
+
+    def shrink(self) -> Iterator[None]:
+        with self._connect() as connection:
             usage = _usage(connection)
             can_shrink = _pragma(connection, "auto_vacuum") == INCREMENTAL
         if can_shrink and usage.unused > max(SLACK_BYTES, SLACK_SHARE * usage.total):
-            while self._shrink():
+            while self._drop_free_pages():
+                self._has_shrunk = True
                 yield
-            self._empty_wal()
 
     def enable_shrinking(self, max_bytes: float = math.inf) -> None:
         """Rewrite a database of an earlier release, if it holds at most `max_bytes` and fits.
@@ -101,7 +109,7 @@ class SQLiteSpace(DiskSpace):
         is_ample = disk.free - disk.wal_bytes - disk.ballast_target >= size
         return not disk.is_over_quota and (is_ample or self.free_bytes() >= size)
 
-    def _shrink(self) -> bool:
+    def _drop_free_pages(self) -> bool:
         """Take some free pages off the end of the file. Return whether to go on."""
         with self._connect() as connection:
             # While a reader holds a snapshot, the file cannot shrink, and the WAL would only grow.

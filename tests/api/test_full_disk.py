@@ -267,3 +267,21 @@ def test_postgresql_finishes_and_deletes_on_a_full_disk_and_then_reuses_the_room
     eventually(lambda: maintain() or not reports_full(client), seconds=20)
     upload(client, 24 * MB).raise_for_status()
     assert queue.count_rows("ballast") == [0]
+
+
+@on_postgresql
+def test_a_role_that_may_not_empty_the_ballast_does_without_it(database, database_url):
+    with database.write() as connection:
+        connection.exec_driver_sql("CREATE ROLE limited LOGIN; GRANT ALL ON leases TO limited")
+    with contextlib.closing(Database(database_url.replace("headrace@", "limited@"))) as limited:
+        limited.space.on_full()
+        list(limited.space.maintain())
+        assert limited.space.has_room()
+
+
+@on_sqlite
+def test_the_request_after_a_server_error_is_not_sent_on_the_closing_connection(client, service):
+    service.files = None
+    response = upload(client, 20 * MB)
+    assert (response.status_code, response.headers["Connection"]) == (500, "close")
+    assert client.get("/healthz").is_success
