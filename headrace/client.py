@@ -29,7 +29,7 @@ class TooManyRequestsError(ConfigurationError):
 ERRORS_BY_STATUS = {404: NotFoundError, 429: TooManyRequestsError}
 
 
-class ResponseBody(io.RawIOBase):
+class StreamedBody(io.RawIOBase):
     """Presents the body of a streamed response as a file."""
 
     def __init__(self, response: httpx.Response) -> None:
@@ -100,7 +100,7 @@ class ServiceClient:
             files: list[IO[bytes]] = []
             for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
                 request = self._request("GET", f"/v1/files/{file_id}/content")
-                body = ResponseBody(responses.enter_context(request))
+                body = StreamedBody(responses.enter_context(request))
                 files.append(io.BufferedReader(body, PIECE_BYTES))
             target.writelines(_merge_lines(files))
 
