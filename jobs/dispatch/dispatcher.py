@@ -32,7 +32,7 @@ from jobs.dispatch.repair import TICK_SECONDS, Repair
 from jobs.dispatch.round import Group, InFlight, Round
 from jobs.dispatch.selection import Selector
 from jobs.dispatch.spilling import Spilling
-from jobs.messaging.broker import Broker, JobIds, Message, Queue
+from jobs.messaging.broker import Broker, JobIds, JobMessage, Queue
 from jobs.messaging.signals import (
     BacklogChanged,
     Claimed,
@@ -228,7 +228,7 @@ class Dispatcher:
             # If the process dies before it publishes, `Repair` notices the missing messages, and
             # the jobs are dispatched again.
             sizes = [total_bytes(selected[job_id] for job_id in ids) for ids in messages]
-            self._broker.publish(queue, list(map(Message, messages, sizes)))
+            self._broker.publish(queue, list(map(JobMessage, messages, sizes)))
             # A worker claims its assigned jobs without seeing their size.
             with_affinity = with_affinity and sum(sizes) <= GROUP_BYTES
             assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()

@@ -20,7 +20,7 @@ BODY_BYTES = re.compile("bytes=([0-9]{1,18})")
 JobIds = list[str]
 
 
-class Message(NamedTuple):
+class JobMessage(NamedTuple):
     """The ids of jobs that go to the same worker, and the total size of those jobs' bodies."""
 
     job_ids: JobIds
@@ -62,7 +62,7 @@ class Broker:
         """Say whether other processes can reach this broker."""
         return self._connector.is_shared
 
-    def publish(self, queue: Queue, messages: list[Message]) -> None:
+    def publish(self, queue: Queue, messages: list[JobMessage]) -> None:
         with self._channel_for(queue) as channel:
             # The default exchange is used because it needs no bindings. Another exchange would lose
             # its bindings if Redis were flushed.
@@ -71,7 +71,7 @@ class Broker:
                 for message in messages:
                     producer.publish(message.text, content_type="text/plain", delivery_mode=1)
 
-    def pop(self, queue: Queue) -> Message | None:
+    def pop(self, queue: Queue) -> JobMessage | None:
         """Take the queue's oldest message, if it has any.
 
         No acknowledgement is needed, because the database records which worker holds a job.
@@ -80,7 +80,7 @@ class Broker:
             if (message := channel.basic_get(queue.name, no_ack=True)) is None:
                 return None
         body = message.body
-        return Message.read(body if isinstance(body, str) else body.decode("latin-1"))
+        return JobMessage.read(body if isinstance(body, str) else body.decode("latin-1"))
 
     def depth(self, queue: Queue) -> int:
         with self.connected() as connection:

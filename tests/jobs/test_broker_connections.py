@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from jobs.background.celery_app import CeleryApp
-from jobs.messaging.broker import Broker, Message, Queue
+from jobs.messaging.broker import Broker, JobMessage, Queue
 from jobs.messaging.signals import Ended, SignalBus
 from jobs.model.errors import BrokerUnavailable, ConfigurationError
 from jobs.model.ids import new_id
@@ -67,7 +67,7 @@ class Messaging(contextlib.ExitStack):
             job_ids.add(job_id := new_id("job_"))
             with contextlib.suppress(BrokerUnavailable):
                 self._celery.send(self._note, number)
-                self._broker.publish(QUEUE, [Message([job_id])])
+                self._broker.publish(QUEUE, [JobMessage([job_id])])
                 while message := self._broker.pop(QUEUE):
                     popped.update(message.job_ids)
             return sent & self._heard and sent & self._ran and job_ids & popped
@@ -191,7 +191,7 @@ def test_sentinel_leads_to_the_master_or_says_why_not(certificates):
     with SentinelGroup(certificates.signed) as group:
         with Messaging(group.url) as messaging:
             messaging.await_working()
-        Broker(group.url).publish(QUEUE, [Message([new_id("job_")])])
+        Broker(group.url).publish(QUEUE, [JobMessage([new_id("job_")])])
         assert list(group.master.call("INFO", "keyspace")) == ["db3"]
         ping(group.url.replace(",", ";sentinels://"))  # This is how kombu lists sentinels.
         for given, wrong, words in [

@@ -12,7 +12,7 @@ from jobs.background.task_scheduler import due_deliveries
 from jobs.db.leases import lease_rows
 from jobs.db.tables.webhooks import deliveries
 from jobs.dispatch.dispatcher import Dispatcher
-from jobs.messaging.broker import Broker, Message
+from jobs.messaging.broker import Broker, JobMessage
 from jobs.model.attempt import Outcome
 from jobs.model.errors import BrokerUnavailable, DatabaseUnavailable, Outage
 from tests.chaos.proxy import Proxy
@@ -145,9 +145,9 @@ def test_connections_that_drop_as_fast_as_they_are_made_are_an_outage(database):
 def test_losing_the_broker_between_two_publishes_is_an_outage(redis_server):
     with Proxy(redis_server.port) as proxy:
         broker = Broker(f"redis://127.0.0.1:{proxy.port}")
-        broker.publish(NORMAL, [Message(["first"])])
+        broker.publish(NORMAL, [JobMessage(["first"])])
     with pytest.raises(BrokerUnavailable):
-        broker.publish(NORMAL, [Message(["second"])])
+        broker.publish(NORMAL, [JobMessage(["second"])])
 
 
 @EVERY_BROKER
