@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from gpu_worker.runtime.upstream import availability, sender
+from gpu_worker.runtime.upstream.translation import Translator
 from tests.support.api_client import chat, text_of
 from tests.support.queue import MODEL, SPARE
 from tests.support.upstream import (
@@ -444,3 +445,15 @@ def test_an_endless_stream_is_cut_off(client, server, worker, monkeypatch, piece
     assert job["result"] is None
     assert cause in job["error"]["message"]
     eventually(lambda: not server.open)
+
+
+@pytest.mark.parametrize("method", ["__init__", "request", "result"])
+def test_an_unexpected_exception_fails_only_its_job(client, server, worker, monkeypatch, method):
+    def failing(translator, *arguments, run=getattr(Translator, method)):  # noqa: B008
+        result = run(translator, *arguments)
+        return 1 / 0 if translator._given.get("user") == "bad" else result
+
+    monkeypatch.setattr(Translator, method, failing)
+    response = client.post("/v1/chat/completions", json=chat(user="bad"))
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "worker_error")
+    assert text_of(client.run(chat("good"))) == "Re: good"
