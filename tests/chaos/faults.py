@@ -1,6 +1,7 @@
 """The faults that a chaos trial inflicts, and their seeded schedule."""
 
 import contextlib
+import sqlite3
 import threading
 import time
 from functools import partial
@@ -8,20 +9,29 @@ from functools import partial
 import psutil
 import psycopg
 
+from jobs.messaging.connector import TIMEOUT_SECONDS as BROKER_SECONDS
+from tests.support.postgresql import open_snapshot
 from tests.support.waiting import eventually
 
-LEASE_SECONDS, STALL_SECONDS = 3, 4
+LEASE_SECONDS, DATABASE_SECONDS = 3, 2
+# A worker that waits for a silent broker must not take its engine for hung.
+STALL_SECONDS = BROKER_SECONDS + 1
+# A long outage outlasts every lease, and the deadline of every query that it interrupts.
+OUTAGE_SECONDS = LEASE_SECONDS + 1
+FULL_DISK_SECONDS, SNAPSHOT_SECONDS = 2, 20
 SHORTENED = {
     "HEADRACE_LEASE_SECONDS": str(LEASE_SECONDS),
     "HEADRACE_STALL_SECONDS": str(STALL_SECONDS),
+    "HEADRACE_DATABASE_TIMEOUT": str(DATABASE_SECONDS),
     "HEADRACE_CHECKPOINT_SECONDS": "0.3",
     "HEADRACE_GRACE_SECONDS": "0.3",
     "HEADRACE_WEBHOOK_TIMEOUT": "3",
     "HEADRACE_MAX_BATCH_SIZE": "16",
+    "HEADRACE_KV_CACHE_MB": "16",
 }
 EMBEDDED = (
     *(f"{action} {target}" for action in ("kill", "freeze") for target in ("serve", "engine")),
-    *("terminate serve", "drop client"),
+    *("terminate serve", "drop client", "fill disk", "open snapshot"),
 )
 ACTIONS = ("kill", "terminate", "freeze")
 TARGETS = ("api", "tasks", "worker", "engine")
@@ -29,24 +39,42 @@ CLUSTER = (
     *(f"{action} {target}" for action in ("kill", "freeze") for target in TARGETS),
     *(f"drop {target}" for target in ("client", "database", "broker")),
     *("terminate worker", "flush broker", "restart broker", "restart database"),
+    *("supersede worker", "silence database", "silence broker", "promote standby"),
+    *("fill disk", "open snapshot"),
 )
 UPSTREAM = (
     *(f"{action} upstream-{part}" for action in ACTIONS for part in ("worker", "server")),
     *("drop database", "kill worker"),
 )
+# Only one stack has poolers, so that direct connections meet every other fault too.
+KINDS = {
+    "embedded": EMBEDDED,
+    "redis": CLUSTER,
+    "rabbitmq": (*CLUSTER, "restart pooler"),
+    "upstream": UPSTREAM,
+}
 
 # A worker locks a job's row and waits for the reply before it sends any change to the job. If a
 # stopped worker has a commit on its way, the row is therefore locked, and this query skips it.
 HELD_JOB = """
-    SELECT id FROM jobs
+    SELECT 1 FROM jobs
     WHERE status = 'in_progress' AND starts_with(worker_id, %s) AND coalesce(batch_id, id) = ANY(%s)
     LIMIT 1 FOR UPDATE SKIP LOCKED
+"""
+RUNNING_JOBS = "SELECT id FROM jobs WHERE status = 'in_progress' AND starts_with(worker_id, %s)"
+RUNNING_ELSEWHERE = """
+    SELECT 1 FROM jobs
+    WHERE status = 'in_progress' AND NOT starts_with(worker_id, %s) AND id = ANY(%s)
 """
 
 
 def schedule(kinds, rounds, random):
     """Return a list of faults that holds every kind once per round, shuffled within each round."""
     return [kind for _ in range(rounds) for kind in random.sample(kinds, len(kinds))]
+
+
+def parts_needed_by(faults):
+    return {"has_standby": "promote standby" in faults, "has_poolers": "restart pooler" in faults}
 
 
 def is_halted(process):
@@ -66,13 +94,14 @@ def resume(process):
 class Faults:
     def __init__(self, deployment, random):
         self._deployment, self._random, self._thaws = deployment, random, []
+        self._snapshots, self._ending = [], threading.Event()
 
     def inflict(self, fault):
         action, target = fault.split()
-        if action in ACTIONS:
+        if action in (*ACTIONS, "supersede"):
             member = self._random.choice(self._deployment.named(target.replace("engine", "worker")))
             # The process may be down, so this waits for its restart.
-            eventually(lambda: self._signal(member.command, action, target))
+            eventually(lambda: self._signal(member, action, target))
         else:
             getattr(self, action)(target)
 
@@ -90,24 +119,26 @@ class Faults:
         action, target = fault.split()
         named = self._deployment.named
         workers = named("upstream-worker" if target.startswith("upstream") else "worker")
-        for command in [member.command for member in self._random.sample(workers, len(workers))]:
+        for member in self._random.sample(workers, len(workers)):
             with contextlib.suppress(psutil.NoSuchProcess), contextlib.ExitStack() as afterwards:
-                worker = psutil.Process(command.process.pid)
+                worker = psutil.Process(member.command.process.pid)
                 if is_halted(worker):
                     continue  # Resuming this worker would cut an earlier freeze short.
                 worker.suspend()
                 afterwards.callback(resume, worker)
                 eventually(partial(is_halted, worker), pause=0.001)
-                victim = named(target)[0].command if target == "upstream-server" else command
+                victim = named(target)[0] if target == "upstream-server" else member
                 if self._holds_job(worker, kept) and self._signal(victim, action, target):
                     if action == "freeze" and target.endswith("worker"):
                         afterwards.pop_all()
                     return True
         return False
 
-    def wait_for_thaws(self):
-        for thaw in self._thaws:
-            thaw.join()
+    def close(self):
+        """Close the open snapshots, and wait until no process is frozen."""
+        self._ending.set()
+        for thread in self._snapshots + self._thaws:
+            thread.join()
 
     def kill(self, process):
         process.kill()
@@ -118,28 +149,92 @@ class Faults:
     def freeze(self, process):
         """Suspend a process, usually for longer than a lease lasts. A timer resumes the process."""
         process.suspend()
-        seconds = self._random.choice([1, 2 * LEASE_SECONDS, 2 * STALL_SECONDS])
+        seconds = self._random.choice([1, OUTAGE_SECONDS, STALL_SECONDS + 2])
+        # Nothing takes over from the only API process, so a longer freeze would test nothing more.
+        if process.pid in [member.command.process.pid for member in self._deployment.named("api")]:
+            seconds = min(seconds, OUTAGE_SECONDS)
         self._thaws.append(threading.Timer(seconds, resume, [process]))
         self._thaws[-1].start()
+
+    def supersede(self, worker):
+        """Suspend a worker until another runs one of its jobs. Both then race to store a result."""
+        worker.suspend()
+        deadline, name = time.monotonic() + 3 * LEASE_SECONDS, f"worker_{worker.pid}_"
+        with self._connect() as connection:
+            held = [job_id for (job_id,) in connection.execute(RUNNING_JOBS, [name])]
+            while time.monotonic() < deadline:
+                if connection.execute(RUNNING_ELSEWHERE, [name, held]).fetchone():
+                    break
+                time.sleep(0.01)
+        resume(worker)
 
     def drop(self, target):
         # Drop the connections many times, so that a drop is likely to fall between a commit and its
         # reply.
         for _ in range(20):
-            self._deployment.proxies[target].drop()
+            for proxy in self._deployment.proxies[target]:
+                proxy.drop()
             time.sleep(0.05)
+
+    def silence(self, target):
+        with contextlib.ExitStack() as silence:
+            for proxy in self._deployment.proxies[target]:
+                silence.enter_context(proxy.silent())
+            time.sleep(BROKER_SECONDS + 1 if target == "broker" else OUTAGE_SECONDS)
 
     def flush(self, _):
         self._deployment.broker.flush()
 
     def restart(self, target):
-        server = getattr(self._deployment, target)
+        if target == "broker":
+            server = self._deployment.broker
+        else:
+            server = getattr(self._deployment.database, target.replace("database", "primary"))
         server.kill()
-        time.sleep(self._random.choice([0, 2 * LEASE_SECONDS]))
+        time.sleep(self._random.choice([0, OUTAGE_SECONDS]))
         server.start()
 
-    def _signal(self, command, action, target):
-        """Signal the command's process or its engine. Return False if that process is down."""
+    def promote(self, _):
+        pair = self._deployment.database.pair
+        pair.wait_for_standby()
+        pair.primary.kill()
+        time.sleep(self._random.choice([0, 1]))
+        pair.promote()
+
+    def fill(self, _):
+        disk, database = self._deployment.disk, self._deployment.database
+        # Fill the disk many times, to take any room that the service frees meanwhile.
+        for _ in range(10):
+            disk.fill()
+            time.sleep(FULL_DISK_SECONDS / 10)
+        disk.release()
+        # PostgreSQL restarts if a checkpoint finds no room, and then exits if it still finds none.
+        if database:
+            eventually(database.primary.revive)
+
+    def open(self, _):
+        """Hold a snapshot through the next few faults, unless one of them ends its server."""
+        snapshot = contextlib.ExitStack()
+        if database := self._deployment.database:
+            snapshot.enter_context(open_snapshot(database.primary.url()))
+        else:
+            file = self._deployment.data_dir / "headrace.db"
+            connection = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+            snapshot.callback(connection.close)
+            connection.executescript("BEGIN; SELECT count(*) FROM leases")
+
+        def hold():
+            with snapshot:
+                self._ending.wait(SNAPSHOT_SECONDS)
+
+        self._snapshots.append(threading.Thread(target=hold))
+        self._snapshots[-1].start()
+
+    def _signal(self, member, action, target):
+        """Signal the member's process or its engine. Return False if that process is down."""
+        command = member.command
+        if action in ("kill", "terminate") and target != "engine":
+            member.doomed = command
         try:
             victim = command.engine() if target == "engine" else psutil.Process(command.process.pid)
             getattr(self, action)(victim)
@@ -148,6 +243,9 @@ class Faults:
         return True
 
     def _holds_job(self, worker, kept):
-        with psycopg.connect(self._deployment.database.url(), autocommit=True) as connection:
+        with self._connect() as connection:
             rows = connection.execute(HELD_JOB, (f"worker_{worker.pid}_", list(kept)))
             return rows.fetchone() is not None
+
+    def _connect(self):
+        return psycopg.connect(self._deployment.database.primary.url(), autocommit=True)

@@ -52,7 +52,7 @@ def main():
         Receiver() as receiver,
         ThreadPoolExecutor(4) as threads,
     ):
-        client = Client(deployment.proxies["client"].port, KEY)
+        client = Client(deployment.port, KEY)
         batches = Batches(client.openai())
         for number in range(1, SAMPLES + 1):
             for _ in range(rounds):

@@ -2,11 +2,11 @@ from random import Random
 
 import pytest
 
-from tests.chaos.faults import CLUSTER, UPSTREAM, schedule
+from tests.chaos.faults import KINDS, UPSTREAM, schedule
 from tests.chaos.trial import JOBS_PER_FAULT, run_trial
 
 SAMPLE = ["kill worker", "flush broker"]
-EVERY_KIND = schedule(CLUSTER, 1, Random(0))
+EVERY_KIND = schedule(KINDS["rabbitmq"], 1, Random(0))
 
 
 @pytest.mark.parametrize(
