@@ -1,12 +1,17 @@
 """What becomes of running jobs when their worker or its engine goes down."""
 
+import hashlib
 import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psycopg
 import pytest
 
 from jobs.model.attempt import Checkpoint
 from tests.support.api_client import chat, endless, text_of
+from tests.support.tiny_model import save_tokenizer, save_weights
 from tests.support.waiting import eventually
 
 GREEDY = chat(max_tokens=100, ignore_eos=True)
@@ -105,3 +110,64 @@ def test_a_job_that_kills_its_engine_fails_and_its_neighbours_complete(serve, fa
     assert len({answer(client.ended(job)) for job in neighbours}) == 1
     assert server.output.count("The engine ended") == 5
     assert "private" not in server.output
+
+
+class SlowHub(BaseHTTPRequestHandler):
+    """Serves `server.commits[commit][repository]`, a folder. Each branch is at `server.head`."""
+
+    def do_HEAD(self):
+        commits, path = self.server.commits, self.path.partition("?")[0]
+        commit = next((commit for commit in commits if commit in path), self.server.head)
+        folder = next(folder for name, folder in commits[commit].items() if f"/{name}/" in path)
+        if "/revision/" in path:
+            body = json.dumps({"id": "a/b", "sha": commit}).encode()
+        elif "/tree/" in path:
+            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+            tree = [{"type": "file", "path": f, "oid": commit, "size": sizes[f]} for f in sizes]
+            body = json.dumps(tree).encode()
+        else:
+            body = (folder / path.rpartition("/")[2]).read_bytes()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", commit)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        body = self.do_HEAD()
+        for start in range(0, len(body), 2**20):
+            time.sleep(0.1 if start else 0)
+            self.wfile.write(body[start : start + 2**20])
+
+
+@pytest.mark.long
+def test_a_slow_download_goes_on_and_a_restarted_engine_ignores_a_moved_branch(
+    headrace, tiny_model, tmp_path
+):
+    # The model's 100 MiB take ten seconds to download.
+    save_weights(large := tmp_path / "large", intermediate_size=44_800)
+    save_tokenizer(large)
+    with ThreadingHTTPServer(("127.0.0.1", 0), SlowHub) as hub:
+        # At the later commit, the draft model is too large to be accepted.
+        hub.commits = {
+            "a" * 40: {"model": large, "draft": tiny_model},
+            "b" * 40: {"model": tiny_model, "draft": large},
+        }
+        hub.head = "a" * 40
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
+        server = headrace(
+            *("serve", "--port", 0, "--data-dir", tmp_path / "data", "--stall-seconds", 6),
+            *("--model", "a/model", "--draft-model", "a/draft"),
+            env=env | {"HF_HOME": str(tmp_path / "hub")},
+        )
+        client = server.client()
+        before = client.run(chat(max_tokens=4))
+        hub.head = "b" * 40
+        server.engine().kill()
+        server.wait_for("(?s)The engine ended.*Serving")
+        after = client.run(chat(max_tokens=4))
+        hub.shutdown()
+    assert after["result"]["system_fingerprint"] == before["result"]["system_fingerprint"]
+    assert "no progress" not in server.output

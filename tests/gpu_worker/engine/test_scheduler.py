@@ -96,3 +96,15 @@ def test_a_prompt_that_can_never_fit_is_refused_at_once(limits, name):
     with pytest.raises(RequestError, match=f"20 tokens, and the {name} holds 20"):
         scheduler.add(Request("a", [1] * 20, 1))
     assert not scheduler.has_work
+
+
+def test_a_preempted_sequence_that_forced_tokens_end_leaves_the_waiting_list():
+    scheduler = new_scheduler(num_pages=3)
+    scheduler.add(Request("high", [1] * 4, 4, priority=1))
+    scheduler.add(Request("low", [2] * 4, 2, priority=2))
+    first = scheduler.schedule()
+    scheduler.schedule()  # With overlap, this comes before the first step's tokens are known.
+    (preempted,) = scheduler.waiting
+    scheduler.update(first, [0, 0])
+    assert [o.finish_reason for o in scheduler.append_forced(preempted, [5, 6])] == ["length"]
+    assert scheduler.waiting == []
