@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from jobs.batches.counts import erase_examples
-from jobs.batches.output import in_file
+from jobs.batches.output import in_file, search_timeout
 from jobs.db.bulk import delete_in_groups
 from jobs.db.database import Database, now
 from jobs.db.records import Condition
@@ -60,7 +60,9 @@ class Retention:
             if batch_id:
                 with self._database.write() as connection:
                     erase_examples(connection, batch_id, is_errors)
-                yield from delete_in_groups(self._database, jobs.c.id, in_file(batch_id, is_errors))
+                lines = in_file(batch_id, is_errors)
+                timeout = search_timeout(self._database, batch_id)
+                yield from delete_in_groups(self._database, jobs.c.id, lines, timeout=timeout)
             yield from erase_upload(self._database, file_id)
             yield
 
