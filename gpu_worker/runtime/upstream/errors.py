@@ -84,8 +84,11 @@ def status_of_error_in(reply: Json) -> int | None:
     """If a reply or an event holds an error despite a status of 200, return the status it means."""
     if not (error := reply.get("error") or (reply.get("object") == "error" and reply)):
         return None
-    code = error.get("code") if isinstance(error, dict) else None
-    return code if type(code) is int and code >= 400 else 500
+    fields: Json = error if isinstance(error, dict) else {}
+    if type(code := fields.get("code")) is int and code >= 400:
+        return code
+    # Another Headrace refuses a request in this way once its stream has sent a keep-alive.
+    return 400 if fields.get("type") == "invalid_request_error" else 500
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -8,6 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from api.errors import envelope
 from gpu_worker.runtime.upstream import availability, sender
 from gpu_worker.runtime.upstream.translation import Translator
 from tests.support.api_client import chat, text_of
@@ -93,6 +94,7 @@ def waiting(client, job):
         (422, {"detail": "Too long."}, "invalid_request_error"),
         (501, {"error": {"message": "Too long.", "type": "not_supported"}}, "not_supported"),
         (200, {"error": {"message": "Too long.", "code": 400}}, "invalid_request_error"),
+        (200, envelope(400, "context_length", "Too long."), "context_length"),
     ],
 )
 def test_a_rejection_fails_the_job_with_the_servers_message(
