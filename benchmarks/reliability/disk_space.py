@@ -32,7 +32,7 @@ SAMPLE_SECONDS, SUBMIT_SECONDS, GIVE_UP_SECONDS = 0.02, 0.5, 300
 def upstream(answer_bytes: int) -> Iterator[str]:
     """Run a server that answers the prompt LONG with `answer_bytes`, and yield its URL."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class AnswerHandler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
@@ -56,7 +56,7 @@ def upstream(answer_bytes: int) -> Iterator[str]:
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), AnswerHandler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/v1"
         server.shutdown()

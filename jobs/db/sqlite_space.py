@@ -25,7 +25,7 @@ SLACK_BYTES, SLACK_SHARE = 2**20, 0.02
 STEP_PAGES, STEP_SECONDS = 256, 0.05
 
 
-class Usage(NamedTuple):
+class PageUsage(NamedTuple):
     """The bytes of a database's pages, including those that are only in the WAL so far."""
 
     total: int
@@ -176,9 +176,9 @@ def _unwritten(disk: Disk, total: int) -> int:
     return max(0, total - disk.file_bytes)
 
 
-def _usage(connection: sa.Connection) -> Usage:
+def _usage(connection: sa.Connection) -> PageUsage:
     unused = _pragma(connection, "freelist_count") * _pragma(connection, "page_size")
-    return Usage(_total(connection), unused)
+    return PageUsage(_total(connection), unused)
 
 
 def _total(connection: sa.Connection) -> int:
