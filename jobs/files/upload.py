@@ -15,7 +15,7 @@ from jobs.db.tables.files import CHUNK_BYTES, FILE, PART, UNEXPIRED, File, file_
 from jobs.files.compression import check_gzip, is_gzip
 from jobs.files.content import open_upload
 from jobs.model.api_requests import UploadRequest
-from jobs.model.errors import Refusal, Unavailable
+from jobs.model.errors import DiskFull, Refusal, Unavailable
 from jobs.model.limits import Limits
 
 # An upload that is idle for this long is assumed to belong to a dead process, and is erased.
@@ -111,12 +111,14 @@ class Upload:
         return earlier
 
     def discard(self) -> None:
-        # If the database is down, the retention task erases the upload later.
-        with contextlib.suppress(Unavailable), self._database.write() as connection:
-            expire = files.update().where(files.c.id == self._id)
-            connection.execute(expire.values(expires_at=now(), idempotency_key=None))
-        # On a full disk, erasing may succeed where that update failed.
+        """Erase the upload. If the database is down, the retention task does so later."""
+        # A commit that got no reply may have taken effect, and a retry may be given that file.
+        expire = files.update().where(files.c.id == self._id, files.c.size.is_(None))
         with contextlib.suppress(Unavailable):
+            # On a full disk, erasing may succeed where this update fails.
+            with contextlib.suppress(DiskFull), self._database.write() as connection:
+                if not connection.execute(expire.values(expires_at=now())).rowcount:
+                    return
             for _ in itertools.islice(erase_upload(self._database, self._id), DISCARD_STEPS):
                 pass
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from jobs.batches import lifecycle
 from jobs.db.bulk import bulk_insert, in_list
-from jobs.db.database import Database
+from jobs.db.database import Database, now
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
 from jobs.db.tables.jobs import jobs
 from jobs.ingest.parser import (
@@ -25,7 +25,7 @@ from jobs.ingest.parser import (
 from jobs.ingest.sources import GzipReaders, Source, unread_lines
 from jobs.ingest.validation import finish_validation
 from jobs.messaging.signals import SignalBus
-from jobs.model.batch import Batch, line_id
+from jobs.model.batch import Batch, BatchStatus, line_id
 from jobs.model.errors import DiskFull, Refusal
 from jobs.model.job import Json, Status, Transition
 from jobs.model.limits import GROUP_BYTES, Limits
@@ -103,11 +103,22 @@ class Ingestion:
                 position = group.end
                 yield
         except DiskFull:
-            # A batch that waited would hold on to its file and its lines, which may be what fills
-            # the disk. The lines of a failed batch are erased.
-            with finish_transaction(self._database, self._signals) as transaction:
-                if row := lifecycle.lock_unvalidated(transaction.connection, batch.id):
-                    transaction.fail_batch(row, [NO_ROOM.as_json()])
+            if not self._fail_if_unwanted():
+                raise
+
+    def _fail_if_unwanted(self) -> bool:
+        """Fail a batch that is cancelled or late, which erases its lines. Others wait for room."""
+        is_unwanted = sa.select(batches.c.id).where(
+            batches.c.id == self._batch.id,
+            (batches.c.status == BatchStatus.CANCELLING) | (batches.c.expires_at <= now()),
+        )
+        with finish_transaction(self._database, self._signals) as transaction:
+            connection = transaction.connection
+            if not connection.scalar(is_unwanted):
+                return False
+            if row := lifecycle.lock_unvalidated(connection, self._batch.id):
+                transaction.fail_batch(row, [NO_ROOM.as_json()])
+        return True
 
     def _read_group(self, source: Source, start: tuple[int, int]) -> LineGroup:
         group, limits = LineGroup(start, start), self._limits
@@ -159,7 +170,8 @@ class Ingestion:
         Return False if another task got there first, or the batch is no longer validating.
         """
         if group.rows:
-            self._database.space.require_room(sum(len(row.body) for row in group.rows))
+            # The group's size is left out, so that a batch waits only while /readyz says why.
+            self._database.space.require_room()
         batch, (bytes_read, lines_read) = self._batch, group.end
         advance = (
             batches.update()

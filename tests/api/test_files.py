@@ -199,3 +199,13 @@ def test_the_upload_of_a_process_that_died_is_erased(queue):
     queue.let_time_pass("files", "expires_at", upload.STALLED_SECONDS + 1)
     queue.erase_expired()
     assert queue.count_rows(*TABLES) == [0, 0]
+
+
+def test_a_file_whose_commit_got_no_reply_is_not_discarded(service):
+    stored = service.files.begin_upload("default")
+    stored.append(b"content")
+    file = stored.commit({"expires_at": None}, None)
+    stored.discard()
+    assert list(service.files.content(service.files.get("default", file.id), range(7))) == [
+        b"content"
+    ]

@@ -217,12 +217,31 @@ def test_a_result_that_does_not_fit_waits_and_blocks_no_other_write(client, queu
     assert queue.job(job["id"]).status == "completed"
 
 
-@on_both
-def test_a_batch_whose_lines_do_not_fit_fails_and_frees_their_room(
-    client, queue, batches, disk, maintain
-):
+def stall_during_validation(queue, batches, disk):
     batch = batches.create([line(number, noise(MB // 10)) for number in range(150)])
     disk.fill(leave=(18 if queue.database.file else 8) * MB)
+    with pytest.raises(DiskFull):
+        queue.step_batches()
+    assert batches.now(batch).status == "validating"
+    return batch
+
+
+@on_both
+def test_a_batch_whose_lines_do_not_fit_waits_for_room(client, queue, batches, disk, maintain):
+    batch = stall_during_validation(queue, batches, disk)
+    assert reports_full(client)
+    disk.release()
+    maintain()
+    queue.step_batches()
+    assert batches.now(batch).request_counts.total == 150
+
+
+@on_both
+def test_cancelling_a_batch_that_waits_for_room_erases_its_lines(
+    client, queue, batches, disk, maintain
+):
+    batch = stall_during_validation(queue, batches, disk)
+    client.post(f"/v1/batches/{batch.id}/cancel").raise_for_status()
     queue.step_batches()
     assert [error.code for error in batches.now(batch).errors.data] == ["disk_full"]
     assert queue.count_rows("jobs") == [0]
