@@ -159,7 +159,8 @@ class PostgreSQL:
         if state := getattr(error, "sqlstate", None):
             is_transient = state.startswith(TRANSIENT_STATES)
         else:
-            is_transient = isinstance(error, psycopg.OperationalError)
+            # psycopg raises InternalError if a server and its pooler both report why they hang up.
+            is_transient = isinstance(error, psycopg.OperationalError | psycopg.InternalError)
         return DatabaseUnavailable if is_transient else None
 
     def _connect(self, dialect: Any, _: object, arguments: object, options: Any) -> Connection:

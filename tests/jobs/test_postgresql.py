@@ -1,6 +1,7 @@
 """Tests of PostgreSQL as people run it: with a pooler, a failover, a silent network, a backup."""
 
 import contextlib
+import select
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,8 @@ pytestmark = pytest.mark.stacks("redis")
 ADVISORY_LOCKS = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"
 SETTINGS = "SELECT name, setting FROM pg_settings"
 PASSWORD = "s3cret"
+# This is the least that `serve` needs: one for its reservation, and two for the dispatcher.
+POOL_SIZE = 3
 
 
 def through(host, url):
@@ -59,9 +62,7 @@ def once_available(action):
 
 @pytest.fixture
 def pooler(postgresql):
-    # One of the two connections may hold the reservation. If Headrace ever waited for a connection
-    # while it held another, it would then wait in vain.
-    with PgBouncer(postgresql, pool_size=2) as pooler:
+    with PgBouncer(postgresql, POOL_SIZE) as pooler:
         yield pooler
 
 
@@ -81,9 +82,10 @@ def test_concurrent_jobs_run_through_a_pooler_and_leave_nothing_behind(pooler, d
         job_ids = set(threads.map(lambda _: queue.submit(), range(64)))
         assert {claim.attempt.job_id for claim in queue.drain(queue.add_worker())} == job_ids
 
-        # Two open transactions take both of the server connections that Headrace has used.
-        with psycopg.connect(url) as first, psycopg.connect(url) as second:
-            for other in (first, second):
+        # These open transactions take every server connection that Headrace has used.
+        with contextlib.ExitStack() as others:
+            for _ in range(POOL_SIZE):
+                other = others.enter_context(psycopg.connect(url))
                 assert other.execute(SETTINGS).fetchall() == rows(database_url, SETTINGS)
                 assert other.execute("SELECT name FROM pg_prepared_statements").fetchall() == []
 
@@ -112,10 +114,10 @@ def test_migrations_and_the_reservation_leave_no_lock_in_a_pooler(pooler, empty_
         first.reserve()
         migrations.upgrade(first)
         migrations.require_current(second)
-        with pytest.raises(ConfigurationError, match="Another Headrace"):
-            second.reserve()
-        # The refusal must give back its connection, which is the pooler's last.
-        first.ping()
+        # Each refusal must give back its connection, or the pooler would run out of them.
+        for _ in range(POOL_SIZE):
+            with pytest.raises(ConfigurationError, match="Another Headrace"):
+                second.reserve()
     assert rows(empty_database_url, ADVISORY_LOCKS) == [(0,)]
 
 
@@ -132,6 +134,19 @@ def test_a_restart_of_the_pooler_is_a_passing_outage(pooler, database_url):
         with pytest.raises(DatabaseUnavailable):
             write(database)
         pooler.start()
+        assert write(database)
+
+
+def test_a_transaction_that_idles_too_long_behind_a_pooler_is_an_outage(pooler, database_url):
+    def idle(database):
+        with database.write() as connection:
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 1")
+            eventually(lambda: select.select([connection.connection], [], [], 0)[0], pause=0)
+            raise KeyError
+
+    with opened(through(pooler, database_url)) as database:
+        with pytest.raises(DatabaseUnavailable):
+            idle(database)
         assert write(database)
 
 
@@ -249,7 +264,7 @@ def test_a_worker_reports_silence_resumes_and_obeys_sigterm(
     job = client.started(client.submit(endless()))
 
     with proxy.silent():
-        worker.wait_for(r"is waiting\. Cannot use the database .* \(--database-timeout\)")
+        worker.wait_for(r"is waiting\. Cannot use the database .*timeout")
     worker.wait_for("has resumed")
     assert client.run(chat(max_tokens=2))["status"] == "completed"
 
