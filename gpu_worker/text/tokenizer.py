@@ -140,11 +140,11 @@ class Tokenizer:
         if len(text) > self.max_context * self._longest_token or (
             len(text) > limit and self._overflows_at(text, limit)
         ):
-            name = "KV cache" if limit < self.max_context else "context"
+            cache = f", of which the KV cache holds {limit}" if limit < self.max_context else ""
             raise RequestError(
                 "context_length_exceeded",
-                f"The prompt has {len(text)} characters, and the {name} holds "
-                f"{min(limit, self.max_context)} tokens.",
+                f"The prompt has {len(text)} characters, and the context holds "
+                f"{self.max_context} tokens{cache}.",
             )
 
     def _overflows_at(self, text: str, limit: int) -> int | None:
