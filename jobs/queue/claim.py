@@ -36,13 +36,18 @@ from jobs.messaging.signals import (
     TokensUsed,
 )
 from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
-from jobs.model.job import Tier, Transition
+from jobs.model.job import WORKER_ERROR, Tier, Transition
 from jobs.model.limits import GROUP_BYTES
 from jobs.model.strict_json import to_json
 from jobs.queue.finish import Ending, LockedJob, finish_transaction, lock_jobs
 from jobs.queue.pauses import IS_PAUSED
 
 log = logging.getLogger(__name__)
+
+UNWRITABLE = {
+    "code": WORKER_ERROR,
+    "message": "The result could not be stored; the worker's log has the cause.",
+}
 
 _WORKER_REVISION = sa.select(workers.c.revision).where(
     workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
@@ -219,4 +224,8 @@ def _read_claim(row: sa.Row[*tuple[Any, ...]]) -> Claim:
 
 def _ending_of(outcome: Outcome) -> Ending:
     transition = Transition.FAIL if outcome.error else Transition.COMPLETE
-    return Ending(transition, outcome.result, outcome.error, outcome.token_times)
+    try:
+        return Ending(transition, outcome.result, outcome.error, outcome.token_times)
+    except (TypeError, ValueError, RecursionError):
+        log.exception("The result of %s cannot be written as JSON", outcome.attempt.job_id)
+        return Ending(Transition.FAIL, error=UNWRITABLE)

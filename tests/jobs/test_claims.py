@@ -121,3 +121,11 @@ def test_a_job_that_skipped_the_dispatcher_answers_the_next_from_the_cache(queue
     worker.finish([Outcome(claim.attempt, result={"text": "stored"})])
     second = queue.job(queue.submit(priority="high", cache=True))
     assert second.result == {"text": "stored", "model": "tiny", "cached": True}
+
+
+def test_a_result_that_is_not_json_fails_only_its_job(queue):
+    job_ids, worker = [queue.submit(), queue.submit()], queue.add_worker()
+    bad, good = (claim.attempt for claim in worker.claim(job_ids))
+    worker.finish([Outcome(bad, result={"text": b"bytes"}), Outcome(good, result={})])
+    assert queue.job(bad.job_id).error["code"] == "worker_error"
+    assert queue.job(good.job_id).status == "completed"
