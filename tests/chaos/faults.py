@@ -18,7 +18,7 @@ LEASE_SECONDS, DATABASE_SECONDS = 3, 2
 STALL_SECONDS = BROKER_SECONDS + 1
 # A long outage outlasts every lease, and the deadline of every query that it interrupts.
 OUTAGE_SECONDS = LEASE_SECONDS + 1
-FULL_DISK_SECONDS, SNAPSHOT_SECONDS = 2, 20
+FULL_DISK_SECONDS, SNAPSHOT_SECONDS, HEAD_START_SECONDS = 2, 20, 0.5
 SHORTENED = {
     "HEADRACE_LEASE_SECONDS": str(LEASE_SECONDS),
     "HEADRACE_STALL_SECONDS": str(STALL_SECONDS),
@@ -26,8 +26,8 @@ SHORTENED = {
     "HEADRACE_CHECKPOINT_SECONDS": "0.3",
     "HEADRACE_GRACE_SECONDS": "0.3",
     "HEADRACE_WEBHOOK_TIMEOUT": "3",
-    "HEADRACE_MAX_BATCH_SIZE": "16",
-    "HEADRACE_KV_CACHE_MB": "16",
+    "HEADRACE_MAX_BATCH_SIZE": "32",
+    "HEADRACE_KV_CACHE_MB": "32",
 }
 EMBEDDED = (
     *(f"{action} {target}" for action in ("kill", "freeze") for target in ("serve", "engine")),
@@ -62,8 +62,8 @@ HELD_JOB = """
     LIMIT 1 FOR UPDATE SKIP LOCKED
 """
 RUNNING_JOBS = "SELECT id FROM jobs WHERE status = 'in_progress' AND starts_with(worker_id, %s)"
-RUNNING_ELSEWHERE = """
-    SELECT 1 FROM jobs
+RIVAL_PID = """
+    SELECT split_part(worker_id, '_', 2)::integer FROM jobs
     WHERE status = 'in_progress' AND NOT starts_with(worker_id, %s) AND id = ANY(%s)
 """
 
@@ -148,25 +148,21 @@ class Faults:
 
     def freeze(self, process):
         """Suspend a process, usually for longer than a lease lasts. A timer resumes the process."""
-        process.suspend()
         seconds = self._random.choice([1, OUTAGE_SECONDS, STALL_SECONDS + 2])
         # Nothing takes over from the only API process, so a longer freeze would test nothing more.
         if process.pid in [member.command.process.pid for member in self._deployment.named("api")]:
             seconds = min(seconds, OUTAGE_SECONDS)
-        self._thaws.append(threading.Timer(seconds, resume, [process]))
-        self._thaws[-1].start()
+        self._suspend(process, seconds)
 
     def supersede(self, worker):
-        """Suspend a worker until another runs one of its jobs. Both then race to store a result."""
+        """Suspend a worker until a rival runs one of its jobs, and then let it finish first."""
         worker.suspend()
-        deadline, name = time.monotonic() + 3 * LEASE_SECONDS, f"worker_{worker.pid}_"
-        with self._connect() as connection:
-            held = [job_id for (job_id,) in connection.execute(RUNNING_JOBS, [name])]
-            while time.monotonic() < deadline:
-                if connection.execute(RUNNING_ELSEWHERE, [name, held]).fetchone():
-                    break
-                time.sleep(0.01)
-        resume(worker)
+        try:
+            if rival := self._wait_for_rival(f"worker_{worker.pid}_"):
+                self._suspend(rival, HEAD_START_SECONDS)
+        finally:
+            resume(worker)
+        time.sleep(HEAD_START_SECONDS)  # The next fault could otherwise suspend the worker again.
 
     def drop(self, target):
         # Drop the connections many times, so that a drop is likely to fall between a commit and its
@@ -230,6 +226,11 @@ class Faults:
         self._snapshots.append(threading.Thread(target=hold))
         self._snapshots[-1].start()
 
+    def _suspend(self, process, seconds):
+        process.suspend()
+        self._thaws.append(threading.Timer(seconds, resume, [process]))
+        self._thaws[-1].start()
+
     def _signal(self, member, action, target):
         """Signal the member's process or its engine. Return False if that process is down."""
         command = member.command
@@ -246,6 +247,17 @@ class Faults:
         with self._connect() as connection:
             rows = connection.execute(HELD_JOB, (f"worker_{worker.pid}_", list(kept)))
             return rows.fetchone() is not None
+
+    def _wait_for_rival(self, name):
+        """Return the process that takes over a job of the named worker, or None if none does."""
+        deadline = time.monotonic() + 3 * LEASE_SECONDS
+        with self._connect() as connection:
+            held = [job_id for (job_id,) in connection.execute(RUNNING_JOBS, [name])]
+            while time.monotonic() < deadline:
+                if row := connection.execute(RIVAL_PID, [name, held]).fetchone():
+                    return psutil.Process(*row)
+                time.sleep(0.005)
+        return None
 
     def _connect(self):
         return psycopg.connect(self._deployment.database.primary.url(), autocommit=True)

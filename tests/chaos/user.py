@@ -14,14 +14,15 @@ from tests.support.api_client import Client, chat
 from tests.support.batches import CHAT, jsonl
 from tests.support.waiting import eventually
 
-# Most answers are short, which makes a job cheap. The long ones last through several checkpoints.
-LENGTHS = (*(1, 2, 3, 5, 5, 10, 20, 40) * 6, 100, 400)
+# Most answers are short and of a few lengths, so that they end together and share a transaction.
+# The long ones last through checkpoints.
+LENGTHS = (*(1, 8, 8, 8, 8, 8, 24, 24) * 8, 100, 300)
 BODIES = [
     chat(f"Story {seed}", max_tokens=length, ignore_eos=True, seed=seed, temperature=seed % 2)
     for seed, length in enumerate(LENGTHS + LENGTHS[::-1])
 ]
 # One in this many requests is a single job. The others are lines of a batch.
-SINGLE_EVERY = 4
+SINGLE_EVERY = 8
 # No fault holds up a request for nearly this long.
 ANSWER_SECONDS = 30
 
