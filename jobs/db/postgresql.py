@@ -180,7 +180,8 @@ class PostgreSQL:
         raise psycopg.OperationalError("; ".join(failures))
 
     def _connect_to(self, options: dict[str, Any], *, needs_writes: bool) -> Connection:
-        connection = Connection.connect(**options | {"autocommit": True, "prepare_threshold": None})
+        options = {**options, "autocommit": True, "prepare_threshold": None}
+        connection = Connection.connect(**options)
         connection.timeout = min(CONNECT_SECONDS, self._timeout)
         try:
             ((process_id, is_read_only),) = connection.execute(DESCRIBE_SESSION)
