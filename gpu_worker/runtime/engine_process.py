@@ -24,7 +24,7 @@ from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request, Vector
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.runtime.load_progress import LoadProgress
-from gpu_worker.runtime.model_source import ModelSource, Snapshot, fingerprint
+from gpu_worker.runtime.model_source import ModelSource, PinnedModel, fingerprint
 
 if TYPE_CHECKING:
     from gpu_worker.engine.embedder import Embedder
@@ -40,7 +40,7 @@ class EngineLoading:
 
 @dataclass(frozen=True)
 class EngineReady:
-    snapshot: Snapshot
+    snapshot: PinnedModel
     capacity: EngineCapacity
     description: str
 
@@ -66,7 +66,7 @@ EngineEvent = EngineLoading | EngineReady | StepReport | EngineExited | SetupErr
 class EngineProcess:
     def __init__(
         self,
-        source: ModelSource | Snapshot,
+        source: ModelSource | PinnedModel,
         options: EngineOptions,
         on_event: Callable[[EngineEvent], None],
     ) -> None:
@@ -136,7 +136,7 @@ def _init_child_process() -> None:
     log_to_stderr("gpu_worker")
 
 
-def _main(pipe: Connection, source: ModelSource | Snapshot, options: EngineOptions) -> None:
+def _main(pipe: Connection, source: ModelSource | PinnedModel, options: EngineOptions) -> None:
     _init_child_process()
     try:
         engine, snapshot = _load(source, options, partial(pipe.send, EngineLoading()))
@@ -145,7 +145,7 @@ def _main(pipe: Connection, source: ModelSource | Snapshot, options: EngineOptio
         return
     except Exception as error:
         # A malformed config can cause any exception, far from where the config was read.
-        location = source.folder if isinstance(source, Snapshot) else source.location
+        location = source.folder if isinstance(source, PinnedModel) else source.location
         pipe.send(SetupError(f"Cannot load {location}: {type(error).__name__}: {error}"))
         return
     # Without freezing, a full garbage collection would scan torch's objects and delay a step.
@@ -163,9 +163,9 @@ def _main(pipe: Connection, source: ModelSource | Snapshot, options: EngineOptio
 
 
 def _load(
-    source: ModelSource | Snapshot, options: EngineOptions, report: Callable[[], None]
-) -> tuple["Engine | Embedder", Snapshot]:
-    snapshot = source if isinstance(source, Snapshot) else _fetch(source, options, report)
+    source: ModelSource | PinnedModel, options: EngineOptions, report: Callable[[], None]
+) -> tuple["Engine | Embedder", PinnedModel]:
+    snapshot = source if isinstance(source, PinnedModel) else _fetch(source, options, report)
     with LoadProgress(report) as progress:
         from gpu_worker.engine.loading import load_any_engine
 
@@ -181,7 +181,7 @@ def _load(
     return engine, snapshot
 
 
-def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], None]) -> Snapshot:
+def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], None]) -> PinnedModel:
     with as_draft_error():
         draft = ModelSource.parse(text, option="it") if (text := options.draft_model) else None
     downloads = [folder for each in (source, draft) if each and (folder := each.download_folder)]
@@ -193,7 +193,7 @@ def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], Non
         with as_draft_error():
             draft_folder = draft.fetch(check_draft).resolve() if draft else None
         weights = fingerprint(folder, options.quantize, progress.note_step)
-    return Snapshot(folder, draft_folder, weights)
+    return PinnedModel(folder, draft_folder, weights)
 
 
 def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> StepReport:

@@ -23,7 +23,7 @@ from gpu_worker.runtime.engine_process import (
     StepReport,
 )
 from gpu_worker.runtime.failures import failure_of
-from gpu_worker.runtime.model_source import ModelSource, Snapshot
+from gpu_worker.runtime.model_source import ModelSource, PinnedModel
 from gpu_worker.runtime.preprocessor import Preprocessor
 from gpu_worker.runtime.throughput_meter import ThroughputMeter
 from gpu_worker.text.answer import Answer
@@ -58,7 +58,7 @@ class LocalRuntime(Runtime):
     ) -> None:
         super().__init__(source.name)
         # The first engine's snapshot takes the place of the source, so the weights never change.
-        self._source: ModelSource | Snapshot = source
+        self._source: ModelSource | PinnedModel = source
         self._options = options
         self._stall_seconds = self._load_timeout = stall_seconds
         self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort

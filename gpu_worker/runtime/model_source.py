@@ -102,7 +102,7 @@ class ModelSource:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class PinnedModel:
     """The files that a worker's first engine loaded, and that every later one must load too."""
 
     folder: Path

@@ -10,10 +10,10 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from jobs.db.postgresql import PostgreSQL, with_hosts_in_query
+from jobs.db.postgresql import PostgreSQLBackend, with_hosts_in_query
 from jobs.db.postgresql_space import PostgreSQLSpace
 from jobs.db.space import DiskSpace
-from jobs.db.sqlite import SQLite
+from jobs.db.sqlite import SQLiteBackend
 from jobs.db.sqlite_space import SQLiteSpace
 from jobs.model.errors import (
     ConfigurationError,
@@ -65,7 +65,7 @@ class Database:
         self.file = self._backend.file
         self.space: DiskSpace = (
             SQLiteSpace(self._backend.disk, self.read, self.write)
-            if isinstance(self._backend, SQLite)
+            if isinstance(self._backend, SQLiteBackend)
             else PostgreSQLSpace(self._outside_transaction)
         )
         self._reservation = contextlib.ExitStack()
@@ -164,9 +164,9 @@ class Database:
             raise QueryFailed(f"The database at {self.name} refused a query: {reason}") from error
 
 
-def _open(url: sa.URL, timeout: float) -> PostgreSQL | SQLite:
+def _open(url: sa.URL, timeout: float) -> PostgreSQLBackend | SQLiteBackend:
     if url.get_backend_name() in ("postgresql", "postgres"):
-        return PostgreSQL(url, timeout, **POOL)
+        return PostgreSQLBackend(url, timeout, **POOL)
     if url.get_backend_name() == "sqlite" and (url.database or ":memory:") != ":memory:":
-        return SQLite(Path(str(url.database)), timeout, **POOL)
+        return SQLiteBackend(Path(str(url.database)), timeout, **POOL)
     raise ConfigurationError("--database-url must be postgresql://… or sqlite:///FILE")

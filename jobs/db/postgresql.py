@@ -98,7 +98,7 @@ class Connection(psycopg.Connection[Any]):
             return result
 
 
-class PostgreSQL:
+class PostgreSQLBackend:
     file = None
     write_lock = contextlib.nullcontext()
 

@@ -38,7 +38,7 @@ class WriteLock:
         self._lock.release()
 
 
-class SQLite:
+class SQLiteBackend:
     def __init__(self, file: Path, timeout: float, **pool: Any) -> None:
         self.file = file
         self.disk = Disk(file)

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.stacks("embedded", long=["redis"])
 LARGE, COUNT = "x" * (GROUP_BYTES // 2), 5
 
 
-class Traffic:
+class RowTraffic:
     """Records the bytes that each statement fetches, and how many jobs it changes."""
 
     def __init__(self):
@@ -59,7 +59,7 @@ class Traffic:
 
 @contextlib.contextmanager
 def traffic_of(database):
-    traffic, engine = Traffic(), database._backend.engine
+    traffic, engine = RowTraffic(), database._backend.engine
     sa.event.listen(engine, "after_cursor_execute", traffic.record, named=True)
     yield traffic
     sa.event.remove(engine, "after_cursor_execute", traffic.record)
