@@ -1,10 +1,14 @@
 """Writes a worker's output to the database. What fails to be written is kept for the next flush."""
 
+import time
 from collections.abc import Iterable
 
 from gpu_worker.runtime.base import RuntimeOutput
 from jobs.model.attempt import Attempt, Checkpoint, Delta, Outcome
 from jobs.queue.claim import Claims
+
+# While a worker has more jobs to claim, its results may wait this long to share one transaction.
+LINGER_SECONDS = 0.025
 
 
 class ResultWriter:
@@ -16,11 +20,18 @@ class ResultWriter:
         self._stable: set[Attempt] = set()
         self._crashed: set[Attempt] = set()
         self._handed_back: set[Attempt] = set()
+        self._flushed_at = 0.0
 
     @property
     def has_unwritten(self) -> bool:
         waiting = self._deltas, self._outcomes, self._checkpoints, self._crashed, self._handed_back
         return any(waiting)
+
+    @property
+    def may_linger(self) -> bool:
+        """Whether all that waits is outcomes, and others were written only a moment ago."""
+        others = self._deltas, self._checkpoints, self._crashed, self._handed_back
+        return not any(others) and time.monotonic() < self._flushed_at + LINGER_SECONDS
 
     def add(self, output: RuntimeOutput) -> None:
         for attempt, deltas in output.deltas.items():
@@ -46,7 +57,7 @@ class ResultWriter:
             self._deltas = {}
         if self._outcomes:
             self._claims.finish(self._outcomes)
-            self._outcomes = []
+            self._outcomes, self._flushed_at = [], time.monotonic()
         # Checkpoints go before requeues, because this worker cannot write to a job it has requeued.
         if self._checkpoints:
             self._claims.save_checkpoints(self._checkpoints, self._stable)

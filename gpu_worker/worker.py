@@ -125,9 +125,11 @@ class Worker:
             self._heartbeat.note_progress()
         with self._outage:
             self._report_status()
-            self._results.flush()
             if self._clock() >= self._reconcile_at:
+                self._results.flush()
                 self._reconcile()
+            elif not (self._results.may_linger and self._seconds_until_intake() == 0):
+                self._results.flush()
         if self._outage.ongoing:
             time.sleep(IDLE_SECONDS)
 

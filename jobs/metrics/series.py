@@ -81,6 +81,13 @@ class Totals:
         self.count(series, *labels, by=max(value, 0))
         self.values[series.name, bisect_left(series.buckets, value), *labels] += 1
 
+    def observe_all(self, series: Series, *labels: str, values: Iterable[float | None]) -> None:
+        """Observe each of the values that is not None."""
+        if known := [max(value, 0) for value in values if value is not None]:
+            self.count(series, *labels, by=sum(known))
+            for bucket, count in Counter(bisect_left(series.buckets, v) for v in known).items():
+                self.values[series.name, bucket, *labels] += count
+
     def of(self, series: Series, *labels: str, bucket: int = SUM) -> float:
         return self.values[series.name, bucket, *labels]
 

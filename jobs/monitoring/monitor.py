@@ -106,8 +106,7 @@ class Monitor:
             oldest = GroupQuery(OLDEST_ENTRIES, size_of(journal.c), ENTRIES_AT_ONCE)
             entries, is_full = oldest.read(connection)
             new = [EndedJob(*job) for entry in entries for job in entry.ended]
-            for job in new:
-                add_to_totals(totals, job, self._config.targets)
+            add_to_totals(totals, new, self._config.targets)
             totals.merge(row for entry in entries for row in entry.totals)
             if entries:
                 connection.execute(journal.delete().where(journal.c.id.in_(e.id for e in entries)))

@@ -3,7 +3,8 @@
 import random
 import statistics
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 
 from jobs.metrics import series
 from jobs.metrics.journal import EndedJob
@@ -18,26 +19,35 @@ MAX_SAMPLES = 500
 QueueKey = tuple[str, Priority]
 
 
-def add_to_totals(totals: Totals, job: EndedJob, targets: Mapping[Priority, float]) -> None:
-    queue = job.model, Priority(job.priority).label
-    totals.count(series.ENDED, *queue, job.status)
-    if job.is_single and job.status in (Status.COMPLETED, Status.EXPIRED):
-        is_met = job.status == Status.COMPLETED and job.seconds <= targets[Priority(job.priority)]
-        totals.count(series.AGAINST_TARGET, *queue, "met" if is_met else "missed")
-    if job.seconds_queued is not None:
-        totals.observe(series.QUEUE_DELAY, *queue, value=job.seconds_queued)
-    if job.status != Status.COMPLETED:
-        return
-    totals.observe(series.DURATION, *queue, value=job.seconds)
-    usage = Usage(*job.usage)
-    totals.count(series.PROMPT, job.model, by=usage.prompt)
-    totals.count(series.CACHED, job.model, by=usage.cached)
-    totals.count(series.OUTPUT, job.model, by=usage.answer)
-    first_token, per_token = job.token_times or (None, None)
-    if first_token is not None:
-        totals.observe(series.FIRST_TOKEN, *queue, value=(job.seconds_queued or 0) + first_token)
-    if per_token is not None:
-        totals.observe(series.PER_TOKEN, *queue, value=per_token)
+def add_to_totals(
+    totals: Totals, ended: Iterable[EndedJob], targets: Mapping[Priority, float]
+) -> None:
+    # Jobs with the same labels are added together, which is several times as fast as one by one.
+    by_labels = defaultdict(list)
+    for job in ended:
+        by_labels[job.model, job.priority, job.status].append(job)
+    for (model, priority, status), jobs in by_labels.items():
+        queue, target = (model, Priority(priority).label), targets[Priority(priority)]
+        totals.count(series.ENDED, *queue, status, by=len(jobs))
+        totals.observe_all(series.QUEUE_DELAY, *queue, values=(j.seconds_queued for j in jobs))
+        if status in (Status.COMPLETED, Status.EXPIRED):
+            for job in (job for job in jobs if job.is_single):
+                is_met = status == Status.COMPLETED and job.seconds <= target
+                totals.count(series.AGAINST_TARGET, *queue, "met" if is_met else "missed")
+        if status == Status.COMPLETED:
+            _add_completed(totals, queue, jobs)
+
+
+def _add_completed(totals: Totals, queue: tuple[str, str], jobs: list[EndedJob]) -> None:
+    usage = Usage(*map(sum, zip_longest(*(job.usage for job in jobs), fillvalue=0)))
+    totals.count(series.PROMPT, queue[0], by=usage.prompt)
+    totals.count(series.CACHED, queue[0], by=usage.cached)
+    totals.count(series.OUTPUT, queue[0], by=usage.answer)
+    totals.observe_all(series.DURATION, *queue, values=(job.seconds for job in jobs))
+    timed = [(job.seconds_queued or 0, *job.token_times) for job in jobs if job.token_times]
+    first_tokens = (queued + first for queued, first, _ in timed if first is not None)
+    totals.observe_all(series.FIRST_TOKEN, *queue, values=first_tokens)
+    totals.observe_all(series.PER_TOKEN, *queue, values=(each for *_, each in timed))
 
 
 class Interval:

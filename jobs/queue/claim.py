@@ -7,7 +7,7 @@ the jobs whose latest attempt still belongs to that worker.
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -36,7 +36,7 @@ from jobs.messaging.signals import (
     TokensUsed,
 )
 from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
-from jobs.model.job import WORKER_ERROR, Tier, Transition
+from jobs.model.job import WORKER_ERROR, Json, Tier, Transition
 from jobs.model.limits import GROUP_BYTES
 from jobs.model.strict_json import to_json
 from jobs.queue.finish import Ending, LockedJob, finish_transaction, lock_jobs
@@ -49,8 +49,30 @@ UNWRITABLE = {
     "message": "The result could not be stored; the worker's log has the cause.",
 }
 
-_WORKER_REVISION = sa.select(workers.c.revision).where(
-    workers.c.id == sa.bindparam("worker"), workers.c.model == jobs.c.model
+
+class ClaimedRow(NamedTuple):
+    """The columns that a claim returns. SQLAlchemy's own rows are slow to read by name."""
+
+    id: str
+    attempts: int
+    tenant: str
+    endpoint: str
+    model: str
+    tier: int
+    body: Json
+    crashes: int
+    checkpoint: list[Any] | None
+    tokens: int
+    prefix: str
+    via: str | None
+    fallback: object
+    created_at: float
+    body_bytes: int
+
+
+_WORKER_MODEL, _WORKER_REVISION = (
+    sa.select(column).filter_by(id=sa.bindparam("worker")).scalar_subquery()
+    for column in workers.c["model", "revision"]
 )
 # Each batch is looked up once, and not for each of its lines, because its row changes so often that
 # PostgreSQL may have many versions of it to pass over.
@@ -62,15 +84,14 @@ _IS_WORKERS = jobs.c.worker_id == sa.bindparam("worker")
 CLAIM = (
     transition_update(Transition.CLAIM)
     .where(in_list(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
-    .where(_WORKER_REVISION.exists(), jobs.c.tier.is_not(None), SINGLE | _BATCH_MAY_RUN, ~IS_PAUSED)
+    .where(jobs.c.model == _WORKER_MODEL, jobs.c.tier.is_not(None))
+    .where(SINGLE & ~IS_PAUSED | _BATCH_MAY_RUN)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
-    .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION.scalar_subquery())
+    .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION)
     # A job that skips the dispatcher counts as its own message. See `CACHE_SOURCE`.
     .values(message_id=sa.func.coalesce(jobs.c.message_id, jobs.c.id))
     .values(epoch=sa.case((jobs.c.dispatched_at.is_(None), CURRENT_EPOCH), else_=jobs.c.epoch))
-    .returning(*jobs.c["id", "attempts", "tenant", "endpoint", "tier", "body"])
-    .returning(*jobs.c["crashes", "checkpoint", "tokens", "prefix", "via", "fallback", "model"])
-    .returning(jobs.c.created_at, BODY_BYTES.label("body_bytes"))
+    .returning(*jobs.c[ClaimedRow._fields[:-1]], BODY_BYTES)
 )
 LOCK_HELD = lock_jobs(RUNNING & _IS_WORKERS & in_list(jobs.c.id, "ids"))
 HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(ALL_RUNNING, _IS_WORKERS)
@@ -100,7 +121,8 @@ class Claims:
         or been claimed already. Every job is skipped if this worker has been removed as dead.
         """
         with self._database.write() as connection:
-            rows = connection.execute(CLAIM, {"ids": job_ids, "worker": self.worker_id}).all()
+            wanted = {"ids": job_ids, "worker": self.worker_id}
+            rows = list(map(ClaimedRow._make, connection.execute(CLAIM, wanted).all()))
             streamed = defaultdict(list)
             if streaming := [row.id for row in rows if "stream" in row.body]:
                 for job_id, saved in connection.execute(STREAMED_CHECKPOINTS, {"ids": streaming}):
@@ -211,11 +233,18 @@ def requeue_update(*, has_crashed: bool) -> sa.Update:
     return update.values(attempts=jobs.c.attempts - 1, expires_at=expires_at)
 
 
-def _read_claim(row: sa.Row[*tuple[Any, ...]]) -> Claim:
-    job_id, number, tenant, endpoint, tier, body, crashes, saved, tokens, prefix, via, *_ = row
-    attempt, checkpoint = Attempt(job_id, number), saved and Checkpoint.read(saved)
+def _read_claim(row: ClaimedRow) -> Claim:
     return Claim(
-        *(attempt, tenant, endpoint, Tier(tier), body, crashes, checkpoint, tokens, prefix, via),
+        Attempt(row.id, row.attempts),
+        row.tenant,
+        row.endpoint,
+        Tier(row.tier),
+        row.body,
+        crashes=row.crashes,
+        checkpoint=Checkpoint.read(row.checkpoint) if row.checkpoint else None,
+        estimated_tokens=row.tokens,
+        prefix=row.prefix,
+        via=row.via,
         has_fallback=row.fallback is not None,
         created_at=row.created_at,
         body_bytes=row.body_bytes,
