@@ -8,7 +8,7 @@ from jobs.model.attempt import Attempt, Checkpoint, Delta, Outcome
 from jobs.queue.claim import Claims
 
 # While a worker has more jobs to claim, its results may wait this long to share one transaction.
-LINGER_SECONDS = 0.025
+LINGER_SECONDS = 0.05
 
 
 class ResultWriter:

@@ -103,6 +103,10 @@ class Database:
         ):
             yield connection
 
+    def write_one(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        """Like `write`, for one statement, which saves PostgreSQL the BEGIN and the COMMIT."""
+        return self.write() if self.file else self.read()
+
     def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
         """Return this dialect's INSERT, which has the `on_conflict_*` methods."""
         return (sqlite if self.file else postgresql).insert(table)  # type: ignore[no-any-return]

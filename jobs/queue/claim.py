@@ -120,21 +120,20 @@ class Claims:
         A job is skipped if, for example, it has ended, expired, been paused, moved to another model
         or been claimed already. Every job is skipped if this worker has been removed as dead.
         """
-        with self._database.write() as connection:
+        with self._database.write_one() as connection:
             wanted = {"ids": job_ids, "worker": self.worker_id}
             rows = list(map(ClaimedRow._make, connection.execute(CLAIM, wanted).all()))
-            streamed = defaultdict(list)
-            if streaming := [row.id for row in rows if "stream" in row.body]:
+        streamed = defaultdict(list)
+        if streaming := [row.id for row in rows if "stream" in row.body]:
+            with self._database.read() as connection:
                 for job_id, saved in connection.execute(STREAMED_CHECKPOINTS, {"ids": streaming}):
                     streamed[job_id].append(Checkpoint.read(saved))
         for row in rows:
-            ids = {"job_id": row.id, "worker_id": self.worker_id}
-            level = logging.INFO if row.crashes else logging.DEBUG
-            log.log(level, "%s starts attempt %d", row.id, row.attempts, extra=ids)
-        cached = {
-            CachedPrefix(self.worker_id, r.model, r.tenant, r.prefix) for r in rows if r.prefix
-        }
-        self._signals.send(Claimed(tuple(cached)))
+            if log.isEnabledFor(level := logging.INFO if row.crashes else logging.DEBUG):
+                ids = {"job_id": row.id, "worker_id": self.worker_id}
+                log.log(level, "%s starts attempt %d", row.id, row.attempts, extra=ids)
+        cached = {(row.model, row.tenant, row.prefix) for row in rows if row.prefix}
+        self._signals.send(Claimed(tuple(CachedPrefix(self.worker_id, *each) for each in cached)))
         by_id = {row.id: _read_claim(row).after_streaming(streamed[row.id]) for row in rows}
         return [by_id[job_id] for job_id in dict.fromkeys(job_ids) if job_id in by_id]
 
