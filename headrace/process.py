@@ -4,9 +4,11 @@
 """
 
 import contextlib
+import ctypes
 import gc
 import ipaddress
 import logging
+import platform
 import resource
 import socket
 import threading
@@ -236,6 +238,7 @@ class Process:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
         # Freezing keeps each full garbage collection from walking every imported object.
         gc.freeze()
+        _return_large_blocks()
         try:
             run_components([*self._components, *extra_components], self._stopping)
         finally:
@@ -269,3 +272,15 @@ class Process:
         broker = self._new_broker()
         broker.ping()
         broker.close()
+
+
+def _return_large_blocks() -> None:
+    """Make glibc give each freed block of 2 MiB or more back to the system.
+
+    By default it soon keeps blocks of up to 32 MiB, in a separate heap for each thread. Large
+    bodies pass through several threads, so a process would hold twice the memory that it uses.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # These numbers name the settings in malloc.h.
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 2 * 2**20)

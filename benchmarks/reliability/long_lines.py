@@ -25,10 +25,17 @@ from benchmarks.service import connect, free_port
 from benchmarks.workload import MODEL, Body
 from gpu_worker.runtime.model_source import ModelSource
 
-CONTEXT, KV_CACHE_MB, ENDPOINT = 131_072, 512, "/v1/chat/completions"
+# The KV cache is large enough for one whole context of the default model.
+CONTEXT, KV_CACHE_MB, ENDPOINT = 131_072, 3072, "/v1/chat/completions"
 IDLE_JOBS, PAUSE_SECONDS = 20, 0.2
 # The lines take turns at repeating each of these.
-UNITS = ["The water ran down the channel to the wheel. ", "millweir", "日本の川は短い。", "a", "-"]
+UNITS = [
+    "The water ran down the channel to the wheel. ",
+    "millweir",
+    "日本の川は短い。",
+    "a",
+    "0123456789",
+]
 
 
 def chat(text: str) -> Body:

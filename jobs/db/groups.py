@@ -111,8 +111,12 @@ def in_pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def size_of(columns: Iterable[sa.ColumnElement[Any]]) -> sa.ColumnElement[int]:
-    """Return the total size of those columns that can be large, which hold JSON or bytes."""
-    sizes = [byte_length(c) for c in columns if isinstance(c.type, JsonText | sa.LargeBinary)]
+    """Return the total size of those columns that can be large, which hold JSON or bytes.
+
+    A column may give a better expression for its size in its `info`.
+    """
+    large = (c for c in columns if isinstance(c.type, JsonText | sa.LargeBinary))
+    sizes = [getattr(c, "info", {}).get("size", byte_length(c)) for c in large]
     return functools.reduce(operator.add, sizes) if sizes else sa.literal(0)
 
 

@@ -30,12 +30,12 @@ FILL_BALLAST = (
 BALLAST_SIZE = "SELECT pg_relation_size('ballast')"
 # A role that was granted only the usual rights does without the ballast.
 MAY_USE_BALLAST = "SELECT has_table_privilege('ballast', 'TRUNCATE')"
-VACUUM = "VACUUM (SKIP_LOCKED) file_chunks, jobs, deltas"
+VACUUM = "VACUUM (SKIP_LOCKED) file_chunks, jobs, large_bodies, deltas"
 # Files and long texts are kept in TOAST tables, whose rows take at most a quarter of a page.
 REUSABLE_BYTES = f"""
     SELECT sum(greatest(0, toast.relpages - toast.reltuples / 4)) * {PAGE_BYTES}
     FROM pg_class AS owner JOIN pg_class AS toast ON toast.oid = owner.reltoastrelid
-    WHERE owner.oid IN ('file_chunks'::regclass, 'jobs'::regclass)"""
+    WHERE owner.oid IN ('file_chunks'::regclass, 'jobs'::regclass, 'large_bodies'::regclass)"""
 
 
 class PostgreSQLSpace(DiskSpace):

@@ -1,7 +1,7 @@
 """Queries that jobs, files, batches and webhooks share: create, get and list for one tenant."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from enum import EnumType
 from itertools import chain, islice
@@ -114,8 +114,14 @@ class Records(Generic[Record]):
         )
         return map(kind.read, islice(chain.from_iterable(groups), limit))
 
-    def create(self, tenant: str, key: IdempotencyKey | None, **values: Any) -> Record:
-        """Insert and commit a record.
+    def create(
+        self,
+        tenant: str,
+        key: IdempotencyKey | None,
+        then: Callable[[sa.Connection, str], None] | None = None,
+        **values: Any,
+    ) -> Record:
+        """Insert and commit a record. `then` is called with its id, in the same transaction.
 
         If the idempotency key was used before, return the earlier record instead, or raise Refusal
         if that record came from a different request.
@@ -127,10 +133,11 @@ class Records(Generic[Record]):
             insert = insert.values(idempotency_key=key.digest, fingerprint=key.fingerprint)
         with self._database.write() as connection:
             returning = insert.on_conflict_do_nothing().returning(*self._kind.columns)
-            row = connection.execute(returning).first()
+            if (row := connection.execute(returning).first()) and then:
+                then(connection, row.id)
         if row is None:
             # An earlier record has this key. If it has just been deleted, insert again.
-            return self.replay(tenant, key) or self.create(tenant, key, **values)
+            return self.replay(tenant, key) or self.create(tenant, key, then, **values)
         return self._kind.read(row)
 
     def replay(self, tenant: str, key: IdempotencyKey | None) -> Record | None:

@@ -81,5 +81,7 @@ class SQLiteBackend:
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute(f"PRAGMA journal_size_limit = {self.disk.wal_target}")
+        # Dropping `jobs` would empty `large_bodies` too, so no migration may rebuild that table.
+        connection.execute("PRAGMA foreign_keys = ON")
         # Some builds overwrite all that is deleted, so that deleting needs as much room again.
         connection.execute("PRAGMA secure_delete = FAST")

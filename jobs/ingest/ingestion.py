@@ -14,7 +14,7 @@ from jobs.batches import lifecycle
 from jobs.db.bulk import bulk_insert, in_list
 from jobs.db.database import Database, now
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
-from jobs.db.tables.jobs import jobs
+from jobs.db.tables.jobs import inline_body, insert_large_bodies, jobs
 from jobs.ingest.parser import (
     FATAL_CODES,
     BatchLine,
@@ -37,9 +37,9 @@ from jobs.queue.response_history import ResponseHistory
 
 GROUP_LINES = 4000
 COLUMNS = (
-    *("id", "custom_id", "model", "body", "tokens", "prefix", "digest"),
+    *("id", "custom_id", "model", "tokens", "prefix", "digest"),
     *("status", "tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
-    "body_bytes",
+    *("body", "body_bytes"),
 )
 LOCK_REFUSED = lock_jobs(in_list(jobs.c.id, "ids"))
 NO_ROOM = ValidationFailure(
@@ -48,10 +48,10 @@ NO_ROOM = ValidationFailure(
 
 
 class LineRow(NamedTuple):
+    body: str
     id: str
     custom_id: str
     model: str
-    body: str
     tokens: int = 0
     prefix: str = ""
     digest: str | None = None
@@ -158,11 +158,11 @@ class Ingestion:
             model = batch.model_override or catalog.resolve(body.model, endpoint=batch.endpoint)
         except Refusal as refusal:
             error = {"code": refusal.code, "message": refusal.message, "param": refusal.param}
-            group.rows.append(LineRow(job_id, line.custom_id, "", text))
+            group.rows.append(LineRow(text, job_id, line.custom_id, ""))
             group.refusals[job_id] = error
         else:
             digest = digest_of(batch.tenant, batch.endpoint, body) if batch.cache else None
-            group.rows.append(LineRow(job_id, line.custom_id, model, text, *body.estimate, digest))
+            group.rows.append(LineRow(text, job_id, line.custom_id, model, *body.estimate, digest))
 
     def _store(self, group: LineGroup) -> bool:
         """Commit the lines and the read position.
@@ -199,7 +199,9 @@ class Ingestion:
             0,
             "{}",
         )
-        bulk_insert(connection, jobs, COLUMNS, [(*row, *shared, len(row.body)) for row in rows])
+        values = [(*row[1:], *shared, inline_body(row.body), len(row.body)) for row in rows]
+        bulk_insert(connection, jobs, COLUMNS, values)
+        insert_large_bodies(connection, {row.id: row.body for row in rows})
         for model in {row.model for row in rows if row.model}:
             sizes = [row.tokens for row in rows if row.model == model]
             more = {"lines": len(sizes), "tokens": sum(sizes)}

@@ -14,7 +14,7 @@ from jobs.db.database import Database
 from jobs.db.groups import read_in_groups, size_of
 from jobs.db.tables.batches import BATCH, lines_of
 from jobs.db.tables.files import files
-from jobs.db.tables.jobs import jobs
+from jobs.db.tables.jobs import BODY_TEXT, jobs
 from jobs.files.compression import expand
 from jobs.files.content import ContentGone, open_upload
 from jobs.ingest.parser import BatchLine, ValidationFailure, read_lines, too_many_requests
@@ -88,10 +88,9 @@ def _lines_of_file(
 def _lines_to_retry(database: Database, batch: Batch, original_id: str) -> Source:
     after, count, position = batch.lines_read, batch.total, batch.bytes_read
     limit = batch.retry_max_tokens
-    body_text = sa.type_coerce(jobs.c.body, sa.Text)
     groups = read_in_groups(
         database,
-        [*jobs.c["id", "custom_id", "is_cut_off", "result"], body_text],
+        [*jobs.c["id", "custom_id", "is_cut_off", "result"], BODY_TEXT.label("body")],
         lines_of(original_id, after) & (~SUCCEEDED | jobs.c.is_cut_off if limit else ~SUCCEEDED),
         size_of(jobs.c["body", "result"]),
         LINES_AT_ONCE,

@@ -17,8 +17,8 @@ GROUP_SECONDS = 0.02
 MAX_PAUSE_SECONDS = 0.05
 MAX_GROUP_SIZE = 32
 SLOTS_PER_GROUPED_JOB = 8
-# A queue is also full once its jobs' bodies have this many bytes for each worker. SQLite rewrites a
-# job's body whenever its row changes, so dispatching more would keep other writers waiting.
+# A queue is also full once its jobs' bodies have this many bytes for each worker. Dispatch rewrites
+# each job's row, so this bounds the time for which other writers wait.
 WINDOW_BYTES = 2 * GROUP_BYTES
 
 

@@ -19,6 +19,7 @@ from jobs.db.tables.batches import batches
 from jobs.db.tables.fleet import workers
 from jobs.db.tables.jobs import (
     ALL_RUNNING,
+    BODY,
     BODY_BYTES,
     CURRENT_EPOCH,
     RUNNING,
@@ -59,7 +60,6 @@ class ClaimedRow(NamedTuple):
     endpoint: str
     model: str
     tier: int
-    body: Json
     crashes: int
     checkpoint: list[Any] | None
     tokens: int
@@ -67,6 +67,7 @@ class ClaimedRow(NamedTuple):
     via: str | None
     fallback: object
     created_at: float
+    body: Json
     body_bytes: int
 
 
@@ -91,7 +92,7 @@ CLAIM = (
     # A job that skips the dispatcher counts as its own message. See `CACHE_SOURCE`.
     .values(message_id=sa.func.coalesce(jobs.c.message_id, jobs.c.id))
     .values(epoch=sa.case((jobs.c.dispatched_at.is_(None), CURRENT_EPOCH), else_=jobs.c.epoch))
-    .returning(*jobs.c[ClaimedRow._fields[:-1]], BODY_BYTES)
+    .returning(*jobs.c[ClaimedRow._fields[:-2]], BODY, BODY_BYTES)
 )
 LOCK_HELD = lock_jobs(RUNNING & _IS_WORKERS & in_list(jobs.c.id, "ids"))
 HELD_ATTEMPTS = sa.select(jobs.c.id, jobs.c.attempts).where(ALL_RUNNING, _IS_WORKERS)

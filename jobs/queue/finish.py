@@ -13,9 +13,9 @@ from jobs.batches.counts import EndedLine, LineCounts
 from jobs.batches.output import CANCELLED, render
 from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
-from jobs.db.groups import GroupQuery, size_of
+from jobs.db.groups import GroupQuery
 from jobs.db.records import Condition
-from jobs.db.tables.jobs import has_status, jobs, transition_update
+from jobs.db.tables.jobs import BODY, BODY_BYTES, has_status, jobs, transition_update
 from jobs.messaging.signals import Ended, SignalBus, TasksDue
 from jobs.metrics.journal import EndedJob, append_ended, append_totals
 from jobs.metrics.series import ENDED, Totals
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 
 STORED_COLUMNS = ("end_number", "result", "error", "line_bytes", "is_cut_off")
 STORE = {t: BulkUpdate(transition_update(t), *STORED_COLUMNS) for t in Transition}
-_BODIES = sa.select(jobs.c.id, jobs.c.body).where(in_list(jobs.c.id, "ids"))
-READ_BODIES = GroupQuery(_BODIES, size_of([jobs.c.body]), max_rows=1000)
+_BODIES = sa.select(jobs.c.id, BODY).where(in_list(jobs.c.id, "ids"))
+READ_BODIES = GroupQuery(_BODIES, BODY_BYTES, max_rows=1000)
 
 
 class Ending:
@@ -167,7 +167,7 @@ class FinishTransaction:
         status = ending.transition.target
         yield WebhookEvent(job.tenant, f"job.{status}", job.id, job.webhook_url)
         if job.endpoint == responses_api.ENDPOINT:
-            query = sa.select(jobs.c.body).filter_by(id=job.id)
+            query = sa.select(BODY).where(jobs.c.id == job.id)
             if self.connection.execute(query).scalar_one().get("background"):
                 kind = f"response.{responses_api.status_of(status, ending.result)}"
                 yield WebhookEvent(job.tenant, kind, responses_api.response_id(job.id), None)

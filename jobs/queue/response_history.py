@@ -7,13 +7,13 @@ the earlier response is erased while it waits.
 import sqlalchemy as sa
 
 from jobs.db.database import Database
-from jobs.db.tables.jobs import jobs
+from jobs.db.tables.jobs import BODY, jobs
 from jobs.model import responses_api
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 from jobs.model.strict_json import Path, field_name, to_json
 
-PREVIOUS = sa.select(jobs.c.body, jobs.c.result, jobs.c.status).where(
+PREVIOUS = sa.select(BODY, jobs.c.result, jobs.c.status).where(
     jobs.c.id == sa.bindparam("id"),
     jobs.c.tenant == sa.bindparam("tenant"),
     jobs.c.endpoint == responses_api.ENDPOINT,

@@ -10,7 +10,7 @@ from jobs.db.database import Database
 from jobs.db.groups import GroupQuery, scan_timeout, size_of
 from jobs.db.records import Condition, Records, RecordType
 from jobs.db.tables.batches import PRIORITY, lines_of
-from jobs.db.tables.jobs import SINGLE, deltas, has_status, jobs
+from jobs.db.tables.jobs import BODY, SINGLE, deltas, has_status, jobs
 from jobs.messaging.signals import SignalBus
 from jobs.model.batch import Batch
 from jobs.model.errors import Refusal
@@ -88,7 +88,7 @@ class JobStore:
 
     def body(self, job: Job) -> Json:
         with self._database.read() as connection:
-            body: Json | None = connection.scalar(sa.select(jobs.c.body).filter_by(id=job.id))
+            body: Json | None = connection.scalar(sa.select(BODY).where(jobs.c.id == job.id))
         if body is None:
             raise JOB.not_found(None)
         return body

@@ -7,7 +7,14 @@ import sqlalchemy as sa
 
 from jobs.db.database import Database, now
 from jobs.db.records import IdempotencyKey, Records
-from jobs.db.tables.jobs import HAS_PREFIX, IN_LANE, WAITING_SINGLE, jobs
+from jobs.db.tables.jobs import (
+    HAS_PREFIX,
+    IN_LANE,
+    WAITING_SINGLE,
+    inline_body,
+    insert_large_bodies,
+    jobs,
+)
 from jobs.messaging.signals import BacklogChanged, SignalBus, UrgentJob
 from jobs.model.api_requests import JobRequest
 from jobs.model.bodies.base import Body
@@ -142,6 +149,7 @@ class Submitter:
         job = self._records.create(
             tenant,
             key,
+            lambda connection, job_id: insert_large_bodies(connection, {job_id: text}),
             endpoint=request.endpoint,
             model=model,
             priority=priority.value,
@@ -154,7 +162,7 @@ class Submitter:
             digest=digest,
             webhook_url=request.webhook_url,
             metadata=request.metadata,
-            body=sa.type_coerce(text, sa.Text),
+            body=sa.type_coerce(inline_body(text), sa.Text),
             body_bytes=len(text),
             via=via,
             **new.estimate._asdict(),

@@ -1,10 +1,12 @@
-"""The size of each job's body, the epochs of jobs in flight, and PostgreSQL's autovacuum."""
+"""Large bodies and their sizes, the epochs of jobs in flight, and PostgreSQL's autovacuum."""
 
 import sqlalchemy as sa
 from alembic import op
 
 revision = "0011"
 down_revision = "0010"
+
+Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 DISPATCHED = "status = 'queued' AND dispatched_at IS NOT NULL"
 RUNNING = "status = 'in_progress'"
@@ -13,13 +15,18 @@ RUNNING = "status = 'in_progress'"
 # of these tables is vacuumed once it has this many dead rows, plus a hundredth of its size.
 VACUUM_THRESHOLDS = {
     **dict.fromkeys(("jobs", "deltas", "webhook_deliveries"), 10_000),
-    **dict.fromkeys(("batches", "feeds", "files", "file_chunks", "journal"), 50),
+    **dict.fromkeys(("batches", "feeds", "files", "file_chunks", "large_bodies", "journal"), 50),
 }
 
 
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("body_bytes", sa.Integer))
     op.add_column("jobs", sa.Column("epoch", sa.BigInteger))
+    op.create_table(
+        "large_bodies",
+        sa.Column("job_id", Id, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        sa.Column("body", sa.Text, nullable=False),
+    )
     op.create_table(
         "epochs",
         sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),

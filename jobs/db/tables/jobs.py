@@ -1,8 +1,10 @@
 """The table of jobs, the conditions that select them, and the deltas of streamed answers."""
 
+from collections.abc import Mapping
+
 import sqlalchemy as sa
 
-from jobs.db.bulk import in_list
+from jobs.db.bulk import bulk_insert, in_list
 from jobs.db.columns import (
     Id,
     JsonText,
@@ -41,7 +43,7 @@ jobs = owned_table(
     sa.Column("metadata", JsonText, nullable=False),
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
-    sa.Column("body", JsonText, nullable=False),
+    sa.Column("body", JsonText, nullable=False),  # Read it as `BODY`, since it may be kept apart.
     # `crashes` counts the attempts that ended in a crash. It is reset when a later attempt saves a
     # checkpoint with enough new tokens to show that the job is making progress.
     column_with_default("crashes", sa.Integer, "0"),
@@ -78,6 +80,16 @@ jobs = owned_table(
     sa.Column("epoch", sa.BigInteger),
 )
 
+# SQLite rewrites a whole row to change any column, and other writers wait meanwhile. So a body of
+# more than MAX_INLINE_BYTES is kept in this table, and its job's `body` is an empty string.
+large_bodies = sa.Table(
+    "large_bodies",
+    metadata,
+    sa.Column("job_id", Id, sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("body", JsonText, nullable=False),
+)
+MAX_INLINE_BYTES = 2**17
+
 # This table has exactly one row, with the oldest epoch that a dispatched or running job may have.
 epochs = sa.Table(
     "epochs",
@@ -94,6 +106,17 @@ deltas = sa.Table(
     sa.Column("content", JsonText, nullable=False),
     sa.Column("checkpoint", JsonText, nullable=False),
 )
+
+
+def inline_body(text: str) -> str:
+    """Return what a job's own row holds of its body. `insert_large_bodies` stores the rest."""
+    return text if len(text) <= MAX_INLINE_BYTES else ""
+
+
+def insert_large_bodies(connection: sa.Connection, texts: Mapping[str, str]) -> None:
+    """Store those of these new jobs' bodies, keyed by id, that their own rows do not hold."""
+    if rows := [(job_id, text) for job_id, text in texts.items() if not inline_body(text)]:
+        bulk_insert(connection, large_bodies, ("job_id", "body"), rows)
 
 
 def has_status(*statuses: Status) -> sa.ColumnElement[bool]:
@@ -152,7 +175,14 @@ CACHE_SOURCE = jobs.c.digest.is_not(None) & jobs.c.message_id.is_not(None)
 LANE = jobs.c.model, jobs.c.priority, jobs.c.tenant
 IN_LANE = sa.and_(*(column == sa.bindparam(column.name) for column in LANE))
 
+# The subquery is literal SQL, because SQLAlchemy drops the names of tables in SQLite's RETURNING.
+_LARGE_BODY = "(SELECT large_bodies.body FROM large_bodies WHERE large_bodies.job_id = jobs.id)"
+BODY_TEXT = sa.literal_column(
+    f"CASE WHEN jobs.body = '' THEN {_LARGE_BODY} ELSE jobs.body END", sa.Text
+)
+BODY = sa.type_coerce(BODY_TEXT, JsonText).label("body")
 BODY_BYTES = sa.func.coalesce(jobs.c.body_bytes, byte_length(jobs.c.body))
+jobs.c.body.info["size"] = BODY_BYTES
 
 # These two columns give the number of the selected jobs and the sum of their estimated tokens.
 LOAD = sa.func.count(), sa.func.coalesce(sa.func.sum(jobs.c.tokens), 0)

@@ -6,6 +6,7 @@ import pytest
 
 from gpu_worker.intake import Intake, StarvationGuard
 from gpu_worker.runtime.base import MAX_HELD_BYTES, Capacity
+from jobs.db.tables.jobs import BODY_TEXT, jobs
 from jobs.messaging.signals import Ended
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
@@ -24,7 +25,8 @@ def test_few_large_jobs_are_dispatched_and_claimed_at_once(queue, has_stored_siz
     job_ids = [queue.submit(body=LARGE) for _ in range(6)]
     if not has_stored_sizes:
         with queue.database.write() as connection:
-            connection.exec_driver_sql("UPDATE jobs SET body_bytes = NULL")
+            # This is how an earlier release stored them.
+            connection.execute(jobs.update().values(body=BODY_TEXT, body_bytes=None))
     intake = Intake(queue.broker, queue.add_worker(slots=64), MODEL)
     for _ in range(2):
         queue.dispatcher.top_up()
@@ -39,8 +41,8 @@ def test_few_large_jobs_are_dispatched_and_claimed_at_once(queue, has_stored_siz
 
 def test_a_group_ends_at_its_limit_in_bytes():
     sizes = [1, 1, GROUP_BYTES, GROUP_BYTES, 1, 1, 1, 1, 1]
-    jobs = (Candidate("", 1, "", None, None, "tenant", MODEL, size) for size in sizes)
-    assert list(map(len, split_into_groups(jobs, 4, 4))) == [3, 1, 4, 1]
+    candidates = (Candidate("", 1, "", None, None, "tenant", MODEL, size) for size in sizes)
+    assert list(map(len, split_into_groups(candidates, 4, 4))) == [3, 1, 4, 1]
 
 
 def test_a_worker_that_holds_many_bytes_claims_only_higher_tiers():
@@ -55,3 +57,16 @@ def test_large_results_are_stored_a_few_at_a_time(queue):
     queue.signals.listen(Ended, lambda signal: groups.append(list(signal.ids)))
     worker.finish([Outcome(claim.attempt, result=LARGE) for claim in worker.claim(job_ids)])
     assert groups == [job_ids[:2], job_ids[2:4], job_ids[4:]]
+
+
+@pytest.mark.stacks("embedded", "redis")
+def test_a_large_body_is_kept_apart_from_its_job_and_erased_with_it(queue):
+    job_id, worker = queue.submit(body=LARGE, key="key"), queue.add_worker()
+    assert queue.submit(body=LARGE, key="key") == job_id
+    queue.submit()
+    assert queue.count_rows("jobs", "large_bodies") == [2, 1]
+    (claim,) = worker.claim([job_id])
+    assert claim.body == queue.store.body(queue.job(job_id)) == LARGE
+    worker.finish([Outcome(claim.attempt, result={})])
+    queue.store.delete("default", job_id)
+    assert queue.count_rows("jobs", "large_bodies") == [1, 0]
