@@ -20,6 +20,8 @@ SLOTS = DEFAULT_LIMITS["cuda"].sequences
 
 
 class NoOpRuntime(Runtime):
+    slots = SLOTS
+
     def __init__(self, model: str = MODEL) -> None:
         super().__init__(model)
         self._outcomes: list[Outcome] = []
@@ -33,11 +35,11 @@ class NoOpRuntime(Runtime):
 
     @property
     def capacity(self) -> Capacity:
-        return Capacity(SLOTS)
+        return Capacity(self.slots)
 
     @property
     def status(self) -> WorkerStatus:
-        return WorkerStatus(self.model, SLOTS)
+        return WorkerStatus(self.model, self.slots)
 
     def submit(self, claims: Sequence[Claim]) -> None:
         for claim in claims:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.batches.no_op import MODEL, NoOpRuntime
-from gpu_worker.runtime.base import Capacity
 from headrace.options import (
     AuthOptions,
     QueueOptions,
@@ -19,21 +18,13 @@ from headrace.sockets import listen
 from jobs.model.attempt import Claim, Outcome
 from jobs.model.limits import Limits
 from jobs.policies.scaling import ScalingConfig
-from jobs.queue.fleet import WorkerStatus
 
-SLOTS = 4
 # As JSON, 500 such vectors take about 2.3 MB.
 VECTOR = [round(random.uniform(-1, 1), 8) for _ in range(400)]
 
 
 class EmbeddingRuntime(NoOpRuntime):
-    @property
-    def capacity(self) -> Capacity:
-        return Capacity(SLOTS)
-
-    @property
-    def status(self) -> WorkerStatus:
-        return WorkerStatus(self.model, SLOTS)
+    slots = 4
 
     def submit(self, claims: Sequence[Claim]) -> None:
         for claim in claims:

@@ -44,10 +44,10 @@ def _add_completed(totals: Totals, queue: tuple[str, str], jobs: list[EndedJob])
     totals.count(series.CACHED, queue[0], by=usage.cached)
     totals.count(series.OUTPUT, queue[0], by=usage.answer)
     totals.observe_all(series.DURATION, *queue, values=(job.seconds for job in jobs))
-    timed = [(job.seconds_queued or 0, *job.token_times) for job in jobs if job.token_times]
-    first_tokens = (queued + first for queued, first, _ in timed if first is not None)
+    timed = [(job.seconds_queued or 0, job.token_times) for job in jobs if job.token_times]
+    first_tokens = (queued + first for queued, (first, _) in timed if first is not None)
     totals.observe_all(series.FIRST_TOKEN, *queue, values=first_tokens)
-    totals.observe_all(series.PER_TOKEN, *queue, values=(each for *_, each in timed))
+    totals.observe_all(series.PER_TOKEN, *queue, values=(each for _, (_, each) in timed))
 
 
 class Interval:
