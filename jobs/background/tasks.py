@@ -17,6 +17,7 @@ from jobs.ingest.ingestion import Ingestion
 from jobs.ingest.sources import GzipReaders
 from jobs.messaging.signals import SignalBus, TasksDue
 from jobs.model.batch import Batch, BatchStatus, line_number
+from jobs.model.errors import DiskFull
 from jobs.model.job import Transition
 from jobs.model.limits import Limits
 from jobs.queue.finish import Ending, finish_transaction
@@ -26,6 +27,7 @@ from jobs.webhooks.sender import WebhookSender
 # After this long, a batch or retention task finishes its current step and leaves the rest to a
 # later task. Otherwise a large batch would keep a small batch waiting.
 TIME_SLICE_SECONDS = 2.0
+DISK_RETRY_SECONDS = 2.0
 # One transaction ends at most this many lines of a batch that has been cancelled or has expired.
 SWEEP_LINES = 1000
 TOO_LATE = {"code": "batch_expired", "message": "The completion window ended before the request."}
@@ -58,11 +60,16 @@ class Tasks:
         with self._database.read() as connection:
             if connection.scalar(sa.select(batches.c.id).where(is_leased)) is None:
                 return
-        _run_time_slice(
-            batch_steps(self._database, self._signals, self._limits, batch_id, self._readers)
-        )
+        delay = 0.0
+        try:
+            _run_time_slice(
+                batch_steps(self._database, self._signals, self._limits, batch_id, self._readers)
+            )
+        except DiskFull:
+            # Other batches must get their turn, since cancelling or erasing them may make room.
+            delay = DISK_RETRY_SECONDS
         # If the batch is still due, moving `due_at` up to now lets the other due batches go first.
-        due_at = sa.case((batches.c.due_at < now(), now()), else_=batches.c.due_at)
+        due_at = sa.case((batches.c.due_at <= now(), now() + delay), else_=batches.c.due_at)
         with self._database.write() as connection:
             release = batches.update().where(is_leased)
             connection.execute(release.values(leased_until=None, due_at=due_at))

@@ -8,7 +8,7 @@ from jobs.batches import lifecycle
 from jobs.db.database import Database, now
 from jobs.db.records import IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches
-from jobs.db.tables.files import FILE
+from jobs.db.tables.files import FILE, files
 from jobs.messaging.signals import BacklogChanged, SignalBus, TasksDue
 from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest, window_seconds
 from jobs.model.batch import Batch, BatchStatus
@@ -18,6 +18,13 @@ from jobs.model.estimate import BYTES_PER_TOKEN
 from jobs.model.job import Priority
 from jobs.policies.order import Order
 from jobs.policies.quota import TenantQuota
+
+# A batch's lines are stored again as jobs. A job's other columns and indexes take this much.
+JOB_OVERHEAD_BYTES = 400
+SIZE_AS_JOBS = sa.select(
+    sa.func.coalesce(files.c.expanded_size, files.c.size)
+    + sa.func.coalesce(files.c.min_lines, 0) * JOB_OVERHEAD_BYTES
+).where(files.c.id == sa.bindparam("id"))
 
 
 class Creator(NamedTuple):
@@ -50,7 +57,9 @@ class BatchStore:
                 code="invalid_value",
                 param="input_file_id",
             )
-        self._database.space.require_room(file.size)  # The lines are stored again, as jobs.
+        with self._database.read() as connection:
+            size = connection.scalar(SIZE_AS_JOBS, {"id": file.id})
+        self._database.space.require_room(size or 0)
         expiry = request.output_expires_after
         size_penalty = self._order.size_penalty(file.size // BYTES_PER_TOKEN)
         return self._insert(
@@ -65,7 +74,9 @@ class BatchStore:
         original = self.get(creator.tenant, batch_id)
         if reason := self._why_not_retryable(original, changes.max_tokens):
             raise Refusal(reason, code="batch_not_retryable", status=409)
-        self._database.space.require_room()
+        share = original.lines_to_retry(changes.max_tokens) / original.total
+        size = original.bytes_read + original.total * JOB_OVERHEAD_BYTES
+        self._database.space.require_room(round(share * size))
         inherited = {
             "input_file_id": original.input_file_id,
             "endpoint": original.endpoint,
@@ -80,7 +91,6 @@ class BatchStore:
         }
         given = changes.model_dump(exclude_none=True, exclude={"max_tokens"})
         request = BatchRequest.read(inherited | given)
-        share = original.lines_to_retry(changes.max_tokens) / original.total
         size_penalty = (original.place - original.created_at) * share
         return self._insert(
             creator,

@@ -7,12 +7,14 @@ fill up in the same way. So scans start after the dead entries, and only seldom 
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from jobs.db.database import Database
+from jobs.db.groups import Row
 from jobs.db.tables.jobs import DISPATCHED, OLDEST_EPOCH, RUNNING, epochs, jobs, skip_locked
 from jobs.messaging.signals import Ended, SignalBus
 from jobs.model.clock import Clock
@@ -48,9 +50,18 @@ class SlowScan(NamedTuple):
 class ScanThrottle:
     """Limits each kind of slow scan to a small share of the time. Any key can name a kind."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, database: Database, clock: Clock) -> None:
         self._clock = clock
+        # SQLite keeps no dead rows, so a scan there is only slow when the process is busy.
+        self._free_seconds = math.inf if database.file else FREE_SECONDS
         self._latest: dict[Hashable, SlowScan] = {}
+
+    def rows(self, connection: sa.Connection, query: sa.Executable) -> Sequence[Row]:
+        """Return the query's rows, or none while it rests. The caller must ask again later."""
+        if not self.allows(query):
+            return []
+        with self.timing(query):
+            return connection.execute(query).all()
 
     def allows(self, key: Hashable) -> bool:
         return key not in self._latest or self._clock() >= self._latest[key].rests_until
@@ -60,7 +71,7 @@ class ScanThrottle:
         start = self._clock()
         yield
         end, previous = self._clock(), self._latest.pop(key, None)
-        if (seconds := end - start) > FREE_SECONDS:
+        if (seconds := end - start) > self._free_seconds:
             # One slow scan earns no rest, because the process or the server may just have paused.
             excess = min(seconds, previous.seconds) - FREE_SECONDS if previous else 0
             self._latest[key] = SlowScan(seconds, end + min(REST_FACTOR * excess, MAX_REST_SECONDS))

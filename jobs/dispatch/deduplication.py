@@ -22,6 +22,7 @@ from jobs.db.tables.jobs import (
     jobs,
     skip_locked,
 )
+from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.model.job import Status
 from jobs.policies.grouping import Candidate
 
@@ -51,8 +52,9 @@ RELEASE = (
 
 
 class Deduplication:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, throttle: ScanThrottle) -> None:
         self._database = database
+        self._throttle = throttle
 
     def hold_back(self, candidates: Iterable[Candidate]) -> Collection[str]:
         """Make duplicate lines of a batch wait for their original. Return the duplicates' ids."""
@@ -71,7 +73,7 @@ class Deduplication:
     def release(self) -> None:
         """Make held-back duplicate lines dispatchable once their original has ended or is gone."""
         with self._database.read() as connection:
-            originals = connection.execute(ORIGINALS).all()
+            originals = self._throttle.rows(connection, ORIGINALS)
         failed = [job_id for job_id, status in originals if status == Status.FAILED]
         ended = [job_id for job_id, status in originals if not status or Status(status).has_ended]
         if not ended:

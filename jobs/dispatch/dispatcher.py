@@ -26,8 +26,9 @@ from jobs.db.tables.jobs import (
     skip_locked,
 )
 from jobs.dispatch.affinity import PrefixAffinity
-from jobs.dispatch.dead_rows import Epochs
+from jobs.dispatch.dead_rows import Epochs, ScanThrottle
 from jobs.dispatch.deduplication import Deduplication
+from jobs.dispatch.lanes import Bookmarks
 from jobs.dispatch.repair import TICK_SECONDS, Repair
 from jobs.dispatch.round import Group, InFlight, Round
 from jobs.dispatch.selection import Selector
@@ -92,11 +93,12 @@ class Dispatcher:
         self._clock = clock
         self._lease = LeaderLease(database, "dispatcher", lease_seconds)
         stats = stats or BacklogStats(database)
-        self._selector = Selector(stats, signals, clock)
-        self._spilling = Spilling(database, broker, stats)
+        throttle = ScanThrottle(database, clock)
+        self._selector = Selector(stats, signals, Bookmarks(database, signals, clock))
+        self._spilling = Spilling(database, broker, stats, throttle)
         self._repair = Repair(database, broker, signals, lease_seconds, clock)
         self._cache = ResponseCache(database, signals)
-        self._deduplication = Deduplication(database)
+        self._deduplication = Deduplication(database, throttle)
         self._affinity = PrefixAffinity(database, signals)
         self._epochs = Epochs(database, signals)
         self._warnings: set[str] = set()

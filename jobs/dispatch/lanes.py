@@ -6,7 +6,8 @@ A lane is read in order and a few rows at a time, so a long backlog does not slo
 import contextlib
 import heapq
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
@@ -15,10 +16,11 @@ import sqlalchemy as sa
 
 from jobs.batches.sub_batches import SubBatch
 from jobs.db.bulk import distinct_values
-from jobs.db.database import now
+from jobs.db.database import Database, now
 from jobs.db.tables.jobs import BODY_BYTES, IN_LANE, MAY_SPILL, WAITING_LINE, WAITING_SINGLE, jobs
 from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.dispatch.round import Round
+from jobs.messaging.signals import SignalBus, Submitted
 from jobs.model.clock import Clock
 from jobs.model.job import Json, Lane, Priority
 from jobs.policies.grouping import MAX_PREFIX_GROUP, Candidate
@@ -82,21 +84,29 @@ class Bookmarks:
     PostgreSQL cannot remove those, reading from the start is slow, and `throttle` makes it rare.
     """
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, database: Database, signals: SignalBus, clock: Clock) -> None:
         self._clock = clock
-        self.throttle = ScanThrottle(clock)
+        self.throttle = ScanThrottle(database, clock)
+        self.tenants: dict[tuple[str, Priority], set[str]] = defaultdict(set)
+        self._submitted: set[Lane] = set()
         self.clear()
+        signals.listen(Submitted, lambda signal: self._submitted.add(signal.lane))
 
     def clear(self) -> None:
         self.throttle.end_rests()
-        # The key is a batch's id and a model, or a lane for the jobs outside batches.
-        self.cursors: dict[Hashable, Cursor] = {}
-        self.tenants: dict[tuple[str, Priority], set[str]] = {}
+        self.lines: dict[tuple[str, str], Cursor] = {}  # The key is a batch's id and a model.
+        self.singles: dict[Lane, Cursor] = {}
         self._rewind_at = self._clock() + REWIND_SECONDS
 
-    def expire(self) -> None:
+    def refresh(self) -> None:
+        """Note the lanes that have new jobs, and drop the cursors that are due to be rewound."""
+        for _ in range(len(self._submitted)):
+            model, priority, tenant = self._submitted.pop()
+            self.tenants[model, priority].add(tenant)
         if self._clock() >= self._rewind_at:
-            self.cursors = {k: c for k, c in self.cursors.items() if not self.throttle.allows(k)}
+            self.lines = {
+                key: at for key, at in self.lines.items() if not self.throttle.allows(key)
+            }
             self.throttle.forget_unused()
             self._rewind_at = self._clock() + REWIND_SECONDS
 
@@ -106,8 +116,7 @@ class LaneReader:
 
     def __init__(self, connection: sa.Connection, bookmarks: Bookmarks, round_: Round) -> None:
         self._connection = connection
-        self._bookmarks = bookmarks
-        self._cursors, self._throttle = bookmarks.cursors, bookmarks.throttle
+        self._bookmarks, self._throttle = bookmarks, bookmarks.throttle
         self._round = round_
 
     def tenants_with_single_jobs(self, model: str, priority: Priority) -> set[str]:
@@ -116,16 +125,17 @@ class LaneReader:
         if self._throttle.allows(queue):
             with self._throttle.timing(queue):
                 wanted = {"model": model, "priority": priority.value}
-                found = set(self._connection.scalars(TENANTS_WAITING, wanted))
-            # The next search may be far off, and a recent tenant is likely to submit before then.
-            is_slow = not self._throttle.allows(queue)
-            known[queue] = found | known.get(queue, set()) if is_slow else found
+                known[queue] = set(self._connection.scalars(TENANTS_WAITING, wanted))
         return known[queue]
 
-    def has_deadlines(self, lane: Lane, sub_batches: Sequence[SubBatch]) -> bool:
-        if any(sub_batch.expires_at for sub_batch in sub_batches):
+    def may_have_deadlines(self, lane: Lane, sub_batches: Sequence[SubBatch]) -> bool:
+        scan = SOONEST_DEADLINE, lane
+        if any(sub_batch.expires_at for sub_batch in sub_batches) or not self._throttle.allows(
+            scan
+        ):
             return True
-        return self._connection.scalar(SOONEST_DEADLINE, lane.as_parameters()) is not None
+        with self._throttle.timing(scan):
+            return self._connection.scalar(SOONEST_DEADLINE, lane.as_parameters()) is not None
 
     def read(
         self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float | None, fetch_size: int
@@ -188,7 +198,7 @@ class LaneReader:
         wanted = {"batch_id": sub_batch.batch_id, "model": sub_batch.lane.model}
         key = sub_batch.batch_id, sub_batch.lane.model
         # Reading resumes after the last dispatched line, and only then wraps around.
-        if cursor := self._cursors.get(key):
+        if cursor := self._bookmarks.lines.get(key):
             yield from map(_candidate, self._rows(query, wanted, fetch_size, cursor))
         if self._throttle.allows(key):
             rows = self._rows(query, wanted, fetch_size, FIRST_LINE)
@@ -196,19 +206,20 @@ class LaneReader:
                 first = next(rows, None)
             if first:
                 if not self._throttle.allows(key):
-                    # The line may not be chosen in this round. A part of its id sorts before it.
-                    self._cursors[key] = first.key, first.id[:-1]
+                    # This round may not take the line, so the next must resume just before it.
+                    # An id without its last digit sorts just before the whole id.
+                    self._bookmarks.lines[key] = first.key, first.id[:-1]
                 yield from map(_candidate, chain([first], rows))
 
     def _singles(self, lane: Lane, fetch_size: int) -> Iterator[Row]:
         is_from_start = self._throttle.allows(lane)
-        start = FIRST_PLACE if is_from_start else self._cursors.get(lane, FIRST_PLACE)
+        start = FIRST_PLACE if is_from_start else self._bookmarks.singles[lane]
         rows = self._rows(BY_PLACE, lane.as_parameters(), fetch_size, start)
         with self._throttle.timing(lane) if is_from_start else contextlib.nullcontext():
             first = next(rows, None)
         if not self._throttle.allows(lane):
             recent = self._connection.execute(sa.select(now())).scalar_one() - COMMIT_SECONDS
-            self._cursors[lane] = min(first.key, recent) if first else recent, ""
+            self._bookmarks.singles[lane] = (min(first.key, recent) if first else recent), ""
         if first:
             yield from chain([first], rows)
 

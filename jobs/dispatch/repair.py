@@ -23,6 +23,7 @@ from jobs.db.tables.jobs import (
     jobs,
     skip_locked,
 )
+from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.messaging.broker import Broker, JobIds, Queue
 from jobs.messaging.signals import SignalBus
 from jobs.model.clock import Clock
@@ -49,7 +50,8 @@ EXPIRED = Ending(
 )
 ORPHANED = ALL_RUNNING & jobs.c.worker_id.not_in(sa.select(workers.c.id))
 OVERDUE = EXPIRING & (jobs.c.expires_at <= now())
-ANY_STUCK = sa.select(sa.or_(*(sa.exists().where(w) for w in (~ALIVE, ORPHANED, OVERDUE))))
+ANY_ORPHANED = sa.select(sa.or_(*(sa.exists().where(w) for w in (~ALIVE, ORPHANED))))
+ANY_OVERDUE = sa.select(jobs.c.id).where(OVERDUE).limit(1)
 DUE_TO_FALL_BACK = (
     sa.select(jobs.c.id, jobs.c.model, jobs.c.fallback, BODY_BYTES)
     .where(FALLING_BACK, jobs.c.fallback_at <= now())
@@ -76,6 +78,7 @@ class Repair:
         self._broker = broker
         self._signals = signals
         self._clock = clock
+        self._throttle = ScanThrottle(database, clock)
         self._two_heartbeats = 2 * lease_seconds / BEATS_PER_LEASE
         self._database_seen_at = math.inf
         self._grace_ends_at = -math.inf
@@ -83,12 +86,14 @@ class Repair:
 
     def run(self) -> bool:
         """Run the checks once. Say whether they found a job that a worker or the broker lost."""
-        # Usually nothing is stuck, and this read costs far less than trying the two writes below.
+        # Usually nothing is stuck, and these reads cost far less than trying the two writes below.
         with self._database.read() as connection:
-            is_any_stuck = connection.scalar(ANY_STUCK)
+            is_any_orphaned = connection.scalar(ANY_ORPHANED)
+            is_any_overdue = self._throttle.rows(connection, ANY_OVERDUE)
         in_grace_period, orphans = self._in_grace_period(), 0
-        if is_any_stuck:
+        if is_any_orphaned:
             orphans = self._requeue_orphans(remove_silent_workers=not in_grace_period)
+        if is_any_overdue:
             self._expire_overdue()
         self._move_to_fallback_models()
         return self._undo_lost_dispatches() + orphans > 0
@@ -133,7 +138,7 @@ class Repair:
         A job keeps its sort key (`place`), so it does not start again at the back of the queue.
         """
         with self._database.read() as connection:
-            if not (rows := connection.execute(DUE_TO_FALL_BACK).all()):
+            if not (rows := self._throttle.rows(connection, DUE_TO_FALL_BACK)):
                 return
         served = {model.name for model in Fleet(self._database).models() if model.slots}
         moves: dict[tuple[str | None, float], list[str]] = defaultdict(list)

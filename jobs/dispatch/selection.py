@@ -10,7 +10,6 @@ from jobs.dispatch.lanes import Bookmarks, LaneReader
 from jobs.dispatch.round import Group, Round
 from jobs.messaging.broker import Queue
 from jobs.messaging.signals import SignalBus, TokensUsed
-from jobs.model.clock import Clock
 from jobs.model.job import Lane, Priority, Tier
 from jobs.policies.fairness import Calibration, FairQueue, priority_order
 from jobs.policies.grouping import MAX_PREFIX_GROUP, Candidate, split_into_groups, total_bytes
@@ -20,12 +19,12 @@ from jobs.queue.fleet import KnownModel
 
 
 class Selector:
-    def __init__(self, stats: BacklogStats, signals: SignalBus, clock: Clock) -> None:
+    def __init__(self, stats: BacklogStats, signals: SignalBus, bookmarks: Bookmarks) -> None:
         self._stats = stats
         self._fair_queues: dict[Queue, FairQueue] = defaultdict(FairQueue)
         self._rates: dict[Queue, DispatchRate] = defaultdict(DispatchRate)
         self._calibration = Calibration()
-        self._bookmarks = Bookmarks(clock)
+        self._bookmarks = bookmarks
         self._productive_rounds = 0
         signals.listen(
             TokensUsed, lambda s: self._calibration.record(s.tenant, s.estimated, s.used)
@@ -34,7 +33,7 @@ class Selector:
     def select(
         self, connection: sa.Connection, models: list[KnownModel], round_: Round
     ) -> dict[Queue, list[Group]]:
-        self._bookmarks.expire()
+        self._bookmarks.refresh()
         lanes = LaneReader(connection, self._bookmarks, round_)
         self._grant_first_picks(models, round_)
         selected: dict[Queue, list[Group]] = defaultdict(list)
@@ -51,7 +50,7 @@ class Selector:
         for queue in sorted(selected):
             for job in chain.from_iterable(selected[queue]):
                 if job.batch_id:
-                    self._bookmarks.cursors[job.batch_id, job.model] = job.prefix, job.id
+                    self._bookmarks.lines[job.batch_id, job.model] = job.prefix, job.id
         self._productive_rounds += any(selected.values())
         return {queue: groups for queue, groups in selected.items() if groups}
 
@@ -136,7 +135,7 @@ class Selector:
         if (allowance := round_.allowance(lane.tenant)) == 0:
             return iter(())
         sub_batches, horizon = round_.sub_batches.get(lane, []), None
-        if lanes.has_deadlines(lane, sub_batches):
+        if lanes.may_have_deadlines(lane, sub_batches):
             horizon = self._stats.estimator(lane.model, may_be_old=True).risk_horizon(lane)
         in_order = lanes.read(lane, sub_batches, horizon, fetch_size)
         return islice((job for job in in_order if job.id not in round_.taken), allowance)

@@ -25,6 +25,7 @@ from jobs.db.tables.jobs import (
     WAITING_LINE,
     jobs,
 )
+from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.dispatch.round import Group, Overflow
 from jobs.messaging.broker import Broker, Queue
 from jobs.model.job import Priority
@@ -65,7 +66,10 @@ Moves = dict[tuple[str, str], list[str]]
 
 
 class Spilling:
-    def __init__(self, database: Database, broker: Broker, stats: BacklogStats) -> None:
+    def __init__(
+        self, database: Database, broker: Broker, stats: BacklogStats, throttle: ScanThrottle
+    ) -> None:
+        self._throttle = throttle
         self._database = database
         self._broker = broker
         self._stats = stats
@@ -103,7 +107,7 @@ class Spilling:
     def rebalance(self) -> bool:
         """Take lines away from models that are too slow for them. Say whether any line moved."""
         with self._database.read() as connection:
-            undispatched = connection.execute(UNDISPATCHED).all()
+            undispatched = self._throttle.rows(connection, UNDISPATCHED)
             sources = runnable_sub_batches(connection, RUNNABLE_WITH_FALLBACK)
         # These spilled lines have been requeued, recalled or held back as duplicates.
         returns: Moves = defaultdict(list)

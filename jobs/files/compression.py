@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from jobs.model.errors import Refusal
 from jobs.model.limits import Limits
@@ -15,6 +15,11 @@ BUFFER_BYTES = 2**18
 # few bytes compress as well as this ratio: lines that share a whole prompt stay below it.
 BOMB_RATIO = 250
 SAMPLE_BYTES = 2**28
+
+
+class Expansion(NamedTuple):
+    size: int
+    min_lines: int
 
 
 def is_gzip(start: bytes) -> bool:
@@ -28,23 +33,25 @@ def expand(compressed: IO[bytes]) -> IO[bytes]:
     return io.BufferedReader(members, BUFFER_BYTES)
 
 
-def check_gzip(compressed: IO[bytes], compressed_size: int, limits: Limits) -> None:
-    """Raise Refusal if the file is damaged, or expands past a limit.
+def check_gzip(compressed: IO[bytes], compressed_size: int, limits: Limits) -> Expansion:
+    """Return what the file expands to. Raise Refusal if it is damaged, or passes a limit.
 
     This parses nothing, holds one line at a time, and stops at the first limit that is passed.
     """
+    size = requests = 0
     try:
-        for size in _checked_sizes(expand(compressed), limits):
+        for size, requests in _checked_sizes(expand(compressed), limits):  # noqa: B007
             if size >= SAMPLE_BYTES:
                 _check_ratio(size / compressed.tell(), compressed_size, limits)
     except EOFError:
         raise _damaged("is truncated") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise _damaged(f"is corrupt ({error})") from None
+    return Expansion(size, requests)
 
 
-def _checked_sizes(file: IO[bytes], limits: Limits) -> Iterator[int]:
-    """Check each line against the limits, and yield the number of bytes read after each."""
+def _checked_sizes(file: IO[bytes], limits: Limits) -> Iterator[tuple[int, int]]:
+    """Check each line against the limits, and yield the bytes and requests read so far."""
     max_line, max_lines, size, requests = limits.max_request_bytes, limits.max_lines, 0, 0
     for number, line in enumerate(iter(partial(file.readline, max_line + len(b"\r\n")), b""), 1):
         size += len(line)
@@ -58,7 +65,7 @@ def _checked_sizes(file: IO[bytes], limits: Limits) -> Iterator[int]:
         if requests > limits.max_batch_requests or number > max_lines:
             excess = f"more than {limits.max_batch_requests:,} lines (--max-batch-requests)"
             raise _too_large("too_many_requests", excess)
-        yield size
+        yield size, requests
 
 
 def _check_ratio(ratio: float, compressed_size: int, limits: Limits) -> None:

@@ -72,13 +72,15 @@ class Upload:
 
         A gzip file is stored as it was sent, so it is expanded here only to be checked.
         """
+        size, min_lines = self._size, self._min_lines + self._tail.endswith(b"}")
         if self._is_gzip:
-            check_gzip(open_upload(self._database, self._id, self._size), self._size, limits)
+            size, min_lines = check_gzip(open_upload(self._database, self._id, size), size, limits)
         return {
             "filename": filename,
             "expires_at": seconds and files.c.created_at + seconds,
             "is_gzip": self._is_gzip,
-            "min_lines": None if self._is_gzip else self._min_lines + self._tail.endswith(b"}"),
+            "expanded_size": size,
+            "min_lines": min_lines,
         }
 
     def idempotency_key(self, header: str | None, fingerprint: str) -> IdempotencyKey | None:

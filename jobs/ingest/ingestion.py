@@ -170,7 +170,7 @@ class Ingestion:
         Return False if another task got there first, or the batch is no longer validating.
         """
         if group.rows:
-            # The group's size is left out, so that a batch waits only while /readyz says why.
+            # This is the same test as that of /readyz, which therefore explains a waiting batch.
             self._database.space.require_room()
         batch, (bytes_read, lines_read) = self._batch, group.end
         advance = (

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from jobs.messaging.broker import Broker, Queue
 from jobs.model.errors import Outage
 from jobs.model.ids import new_id
-from jobs.model.job import Json
+from jobs.model.job import Json, Lane
 
 FANOUT = kombu.Exchange("headrace.signals", type="fanout", durable=True, delivery_mode=1)
 PAUSE_SECONDS = 0.5
@@ -37,6 +37,13 @@ class Signal:
 @dataclass(frozen=True)
 class BacklogChanged(Signal):
     """The dispatcher may have jobs to publish."""
+
+
+@dataclass(frozen=True)
+class Submitted(Signal):
+    """This lane has a new job. The dispatcher then need not search for the lanes that have any."""
+
+    lane: Lane
 
 
 @dataclass(frozen=True)

@@ -229,7 +229,8 @@ def requeue_update(*, has_crashed: bool) -> sa.Update:
     # An attempt that a worker hands back is not counted. Reusing its number is safe, because the
     # only worker that ever held it has given it up. Unless that worker has saved part of an answer,
     # the job has yet to start, and still expires.
-    expires_at = sa.case((jobs.c.checkpoint.is_(None), jobs.c.expires_at))
+    has_output = jobs.c.checkpoint.is_not(None) | sa.exists().where(deltas.c.job_id == jobs.c.id)
+    expires_at = sa.case((~has_output, jobs.c.expires_at))
     return update.values(attempts=jobs.c.attempts - 1, expires_at=expires_at)
 
 

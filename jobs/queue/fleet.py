@@ -14,6 +14,7 @@ from jobs.model.catalog import Catalog, ModelKind
 
 BEATS_PER_LEASE = 5
 STILL_LOADING = "A model is still loading."
+RELOADING = "A model is loading again, because its engine crashed or hung."
 ALIVE = workers.c.expires_at > now()
 
 

@@ -15,7 +15,7 @@ from jobs.db.tables.jobs import (
     insert_large_bodies,
     jobs,
 )
-from jobs.messaging.signals import BacklogChanged, SignalBus, UrgentJob
+from jobs.messaging.signals import BacklogChanged, SignalBus, Submitted, UrgentJob
 from jobs.model.api_requests import JobRequest
 from jobs.model.bodies.base import Body
 from jobs.model.catalog import Catalog
@@ -173,6 +173,7 @@ class Submitter:
         # enforces `max_running`, so the signal is not sent for a tenant with that limit.
         if priority == Priority.HIGH and new.quota.max_running is None:
             self._signals.send(UrgentJob(model, job.id))
+        self._signals.send(Submitted(new.lane))
         self._signals.send(BacklogChanged())
         return job
 

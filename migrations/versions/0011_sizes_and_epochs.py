@@ -21,6 +21,7 @@ VACUUM_THRESHOLDS = {
 
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("body_bytes", sa.Integer))
+    op.add_column("files", sa.Column("expanded_size", sa.BigInteger))
     op.add_column("jobs", sa.Column("epoch", sa.BigInteger))
     op.create_table(
         "large_bodies",

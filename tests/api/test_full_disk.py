@@ -1,6 +1,7 @@
 """Tests of the API and a worker on a small real disk, which holds either kind of database."""
 
 import contextlib
+import gzip
 import http.client
 import json
 import os
@@ -12,14 +13,19 @@ import pytest
 
 from gpu_worker.intake import Intake
 from gpu_worker.runtime.base import Capacity
+from jobs.background.task_scheduler import BATCHES_AT_ONCE, due_batches
+from jobs.background.tasks import Tasks
 from jobs.db import postgresql_space
 from jobs.db.database import Database
+from jobs.db.leases import lease_rows
 from jobs.db.sqlite_disk import Disk
+from jobs.db.tables.batches import BATCH
 from jobs.model.attempt import Outcome
 from jobs.model.errors import DiskFull
 from jobs.model.job import Tier
+from jobs.model.limits import Limits
 from tests.support.api_client import chat
-from tests.support.batches import line
+from tests.support.batches import jsonl, line
 from tests.support.queue import MODEL
 from tests.support.scraping import scrape
 from tests.support.small_disk import MB, small_disk
@@ -304,3 +310,21 @@ def test_the_request_after_a_server_error_is_not_sent_on_the_closing_connection(
     response = upload(client, 20 * MB)
     assert (response.status_code, response.headers["Connection"]) == (500, "close")
     assert client.get("/healthz").is_success
+
+
+@on_sqlite
+def test_a_batch_is_refused_if_its_file_expands_to_more_than_the_room(client, batches):
+    content = gzip.compress(jsonl(line(number, "word " * 20_000) for number in range(800)))
+    with pytest.raises(openai.InternalServerError, match="no room"):
+        batches.create(content)
+    assert not reports_full(client)
+
+
+@on_sqlite
+def test_batches_that_wait_for_room_leave_the_others_their_turn(queue, batches, disk, sender):
+    waiting = [batches.create([line(1)]) for _ in range(BATCHES_AT_ONCE + 1)]
+    disk.fill(leave=4 * MB)
+    tasks = Tasks(queue.database, queue.signals, sender, Limits(), retention_seconds=86_400)
+    for lease in lease_rows(queue.database, BATCH.table, due_batches(queue.database), 60):
+        tasks.advance_batch(*lease)
+    assert due_batches(queue.database)[0] == waiting[-1].id

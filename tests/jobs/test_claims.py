@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobs.model.attempt import Checkpoint, ChoiceProgress, Outcome
+from jobs.model.attempt import Checkpoint, ChoiceProgress, Delta, Outcome
 from jobs.model.errors import Refusal
 from jobs.model.job import DEFAULT_TENANT
 from jobs.queue.fleet import WorkerStatus
@@ -104,10 +104,11 @@ def test_crashes_count_from_the_last_stable_run(queue):
 
 
 def test_a_job_that_is_handed_back_unstarted_still_expires(queue):
-    job_ids, worker = [queue.submit(expires_in=60) for _ in range(3)], queue.add_worker()
-    unstarted, started, crashed = (claim.attempt for claim in worker.claim(job_ids))
+    job_ids, worker = [queue.submit(expires_in=60) for _ in range(4)], queue.add_worker()
+    unstarted, started, streamed, crashed = (claim.attempt for claim in worker.claim(job_ids))
     worker.save_checkpoints({started: Checkpoint("weights", 0, [])})
-    worker.requeue([unstarted, started], has_crashed=False)
+    worker.save_deltas({streamed: [Delta(1, {}, Checkpoint("weights", 0, []))]})
+    worker.requeue([unstarted, started, streamed], has_crashed=False)
     worker.requeue([crashed], has_crashed=True)
     queue.let_time_pass("jobs", "expires_at", 61)
     assert [claim.attempt.job_id for claim in worker.claim(job_ids)] == job_ids[1:]

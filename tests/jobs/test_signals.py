@@ -14,11 +14,12 @@ from jobs.messaging.signals import (
     SignalBus,
     Stopping,
     Streamed,
+    Submitted,
     TasksDue,
     TokensUsed,
     UrgentJob,
 )
-from jobs.model.job import Tier
+from jobs.model.job import Lane, Priority, Tier
 from tests.support.waiting import eventually
 
 
@@ -55,6 +56,7 @@ def test_every_kind_of_signal_arrives_as_it_was_sent(broker, in_background):
     signals = [
         BacklogChanged(),
         TasksDue(),
+        Submitted(Lane("tiny", Priority.HIGH, "tenant")),
         UrgentJob(queue.model, "job_1"),
         Published(queue, (Assignment("worker_1", ("job_1", "job_2")),)),
         Claimed((CachedPrefix("worker_1", queue.model, "tenant", "0a1b2c"),)),

@@ -25,6 +25,8 @@ files = owned_table(
     sa.Column("is_gzip", sa.Boolean),
     # A part of a multipart upload is stored and erased like a file, but is never shown as one.
     sa.Column("upload_id", Id),
+    # This differs from `size` only for gzip. It is null for a file from an earlier release.
+    sa.Column("expanded_size", sa.BigInteger),
 )
 partial_index("files_by_upload", files.c.upload_id.is_not(None), files.c.upload_id)
 sa.Index("files_by_tenant", files.c.tenant, files.c.id)

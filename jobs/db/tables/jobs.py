@@ -154,8 +154,8 @@ _OLDEST = sa.select(epochs.c.oldest).filter_by(id=1).correlate(None)
 OLDEST_EPOCH = _OLDEST.scalar_subquery()
 # The lock keeps the epoch from closing before the jobs that are given it have been committed.
 CURRENT_EPOCH = _OLDEST.with_for_update(read=True).scalar_subquery() + 1
-# Only these conditions can use the indexes of running and dispatched jobs. The two above are for
-# jobs that are found in some other way, such as by id.
+# Only these conditions can use the indexes of running and dispatched jobs. Use `RUNNING` and
+# `DISPATCHED` only for jobs that are found in some other way, such as by id.
 ALL_RUNNING = RUNNING & (jobs.c.epoch >= OLDEST_EPOCH)
 ALL_DISPATCHED = DISPATCHED & (jobs.c.epoch >= OLDEST_EPOCH)
 EXPIRING = QUEUED & jobs.c.expires_at.is_not(None)

@@ -104,13 +104,14 @@ def test_a_round_of_dispatch_passes_over_few_dead_rows(queue, snapshot, tier):
         queue.add_batch(count)
     else:
         for _ in range(count):
-            queue.submit()
+            queue.submit(expires_in=600, fallback_models=[SPARE])
         queue.let_time_pass("jobs", "place", 60)
     for _ in range(count // 10):
         queue.drain(worker, tier, limit=10)
         queue.dispatcher.repair()
     make_scans_slow(queue)
     for _ in range(2):
+        queue.dispatcher.repair()
         queue.dispatcher.top_up()
     queue.clock.seconds_per_reading = 0
     with rows_visited(queue) as counts:
@@ -121,10 +122,10 @@ def test_a_round_of_dispatch_passes_over_few_dead_rows(queue, snapshot, tier):
     assert 0 < max(counts) < count / 2, counts
 
 
-def test_slow_scans_delay_new_and_returned_work_but_lose_none(queue):
+def test_slow_scans_delay_only_returned_work_and_lose_none(queue):
     worker = queue.add_worker(slots=2)
     queue.add_batch(3)
-    returned = queue.submit()
+    queue.submit()
     queue.let_time_pass("jobs", "place", 60)
     make_scans_slow(queue)
     queue.dispatcher.top_up()
@@ -132,19 +133,20 @@ def test_slow_scans_delay_new_and_returned_work_but_lose_none(queue):
     for _ in range(2):
         queue.dispatcher.top_up()
     worker.requeue([claim.attempt for claim in claims], has_crashed=False)
-    new, of_new_tenant = queue.submit(), queue.submit("other")
+    new = {queue.submit(), queue.submit("other"), queue.submit(priority="high")}
     queue.clock.seconds_per_reading = 0
 
     queue.dispatcher.top_up()
-    assert queue.pull_all() == [new]
+    everything = new | {claim.attempt.job_id for claim in claims}
+    assert new <= (first := set(queue.pull_all())) < everything
     queue.clock.advance(dead_rows.MAX_REST_SECONDS)
     queue.dispatcher.top_up()
-    assert set(queue.pull_all()) == {returned, of_new_tenant, *(c.attempt.job_id for c in claims)}
+    assert first | set(queue.pull_all()) == everything
 
 
-def test_a_scan_rests_only_after_being_slow_twice_in_a_row():
+def test_a_scan_rests_only_after_being_slow_twice_in_a_row(database):
     (clock := ManualClock()).stop()
-    throttle, allowed = ScanThrottle(clock), []
+    throttle, allowed = ScanThrottle(database, clock), []
     for seconds in (30, 0, 30, 0.11):
         with throttle.timing("scan"):
             clock.advance(seconds)
@@ -152,4 +154,14 @@ def test_a_scan_rests_only_after_being_slow_twice_in_a_row():
     assert allowed == [True, True, True, False]
     assert throttle.allows(SPARE)
     clock.advance(5.01)
+    assert throttle.allows("scan")
+
+
+@pytest.mark.stacks("embedded")
+def test_no_scan_rests_on_sqlite(database):
+    (clock := ManualClock()).seconds_per_reading = 1
+    throttle = ScanThrottle(database, clock)
+    for _ in range(3):
+        with throttle.timing("scan"):
+            pass
     assert throttle.allows("scan")
