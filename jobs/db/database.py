@@ -105,6 +105,8 @@ class Database:
 
     def write_one(self) -> contextlib.AbstractContextManager[sa.Connection]:
         """Like `write`, for one statement, which saves PostgreSQL the BEGIN and the COMMIT."""
+        # On PostgreSQL, `read` does not forbid writes, and a lone statement commits by itself.
+        # SQLite needs `write` for its lock and for its check of the disk.
         return self.write() if self.file else self.read()
 
     def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
@@ -137,7 +139,7 @@ class Database:
     @contextlib.contextmanager
     def _outside_transaction(self) -> Iterator[sa.Connection]:
         """Yield a connection for the care of the disk, which handles a full disk by itself."""
-        with self._translating_errors(frees_space=False), self._connect() as connection:
+        with self._translating_errors(keeps_ballast=True), self._connect() as connection:
             yield connection
 
     def _connect(self) -> sa.Connection:
@@ -148,8 +150,11 @@ class Database:
             raise DatabaseUnavailable(f"Cannot use the database at {self.name}: {error}") from error
 
     @contextlib.contextmanager
-    def _translating_errors(self, *, frees_space: bool = True) -> Iterator[None]:
-        """Tell an outage, which callers wait out, from a faulty query, which no retry mends."""
+    def _translating_errors(self, *, keeps_ballast: bool = False) -> Iterator[None]:
+        """Tell an outage, which callers wait out, from a faulty query, which no retry mends.
+
+        A full disk also makes the service give up its ballast, unless `keeps_ballast` is set.
+        """
         try:
             yield
         except sa.exc.TimeoutError as error:
@@ -159,7 +164,7 @@ class Database:
         except sa.exc.DBAPIError as error:
             outage, reason = self._backend.outage_of(error.orig), first_line(error.orig or error)
             if outage is DiskFull:
-                if frees_space:
+                if not keeps_ballast:
                     self.space.on_full()
                 raise DiskFull(f"The disk of the database at {self.name} is full") from error
             if outage or error.connection_invalidated:

@@ -187,7 +187,7 @@ class PostgreSQLBackend:
             ((process_id, is_read_only),) = connection.execute(DESCRIBE_SESSION)
             if is_read_only and needs_writes:
                 raise psycopg.OperationalError("the server is read-only")
-            # A pooler makes up the process id that it gives a client, since no one process is its.
+            # A pooler reports a made-up process id, as its clients share the server's processes.
             connection.is_pooled = process_id != connection.info.backend_pid
             if not connection.is_pooled:
                 settings = _settings(self._timeout) | SOCKET_SETTINGS

@@ -5,6 +5,7 @@ a *ballast*: space that the service holds and gives up when the disk is full, so
 delete, cancel and restart.
 """
 
+import logging
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -13,7 +14,9 @@ from contextlib import AbstractContextManager
 
 import sqlalchemy as sa
 
-from jobs.model.errors import DiskFull, Outage
+from jobs.model.errors import DiskFull, Outage, QueryFailed
+
+log = logging.getLogger(__name__)
 
 BALLAST_BYTES = 16 * 2**20
 MAINTENANCE_SECONDS = 1.0
@@ -61,11 +64,17 @@ class DiskSpace(ABC):
             raise DiskFull("The database's disk has no room for more results")
 
     def run(self, stopping: threading.Event) -> None:
-        outage = Outage("Accepting new work")
+        outage, refusal = Outage("Accepting new work"), None
         while not stopping.is_set():
-            with outage:
-                for _ in self.maintain():
-                    if stopping.wait(PAUSE_SECONDS):
-                        return
-                self.require_room()
+            try:
+                with outage:
+                    for _ in self.maintain():
+                        if stopping.wait(PAUSE_SECONDS):
+                            return
+                    self.require_room()
+            except QueryFailed as error:
+                # Jobs can run without this care, so the process goes on. A repeat is not logged.
+                if str(error) != refusal:
+                    log.warning("Cannot look after the database's disk. %s", error)
+                refusal = str(error)
             stopping.wait(MAINTENANCE_SECONDS)

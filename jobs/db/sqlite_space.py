@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from jobs.db.space import Connect, DiskSpace
 from jobs.db.sqlite_disk import Disk
-from jobs.model.errors import DiskFull, Unavailable
+from jobs.model.errors import DiskFull, QueryFailed, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class SQLiteSpace(DiskSpace):
         needed = 2 * used + self._disk.reserve
         if used <= max_bytes and needed <= self._disk.free:
             log.info("Rewriting the database once, so that it can give space back")
-            with contextlib.suppress(Unavailable):
+            with contextlib.suppress(Unavailable, QueryFailed):
                 with self._connect() as connection:
                     connection.exec_driver_sql(f"PRAGMA auto_vacuum = {INCREMENTAL}")
                     connection.exec_driver_sql("VACUUM")
@@ -122,7 +122,7 @@ class SQLiteSpace(DiskSpace):
             )
             for _ in range(min(unused, STEP_PAGES)):
                 # Python's driver would stop after the first page, if it were asked for several.
-                _driver(connection).execute("PRAGMA incremental_vacuum(1)").close()
+                _run_pragma(connection, "incremental_vacuum(1)")
                 if time.monotonic() > deadline:
                     break
         return unused > 0
@@ -165,8 +165,8 @@ def write_transaction(connection: sa.Connection, disk: Disk) -> Iterator[None]:
 def checkpoint(connection: sa.Connection, mode: str = "PASSIVE") -> int:
     """Copy the WAL to the main file, and return the number of pages that readers hold back."""
     try:
-        _, pages, copied = _driver(connection).execute(f"PRAGMA wal_checkpoint({mode})").fetchone()
-    except sqlite3.OperationalError:
+        ((_, pages, copied),) = _run_pragma(connection, f"wal_checkpoint({mode})")
+    except sa.exc.OperationalError:
         return 0  # There is no room yet. The pages are safe in the WAL.
     return int(pages - copied)
 
@@ -186,12 +186,13 @@ def _total(connection: sa.Connection) -> int:
 
 
 def _pragma(connection: sa.Connection, name: str) -> int:
+    return int(_run_pragma(connection, name)[0][0])
+
+
+def _run_pragma(connection: sa.Connection, name: str) -> list[Any]:
     # Every write runs a few of these, and SQLAlchemy would take ten times as long as SQLite.
+    driver: Any = connection.connection.dbapi_connection
     try:
-        return int(_driver(connection).execute(f"PRAGMA {name}").fetchone()[0])
+        return list(driver.execute(f"PRAGMA {name}"))
     except sqlite3.Error as error:
         raise sa.exc.DBAPIError.instance(name, None, error, sqlite3.Error) from error
-
-
-def _driver(connection: sa.Connection) -> Any:
-    return connection.connection.dbapi_connection

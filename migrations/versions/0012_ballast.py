@@ -15,3 +15,5 @@ def upgrade() -> None:
             "ALTER TABLE ballast "
             "SET (fillfactor = 10, autovacuum_enabled = false, vacuum_truncate = false)"
         )
+        # Under a publication of all tables, a table without a key refuses DELETE otherwise.
+        op.execute("ALTER TABLE ballast REPLICA IDENTITY FULL")

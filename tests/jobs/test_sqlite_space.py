@@ -6,6 +6,7 @@ import sqlite3
 import threading
 
 import pytest
+import sqlalchemy as sa
 
 from jobs.db.database import Database
 from jobs.db.tables.files import CHUNK_BYTES
@@ -67,6 +68,18 @@ def test_a_reader_with_a_snapshot_only_puts_off_the_shrinking(database):
         assert backup.execute("SELECT count(*) FROM file_chunks").fetchall() == [(40,)]
     list(database.space.maintain())
     assert size(database) <= before + kept.size + MB
+
+
+def test_an_error_while_shrinking_is_an_outage(database):
+    def deny_shrinking(_, name, *__):
+        return sqlite3.SQLITE_DENY if name == "incremental_vacuum" else sqlite3.SQLITE_OK
+
+    list(erase_upload(database, store(database, 4).id))
+    with database.read() as connection:
+        engine = connection.engine
+    sa.event.listen(engine, "checkout", lambda driver, *_: driver.set_authorizer(deny_shrinking))
+    with pytest.raises(DatabaseUnavailable, match="not authorized"):
+        list(database.space.maintain())
 
 
 def test_an_earlier_database_is_rewritten_once_unless_it_is_large(migrated_sqlite, tmp_path):
