@@ -95,7 +95,7 @@ class Worker:
     def run(self, stopping: threading.Event) -> None:
         log.info("Loading %s", self._runtime.model)
         with self._metrics.flushing():
-            self._runtime.start(self._on_progress, self._metrics)
+            self._runtime.start(self._wake, self._heartbeat.note_progress, self._metrics)
             try:
                 while not stopping.is_set():
                     self._step(timeout=min(self._seconds_until_intake(), IDLE_SECONDS))
@@ -110,8 +110,7 @@ class Worker:
                 self._intake.close()
                 self._runtime.stop()
 
-    def _on_progress(self) -> None:
-        self._heartbeat.note_progress()
+    def _wake(self) -> None:
         self._inbox.put(None)
 
     def _step(self, timeout: float) -> None:

@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 from api.dependencies import ServiceDep
 from api.errors import service_unavailable
 from jobs.db.space import DISK_IS_FULL
-from jobs.queue.fleet import STILL_LOADING
+from jobs.queue.fleet import RELOADING, STILL_LOADING
 
 router = APIRouter(tags=["Health"])
 
@@ -24,6 +24,6 @@ def is_ready(service: ServiceDep) -> JSONResponse:
     if not service.database.space.has_room():
         return service_unavailable("disk_full", DISK_IS_FULL)
     if reason := service.unready_reason():
-        code = "model_loading" if reason == STILL_LOADING else "upstream_unavailable"
+        code = "model_loading" if reason in (STILL_LOADING, RELOADING) else "upstream_unavailable"
         return service_unavailable(code, f"{reason} Jobs are accepted meanwhile.")
     return JSONResponse({"status": "ok"})

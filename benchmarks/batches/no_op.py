@@ -26,8 +26,10 @@ class NoOpRuntime(Runtime):
         super().__init__(model)
         self._outcomes: list[Outcome] = []
 
-    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
-        on_progress()
+    def start(
+        self, wake: Callable[[], None], note_progress: Callable[[], None], metrics: MetricsBuffer
+    ) -> None:
+        wake()
 
     @property
     def is_ready(self) -> bool:

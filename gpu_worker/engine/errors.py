@@ -42,7 +42,7 @@ def as_request_error(request_id: str, error: Exception) -> RequestError:
     return RequestError("worker_error", "The engine failed on this job; its log has the cause.")
 
 
-def require_room(length: int, max_context: int, cache_tokens: int) -> None:
+def require_prompt_fits(length: int, max_context: int, cache_tokens: int) -> None:
     """Raise RequestError unless a prompt of this length leaves room for an answer."""
     for limit, name in ((max_context, "context"), (cache_tokens, "KV cache")):
         if length >= limit:

@@ -82,11 +82,14 @@ class Runtime(ABC):
         self.model = model
 
     @abstractmethod
-    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
+    def start(
+        self, wake: Callable[[], None], note_progress: Callable[[], None], metrics: MetricsBuffer
+    ) -> None:
         """Begin to load the model, without waiting for it.
 
-        The runtime calls `on_progress`, from any thread, whenever it should be polled. If it holds
-        jobs and makes no such call for `--stall-seconds`, the worker calls `interrupt`.
+        The runtime calls `wake` whenever it should be polled, and `note_progress` as its work
+        advances, both from any thread. If it holds jobs and notes no progress for
+        `--stall-seconds`, the worker calls `interrupt`.
         """
 
     @property
@@ -96,7 +99,7 @@ class Runtime(ABC):
 
     @property
     def unready_reason(self) -> str | None:
-        """Why the runtime is not ready, unless it is only loading. Any thread may read this."""
+        """Why the runtime is not ready, except during its first load. Any thread may read this."""
         return None
 
     @property

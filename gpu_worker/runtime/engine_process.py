@@ -40,7 +40,7 @@ class EngineLoading:
 
 @dataclass(frozen=True)
 class EngineReady:
-    snapshot: PinnedModel
+    pinned: PinnedModel
     capacity: EngineCapacity
     description: str
 
@@ -139,7 +139,7 @@ def _init_child_process() -> None:
 def _main(pipe: Connection, source: ModelSource | PinnedModel, options: EngineOptions) -> None:
     _init_child_process()
     try:
-        engine, snapshot = _load(source, options, partial(pipe.send, EngineLoading()))
+        engine, pinned = _load(source, options, partial(pipe.send, EngineLoading()))
     except SetupError as error:
         pipe.send(error)
         return
@@ -151,7 +151,7 @@ def _main(pipe: Connection, source: ModelSource | PinnedModel, options: EngineOp
     # Without freezing, a full garbage collection would scan torch's objects and delay a step.
     gc.freeze()
     try:
-        pipe.send(EngineReady(snapshot, engine.capacity, engine.describe()))
+        pipe.send(EngineReady(pinned, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
     except (EOFError, ConnectionError):
@@ -165,20 +165,20 @@ def _main(pipe: Connection, source: ModelSource | PinnedModel, options: EngineOp
 def _load(
     source: ModelSource | PinnedModel, options: EngineOptions, report: Callable[[], None]
 ) -> tuple["Engine | Embedder", PinnedModel]:
-    snapshot = source if isinstance(source, PinnedModel) else _fetch(source, options, report)
+    pinned = source if isinstance(source, PinnedModel) else _fetch(source, options, report)
     with LoadProgress(report) as progress:
         from gpu_worker.engine.loading import load_any_engine
 
-        folder = snapshot.folder
-        engine = load_any_engine(folder, options, snapshot.draft_folder, progress.note_step)
+        folder = pinned.folder
+        engine = load_any_engine(folder, options, pinned.draft_folder, progress.note_step)
         engine.warm_up()
         # This comes last, so that it also catches files that changed while they were being read.
-        if fingerprint(folder, options.quantize, progress.note_step) != snapshot.fingerprint:
+        if fingerprint(folder, options.quantize, progress.note_step) != pinned.fingerprint:
             raise SetupError(
                 f"The files in {folder} have changed since this worker first read them. "
                 "Start it again to serve the new ones."
             )
-    return engine, snapshot
+    return engine, pinned
 
 
 def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], None]) -> PinnedModel:

@@ -36,15 +36,13 @@ from jobs.model.bodies.conversation import Effort
 from jobs.model.catalog import ModelKind
 from jobs.model.job import Tier
 from jobs.model.usage import Usage
-from jobs.queue.fleet import WorkerStatus
+from jobs.queue.fleet import RELOADING, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 # A job's crash count is reset once an attempt has generated this many tokens. One token would not
 # be enough: a job that crashes the engine whenever it decodes still gets a token from each prefill.
 STABLE_TOKENS = 16
-# While only the preprocessor has work, the runtime reports progress at most this often.
-PROGRESS_SECONDS = 0.1
 
 
 class LocalRuntime(Runtime):
@@ -57,7 +55,7 @@ class LocalRuntime(Runtime):
         stall_seconds: float = math.inf,
     ) -> None:
         super().__init__(source.name)
-        # The first engine's snapshot takes the place of the source, so the weights never change.
+        # The model that the first engine pins replaces the source, so the weights never change.
         self._source: ModelSource | PinnedModel = source
         self._options = options
         self._stall_seconds = self._load_timeout = stall_seconds
@@ -65,7 +63,7 @@ class LocalRuntime(Runtime):
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
         self._loaded: LoadedModel | None = None
         self._is_loading = True
-        self._preprocessor, self._progress_at = Preprocessor(self._on_preprocessed), 0.0
+        self._preprocessor = Preprocessor(lambda: self._wake(), stall_seconds)
         self._kind: ModelKind | None = None
         self._engine_slots, self._revision, self._activity = 0, "", Activity()
         self._answers: dict[Attempt, Answer] = {}
@@ -76,13 +74,19 @@ class LocalRuntime(Runtime):
         self._output = RuntimeOutput()
         self._meter, self._metered_at = ThroughputMeter(), time.monotonic()
 
-    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
-        self._on_progress, self._metrics = on_progress, metrics
+    def start(
+        self, wake: Callable[[], None], note_progress: Callable[[], None], metrics: MetricsBuffer
+    ) -> None:
+        self._wake, self._note_progress, self._metrics = wake, note_progress, metrics
         self._start_engine()
 
     @property
     def is_ready(self) -> bool:
         return not self._is_loading and self._engine.is_alive
+
+    @property
+    def unready_reason(self) -> str | None:
+        return RELOADING if self._loaded and not self.is_ready else None
 
     @property
     def capacity(self) -> Capacity:
@@ -93,9 +97,14 @@ class LocalRuntime(Runtime):
 
     @property
     def status(self) -> WorkerStatus:
-        kv_use = self._activity.kv_use if self._answers else 0
         return WorkerStatus(
-            self.model, self._slots, self._revision, self._meter.throughput, kv_use, kind=self._kind
+            self.model,
+            self._slots,
+            self._revision,
+            self._meter.throughput,
+            kv_use=self._activity.kv_use if self._answers else 0,
+            unready_reason=self.unready_reason,
+            kind=self._kind,
         )
 
     def submit(self, claims: Sequence[Claim]) -> None:
@@ -103,8 +112,12 @@ class LocalRuntime(Runtime):
         for claim in claims:
             if not (self._loaded and self._can_take(claim.tier)):
                 self._output.declined.add(claim.attempt)
-            elif begun := self._preprocessor.submit(claim, self._loaded):
-                self._admit(begun)
+                continue
+            match self._preprocessor.submit(claim, self._loaded):
+                case Answer() as answer:
+                    self._admit(answer)
+                case Outcome() as failure:
+                    self._output.outcomes.append(failure)
         self._send_to_engine()
 
     def abort(self, attempts: Collection[Attempt]) -> None:
@@ -141,7 +154,7 @@ class LocalRuntime(Runtime):
         self._engine.kill()
 
     def stop(self) -> None:
-        self._preprocessor.abort_all()
+        self._preprocessor.stop()
         self._engine.stop()
 
     @property
@@ -151,7 +164,8 @@ class LocalRuntime(Runtime):
     def _start_engine(self) -> None:
         def on_event(event: EngineEvent) -> None:
             self._events.put(event)
-            self._on_progress()
+            self._note_progress()
+            self._wake()
 
         self._is_loading, self._loading_since = True, time.monotonic()
         self._engine = EngineProcess(self._source, self._options, on_event)
@@ -166,14 +180,14 @@ class LocalRuntime(Runtime):
             self._load_timeout *= 2
 
     def _finish_loading(self, ready: EngineReady) -> None:
-        self._source = snapshot = ready.snapshot
+        self._source = pinned = ready.pinned
         if self._loaded:
             # Only the KV cache can have another size than before.
             loaded = replace(self._loaded, max_length=ready.capacity.max_length)
         else:
-            tokenizer = Tokenizer(snapshot.folder, ready.capacity.max_context)
+            tokenizer = Tokenizer(pinned.folder, ready.capacity.max_context)
             loaded = LoadedModel.of(
-                *(self.model, snapshot.folder, snapshot.fingerprint, ready.capacity),
+                *(self.model, pinned.folder, pinned.fingerprint, ready.capacity),
                 *(tokenizer, self._default_max_tokens, self._reasoning_effort),
             )
         self._kind = ModelKind.EMBEDDER if loaded.sentence else ModelKind.GENERATOR
@@ -210,28 +224,20 @@ class LocalRuntime(Runtime):
         ahead = (answer for answer in self._answers.values() if answer.tier <= tier)
         return sum(len(answer.unfinished) - 1 for answer in ahead) < self._slots
 
-    def _on_preprocessed(self, begun: Answer | Outcome) -> None:
-        # A busy engine's next step wakes the worker anyway. If that step never ends, jobs that need
-        # no engine must not pass for progress.
-        if not self._answers or (isinstance(begun, Answer) and begun.requests):
-            self._on_progress()
-
     def _admit_preprocessed(self) -> None:
+        # An engine with no requests reports no steps, and must not be taken for hung. Once it has
+        # requests, only its steps count as progress.
+        if self._preprocessor.held and not self._answers:
+            self._note_progress()
         for begun in self._preprocessor.take():
-            if isinstance(begun, Answer) and not self._can_take(begun.tier):
-                self._output.declined.add(begun.attempt)
-            else:
+            if isinstance(begun, Outcome):
+                self._output.outcomes.append(begun)
+            elif self._can_take(begun.tier):
                 self._admit(begun)
-        # An engine with no requests reports no steps, and must not be taken for hung.
-        is_due = time.monotonic() > self._progress_at + PROGRESS_SECONDS
-        if is_due and not self._answers and self._preprocessor.held:
-            self._progress_at = time.monotonic()
-            self._on_progress()
+            else:
+                self._output.declined.add(begun.attempt)
 
-    def _admit(self, answer: Answer | Outcome) -> None:
-        if isinstance(answer, Outcome):
-            self._output.outcomes.append(answer)
-            return
+    def _admit(self, answer: Answer) -> None:
         self._answers[answer.attempt] = answer
         self._answer_by_request |= dict.fromkeys(answer.unfinished, answer)
         self._unsent_requests += answer.requests

@@ -1,12 +1,16 @@
 """Begins answers in background threads: validation, the template, tokenizing and schemas.
 
 Each tier has a thread of its own, so a job never waits for one of a lower tier, and the jobs of a
-tier stay in order.
+tier stay in order. Python cannot stop a thread, so one that hangs is left behind and replaced.
 """
 
+import logging
+import queue
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple
 
 from gpu_worker.runtime.failures import failure_of
@@ -15,7 +19,9 @@ from gpu_worker.text.answer import Answer
 from gpu_worker.text.loaded_model import LoadedModel
 from jobs.model.attempt import Attempt, Claim, Outcome
 from jobs.model.bodies.base import FORMAT_FIELDS
-from jobs.model.job import Json, Tier
+from jobs.model.job import WORKER_ERROR, Json, Tier
+
+log = logging.getLogger(__name__)
 
 # A body of up to this size takes a few milliseconds, and is not worth a change of threads. Each
 # value in it counts as VALUE_CHARACTERS, on top of its text.
@@ -25,33 +31,93 @@ SCHEMA_FIELDS = (*FORMAT_FIELDS, "structured_outputs", "response_format", "text"
 
 
 class PendingJob(NamedTuple):
-    tier: Tier
+    claim: Claim
+    model: LoadedModel
     future: Future[Answer | Outcome]
+
+    def finish(self, begun: Answer | Outcome) -> bool:
+        """Set the result, and say whether this call was the first to do so."""
+        try:
+            self.future.set_result(begun)
+        except InvalidStateError:
+            return False
+        return True
+
+
+class TierThread:
+    """Begins one tier's jobs in order. Unlike an executor's thread, it never holds up an exit."""
+
+    def __init__(self, on_done: Callable[[], None]) -> None:
+        self._on_done = on_done
+        self._jobs: queue.SimpleQueue[PendingJob | None] = queue.SimpleQueue()
+        # This is the job in hand, which may have been aborted since, and the time of its start.
+        self._current: tuple[PendingJob, float] | None = None
+        self._start_thread()
+
+    def submit(self, job: PendingJob) -> None:
+        self._jobs.put(job)
+
+    def replace_if_hung(self, stall_seconds: float) -> None:
+        if not (current := self._current):
+            return
+        job, started_at = current
+        if time.monotonic() - started_at <= stall_seconds:
+            return
+        message = f"The worker could not prepare this job in {stall_seconds:g} seconds."
+        if job.finish(Outcome(job.claim.attempt, error={"code": WORKER_ERROR, "message": message})):
+            log.error(
+                "Preprocessing the job %s has not ended in %g seconds (--stall-seconds); "
+                "going on with a new thread",
+                job.claim.attempt.job_id,
+                stall_seconds,
+            )
+            self._current = None
+            self._start_thread()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._run, name="preprocessor", daemon=True).start()
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            if job.future.set_running_or_notify_cancel():
+                self._current = job, time.monotonic()
+                if not job.finish(_begin(job.claim, job.model)):
+                    return  # The job took too long, and another thread has taken over.
+                self._current = None
+                self._on_done()
+            del job  # An idle thread must not keep a large body in memory.
 
 
 class Preprocessor:
     """Only the worker's thread calls this. A background thread calls `on_done` after each job."""
 
-    def __init__(self, on_done: Callable[[Answer | Outcome], None]) -> None:
-        self._on_done = on_done
-        self._threads = {tier: ThreadPoolExecutor(1, "preprocessor") for tier in Tier}
+    def __init__(self, on_done: Callable[[], None], stall_seconds: float) -> None:
+        self._on_done, self._stall_seconds = on_done, stall_seconds
+        self._threads: dict[Tier, TierThread] = {}
         self._pending: dict[Attempt, PendingJob] = {}
 
     @property
     def held(self) -> Counter[Tier]:
-        return Counter(job.tier for job in self._pending.values())
+        return Counter(job.claim.tier for job in self._pending.values())
 
     def submit(self, claim: Claim, model: LoadedModel) -> Answer | Outcome | None:
         """Return the job's answer or failure now if that is quick, or else later from `take`."""
-        has_queue = any(job.tier == claim.tier for job in self._pending.values())
+        has_queue = any(job.claim.tier == claim.tier for job in self._pending.values())
         if not (has_queue or claim.checkpoint) and _is_quick(claim.body):
             return _begin(claim, model)
-        future = self._threads[claim.tier].submit(_begin, claim, model)
-        self._pending[claim.attempt] = PendingJob(claim.tier, future)
-        future.add_done_callback(self._report)
+        if claim.tier not in self._threads:
+            self._threads[claim.tier] = TierThread(self._on_done)
+        self._pending[claim.attempt] = job = PendingJob(claim, model, Future())
+        self._threads[claim.tier].submit(job)
         return None
 
     def take(self) -> list[Answer | Outcome]:
+        """Return the new answers and failures. A job fails if it takes over `stall_seconds`."""
+        for thread in self._threads.values():
+            thread.replace_if_hung(self._stall_seconds)
         # Going backwards, a job that is seen to be done has all those before it done too.
         done = [attempt for attempt, job in reversed(self._pending.items()) if job.future.done()]
         return [self._pending.pop(attempt).future.result() for attempt in reversed(done)]
@@ -66,9 +132,10 @@ class Preprocessor:
             self.abort(attempt)
         return attempts
 
-    def _report(self, future: Future[Answer | Outcome]) -> None:
-        if not future.cancelled():
-            self._on_done(future.result())
+    def stop(self) -> None:
+        self.abort_all()
+        for thread in self._threads.values():
+            thread.stop()
 
 
 def _begin(claim: Claim, model: LoadedModel) -> Answer | Outcome:

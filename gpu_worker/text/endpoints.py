@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from gpu_worker.engine.errors import RequestError, require_known_tokens, require_room
+from gpu_worker.engine.errors import RequestError, require_known_tokens, require_prompt_fits
 from gpu_worker.text import logprobs
 from gpu_worker.text.chat_prompt import write_prompt
 from gpu_worker.text.choice import ChoiceSpan, Prompt
@@ -175,7 +175,7 @@ class Completions(Endpoint[CompletionBody]):
         echoes, tokenizer, limit = self._body.echo, self._tokenizer, self._model.max_length
         tokens = tokenizer.encode_text(given, limit) if isinstance(given, str) else given
         # The engine checks this too, but only after all the job's prompts have been tokenized.
-        require_room(len(tokens), tokenizer.max_context, limit)
+        require_prompt_fits(len(tokens), tokenizer.max_context, limit)
         if isinstance(given, str):
             return Prompt(tokens, True, given if echoes else None)
         require_known_tokens(tokens, tokenizer.vocab_size)

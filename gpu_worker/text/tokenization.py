@@ -14,7 +14,7 @@ from jobs.model.job import Json
 
 # A caller may want to know by how much a prompt is too long, so a text may have this many tokens,
 # even if the context holds fewer.
-MIN_TOKEN_LIMIT = 262_144
+MAX_COUNTED_TOKENS = 262_144
 
 
 class Tokenization(Answer):
@@ -50,15 +50,20 @@ class Tokenization(Answer):
 def _tokens_of(body: TokenizeBody, model: LoadedModel, created_at: float) -> list[int]:
     """Return the tokens that the model would be given for the same prompt or messages."""
     tokenizer = model.tokenizer
-    limit = max(tokenizer.max_context, MIN_TOKEN_LIMIT)
+    limit = max(tokenizer.max_context, MAX_COUNTED_TOKENS)
     if body.prompt is not None:
         encode = (
             tokenizer.encode_chat if body.add_special_tokens is False else tokenizer.encode_text
         )
         return encode(body.prompt, limit)
     tokens, _ = write_prompt(
-        *(model, body.conversation, ReasoningOptions(), AnswerNeeds()),
-        *(lambda _: UNLIMITED, created_at, limit),
+        model,
+        body.conversation,
+        options=ReasoningOptions(),
+        answer=AnswerNeeds(),
+        max_tokens_after=lambda _: UNLIMITED,
+        created_at=created_at,
+        limit=limit,
     )
     if body.add_special_tokens:
         return tokenizer.encode_text(tokenizer.decode_all(tokens), limit)

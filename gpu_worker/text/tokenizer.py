@@ -4,8 +4,10 @@ import importlib
 import json
 import os
 import sys
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 MAX_WINDOW = 32_768
 # WordPiece makes a single unknown token of a word with more characters than this.
 MAX_WORD_LENGTH = 100
+# Encoding takes 60 or more times a text's size in memory, so larger texts than this take turns.
+LARGE_TEXT_BYTES = 2**20
 
 
 def import_tokenizers() -> None:
@@ -34,6 +38,9 @@ def import_tokenizers() -> None:
 
 class Tokenizer:
     """Any thread may use this. Encoding releases the GIL, and changes none of the settings."""
+
+    # All models share this lock, as they share the process's memory.
+    _large_text_lock = threading.Lock()
 
     def __init__(self, folder: Path, max_context: int) -> None:
         try:
@@ -131,21 +138,25 @@ class Tokenizer:
         return lambda tokens: self.decode_all([token for token in tokens if token not in hidden])
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return list(
-            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        )
+        is_large = len(text.encode(errors="replace")) > LARGE_TEXT_BYTES
+        with self._large_text_lock if is_large else nullcontext():
+            return list(
+                self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            )
 
     def _refuse_if_too_long(self, text: str, limit: int) -> None:
         # Tokenizing a megabyte takes half a second and over 100 MiB.
-        if len(text) > self.max_context * self._longest_token or (
+        if len(text) > max(limit, self.max_context) * self._longest_token or (
             len(text) > limit and self._overflows_at(text, limit)
         ):
-            cache = f", of which the KV cache holds {limit}" if limit < self.max_context else ""
-            raise RequestError(
-                "context_length_exceeded",
-                f"The prompt has {len(text)} characters, and the context holds "
-                f"{self.max_context} tokens{cache}.",
-            )
+            message = f"The prompt has {len(text)} characters, and {self._describe_limit(limit)}."
+            raise RequestError("context_length_exceeded", message)
+
+    def _describe_limit(self, limit: int) -> str:
+        if limit > self.max_context:
+            return f"at most {limit} tokens can be counted"
+        cache = f", of which the KV cache holds {limit}" if limit < self.max_context else ""
+        return f"the context holds {self.max_context} tokens{cache}"
 
     def _overflows_at(self, text: str, limit: int) -> int | None:
         """Return a length at which the text has more than `limit` tokens, if one is found.

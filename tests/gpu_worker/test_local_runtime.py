@@ -24,6 +24,7 @@ from jobs.batches.output import render
 from jobs.metrics.journal import MetricsBuffer
 from jobs.model.attempt import Attempt, Claim
 from jobs.model.job import WORKER_ERROR, Tier
+from jobs.queue.fleet import RELOADING
 from tests.support.api_client import chat, endless
 from tests.support.faulty_engine import entry
 from tests.support.tiny_model import save_tokenizer, save_weights
@@ -35,9 +36,10 @@ LONG = chat("wait" * 25_000)
 
 class Driver:
     def __init__(self, runtime):
-        self.runtime, self.numbers, self.wakes = runtime, count(), []
+        self.runtime, self.numbers, self.wakes, self.progress = runtime, count(), [], []
         self.outcomes, self.crashed, self.declined = {}, set(), set()
-        runtime.start(lambda: self.wakes.append(None), MetricsBuffer(None))
+        wake, note_progress = (partial(calls.append, None) for calls in (self.wakes, self.progress))
+        runtime.start(wake, note_progress, MetricsBuffer(None))
 
     def submit(self, body, tier=Tier.NORMAL):
         attempt = Attempt(f"job_{next(self.numbers)}", 1)
@@ -111,8 +113,8 @@ def test_preprocessing_holds_up_only_the_later_jobs_of_its_tier(start, gate):
     assert driver.runtime.capacity.held == {Tier.LOW: 3, Tier.NORMAL: 1}
 
     # The engine is idle, and the worker must not take that for a stall.
-    driver.wakes.clear()
-    driver.until(lambda: len(driver.wakes) >= 3)
+    driver.progress.clear()
+    driver.until(lambda: len(driver.progress) >= 3)
 
     driver.runtime.abort([aborted])
     gate.set()
@@ -121,15 +123,54 @@ def test_preprocessing_holds_up_only_the_later_jobs_of_its_tier(start, gate):
     assert driver.outcomes[first].error["code"] == "context_length_exceeded"
 
 
+def test_preprocessing_is_not_progress_while_the_engine_has_requests(start):
+    driver = start()
+    (engine,) = multiprocessing.active_children()
+    psutil.Process(engine.pid).suspend()
+    driver.submit(SHORT)
+    driver.wakes.clear()
+    driver.progress.clear()
+    driver.submit(chat(response_format={"type": "json_object"}, max_tokens=2))
+    driver.until(lambda: driver.wakes)
+    assert driver.run(LONG).error
+    assert not driver.progress
+    engine.kill()
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_hung_preprocessor_thread_is_replaced(start, gate, caplog, is_aborted):
+    def threads():
+        return {thread for thread in threading.enumerate() if thread.name == "preprocessor"}
+
+    driver, others = start(stall_seconds=1), threads()
+    hung, behind = driver.submit(LONG), driver.submit(SHORT)
+    (thread,) = threads() - others
+    assert thread.daemon  # Any other thread would hold up the process's exit.
+    if is_aborted:
+        eventually(driver.runtime._preprocessor._pending[hung].future.running)
+        driver.runtime.abort([hung])
+    assert driver.ended(behind).result
+    assert caplog.text.count(f"Preprocessing the job {hung.job_id} has not ended") == 1
+
+    gate.set()
+    driver.until(lambda: not thread.is_alive())
+    errors = [outcome.error["code"] for outcome in driver.outcomes.values() if outcome.error]
+    assert errors == ([] if is_aborted else [WORKER_ERROR])
+    driver.runtime.stop()
+    eventually(lambda: threads() <= others)
+
+
 def test_without_an_engine_nothing_is_offered_and_unstarted_jobs_go_back(start, gate):
     driver = start()
     runtime, running, waiting = driver.runtime, driver.submit(endless()), driver.submit(LONG)
     runtime.interrupt()
     assert (runtime.is_ready, runtime.status.slots, runtime.capacity.slots) == (False, 0, 0)
+    assert runtime.unready_reason == runtime.status.unready_reason == RELOADING
     late = driver.submit(SHORT, Tier.HIGH)
     driver.wait_until_ready()
     assert (driver.crashed, driver.declined) == ({running}, {waiting, late})
     assert runtime.status.slots > 0
+    assert runtime.status.unready_reason is None
 
     (engine,) = multiprocessing.active_children()
     engine.kill()

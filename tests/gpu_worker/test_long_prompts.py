@@ -8,7 +8,7 @@ from gpu_worker.engine.errors import RequestError
 from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.text import begin_answer, tokenization
 from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.tokenizer import MAX_WINDOW, Tokenizer
+from gpu_worker.text.tokenizer import LARGE_TEXT_BYTES, MAX_WINDOW, Tokenizer
 from jobs.model.attempt import Attempt, Claim
 from jobs.model.job import Tier
 from tests.support.api_client import chat
@@ -63,7 +63,7 @@ def begin(tokenizer, endpoint, body, **model):
 
 @pytest.mark.parametrize(("kind", "unit"), list(zip(BODIES, UNITS[:4] * 2, strict=False)))
 def test_tokenizing_stops_once_a_prompt_cannot_fit(tokenizer, lengths, monkeypatch, kind, unit):
-    monkeypatch.setattr(tokenization, "MIN_TOKEN_LIMIT", 0)
+    monkeypatch.setattr(tokenization, "MAX_COUNTED_TOKENS", 0)
     endpoint, body_of = BODIES[kind]
     with pytest.raises(RequestError, match="the context holds 4096 tokens"):
         begin(tokenizer, endpoint, body_of(unit * (500_000 // len(unit))))
@@ -92,6 +92,27 @@ def test_an_input_to_embed_is_tokenized_only_as_far_as_it_is_used(tokenizer, len
 
 def test_tokenize_still_counts_a_prompt_that_is_beyond_the_context(tokenizer):
     assert begin(tokenizer, "/tokenize", {"prompt": "x" * 50_000}).response()["count"] == 50_001
+
+
+@pytest.mark.parametrize("kind", ["tokenize", "tokenize messages"])
+def test_tokenize_has_its_own_limit_however_small_the_context(folder, kind):
+    tokenizer, (endpoint, body_of) = Tokenizer(folder, 64), BODIES[kind]
+    assert begin(tokenizer, endpoint, body_of("x" * 50_000)).response()["count"] > 50_000
+    with pytest.raises(RequestError, match="at most 262144 tokens can be counted"):
+        begin(tokenizer, endpoint, body_of("x" * 400_000))
+
+
+def test_only_large_texts_take_turns_with_those_of_other_models(tokenizer, folder, monkeypatch):
+    other, was_locked = Tokenizer(folder, CONTEXT), []
+
+    def encode(*_, **__):
+        was_locked.append(other._large_text_lock.locked())
+        return []
+
+    monkeypatch.setattr(tokenizer._tokenizer, "encode", encode)
+    for text in ("-" * 1000, "-" * (LARGE_TEXT_BYTES + 1), "川" * (LARGE_TEXT_BYTES // 2), "-"):
+        tokenizer.encode_text(text, limit=2 * LARGE_TEXT_BYTES)
+    assert was_locked == [False, True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from gpu_worker.engine.core import kv_cache
 from gpu_worker.engine.core.kv_cache import BlockPool
 from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
 from gpu_worker.engine.core.token_budget import MAX_SKIPPED_STEPS, TokenBudget
-from gpu_worker.engine.errors import RequestError, require_room
+from gpu_worker.engine.errors import RequestError, require_prompt_fits
 from gpu_worker.engine.grammars.constraint import Constraint
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import URGENT, Output, Request
@@ -65,7 +65,7 @@ class Scheduler:
         length, capacity = len(tokens), self.pool.num_pages * self.pool.page_size
         if length == 0:
             raise RequestError("invalid_prompt", "The prompt has no tokens.")
-        require_room(length, self.max_context, capacity)
+        require_prompt_fits(length, self.max_context, capacity)
         max_length = min(len(request.prompt) + request.max_tokens, self.max_length)
         # A request that continues an answer goes first, while its pages are still in the cache.
         arrival = next(self._arrivals) - bool(request.generated) * 2**62

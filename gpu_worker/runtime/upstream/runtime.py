@@ -47,8 +47,10 @@ class UpstreamRuntime(Runtime):
         self._output = RuntimeOutput()
         self._meter, self._busy_seconds = ThroughputMeter(), 0.0
 
-    def start(self, on_progress: Callable[[], None], metrics: MetricsBuffer) -> None:
-        self._on_progress, self._metrics = on_progress, metrics
+    def start(
+        self, wake: Callable[[], None], note_progress: Callable[[], None], metrics: MetricsBuffer
+    ) -> None:
+        self._wake_worker, self._note_progress, self._metrics = wake, note_progress, metrics
         self._metered_at = time.monotonic()
         self._starting_since: float | None = self._metered_at
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -149,7 +151,8 @@ class UpstreamRuntime(Runtime):
         for event in self._group:
             self._events.put(event)
         self._group.clear()
-        self._on_progress()
+        self._note_progress()
+        self._wake_worker()
 
     def _begin(self, claim: Claim) -> UpstreamJob:
         if claim.num_deltas:
