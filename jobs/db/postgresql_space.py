@@ -74,7 +74,7 @@ class PostgreSQLSpace(DiskSpace):
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
         self._is_full, self._checked_at = False, -math.inf
-        self._reset_backoff()
+        self._retry_seconds, self._retry_at = MIN_RETRY_SECONDS, -math.inf
 
     def has_room(self, size: int = 0) -> bool:
         if time.monotonic() >= self._checked_at + RECHECK_SECONDS:

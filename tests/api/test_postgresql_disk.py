@@ -110,7 +110,8 @@ def test_work_resumes_during_a_dump_once_there_is_room(database, database_url, d
 def test_a_dump_only_puts_off_making_the_ballast(database, database_url, sql):
     with dump(database_url):
         database.space.on_full()
-        assert has_room_after_care(database) and has_room_after_care(database)
+        for _ in range(2):
+            assert has_room_after_care(database)
     assert has_room_after_care(database)
     assert ballast_bytes(sql) == BALLAST_BYTES
 
