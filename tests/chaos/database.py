@@ -2,8 +2,8 @@
 
 import contextlib
 
-from tests.chaos.proxy import Proxy
 from tests.support.postgresql import PgBouncer, ReplicatedPair, url_of
+from tests.support.proxy import Proxy
 from tests.support.servers import PostgreSQL
 from tests.support.small_disk import small_disk
 

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from tests.chaos.database import DatabaseCluster
-from tests.chaos.proxy import Proxy
 from tests.support import tiny_model
 from tests.support.commands import Command
+from tests.support.proxy import Proxy
 from tests.support.servers import BROKERS, Redis, free_port
 from tests.support.small_disk import small_disk
 

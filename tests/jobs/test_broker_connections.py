@@ -13,6 +13,7 @@ from jobs.messaging.signals import Ended, SignalBus
 from jobs.model.errors import BrokerUnavailable, ConfigurationError
 from jobs.model.ids import new_id
 from jobs.model.job import Tier
+from tests.support.proxy import Proxy
 from tests.support.secure_brokers import (
     DATA_PASSWORD,
     MASTER_NAME,
@@ -23,7 +24,6 @@ from tests.support.secure_brokers import (
     new_certificate,
 )
 from tests.support.servers import free_port
-from tests.support.silent_proxy import SilentProxy
 from tests.support.waiting import eventually
 
 QUEUE = Queue("tiny", Tier.NORMAL)
@@ -227,26 +227,25 @@ def test_everything_follows_a_failover(old_master, caplog):
 
 
 @pytest.fixture
-def silent(broker):
-    with SilentProxy(broker.port) as proxy:
+def proxy(broker):
+    with Proxy(broker.port) as proxy:
         proxy.url = broker.url.replace(str(broker.port), str(proxy.port))
         yield proxy
 
 
 @pytest.mark.stacks(long=["redis", "rabbitmq"])
-def test_everything_reconnects_after_the_broker_was_silent(silent):
-    with Messaging(silent.url) as messaging:
+def test_everything_reconnects_after_the_broker_was_silent(proxy):
+    with Messaging(proxy.url) as messaging:
         messaging.await_working()
-        silent.silence()
-        silent.recover()
+        proxy.strand()
         messaging.await_working()
 
 
 @pytest.mark.stacks(long=["redis", "rabbitmq"])
-def test_a_silent_broker_does_not_hang_a_shutdown(silent, headrace, database_url, tiny_model):
-    cluster = "--database-url", database_url, "--broker-url", silent.url
+def test_a_silent_broker_does_not_hang_a_shutdown(proxy, headrace, database_url, tiny_model):
+    cluster = "--database-url", database_url, "--broker-url", proxy.url
     serve = headrace("serve", "--port", 0, "--model", tiny_model, *cluster)
     serve.client()
-    silent.silence()
-    assert serve.stop() == 0
+    with proxy.silent():
+        assert serve.stop() == 0
     assert "Traceback" not in serve.output

@@ -16,10 +16,10 @@ from jobs.db.bulk import bulk_insert
 from jobs.db.database import Database
 from jobs.db.tables.fleet import leases
 from jobs.model.errors import ConfigurationError, DatabaseUnavailable, Outage, QueryFailed
-from tests.chaos.proxy import Proxy
 from tests.support.api_client import chat, endless
 from tests.support.batches import Batches, numbered
 from tests.support.postgresql import PgBouncer, ReplicatedPair, open_snapshot, url_of
+from tests.support.proxy import Proxy
 from tests.support.queue import ManualQueue
 from tests.support.servers import PostgreSQL, free_port, program
 from tests.support.waiting import eventually

@@ -15,7 +15,7 @@ from jobs.dispatch.dispatcher import Dispatcher
 from jobs.messaging.broker import Broker, JobMessage
 from jobs.model.attempt import Outcome
 from jobs.model.errors import BrokerUnavailable, DatabaseUnavailable, Outage
-from tests.chaos.proxy import Proxy
+from tests.support.proxy import Proxy
 from tests.support.queue import NORMAL
 from tests.support.waiting import eventually
 

@@ -12,7 +12,8 @@ class Proxy:
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._open = set()
-        self._forwarding = threading.Event()
+        self._stranded = set()
+        self._forwarding, self._closed = threading.Event(), threading.Event()
         self._forwarding.set()
         self.port = self._listener.getsockname()[1]
         self.dropped_at = -math.inf
@@ -29,6 +30,10 @@ class Proxy:
         finally:
             self._forwarding.set()
 
+    def strand(self):
+        """Silence the open connections for good, as a firewall might. New ones are forwarded."""
+        self._stranded |= self._open
+
     def drop(self):
         self.dropped_at = time.monotonic()
         for end in self._open.copy():
@@ -41,6 +46,7 @@ class Proxy:
     def __exit__(self, *_):
         _shut(self._listener)
         self.drop()
+        self._closed.set()
 
     def _accept(self):
         with contextlib.suppress(OSError), self._listener:
@@ -62,11 +68,14 @@ class Proxy:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(2**16):
-                self._forwarding.wait()
+                self._wait_while_silent(source, sink)
                 sink.sendall(data)
-        self._forwarding.wait()
+        self._wait_while_silent(source, sink)
         _shut(source)
         _shut(sink)
+
+    def _wait_while_silent(self, *ends):
+        (self._forwarding if self._stranded.isdisjoint(ends) else self._closed).wait()
 
 
 def _shut(end):
