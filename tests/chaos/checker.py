@@ -5,6 +5,13 @@ from collections import Counter, defaultdict
 from tests.chaos.user import BODIES
 from tests.support.api_client import text_of
 
+# These faults may pass without effect. Among this many of a kind, at least one must have had it.
+EFFECTS = {
+    "fill disk": "full disks that held up a write",
+    "supersede worker": "superseded workers that had a rival",
+}
+ENOUGH_TRIES = 4
+
 
 class Checker:
     def __init__(self, user):
@@ -34,6 +41,17 @@ class Checker:
                     check_one(item, accepted[item_id])
         return self
 
+    def check_totals(self, schedule, submitted, hits, effective):
+        """Check that every job was checked, and that the faults put the service to the test."""
+        self.counts.update({"submitted": submitted, "faults that met running jobs": hits})
+        ended = self.counts["completed"] + self.counts["cancelled"]
+        self._expect(ended == submitted, "counts", f"{ended} of {submitted} jobs ended")
+        self._expect(hits == len(schedule), "met no running job", f"{len(schedule) - hits} faults")
+        for fault, effect in EFFECTS.items():
+            self.counts[effect] = effective[fault]
+            is_tested = effective[fault] or schedule.count(fault) < ENOUGH_TRIES
+            self._expect(is_tested, "had no effect", fault)
+
     def _check_single_job(self, job, number):
         self._check_job(job, number, may_be_cancelled=job["id"] in self._user.cancelled)
 
@@ -62,8 +80,11 @@ class Checker:
         self._expect(batch["usage"]["output_tokens"] == tokens, "usage", batch_id)
         for line in output + errors:
             self._expect(line == user.first_seen.get(line["id"]), "changed", line["id"])
-        lines = user.each("/v1/jobs", batch_id=batch_id)
-        for job, number in zip(lines, reversed(numbers), strict=False):
+        lines = list(user.each("/v1/jobs", batch_id=batch_id))
+        if len(lines) != len(numbers):
+            self.problems["counts"].append(f"{batch_id} lists {len(lines)} of {len(numbers)} lines")
+            return
+        for job, number in zip(lines, reversed(numbers), strict=True):
             self._check_job(job, number, may_be_cancelled=batch_id in user.cancelled)
 
     def _expect(self, condition, problem, subject):

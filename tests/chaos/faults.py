@@ -1,15 +1,20 @@
 """The faults that a chaos trial inflicts, and their seeded schedule."""
 
 import contextlib
+import secrets
 import sqlite3
 import threading
 import time
+from collections import Counter
 from functools import partial
 
+import httpx
 import psutil
 import psycopg
 
 from jobs.messaging.connector import TIMEOUT_SECONDS as BROKER_SECONDS
+from tests.chaos.deployment import KEY
+from tests.support.api_client import Client
 from tests.support.postgresql import open_snapshot
 from tests.support.waiting import eventually
 
@@ -19,6 +24,8 @@ STALL_SECONDS = BROKER_SECONDS + 1
 # A long outage outlasts every lease, and the deadline of every query that it interrupts.
 OUTAGE_SECONDS = LEASE_SECONDS + 1
 FULL_DISK_SECONDS, SNAPSHOT_SECONDS, HEAD_START_SECONDS = 2, 20, 0.5
+# A smaller upload might fit into pages that the database already has.
+PROBE_BYTES = 2**19
 SHORTENED = {
     "HEADRACE_LEASE_SECONDS": str(LEASE_SECONDS),
     "HEADRACE_STALL_SECONDS": str(STALL_SECONDS),
@@ -95,6 +102,7 @@ class Faults:
     def __init__(self, deployment, random):
         self._deployment, self._random, self._thaws = deployment, random, []
         self._snapshots, self._ending = [], threading.Event()
+        self.effective = Counter()  # This counts only the kinds that may pass without effect.
 
     def inflict(self, fault):
         action, target = fault.split()
@@ -160,6 +168,7 @@ class Faults:
         try:
             if rival := self._wait_for_rival(f"worker_{worker.pid}_"):
                 self._suspend(rival, HEAD_START_SECONDS)
+                self.effective["supersede worker"] += 1
         finally:
             resume(worker)
         time.sleep(HEAD_START_SECONDS)  # The next fault could otherwise suspend the worker again.
@@ -199,11 +208,14 @@ class Faults:
 
     def fill(self, _):
         disk, database = self._deployment.disk, self._deployment.database
+        deadline, is_felt = time.monotonic() + FULL_DISK_SECONDS, False
         # Fill the disk many times, to take any room that the service frees meanwhile.
-        for _ in range(10):
+        while time.monotonic() < deadline:
             disk.fill()
+            is_felt = is_felt or self._is_upload_held_up()
             time.sleep(FULL_DISK_SECONDS / 10)
         disk.release()
+        self.effective["fill disk"] += is_felt
         # PostgreSQL restarts if a checkpoint finds no room, and then exits if it still finds none.
         if database:
             eventually(database.primary.revive)
@@ -225,6 +237,19 @@ class Faults:
 
         self._snapshots.append(threading.Thread(target=hold))
         self._snapshots[-1].start()
+
+    def _is_upload_held_up(self):
+        """Say whether the service refuses an upload, or keeps it waiting."""
+        form = {
+            "data": {"purpose": "batch"},
+            "files": {"file": secrets.token_hex(PROBE_BYTES // 2)},
+        }
+        with Client(self._deployment.port, KEY) as client:
+            try:
+                response = client.post("/v1/files", timeout=FULL_DISK_SECONDS / 2, **form)
+            except httpx.TransportError as error:
+                return isinstance(error, httpx.TimeoutException)
+        return response.status_code == 503
 
     def _suspend(self, process, seconds):
         process.suspend()

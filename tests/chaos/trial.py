@@ -49,6 +49,8 @@ def run_trial(stack, schedule, seed, jobs_per_fault=JOBS_PER_FAULT, without="", 
         try:
             trial.run(schedule)
             checker.check(events_by_subject(receiver))
+            submitted = len(trial.rounds) * jobs_per_fault
+            checker.check_totals(schedule, submitted, trial.hits, trial.effective)
         except Exception as error:
             checker.problems["broke off"].append(repr(error))
             raise
@@ -61,8 +63,6 @@ def run_trial(stack, schedule, seed, jobs_per_fault=JOBS_PER_FAULT, without="", 
                 report = {"problems": checker.problems, "faults": trial.history}
                 (logs / "trial.json").write_text(json.dumps(report, indent=1))
                 print(f"The logs are in {logs}", file=sys.stderr)
-    checker.counts["faults that met running jobs"] = trial.hits
-    checker.counts["submitted"] = len(trial.rounds) * jobs_per_fault
     checker.faults, checker.retries = trial.inflicted, user.retries
     return checker
 
@@ -74,6 +74,7 @@ class Trial:
         self._submit = partial(user.submit, jobs_per_fault, Random(seed))
         self._submitter = ThreadPoolExecutor(1)
         self.rounds, self.history, self.inflicted, self.hits = [], [], Counter(), 0
+        self.effective = self._faults.effective
 
     def run(self, schedule):
         """Inflict the faults, and wait for every job and webhook. Stop early if work is stuck."""
