@@ -48,8 +48,7 @@ def get_response(
     stream: bool = False,
     starting_after: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
-    job = _find(service, tenant, response_id)
-    body = _body_of(service, job)
+    job, body = _find(service, tenant, response_id)
     if not stream and job.status.has_ended:
         job = service.jobs.get(tenant, job.id)
     return _stream_or_json(service, job, body, starting_after, stream=stream)
@@ -65,7 +64,7 @@ def list_input_items(
     after: str | None = None,
 ) -> Json:
     """List the items that the model was given, with those that `previous_response_id` added."""
-    job = _find(service, tenant, response_id)
+    job, _ = _find(service, tenant, response_id)
     items = listed_input(job.id, service.jobs.body(job))[:: 1 if order == "asc" else -1]
     ids = [item["id"] for item in items]
     if after is not None and after not in ids:
@@ -85,29 +84,29 @@ def list_input_items(
 @router.post("/{response_id}/cancel")
 def cancel_response(service: ServiceDep, tenant: TenantDep, response_id: str) -> Json:
     """Cancel a response. A response that has already ended is returned unchanged."""
-    job = _find(service, tenant, response_id)
-    return response_of(service.jobs.cancel(tenant, job.id), _body_of(service, job))
+    job, body = _find(service, tenant, response_id)
+    return response_of(service.jobs.cancel(tenant, job.id), body)
 
 
 @router.delete("/{response_id}")
 def delete_response(service: ServiceDep, tenant: TenantDep, response_id: str) -> Json:
-    service.jobs.delete(tenant, _find(service, tenant, response_id).id)
+    job, _ = _find(service, tenant, response_id)
+    service.jobs.delete(tenant, job.id)
     return {"id": response_id, "object": "response", "deleted": True}
 
 
-def _find(service: Service, tenant: str, response_id: str) -> Job:
-    """Return the response's job, without its result."""
+def _find(service: Service, tenant: str, response_id: str) -> tuple[Job, AnyResponseBody]:
+    """Return the response's job, without its result, and its body.
+
+    A line of a batch whose body cannot be read is a job, but not a response.
+    """
     with contextlib.suppress(Refusal):
         job = service.jobs.get_without_result(tenant, job_id_of(response_id))
         if job.endpoint == ENDPOINT:
-            return job
+            body = read_accepted(ENDPOINT, service.jobs.body(job))
+            assert isinstance(body, AnyResponseBody)
+            return job, body
     raise Refusal("There is no response with this id.", code="response_not_found", status=404)
-
-
-def _body_of(service: Service, job: Job) -> AnyResponseBody:
-    body = read_accepted(ENDPOINT, service.jobs.body(job))
-    assert isinstance(body, AnyResponseBody)
-    return body
 
 
 def _stream_or_json(

@@ -61,3 +61,12 @@ def test_a_repeated_key_finds_its_job_after_the_earlier_response_is_erased(clien
     job = continue_from(client, previous, **key).json()
     client.delete(f"/v1/responses/{previous}").raise_for_status()
     assert continue_from(client, previous, **key).json()["id"] == job["id"]
+
+
+def test_an_invalid_line_of_a_batch_is_not_a_response(client, batches, queue):
+    batch = batches.create([{"custom_id": "a", "body": {"inptu": "Hello"}}], endpoint=ENDPOINT)
+    queue.step_batches()
+    (job,) = client.get("/v1/jobs", params={"batch_id": batch.id}).json()["data"]
+    for method, path in ("GET", ""), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", ""):
+        reply = client.request(method, f"/v1/responses/{response_id(job['id'])}{path}")
+        assert (reply.status_code, reply.json()["error"]["code"]) == (404, "response_not_found")
