@@ -10,6 +10,7 @@ from typing import IO, Any
 import httpx
 
 from headrace.console import one_line
+from jobs.model.catalog import Catalog, ModelKind
 from jobs.model.errors import ConfigurationError, DiskFull, Unavailable, first_line
 from jobs.model.job import Json
 
@@ -80,9 +81,20 @@ class ServiceClient:
     def batch(self, batch_id: str, wait: float = 0) -> Json:
         return self.get(f"/v1/batches/{batch_id}", wait=wait)
 
-    def models(self) -> dict[str, bool]:
-        """Map each model's name to whether it runs on an upstream server."""
-        return {m["id"]: bool(m.get("upstream")) for m in self.get("/v1/models")["data"]}
+    def catalog(self) -> Catalog:
+        """Return the service's models and defaults. An earlier release lists only their names."""
+        models = self.get("/v1/models")["data"]
+        names = [model["id"] for model in models]
+        return Catalog(
+            names,
+            default=names[0] if len(names) == 1 else None,
+            upstream=frozenset(model["id"] for model in models if model.get("upstream")),
+            default_by_kind={
+                ModelKind.needed_by(endpoint): model["id"]
+                for model in models
+                for endpoint in model.get("default_for", ())
+            },
+        )
 
     def check_disk(self) -> None:
         """Raise DiskFull if the service is unready for that reason. Ignore any other reason."""

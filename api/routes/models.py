@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from api.dependencies import ServiceDep
+from jobs.model.api_requests import ENDPOINTS
 from jobs.model.errors import Refusal
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])
@@ -17,6 +18,7 @@ class ModelObject(BaseModel):
     created: int
     owned_by: str = "headrace"
     upstream: bool = False
+    default_for: list[str]  # A request to these endpoints that names no model gets this one.
 
 
 class ModelList(BaseModel):
@@ -27,8 +29,14 @@ class ModelList(BaseModel):
 @router.get("")
 def list_models(service: ServiceDep) -> ModelList:
     """List the models that jobs may name, whether or not a worker serves them at present."""
+    catalog = service.catalog()
     data = [
-        ModelObject(id=model.name, created=int(model.created_at), upstream=model.is_upstream)
+        ModelObject(
+            id=model.name,
+            created=int(model.created_at),
+            upstream=model.is_upstream,
+            default_for=[path for path in ENDPOINTS if catalog.default_for(path) == model.name],
+        )
         for model in service.fleet.models()
     ]
     return ModelList(data=data)

@@ -92,7 +92,7 @@ class BatchRun:
 
     def _create_batch(self, client: ServiceClient) -> Json:
         # Listing the models also reveals a wrong --url before the file is uploaded.
-        require_model(self.model, client.models())
+        require_model(self.model, client.catalog().names)
         key = self.state.idempotency_key()
         if (file_id := self.state.file_id) is None:
             name = Path(self.input.name).name.encode(errors="replace").decode()

@@ -36,15 +36,8 @@ class Models(NamedTuple):
     @classmethod
     def any_one(cls, *, is_upstream: bool) -> Self:
         """Check every line for one model, whose name does not matter."""
-        return cls.of_service({"model": is_upstream}, "model")
-
-    @classmethod
-    def of_service(cls, is_upstream: dict[str, bool], override: str | None) -> Self:
-        # The service does not say which model is its default. An upstream model's checks are the
-        # more lenient, so assuming one calls no valid line invalid.
-        default = max(is_upstream, key=is_upstream.__getitem__, default=None)
-        upstream = frozenset(name for name in is_upstream if is_upstream[name])
-        return cls(Catalog(list(is_upstream), default, upstream), override)
+        name = "model"
+        return cls(Catalog([name], name, frozenset([name] if is_upstream else [])), name)
 
 
 @dataclass
@@ -118,7 +111,7 @@ def _check_line(
         return duplicate_custom_id(line.number, line.custom_id, first)
     try:
         model = line.read_body(report.endpoint, limits, models.catalog, models.override).model
-        models.catalog.resolve(models.override or model)
+        models.catalog.resolve(models.override or model, endpoint=report.endpoint)
     except Refusal as refusal:
         report.num_invalid_lines += 1
         if len(report.line_errors) < limits.max_validation_errors:

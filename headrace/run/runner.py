@@ -154,6 +154,9 @@ def _execute(
             client = ServiceClient(str(target.url), target.api_key)
             run_components([partial(run.run_to_end, client)], threading.Event())
     except DiskFull as error:
+        # With nothing stored, the state would only keep a smaller file from being tried.
+        if not state.file_id and not state.batch_id:
+            state.remove()
         local = f"The disk that holds {target.data_dir or state.folder} is full, or nearly so"
         raise _no_room(local if source else str(error)) from error
     except (ConfigurationError, SetupError, Unavailable) as error:
@@ -193,9 +196,9 @@ def _assume(target: RunOptions) -> Models:
 
 
 def _ask_service(target: RunOptions) -> Models:
-    known = ServiceClient(str(target.url), target.api_key).models()
-    require_model(target.model, known)
-    return Models.of_service(known, target.model)
+    catalog = ServiceClient(str(target.url), target.api_key).catalog()
+    require_model(target.model, catalog.names)
+    return Models(catalog, target.model)
 
 
 def _choose_model(report: PrecheckReport, given: str | None) -> AnySource:

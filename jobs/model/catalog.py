@@ -17,6 +17,10 @@ class ModelKind(StrEnum):
     GENERATOR = "generator"
     EMBEDDER = "embedder"
 
+    @classmethod
+    def needed_by(cls, endpoint: str) -> "ModelKind":
+        return cls.EMBEDDER if endpoint == "/v1/embeddings" else cls.GENERATOR
+
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
@@ -30,8 +34,7 @@ class Catalog:
 
     def default_for(self, endpoint: str) -> str | None:
         """Return the model for a request that names none, or None if that is ambiguous."""
-        kind = ModelKind.EMBEDDER if endpoint == "/v1/embeddings" else ModelKind.GENERATOR
-        return self.default_by_kind.get(kind, self.default)
+        return self.default_by_kind.get(ModelKind.needed_by(endpoint), self.default)
 
     def read_body(self, endpoint: str, given: Json, at: Path, model: str | None = None) -> Body:
         """Check a body as closely as its model needs. `model` overrides the one that it names."""

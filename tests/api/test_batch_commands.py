@@ -12,7 +12,9 @@ from typer.testing import CliRunner
 
 from headrace.cli import app
 from headrace.client import PIECE_BYTES, ServiceClient
+from jobs.model.catalog import ModelKind
 from jobs.model.errors import DatabaseUnavailable, Unavailable
+from jobs.queue.fleet import WorkerStatus
 from tests.support.batches import ids_of, jsonl, limited_answer, line, numbered
 from tests.support.queue import MODEL
 from tests.support.small_disk import MB, small_disk
@@ -143,6 +145,26 @@ def test_check_asks_the_service_about_its_models(run, queue):
     assert run(jsonl(lines), "--check", "--model", "remote").status == 0
 
 
+@pytest.mark.parametrize(
+    ("other", "num_invalid"),
+    [
+        pytest.param({"kind": ModelKind.GENERATOR}, 2, id="a second chat model"),
+        pytest.param({"is_upstream": True}, 2, id="an upstream model"),
+        pytest.param({"kind": ModelKind.EMBEDDER}, 1, id="an embedding model"),
+        pytest.param(None, 1, id="an upstream model with no worker"),
+    ],
+)
+def test_check_agrees_with_the_service_on_lines_that_name_no_model(run, queue, other, num_invalid):
+    queue.fleet.heartbeat("worker_1", WorkerStatus(MODEL, 1, kind=ModelKind.GENERATOR), 600)
+    if other:
+        queue.fleet.heartbeat("worker_2", WorkerStatus("other", 1, **other), 600)
+    else:
+        queue.fleet.announce("other", is_upstream=True)
+    content = jsonl([line(1), line(2, own=1)])  # Only an upstream model would take the second.
+    assert f"of which {num_invalid} are invalid" in run(content, "--check").text
+    assert f"and {num_invalid} failed" in run(content).text
+
+
 def test_long_lines_arrive_whole_and_in_order(run):
     # `str.splitlines` takes each of these characters for the end of a line.
     text = "\u2028\x85" + "x" * 2 * PIECE_BYTES
@@ -181,6 +203,14 @@ class TestWithTheServiceOnASmallDisk:
     @pytest.fixture
     def database_url(self, disk, migrated_sqlite):
         return f"sqlite:///{shutil.copy(migrated_sqlite, disk.path)}"
+
+    def test_a_refused_upload_leaves_no_unfinished_run(self, run, disk, tmp_path):
+        disk.fill(leave=MB)
+        refused = run(jsonl(numbered(9)))
+        assert (refused.status, "disk has no room" in refused.text) == (2, True)
+        assert list((tmp_path / "files").iterdir()) == []
+        disk.release()
+        assert run(jsonl(numbered(1))).status == 0
 
     def test_a_run_waits_for_room_and_then_gives_up(self, run, disk, monkeypatch, caplog):
         def fill_and_poll(client, batch_id, wait=0):
