@@ -8,7 +8,7 @@ from jobs.model.attempt import Attempt, Checkpoint, Delta, Outcome
 from jobs.queue.claim import Claims
 
 # While a worker has more jobs to claim, its results may wait this long to share one transaction.
-LINGER_SECONDS = 0.05
+MAX_DELAY_SECONDS = 0.05
 
 
 class ResultWriter:
@@ -28,10 +28,10 @@ class ResultWriter:
         return any(waiting)
 
     @property
-    def may_linger(self) -> bool:
+    def may_be_delayed(self) -> bool:
         """Whether all that waits is outcomes, and others were written only a moment ago."""
         others = self._deltas, self._checkpoints, self._crashed, self._handed_back
-        return not any(others) and time.monotonic() < self._flushed_at + LINGER_SECONDS
+        return not any(others) and time.monotonic() < self._flushed_at + MAX_DELAY_SECONDS
 
     def add(self, output: RuntimeOutput) -> None:
         for attempt, deltas in output.deltas.items():

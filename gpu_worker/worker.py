@@ -127,7 +127,7 @@ class Worker:
             if self._clock() >= self._reconcile_at:
                 self._results.flush()
                 self._reconcile()
-            elif not (self._results.may_linger and self._seconds_until_intake() == 0):
+            elif not (self._results.may_be_delayed and self._seconds_until_intake() == 0):
                 self._results.flush()
         if self._outage.ongoing:
             time.sleep(IDLE_SECONDS)

@@ -71,6 +71,11 @@ class Checker:
 
     def _check_batch(self, batch, numbers):
         user, batch_id = self._user, batch["id"]
+        causes = [error["code"] for error in (batch["errors"] or {"data": []})["data"]]
+        if causes == ["disk_full"] and batch_id in user.cancelled:
+            # The user cancelled the batch while its validation waited for room, so it has no lines.
+            self.counts["cancelled"] += len(numbers)
+            return
         output, errors = (user.lines_of(batch[f"{name}_file_id"]) for name in ("output", "error"))
         counts = {"total": len(numbers), "completed": len(output), "failed": len(errors)}
         custom_ids = sorted(line["custom_id"] for line in output + errors)
