@@ -15,6 +15,7 @@ def test_a_batch_that_lists_too_few_or_too_many_lines_is_a_problem(num_listed):
         "id": "batch_1",
         "object": "batch",
         "status": "cancelled",
+        "errors": None,
         "output_file_id": None,
         "error_file_id": "file_1",
         "request_counts": {"total": 2, "completed": 0, "failed": 2},
