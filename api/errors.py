@@ -11,19 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jobs.model.errors import DiskFull, Refusal, Unavailable
-from jobs.model.job import (
-    ENGINE_CRASHED,
-    STREAM_INTERRUPTED,
-    UPSTREAM_ERROR,
-    WORKER_ERROR,
-    Job,
-    Json,
-)
+from jobs.model.job import SERVER_ERROR_CODES, Job, Json
 from jobs.model.schema import refusal_for
 
 log = logging.getLogger(__name__)
 
-SERVER_ERROR_CODES = (ENGINE_CRASHED, STREAM_INTERRUPTED, UPSTREAM_ERROR, WORKER_ERROR)
 ERROR_TYPE_BY_STATUS = {429: "rate_limit_error"}
 
 

@@ -16,7 +16,7 @@ from jobs.db.records import Condition
 from jobs.db.tables.batches import batches, lines_of
 from jobs.db.tables.jobs import has_status, jobs
 from jobs.model.batch import Batch, line_number
-from jobs.model.job import ENGINE_CRASHED, WORKER_ERROR, Status
+from jobs.model.job import SERVER_ERROR_CODES, Status
 from jobs.model.strict_json import to_json
 
 LINES_AT_ONCE = 1000
@@ -24,7 +24,6 @@ LINES_AT_ONCE = 1000
 SKIP_STEPS = (4096, 256, 16, 1)
 SUCCEEDED = has_status(Status.COMPLETED)
 CANCELLED = {"code": "batch_cancelled", "message": "The request was cancelled."}
-SERVER_ERROR_CODES = (ENGINE_CRASHED, WORKER_ERROR)
 SERVER_ERROR, CLIENT_ERROR = (500, "server_error"), (400, "invalid_request_error")
 
 # Results and errors are read as raw JSON text, so that they can be pasted into an output line.

@@ -8,9 +8,10 @@ Json = dict[str, Any]
 PriorityName = Literal["high", "normal", "low"]
 
 DEFAULT_TENANT = "default"
-# The API reports a job that failed with one of these codes as a server error.
 ENGINE_CRASHED, STREAM_INTERRUPTED = "engine_crashed", "stream_interrupted"
 UPSTREAM_ERROR, WORKER_ERROR = "upstream_error", "worker_error"
+# A job that failed with one of these codes is reported as a 500, in a reply and in an error file.
+SERVER_ERROR_CODES = (ENGINE_CRASHED, STREAM_INTERRUPTED, UPSTREAM_ERROR, WORKER_ERROR)
 
 
 class Status(StrEnum):

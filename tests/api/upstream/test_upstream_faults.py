@@ -12,6 +12,7 @@ from api.errors import envelope
 from gpu_worker.runtime.upstream import availability, sender
 from gpu_worker.runtime.upstream.translation import Translator
 from tests.support.api_client import chat, text_of
+from tests.support.batches import line
 from tests.support.queue import MODEL, SPARE
 from tests.support.upstream import (
     END,
@@ -391,6 +392,15 @@ def test_a_missing_embedding_is_no_result(client, worker):
 def test_a_lone_faulty_job_ends_though_the_server_rejects_tests(client, server, worker):
     server.script = lambda call: replying(lambda: error(422 if call.is_test else 500))()
     assert client.run(chat())["error"]["code"] == "upstream_error"
+
+
+def test_a_line_that_the_server_fails_is_a_500_in_the_error_file(batches, queue, server, worker):
+    server.script = only_for("bad", replying(lambda: error(500)))
+    batch = batches.create([line("bad", "bad"), line("good")])
+    queue.step_batches()
+    _, (failed,) = batches.files(batches.ended(batch))
+    status, cause = failed["response"]["status_code"], failed["response"]["body"]["error"]
+    assert (status, cause["type"], cause["code"]) == (500, "server_error", "upstream_error")
 
 
 STREAM_BREAKS = {
