@@ -1,7 +1,6 @@
 """The steps of `headrace run`, and its exit status."""
 
 import contextlib
-import errno
 import math
 import tempfile
 import threading
@@ -112,7 +111,7 @@ def _naming_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DiskFull.ERRNOS:
             raise
         raise _no_room(f"Cannot write to {error.filename or folder}: {error.strerror}") from error
 

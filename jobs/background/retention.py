@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from jobs.batches.counts import erase_examples
 from jobs.batches.output import in_file, search_timeout
 from jobs.db.bulk import delete_in_groups
-from jobs.db.database import Database, now
+from jobs.db.database import Database, Row, now
 from jobs.db.records import Condition
 from jobs.db.tables.batches import UNVALIDATED, batches, lines_of
 from jobs.db.tables.files import files, uploads
@@ -89,7 +89,7 @@ class Retention:
             self._execute(table.delete().where(table.c.id.in_(group)))
             yield
 
-    def _first(self, query: sa.Select[*tuple[Any, ...]]) -> sa.Row[*tuple[Any, ...]] | None:
+    def _first(self, query: sa.Select[*tuple[Any, ...]]) -> Row | None:
         with self._database.read() as connection:
             return connection.execute(query.limit(1)).first()
 

@@ -33,6 +33,8 @@ POOL = {
     "pool_timeout": 10,
 }
 
+Row = sa.Row[*tuple[Any, ...]]
+
 
 class now(FunctionElement[float]):
     """The current Unix time in seconds on the database's clock, which all machines share."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from jobs.db.columns import JsonText, byte_length
-from jobs.db.database import Database
+from jobs.db.database import Database, Row
 from jobs.model.limits import GROUP_BYTES
 
 # A statement that scans more rows than this gets a deadline that is longer in proportion.
@@ -21,7 +21,6 @@ ROWS_PER_TIMEOUT = 50_000
 PIECE_BYTES = 2**20
 
 Item = TypeVar("Item")
-Row = sa.Row[*tuple[Any, ...]]
 
 
 class Group(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database, now
+from jobs.db.database import Database, Row, now
 from jobs.db.groups import read_in_groups, size_of
 from jobs.model.errors import Refusal
 from jobs.model.ids import is_id, new_id
@@ -59,7 +59,7 @@ class RecordType(Generic[Record]):
         # This query is built in advance, because it runs each time that a client polls a record.
         self.by_id = sa.select(*self.columns).where(is_wanted, self.visible)
 
-    def read(self, row: sa.Row[*tuple[Any, ...]]) -> Record:
+    def read(self, row: Row) -> Record:
         pairs = zip(fields(self._record), row, strict=False)
         return self._record(*(f.type(v) if isinstance(f.type, EnumType) else v for f, v in pairs))
 

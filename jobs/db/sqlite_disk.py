@@ -1,18 +1,17 @@
 """The files of a SQLite database as the file system sees them, and the ballast beside them."""
 
 import contextlib
-import errno
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 from jobs.db.space import BALLAST_BYTES
+from jobs.model.errors import DiskFull
 
 # New work must leave an eighth of the disk free, or this much if that is less.
 MAX_RESERVE_BYTES = 256 * 2**20
 PROBE_BYTES = 2**20
-NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 class Disk:
@@ -59,7 +58,7 @@ class Disk:
             with tempfile.TemporaryFile(dir=self._file.parent) as probe:
                 _allocate(probe.fileno(), PROBE_BYTES)
         except OSError as error:
-            return error.errno in NO_ROOM
+            return error.errno in DiskFull.ERRNOS
         return False
 
     def make_free(self, size: int) -> None:
@@ -84,7 +83,7 @@ class Disk:
         except OSError as error:
             with contextlib.suppress(OSError):
                 new.unlink(missing_ok=True)
-                if error.errno in NO_ROOM:
+                if error.errno in DiskFull.ERRNOS:
                     self._ballast.touch()
 
     def prepare_to_open(self) -> None:

@@ -116,10 +116,8 @@ class SQLiteSpace(DiskSpace):
             if checkpoint(connection) > STEP_PAGES:
                 return False
         with self._write() as connection:
-            unused, deadline = (
-                _pragma(connection, "freelist_count"),
-                time.monotonic() + STEP_SECONDS,
-            )
+            unused = _pragma(connection, "freelist_count")
+            deadline = time.monotonic() + STEP_SECONDS
             for _ in range(min(unused, STEP_PAGES)):
                 # Python's driver would stop after the first page, if it were asked for several.
                 _run_pragma(connection, "incremental_vacuum(1)")

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database
-from jobs.db.groups import Row
+from jobs.db.database import Database, Row
 from jobs.db.tables.jobs import DISPATCHED, OLDEST_EPOCH, RUNNING, epochs, jobs, skip_locked
 from jobs.messaging.signals import Ended, SignalBus
 from jobs.model.clock import Clock

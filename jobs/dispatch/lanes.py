@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from jobs.batches.sub_batches import SubBatch
 from jobs.db.bulk import distinct_values
-from jobs.db.database import Database, now
+from jobs.db.database import Database, Row, now
 from jobs.db.tables.jobs import BODY_BYTES, IN_LANE, MAY_SPILL, WAITING_LINE, WAITING_SINGLE, jobs
 from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.dispatch.round import Round
@@ -32,7 +32,6 @@ MAX_ROWS_AT_ONCE = 512
 # A new job's place is at least the time of its submission, which takes less than this to commit.
 COMMIT_SECONDS = 1.0
 
-Row = sa.Row[*tuple[Any, ...]]
 # A cursor holds the sort key and the id of the last row that was read.
 Cursor = tuple[Any, str]
 FIRST_LINE, FIRST_PLACE = ("", ""), (0.0, "")
@@ -130,9 +129,7 @@ class LaneReader:
 
     def may_have_deadlines(self, lane: Lane, sub_batches: Sequence[SubBatch]) -> bool:
         scan = SOONEST_DEADLINE, lane
-        if any(sub_batch.expires_at for sub_batch in sub_batches) or not self._throttle.allows(
-            scan
-        ):
+        if any(each.expires_at for each in sub_batches) or not self._throttle.allows(scan):
             return True
         with self._throttle.timing(scan):
             return self._connection.scalar(SOONEST_DEADLINE, lane.as_parameters()) is not None

@@ -15,7 +15,7 @@ from jobs.model.job import Tier
 CHECK_SECONDS = 5
 
 JOB_ID = re.compile("job_[0-9a-f]{32}")
-BODY_BYTES = re.compile("bytes=([0-9]{1,18})")
+SIZE_FIELD = re.compile("bytes=([0-9]{1,18})")
 
 JobIds = list[str]
 
@@ -28,7 +28,7 @@ class JobMessage(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> Self:
-        return cls(JOB_ID.findall(text), sum(map(int, BODY_BYTES.findall(text))))
+        return cls(JOB_ID.findall(text), sum(map(int, SIZE_FIELD.findall(text))))
 
     @property
     def text(self) -> bytes:

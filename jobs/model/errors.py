@@ -1,5 +1,6 @@
 """Errors whose messages are written for the user, and a helper for surviving outages."""
 
+import errno
 import logging
 from types import TracebackType
 
@@ -37,7 +38,8 @@ class DatabaseUnavailable(Unavailable):
 
 
 class DiskFull(DatabaseUnavailable):
-    pass
+    # The operating system reports a full disk and a full quota with these numbers.
+    ERRNOS = errno.ENOSPC, errno.EDQUOT
 
 
 class QueryFailed(Exception):

@@ -15,6 +15,7 @@ from jobs.batches.spilled_lines import take_back
 from jobs.batches.sub_batches import MAY_RUN
 from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
+from jobs.db.groups import split_by_bytes
 from jobs.db.tables.batches import batches
 from jobs.db.tables.fleet import workers
 from jobs.db.tables.jobs import (
@@ -38,7 +39,6 @@ from jobs.messaging.signals import (
 )
 from jobs.model.attempt import Attempt, Checkpoint, Claim, Delta, Outcome
 from jobs.model.job import WORKER_ERROR, Json, Tier, Transition
-from jobs.model.limits import GROUP_BYTES
 from jobs.model.strict_json import to_json
 from jobs.queue.finish import Ending, LockedJob, finish_transaction, lock_jobs
 from jobs.queue.pauses import IS_PAUSED
@@ -142,13 +142,9 @@ class Claims:
         """End the jobs. A spilled line that has failed goes back to its own model instead."""
         if failed := {outcome.attempt for outcome in outcomes if outcome.error}:
             self._return_spilled_lines(failed)
-        endings, size = dict[Attempt, Ending](), 0
-        for outcome in outcomes:
-            endings[outcome.attempt] = ending = _ending_of(outcome)
-            size += len(ending.result_text or "")
-            if size >= GROUP_BYTES or outcome is outcomes[-1]:
-                self._end(endings)
-                endings, size = {}, 0
+        endings = ((outcome.attempt, _ending_of(outcome)) for outcome in outcomes)
+        for group in split_by_bytes(endings, lambda pair: len(pair[1].result_text or "")):
+            self._end(dict(group))
 
     def save_checkpoints(
         self, checkpoints: Mapping[Attempt, Checkpoint], stable: Collection[Attempt] = ()

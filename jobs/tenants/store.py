@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database, now
+from jobs.db.database import Database, Row, now
 from jobs.db.tables.tenants import tenants
 from jobs.model.errors import ConfigurationError, Refusal
 from jobs.model.job import Priority
@@ -82,6 +82,6 @@ class Tenants:
         )
 
 
-def _read_quota(row: sa.Row[*tuple[Any, ...]]) -> TenantQuota:
+def _read_quota(row: Row) -> TenantQuota:
     values = {column.name: value for column, value in zip(_QUOTA, row, strict=False)}
     return TenantQuota(**values | {"max_priority": Priority(row.max_priority)})

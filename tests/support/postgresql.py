@@ -4,7 +4,11 @@ import contextlib
 import shutil
 
 import psycopg
+import sqlalchemy as sa
 
+from jobs.db.database import Database
+from jobs.db.tables.fleet import leases
+from jobs.model.errors import Outage
 from tests.support.servers import PostgreSQL, Server, program
 from tests.support.waiting import eventually
 
@@ -94,3 +98,32 @@ def open_snapshot(url):
     with contextlib.closing(psycopg.connect(url, autocommit=True)) as connection:
         connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         yield
+
+
+def through(host, url):
+    """Return the URL of the same database, reached through a pooler or a proxy."""
+    return url_of([host], url.rpartition("/")[2])
+
+
+def opened(url, **options):
+    return contextlib.closing(Database(url, **options))
+
+
+def rows(url, query):
+    with psycopg.connect(url, autocommit=True) as connection:
+        return connection.execute(query).fetchall()
+
+
+def write(database):
+    """Commit a write, and return the port of the server that took it."""
+    with database.write() as connection:
+        connection.execute(leases.delete())
+        return connection.scalar(sa.select(sa.func.inet_server_port()))
+
+
+def once_available(action):
+    def attempt():
+        with Outage("The test"):
+            return action()
+
+    return eventually(attempt)
