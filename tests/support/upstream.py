@@ -9,6 +9,7 @@ from aiohttp import web
 
 from gpu_worker.runtime.upstream.availability import TEST_REQUESTS
 from tests.support.servers import free_port
+from tests.support.waiting import eventually
 
 REMOTE = "org/remote"
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
@@ -75,6 +76,38 @@ def always(reply):
         return reply
 
     return script
+
+
+def only_for(text, script):
+    return lambda call: script(call) if call.text == text else echo(call)
+
+
+def replying(make_reply):
+    """Return a script that builds a new reply each time, because aiohttp can send one only once."""
+
+    async def script(_=None):
+        return make_reply()
+
+    return script
+
+
+async def hang(_=None):
+    await asyncio.Event().wait()
+
+
+def reason_of(client, containing):
+    def shown():
+        (worker,) = client.get("/v1/workers").json()["data"]
+        return containing in (worker["unready_reason"] or "") and worker
+
+    worker = eventually(shown)
+    assert worker["slots"] == 0
+    return worker["unready_reason"]
+
+
+def waiting(client, job):
+    """Wait until the job is queued with no attempt counted against it."""
+    eventually(lambda: ((now := client.job(job))["status"], now["attempts"]) == ("queued", 0))
 
 
 async def until(event):
