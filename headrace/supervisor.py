@@ -1,5 +1,6 @@
 """Runs each component of a process in a thread, until SIGINT, SIGTERM or the end of any one."""
 
+import logging
 import math
 import signal
 import threading
@@ -15,6 +16,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A signal repeated within this time counts once. For example, `make` forwards a signal to its
 # child even though the whole process group has just received that signal.
 DUPLICATE_SIGNAL_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
 
 
 def run_components(
@@ -39,7 +42,10 @@ def run_components(
         signal.signal(number, stop)
     with ThreadPoolExecutor(len(components)) as threads:
         running = [threads.submit(component, stopping) for component in components]
-        first, _ = wait(running, return_when=FIRST_COMPLETED)
+        first, others = wait(running, return_when=FIRST_COMPLETED)
         stopping.set()
+        # The others may take a minute to stop if the database has gone silent.
+        if others and force_exit_after < math.inf:
+            log.info("Stopping. A second signal ends the process at once.")
     for component in (*first, *running):
         component.result()

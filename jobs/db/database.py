@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -62,8 +63,9 @@ class Database:
             self._backend = _open(parsed, timeout)
         except (sa.exc.ArgumentError, ValueError):
             raise ConfigurationError("--database-url is not a URL") from None
-        hosts = parsed.host or ",".join(parsed.normalized_query.get("host", ())) or None
-        self.name = parsed.set(host=hosts, query={}).render_as_string(hide_password=True)
+        # The other parameters are left out of the name, since they may hold a password.
+        address = {name: parsed.query[name] for name in ("host", "port") if name in parsed.query}
+        self.name = unquote(parsed.set(query=address).render_as_string(hide_password=True))
         self.file = self._backend.file
         self.space: DiskSpace = (
             SQLiteSpace(self._backend.disk, self.read, self.write)

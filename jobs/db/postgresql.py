@@ -176,7 +176,8 @@ class PostgreSQLBackend:
             try:
                 return self._connect_to(attempt, needs_writes=True)
             except psycopg.OperationalError as error:
-                failures.append(f"{attempt['host']}: {first_line(error)}")
+                port = attempt.get("port") or 5432
+                failures.append(f"{attempt['host']} port {port}: {first_line(error)}")
         raise psycopg.OperationalError("; ".join(failures))
 
     def _connect_to(self, options: dict[str, Any], *, needs_writes: bool) -> Connection:

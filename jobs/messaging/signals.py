@@ -170,7 +170,7 @@ class SignalBus:
                 consumer.on_decode_error = lambda *_: None
                 consumer.register_callback(lambda message, _: self._receive(message))
                 consumer.consume()
-                outage.ongoing = False
+                outage.end()
                 self._drain(connection, stopping)
                 consumer.cancel()
                 inbox(connection.default_channel).delete()

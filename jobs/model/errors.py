@@ -80,7 +80,12 @@ class Outage:
                 log.warning("%s is waiting. %s", self._activity, error)
             self.ongoing = True
             return True
-        if error is None and self.ongoing:
+        if error is None:
+            self.end()
+        return False
+
+    def end(self) -> None:
+        """Note that the dependency works. A block that runs until it fails calls this itself."""
+        if self.ongoing:
             log.info("%s has resumed", self._activity)
             self.ongoing = False
-        return False

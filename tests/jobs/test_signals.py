@@ -24,7 +24,8 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.stacks("redis", long=["rabbitmq"])
-def test_signals_cross_processes_and_survive_junk_and_a_restart(broker, in_background):
+def test_signals_cross_processes_and_survive_junk_and_a_restart(broker, in_background, caplog):
+    caplog.set_level("INFO")
     here, there, heard_here, heard_there = SignalBus(broker.url), SignalBus(broker.url), [], []
     here.listen(Ended, lambda signal: heard_here.extend(signal.ids))
     there.listen(Ended, lambda signal: heard_there.extend(signal.ids))
@@ -46,6 +47,7 @@ def test_signals_cross_processes_and_survive_junk_and_a_restart(broker, in_backg
     finally:
         broker.start()  # Later tests share this server.
     eventually(lambda: arrives("after"))
+    assert "Receiving signals has resumed" in caplog.messages
     # The sender's own listener gets each signal once, with no echo from the broker.
     assert heard_here == sent
 

@@ -119,4 +119,5 @@ def test_a_worker_reports_silence_resumes_and_obeys_sigterm(
 
     with proxy.silent():
         assert worker.stop() == 0
+    assert "Stopping. A second signal" in worker.output
     assert not client.job(job)["finished_at"]

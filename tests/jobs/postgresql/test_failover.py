@@ -105,6 +105,16 @@ def test_each_form_of_url_connects_and_hides_its_password(postgresql, form):
     assert PASSWORD not in str(outage.value)
 
 
+def test_servers_on_one_host_are_told_apart_by_their_ports(postgresql):
+    closed = free_port()
+    with PostgreSQL(primary=postgresql) as standby:
+        url = f"postgresql://headrace@127.0.0.1:{standby.port},127.0.0.1:{closed}/postgres"
+        with opened(url) as database, pytest.raises(DatabaseUnavailable) as outage:
+            database.ping()
+    assert database.name.endswith(f"?host=127.0.0.1,127.0.0.1&port={standby.port},{closed}")
+    assert f"127.0.0.1 port {standby.port}: the server is read-only" in str(outage.value)
+
+
 @pytest.mark.parametrize("hosts", ["h1,", "h1:x,h2", "h1:1:2,h2", "h1,h2/db?port=1"])
 def test_a_malformed_list_of_hosts_is_refused(hosts):
     with pytest.raises(ConfigurationError, match="--database-url") as refusal:
