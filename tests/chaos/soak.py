@@ -17,6 +17,9 @@ ROUND, SAMPLES = 1000, 10
 # A process may grow by this much between the second memory sample and the last. The first sample is
 # skipped because pools and caches are still filling.
 TOLERANCE_MIB = 8
+# The tests' usual PYTHONPATH makes garbage collection rare, and uncollected garbage looks like a
+# leak. The soak clears it, so that the processes collect as they do for users.
+SETTINGS = {"HEADRACE_KV_CACHE_MB": "16", "PYTHONPATH": ""}
 
 
 def run_round(client, batches, receiver, threads):
@@ -48,7 +51,7 @@ def main():
     arguments, samples = parser.parse_args(), []
     rounds = max(1, arguments.jobs // ROUND // SAMPLES)
     with (
-        Deployment(arguments.stack, {"HEADRACE_KV_CACHE_MB": "16"}) as deployment,
+        Deployment(arguments.stack, SETTINGS) as deployment,
         Receiver() as receiver,
         ThreadPoolExecutor(4) as threads,
     ):
