@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,11 +9,8 @@ import torch.nn.functional as F
 
 from benchmarks.engine import BareEngine
 from benchmarks.workload import MODEL
-from gpu_worker.engine.backends.step_input import StepInput
-from gpu_worker.engine.core.sequence import Chunk, Sequence
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.engine.request import Request
 
 WINDOW = 512
 PRECISIONS = {
@@ -28,12 +24,7 @@ PRECISIONS = {
 @torch.inference_mode()
 def token_losses(runner: ModelRunner, tokens: list[int]) -> torch.Tensor:
     """Return the negative log probability of each token except the first."""
-    backend, rows = runner.model.backend, len(tokens) - 1
-    pages = list(range(rows // backend.page_size + 1))
-    sequence = Sequence(Request("", tokens, 1), 0, len(tokens), tokens, pages=pages)
-    batch = StepInput.of([Chunk(sequence, 0, rows, samples=True)], backend.device)
-    every_row = torch.arange(rows, dtype=torch.int32, device=backend.device)
-    logits = runner.forward(replace(batch, sampled_rows=every_row))
+    logits = runner.prefill_alone(tokens[:-1], range(len(tokens) - 1))
     return F.cross_entropy(logits.cpu(), torch.tensor(tokens[1:]), reduction="none")
 
 

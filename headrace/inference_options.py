@@ -6,17 +6,19 @@ from typing import Annotated, get_args
 from typer import Option
 
 from gpu_worker.engine.options import (
-    DEFAULT_LIMITS,
+    CPU_LIMITS,
+    GPU_LIMITS,
     BackendName,
     DtypeName,
     EngineOptions,
+    KVDtypeName,
     Quantization,
 )
 from gpu_worker.runtime.upstream.source import UpstreamConfig, keys_by_model
 from jobs.model.bodies.conversation import Effort
 from jobs.model.errors import ConfigurationError
 
-CPU, GPU = DEFAULT_LIMITS["cpu"], DEFAULT_LIMITS["cuda"]
+CPU, (SMALL_GPU, *_, LARGE_GPU) = CPU_LIMITS, GPU_LIMITS.values()
 EFFORTS: dict[str, Effort] = {effort: effort for effort in get_args(Effort)}
 
 
@@ -32,8 +34,18 @@ class InferenceOptions:
         EngineOptions.dtype
     )
     quantize: Annotated[
-        Quantization, Option(help="int8 halves the weights' memory, and changes some answers.")
+        Quantization,
+        Option(
+            help="Round the weights as they load. It saves memory, and changes some answers. A quantised checkpoint needs no option."
+        ),
     ] = EngineOptions.quantize
+    kv_dtype: Annotated[
+        KVDtypeName,
+        Option(help="int8 nearly halves the KV cache's memory, and changes some answers."),
+    ] = EngineOptions.kv_dtype
+    tensor_parallel: Annotated[
+        int, Option(min=1, max=64, help="Divide each model among this many GPUs, or CPU processes.")
+    ] = EngineOptions.tensor_parallel
     prompt_lookup: Annotated[
         bool | None,
         Option(
@@ -54,7 +66,7 @@ class InferenceOptions:
             max=4096,
             help="The most sequences in one step. It counts sequences, not jobs: "
             "a job with n=4 takes four. For an upstream server, the most requests in flight.",
-            show_default=f"CPU: {CPU.sequences}; GPU: {GPU.sequences}; "
+            show_default=f"CPU: {CPU.sequences}; GPU: {SMALL_GPU.sequences} to {LARGE_GPU.sequences}; "
             f"upstream: {UpstreamConfig.max_in_flight}",
         ),
     ] = None
@@ -63,7 +75,7 @@ class InferenceOptions:
         Option(
             min=1,
             help="The most tokens computed in one step.",
-            show_default=f"CPU: {CPU.tokens}; GPU: {GPU.tokens}",
+            show_default=f"CPU: {CPU.tokens}; GPU: {SMALL_GPU.tokens} to {LARGE_GPU.tokens}",
         ),
     ] = None
     max_wait_ms: Annotated[
@@ -89,9 +101,9 @@ class InferenceOptions:
     gpu_memory_fraction: Annotated[
         float, Option(min=0.01, max=1, help="The share of a GPU's memory to use.")
     ] = EngineOptions.gpu_memory_fraction
-    cuda_graphs: Annotated[
-        bool, Option(help="Capture decode steps as CUDA graphs, and replay them.")
-    ] = EngineOptions.cuda_graphs
+    cuda_graphs: Annotated[bool, Option(help="Capture steps as CUDA graphs, and replay them.")] = (
+        EngineOptions.cuda_graphs
+    )
     default_max_tokens: Annotated[
         int | None,
         Option(

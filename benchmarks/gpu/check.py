@@ -16,20 +16,20 @@ import torch
 
 from benchmarks.gpu.plan import BenchmarkPlan
 from benchmarks.gpu.random_weights import RandomWeights
-from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.core.sequence import Chunk, Sequence
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.loading import build_engine, load_model
 from gpu_worker.engine.models.decoder import Decoder
-from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 
 # The reference backend's logit for a generated token may be this far below its highest logit, in
 # standard deviations of its logits over the vocabulary. A random token would be about 4 below.
 TOLERANCE = 0.5
 SHARED_PREFIX_TOKENS = 300  # The prefix is longer than a KV cache page of any backend.
+CHECKED_LAYERS = 6  # This is enough for every kind of layer, and leaves time for the timings.
 EVERY_FILTER = Sampling(
     temperature=0.8, top_k=50, top_p=0.9, frequency_penalty=0.1, repetition_penalty=1.1
 )
@@ -44,6 +44,7 @@ def random_model(spec: ModelSpec, options: EngineOptions) -> Decoder:
 
 
 def check(plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions) -> str:
+    spec = replace(spec, num_layers=min(spec.num_layers, CHECKED_LAYERS))
     generator, vocabulary = random.Random(0), range(spec.vocab_size)
     prefix = generator.choices(vocabulary, k=SHARED_PREFIX_TOKENS)
     requests = [
@@ -74,11 +75,10 @@ def shortfalls(reference: Decoder, prompt: list[int], answer: list[int]) -> torc
     The logits come from the `reference` model, and the unit is their standard deviation.
     """
     tokens, device = prompt + answer[:-1], reference.backend.device
-    pages = list(range(len(tokens) // reference.backend.page_size + 1))
-    sequence = Sequence(Request("", prompt, len(answer)), 0, len(tokens), tokens, pages=pages)
-    batch = StepInput.of([Chunk(sequence, 0, len(tokens), samples=True)], device)
-    rows = torch.arange(len(prompt) - 1, len(tokens), device=device)
-    logits = ModelRunner(reference, len(pages)).forward(replace(batch, sampled_rows=rows))
+    groups = len(CacheLayout.of(reference.spec, reference.max_context).windows)
+    pages = groups * (len(tokens) // reference.backend.page_size + 1)
+    runner = ModelRunner(reference, pages, StepLimits(1, len(tokens)))
+    logits = runner.prefill_alone(tokens, range(len(prompt) - 1, len(tokens)))
     chosen = logits.gather(1, torch.tensor(answer, device=device).unsqueeze(1)).squeeze(1)
     return (logits.amax(1) - chosen) / logits.std(1)
 

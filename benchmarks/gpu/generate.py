@@ -40,7 +40,7 @@ def time_generate(plan: BenchmarkPlan, spec: ModelSpec) -> tuple[int, float]:
     """
     # cuDNN's attention builds a new plan for each length, which would slow the baseline unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    model, backlog = _build(spec, devices_for(plan.options)[0]), plan.backlog(spec)
+    model, backlog = _build(spec, devices_for(plan.options)[0]), plan.burst(spec)
     _run(model, backlog[:1], plan.min_length, 2)
     expected = {}
     with contextlib.suppress(torch.OutOfMemoryError):

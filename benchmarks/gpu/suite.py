@@ -14,6 +14,7 @@ from benchmarks.gpu.generate import time_generate
 from benchmarks.gpu.isolation import IsolatedRunner
 from benchmarks.gpu.measurement import PeakRates, measure_peak_rates
 from benchmarks.gpu.plan import BenchmarkPlan
+from gpu_worker.engine.config.families import LLAMA
 from gpu_worker.engine.hardware.devices import devices_for
 from gpu_worker.engine.options import BackendName
 
@@ -30,26 +31,28 @@ def run_suite(plan: BenchmarkPlan, runner: IsolatedRunner) -> None:
         )
     backends = list(_backends(plan))
     cases = [
-        (shape, spec, replace(plan.options, backend=backend))
-        for shape, spec in plan.shapes.items()
+        (shape, model, replace(plan.options, backend=backend, quantize=model.quantize))
+        for shape, model in plan.models.items()
         for backend in backends
     ]
-    for shape, spec, options in cases:
+    for shape, model, options in cases:
         for graphs in (False,) if options.backend == "reference" else (False, True):
             name = f"{shape} {options.backend}, graphs {'on' if graphs else 'off'}"
-            case = partial(check, plan, spec, replace(options, cuda_graphs=graphs))
+            case = partial(check, plan, model.spec, replace(options, cuda_graphs=graphs))
             if summary := runner.run(name, case):
                 say(f"passed {name}: {summary}")
 
     best: dict[str, float] = {}
-    for shape, spec, options in cases:
+    for shape, model, options in cases:
         name = f"{shape} {options.backend}"
-        if timings := runner.run(f"{name}, timing", partial(time_engine, plan, spec, options)):
-            best[shape] = max(best.get(shape, 0), timings["backlog"].tokens_per_second)
+        if timings := runner.run(f"{name}, timing", partial(time_engine, plan, model, options)):
+            best[shape] = max(best.get(shape, 0), timings["burst"].tokens_per_second)
             for workload, timing in timings.items():
                 say(f"{name}, {workload}: {_figures(timing, peaks)}")
-    for shape, spec in plan.shapes.items():
-        if result := runner.run(f"{shape} generate", partial(time_generate, plan, spec)):
+    for shape, model in plan.models.items():
+        if model.spec.family != LLAMA or model.quantize != "none":
+            continue
+        if result := runner.run(f"{shape} generate", partial(time_generate, plan, model.spec)):
             size, rate = result
             ratio = f"; Headrace is {best[shape] / rate:.2f} times that" if shape in best else ""
             say(f"{shape} generate, batch of {size}: {rate:,.0f} tokens/s{ratio}")
@@ -59,7 +62,7 @@ def _backends(plan: BenchmarkPlan) -> Iterator[BackendName]:
     if plan.options.device != "cpu":
         yield "triton"
         if find_spec("flash_attn"):
-            yield "flash"
+            yield from ("auto", "flash")
         else:
             say("skipped flash: flash-attn is not installed")
     elif _can_interpret():

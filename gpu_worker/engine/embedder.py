@@ -63,7 +63,7 @@ class Embedder:
 
     def describe(self) -> str:
         sizes = f"{self.model.spec.hidden_size} dimensions, context {self.capacity.max_context:,}"
-        return f"{describe(self.model.backend)}, embeddings of {sizes}"
+        return f"{describe(self.model.backend, None, self.model.quantize)}, embeddings of {sizes}"
 
     def _schedule(self) -> Iterator[Request]:
         """Take the next step's requests from the queues, which share the token budget by priority.

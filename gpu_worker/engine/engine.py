@@ -8,10 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
-from gpu_worker.engine.backends.base import describe
-from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.backends.base import describe, page_bytes
 from gpu_worker.engine.core.scheduler import Scheduler
-from gpu_worker.engine.core.sequence import Chunk, Sequence
+from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.errors import RequestError, as_request_error, require_known_tokens
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.executor.sampler_output import SamplerOutput
@@ -57,7 +56,7 @@ class Engine:
     def activity(self) -> Activity:
         scheduler = self.scheduler
         return Activity(
-            running=Counter(sequence.priority for sequence in scheduler.running),
+            running=Counter([sequence.priority for sequence in scheduler.running]),
             sequences=len(scheduler.last_step.chunks),
             tokens=scheduler.token_budget.spent.total(),
             preemptions=scheduler.last_step.preemptions,
@@ -67,14 +66,12 @@ class Engine:
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Run one prefill and one decode, to pay for first-call compilation before jobs arrive."""
-        length = min(WARM_UP_TOKENS, self.model.backend.page_size, self.scheduler.max_context)
-        request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
-        # The warm-up can borrow page 0, since no request has been admitted yet.
-        sequence = Sequence(request, 0, length + 1, request.prompt, pages=[0])
-        for start in (0, length - 1):
-            chunks = [Chunk(sequence, start, length, samples=True)]
-            logits = self.runner.forward(StepInput.of(chunks, self.model.backend.device))
-            SamplerOutput(self.runner, logits, chunks).read_tokens()
+        length = min(WARM_UP_TOKENS, self.scheduler.max_length, self.model.backend.page_size)
+        sampling = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1)
+        for tokens in ([0] * length, [0]):
+            logits = self.runner.prefill_alone(tokens, [len(tokens) - 1])
+            sequence = Sequence(Request("", tokens, 1, sampling), 0, len(tokens) + 1, tokens)
+            self.runner.sampler.sample(logits, [sequence]).tolist()
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise RequestError for a fault that can be seen at once.
@@ -109,7 +106,7 @@ class Engine:
             return []
         if self.speculator:
             chunks = self.speculator.add_speculative_tokens(chunks)
-        logits = self.runner.forward(StepInput.of(chunks, self.model.backend.device))
+        logits = self.runner.forward(self.runner.builder.build(chunks, {}))
         return self._collect(SamplerOutput(self.runner, logits, chunks))
 
     def _admit_compiled(self) -> None:
@@ -147,13 +144,16 @@ class Engine:
         self.scheduler.remove(request_id)
 
     def describe(self) -> str:
-        pool, backend = self.scheduler.pool, self.model.backend
-        tokens = pool.num_pages * pool.page_size
-        mebibytes = tokens * self.model.spec.kv_values_per_token * backend.dtype.itemsize / 2**20
+        model, pool, layout = self.model, self.scheduler.pool, self.runner.layout
+        tokens, ranks = pool.num_pages // len(layout.windows) * pool.page_size, model.shard.ranks
+        size = pool.num_pages * page_bytes(
+            model.backend, model.shard.local_spec(model.spec), layout
+        )
         proposers = self.speculator.proposers if self.speculator else []
         facts = [
-            describe(backend),
-            f"KV cache {mebibytes:,.0f} MiB ({tokens:,} tokens)",
+            describe(model.backend, model.spec.quantization, model.quantize),
+            *([f"tensor parallel over {ranks} ranks"] if ranks > 1 else []),
+            f"KV cache {size / 2**20:,.0f} MiB ({tokens:,} tokens)",
             f"context {self.scheduler.max_context:,}",
             *(["CUDA graphs"] if self.runner.graphs else []),
             *(f"speculative decoding by {proposer.name}" for proposer in proposers),

@@ -1,52 +1,66 @@
 """Builds an engine that fits the model, the options and the machine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
+from gpu_worker.engine import process_group
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import return_freed_memory
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.registry import select_backend
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.reader import read_any_spec, read_spec
 from gpu_worker.engine.config.sentence import read_sentence_spec
 from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
-from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.embedder import Embedder
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import SetupError, as_draft_error
-from gpu_worker.engine.executor.memory_profile import count_pages, require_memory_for_model
+from gpu_worker.engine.executor.cuda_graphs import MAX_GRAPH_ROWS
+from gpu_worker.engine.executor.memory_profile import count_pages
 from gpu_worker.engine.executor.model_runner import ModelRunner
+from gpu_worker.engine.fit import require_fit
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
 from gpu_worker.engine.hardware import machine
-from gpu_worker.engine.hardware.devices import devices_for
+from gpu_worker.engine.hardware.devices import rank_devices
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.encoder import Encoder
+from gpu_worker.engine.models.sharding import WHOLE_MODEL, Shard
 from gpu_worker.engine.models.weights import (
     PlaceholderWeights,
     SafetensorsWeights,
     Weights,
     read_index,
 )
-from gpu_worker.engine.options import DEFAULT_LIMITS, ENCODER_LIMITS, EngineOptions, StepLimits
+from gpu_worker.engine.options import (
+    CPU_LIMITS,
+    ENCODER_LIMITS,
+    EngineOptions,
+    StepLimits,
+    limits_for_gpu,
+)
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.speculation.draft import DraftModel
 from gpu_worker.engine.speculation.lookup import PromptLookup
 from gpu_worker.engine.speculation.speculator import Proposer, Speculator
 
-DRAFT_GRAPH_BATCH_SIZE = 8
+DRAFT_GRAPH_ROWS = 8
 
 
 def check_model(folder: Path, options: EngineOptions) -> None:
     """Raise SetupError for a fault that shows without the weights, which need not be there yet."""
     if isinstance(spec := read_any_spec(folder), EncoderSpec):
         read_sentence_spec(folder)
+        require_fit(spec, replace(options, tensor_parallel=1))
     else:
         _choose_context(spec, options)
+        require_fit(spec, options)
         _check_weight_names(folder, spec)
 
 
@@ -59,11 +73,16 @@ def load_any_engine(
     options: EngineOptions,
     draft_folder: Path | None = None,
     on_progress: Callable[[], None] = lambda: None,
+    followers: Sequence[Connection] = (),
 ) -> Engine | Embedder:
-    """Load an engine, which never reads the folders again. Call `on_progress` for each weight."""
+    """Load an engine, which never reads the folders again. Call `on_progress` for each weight.
+
+    `followers` are pipes to a process for each further rank, which calls `load_follower`. An encoder
+    has only one rank, and leaves them waiting.
+    """
     if isinstance(spec := read_any_spec(folder), EncoderSpec):
-        return _load_embedder(folder, spec, options, on_progress)
-    return load_engine(folder, options, draft_folder, on_progress)
+        return _load_embedder(folder, spec, replace(options, tensor_parallel=1), on_progress)
+    return load_engine(folder, options, draft_folder, on_progress, followers)
 
 
 def load_engine(
@@ -71,20 +90,39 @@ def load_engine(
     options: EngineOptions,
     draft_folder: Path | None = None,
     on_progress: Callable[[], None] = lambda: None,
+    followers: Sequence[Connection] = (),
 ) -> Engine:
     spec = read_spec(folder)
+    _choose_context(spec, options)
+    require_fit(spec, options)
+    shard = process_group.lead(folder, options, followers)
     with _explain_out_of_memory():
         with SafetensorsWeights(folder, spec.family.prefix, on_progress) as weights:
-            model = load_model(spec, weights, options)
+            model = load_model(spec, weights, options, shard)
         draft = _load_draft(draft_folder, model, options, on_progress) if draft_folder else None
         grammars = GrammarCompiler(folder, spec.vocab_size)
         return_freed_memory()
-        return build_engine(model, options, draft, grammars)
+        return build_engine(model, options, draft, grammars, followers)
 
 
-def load_model(spec: ModelSpec, weights: Weights, options: EngineOptions) -> Decoder:
+def load_follower(leader: Connection, on_progress: Callable[[], None]) -> ModelRunner:
+    """Wait for the leader's invitation, and load this rank's part of its model."""
+    invitation: process_group.Invitation = leader.recv()
+    shard, options = process_group.accept(invitation), invitation.options
+    spec = read_spec(invitation.folder)
+    with _explain_out_of_memory():
+        with SafetensorsWeights(invitation.folder, spec.family.prefix, on_progress) as weights:
+            model = load_model(spec, weights, options, shard)
+        return_freed_memory()
+        return _build_runner(model, options)[0]
+
+
+def load_model(
+    spec: ModelSpec, weights: Weights, options: EngineOptions, shard: Shard = WHOLE_MODEL
+) -> Decoder:
     max_context = _choose_context(spec, options)
-    return Decoder(spec, weights, _prepare_backend(spec, options), max_context)
+    backend = _prepare_backend(shard.local_spec(spec), options, shard)
+    return Decoder(spec, weights, backend, max_context, options.quantize, shard)
 
 
 def build_engine(
@@ -92,25 +130,25 @@ def build_engine(
     options: EngineOptions,
     draft: Decoder | None = None,
     grammars: GrammarCompiler | None = None,
+    followers: Sequence[Connection] = (),
 ) -> Engine:
     backend = model.backend
-    limits = _step_limits(options, DEFAULT_LIMITS[backend.device.type])
-    num_pages = count_pages(model, limits, options, draft)
-    scheduler = Scheduler(BlockPool(num_pages, backend.page_size), limits, model.max_context)
-    has_graphs = backend.is_asynchronous and options.cuda_graphs
-    graph_batch_size = limits.sequences if has_graphs and model.can_be_recorded else 0
-    runner = ModelRunner(model, num_pages, graph_batch_size)
+    runner, num_pages, limits = _build_runner(model, options, draft, followers)
+    allocator = PageAllocator(BlockPool(num_pages, backend.page_size), runner.layout.windows)
+    scheduler = Scheduler(allocator, limits, model.max_context)
     proposers: list[Proposer] = []
     if options.prompt_lookup or (options.prompt_lookup is None and not backend.is_asynchronous):
         proposers.append(PromptLookup())
     if draft:
-        page_size = draft.backend.page_size
-        pool = BlockPool(-(-num_pages * backend.page_size // page_size), page_size)
-        cost = draft.spec.num_parameters / model.spec.num_parameters
-        draft_batch_size = (
-            min(graph_batch_size, DRAFT_GRAPH_BATCH_SIZE) if draft.can_be_recorded else 0
+        tokens, size = (
+            num_pages // len(allocator.windows) * backend.page_size,
+            draft.backend.page_size,
         )
-        draft_runner = ModelRunner(draft, pool.num_pages, draft_batch_size)
+        groups = len(CacheLayout.of(draft.spec, draft.max_context).windows)
+        pool = BlockPool(groups * -(-tokens // size), size)
+        cost = draft.spec.num_parameters / model.spec.num_parameters
+        graph_rows = DRAFT_GRAPH_ROWS if runner.graphs else 0
+        draft_runner = ModelRunner(draft, pool.num_pages, limits, graph_rows=graph_rows)
         proposers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
     if proposers:
         # Speculative decoding needs each step's sampled tokens before it can prepare the next step,
@@ -118,6 +156,24 @@ def build_engine(
         return Engine(runner, scheduler, Speculator(scheduler, proposers), grammars)
     engine_class = OverlappedEngine if backend.is_asynchronous else Engine
     return engine_class(runner, scheduler, None, grammars)
+
+
+def _build_runner(
+    model: Decoder,
+    options: EngineOptions,
+    draft: Decoder | None = None,
+    followers: Sequence[Connection] = (),
+) -> tuple[ModelRunner, int, StepLimits]:
+    """Return a runner, its number of pages and its limits. All ranks do this in step."""
+    default = CPU_LIMITS
+    if model.backend.device.type == "cuda":
+        first = rank_devices(options)[0]
+        default = limits_for_gpu(torch.cuda.get_device_properties(first).total_memory)
+    limits = _step_limits(options, default)
+    num_pages = count_pages(model, limits, options, draft)
+    graph_rows = MAX_GRAPH_ROWS if options.cuda_graphs else 0
+    runner = ModelRunner(model, num_pages, limits, graph_rows=graph_rows, followers=followers)
+    return runner, num_pages, limits
 
 
 def _choose_context(spec: ModelSpec, options: EngineOptions) -> int:
@@ -139,9 +195,12 @@ def _check_weight_names(folder: Path, spec: ModelSpec) -> None:
         vocab_size=1,
         hidden_size=1,
         intermediate_size=1,
+        quantization=None,
         experts=spec.experts and replace(spec.experts, intermediate_size=1),
     )
-    with PlaceholderWeights(index, spec.family.prefix) as weights:
+    with PlaceholderWeights(
+        index, spec.family.prefix, is_quantized=bool(spec.quantization)
+    ) as weights:
         Decoder(miniature, weights, ReferenceBackend(torch.device("cpu"), torch.float32), 1)
 
 
@@ -157,7 +216,13 @@ def _load_draft(
         )
     if 2 * spec.num_parameters > model.spec.num_parameters:
         raise SetupError("it is more than half the model's size, so it would save no time")
-    options = replace(options, max_context=min(model.max_context, spec.max_context))
+    options = replace(
+        options,
+        max_context=min(model.max_context, spec.max_context),
+        quantize="none" if spec.quantization else options.quantize,
+        tensor_parallel=1,  # The draft model runs on the first rank alone.
+    )
+    require_fit(spec, options)
     with SafetensorsWeights(folder, spec.family.prefix, on_progress) as weights:
         return load_model(spec, weights, options)
 
@@ -166,8 +231,9 @@ def _load_embedder(
     folder: Path, spec: EncoderSpec, options: EngineOptions, on_progress: Callable[[], None]
 ) -> Embedder:
     sentence = read_sentence_spec(folder)
+    require_fit(spec, options)
     with _explain_out_of_memory(), SafetensorsWeights(folder, on_progress=on_progress) as weights:
-        model = Encoder(spec, sentence, weights, _prepare_backend(spec, options))
+        model = Encoder(spec, sentence, weights, _prepare_backend(spec, options), options.quantize)
     return_freed_memory()
     # --max-context may be meant for a chat model on the same worker, so a value above the encoder's
     # own limit is ignored rather than refused.
@@ -176,15 +242,16 @@ def _load_embedder(
     return Embedder(model, limits, min(lengths))
 
 
-def _prepare_backend(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> Backend:
-    torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
-    device = devices_for(options)[0]
+def _prepare_backend(
+    spec: ModelSpec | EncoderSpec, options: EngineOptions, shard: Shard = WHOLE_MODEL
+) -> Backend:
+    cores = max(machine.usable_cores() // shard.ranks, 1)
+    torch.set_num_threads(min(torch.get_num_threads(), cores))
+    device = rank_devices(options)[shard.rank]
     if device.type == "cuda":
         # Triton and CUDA graphs run on the current device.
         torch.cuda.set_device(device)
-    backend = select_backend(device, options, spec)
-    require_memory_for_model(spec, backend, options)
-    return backend
+    return select_backend(device, options, spec)
 
 
 def _step_limits(options: EngineOptions, default: StepLimits) -> StepLimits:

@@ -7,7 +7,8 @@ from gpu_worker.engine.request import URGENT
 
 BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "int4", "w8a8", "fp8"]
+KVDtypeName = Literal["auto", "int8"]
 
 MAX_SPECULATIVE_TOKENS = 15  # This limit is for one sequence in one step.
 
@@ -24,6 +25,8 @@ class EngineOptions:
     backend: BackendName = "auto"
     dtype: DtypeName = "auto"
     quantize: Quantization = "none"
+    kv_dtype: KVDtypeName = "auto"
+    tensor_parallel: int = 1
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     max_context: int | None = None
@@ -62,5 +65,16 @@ class StepLimits:
         return not is_full and all(priority != URGENT for priority, _ in waiting)
 
 
-DEFAULT_LIMITS = {"cpu": StepLimits(128, 512), "cuda": StepLimits(256, 8192, 128)}
+CPU_LIMITS = StepLimits(128, 512)
+# A GPU gets the last of these for which it has the GiB of memory. A larger step is more efficient,
+# but its activations and logits take memory from the KV cache.
+GPU_LIMITS = {
+    0: StepLimits(256, 4096, 128),
+    30: StepLimits(512, 8192, 128),
+    70: StepLimits(1024, 8192, 128),
+}
 ENCODER_LIMITS = {"cpu": StepLimits(512, 1024), "cuda": StepLimits(2048, 16_384)}
+
+
+def limits_for_gpu(total_bytes: int) -> StepLimits:
+    return GPU_LIMITS[max(size for size in GPU_LIMITS if size * 2**30 <= total_bytes)]

@@ -9,14 +9,12 @@ its input on the device. If a sequence samples an end token at step n, step n+1 
 more token for it, which is dropped.
 """
 
-import numpy as np
+from itertools import count
+
 import torch
 
-from gpu_worker.engine.backends.step_input import StepInput
-from gpu_worker.engine.core.sequence import Chunk
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.executor.sampler_output import SamplerOutput
-from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.request import Output
 
 
@@ -30,25 +28,11 @@ class OverlappedEngine(Engine):
         self._admit_compiled()
         if not (chunks := self.scheduler.schedule()):
             return self._collect(previous) if previous else []
-        step_input = StepInput.of(chunks, self.model.backend.device)
-        if previous:
-            _fill_pending(step_input, chunks, previous)
-        logits = self.runner.forward(step_input)
+        rows = dict(zip(previous.sequences, count())) if previous else {}
+        step_input = self.runner.builder.build(chunks, rows)
+        logits = self.runner.forward(step_input, previous.tokens if previous else None)
         # Collect the previous step's tokens before sampling, since penalties and grammars depend on
         # those tokens.
         outputs = self._collect(previous) if previous else []
         self._in_flight = SamplerOutput(self.runner, logits, chunks)
         return outputs
-
-
-def _fill_pending(step_input: StepInput, chunks: list[Chunk], previous: SamplerOutput) -> None:
-    """Copy the tokens that the previous step sampled into this step's input, on the device."""
-    row_of = {sequence: row for row, sequence in enumerate(previous.sequences)}
-    moves, end = [], 0
-    for chunk in chunks:
-        end += chunk.size
-        if chunk.ends_pending:
-            moves.append((row_of[chunk.sequence], end - 1))
-    if moves:
-        sources, targets = upload(np.array(moves), previous.tokens.device).unbind(1)
-        step_input.token_ids[targets] = previous.tokens[sources].int()

@@ -34,6 +34,9 @@ class Capacity:
     slots_per_job: Counter[Tier] = field(default_factory=Counter)
     # The worker fills in the total size of the bodies that it holds for each tier.
     held_bytes: Counter[Tier] = field(default_factory=Counter)
+    # The runtime takes this many sequences beyond its slots, so that a slot that is freed does not
+    # wait for a claim. Urgent jobs are not held so, since another worker may be free sooner.
+    prefetch: int = 0
 
     def free(self, tier: Tier) -> int:
         """Return how many jobs of this tier the worker should claim now."""
@@ -46,7 +49,7 @@ class Capacity:
             return 0
         # Limit the work that waits inside the runtime, where no other worker can take it.
         may_wait = max(self.slots // 4, 4) - max(0, held - running)
-        free_slots = min(self.slots - held, may_wait)
+        free_slots = min(self.slots + self.prefetch * (tier != Tier.HIGH) - held, may_wait)
         return max(0, -(-free_slots // (self.slots_per_job[tier] or 1)))
 
     def after(self, tier: Tier, jobs: int) -> Self:

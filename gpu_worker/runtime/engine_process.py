@@ -1,7 +1,7 @@
 """Runs the engine in a process of its own, and talks to it over a pipe.
 
 The worker's I/O then never holds the engine's GIL, and a fault in a GPU kernel takes down only the
-engine.
+engine. With tensor parallelism, each further rank has a process too, and they all end together.
 """
 
 import contextlib
@@ -12,11 +12,12 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from multiprocessing.connection import Connection
+from itertools import chain
+from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING
 
 from gpu_worker.engine.errors import RequestError, SetupError, as_draft_error, as_request_error
@@ -74,12 +75,19 @@ class EngineProcess:
         self.heard_at = time.monotonic()
         # A forked child would inherit locks held by other threads, and CUDA breaks after a fork.
         context = multiprocessing.get_context("spawn")
-        self._pipe, child_pipe = context.Pipe()
-        self._process = context.Process(
-            target=_main, args=(child_pipe, source, options), daemon=True
-        )
-        self._process.start()
-        child_pipe.close()
+        links = [context.Pipe() for _ in range(options.tensor_parallel - 1)]
+        pipes = [context.Pipe() for _ in range(options.tensor_parallel)]
+        self._pipes, (own, *others) = [pipe for pipe, _ in pipes], [child for _, child in pipes]
+        arguments = own, source, options, [to_follower for to_follower, _ in links]
+        self._processes = [context.Process(target=_main, args=arguments, daemon=True)]
+        for pipe, (_, to_leader) in zip(others, links, strict=True):
+            self._processes.append(
+                context.Process(target=_follow, args=(pipe, to_leader), daemon=True)
+            )
+        for process in self._processes:
+            process.start()
+        for end in (own, *others, *chain(*links)):
+            end.close()
         self._reader = threading.Thread(target=self._read, args=(on_event,), daemon=True)
         self._reader.start()
 
@@ -91,27 +99,39 @@ class EngineProcess:
     def send(self, requests: list[Request], aborts: list[str]) -> None:
         # Sending fails if the engine has died, which an `EngineExited` event will soon report.
         with contextlib.suppress(OSError):
-            self._pipe.send((requests, aborts))
+            self._pipes[0].send((requests, aborts))
 
     def kill(self) -> None:
         """Kill the engine, from any thread. An `EngineExited` event follows."""
         self.was_killed = True
-        self._process.kill()
+        for process in self._processes:
+            process.kill()
 
     def stop(self) -> None:
         self.kill()
         self._reader.join()
-        self._pipe.close()
+        for pipe in self._pipes:
+            pipe.close()
 
     def _read(self, on_event: Callable[[EngineEvent], None]) -> None:
+        """Pass on the ranks' messages until one of them ends, and then end the others."""
+        rank = 0
         with contextlib.suppress(EOFError, OSError):
             while True:
-                event = self._pipe.recv()
+                ready = wait(self._pipes)
+                # A follower's failure comes first, since it makes the leader fail as well.
+                rank = max(n for n, pipe in enumerate(self._pipes) if pipe in ready)
+                event = self._pipes[rank].recv()
                 self.heard_at = time.monotonic()
                 on_event(event)
         self._has_hung_up = True
-        self._process.join()
-        on_event(EngineExited(self._process.exitcode))
+        ended = self._processes[rank]
+        for process in self._processes:
+            if process is not ended:
+                process.kill()
+        for process in self._processes:
+            process.join()
+        on_event(EngineExited(ended.exitcode))
 
 
 def find_devices(options: EngineOptions) -> list[str]:
@@ -136,44 +156,84 @@ def _init_child_process() -> None:
     log_to_stderr("gpu_worker")
 
 
-def _main(pipe: Connection, source: ModelSource | PinnedModel, options: EngineOptions) -> None:
+def _main(
+    pipe: Connection,
+    source: ModelSource | PinnedModel,
+    options: EngineOptions,
+    followers: list[Connection],
+) -> None:
     _init_child_process()
-    try:
-        engine, pinned = _load(source, options, partial(pipe.send, EngineLoading()))
-    except SetupError as error:
-        pipe.send(error)
-        return
-    except Exception as error:
-        # A malformed config can cause any exception, far from where the config was read.
-        location = source.folder if isinstance(source, PinnedModel) else source.location
-        pipe.send(SetupError(f"Cannot load {location}: {type(error).__name__}: {error}"))
-        return
-    # Without freezing, a full garbage collection would scan torch's objects and delay a step.
-    gc.freeze()
-    try:
+    with _reporting_load_errors(
+        pipe, source.folder if isinstance(source, PinnedModel) else source.location
+    ):
+        engine, pinned = _load(source, options, followers, partial(pipe.send, EngineLoading()))
+    with _serving():
         pipe.send(EngineReady(pinned, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
-    except (EOFError, ConnectionError):
-        pass  # The worker has exited, so the engine exits too.
-    except Exception:
-        # `os._exit` skips CUDA's clean-up, which can hang after a device fault or a lack of memory.
-        log.exception("The engine failed")
+
+
+def _follow(pipe: Connection, leader: Connection) -> None:
+    """Run a rank after the first. It sends the worker nothing once it has loaded."""
+    _init_child_process()
+    # No invitation comes for an encoder, so torch is imported only after one has.
+    leader.poll(None)
+    with (
+        _reporting_load_errors(pipe, "a shard of the model"),
+        LoadProgress(partial(pipe.send, EngineLoading())) as progress,
+    ):
+        import torch
+
+        from gpu_worker.engine.loading import load_follower
+
+        runner = load_follower(leader, progress.note_step)
+    with _serving(), torch.inference_mode():
+        while True:
+            runner.forward(leader.recv())
+
+
+@contextlib.contextmanager
+def _reporting_load_errors(pipe: Connection, what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # A malformed config can cause any exception, far from where the config was read.
+        unexpected = SetupError(f"Cannot load {what}: {type(error).__name__}: {error}")
+        pipe.send(error if isinstance(error, SetupError) else unexpected)
         os._exit(1)
 
 
+@contextlib.contextmanager
+def _serving() -> Iterator[None]:
+    # Without freezing, a full garbage collection would scan torch's objects and delay a step.
+    gc.freeze()
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        pass  # The worker or another rank has exited, so this one exits too.
+    except Exception:
+        log.exception("The engine failed")
+    # `os._exit` skips CUDA's clean-up, which can hang after a device fault or a lack of memory.
+    os._exit(1)
+
+
 def _load(
-    source: ModelSource | PinnedModel, options: EngineOptions, report: Callable[[], None]
+    source: ModelSource | PinnedModel,
+    options: EngineOptions,
+    followers: list[Connection],
+    report: Callable[[], None],
 ) -> tuple["Engine | Embedder", PinnedModel]:
     pinned = source if isinstance(source, PinnedModel) else _fetch(source, options, report)
     with LoadProgress(report) as progress:
         from gpu_worker.engine.loading import load_any_engine
 
         folder = pinned.folder
-        engine = load_any_engine(folder, options, pinned.draft_folder, progress.note_step)
+        engine = load_any_engine(
+            folder, options, pinned.draft_folder, progress.note_step, followers
+        )
         engine.warm_up()
         # This comes last, so that it also catches files that changed while they were being read.
-        if fingerprint(folder, options.quantize, progress.note_step) != pinned.fingerprint:
+        if fingerprint(folder, options, progress.note_step) != pinned.fingerprint:
             raise SetupError(
                 f"The files in {folder} have changed since this worker first read them. "
                 "Start it again to serve the new ones."
@@ -192,7 +252,7 @@ def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], Non
         folder = source.fetch(partial(check_model, options=options)).resolve()
         with as_draft_error():
             draft_folder = draft.fetch(check_draft).resolve() if draft else None
-        weights = fingerprint(folder, options.quantize, progress.note_step)
+        weights = fingerprint(folder, options, progress.note_step)
     return PinnedModel(folder, draft_folder, weights)
 
 

@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 # A job's crash count is reset once an attempt has generated this many tokens. One token would not
 # be enough: a job that crashes the engine whenever it decodes still gets a token from each prefill.
 STABLE_TOKENS = 16
+# For each this many slots, one more sequence is claimed and waits in the engine for a free slot.
+SLOTS_PER_PREFETCH = 16
 
 
 class LocalRuntime(Runtime):
@@ -93,7 +95,10 @@ class LocalRuntime(Runtime):
         held = Counter(answer.tier for answer in self._answer_by_request.values())
         for tier, jobs in self._preprocessor.held.items():
             held[tier] += jobs * (self._slots_per_job[tier] or 1)
-        return Capacity(self._slots, held, self._activity.running, self._slots_per_job)
+        slots, running = self._slots, self._activity.running
+        return Capacity(
+            slots, held, running, self._slots_per_job, prefetch=slots // SLOTS_PER_PREFETCH
+        )
 
     @property
     def status(self) -> WorkerStatus:

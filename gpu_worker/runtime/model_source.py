@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.options import Quantization
+from gpu_worker.engine.options import EngineOptions
 
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
 MAX_NAME_BYTES = 200
@@ -126,10 +126,13 @@ SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
 
 
 def fingerprint(
-    folder: Path, quantize: Quantization = "none", on_progress: Callable[[], None] = lambda: None
+    folder: Path,
+    options: EngineOptions = EngineOptions(),
+    on_progress: Callable[[], None] = lambda: None,
 ) -> str:
     """Hash the model's config files, quantization and samples of its weights into an id."""
-    digest = hashlib.sha256(b"" if quantize == "none" else quantize.encode())
+    digest = hashlib.sha256(b"" if options.quantize == "none" else options.quantize.encode())
+    digest.update(b"" if options.kv_dtype == "auto" else f"kv {options.kv_dtype}".encode())
     for file in (folder / name for name in CONFIG_FILES):
         digest.update(file.read_bytes() if file.exists() else b"")
     for file in sorted(folder.glob("*.safetensors")):

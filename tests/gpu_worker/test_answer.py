@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.errors import RequestError, SetupError
+from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Logprobs, Output
 from gpu_worker.runtime.model_source import fingerprint
 from gpu_worker.text.detokenizer import Detokenizer
@@ -204,7 +205,9 @@ def test_a_checkpoint_that_the_worker_cannot_continue_is_ignored(tokenizer, chec
 
 def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model, tmp_path / "copy")
-    assert fingerprint(copy) == fingerprint(tiny_model) != fingerprint(tiny_model, "int8")
+    assert fingerprint(copy) == fingerprint(tiny_model, EngineOptions(tensor_parallel=2))
+    roundings = [{}, {"quantize": "int8"}, {"quantize": "w8a8"}, {"kv_dtype": "int8"}]
+    assert len({fingerprint(copy, EngineOptions(**each)) for each in roundings}) == 4
     save_weights(copy, initializer_range=0.1)
     shutil.copy(tiny_model / "config.json", copy)
     assert fingerprint(copy) != fingerprint(tiny_model)

@@ -30,11 +30,11 @@ def test_a_fault_in_a_step_restarts_the_engine_and_its_job(headrace, tiny_model,
         import torch
         from gpu_worker.engine.executor.model_runner import ModelRunner
 
-        def forward(runner, batch, forward=ModelRunner.forward, fault=pathlib.Path({str(fault)!r})):
+        def forward(runner, *step, forward=ModelRunner.forward, fault=pathlib.Path({str(fault)!r})):
             if fault.exists():
                 fault.unlink()
                 raise torch.{error}("injected")
-            return forward(runner, batch)
+            return forward(runner, *step)
 
         ModelRunner.forward = forward
     """

@@ -3,13 +3,15 @@
 from collections import defaultdict
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.executor.model_runner import ModelRunner
@@ -18,6 +20,7 @@ from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.weights import SafetensorsWeights
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import Request, Sampling
+from gpu_worker.engine.sampling.sampler import filters_of
 
 MAX_CONTEXT = 1024
 SETTINGS = [
@@ -69,13 +72,22 @@ def spec_with_heads(heads, kv_heads, head_dim):
 
 def attention_input(new_tokens, lengths, tables):
     """Return a step input that has only the fields that attention reads."""
-    starts, none = torch.tensor([0, *new_tokens]).cumsum(0).int(), torch.empty(0, dtype=torch.int32)
-    return StepInput(none, starts, torch.as_tensor(lengths).int(), tables, none, new_tokens)
+    return StepInput.of([0] * sum(new_tokens), new_tokens, lengths, tables.unsqueeze(1))
 
 
-def load_model(folder, backend, max_context=MAX_CONTEXT):
+def one_layer_cache(backend, spec, num_pages, window=0):
+    return backend.allocate_cache(spec, CacheLayout((window,), 1, ((0, 0),)), num_pages)
+
+
+def filters(settings, draws):
+    table = np.array(list(map(filters_of, settings)), np.float32)
+    table[:, -1] = np.asarray(draws)
+    return table
+
+
+def load_model(folder, backend, max_context=MAX_CONTEXT, quantize="none"):
     with SafetensorsWeights(folder, read_spec(folder).family.prefix) as weights:
-        return Decoder(read_spec(folder), weights, backend, max_context)
+        return Decoder(read_spec(folder), weights, backend, max_context, quantize)
 
 
 def new_engine(
@@ -84,14 +96,15 @@ def new_engine(
     *,
     num_pages=256,
     max_batch_tokens=4096,
-    graph_batch_size=0,
+    graph_rows=0,
     tokenizer=None,
 ):
-    pool = BlockPool(num_pages, model.backend.page_size)
-    scheduler = CountingScheduler(pool, StepLimits(32, max_batch_tokens), MAX_CONTEXT)
-    grammars = GrammarCompiler(tokenizer, model.spec.vocab_size)
+    limits = StepLimits(32, max_batch_tokens)
+    runner = ModelRunner(model, num_pages, limits, graph_rows=graph_rows)
+    allocator = PageAllocator(BlockPool(num_pages, model.backend.page_size), runner.layout.windows)
+    scheduler = CountingScheduler(allocator, limits, MAX_CONTEXT)
     return engine_class(
-        ModelRunner(model, num_pages, graph_batch_size), scheduler, grammars=grammars
+        runner, scheduler, grammars=GrammarCompiler(tokenizer, model.spec.vocab_size)
     )
 
 
@@ -149,10 +162,11 @@ def run_arrivals(engine, requests, cancel_after):
 @torch.inference_mode()
 def next_logits(model, prompts, max_batch_tokens=4096):
     """Prefill the prompts together, and return the logits that follow each prompt."""
-    engine, rows = new_engine(model, max_batch_tokens=max_batch_tokens), []
+    engine, rows = new_engine(model, max_batch_tokens=max_batch_tokens), {}
     for number, prompt in enumerate(prompts):
         engine.add(Request(str(number), prompt, max_tokens=1))
     while chunks := engine.scheduler.schedule():
-        rows.append(engine.runner.forward(StepInput.of(chunks, model.backend.device)).clone())
-        engine.scheduler.update(chunks, [0] * len(rows[-1]))
-    return torch.cat(rows)
+        logits = engine.runner.forward(engine.runner.builder.build(chunks, {})).clone()
+        rows |= zip((int(c.sequence.request.id) for c in chunks if c.samples), logits, strict=True)
+        engine.scheduler.update(chunks, [0] * len(logits))
+    return torch.stack([rows[number] for number in range(len(prompts))])

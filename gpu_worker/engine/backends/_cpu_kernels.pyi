@@ -14,7 +14,32 @@ class Gate(Enum):
     silu = 1
     gelu = 2
 
+class Format(Enum):
+    float32 = 0
+    bfloat16 = 1
+    int16 = 2
+
+class ValueType(Enum):
+    int4 = 1
+    int8 = 2
+    fp8 = 3
+
 class Matrix:
+    @staticmethod
+    def quantized(
+        words: _Indices,
+        value_type: ValueType,
+        group_scales: NDArray[Any],
+        zeros: NDArray[np.int8] | None,
+        group_size: int,
+        order: _Indices | None,
+        inputs: int,
+        format: Format,
+        scales: _Floats,
+        width: int,
+        gate: Gate,
+        biases: _Floats | None,
+    ) -> Matrix: ...
     def __init__(
         self,
         panels: NDArray[Any],
@@ -22,6 +47,16 @@ class Matrix:
         width: int,
         gate: Gate,
         biases: _Floats | None = None,
+    ) -> None: ...
+
+class ExpertMatrices:
+    def __init__(
+        self,
+        router: Matrix,
+        gate_ups: list[Matrix],
+        downs: list[Matrix],
+        per_token: int,
+        normalizes: bool,
     ) -> None: ...
 
 class Layout:
@@ -46,6 +81,9 @@ class Program:
     def __len__(self) -> int: ...
     def lookup(self, matrix: Matrix, ids: _Indices, out: _Floats) -> None: ...
     def linear(self, matrix: Matrix, x: _Floats, out: _Floats) -> None: ...
+    def experts(
+        self, matrices: ExpertMatrices, x: _Floats, logits: _Floats, out: _Floats
+    ) -> None: ...
     def norm(
         self,
         residual: _Floats,
@@ -56,9 +94,16 @@ class Program:
     ) -> None: ...
     def grouped_norm(self, x: _Floats, weight: _Floats, epsilon: float, out: _Floats) -> None: ...
     def attention(
-        self, qkv: _Floats, rotary: _Floats, cache: NDArray[Any], out: _Floats, window: int = 0
+        self,
+        qkv: _Floats,
+        rotary: _Floats,
+        cache: NDArray[Any],
+        out: _Floats,
+        group: int = 0,
+        window: int = 0,
     ) -> None: ...
     def select(self, x: _Floats, out: _Floats) -> None: ...
     def run(self, rows: int, layout: Layout | None) -> None: ...
 
+def penalize(logits: _Floats, counts: _Indices, penalties: NDArray[np.float64]) -> None: ...
 def instruction_sets() -> dict[str, Kernels]: ...

@@ -7,19 +7,26 @@ A forward pass that is given to `Backend.record` may read the residual many time
 result only once, because the backend may then reuse that result's buffer.
 """
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_worker.engine.backends.quantization import Weight
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.request import Sampling
+from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec, QuantizationSpec
+from gpu_worker.engine.options import Quantization
+from gpu_worker.engine.sampling.sampler import SamplingKernels
 
 Projection = Callable[[Tensor], Tensor]
-Forward = Callable[[StepInput], Tensor]
+# A forward pass takes the step's token ids, which are on the device, and the rest of its input.
+Forward = Callable[[Tensor, StepInput], Tensor]
+
+KV_SCALE_BYTES = 4  # An int8 cache has a float32 scale for each head of each key and value.
 
 
 class Matrix(Protocol):
@@ -36,24 +43,51 @@ class Norm(Protocol):
 
 
 class Attend(Protocol):
-    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
+    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
         """Apply rotary embeddings, cache the keys and values, and compute causal attention.
 
         All of the step's keys and values are cached before any attention is computed, because one
-        sequence may read a prefix that another writes in the same step. With a `window`, each token
-        attends to only that many of the latest tokens, itself included.
+        sequence may read a prefix that another writes in the same step. If the layer has a sliding
+        window, each token attends to only that many of the latest tokens, itself included.
         """
 
 
 class KVCache(Protocol):
-    def attention(self, step_input: StepInput) -> Attend:
+    def attention(self, step: StepInput) -> Attend:
         """Prepare a step's attention metadata, and return the function that each layer calls."""
 
 
-class Backend(Protocol):
+class GraphShape(NamedTuple):
+    """The most rows, sequences and pages per table that a CUDA graph's step may have."""
+
+    rows: int
+    sequences: int  # This also limits the sampled rows.
+    width: int
+
+
+@runtime_checkable
+class CapturableCache(KVCache, Protocol):
+    """A cache whose kernels read all that varies between steps from named int32 arrays."""
+
+    # If this is false, only steps with one row for each sequence can be captured.
+    captures_prefills: bool
+
+    def table_widths(self, most: int) -> list[int]:
+        """Return the widths of page table to capture graphs for, in ascending order."""
+
+    def plan_sizes(self, shape: GraphShape) -> dict[str, int]:
+        """Return the size of each array. Filled with zeros, they describe an empty step."""
+
+    def plan(self, step: StepInput, shape: GraphShape | None) -> dict[str, NDArray[Any]]: ...
+
+    def static_attention(self, arrays: Mapping[str, Tensor], shape: GraphShape) -> Attend: ...
+
+
+class Backend(SamplingKernels, Protocol):
     device: torch.device
-    dtype: torch.dtype  # This is the dtype of the KV cache.
-    weight_dtype: torch.dtype
+    dtype: torch.dtype
+    weight_dtype: torch.dtype  # This is for the weights that are not quantised.
+    kv_dtype: torch.dtype
     page_size: int
     # If this is true, calls queue work on the device and return at once. The engine can then
     # prepare a step while the previous step runs, and capture CUDA graphs.
@@ -61,13 +95,26 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
-    def matrix(self, weight: Tensor) -> Matrix: ...
+    def matrix(self, weight: Weight) -> Matrix: ...
 
-    def biased(self, weight: Tensor, bias: Tensor) -> Projection:
+    def biased(self, weight: Weight, bias: Tensor) -> Projection:
         """Return a function that computes `x @ weight.T + bias`."""
 
-    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
-        """Return a function that computes `activation(x @ gate.T) * (x @ up.T)`."""
+    def gated(self, gate_up: Weight, activation: Activation = "silu") -> Projection:
+        """Return a function that computes `activation(x @ gate.T) * (x @ up.T)`.
+
+        `gate_up` has the rows of `gate`, and then those of `up`.
+        """
+
+    def experts(
+        self,
+        spec: ExpertsSpec,
+        activation: Activation,
+        router: Weight,
+        gate_ups: Sequence[Weight],
+        downs: Sequence[Weight],
+    ) -> Projection:
+        """Return a function that takes each row through the gated MLPs that the router chooses."""
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
@@ -81,7 +128,7 @@ class Backend(Protocol):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return `x[rows]`, where `rows` is the step's `sampled_rows`."""
 
-    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache: ...
+    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache: ...
 
     def record(self, forward: Forward) -> Forward:
         """Return an equivalent of `forward` that may be faster.
@@ -89,14 +136,22 @@ class Backend(Protocol):
         Each call of the returned function may overwrite the result of the previous call.
         """
 
-    def sample(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-        """Sample one token per row of logits, by the rules of `sampler.sample_with_draws`.
 
-        Each row has its own settings and its own draw, which is a random number in (0, 1].
-        """
+def page_bytes(backend: Backend, spec: ModelSpec, layout: CacheLayout) -> int:
+    head = spec.head_dim * backend.kv_dtype.itemsize
+    head += KV_SCALE_BYTES if backend.kv_dtype == torch.int8 else 0
+    return 2 * layout.layers_per_page * backend.page_size * spec.num_kv_heads * head
 
 
-def describe(backend: Backend) -> str:
+def describe(backend: Backend, stored: QuantizationSpec | None, quantize: Quantization) -> str:
     """Describe the backend and its dtypes for the start-up log."""
-    weights = f", weights {backend.weight_dtype}" if backend.weight_dtype != backend.dtype else ""
-    return backend.describe() + f", dtype {backend.dtype}{weights}".replace("torch.", "")
+    facts = [f"dtype {backend.dtype}"]
+    if stored or quantize != "none":
+        facts.append(
+            f"weights quantised to {stored.bits} bits" if stored else f"weights {quantize}"
+        )
+    elif backend.weight_dtype != backend.dtype:
+        facts.append(f"weights {backend.weight_dtype}")
+    if backend.kv_dtype != backend.dtype:
+        facts.append(f"keys and values {backend.kv_dtype}")
+    return ", ".join([backend.describe(), *(fact.replace("torch.", "") for fact in facts)])

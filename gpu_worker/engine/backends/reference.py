@@ -1,21 +1,24 @@
 """The reference backend, in plain torch for readability. Other backends are tested against it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Matrix, Norm, Projection
-from gpu_worker.engine.backends.host_memory import lazy_zeros
-from gpu_worker.engine.backends.quantization import to_int8
+from gpu_worker.engine.backends.host_memory import zeros_on
+from gpu_worker.engine.backends.quantization import PackedWeight, QuantizedWeight, Weight
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.sampling import sampler
+from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
+from gpu_worker.engine.hardware.transfer import upload
+from gpu_worker.engine.sampling import torch_kernels
 
 ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, approximate="tanh")}
 
@@ -23,19 +26,17 @@ ACTIVATIONS: dict[str, Projection] = {"silu": F.silu, "gelu": partial(F.gelu, ap
 class TorchBackend:
     """The plain torch operations that the reference backend and the GPU backends share."""
 
-    sample = staticmethod(sampler.sample_with_draws)
-
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
+        self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
     ) -> None:
         self.device = device
-        self.dtype = dtype
-        self.weight_dtype = weight_dtype or dtype
+        self.dtype = self.weight_dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
 
-    def matrix(self, weight: Tensor) -> Matrix:
+    def matrix(self, weight: Weight) -> Matrix:
         raise NotImplementedError
 
-    def biased(self, weight: Tensor, bias: Tensor) -> Projection:
+    def biased(self, weight: Weight, bias: Tensor) -> Projection:
         matmul, device_bias = self.matrix(weight), self._to_device(bias)
         return lambda x: matmul(x).add_(device_bias)
 
@@ -59,11 +60,13 @@ class TorchBackend:
 class ReferenceBackend(TorchBackend):
     page_size = 16
     is_asynchronous = False
+    sample = staticmethod(torch_kernels.sample)
+    penalize = staticmethod(torch_kernels.penalize)
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
+        self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
     ) -> None:
-        super().__init__(device, dtype, weight_dtype)
+        super().__init__(device, dtype, kv_dtype)
         # Turn off cuDNN's attention. It builds a new plan for each context length, and the lengths
         # change at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -74,14 +77,31 @@ class ReferenceBackend(TorchBackend):
             description += f", instruction set {torch.backends.cpu.get_cpu_capability().lower()}"
         return description
 
-    def matrix(self, weight: Tensor) -> Matrix:
-        if self.weight_dtype == torch.int8:
-            return Int8Matrix.of(weight, self.device, self.dtype)
-        return DenseMatrix(self._to_device(weight))
+    def matrix(self, weight: Weight) -> Matrix:
+        if isinstance(weight, Tensor):
+            return DenseMatrix(self._to_device(weight))
+        return DequantizingMatrix.of(weight, self.device, self.dtype)
 
-    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
-        gate_matmul, up_matmul = self.matrix(gate), self.matrix(up)
-        return lambda x: ACTIVATIONS[activation](gate_matmul(x)) * up_matmul(x)
+    def gated(self, gate_up: Weight, activation: Activation = "silu") -> Projection:
+        matmul = self.matrix(gate_up)
+
+        def apply_gate(x: Tensor) -> Tensor:
+            gate, up = matmul(x).chunk(2, dim=1)
+            return ACTIVATIONS[activation](gate) * up
+
+        return apply_gate
+
+    def experts(
+        self,
+        spec: ExpertsSpec,
+        activation: Activation,
+        router: Weight,
+        gate_ups: Sequence[Weight],
+        downs: Sequence[Weight],
+    ) -> Projection:
+        gated = [self.gated(gate_up, activation) for gate_up in gate_ups]
+        mlps = list(zip(gated, map(self.matrix, downs), strict=True))
+        return partial(_mix_experts, spec, self.matrix(router), mlps)
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(_add_and_normalize, self._to_device_float32(weight), epsilon)
@@ -89,11 +109,12 @@ class ReferenceBackend(TorchBackend):
     def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         return partial(_normalize_groups, self._to_device_float32(weight), epsilon)
 
-    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
-        shape = (spec.num_layers, 2, num_pages * self.page_size, spec.num_kv_heads, spec.head_dim)
-        if self.device.type == "cpu":
-            return SlotCache(lazy_zeros(shape, self.dtype), self.page_size)
-        return SlotCache(torch.zeros(shape, dtype=self.dtype, device=self.device), self.page_size)
+    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache:
+        heads = (layout.layers_per_page, 2, num_pages * self.page_size, spec.num_kv_heads)
+        slots = zeros_on(self.device, (*heads, spec.head_dim), self.kv_dtype)
+        is_int8 = self.kv_dtype == torch.int8
+        scales = zeros_on(self.device, (*heads, 1), torch.float32) if is_int8 else None
+        return SlotCache(slots, scales, layout, self.page_size)
 
 
 @dataclass(frozen=True)
@@ -108,21 +129,36 @@ class DenseMatrix:
 
 
 @dataclass(frozen=True)
-class Int8Matrix:
-    values: Tensor
-    scales: Tensor
+class DequantizingMatrix:
+    weight: PackedWeight
     dtype: torch.dtype  # This is the dtype of the activations.
 
     @classmethod
-    def of(cls, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Self:
-        values, scales = to_int8(weight)
-        return cls(values.to(device), scales.to(device), dtype)
+    def of(cls, weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> Self:
+        packed = weight.pack()
+        tensors = {k: v for k, v in vars(packed).items() if isinstance(v, Tensor)}
+        moved: dict[str, Any] = {name: each.to(device, copy=True) for name, each in tensors.items()}
+        return cls(replace(packed, **moved), dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.rows(slice(None)))
+        x = x if self.weight.order is None else x[:, self.weight.order]
+        return F.linear(x, self.weight.dequantize().to(self.dtype))
 
-    def rows(self, indices: Tensor | slice) -> Tensor:
-        return (self.values[indices] * self.scales[indices].unsqueeze(1)).to(self.dtype)
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.weight.dequantize(indices).to(self.dtype)
+
+
+def _mix_experts(
+    spec: ExpertsSpec, router: Projection, mlps: list[tuple[Projection, Matrix]], x: Tensor
+) -> Tensor:
+    shares, chosen = router(x).float().softmax(-1).topk(spec.per_token)
+    if spec.normalizes_router_weights:
+        shares /= shares.sum(-1, keepdim=True)
+    results = x.new_empty(*chosen.shape, x.shape[1])
+    for expert in chosen.unique().tolist():
+        (gated, down), (rows, ranks) = mlps[expert], torch.where(chosen == expert)
+        results[rows, ranks] = down(gated(x[rows]))
+    return torch.sum(results * shares.unsqueeze(-1), 1).to(x.dtype)
 
 
 def _add_and_normalize(
@@ -143,32 +179,55 @@ def _normalize_groups(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
 class SlotCache:
     # The shape is [layer, keys or values, page * page_size + offset, kv_head, head_dim].
     slots: Tensor
+    scales: Tensor | None  # An int8 cache has a scale for each head of each key and value.
+    layout: CacheLayout
     page_size: int
 
-    def attention(self, step_input: StepInput) -> Attend:
-        contexts, positions = [], []
-        row_ranges = list(pairwise(step_input.query_starts.tolist()))
-        for (start, end), length, pages in zip(
-            row_ranges, step_input.context_lengths.tolist(), step_input.page_tables, strict=True
-        ):
-            seen = torch.arange(length, device=pages.device)
-            contexts.append(pages[seen // self.page_size] * self.page_size + seen % self.page_size)
-            positions.append(seen[length - (end - start) :])
-        new_slots = torch.cat([slots[new] for slots, new in zip(contexts, positions, strict=True)])
+    def attention(self, step: StepInput) -> Attend:
+        device, size = self.slots.device, self.page_size
+        row_ranges = list(pairwise(step.query_starts.tolist()))
+        positions = upload(step.locate_rows()[1], device)
+        # For each sequence, this holds each group's slot for each position.
+        contexts = [
+            tables[:, (seen := torch.arange(length, device=device)) // size] * size + seen % size
+            for tables, length in zip(
+                upload(step.page_tables, device), step.context_lengths.tolist(), strict=True
+            )
+        ]
+        ranges_and_contexts = list(zip(row_ranges, contexts, strict=True))
+        new_slots = torch.cat(
+            [slots[:, start - end :] for (start, end), slots in ranges_and_contexts], 1
+        )
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
-            keys, values = self.slots[layer]
-            _, kv_heads, head_dim = keys.shape
+        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+            group, index = self.layout.places[layer]
+            kv_heads, head_dim = self.slots.shape[-2:]
             q, k, v = qkv.unflatten(-1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
-            angles = rotary[torch.cat(positions)]
-            q, keys[new_slots], values[new_slots] = _rotate(q, angles), _rotate(k, angles), v
+            q, k = _rotate(q, rotary[positions]), _rotate(k, rotary[positions])
+            self._write(index, new_slots[group], torch.stack([k, v]))
             attended = [
-                _attend(q[start:end], keys[slots], values[slots], new, window)
-                for (start, end), slots, new in zip(row_ranges, contexts, positions, strict=True)
+                _attend(
+                    q[start:end],
+                    self._read(index, slots[group]).to(q.dtype),
+                    positions[start:end],
+                    self.layout.windows[group],
+                )
+                for (start, end), slots in ranges_and_contexts
             ]
             return torch.cat(attended).flatten(1)
 
         return attend
+
+    def _write(self, index: int, slots: Tensor, keys_and_values: Tensor) -> None:
+        if self.scales is not None:
+            scales = (keys_and_values.float().abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30)
+            self.scales[index][:, slots] = scales
+            keys_and_values = (keys_and_values / scales).round_().to(torch.int8)
+        self.slots[index][:, slots] = keys_and_values
+
+    def _read(self, index: int, slots: Tensor) -> Tensor:
+        stored = self.slots[index][:, slots]
+        return stored if self.scales is None else stored * self.scales[index][:, slots]
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -177,9 +236,8 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
-def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int
-) -> Tensor:
+def _attend(queries: Tensor, keys_and_values: Tensor, positions: Tensor, window: int) -> Tensor:
+    keys, values = keys_and_values
     # torch's `is_causal` aligns the first query with the first key, but these queries may follow a
     # cached prefix. So the mask is built explicitly.
     distances = positions.unsqueeze(1) - torch.arange(len(keys), device=keys.device)

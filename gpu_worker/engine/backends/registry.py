@@ -19,11 +19,12 @@ from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import why_no_gpu
-from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.options import EngineOptions, Quantization
 
 log = logging.getLogger(__name__)
 
 AMPERE = (8, 0)
+FLASH_PREFILL = "triton with flash-attn"
 
 BackendClass = Callable[[torch.device, torch.dtype, torch.dtype | None], Backend]
 
@@ -37,14 +38,20 @@ class Target(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    weight_dtype: torch.dtype | None = None  # None means the backend's default.
+    kv_dtype: torch.dtype | None = None  # None means `dtype`.
 
 
 def select_backend(
     device: torch.device, options: EngineOptions, spec: ModelSpec | EncoderSpec
 ) -> Backend:
-    weight_dtype = torch.int8 if options.quantize == "int8" else None
-    target = Target(device, _select_dtype(device, options), weight_dtype)
+    kv_dtype = torch.int8 if options.kv_dtype == "int8" and isinstance(spec, ModelSpec) else None
+    target = Target(device, select_dtype(device, options), kv_dtype)
+    if _is_before_ampere(device):
+        log.warning(
+            "%s is older than Ampere (sm_80). Triton does not support it, so the tuned kernels may "
+            "be slow or fail their check, and it runs in float16, which some models overflow.",
+            device,
+        )
     if options.backend == "reference":
         return ReferenceBackend(*target)
     if options.backend == "cpu" or (options.backend == "auto" and device.type == "cpu"):
@@ -54,18 +61,21 @@ def select_backend(
         return ReferenceBackend(*target)
     if options.backend in GPU_BACKENDS:
         try:
-            return _build_and_check(options.backend, target, spec)
+            return _build_and_check(options.backend, target, spec, options.quantize)
         except DeviceFault:
             raise
         except SetupError as error:
             raise SetupError(f"{error}, or use --backend auto") from error
-    return best_gpu_backend(target, spec)
+    return best_gpu_backend(target, spec, options.quantize)
 
 
-def best_gpu_backend(target: Target, spec: ModelSpec) -> Backend:
-    for name in ("flash", "triton") if find_spec("flash_attn") else ("triton",):
+def best_gpu_backend(target: Target, spec: ModelSpec, scheme: Quantization = "none") -> Backend:
+    names = ["triton"]
+    if find_spec("flash_attn") and not target.kv_dtype:
+        names = [FLASH_PREFILL, "triton", "flash"]
+    for name in names:
         try:
-            return _build_and_check(name, target, spec)
+            return _build_and_check(name, target, spec, scheme)
         except DeviceFault:
             raise
         except SetupError as error:
@@ -74,8 +84,12 @@ def best_gpu_backend(target: Target, spec: ModelSpec) -> Backend:
     return ReferenceBackend(*target)
 
 
-def _select_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
+def _is_before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE
+
+
+def select_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
+    if _is_before_ampere(device):
         if options.dtype == "bfloat16":
             raise SetupError(f"{device} is too old for bfloat16; use --dtype float16")
         default = torch.float16
@@ -87,16 +101,16 @@ def _select_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
     return default if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
-def _build_and_check(name: str, target: Target, spec: ModelSpec) -> Backend:
+def _build_and_check(name: str, target: Target, spec: ModelSpec, scheme: Quantization) -> Backend:
     try:
-        backend = GPU_BACKENDS[name](target.device, target.dtype, spec)(*target)
-        require_agreement(backend, spec)
+        backend = GPU_BACKENDS[name](target, spec)(*target)
+        require_agreement(backend, spec, scheme)
     except SetupError as error:
         raise SetupError(f"The {name} backend {error}") from error
     except torch.OutOfMemoryError:
         raise
     except torch.AcceleratorError as error:
-        other = "triton" if name == "flash" else "reference"
+        other = "reference" if name == "triton" else "triton"
         cause = str(error).partition("\n")[0]
         raise DeviceFault(
             f"The {name} backend faulted the GPU ({cause}); try --backend {other}"
@@ -110,26 +124,39 @@ def _build_and_check(name: str, target: Target, spec: ModelSpec) -> Backend:
     return backend
 
 
-def _import_triton(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
-    _require_triton(device, dtype)
+def _import_triton(target: Target, spec: ModelSpec) -> BackendClass:
+    _require_triton(target.device, target.dtype)
     from gpu_worker.engine.backends.gpu.backend import TritonBackend
 
     return TritonBackend
 
 
-def _import_flash(device: torch.device, dtype: torch.dtype, spec: ModelSpec) -> BackendClass:
-    _require_triton(device, dtype)
-    if not find_spec("flash_attn"):
-        raise SetupError("is not installed; run pip install --no-build-isolation flash-attn")
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
-        raise SetupError("needs an Ampere GPU or a newer one; try --backend triton")
-    if dtype == torch.float32:
-        raise SetupError("cannot run float32; try --dtype bfloat16")
-    if spec.head_dim % 8 or spec.head_dim > 256:
-        raise SetupError(f"cannot run heads of size {spec.head_dim}; try --backend triton")
+def _import_flash(target: Target, spec: ModelSpec) -> BackendClass:
+    _require_flash(target, spec)
     from gpu_worker.engine.backends.gpu.flash import FlashBackend
 
     return FlashBackend
+
+
+def _import_flash_prefill(target: Target, spec: ModelSpec) -> BackendClass:
+    _require_flash(target, spec)
+    from gpu_worker.engine.backends.gpu.flash import FlashPrefillBackend
+
+    return FlashPrefillBackend
+
+
+def _require_flash(target: Target, spec: ModelSpec) -> None:
+    _require_triton(target.device, target.dtype)
+    if not find_spec("flash_attn"):
+        raise SetupError("is not installed; run pip install --no-build-isolation flash-attn")
+    if _is_before_ampere(target.device):
+        raise SetupError("needs an Ampere GPU or a newer one; try --backend triton")
+    if target.dtype == torch.float32:
+        raise SetupError("cannot run float32; try --dtype bfloat16")
+    if target.kv_dtype:
+        raise SetupError("cannot read an 8-bit KV cache; try --backend triton")
+    if spec.head_dim % 8 or spec.head_dim > 256:
+        raise SetupError(f"cannot run heads of size {spec.head_dim}; try --backend triton")
 
 
 def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
@@ -146,7 +173,7 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
 def _build_cpu_backend(
     target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_auto: bool
 ) -> Backend:
-    device, dtype, quantized = target
+    device, dtype, kv_dtype = target
     if device.type != "cpu":
         raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
     if dtype == torch.float16:
@@ -164,14 +191,15 @@ def _build_cpu_backend(
                 f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
                 "use --backend reference"
             )
-    weight_dtype = quantized or (fastest_16_bit_dtype() if is_dtype_auto else dtype)
-    backend = CpuBackend(dtype, weight_dtype=weight_dtype)
+    weight_dtype = fastest_16_bit_dtype() if is_dtype_auto else dtype
+    backend = CpuBackend(dtype, weight_dtype=weight_dtype, kv_dtype=kv_dtype)
     if machine.has_amx():
         backend.use_torch_where_faster(spec.hidden_size)
     return backend
 
 
-GPU_BACKENDS: dict[str, Callable[[torch.device, torch.dtype, ModelSpec], BackendClass]] = {
+GPU_BACKENDS: dict[str, Callable[[Target, ModelSpec], BackendClass]] = {
+    FLASH_PREFILL: _import_flash_prefill,
     "flash": _import_flash,
     "triton": _import_triton,
 }

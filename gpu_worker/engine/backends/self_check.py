@@ -3,47 +3,68 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend
+from gpu_worker.engine.backends.quantization import Weight, quantize
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.rope import rotary_table
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.options import Quantization
 
 # Each tolerance is the largest error allowed in a row, relative to the row's Euclidean norm.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# These are added where a backend rounds its activations, or its keys and values, to 8 bits.
+ROUNDING_TOLERANCES = {"w8a8": 0.05, "fp8": 0.15, "cache": 0.03}
 # Each tuple is one step, and gives the number of new tokens for each of three sequences. The steps
 # are a prefill, decodes beside a chunked prefill, and decodes alone.
-STEPS = ((2, 63, 250), (1, 1, 20), (1, 1, 1))
+STEPS = ((2, 63, 270), (1, 1, 20), (1, 1, 1))
 # A model with a sliding window is checked with this window, in tokens. The model's own is usually
 # longer than the sequences in STEPS, and would mask nothing.
 SHORT_WINDOW = 100
+# The matmul kernel has a shape of tile for each of these numbers of rows.
+MATMUL_ROWS = (3, 70, 300)
+# Each row has a temperature, top_k, top_p, min_p and a draw.
+FILTERS = ((0, 0, 1, 0, 1), (1, 0, 1, 0, 0.3), (0.7, 20, 0.8, 0, 0.9), (1.5, 0, 0.9, 0.01, 0.6))
 
 Steps = tuple[tuple[int, ...], ...]
 Noise = Callable[..., Tensor]
+Results = Iterator[tuple[str, Tensor]]
 
 
 @torch.inference_mode()
-def require_agreement(backend: Backend, spec: ModelSpec, steps: Steps = STEPS) -> None:
-    spec = replace(spec, num_layers=1)
-    quantized = torch.int8 if backend.weight_dtype == torch.int8 else None
-    reference = ReferenceBackend(backend.device, torch.float32, quantized)
-    results = (_results(each, spec, steps, backend.dtype) for each in (backend, reference))
-    for (kernel, actual), (_, expected) in zip(*results, strict=True):
+def require_agreement(
+    backend: Backend, spec: ModelSpec, scheme: Quantization = "none", steps: Steps = STEPS
+) -> None:
+    """Check the kernels that a model uses. `scheme` is that of --quantize."""
+    has_int8_cache = backend.kv_dtype == torch.int8
+    reference = ReferenceBackend(
+        backend.device, torch.float32, torch.int8 if has_int8_cache else None
+    )
+    schemes = _schemes_like(spec) if spec.quantization else (scheme,)
+    both = (kernel_results(b, spec, schemes, steps, backend.dtype) for b in (backend, reference))
+    for (kernel, actual), (_, expected) in zip(*both, strict=True):
         error = ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-        if not error < TOLERANCES[backend.dtype]:
+        rounded = "cache" if has_int8_cache and kernel == "attention" else kernel.split()[0]
+        if not error < TOLERANCES[backend.dtype] + ROUNDING_TOLERANCES.get(rounded, 0):
             raise SetupError(
                 f"disagrees with the reference by {error:.2%} in its {kernel}; "
                 "try another version of it"
             )
 
 
-def _results(
-    backend: Backend, spec: ModelSpec, steps: Steps, precision: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
+def kernel_results(
+    backend: Backend,
+    spec: ModelSpec,
+    schemes: tuple[Quantization, ...],
+    steps: Steps,
+    precision: torch.dtype,
+) -> Results:
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -55,40 +76,67 @@ def _results(
     yield "norm", norm(residual, None)
     yield "norm", norm(residual, noise(3, hidden))
     yield "residual", residual
-    gate, up = (noise(spec.intermediate_size, 64) / 8 for _ in range(2))
-    gated = backend.gated(gate, up, spec.family.activation)
-    for rows in (3, 70):
-        yield "gated matmul", gated(noise(rows, 64))
+    for scheme in schemes:
+        prefix = "" if scheme == "none" else f"{scheme} "
+        gated = backend.gated(quantize(noise(512, 256) / 16, scheme), spec.family.activation)
+        for rows in MATMUL_ROWS:
+            yield f"{prefix}gated matmul", gated(noise(rows, 256))
+        if spec.experts:
+            yield f"{prefix}experts", _experts_result(backend, spec, spec.experts, scheme, noise)
     if spec.family.has_head_norms:
         head_norm = backend.grouped_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
         yield "grouped norm", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
-    for attended in _attention_results(backend, spec, steps, noise):
-        yield "attention", attended.view(-1, spec.head_dim)
+    for window in (0, SHORT_WINDOW) if spec.windows else (0,):
+        for attended in _attention_results(backend, spec, window, steps, noise):
+            yield "attention", attended.view(-1, spec.head_dim)
+    yield from _sampling_results(backend, noise(len(FILTERS), 5000).float() * 4)
+
+
+def _schemes_like(spec: ModelSpec) -> tuple[Quantization, ...]:
+    """Return the schemes that take the same paths through the kernels as a checkpoint's weights."""
+    if spec.quantization and spec.quantization.rounds_activations:
+        return "w8a8", "fp8"
+    return "int4", "int8"
+
+
+def _experts_result(
+    backend: Backend, spec: ModelSpec, experts: ExpertsSpec, scheme: Quantization, noise: Noise
+) -> Tensor:
+    few = replace(experts, count=5, per_token=2)
+
+    def matrices(rows: int) -> list[Weight]:
+        return [quantize(noise(rows, 64) / 8, scheme) for _ in range(few.count)]
+
+    # This router copies its input, so rounding cannot change which experts are chosen.
+    router, activation = torch.eye(few.count, 64), spec.family.activation
+    return backend.experts(few, activation, router, matrices(128), matrices(64))(noise(30, 64))
 
 
 def _attention_results(
-    backend: Backend, spec: ModelSpec, steps: Steps, noise: Noise
+    backend: Backend, spec: ModelSpec, window: int, steps: Steps, noise: Noise
 ) -> Iterator[Tensor]:
-    device, count = backend.device, len(steps[0])
-    longest = max(map(sum, zip(*steps, strict=True)))
-    num_pages = count * -(-longest // backend.page_size)
-    tables = torch.randperm(num_pages, generator=torch.Generator().manual_seed(0)).view(count, -1)
-    cache, rotary = (
-        backend.allocate_cache(spec, num_pages),
-        rotary_table(spec.rope, spec.head_dim, longest).to(device),
-    )
-    lengths = torch.zeros(count)
-    for new_tokens in steps:
-        rows = sum(new_tokens)
-        lengths = lengths + torch.tensor(new_tokens)
-        step_input = StepInput(
-            token_ids=torch.zeros(rows).to(device, torch.int32),
-            query_starts=torch.tensor([0, *new_tokens]).cumsum(0).to(device, torch.int32),
-            context_lengths=lengths.to(device, torch.int32),
-            page_tables=tables.to(device, torch.int32),
-            sampled_rows=torch.zeros(0).to(device, torch.int32),
-            query_lengths=new_tokens,
-        )
-        qkv = noise(rows, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        for window in (0, SHORT_WINDOW) if spec.windows else (0,):
-            yield cache.attention(step_input)(0, qkv, rotary, window)
+    lengths, size = np.cumsum(steps, axis=0), backend.page_size
+    count, longest = lengths.shape[1], int(lengths.max())
+    num_pages = count * -(-longest // size)
+    tables = np.random.default_rng(0).permutation(num_pages).reshape(count, 1, -1)
+    cache = backend.allocate_cache(spec, CacheLayout((window,), 1, ((0, 0),)), num_pages)
+    rotary = rotary_table(spec.rope, spec.head_dim, longest).to(backend.device)
+
+    def attend(step: StepInput) -> Tensor:
+        qkv = noise(len(step.token_ids), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        return cache.attention(step)(0, qkv, rotary)
+
+    for new_tokens, context_lengths in zip(steps, lengths, strict=True):
+        yield attend(StepInput.of([0] * sum(new_tokens), new_tokens, context_lengths, tables))
+    # Two sequences then continue from a prefix that they share, as long as it fills the largest page.
+    if (shared := int(lengths[-1, -1]) // 256 * 256) and count > 1:
+        tables[0, :, : shared // size] = tables[-1, :, : shared // size]
+        yield attend(StepInput.of([0, 0], [1, 1], [shared + 1] * 2, tables[[0, -1]]))
+
+
+def _sampling_results(backend: Backend, logits: Tensor) -> Results:
+    counts = torch.arange(logits.shape[1], device=logits.device).int().remainder(7).unsqueeze(0)
+    backend.penalize(logits, counts, np.array([[2, 0, 1.2, 0.3, 0.1]]))
+    yield "penalties", logits.clone()
+    tokens = backend.sample(logits, np.array(FILTERS, np.float32))
+    yield "sampler", torch.nn.functional.one_hot(tokens, logits.shape[1]).float()

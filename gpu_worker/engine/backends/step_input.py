@@ -1,66 +1,56 @@
-"""The input of one step (forward pass), as tensors. Sequences are concatenated, not padded."""
+"""The input of one step (forward pass). Sequences are concatenated, not padded."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Self
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
+from numpy.typing import ArrayLike, NDArray
 
-from gpu_worker.engine.core.sequence import Chunk
-from gpu_worker.engine.hardware.transfer import upload
+Int32s = NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
 class StepInput:
-    """The tokens and attention metadata of one step. Each token is a row. All tensors are int32."""
+    """A step as plain arrays on the host, which can be sent to other ranks. Each token is a row."""
 
-    token_ids: Tensor  # The shape is [rows].
+    # A negative id, ~n, stands for the nth token that the previous step is still sampling.
+    token_ids: Int32s
     # This holds the first row of each sequence, followed by the total number of rows.
-    query_starts: Tensor
+    query_starts: Int32s
     # This holds the length of each sequence, including this step's tokens.
-    context_lengths: Tensor
-    # This holds each sequence's KV page numbers, padded to a common length.
-    page_tables: Tensor
+    context_lengths: Int32s
+    # The shape is [sequence, group of layers, page]. An entry that is past a sequence's end, or
+    # behind a group's window, names some page that does not belong to the sequence.
+    page_tables: Int32s
     # Logits are computed only for these rows.
-    sampled_rows: Tensor
-    # Each sequence's number of rows is kept on the host, so reading it never waits for the device.
-    query_lengths: Sequence[int]
+    sampled_rows: Int32s
 
     @classmethod
-    def of(cls, chunks: list[Chunk], device: torch.device) -> Self:
-        """Build the input for a step's chunks.
+    def of(
+        cls,
+        token_ids: ArrayLike,
+        query_lengths: ArrayLike,
+        context_lengths: ArrayLike,
+        page_tables: ArrayLike,
+        sampled_rows: ArrayLike = (),
+    ) -> Self:
+        starts = np.concatenate([[0], np.cumsum(query_lengths)])
+        arrays = token_ids, starts, context_lengths, page_tables, sampled_rows
+        return cls(*(np.ascontiguousarray(array, np.int32) for array in arrays))
 
-        A token that the previous step is still sampling is left as 0, for the caller to fill in.
-        """
-        token_ids: list[int] = []
-        sampled_rows: list[int] = []
-        page_tables = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
-        for table, chunk in zip(page_tables, chunks, strict=True):
-            table[: len(chunk.sequence.pages)] = chunk.sequence.pages
-            sampled_rows += (len(token_ids) + position - chunk.start for position in chunk.scored)
-            token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
-            token_ids += (0,) if chunk.ends_pending else chunk.speculative_tokens
-            sampled_rows += range(len(token_ids) - chunk.num_samples, len(token_ids))
-        query_lengths = [chunk.size for chunk in chunks]
-
-        def tensor(values: ArrayLike) -> Tensor:
-            return upload(np.asarray(values, np.int32), device)
-
-        return cls(
-            token_ids=tensor(token_ids),
-            query_starts=tensor([0, *accumulate(query_lengths)]),
-            context_lengths=tensor([chunk.end for chunk in chunks]),
-            page_tables=tensor(page_tables),
-            sampled_rows=tensor(sampled_rows),
-            query_lengths=query_lengths,
-        )
+    @property
+    def query_lengths(self) -> Int32s:
+        return self.query_starts[1:] - self.query_starts[:-1]
 
     @property
     def num_decodes(self) -> int:
         """Count the leading sequences that have one row each. The scheduler puts decodes first."""
+        longer = np.flatnonzero(self.query_lengths > 1)
+        return int(longer[0]) if len(longer) else len(self.context_lengths)
+
+    def locate_rows(self) -> tuple[Int32s, Int32s]:
+        """Return each row's sequence, and its position in that sequence."""
         lengths = self.query_lengths
-        return next((index for index, length in enumerate(lengths) if length > 1), len(lengths))
+        sequences = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+        offsets = self.context_lengths - self.query_starts[1:]
+        return sequences, np.arange(len(sequences), dtype=np.int32) + offsets[sequences]

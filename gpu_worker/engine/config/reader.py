@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_worker.engine.config.families import FAMILIES, Family
+from gpu_worker.engine.config.quantization import read_quantization
 from gpu_worker.engine.config.settings import read_config, require
 from gpu_worker.engine.config.spec import EncoderSpec, ExpertsSpec, ModelSpec, Rope
 from gpu_worker.engine.errors import SetupError
@@ -93,6 +94,7 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
         windows={i: window for i in layers if window and kinds[i] == "sliding_attention"},
         query_scalar=getattr(config, "query_pre_attn_scalar", None),
         experts=_experts(config),
+        quantization=read_quantization(config),
     )
 
 
@@ -171,6 +173,8 @@ def _experts(config: Any) -> ExpertsSpec | None:
 
 def _encoder_spec(config: Any) -> EncoderSpec:
     require("model_type", config.model_type, ENCODER_TYPES)
+    if getattr(config, "quantization_config", None):
+        raise SetupError("A quantised encoder is not supported; use its plain weights")
     require("is_causal", getattr(config, "is_causal", False), (False,))
     require("hidden_act", config.hidden_act, ("gelu",))
     require("is_decoder", getattr(config, "is_decoder", False), (False,))

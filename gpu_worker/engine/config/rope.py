@@ -26,18 +26,18 @@ def rotary_table(rope: Rope | None, head_dim: int, length: int) -> Tensor:
     return torch.cat([cosines, sines], dim=-1)
 
 
-def reorder_for_partial_rope(weight: Tensor, rope: Rope | None, head_dim: int) -> Tensor:
-    """Reorder the outputs of a query or key projection for a model with partial RoPE.
+def partial_rope_order(rope: Rope | None, head_dim: int, width: int) -> Tensor | slice:
+    """Return the order for the outputs of a query or key projection, if the RoPE is partial.
 
     Each rotated feature moves to half a head from its partner, where the kernels expect it. The
     other features move to where the table's angle is zero. An attention score is a sum over a
     head's features, so reordering queries and keys alike does not change the score.
     """
     if not rope or (rotated := _count_rotated(rope, head_dim)) == head_dim:
-        return weight
+        return slice(None)
     parts = torch.arange(head_dim).tensor_split([rotated])
     order = torch.cat([part.view(2, -1) for part in parts], dim=1).flatten()
-    return weight.view(-1, head_dim, weight.shape[1])[:, order].flatten(0, 1)
+    return torch.arange(width).view(-1, head_dim)[:, order].flatten()
 
 
 def _count_rotated(rope: Rope, head_dim: int) -> int:

@@ -41,6 +41,9 @@ def read_config(folder: Path, architectures: Collection[str]) -> tuple[str, Any]
     # A multimodal model ties its embeddings by its outer config.
     if getattr(config, "tie_word_embeddings", False):
         text_config.tie_word_embeddings = True
+    # MLX writes `quantization`.
+    if quantization := settings.get("quantization_config") or settings.get("quantization"):
+        text_config.quantization_config = quantization
     return architecture, text_config
 
 
@@ -53,7 +56,8 @@ def require(name: str, value: object, supported: Collection[object]) -> None:
 
 def _mend(given: Settings) -> Settings:
     settings = {k: v for k, v in given.items() if v is not None or k in KEPT_IF_NULL}
-    _require_plain_weights(settings)
+    if "transformers_weights" in settings:
+        require("transformers_weights", settings["transformers_weights"], WEIGHT_FILES)
     if settings.get("per_layer_config"):
         require("per_layer_config", settings["per_layer_config"], (None,))
     if "num_key_value_heads" in given and "num_attention_heads" in given:
@@ -84,15 +88,3 @@ def _mend_rope_scaling(scaling: Settings, parameters: Settings) -> Settings:
 
 def _is_by_layer_type(rope: Settings) -> bool:
     return any(isinstance(value, dict) for value in rope.values())
-
-
-def _require_plain_weights(settings: Settings) -> None:
-    # MLX writes `quantization`.
-    if quantization := settings.get("quantization_config") or settings.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise SetupError(
-            f"Quantised weights are not supported, and this model's are {method or 'unnamed'}; use "
-            "the float32, bfloat16 or float16 weights, with --quantize int8 if memory is short"
-        )
-    if "transformers_weights" in settings:
-        require("transformers_weights", settings["transformers_weights"], WEIGHT_FILES)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gpu_worker.engine.config.families import LLAMA, Family
 
 Rope = dict[str, Any]  # This is the `rope_parameters` dict of transformers.
+Packing = Literal["awq", "compressed-tensors", "gptq", "gptq_v2"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,18 @@ class ExpertsSpec:
     per_token: int
     intermediate_size: int
     normalizes_router_weights: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizationSpec:
+    """How a checkpoint's quantised matrices are stored. It may also have dense ones."""
+
+    packing: Packing
+    bits: int
+    # These are the (rows, columns) that may share a scale, besides a row and a whole matrix.
+    blocks: frozenset[tuple[int, int]]
+    # The checkpoint was made for matmuls that round their inputs to 8 bits as well.
+    rounds_activations: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +54,7 @@ class ModelSpec:
     # If this is set, attention scores are divided by its square root instead of head_dim's.
     query_scalar: float | None = None
     experts: ExpertsSpec | None = None
+    quantization: QuantizationSpec | None = None
     # This is max_position_embeddings. YaRN can make `max_context` larger.
     configured_context: int | None = None
     # This names a setting that is not implemented, and has no effect within `max_context`.
@@ -76,7 +90,11 @@ class ModelSpec:
         if experts := self.experts:
             inner = experts.count * experts.intermediate_size
             layers += len(experts.layers) * 3 * (inner - self.intermediate_size)
-        return self.hidden_size * (layers + self.vocab_size * (1 if self.tied_embeddings else 2))
+        return self.hidden_size * layers + self.num_embedding_parameters
+
+    @property
+    def num_embedding_parameters(self) -> int:
+        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,4 +116,8 @@ class EncoderSpec:
     @property
     def num_parameters(self) -> int:
         layers = self.num_layers * (4 * self.hidden_size + 2 * self.intermediate_size)
-        return self.hidden_size * (layers + self.vocab_size)
+        return self.hidden_size * layers + self.num_embedding_parameters
+
+    @property
+    def num_embedding_parameters(self) -> int:
+        return self.hidden_size * self.vocab_size

@@ -1,11 +1,15 @@
-"""Allocation of KV cache pages, with reference counts and prefix caching."""
+"""Allocation of KV cache pages, with reference counts, prefix caching and sliding windows."""
 
 from array import array
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b
 
-from gpu_worker.engine.core.sequence import Sequence
+from gpu_worker.engine.core.sequence import HeldPages, Sequence
+
+# A page in the prefix cache is known by the hash of its tokens, and by its group of layers.
+PageKey = tuple[bytes, int]
 
 
 def hash_page(previous: bytes, tokens: list[int]) -> bytes:
@@ -31,8 +35,8 @@ class BlockPool:
         self._blank = list(reversed(range(num_pages)))
         # Free pages that are still in the prefix cache are ordered least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self._page_by_hash: dict[PageKey, int] = {}
+        self._hash_by_page: dict[int, PageKey] = {}
 
     @property
     def num_free(self) -> int:
@@ -44,14 +48,8 @@ class BlockPool:
     def count_held(self, pages: Iterable[int]) -> int:
         return sum(self._references[page] > 0 for page in pages)
 
-    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """Return the cached page for each hash, stopping at the first hash that is not cached."""
-        pages = []
-        for page_hash in hashes:
-            if (page := self._page_by_hash.get(page_hash)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, page_hash: PageKey) -> int | None:
+        return self._page_by_hash.get(page_hash)
 
     def allocate(self) -> int:
         if self._blank:
@@ -67,7 +65,7 @@ class BlockPool:
             self._references[page] += 1
             self._evictable.pop(page, None)
 
-    def cache(self, page: int, page_hash: bytes) -> None:
+    def cache(self, page: int, page_hash: PageKey) -> None:
         """Add a full page to the prefix cache, unless a page with the same hash is there."""
         if page_hash not in self._page_by_hash:
             self._page_by_hash[page_hash] = page
@@ -86,44 +84,143 @@ class BlockPool:
                 self._blank.append(page)
 
 
-def count_missing_pages(pool: BlockPool, sequence: Sequence) -> int:
-    """Return how many more pages must be freed before the sequence can be allocated.
+class PageAllocator:
+    """Gives each sequence a page table for each group of layers, from one pool.
 
-    The result is zero or negative if the sequence already fits.
+    `windows` has each group's sliding window, or 0 for a group that keeps every token. A group of
+    the second kind gets pages for the whole prompt at once. One with a window gets pages as its
+    tokens are computed, and gives back those that the window has passed.
     """
-    needed = pool.pages_for(sequence.length) - pool.count_held(_cached_prefix(pool, sequence))
-    return needed - pool.num_free
 
+    def __init__(self, pool: BlockPool, windows: tuple[int, ...] = (0,)) -> None:
+        self.pool = pool
+        self.windows = windows
+        self.has_windows = any(windows)
+        self._distinct_windows = set(windows) - {0}
 
-def allocate_pages(pool: BlockPool, sequence: Sequence) -> None:
-    """Give the sequence pages for all its tokens, reusing the longest cached prefix."""
-    shared = _cached_prefix(pool, sequence)
-    pool.share(shared)
-    fresh = [pool.allocate() for _ in range(pool.pages_for(sequence.length) - len(shared))]
-    sequence.pages, sequence.num_computed_tokens = shared + fresh, len(shared) * pool.page_size
-    if sequence.num_cached_tokens is None:
-        sequence.num_cached_tokens = min(sequence.num_computed_tokens, len(sequence.request.prompt))
+    def longest_sequence(self, max_context: int) -> int:
+        """Return the most tokens that a sequence can have, with the pool to itself."""
 
+        def pages_needed(length: int) -> int:
+            return sum(self._table_length(window, 0, length) for window in self.windows)
 
-def cache_full_pages(pool: BlockPool, sequence: Sequence, start: int, end: int) -> None:
-    """Add the pages that the tokens `start:end` complete to the prefix cache.
+        return bisect_right(range(1, max_context + 1), self.pool.num_pages, key=pages_needed)
 
-    Pages are cached before they are computed, so that requests in the same step share them. That is
-    safe because backends write all of a step's keys and values before reading any. A page whose
-    last token is still being sampled cannot be hashed yet, and is cached with the sequence's next
-    chunk.
-    """
-    first, known = max(start - 1, 0), min(end, len(sequence.tokens))
-    for index in range(first // pool.page_size, known // pool.page_size):
-        pool.cache(sequence.pages[index], _page_hash(sequence, index, pool.page_size))
+    def count_missing(self, sequence: Sequence) -> int:
+        """Return how many more pages must be freed before the sequence can be allocated.
 
+        The result is zero or negative if the sequence already fits.
+        """
+        cached, found = self._cached_prefix(sequence)
+        needed = 0
+        for window, shared in zip(self.windows, found, strict=True):
+            fresh = (
+                self._table_length(window, cached, sequence.length) - cached // self.pool.page_size
+            )
+            needed += fresh + len(shared) - self.pool.count_held(shared)
+        return needed - self.pool.num_free
 
-def _cached_prefix(pool: BlockPool, sequence: Sequence) -> list[int]:
-    # The cached prefix must end before the first token whose logits are needed. That is the last
-    # token, or an earlier one if the prompt's logprobs are requested.
-    first_wanted = sequence.unscored.start if sequence.unscored else sequence.length - 1
-    indices = range(first_wanted // pool.page_size)
-    return pool.find_prefix([_page_hash(sequence, i, pool.page_size) for i in indices])
+    def count_pages(self, sequence: Sequence) -> int:
+        pages = sequence.pages
+        passed = sum(self._first_page(window, pages.window_end) for window in self.windows)
+        return sum(map(len, pages.tables)) - passed
+
+    def count_growth(self, sequence: Sequence, tokens: int) -> int:
+        """Return how many more pages a running sequence will hold after `tokens` more tokens."""
+        # The keys and values of a sequence's last token are never computed.
+        if min(sequence.length + tokens, sequence.max_length - 1) <= sequence.pages.capacity:
+            return 0
+        return sum(not window or sequence.length <= window for window in self.windows)
+
+    def allocate(self, sequence: Sequence) -> None:
+        """Give the sequence its page tables, reusing the longest cached prefix."""
+        pool, (cached, tables) = self.pool, self._cached_prefix(sequence)
+        for shared in tables:
+            pool.share(shared)
+        for window, table in zip(self.windows, tables, strict=True):
+            table[:0] = [0] * self._first_page(window, cached)
+            length = self._table_length(window, cached, sequence.length)
+            table += [pool.allocate() for _ in range(length - len(table))]
+        sequence.pages = HeldPages(tables, min(map(len, tables)) * pool.page_size, cached)
+        sequence.num_computed_tokens = cached
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(cached, len(sequence.request.prompt))
+
+    def extend(self, pages: HeldPages, end: int, keep_free: int = 0) -> None:
+        """Add pages for the tokens before `end`, for as long as `keep_free` pages are left."""
+        pool = self.pool
+        while pages.capacity < end:
+            short = [t for t in pages.tables if len(t) * pool.page_size == pages.capacity]
+            if pool.num_free < len(short) + keep_free:
+                return
+            for table in short:
+                table.append(pool.allocate())
+            pages.capacity += pool.page_size
+
+    def slide_windows(self, sequence: Sequence) -> None:
+        """Give back the pages that none of the sequence's uncomputed tokens can see."""
+        pages, first_page = sequence.pages, self._first_page
+        old, new = pages.window_end, sequence.num_computed_tokens
+        pages.window_end = new
+        for window in self._distinct_windows:
+            if (start := first_page(window, old)) < (end := first_page(window, new)):
+                for own, table in zip(self.windows, pages.tables, strict=True):
+                    if own == window:
+                        self.pool.release(table[start:end])
+
+    def release(self, sequence: Sequence) -> None:
+        pages = sequence.pages
+        for window, table in zip(self.windows, pages.tables, strict=True):
+            self.pool.release(table[self._first_page(window, pages.window_end) :])
+        pages.tables, pages.capacity, sequence.num_computed_tokens = [], 0, 0
+
+    def cache_full_pages(self, sequence: Sequence, start: int, end: int) -> None:
+        """Add the pages that the tokens `start:end` complete to the prefix cache.
+
+        Pages are cached before they are computed, so that requests in the same step share them.
+        That is safe because backends write all of a step's keys and values before reading any. A
+        page whose last token is still being sampled cannot be hashed yet, and is cached with the
+        sequence's next chunk.
+        """
+        size = self.pool.page_size
+        for index in range(max(start - 1, 0) // size, min(end, len(sequence.tokens)) // size):
+            page_hash = _page_hash(sequence, index, size)
+            for group, table in enumerate(sequence.pages.tables):
+                self.pool.cache(table[index], (page_hash, group))
+
+    def _first_page(self, window: int, position: int) -> int:
+        """Return the index of the first page that is kept for the token at `position`."""
+        # The previous token is kept even by a window of 1, since its page may not be cached yet.
+        return max(position + 1 - max(window, 2), 0) // self.pool.page_size if window else 0
+
+    def _table_length(self, window: int, cached: int, length: int) -> int:
+        """Return the number of entries that a table has at admission."""
+        whole = self.pool.pages_for(length)
+        # With a quarter of a window to spare, a long prompt is not computed a page at a time.
+        most = self._first_page(window, cached) + self.pool.pages_for(window + window // 4) + 1
+        return min(whole, most) if window else whole
+
+    def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]]]:
+        """Return the length of the longest cached prefix, and the pages that each group needs."""
+        # The cached prefix must end before the first token whose logits are needed. That is the
+        # last token, or an earlier one if the prompt's logprobs are requested.
+        first_wanted = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        size, windows, best = self.pool.page_size, self.windows, 0
+        found: list[list[int]] = [[] for _ in windows]
+        last_missing = [-1] * len(windows)
+        for index in range(first_wanted // size):
+            page_hash, is_usable = _page_hash(sequence, index, size), True
+            for group, window in enumerate(windows):
+                if (page := self.pool.find((page_hash, group))) is None:
+                    last_missing[group] = index
+                found[group].append(page or 0)
+                is_usable &= last_missing[group] < self._first_page(window, (index + 1) * size)
+            if is_usable:
+                best = index + 1
+            elif not windows[0] and last_missing[0] >= 0:
+                break
+        spans = (slice(self._first_page(window, best * size), best) for window in windows)
+        return best * size, [pages[span] for pages, span in zip(found, spans, strict=True)]
 
 
 def _page_hash(sequence: Sequence, index: int, size: int) -> bytes:

@@ -8,16 +8,19 @@ it is tested without a model.
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, count, pairwise
+from itertools import count
 
-from gpu_worker.engine.core import kv_cache
-from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
 from gpu_worker.engine.core.token_budget import MAX_SKIPPED_STEPS, TokenBudget
 from gpu_worker.engine.errors import RequestError, require_prompt_fits
 from gpu_worker.engine.grammars.constraint import Constraint
 from gpu_worker.engine.options import StepLimits
 from gpu_worker.engine.request import URGENT, Output, Request
+
+# A sequence is admitted only if it leaves the running sequences pages for this many more tokens.
+# Otherwise their growth would soon preempt it.
+LOOKAHEAD_TOKENS = 16
 
 
 @dataclass
@@ -30,10 +33,13 @@ class ScheduledStep:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: StepLimits, max_context: int) -> None:
-        self.pool = pool
+    def __init__(self, allocator: PageAllocator, limits: StepLimits, max_context: int) -> None:
+        self.allocator = allocator
+        self.pool = allocator.pool
         self.limits = limits
         self.max_context = max_context
+        # This is below `max_context` if the KV cache is small.
+        self.max_length = allocator.longest_sequence(max_context)
         self.token_budget = TokenBudget(limits.tokens, limits.urgent_tokens)
         # Waiting sequences hold no pages, and are sorted by priority and then by arrival.
         self.waiting: list[Sequence] = []
@@ -52,20 +58,15 @@ class Scheduler:
     def should_wait_for_more(self) -> bool:
         return self.limits.should_wait_for_more([(s.priority, s.length) for s in self.waiting])
 
-    @property
-    def max_length(self) -> int:
-        return min(self.max_context, self.pool.num_pages * self.pool.page_size)
-
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         """Queue a request, or raise RequestError if its prompt is empty or too long.
 
         The answer is cut short where the prompt and answer would outgrow the context or KV cache.
         """
         tokens = request.prompt + request.generated
-        length, capacity = len(tokens), self.pool.num_pages * self.pool.page_size
-        if length == 0:
+        if not tokens:
             raise RequestError("invalid_prompt", "The prompt has no tokens.")
-        require_prompt_fits(length, self.max_context, capacity)
+        require_prompt_fits(len(tokens), self.max_context, self.max_length)
         max_length = min(len(request.prompt) + request.max_tokens, self.max_length)
         # A request that continues an answer goes first, while its pages are still in the cache.
         arrival = next(self._arrivals) - bool(request.generated) * 2**62
@@ -76,6 +77,7 @@ class Scheduler:
     def remove(self, request_id: str) -> None:
         """Drop a request and free its pages. An unknown id is ignored."""
         if sequence := self._sequences.pop(request_id, None):
+            sequence.is_active = False
             if sequence.pages:
                 self._release(sequence)
             elif sequence in self.waiting:
@@ -87,17 +89,22 @@ class Scheduler:
         The caller may schedule one more step before that `update`. Steps are computed in order, so
         a page that one step still reads can safely be reassigned in the next.
         """
-        for finishing in [s for s in self.running if s.length >= s.max_length]:
-            # The previous step is sampling this sequence's last token, so free its pages now.
-            self._release(finishing)
         self.last_step = step = ScheduledStep()
-        self._grow_running()
-        token_budget = self.token_budget
-        priorities = {s.priority for s in self.running + self.waiting}
-        for priority in token_budget.begin_step(priorities):
-            queue = self._admit_in_order(priority, step)
+        self._update_pages()
+        token_budget, sequences = self.token_budget, self.running + self.waiting
+        for priority in token_budget.begin_step({s.priority for s in sequences}):
+            # Sequences that were preempted for an earlier priority have moved to `waiting`.
+            queue = [s for s in self.running + self.waiting if s.priority == priority]
+            if priority == URGENT:
+                queue = token_budget.short_first(queue)
             budget = token_budget.available(priority)
-            while budget > 0 and self._has_capacity(step) and (sequence := next(queue, None)):
+            most = max(0, min(budget, self.limits.sequences - len(step.chunks)))
+            decodes = self._advance_decodes(queue[:most])
+            step.chunks += decodes
+            token_budget.spent[priority] += len(decodes)
+            budget -= len(decodes)
+            rest = self._admit_in_order(queue[len(decodes) :], priority, step)
+            while budget > 0 and self._has_capacity(step) and (sequence := next(rest, None)):
                 logits_left = self.limits.sampled_rows - step.scored_rows
                 size = min(budget, logits_left) if sequence.unscored else budget
                 step.chunks.append(chunk := self._advance(sequence, size))
@@ -111,23 +118,31 @@ class Scheduler:
 
         Speculative tokens never cause a preemption, and leave a free page per running sequence.
         """
-        pool, known = self.pool, len(sequence.tokens)
+        known = len(sequence.tokens)
         end = min(known + num_tokens, sequence.max_length - 1)
-        while len(sequence.pages) < pool.pages_for(end) and pool.num_free > len(self.running):
-            sequence.pages.append(pool.allocate())
-        return min(end, len(sequence.pages) * pool.page_size) - known
+        self.allocator.extend(sequence.pages, end, keep_free=len(self.running))
+        return min(end, sequence.pages.capacity) - known
 
     def update(self, chunks: list[Chunk], tokens: list[int]) -> list[Output]:
         """Append the tokens that a step sampled to their sequences, and return the outputs."""
-        sampled = [chunk for chunk in chunks if chunk.samples]
-        spans = list(pairwise(accumulate((chunk.num_samples for chunk in sampled), initial=0)))
-        if len(tokens) != (spans[-1][1] if spans else 0):
+        outputs: list[Output] = []
+        row = 0
+        for chunk in chunks:
+            if not chunk.samples:
+                continue
+            sequence = chunk.sequence
+            if chunk.speculative_tokens:
+                outputs += self._accept_speculated(chunk, tokens[row : row + chunk.num_samples])
+                row += chunk.num_samples
+                continue
+            # Since this step was scheduled, the sequence may have finished, been removed, or had
+            # tokens forced by its grammar.
+            if sequence.is_active and len(sequence.tokens) == chunk.end:
+                outputs.append(self._append(sequence, tokens[row]))
+            row += 1
+        if row != len(tokens):
             raise ValueError("The step needs exactly one token for each sampled row")
-        return [
-            output
-            for chunk, (start, end) in zip(sampled, spans, strict=True)
-            for output in self._accept_sampled(chunk, tokens[start:end])
-        ]
+        return outputs
 
     def append_forced(self, sequence: Sequence, tokens: list[int]) -> Iterator[Output]:
         """Append tokens that a grammar forces.
@@ -135,21 +150,13 @@ class Scheduler:
         If a step is already sampling a token for the same position, `update` drops that sample.
         """
         for token in tokens:
-            if self._is_active(sequence):
+            if sequence.is_active:
                 sequence.num_pending_tokens = 1
                 yield self._append(sequence, token)
 
-    def _accept_sampled(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
-        """Append sampled tokens, stopping after the first that differs from its speculative token.
-
-        A chunk with no speculative tokens has just one sampled token.
-        """
+    def _accept_speculated(self, chunk: Chunk, tokens: list[int]) -> Iterator[Output]:
+        """Append sampled tokens, stopping after the first that differs from the speculative one."""
         sequence = chunk.sequence
-        scheduled_length = chunk.end - len(chunk.speculative_tokens)
-        if not self._is_active(sequence) or len(sequence.tokens) > scheduled_length:
-            # Since this step was scheduled, the sequence has finished, been removed, or had tokens
-            # forced by its grammar.
-            return
         for token, speculated in zip(tokens, (*chunk.speculative_tokens, None), strict=True):
             yield (output := self._append(sequence, token))
             if output.finish_reason or token != speculated:
@@ -162,22 +169,19 @@ class Scheduler:
             self.remove(sequence.request.id)
         return Output(sequence.request.id, token, reason, sequence.num_cached_tokens or 0)
 
-    def _is_active(self, sequence: Sequence) -> bool:
-        return self._sequences.get(sequence.request.id) is sequence
-
     def _has_capacity(self, step: ScheduledStep) -> bool:
         limits = self.limits
         return len(step.chunks) < limits.sequences and step.scored_rows < limits.sampled_rows
 
-    def _admit_in_order(self, priority: int, step: ScheduledStep) -> Iterator[Sequence]:
-        """Yield one priority's running sequences, then admit and yield its waiting sequences.
+    def _admit_in_order(
+        self, queue: list[Sequence], priority: int, step: ScheduledStep
+    ) -> Iterator[Sequence]:
+        """Yield one priority's sequences, and admit those that are waiting.
 
-        At the top priority (URGENT), sequences with little to compute go first instead. A waiting
-        sequence gets its KV pages only when the caller asks for it. If it cannot get them, this
-        priority admits no more sequences in this step.
+        A waiting sequence gets its KV pages only when the caller asks for it. If it cannot get
+        them, this priority admits no more sequences in this step.
         """
-        queue = [s for s in self.running + self.waiting if s.priority == priority]
-        for sequence in self.token_budget.short_first(queue) if priority == URGENT else queue:
+        for sequence in queue:
             if sequence.pages:
                 yield sequence
             elif step.short_of_pages and not self._may_overtake(priority, step):
@@ -201,18 +205,25 @@ class Scheduler:
 
     def _free_pages_for(self, sequence: Sequence, step: ScheduledStep) -> bool:
         """Return whether the sequence fits, preempting lower priorities if that frees enough."""
+        allocator = self.allocator
 
         def missing_pages() -> int:
-            # Also ask for a spare page per running sequence. Otherwise their growth would soon
-            # preempt the new sequence.
-            return kv_cache.count_missing_pages(self.pool, sequence) + len(self.running)
+            missing = allocator.count_missing(sequence)
+            if missing + len(self.running) * len(allocator.windows) <= 0:
+                return missing
+            return missing + sum(allocator.count_growth(s, LOOKAHEAD_TOKENS) for s in self.running)
+
+        def pages_gained(victim: Sequence) -> int:
+            return allocator.count_pages(victim) + allocator.count_growth(victim, LOOKAHEAD_TOKENS)
 
         if missing_pages() <= 0:
             return True
+        if all(s.priority <= sequence.priority for s in self.running):
+            return False
         scheduled = {chunk.sequence for chunk in step.chunks}
         lower = [s for s in self.running if s.priority > sequence.priority and s not in scheduled]
         victims = sorted((s for s in lower if not s.is_protected), key=_preemption_order)
-        while 0 < missing_pages() <= sum(len(s.pages) + 1 for s in victims):
+        while 0 < missing_pages() <= sum(map(pages_gained, victims)):
             self._preempt(victims.pop())
         return missing_pages() <= 0
 
@@ -222,31 +233,58 @@ class Scheduler:
             # This priority has gone many steps without tokens, so protect the sequence for a while.
             # Otherwise a higher priority might preempt it before it yields a token.
             sequence.protected_until = sequence.length + MAX_SKIPPED_STEPS
-        kv_cache.allocate_pages(self.pool, sequence)
+        self.allocator.allocate(sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
 
+    def _advance_decodes(self, queue: list[Sequence]) -> list[Chunk]:
+        """Do as `_advance` does for the leading sequences that have just one token to compute.
+
+        These are nearly all of a step's sequences, so this loop makes as few calls as it can.
+        """
+        chunks, page_size = [], self.pool.page_size
+        for sequence in queue:
+            start = sequence.num_computed_tokens
+            if (
+                not start
+                or (end := start + 1) != len(sequence.tokens) + sequence.num_pending_tokens
+            ):
+                break
+            sequence.num_computed_tokens = end
+            sequence.num_pending_tokens += 1
+            if end % page_size < 2:
+                self.allocator.cache_full_pages(sequence, start, end)
+            chunks.append(Chunk(sequence, start, end, True))
+        return chunks
+
     def _advance(self, sequence: Sequence, budget: int) -> Chunk:
         start = sequence.num_computed_tokens
-        end = sequence.num_computed_tokens = min(sequence.length, start + budget)
-        kv_cache.cache_full_pages(self.pool, sequence, start, end)
+        self.allocator.extend(sequence.pages, end := min(sequence.length, start + budget))
+        end = sequence.num_computed_tokens = min(end, sequence.pages.capacity)
+        self.allocator.cache_full_pages(sequence, start, end)
         if samples := end == sequence.length:
             sequence.num_pending_tokens += 1
         scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
         sequence.num_scored_tokens += len(scored)
         return Chunk(sequence, start, end, samples, scored=scored)
 
-    def _grow_running(self) -> None:
-        """Add pages to each sequence that has outgrown its pages, preempting if none is free.
+    def _update_pages(self) -> None:
+        """Free pages that are done with, and give each running sequence a page for its next token.
 
-        Any one sequence fits in the pool alone, so at least one sequence always keeps running.
+        If none is free, sequences are preempted. Any one sequence fits in the pool alone, so at
+        least one always keeps running.
         """
-        page_size = self.pool.page_size
-        for sequence in [s for s in self.running if s.length > len(s.pages) * page_size]:
-            while 0 < len(sequence.pages) * page_size < sequence.length:
-                if self.pool.num_free:
-                    sequence.pages.append(self.pool.allocate())
-                else:
+        allocator = self.allocator
+        for s in [s for s in self.running if len(s.tokens) + s.num_pending_tokens >= s.max_length]:
+            # The previous step is sampling this sequence's last token.
+            self._release(s)
+        if allocator.has_windows:
+            for sequence in self.running:
+                allocator.slide_windows(sequence)
+        for sequence in [s for s in self.running if s.num_computed_tokens == s.pages.capacity]:
+            while sequence.pages and sequence.num_computed_tokens == sequence.pages.capacity:
+                allocator.extend(sequence.pages, sequence.num_computed_tokens + 1)
+                if sequence.num_computed_tokens == sequence.pages.capacity:
                     self._preempt(max(self.running, key=_preemption_order))
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -259,8 +297,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.num_computed_tokens = [], 0
+        self.allocator.release(sequence)
 
 
 def _preemption_order(sequence: Sequence) -> tuple[bool, int, int]:

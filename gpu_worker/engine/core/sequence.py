@@ -1,10 +1,24 @@
 """Sequences (the state of requests in the scheduler), and the chunks of them that steps compute."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from gpu_worker.engine.grammars.constraint import Constraint
 from gpu_worker.engine.request import FinishReason, Logprobs, Request
+
+
+@dataclass(slots=True, eq=False)
+class HeldPages:
+    """The KV cache pages that a sequence holds, from an admission until it ends or is preempted."""
+
+    # Each group of layers has a page table, in which entry i is for the ith page of tokens.
+    tables: list[list[int]] = field(default_factory=list)
+    # Every table has pages for the tokens before this position.
+    capacity: int = 0
+    # The tables hold no page that lies wholly behind the window of the token at this position.
+    window_end: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.tables)
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -22,7 +36,7 @@ class Sequence:
     num_cached_tokens: int | None = None
     # Until the sequence has this length, it is not preempted to admit another sequence.
     protected_until: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: HeldPages = field(default_factory=HeldPages)
     page_hashes: list[bytes] = field(default_factory=list)
     constraint: Constraint | None = None
     # If the prompt's logprobs are requested, this many of them have been scheduled so far.
@@ -30,9 +44,14 @@ class Sequence:
     # The prompt's logprobs wait here until they are sent with the first output.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
-    @property
-    def priority(self) -> int:
-        return self.request.priority
+    # This is false once the sequence has finished or been removed.
+    is_active: bool = True
+    # The sampler keeps state under this key, so a copy with other tokens needs a new key.
+    key: object = field(default_factory=object)
+    priority: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.priority = self.request.priority
 
     @property
     def length(self) -> int:
@@ -54,9 +73,16 @@ class Sequence:
         return self.tokens[len(self.request.prompt) :]
 
     @property
+    def answer_position(self) -> int:
+        """Return where the answer begins: after the prompt, and any reasoning that has ended."""
+        return len(self.request.prompt) + (self.request.answer_start or 0)
+
+    @property
     def answer(self) -> list[int]:
-        """Return the generated tokens, without any reasoning that has ended."""
-        return self.tokens[len(self.request.prompt) + (self.request.answer_start or 0) :]
+        return self.tokens[self.answer_position :]
+
+    def with_tokens(self, tokens: list[int]) -> "Sequence":
+        return replace(self, tokens=tokens, key=object())
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
@@ -66,7 +92,7 @@ class Sequence:
         return "length" if len(self.tokens) >= self.max_length else None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     """The tokens `start:end` of a sequence, which one step computes."""
 
@@ -94,9 +120,13 @@ class Chunk:
         return self.end - len(self.speculative_tokens) > len(self.sequence.tokens)
 
 
-def sort_decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """Put single-token chunks before longer chunks, as the GPU attention backends require."""
-    return sorted(chunks, key=lambda chunk: chunk.size > 1)
+def sort_decodes_first(chunks: list[Chunk]) -> list[Chunk]:
+    """Put single-token chunks first and fresh prefills last, as the GPU backends require."""
+    longer = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
+    if not longer:
+        return chunks
+    longer.sort(key=lambda chunk: chunk.start == 0)
+    return [chunk for chunk in chunks if chunk.end - chunk.start == 1] + longer
 
 
 def sequences_to_sample(chunks: list[Chunk]) -> list[Sequence]:
@@ -109,5 +139,5 @@ def sequences_to_sample(chunks: list[Chunk]) -> list[Sequence]:
         if chunk.samples:
             rows.append(sequence := chunk.sequence)
             for token in chunk.speculative_tokens:
-                rows.append(sequence := replace(sequence, tokens=[*sequence.tokens, token]))
+                rows.append(sequence := sequence.with_tokens([*sequence.tokens, token]))
     return rows

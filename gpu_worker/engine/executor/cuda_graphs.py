@@ -1,114 +1,88 @@
-"""Decode steps as CUDA graphs, which replace hundreds of kernel launches with one.
+"""Steps as CUDA graphs, which replace hundreds of kernel launches with one.
 
-A graph replays fixed shapes at fixed addresses. So a step's input is copied into static buffers,
-and padded to the next captured batch size with rows that write to a dedicated padding page. Without
-a GPU, the same buffers and padding are used but nothing is captured, so that they can be tested.
+A graph replays fixed shapes at fixed addresses. So a step's arrays are copied into one static
+buffer, and padded with zeros to the next captured number of rows. The kernels read from that buffer
+how much of it is real, so one graph serves any mix of prefills and decodes. The output head runs
+outside the graph, on just the rows that need logits.
+
+Without a GPU, the same buffers and padding are used but nothing is captured, so they can be tested.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends.base import KVCache
+from gpu_worker.engine.backends.base import CapturableCache, GraphShape
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.hardware.transfer import ArrayBuffer
 from gpu_worker.engine.models.decoder import Decoder
+from gpu_worker.engine.options import StepLimits
 
-# A step with more sequences runs long enough to hide its kernel launches, so it needs no graph.
-MAX_GRAPH_BATCH_SIZE = 512
-MIN_GRAPH_CONTEXT = 2048
+# A step with more tokens runs long enough to hide its kernel launches, so it needs no graph.
+MAX_GRAPH_ROWS = 4096
+# A matmul works in tiles of up to 128 rows, so padding to these sizes costs little.
+ROW_COUNTS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 64), *range(1024, 4096, 128))
 
 
-class DecodeGraphs:
+class StepGraphs:
     @torch.inference_mode()
     def __init__(
-        self, model: Decoder, cache: KVCache, padding_page: int, max_batch_size: int
+        self, model: Decoder, cache: CapturableCache, limits: StepLimits, max_rows: int
     ) -> None:
         self._model = model
         self._cache = cache
-        self._padding_page = padding_page
-        self._batch_sizes = _batch_sizes(min(max_batch_size, MAX_GRAPH_BATCH_SIZE))
-        self._widths = _table_widths(model.max_context, model.backend.page_size)
-        rows, device = self._batch_sizes[-1], model.backend.device
-        full = partial(torch.full, dtype=torch.int32, device=device)
-        self._token_ids = full((rows,), 0)
-        self._context_lengths = full((rows,), 1)
-        self._page_tables = full((rows * self._widths[-1],), padding_page)
-        self._row_numbers = torch.arange(rows + 1, dtype=torch.int32, device=device)
-        self._logits = torch.empty(rows, model.spec.vocab_size, device=device)
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        backend = model.backend
+        max_rows = min(max_rows, limits.tokens if cache.captures_prefills else limits.sequences)
+        shapes = [
+            GraphShape(rows, min(rows, limits.sampled_rows), width)
+            for rows in (*(rows for rows in ROW_COUNTS if rows < max_rows), max_rows)
+            for width in cache.table_widths(-(-model.max_context // backend.page_size))
+        ]
+        zeros = partial(torch.zeros, device=backend.device)
+        self._token_ids = zeros(max_rows, dtype=torch.int32)
+        self._hidden = zeros(shapes[-1].sequences, model.spec.hidden_size, dtype=backend.dtype)
+        sizes = {s: {"sampled_rows": s.sequences} | cache.plan_sizes(s) for s in shapes}
+        memory = zeros(max(map(ArrayBuffer.total_size, sizes.values())), dtype=torch.int32)
+        self._buffers = {shape: ArrayBuffer(sizes[shape], memory) for shape in shapes}
+        self._pool = torch.cuda.graph_pool_handle() if backend.device.type == "cuda" else None
         # Capture the largest graph first, so that the smaller graphs reuse its pooled memory.
-        self._replays = {
-            (size, width): self._capture(partial(self._compute, self._static_input(size, width)))
-            for size in reversed(self._batch_sizes)
-            for width in reversed(self._widths)
-        }
+        self._replays = {s: self._capture(partial(self._compute, s)) for s in reversed(shapes)}
 
-    def covers(self, step_input: StepInput) -> bool:
-        """Return whether a captured graph can run this step.
+    def run(self, token_ids: Tensor, step: StepInput) -> Tensor | None:
+        """Replay the smallest graph that fits, or return None if none does.
 
-        Every sequence must have exactly one token in the step and need that token's logits, and the
-        step must fit the largest captured batch size.
+        The result is the hidden states of the sampled rows, which the next run overwrites.
         """
-        rows = len(step_input.token_ids)
-        is_decode = len(step_input.query_lengths) == len(step_input.sampled_rows) == rows
-        return is_decode and rows <= self._batch_sizes[-1]
+        rows, sampled = len(step.token_ids), len(step.sampled_rows)
+        sequences, _, width = step.page_tables.shape
+        if rows > sequences and not self._cache.captures_prefills:
+            return None
+        for shape in self._buffers:
+            if shape.rows >= rows and shape.width >= width and shape.sequences >= sampled:
+                self._token_ids[:rows] = token_ids
+                plan = self._cache.plan(step, shape)
+                self._buffers[shape].fill({"sampled_rows": step.sampled_rows} | plan)
+                self._replays[shape]()
+                return self._hidden[:sampled]
+        return None
 
-    def run(self, step_input: StepInput) -> Tensor:
-        """Replay the smallest graph that fits, and return logits that the next run overwrites."""
-        rows, pages = step_input.page_tables.shape
-        size = self._batch_sizes[bisect_left(self._batch_sizes, rows)]
-        width = self._widths[bisect_left(self._widths, pages)]
-        static = self._static_input(size, width)
-        static.token_ids[:rows] = step_input.token_ids
-        static.context_lengths[:rows] = step_input.context_lengths
-        static.page_tables[:rows, :pages] = step_input.page_tables
-        if rows < size:
-            static.context_lengths[rows:].fill_(1)
-            static.page_tables[rows:, 0].fill_(self._padding_page)
-        self._replays[size, width]()
-        return self._logits[:rows]
-
-    def _static_input(self, size: int, width: int) -> StepInput:
-        return StepInput(
-            token_ids=self._token_ids[:size],
-            query_starts=self._row_numbers[: size + 1],
-            context_lengths=self._context_lengths[:size],
-            page_tables=self._page_tables[: size * width].view(size, width),
-            sampled_rows=self._row_numbers[:size],
-            query_lengths=[1] * size,
+    def _compute(self, shape: GraphShape) -> None:
+        arrays = self._buffers[shape].tensors
+        attend = self._cache.static_attention(arrays, shape)
+        self._hidden[: shape.sequences] = self._model.hidden_states(
+            self._token_ids[: shape.rows], arrays["sampled_rows"], attend
         )
-
-    def _compute(self, step_input: StepInput) -> None:
-        logits = self._model.forward(step_input, self._cache.attention(step_input))
-        self._logits[: len(logits)] = logits
 
     def _capture(self, compute: Callable[[], None]) -> Callable[[], None]:
         if self._pool is None:
             return compute
-        # Kernels compile at their first call, and compilation cannot happen during capture.
+        # Kernels compile at their first call, and compilation cannot happen during capture. The
+        # buffer holds zeros, which describe a step with no rows, so the cache is left alone.
         compute()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool):
+        # NCCL's own threads go on calling CUDA, which a global capture would forbid.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             compute()
         return graph.replay
-
-
-def _batch_sizes(max_batch_size: int) -> list[int]:
-    sizes = (1, 2, 4, 8, *range(16, max_batch_size, 16))
-    return [size for size in sizes if size < max_batch_size] + [max_batch_size]
-
-
-def _table_widths(max_context: int, page_size: int) -> list[int]:
-    """Return the page table widths to capture graphs for.
-
-    flash-attn divides its work by a table's width and not by the lengths of the sequences, so
-    short sequences would run slowly in one table as wide as `max_context`.
-    """
-    contexts, context = [], MIN_GRAPH_CONTEXT
-    while context < max_context:
-        contexts.append(context)
-        context *= 4
-    return [-(-context // page_size) for context in (*contexts, max_context)]

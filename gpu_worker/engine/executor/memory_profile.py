@@ -1,16 +1,17 @@
-"""Checks that a model fits its device, and counts the KV cache pages that fit beside it."""
+"""Counts the KV cache pages that fit beside a model and its largest step."""
 
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 
-from gpu_worker.engine.backends.base import Backend
+from gpu_worker.engine.backends.base import page_bytes
 from gpu_worker.engine.backends.step_input import StepInput
-from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
-from gpu_worker.engine.core.sequence import Chunk, Sequence
+from gpu_worker.engine.config.cache_layout import CacheLayout
+from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.executor import cuda_graphs
+from gpu_worker.engine.executor.cuda_graphs import MAX_GRAPH_ROWS
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.models.decoder import Decoder
@@ -23,6 +24,8 @@ MIB = 2**20
 CACHE_SHARE_OF_FREE_MEMORY = 1 / 3
 # The CUDA driver needs memory outside torch, for loaded kernels and for captured graphs.
 DRIVER_RESERVE = 768 * MIB
+# This is for the graphs' static buffers, and for attention's partial results.
+GRAPH_RESERVE = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -47,85 +50,75 @@ class GpuMemory:
         return max(0, min(int(self.total * fraction) - self.reserved, self.free - DRIVER_RESERVE))
 
 
-def require_memory_for_model(
-    spec: ModelSpec | EncoderSpec, backend: Backend, options: EngineOptions
-) -> None:
-    needed = spec.num_parameters * backend.weight_dtype.itemsize
-    if backend.device.type == "cpu":
-        _require(needed, machine.free_memory(), "The model", "choose a smaller model")
-    else:
-        memory = GpuMemory.of(backend.device)
-        advice = (
-            f"{backend.device} has {memory.total // MIB:,} MiB, {memory.free // MIB:,} of them "
-            "unused; choose a smaller model or --dtype, or raise --gpu-memory-fraction"
-        )
-        _require(needed, memory.available(options.gpu_memory_fraction), "The model", advice)
-
-
 def count_pages(
     model: Decoder, limits: StepLimits, options: EngineOptions, draft: Decoder | None = None
 ) -> int:
-    """Return how many pages the KV cache should have.
+    """Return how many pages the KV cache should have. Every rank must call this.
 
     A draft model's cache holds the same number of tokens, and comes out of the same memory.
     """
-    backend = model.backend
+    backend, shard = model.backend, model.shard
     if backend.device.type == "cpu":
-        available = machine.free_memory()
+        available = machine.free_memory() // shard.ranks
         default = int(available * CACHE_SHARE_OF_FREE_MEMORY)
         advice = "raise --kv-cache-mb"
     else:
         available = default = _profile_gpu_memory(model, limits, options)
         advice = "raise --kv-cache-mb or --gpu-memory-fraction, or lower --max-batch-tokens"
-    values = model.spec.kv_values_per_token + (draft.spec.kv_values_per_token if draft else 0)
-    page_bytes = backend.page_size * values * backend.dtype.itemsize
-    if options.kv_cache_mb:
-        _require(options.kv_cache_mb * MIB, available, "--kv-cache-mb", "lower it")
-        num_pages = options.kv_cache_mb * MIB // page_bytes
+    layout = CacheLayout.of(model.spec, model.max_context)
+    groups, size = len(layout.windows), page_bytes(backend, shard.local_spec(model.spec), layout)
+    if draft:
+        own = CacheLayout.of(draft.spec, draft.max_context)
+        whole = len(own.windows) * page_bytes(draft.backend, draft.spec, own)
+        size += whole * backend.page_size // (draft.backend.page_size * groups)
+    if not options.kv_cache_mb:
+        most_useful = groups * limits.sequences * (model.max_context // backend.page_size + 2)
+        num_pages = min(default // size, most_useful)
+    elif options.kv_cache_mb * MIB <= available:
+        num_pages = options.kv_cache_mb * MIB // size
     else:
-        max_useful_pages = limits.sequences * (model.max_context // backend.page_size + 2)
-        num_pages = min(default // page_bytes, max_useful_pages)
-    if num_pages == 0:
         raise SetupError(
-            f"The KV cache is smaller than one page ({page_bytes / MIB:.1f} MiB); {advice}"
+            f"--kv-cache-mb needs {options.kv_cache_mb:,} MiB, and {available // MIB:,} MiB is "
+            "free for it; lower it"
         )
-    return num_pages
+    if num_pages < groups:
+        raise SetupError(
+            f"The KV cache is smaller than one page ({groups * size / MIB:.1f} MiB); {advice}"
+        )
+    return shard.minimum(num_pages, backend.device)
 
 
 @torch.inference_mode()
 def run_largest_step(model: Decoder, limits: StepLimits) -> None:
     """Run a dummy step as large as the limits allow, so that its peak memory can be measured.
 
-    The sequences use top-p, the kind of sampling that needs the most memory. They all write to one
-    KV cache page, so that the cache adds almost nothing to the measurement.
+    The sequences all write to one KV cache page, so that the cache adds almost nothing to the peak.
     """
     count = limits.sampled_rows
     length = min(-(-limits.tokens // count), model.max_context)
-    request = Request("", [0] * length, 1, Sampling(temperature=1, top_p=0.9))
-    pages = [0] * -(-length // model.backend.page_size)
-    sequence = Sequence(request, 0, length + 1, request.prompt, pages=pages)
-    chunks = [Chunk(sequence, 0, length, samples=True)] * count
-    step_input = StepInput.of(chunks, model.backend.device)
-    runner = ModelRunner(model, num_pages=1)
-    runner.sample(runner.forward(step_input), [sequence] * count)
+    runner, lengths = ModelRunner(model, 1, limits), [length] * count
+    tables = np.zeros((count, len(runner.layout.windows), -(-length // model.backend.page_size)))
+    last_rows = np.cumsum(lengths) - 1
+    logits = runner.forward(StepInput.of([0] * sum(lengths), lengths, lengths, tables, last_rows))
+    if model.shard.rank == 0:
+        request = Request("", [0], 1, Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1))
+        runner.sampler.sample(logits, [Sequence(request, 0, 2, [0]) for _ in range(count)])
+        # Requests for logprobs need the logits as they were, and their softmax.
+        logits.clone().log_softmax(-1)
 
 
 def _profile_gpu_memory(model: Decoder, limits: StepLimits, options: EngineOptions) -> int:
     """Return the GPU bytes left for the KV cache after the largest step and the CUDA graphs."""
     device = model.backend.device
-    before = GpuMemory.of(device).reserved
-    torch.cuda.reset_peak_memory_stats(device)
-    run_largest_step(model, limits)
-    step_bytes = torch.cuda.max_memory_reserved(device) - before
-    # CUDA graphs keep their own float32 logits. Allow as much again for their activations.
-    graph_batch_size = min(limits.sequences, cuda_graphs.MAX_GRAPH_BATCH_SIZE)
-    graph_bytes = 2 * graph_batch_size * model.spec.vocab_size * 4
-    available = GpuMemory.of(device).available(options.gpu_memory_fraction)
-    return max(0, available - step_bytes - graph_bytes)
 
+    def peak_bytes(limits: StepLimits) -> int:
+        before = GpuMemory.of(device).reserved
+        torch.cuda.reset_peak_memory_stats(device)
+        run_largest_step(model, limits)
+        return torch.cuda.max_memory_reserved(device) - before
 
-def _require(needed: int, free: int, what: str, advice: str) -> None:
-    if needed > free:
-        raise SetupError(
-            f"{what} needs {needed // MIB:,} MiB, and {free // MIB:,} MiB is free for it; {advice}"
-        )
+    needed = peak_bytes(limits)
+    if options.cuda_graphs:
+        # The graphs have activations of their own, but no logits.
+        needed += peak_bytes(StepLimits(1, min(limits.tokens, MAX_GRAPH_ROWS))) + GRAPH_RESERVE
+    return max(0, GpuMemory.of(device).available(options.gpu_memory_fraction) - needed)

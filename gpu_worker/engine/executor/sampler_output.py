@@ -21,17 +21,17 @@ class SamplerOutput:
     def __init__(self, runner: ModelRunner, logits: Tensor, chunks: list[Chunk]) -> None:
         self.chunks, self.sequences = chunks, sequences_to_sample(chunks)
         self._prompt_logprobs = self._answer_logprobs = None
-        if scored := [(c.sequence, position + 1) for c in chunks for position in c.scored]:
+        if scored := [(c.sequence, n + 1) for c in chunks if c.scored for n in c.scored]:
             prompt_logits, logits = _split_logits(logits, chunks)
             tokens = indices((sequence.tokens[position] for sequence, position in scored), logits)
             self._prompt_logprobs = PendingLogprobs(
                 prompt_logits, tokens, [sequence for sequence, _ in scored]
             )
-        owners = [chunk.sequence for chunk in chunks for _ in range(chunk.num_samples)]
+        owners = self.sequences
         logprob_rows = [row for row, s in enumerate(owners) if s.request.top_logprobs is not None]
         if logprob_rows:
             unprocessed = logits[rows := indices(logprob_rows, logits)]
-        self.tokens = runner.sample(logits, self.sequences)
+        self.tokens = runner.sampler.sample(logits, self.sequences)
         self._download = Download(self.tokens)
         if logprob_rows:
             self._answer_logprobs = PendingLogprobs(
@@ -48,6 +48,8 @@ class SamplerOutput:
         in order. Rows that follow a rejected speculative token have no output, and are ignored.
         A prompt's logprobs, if requested, go with its sequence's first output.
         """
+        if not (self._prompt_logprobs or self._answer_logprobs):
+            return outputs
         for sequence, logprobs in self._prompt_logprobs or ():
             sequence.prompt_logprobs.append(logprobs)
         unreported: dict[str, deque[tuple[Logprobs, ...]]] = defaultdict(deque)

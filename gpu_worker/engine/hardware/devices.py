@@ -13,8 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def devices_for(options: EngineOptions) -> list[torch.device]:
-    """Return the devices that `--device` selects, without initialising CUDA or using GPU memory."""
-    name = options.device
+    """Return the first device of each engine that `--device` and `--tensor-parallel` allow.
+
+    This neither initialises CUDA nor uses GPU memory.
+    """
+    name, ranks = options.device, options.tensor_parallel
     if not (parts := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
         raise SetupError(f"--device should be auto, cpu, cuda or cuda:N, not {name!r}")
     if name == "cpu" or (name == "auto" and options.backend == "cpu"):
@@ -26,11 +29,20 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
         if machine.has_nvidia_driver():
             log.warning("Running on the CPU, beside an NVIDIA driver: %s", why_no_gpu())
         return [torch.device("cpu")]
-    if parts[1] is None:
-        return gpus
-    if (index := int(parts[1])) >= len(gpus):
+    if (index := int(parts[1] or 0)) >= len(gpus):
         raise SetupError(f"There is no --device {name}; try {', '.join(map(str, gpus))}")
-    return [gpus[index]]
+    if (count := len(gpus) - index) < ranks:
+        raise SetupError(
+            f"--tensor-parallel {ranks} needs {ranks} GPUs, and torch sees {count} from "
+            f"{gpus[index]} on; use --tensor-parallel {count} or less"
+        )
+    return [gpus[index]] if parts[1] else gpus[: count - count % ranks : ranks]
+
+
+def rank_devices(options: EngineOptions) -> list[torch.device]:
+    """Return the device of each of the first engine's ranks."""
+    first, ranks = devices_for(options)[0], range(options.tensor_parallel)
+    return [first if first.type == "cpu" else torch.device("cuda", first.index + n) for n in ranks]
 
 
 def why_no_gpu() -> str:

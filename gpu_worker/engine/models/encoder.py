@@ -11,22 +11,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Projection
+from gpu_worker.engine.backends.quantization import concatenate
 from gpu_worker.engine.config.sentence import SentenceSpec
 from gpu_worker.engine.config.spec import EncoderSpec
 from gpu_worker.engine.hardware.transfer import upload
+from gpu_worker.engine.models.matrices import MatrixReader
 from gpu_worker.engine.models.weights import Weights
+from gpu_worker.engine.options import Quantization
 
-# Each pooling reduces [text, token, feature] to [text, feature].
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda x: x[:, 0],
-    "lasttoken": lambda x: x[:, -1],
-    "max": lambda x: x.amax(1),
-    "mean": lambda x: x.mean(1),
-    "mean_sqrt_len_tokens": lambda x: x.sum(1).div(x.shape[1] ** 0.5),
+
+def _reduce(how: str, x: Tensor, lengths: Tensor) -> Tensor:
+    # The checks that `unsafe` turns off would make the host wait for a GPU.
+    return torch.segment_reduce(x, how, lengths=lengths, unsafe=True)
+
+
+# Each pooling takes the rows of all texts and the texts' lengths, and returns [text, feature].
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda x, lengths: x[lengths.cumsum(0) - lengths],
+    "lasttoken": lambda x, lengths: x[lengths.cumsum(0) - 1],
+    "max": partial(_reduce, "max"),
+    "mean": partial(_reduce, "mean"),
+    "mean_sqrt_len_tokens": lambda x, lengths: _reduce("sum", x, lengths) / lengths.sqrt()[:, None],
 }
-
-# A run is (count, length): that many consecutive texts, all of that length.
-EqualLengthRun = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,17 +47,25 @@ class EncoderLayer:
 
 class Encoder:
     def __init__(
-        self, spec: EncoderSpec, sentence: SentenceSpec, weights: Weights, backend: Backend
+        self,
+        spec: EncoderSpec,
+        sentence: SentenceSpec,
+        weights: Weights,
+        backend: Backend,
+        quantize: Quantization = "none",
     ) -> None:
         self.spec = spec
         self.backend = backend
+        self.quantize = quantize
         self._sentence = sentence
         self._weights = weights
+        self._matrices = MatrixReader(weights, backend.device, None, quantize)
 
         def table(name: str, rows: int) -> Tensor:
             return weights.take(f"embeddings.{name}_embeddings.weight", rows, spec.hidden_size)
 
-        self._words = backend.matrix(table("word", spec.vocab_size))
+        name, shape = "embeddings.word_embeddings", (spec.vocab_size, spec.hidden_size)
+        self._words = backend.matrix(self._matrices.open(name, *shape, is_sensitive=True).read())
         positions = table("position", spec.first_position + spec.max_context)[spec.first_position :]
         token_type = table("token_type", spec.num_token_types)[0]
         self._positions = (positions.float() + token_type).to(backend.device)
@@ -61,23 +75,19 @@ class Encoder:
     def embed(self, texts: list[list[int]]) -> Tensor:
         """Return float32 embeddings, shaped [text, feature].
 
-        Adjacent texts of equal length share one attention call, so sorting by length is faster.
+        On a CPU, adjacent texts of equal length share one attention call, so sort them by length.
         """
-        runs = [(len(list(same)), length) for length, same in groupby(map(len, texts))]
-        tokens = upload(np.fromiter(chain(*texts), np.int32), self.backend.device)
-        positions = torch.cat([self._positions[: len(text)] for text in texts])
-        x = self._norm(self._words.rows(tokens).add_(positions))
+        device, lengths = self.backend.device, list(map(len, texts))
+        plan = attend_by_length if device.type == "cpu" else attend_packed
+        attend = plan(lengths, self.spec.num_heads, device)
+        tokens = upload(np.fromiter(chain(*texts), np.int32), device)
+        positions = upload(np.concatenate(list(map(np.arange, lengths))), device)
+        x = self._norm(self._words.rows(tokens).add_(self._positions[positions]))
         for layer in self._layers:
-            attended = torch.cat([self._attend(qkv) for qkv in _split(layer.qkv(x), runs)])
-            x = layer.attention_norm(layer.attention_out(attended).add_(x))
+            x = layer.attention_norm(layer.attention_out(attend(layer.qkv(x))).add_(x))
             x = layer.mlp_norm(layer.down(F.gelu(layer.up(x))).add_(x))
-        pooled = torch.cat(list(map(POOLINGS[self._sentence.pooling], _split(x.float(), runs))))
+        pooled = POOLINGS[self._sentence.pooling](x.float(), upload(np.array(lengths), device))
         return F.normalize(pooled) if self._sentence.normalizes else pooled
-
-    def _attend(self, qkv: Tensor) -> Tensor:
-        q, k, v = qkv.unflatten(-1, (3, self.spec.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(q, k, v)
-        return attended.transpose(1, 2).reshape(-1, self.spec.hidden_size)
 
     def _load_layer(self, prefix: str) -> EncoderLayer:
         hidden, inner = self.spec.hidden_size, self.spec.intermediate_size
@@ -92,7 +102,7 @@ class Encoder:
         )
 
     def _load_linear(self, names: list[str], width: int, depth: int) -> Projection:
-        weight = torch.cat([self._weights.take(f"{name}.weight", width, depth) for name in names])
+        weight = concatenate([self._matrices.open(name, width, depth).read() for name in names])
         bias = torch.cat([self._weights.take(f"{name}.bias", width) for name in names])
         return self.backend.biased(weight, bias)
 
@@ -111,7 +121,39 @@ def _layer_norm(weight: Tensor, bias: Tensor, epsilon: float, x: Tensor) -> Tens
     return F.layer_norm(x.float(), weight.shape, weight, bias, epsilon).to(x.dtype)
 
 
-def _split(rows: Tensor, runs: list[EqualLengthRun]) -> list[Tensor]:
-    """Split concatenated rows into one [text, token, feature] tensor per run of equal lengths."""
-    parts = rows.split([count * length for count, length in runs])
-    return [part.unflatten(0, run) for part, run in zip(parts, runs, strict=True)]
+def attend_by_length(lengths: list[int], heads: int, device: torch.device) -> Projection:
+    """Attend with a call for each run of equal lengths, which wastes no arithmetic."""
+    runs = [(len(list(same)), length) for length, same in groupby(lengths)]
+
+    def attend(qkv: Tensor) -> Tensor:
+        parts = zip(qkv.split([count * length for count, length in runs]), runs, strict=True)
+        return torch.cat([_attend(part.unflatten(0, run), heads) for part, run in parts])
+
+    return attend
+
+
+def attend_packed(lengths: list[int], heads: int, device: torch.device) -> Projection:
+    """Attend in one call, since a GPU would spend longer on many launches than on their work.
+
+    The texts are packed into lines as long as the longest, and a mask keeps them apart.
+    """
+    # torch's fused kernels need a mask whose rows are a multiple of 16 long.
+    width, starts, end = max(lengths) + -max(lengths) % 16, [], 0
+    for length in lengths:
+        starts.append(end if end % width + length <= width else end + -end % width)
+        end = starts[-1] + length
+    places = np.concatenate(
+        [np.arange(n) + start for start, n in zip(starts, lengths, strict=True)]
+    )
+    rows, owners = np.zeros((2, end + -end % width), np.int64)
+    rows[places], owners[places] = np.arange(len(places)), np.repeat(starts, lengths) + 1
+    to_lines, to_rows = upload(rows.reshape(-1, width), device), upload(places, device)
+    texts = upload(owners.reshape(-1, 1, width), device)
+    mask = texts.unsqueeze(2) == texts.unsqueeze(3)
+    return lambda qkv: _attend(qkv[to_lines], heads, mask)[to_rows]
+
+
+def _attend(qkv: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
+    """Attend within each line of `qkv`, which is [line, token, feature]. Return the rows."""
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2).flatten(0, 1)

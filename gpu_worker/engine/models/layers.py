@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Matrix, Norm, Projection
-from gpu_worker.engine.config.rope import reorder_for_partial_rope, rotary_table
+from gpu_worker.engine.backends.quantization import Weight, concatenate, made_alike, to_dense
+from gpu_worker.engine.config.rope import partial_rope_order, rotary_table
 from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec, Rope
-from gpu_worker.engine.models.experts import Experts
+from gpu_worker.engine.models.matrices import MatrixReader, StoredMatrix
+from gpu_worker.engine.models.sharding import Shard
 from gpu_worker.engine.models.weights import Weights
+from gpu_worker.engine.options import Quantization
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +20,6 @@ class DecoderLayer:
     attention_norm: Norm
     qkv: Projection
     rotary: Tensor
-    window: int
     attention_out: Projection
     mlp_norm: Norm
     mlp: Projection
@@ -25,12 +27,20 @@ class DecoderLayer:
 
 class LayerLoader:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, backend: Backend, max_context: int
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        backend: Backend,
+        max_context: int,
+        quantize: Quantization,
+        shard: Shard,
     ) -> None:
         self._spec = spec
         self._family = spec.family
         self._weights = weights
+        self._matrices = MatrixReader(weights, backend.device, spec.quantization, quantize)
         self._backend = backend
+        self._shard = shard
         self._max_context = max_context
         self._tables: dict[str, Tensor] = {}
         # Some families scale their embeddings up. Only norms read the residual, and a norm ignores
@@ -46,20 +56,30 @@ class LayerLoader:
         """
         spec, names = self._spec, ["model.embed_tokens", "lm_head"]
         if spec.tied_embeddings:
-            names = [name for name in names if f"{name}.weight" in self._weights] or names
-        tables = [self._take(name, spec.vocab_size, spec.hidden_size) for name in names]
+            parts = ("weight", "qweight", "weight_packed")
+            names = [n for n in names if any(f"{n}.{p}" in self._weights for p in parts)] or names
+        shape, tokens = (spec.vocab_size, spec.hidden_size), self._shard.vocabulary(spec.vocab_size)
+        tables = [self._matrices.open(n, *shape, is_sensitive=True).read(tokens) for n in names]
         first, last = tables[0], tables[-1]
+        is_shared = first is last or _are_equal(first, last)
+        # The kernels look up rows in no quantised matrix but that of `--quantize int8`.
+        if spec.quantization and not isinstance(first, Tensor):
+            first, is_shared = to_dense(first), False
         embedding = self._backend.matrix(first)
-        return embedding, embedding if first.equal(last) else self._backend.matrix(last)
+        head = embedding if is_shared else self._backend.matrix(last)
+        whole = self._shard.whole_vocabulary
+        return whole(embedding, spec.vocab_size), whole(head, spec.vocab_size)
 
     def layer(self, index: int) -> DecoderLayer:
         spec, prefix = self._spec, f"model.layers.{index}"
         rope, queries = spec.rope_overrides.get(index, spec.rope), spec.num_heads * spec.head_dim
-        out: Projection = self._matrix(f"{prefix}.self_attn.o_proj", spec.hidden_size, queries)
+        stored = self._matrices.open(f"{prefix}.self_attn.o_proj", spec.hidden_size, queries)
+        own = stored.read(columns=self._shard.heads(spec.num_heads, spec.head_dim))
+        out = self._shard.summed(self._backend.matrix(own))
         if spec.experts and index in spec.experts.layers:
-            mlp = self._experts(f"{prefix}.mlp", spec.experts)
+            mlp = self._shard.summed(self._experts(f"{prefix}.mlp", spec.experts))
         else:
-            mlp = self._mlp(f"{prefix}.mlp", spec.intermediate_size)
+            mlp = self._shard.summed(self._mlp(f"{prefix}.mlp"))
         mlp_norm = f"{prefix}.post_attention_layernorm"
         if self._family.has_output_norms:
             out = _compose(out, self._output_norm(f"{prefix}.post_attention_layernorm"))
@@ -69,7 +89,6 @@ class LayerLoader:
             attention_norm=self.residual_norm(f"{prefix}.input_layernorm"),
             qkv=self._qkv(f"{prefix}.self_attn", rope),
             rotary=self._rotary(rope),
-            window=spec.windows.get(index, 0),
             attention_out=out,
             mlp_norm=self.residual_norm(mlp_norm),
             mlp=mlp,
@@ -84,19 +103,18 @@ class LayerLoader:
         return self._backend.grouped_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
 
     def _qkv(self, prefix: str, rope: Rope | None) -> Projection:
-        spec, keys = self._spec, self._spec.num_kv_heads * self._spec.head_dim
-        widths = {"q": spec.num_heads * spec.head_dim, "k": keys, "v": keys}
-        q, k, v = self._parallel_weights(prefix, "qkv", widths)
-        weight = torch.cat(
-            [
-                reorder_for_partial_rope(q, rope, spec.head_dim),
-                reorder_for_partial_rope(k, rope, spec.head_dim),
-                v,
-            ]
-        )
+        spec, head_dim = self._spec, self._spec.head_dim
+        heads = {"q": spec.num_heads, "k": spec.num_kv_heads, "v": spec.num_kv_heads}
+        widths = {part: count * head_dim for part, count in heads.items()}
+        own = {part: self._shard.heads(count, head_dim) for part, count in heads.items()}
+        stored = self._open_parallel(prefix, "qkv", widths)
+        q, k, v = (matrix.read(rows) for matrix, rows in zip(stored, own.values(), strict=True))
+        q, k = (each[partial_rope_order(rope, head_dim, len(each))] for each in (q, k))
+        weight = concatenate([q, k, v])
         if self._family.has_qkv_bias:
             biases = [
-                self._weights.take(f"{prefix}.{part}_proj.bias", n) for part, n in widths.items()
+                self._weights.take(f"{prefix}.{part}_proj.bias", width)[own[part]]
+                for part, width in widths.items()
             ]
             matmul = self._backend.biased(weight, torch.cat(biases))
         else:
@@ -104,46 +122,62 @@ class LayerLoader:
         return _compose(matmul, self._head_norms(prefix)) if self._family.has_head_norms else matmul
 
     def _head_norms(self, prefix: str) -> Projection:
-        spec = self._spec
+        spec = self._shard.local_spec(self._spec)
         q, k = (self._norm_weight(f"{prefix}.{part}_norm", spec.head_dim) for part in "qk")
         if spec.query_scalar:
             q *= (spec.head_dim / spec.query_scalar) ** 0.5
         weight = torch.stack([q] * spec.num_heads + [k] * spec.num_kv_heads)
         return self._backend.grouped_norm(weight, spec.norm_epsilon)
 
-    def _mlp(self, prefix: str, inner: int) -> Projection:
-        gate, up = self._parallel_weights(prefix, "gate_up", {"gate": inner, "up": inner})
-        down = self._take(f"{prefix}.down_proj", self._spec.hidden_size, inner)
-        return self._gated_mlp(gate, up, down)
-
-    def _gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor) -> Projection:
-        gated = self._backend.gated(gate, up, self._family.activation)
+    def _mlp(self, prefix: str) -> Projection:
+        inner = self._spec.intermediate_size
+        gate_up, down = self._read_mlp(inner, *self._open_mlp(prefix, inner))
+        gated = self._backend.gated(gate_up, self._family.activation)
         return _compose(gated, self._backend.matrix(down))
 
     def _experts(self, prefix: str, experts: ExpertsSpec) -> Projection:
         count, hidden, inner = experts.count, self._spec.hidden_size, experts.intermediate_size
-        router, prefix = self._matrix(f"{prefix}.gate", count, hidden), f"{prefix}.experts"
-        is_apart = f"{prefix}.0.down_proj.weight" in self._weights
-        if is_apart or f"{prefix}.down_proj" not in self._weights:
-            mlps = [self._mlp(f"{prefix}.{n}", inner) for n in range(count)]
+        router = self._matrices.open(f"{prefix}.gate", count, hidden, is_sensitive=True).read()
+        prefix = f"{prefix}.experts"
+        if f"{prefix}.0.down_proj.weight" in self._weights or not self._has_stacked(prefix):
+            stored = [self._open_mlp(f"{prefix}.{n}", inner) for n in range(count)]
         else:
             # transformers 5 stacks the experts, and puts each one's gate above its up projection.
-            gates_and_ups = self._weights.take(f"{prefix}.gate_up_proj", count, 2 * inner, hidden)
+            gate_ups = self._weights.take(f"{prefix}.gate_up_proj", count, 2 * inner, hidden)
             downs = self._weights.take(f"{prefix}.down_proj", count, hidden, inner)
-            mlps = list(map(self._gated_mlp, *gates_and_ups.chunk(2, dim=1), downs))
-        return Experts(experts, router, mlps)
+            stored = [
+                [self._matrices.of_tensor(prefix, part) for part in parts]
+                for parts in zip(*gate_ups.chunk(2, dim=1), downs, strict=True)
+            ]
+        mlps = [self._read_mlp(inner, *parts) for parts in stored]
+        stacks = map(made_alike, zip(*mlps, strict=True))
+        return self._backend.experts(experts, self._family.activation, router, *stacks)
 
-    def _parallel_weights(
+    def _has_stacked(self, prefix: str) -> bool:
+        return f"{prefix}.down_proj" in self._weights and f"{prefix}.gate_up_proj" in self._weights
+
+    def _open_mlp(self, prefix: str, inner: int) -> list[StoredMatrix]:
+        gate, up = self._open_parallel(prefix, "gate_up", {"gate": inner, "up": inner})
+        return [gate, up, self._matrices.open(f"{prefix}.down_proj", self._spec.hidden_size, inner)]
+
+    def _read_mlp(
+        self, inner: int, gate: StoredMatrix, up: StoredMatrix, down: StoredMatrix
+    ) -> tuple[Weight, Weight]:
+        """Return this rank's gate and up projections as one matrix, and its down projection."""
+        # The inner features may come in any order, so they take the one that suits `down`.
+        span = self._shard.mlp(inner)
+        own = span if down.column_order is None else down.column_order[span]
+        return concatenate([gate.read(own), up.read(own)]), down.read(columns=own)
+
+    def _open_parallel(
         self, prefix: str, fused_name: str, widths: dict[str, int]
-    ) -> list[Tensor]:
-        """Return the weights of projections that share an input, whether stored fused or apart."""
-        hidden = self._spec.hidden_size
+    ) -> list[StoredMatrix]:
+        """Open the matrices of projections that share an input, whether stored fused or apart."""
+        hidden, sizes = self._spec.hidden_size, list(widths.values())
         if self._family.has_fused_weights:
-            fused = self._take(f"{prefix}.{fused_name}_proj", sum(widths.values()), hidden)
-            return list(fused.split(list(widths.values())))
-        return [
-            self._take(f"{prefix}.{part}_proj", width, hidden) for part, width in widths.items()
-        ]
+            fused = self._matrices.open(f"{prefix}.{fused_name}_proj", sum(sizes), hidden)
+            return [fused.from_row(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+        return [self._matrices.open(f"{prefix}.{p}_proj", n, hidden) for p, n in widths.items()]
 
     def _rotary(self, rope: Rope | None) -> Tensor:
         if str(rope) not in self._tables:
@@ -152,13 +186,14 @@ class LayerLoader:
         return self._tables[str(rope)]
 
     def _norm_weight(self, name: str, size: int) -> Tensor:
-        return self._take(name, size).float() + self._family.norm_offset
+        return self._weights.take(f"{name}.weight", size).float() + self._family.norm_offset
 
-    def _matrix(self, name: str, *shape: int) -> Matrix:
-        return self._backend.matrix(self._take(name, *shape))
 
-    def _take(self, name: str, *shape: int) -> Tensor:
-        return self._weights.take(f"{name}.weight", *shape)
+def _are_equal(first: Weight, second: Weight) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        is_dense = isinstance(first, Tensor) and isinstance(second, Tensor)
+        return is_dense and not to_dense(first).is_meta and to_dense(first).equal(to_dense(second))
+    return first.values.equal(second.values) and first.scales.equal(second.scales)
 
 
 def _compose(first: Projection, second: Projection) -> Projection:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,13 +14,15 @@ from torch import Tensor
 from gpu_worker.engine.errors import SetupError
 
 SINGLE_FILE = "model.safetensors"
-# These weights may go unused: tables that are derived from the config, and BERT's pooler, which no
-# sentence embedding uses.
+# These weights may go unused: tables that are derived from the config, BERT's pooler, which no
+# sentence embedding uses, and fixed scales for activations, which the engine finds for each token.
 IGNORED_WEIGHTS = (
     "rotary_emb.inv_freq",
     "position_ids",
     "pooler.dense.weight",
     "pooler.dense.bias",
+    *(".input_scale", ".input_zero_point", ".activation_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
 )
 # Versions of transformers, and the classes that save a model, nest the decoder in different ways:
 # `model.layers`, `layers`, `language_model.model.layers` and `model.language_model.layers`.
@@ -34,12 +36,16 @@ RENAMINGS = (
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
 )
 DECODER_PARTS = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
+# A quantised matrix is stored as values under one of the first names, and some of the others.
+PACKED_VALUES = re.compile(r"\.(qweight|weight_packed)$")
+QUANTIZATION_PARTS = re.compile(r"\.(qzeros|scales|g_idx|weight_\w+)$")
 
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int) -> Tensor:
+        """Return a weight, which must have the shape, if one is given."""
 
 
 class NamedWeights:
@@ -81,6 +87,12 @@ class NamedWeights:
 class PlaceholderWeights(NamedWeights):
     """Zeros in place of the weights, to check their names before their files are downloaded."""
 
+    def __init__(self, stored_names: Iterable[str], prefix: str, *, is_quantized: bool) -> None:
+        if is_quantized:
+            renamed = (PACKED_VALUES.sub(".weight", name) for name in stored_names)
+            stored_names = (name for name in renamed if not QUANTIZATION_PARTS.search(name))
+        super().__init__(stored_names, prefix)
+
     def take(self, name: str, *shape: int) -> Tensor:
         self._take_name(name)
         return torch.zeros(shape)
@@ -91,20 +103,23 @@ class SafetensorsWeights(NamedWeights):
         self, folder: Path, prefix: str = "", on_progress: Callable[[], None] = lambda: None
     ) -> None:
         self._on_progress = on_progress
-        self._files: dict[str, Path] = {}
+        # Each file is opened once. It stays mapped until all its weights are taken and freed.
+        self._files: dict[str, Any] = {}
         shards = sorted(set(read_index(folder).values())) or [SINGLE_FILE]
         with _explain_unreadable(folder):
             for shard in shards:
-                with safe_open(folder / shard, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), folder / shard)
+                file = safe_open(folder / shard, "pt")
+                self._files |= dict.fromkeys(file.keys(), file)
         super().__init__(self._files, prefix)
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._files.clear()
+        super().__exit__(error_type)
 
     def take(self, name: str, *shape: int) -> Tensor:
         stored = self._take_name(name)
-        # Reopen the file for each weight, so that its memory is unmapped when the tensor is freed.
-        with safe_open(self._files[stored], "pt") as file:
-            weight: Tensor = file.get_tensor(stored)
-        if weight.shape != shape:
+        weight: Tensor = self._files.pop(stored).get_tensor(stored)
+        if shape and weight.shape != shape:
             raise SetupError(
                 f"{stored} is {list(weight.shape)}, and config.json says {list(shape)}"
             )

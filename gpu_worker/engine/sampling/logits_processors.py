@@ -1,9 +1,6 @@
-"""Penalties, logit biases and grammar masks. Each changes the logits in place before sampling."""
-
-from collections import Counter
+"""Logit biases, `min_tokens` and grammar masks. Each changes the logits in place."""
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,38 +14,21 @@ _BIASES_OF_BYTES = np.array(
 )
 
 
-def _penalize_repetition(logits: Tensor, sequences: list[Sequence]) -> None:
-    """Apply the repetition penalty to tokens in the prompt or the answer, as transformers does."""
-    penalties = {
-        row: dict.fromkeys(sequence.tokens, penalty)
-        for row, sequence in enumerate(sequences)
-        if (penalty := sequence.request.sampling.repetition_penalty) != 1
-    }
-    if penalties:
-        index, factors = _index_and_values(penalties, logits)
-        values = logits[index]
-        logits[index] = torch.where(values > 0, values / factors, values * factors)
+def needs_processors(sequence: Sequence) -> bool:
+    request = sequence.request
+    return bool(request.sampling.logit_bias or request.min_tokens or sequence.constraint)
 
 
-def _penalize_frequency(logits: Tensor, sequences: list[Sequence]) -> None:
-    """Apply the presence and frequency penalties, which count only the answer, as OpenAI's do."""
-    penalties = {}
-    for row, sequence in enumerate(sequences):
-        settings = sequence.request.sampling
-        if settings.presence_penalty or settings.frequency_penalty:
-            penalties[row] = {
-                token: settings.presence_penalty + count * settings.frequency_penalty
-                for token, count in Counter(sequence.answer).items()
-            }
-    if penalties:
-        index, amounts = _index_and_values(penalties, logits)
-        logits[index] -= amounts
+def process(logits: Tensor, sequences: dict[int, Sequence]) -> None:
+    """Apply every processor to the given rows of logits."""
+    for processor in (_add_biases, _forbid_early_end, _mask_by_grammar):
+        processor(logits, sequences)
 
 
-def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
+def _add_biases(logits: Tensor, sequences: dict[int, Sequence]) -> None:
     biases = {
         row: dict(bias)
-        for row, sequence in enumerate(sequences)
+        for row, sequence in sequences.items()
         if (bias := sequence.request.sampling.logit_bias)
         and sequence.request.answer_start is not None
     }
@@ -57,11 +37,11 @@ def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
         logits[index] += amounts
 
 
-def _forbid_early_end(logits: Tensor, sequences: list[Sequence]) -> None:
+def _forbid_early_end(logits: Tensor, sequences: dict[int, Sequence]) -> None:
     """Forbid the tokens that would end an answer that is still shorter than its `min_tokens`."""
     forbidden = {
         row: dict.fromkeys(endings, -np.inf)
-        for row, sequence in enumerate(sequences)
+        for row, sequence in sequences.items()
         if (request := sequence.request).min_tokens
         and request.answer_start is not None
         and len(sequence.answer) < request.min_tokens
@@ -74,10 +54,10 @@ def _forbid_early_end(logits: Tensor, sequences: list[Sequence]) -> None:
         logits[index] = amounts
 
 
-def _mask_by_grammar(logits: Tensor, sequences: list[Sequence]) -> None:
+def _mask_by_grammar(logits: Tensor, sequences: dict[int, Sequence]) -> None:
     masks = {
         row: mask
-        for row, sequence in enumerate(sequences)
+        for row, sequence in sequences.items()
         if sequence.constraint and (mask := sequence.constraint.allowed_after(sequence.answer))
     }
     if masks:
@@ -95,12 +75,3 @@ def _index_and_values(
     tokens = indices((token for row in by_row.values() for token in row), logits)
     values = column((value for row in by_row.values() for value in row.values()), logits)
     return (rows, tokens), values.squeeze(-1)
-
-
-PROCESSORS = (
-    _penalize_repetition,
-    _penalize_frequency,
-    _add_biases,
-    _forbid_early_end,
-    _mask_by_grammar,
-)

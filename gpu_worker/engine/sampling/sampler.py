@@ -1,90 +1,118 @@
-"""The sampler: logits processors, temperature, top-k, top-p, min-p, and then a random draw.
+"""The sampler: penalties, logits processors, temperature, top-k, top-p, min-p, and a random draw.
 
-Sampling runs on the device that holds the logits. On a GPU, the host does not wait for it.
+Sampling runs on the device that holds the logits. On a GPU, the host does not wait for it. Each
+sequence's settings and token counts stay in place from step to step.
 """
 
-from collections.abc import Callable
 from hashlib import blake2b
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.engine.core.sequence import Sequence
-from gpu_worker.engine.hardware.transfer import column, indices
+from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.request import Sampling
-from gpu_worker.engine.sampling.logits_processors import PROCESSORS
+from gpu_worker.engine.sampling.logits_processors import needs_processors, process
+from gpu_worker.engine.sampling.slot_table import Indices, SlotTable
 
-SamplingKernel = Callable[[Tensor, list[Sampling], list[float]], Tensor]
+# Each row holds a temperature (0 for greedy), top_k, top_p, min_p and a random draw in (0, 1].
+Filters = NDArray[np.float32]
+# Each row holds a row of logits, a row of counts, and repetition, presence and frequency penalties.
+Penalties = NDArray[np.float64]
 
-
-def sample(logits: Tensor, sequences: list[Sequence], kernel: SamplingKernel) -> Tensor:
-    """Sample one token for each row of float32 logits. The logits are changed in place."""
-    for process in PROCESSORS:
-        process(logits, sequences)
-    settings = [sequence.request.sampling for sequence in sequences]
-    draws = [
-        1 if setting.is_greedy else uniform(setting.seed, len(sequence.tokens))
-        for setting, sequence in zip(settings, sequences, strict=True)
-    ]
-    return kernel(logits, settings, draws)
+NO_PENALTIES = (1, 0, 0)
+# A token's entry in the counts grows by these amounts, so it is 0 only if the token never occurred.
+BEFORE_ANSWER, IN_ANSWER = 1, 2
+DRAW_BYTES = 3
 
 
-def sample_with_draws(logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-    """Sample a token for each row, using the row's draw, which is a random number in (0, 1].
+class SamplingKernels(Protocol):
+    def sample(self, logits: Tensor, filters: Filters) -> Tensor:
+        """Sample a token for each row of logits, by the rules of `torch_kernels.sample`."""
 
-    The token is the first, in order of id, at which the cumulative probability (after filtering
-    and renormalising) reaches the draw. A greedy row ignores its draw and gets its likeliest token.
-    """
-    tokens = logits.argmax(-1)
-    if rows := [row for row, setting in enumerate(settings) if not setting.is_greedy]:
-        index = indices(rows, logits)
-        mass = _cumulative_sums(distribution(logits[index], [settings[row] for row in rows]))
-        shares = column((draws[row] for row in rows), logits)
-        tokens[index] = _first_reaching(mass, mass[:, -1:], shares).squeeze(-1)
-    return tokens
+    def penalize(self, logits: Tensor, counts: Tensor, penalties: Penalties) -> None:
+        """Apply penalties in place, by the rules of `torch_kernels.penalize`."""
 
 
-def uniform(seed: int, position: int) -> float:
-    """Return a random number in (0, 1] that depends only on the seed and the position.
-
-    So neither batching nor preemption changes a request's random numbers.
-    """
-    digest = blake2b(f"{seed}:{position}".encode(), digest_size=3).digest()
-    return (int.from_bytes(digest) + 1) / 2**24
+def filters_of(sampling: Sampling) -> tuple[float, ...]:
+    temperature = 0 if sampling.is_greedy else sampling.temperature
+    return temperature, min(sampling.top_k, 2**24), sampling.top_p, sampling.min_p, 1
 
 
-def distribution(logits: Tensor, settings: list[Sampling]) -> Tensor:
-    """Return each token's probability, or 0 if a filter drops it. Rows are not renormalised."""
-    probabilities = (logits / column((s.temperature for s in settings), logits)).softmax(-1)
-    rows = [i for i, s in enumerate(settings) if s.top_k or s.top_p < 1 or s.min_p]
-    if rows:
-        index = indices(rows, logits)
-        filtered = probabilities[index]
-        lowest = _lowest_kept(filtered, [settings[row] for row in rows])
-        probabilities[index] = filtered.masked_fill_(filtered < lowest, 0)
-    return probabilities
+class Sampler:
+    def __init__(self, kernels: SamplingKernels, counts: Tensor) -> None:
+        """`counts` is int32 memory on the device, with a row for each token that a step samples."""
+        size = len(counts)
+        self._kernels = kernels
+        self._counts = counts
+        self._slots = SlotTable(size)
+        self._filters = np.zeros((size, 5), np.float32)
+        self._penalties = np.zeros((size, 3))
+        self._is_penalized, self._is_processed = np.zeros((2, size), bool)
+        self._num_counted = np.zeros(size, np.intp)
+        self._seeds = [blake2b()] * size
 
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        """Sample one token for each row of float32 logits. The logits are changed in place."""
+        slots, new = self._slots.assign([sequence.key for sequence in sequences])
+        for row in new.tolist():
+            self._begin(slots[row], sequences[row])
+        lengths = np.array([len(sequence.tokens) for sequence in sequences], np.intp)
+        if len(rows := np.flatnonzero(self._is_penalized[slots])):
+            own = slots[rows]
+            self._count_new_tokens([sequences[row] for row in rows.tolist()], own, lengths[rows])
+            penalties = np.column_stack([rows, own, self._penalties[own]])
+            self._kernels.penalize(logits, self._counts, penalties)
+        if processed := np.flatnonzero(self._is_processed[slots]).tolist():
+            process(logits, {row: sequences[row] for row in processed})
+        filters = self._filters[slots]
+        if len(rows := np.flatnonzero(filters[:, 0])):
+            filters[rows, -1] = self._draw(slots[rows], lengths[rows])
+        return self._kernels.sample(logits, filters)
 
-def _lowest_kept(probabilities: Tensor, settings: list[Sampling]) -> Tensor:
-    vocab_size = probabilities.shape[-1]
-    ranked = probabilities.sort(descending=True).values
-    mass = _cumulative_sums(ranked.clone())
-    top_k = indices((min(s.top_k or vocab_size, vocab_size) for s in settings), mass)
-    mass_of_top_k = mass.gather(-1, top_k.unsqueeze(-1) - 1)
-    last_kept = _first_reaching(mass, mass_of_top_k, column((s.top_p for s in settings), mass))
-    floor = ranked[:, :1] * column((s.min_p for s in settings), mass)
-    return ranked.gather(-1, last_kept).maximum(floor)
+    def _begin(self, slot: int, sequence: Sequence) -> None:
+        s = sequence.request.sampling
+        penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
+        self._filters[slot], self._penalties[slot] = filters_of(s), penalties
+        self._is_penalized[slot] = penalties != NO_PENALTIES
+        self._is_processed[slot] = needs_processors(sequence)
+        self._num_counted[slot] = 0
+        self._seeds[slot] = blake2b(b"%d:" % s.seed, digest_size=DRAW_BYTES)
 
+    def _count_new_tokens(
+        self, sequences: list[Sequence], slots: Indices, lengths: Indices
+    ) -> None:
+        counted, vocab_size = self._num_counted[slots], self._counts.shape[1]
+        self._num_counted[slots] = lengths
+        # Most sequences have gained just one token. The others are new, or had tokens forced.
+        has_one = (lengths - counted == 1) & (counted > 0)
+        latest = np.array([sequence.tokens[-1] for sequence in sequences])
+        in_answers, before_answers = [(slots * vocab_size + latest)[has_one]], []
+        for row in np.flatnonzero(~has_one).tolist():
+            sequence, first = sequences[row], counted[row]
+            cells = slots[row] * vocab_size + np.array(sequence.tokens[first:], np.intp)
+            before = max(sequence.answer_position - first, 0)
+            in_answers.append(cells[before:])
+            before_answers.append(cells[:before])
+        device, counts = self._counts.device, self._counts.view(-1)
+        if len(fresh := slots[counted == 0]):
+            self._counts.index_fill_(0, upload(fresh, device), 0)
+            counts.index_fill_(0, upload(np.concatenate(before_answers), device), BEFORE_ANSWER)
+        added = upload(np.concatenate(in_answers), device)
+        counts.index_add_(0, added, torch.full_like(added, IN_ANSWER, dtype=torch.int32))
 
-def _cumulative_sums(probabilities: Tensor) -> Tensor:
-    """Return cumulative sums in fixed point, overwriting `probabilities`.
+    def _draw(self, slots: Indices, positions: Indices) -> NDArray[np.float64]:
+        """Return random numbers in (0, 1] that each depend only on a seed and a position.
 
-    A GPU adds in no fixed order, so floating-point sums would make seeded sampling irreproducible.
-    """
-    return probabilities.mul_(2**30).int().cumsum_(-1)
-
-
-def _first_reaching(mass: Tensor, total: Tensor, share: Tensor) -> Tensor:
-    found = torch.searchsorted(mass, (total.double() * share).ceil().int())
-    # Clamp the index. Otherwise a row of NaNs could give one out of range, and fail the whole step.
-    return found.clamp_(max=mass.shape[-1] - 1)
+        So neither batching nor preemption changes a request's random numbers.
+        """
+        seeds, digests = self._seeds, [b""]
+        for slot, position in zip(slots.tolist(), positions.tolist(), strict=True):
+            hasher = seeds[slot].copy()
+            hasher.update(b"%d" % position)
+            digests.append(hasher.digest())
+        # A zero byte before each digest makes it a 32-bit number.
+        return (np.frombuffer(b"\0".join(digests), ">u4") + 1.0) / 256**DRAW_BYTES

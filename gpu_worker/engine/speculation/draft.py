@@ -8,9 +8,8 @@ random draws, so that it agrees with the main model more often.
 from itertools import takewhile
 from operator import eq
 
-from gpu_worker.engine.backends.step_input import StepInput
-from gpu_worker.engine.core.kv_cache import BlockPool
-from gpu_worker.engine.core.sequence import Chunk, Sequence, sequences_to_sample
+from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
+from gpu_worker.engine.core.sequence import Chunk, HeldPages, Sequence, sequences_to_sample
 from gpu_worker.engine.executor.model_runner import ModelRunner
 
 # Before any evidence, the draft model is trusted as if this many of its tokens had been accepted.
@@ -27,6 +26,9 @@ class DraftModel:
     def __init__(self, runner: ModelRunner, pool: BlockPool, max_tokens: int, cost: float) -> None:
         self.cost = cost
         self.pool = pool
+        # Rejected tokens are taken back, so pages behind a window may be needed again.
+        self._groups = len(runner.layout.windows)
+        self._allocator = PageAllocator(pool, (0,) * self._groups)
         self._runner = runner
         self._max_step_tokens = max_tokens
         self._drafts: dict[Sequence, Sequence] = {}
@@ -39,7 +41,7 @@ class DraftModel:
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         for ended in [sequence for sequence in self._drafts if not sequence.pages]:
-            self.pool.release(self._drafts.pop(ended).pages)
+            self._allocator.release(self._drafts.pop(ended))
         drafts = {s: draft for s, count in wanted.items() if (draft := self._sync_draft(s, count))}
         unfinished = list(drafts.values())
         while unfinished:
@@ -53,14 +55,18 @@ class DraftModel:
         Rejected speculative tokens are dropped from the copy. Return None if the copy does not fit
         the draft model's cache or context.
         """
-        draft = self._drafts.setdefault(sequence, Sequence(sequence.request, 0, 0, []))
+        if not (draft := self._drafts.get(sequence)):
+            pages = HeldPages([[] for _ in range(self._groups)])
+            draft = Sequence(sequence.request, 0, 0, [], pages=pages)
         agreed = sum(takewhile(bool, map(eq, draft.tokens, sequence.tokens)))
         draft.num_computed_tokens = min(draft.num_computed_tokens, agreed, len(sequence.tokens) - 1)
-        draft.tokens, draft.max_length = sequence.tokens.copy(), len(sequence.tokens) + count
-        missing = self.pool.pages_for(draft.max_length) - len(draft.pages)
+        draft = self._drafts[sequence] = draft.with_tokens(sequence.tokens.copy())
+        draft.max_length = len(sequence.tokens) + count
+        needed = self._groups * self.pool.pages_for(draft.max_length)
+        missing = needed - self._allocator.count_pages(draft)
         if missing > self.pool.num_free or draft.max_length > self._runner.model.max_context:
             return None
-        draft.pages += [self.pool.allocate() for _ in range(missing)]
+        self._allocator.extend(draft.pages, draft.max_length)
         return draft
 
     def _step(self, drafts: list[Sequence]) -> list[Sequence]:
@@ -77,7 +83,8 @@ class DraftModel:
                 chunks.append(Chunk(draft, start, end, samples=end == draft.length))
                 budget -= end - start
         runner, sampled = self._runner, sequences_to_sample(chunks)
-        logits = runner.forward(StepInput.of(chunks, runner.model.backend.device))
-        for draft, token in zip(sampled, runner.sample(logits, sampled).tolist(), strict=True):
+        logits = runner.forward(runner.builder.build(chunks, {}))
+        tokens = runner.sampler.sample(logits, sampled).tolist()
+        for draft, token in zip(sampled, tokens, strict=True):
             draft.tokens.append(token)
         return sampled

@@ -9,8 +9,7 @@ from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
 from gpu_worker.engine.options import MAX_SPECULATIVE_TOKENS
 from gpu_worker.engine.request import URGENT
 
-# A speculative token that is less likely than this to be accepted is not worth its overhead: it
-# adds Python work, and a step with speculative tokens cannot use a CUDA graph.
+# A speculative token that is less likely than this to be accepted is not worth its Python work.
 MIN_ACCEPTANCE_CHANCE = 0.2
 # The counts of accepted and rejected speculative tokens decay by this factor from step to step, so
 # a proposer whose tokens were rejected is eventually tried again.
@@ -81,7 +80,7 @@ class Speculator:
                 self._last_proposals.append((sequence, record, len(sequence.tokens), tokens))
             candidates = [sequence for sequence in candidates if sequence not in proposals]
         return sort_decodes_first(
-            _with_speculative_tokens(chunk, proposals.get(chunk.sequence)) for chunk in chunks
+            [_with_speculative_tokens(chunk, proposals.get(chunk.sequence)) for chunk in chunks]
         )
 
     def _candidates(self, chunks: list[Chunk]) -> list[Sequence]:

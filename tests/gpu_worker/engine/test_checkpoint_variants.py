@@ -248,7 +248,7 @@ def test_rope_settings_that_change_nothing_are_accepted(variant, tmp_path):
         ("llama", {"is_causal": False}, "is_causal is False"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
-        ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "Quantised"),
+        ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "quant_method is unnamed"),
         ("llama", {"rms_norm_eps": None}, "rms_norm_eps"),
         ("llama", {"rope_parameters": None, "rope_theta": None}, "has no rope_theta"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
@@ -258,7 +258,7 @@ def test_rope_settings_that_change_nothing_are_accepted(variant, tmp_path):
         ("qwen2", {"rope_scaling": YARN | {"type": "yarn", "mscale": 0.7}}, "mscale is 0.7"),
         ("qwen2", {"rope_scaling": YARN | {"type": "yarn", "alpha": 9}}, "alpha is 9"),
         ("gemma3_text", {"rope_parameters": {"rope_type": "linear", "factor": 8.0}}, "linear"),
-        ("gemma3", {"text_config": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
+        ("gemma3", {"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_without_the_weights(

@@ -100,7 +100,7 @@ def test_every_weight_is_accounted_for(tmp_path, change, message):
             "dynamic",
         ),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "Quantised.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq; supported.*awq.*--quantize"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, message):

@@ -90,8 +90,8 @@ def assert_16_bit_logits_are_close(folder, prompts, expected, *backend_options):
 
 
 def assert_int8_distribution_is_close(folder, prompts, expected):
-    backend = CpuBackend(torch.bfloat16, weight_dtype=torch.int8)
-    ours, theirs = next_logits(load_model(folder, backend), prompts), expected.softmax(-1)
+    model = load_model(folder, CpuBackend(torch.bfloat16), quantize="int8")
+    ours, theirs = next_logits(model, prompts), expected.softmax(-1)
     assert torch.nn.functional.kl_div(ours.log_softmax(-1), theirs, reduction="batchmean") < 0.02
 
 

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from transformers import generation
@@ -7,8 +8,15 @@ from transformers import generation
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.request import Request, Sampling
-from gpu_worker.engine.sampling.sampler import distribution, sample, sample_with_draws
+from gpu_worker.engine.sampling import torch_kernels
+from gpu_worker.engine.sampling.sampler import Sampler, filters_of
 from tests.support.engines import generate, load_model, new_engine
+
+
+def sample(logits, sequences):
+    return Sampler(torch_kernels, torch.ones_like(logits, dtype=torch.int32)).sample(
+        logits, sequences
+    )
 
 
 def sequence(prompt=(0,), generated=(), **sampling):
@@ -25,7 +33,7 @@ def test_filters_keep_what_transformers_keeps():
         for min_p in (0.0, 0.1)
     ]
     logits = torch.randn(len(settings), 300, generator=torch.Generator().manual_seed(0))
-    ours = distribution(logits.clone(), settings)
+    ours = torch_kernels.distribution(logits.clone(), np.float32(list(map(filters_of, settings))))
     for row, actual, s in zip(logits, ours, settings, strict=True):
         warp = generation.LogitsProcessorList(
             [
@@ -44,7 +52,6 @@ def test_draws_follow_the_distribution():
         sample(
             logits,
             [sequence(temperature=1, top_k=3, seed=s) for s in range(4000)],
-            sample_with_draws,
         ).tolist()
     )
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
@@ -66,7 +73,6 @@ def test_each_penalty_changes_only_the_tokens_that_it_counts(penalty, expected):
     sample(
         logits,
         [sequence(prompt=[0], generated=[1, 1, 2], **penalty), sequence(generated=[1])],
-        sample_with_draws,
     )
     assert logits.tolist() == [expected, [2, 2, -2, 2]]
 
@@ -74,7 +80,7 @@ def test_each_penalty_changes_only_the_tokens_that_it_counts(penalty, expected):
 def test_a_tiny_temperature_is_greedy():
     logits = torch.tensor([[1.0, 30, 29]] * 2)
     sequences = [sequence(temperature=1e-40), sequence(temperature=1e-4)]
-    assert sample(logits, sequences, sample_with_draws).tolist() == [1, 1]
+    assert sample(logits, sequences).tolist() == [1, 1]
 
 
 def test_a_seed_holds_beside_other_requests_and_through_preemption(tiny_model):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Request
-from tests.support.simulation import PAGE, Simulation, new_scheduler
+from tests.support.simulation import Simulation, new_scheduler
 
 arrivals = st.fixed_dictionaries(
     {
@@ -23,7 +23,8 @@ arrivals = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
-@settings(max_examples=300)
+@pytest.mark.parametrize("windows", [(0,), (0, 6, 6), (5,), (1, 9)], ids=str)
+@settings(max_examples=150)
 @given(
     st.lists(arrivals, min_size=4, max_size=16),
     st.integers(5, 16),
@@ -31,15 +32,16 @@ arrivals = st.fixed_dictionaries(
     st.integers(1, 40),
 )
 def test_no_page_is_leaked_or_shared_wrongly_and_every_sequence_ends(
-    steps_ahead, plan, num_pages, max_batch_size, max_batch_tokens
+    windows, steps_ahead, plan, num_pages, max_batch_size, max_batch_tokens
 ):
-    scheduler = new_scheduler(num_pages, max_batch_size, max_batch_tokens)
+    num_pages *= len(windows)
+    scheduler = new_scheduler(num_pages, max_batch_size, max_batch_tokens, windows=windows)
     simulation, wanted = Simulation(scheduler, steps_ahead), {}
     for number, item in enumerate(plan):
         prompt = item["stem"] + item["tail"]
         options = {"priority": item["priority"], "cache_salt": item["salt"]}
         scheduler.add(Request(str(number), prompt, item["max_tokens"], **options))
-        wanted[str(number)] = min(item["max_tokens"], num_pages * PAGE - len(prompt))
+        wanted[str(number)] = min(item["max_tokens"], scheduler.max_length - len(prompt))
         for _ in range(item["steps_after"]):
             simulation.step()
         scheduler.remove(str(item["abort"]))

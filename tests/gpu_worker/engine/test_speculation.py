@@ -13,7 +13,7 @@ from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.loading import load_engine
-from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.speculation.draft import DraftModel
 from gpu_worker.engine.speculation.lookup import PromptLookup
@@ -58,7 +58,10 @@ def speculative_engine(model, *proposers, **options):
 
 def draft_proposer(model, num_pages=256, max_tokens=4096):
     return DraftModel(
-        ModelRunner(model, num_pages), BlockPool(num_pages, 16), max_tokens, cost=0.01
+        ModelRunner(model, num_pages, StepLimits(32, 4096)),
+        BlockPool(num_pages, 16),
+        max_tokens,
+        cost=0.01,
     )
 
 
@@ -77,7 +80,7 @@ def test_speculation_changes_no_token_across_sampling_stops_cancels_and_preempti
     requests = some_requests(generator)
     cancel_after = {r.id: generator.randint(1, 15) for r in generator.sample(requests, 8)}
     expected = run_arrivals(new_engine(model), requests, cancel_after)
-    similar = load_model(tiny_model, CpuBackend(torch.bfloat16, weight_dtype=torch.int8))
+    similar = load_model(tiny_model, CpuBackend(torch.bfloat16), quantize="int8")
     chosen = {
         "script": ScriptedProposer(
             {i: [t for t, _ in answer] for i, answer in expected.items()}, 0.1
@@ -86,9 +89,7 @@ def test_speculation_changes_no_token_across_sampling_stops_cancels_and_preempti
         "draft": draft_proposer(similar),
         "cramped draft": draft_proposer(similar, num_pages=7, max_tokens=9),
     }[proposer]
-    engine = speculative_engine(
-        model, chosen, num_pages=num_pages, max_batch_tokens=48, graph_batch_size=6
-    )
+    engine = speculative_engine(model, chosen, num_pages=num_pages, max_batch_tokens=48)
     assert run_arrivals(engine, requests, cancel_after) == expected
 
 

@@ -1,19 +1,30 @@
 """The CPU backend. Activations are float32, and `csrc/kernels.h` describes the layouts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import Gate, instruction_sets
-from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Norm, Projection
+from gpu_worker.engine.backends._cpu_kernels import ExpertMatrices, Gate, instruction_sets, penalize
+from gpu_worker.engine.backends.base import (
+    KV_SCALE_BYTES,
+    Attend,
+    Forward,
+    KVCache,
+    Norm,
+    Projection,
+)
 from gpu_worker.engine.backends.cpu.amx import find_crossover_rows
 from gpu_worker.engine.backends.cpu.launcher import Launcher, RecordedForward, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
 from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
+from gpu_worker.engine.backends.quantization import Weight
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.request import Sampling
+from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
+from gpu_worker.engine.sampling.sampler import Filters, Penalties
 
 
 class CpuBackend:
@@ -26,10 +37,12 @@ class CpuBackend:
         dtype: torch.dtype,
         instruction_set: str | None = None,
         weight_dtype: torch.dtype | None = None,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         available = instruction_sets()
         self.dtype = dtype
         self.weight_dtype = weight_dtype or dtype
+        self.kv_dtype = kv_dtype or dtype
         self.instruction_set = instruction_set or next(iter(available))
         self.kernels = available[self.instruction_set]
         self._launcher = Launcher(self.kernels)
@@ -53,21 +66,39 @@ class CpuBackend:
                 probe.multiply_with_torch, probe, depth
             )
 
-    def matrix(self, weight: Tensor) -> PackedMatrix:
+    def matrix(self, weight: Weight) -> PackedMatrix:
         return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype)
 
-    def biased(self, weight: Tensor, bias: Tensor) -> Projection:
+    def biased(self, weight: Weight, bias: Tensor) -> Projection:
         return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype, bias=bias)
 
-    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
-        alternating = torch.stack([w.unflatten(0, (-1, BLOCK)) for w in (gate, up)], dim=1)
-        return PackedMatrix(
-            self._launcher,
-            self._arena,
-            alternating.flatten(0, 2),
-            self.weight_dtype,
-            Gate[activation],
+    def gated(self, gate_up: Weight, activation: Activation = "silu") -> PackedMatrix:
+        gate = Gate[activation]
+        return PackedMatrix(self._launcher, self._arena, gate_up, self.weight_dtype, gate)
+
+    def experts(
+        self,
+        spec: ExpertsSpec,
+        activation: Activation,
+        router: Weight,
+        gate_ups: Sequence[Weight],
+        downs: Sequence[Weight],
+    ) -> Projection:
+        matrices = ExpertMatrices(
+            self.matrix(router).native,
+            [self.gated(gate_up, activation).native for gate_up in gate_ups],
+            [self.matrix(down).native for down in downs],
+            spec.per_token,
+            spec.normalizes_router_weights,
         )
+
+        def mix_experts(x: Tensor) -> Tensor:
+            logits = np.empty((len(x), spec.count), np.float32)
+            with self._launcher.launch(len(x), x.shape[1], consumes=x) as (program, out):
+                program.experts(matrices, x.numpy(), logits, out.numpy())
+            return out
+
+        return mix_experts
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         scales = weight.to(torch.float32, copy=True).numpy()
@@ -97,20 +128,18 @@ class CpuBackend:
             program.select(x.numpy(), out.numpy())
         return out
 
-    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
-        return CpuKVCache(self._launcher, spec, num_pages, self.dtype)
+    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache:
+        return CpuKVCache(self._launcher, spec, layout, num_pages, self.kv_dtype)
 
     def record(self, forward: Forward) -> Forward:
         return RecordedForward(self._launcher, forward)
 
-    def sample(self, logits: Tensor, settings: list[Sampling], draws: list[float]) -> Tensor:
-        table = [
-            (0 if s.is_greedy else s.temperature, min(s.top_k, 2**24), s.top_p, s.min_p, draw)
-            for s, draw in zip(settings, draws, strict=True)
-        ]
-        tokens = np.empty(len(table), np.int64)
-        self.kernels.sample(logits.numpy(), np.array(table, np.float32).reshape(-1, 5), tokens)
+    def sample(self, logits: Tensor, filters: Filters) -> Tensor:
+        self.kernels.sample(logits.numpy(), filters, tokens := np.empty(len(filters), np.int64))
         return torch.from_numpy(tokens)
+
+    def penalize(self, logits: Tensor, counts: Tensor, penalties: Penalties) -> None:
+        penalize(logits.numpy(), counts.numpy(), penalties)
 
 
 def fastest_16_bit_dtype() -> torch.dtype:
@@ -120,20 +149,28 @@ def fastest_16_bit_dtype() -> torch.dtype:
 
 class CpuKVCache:
     def __init__(
-        self, launcher: Launcher, spec: ModelSpec, num_pages: int, dtype: torch.dtype
+        self,
+        launcher: Launcher,
+        spec: ModelSpec,
+        layout: CacheLayout,
+        num_pages: int,
+        dtype: torch.dtype,
     ) -> None:
-        shape = (spec.num_layers, num_pages, spec.num_kv_heads, 2 * spec.head_dim * BLOCK)
+        head = spec.head_dim + (KV_SCALE_BYTES if dtype == torch.int8 else 0)
+        shape = (layout.layers_per_page, num_pages, spec.num_kv_heads, 2 * head * BLOCK)
         self._launcher = launcher
+        self._layout = layout
         self._layers = list(as_numpy(lazy_zeros(shape, dtype)))
         self._width = spec.num_heads * spec.head_dim
 
-    def attention(self, batch: StepInput) -> Attend:
-        layout = None if self._launcher.is_recording else layout_of(batch)
+    def attention(self, step: StepInput) -> Attend:
+        rows = None if self._launcher.is_recording else layout_of(step)
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
-            pages = self._layers[layer]
-            with self._launcher.launch(len(qkv), self._width, qkv, layout) as (program, out):
-                program.attention(qkv.numpy(), rotary.numpy(), pages, out.numpy(), window)
+        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+            group, index = self._layout.places[layer]
+            pages, window = self._layers[index], self._layout.windows[group]
+            with self._launcher.launch(len(qkv), self._width, qkv, rows) as (program, out):
+                program.attention(qkv.numpy(), rotary.numpy(), pages, out.numpy(), group, window)
             return out
 
         return attend

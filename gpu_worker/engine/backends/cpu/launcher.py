@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,9 +22,8 @@ from gpu_worker.engine.backends.step_input import StepInput
 MIN_RECORDED_ROWS = 128
 
 
-def layout_of(batch: StepInput) -> Layout:
-    tables = batch.query_starts, batch.context_lengths, batch.page_tables, batch.sampled_rows
-    return Layout(*(table.numpy() for table in tables))
+def layout_of(step: StepInput) -> Layout:
+    return Layout(step.query_starts, step.context_lengths, step.page_tables, step.sampled_rows)
 
 
 class Launcher:
@@ -77,27 +77,24 @@ class RecordedForward:
         self._forward = forward
         self._max_rows = self._max_sampled = 0
 
-    def __call__(self, batch: StepInput) -> Tensor:
+    def __call__(self, token_ids: Tensor, step: StepInput) -> Tensor:
         """Run one step and return its logits, in a buffer that the next call may overwrite."""
-        token_ids, sampled = batch.token_ids.numpy(), batch.sampled_rows.shape[0]
-        if self._launcher.prefers_torch(len(token_ids)):
-            return self._forward(batch)
-        if len(token_ids) > self._max_rows or sampled > self._max_sampled:
-            self._max_rows = _grow_capacity(self._max_rows, len(token_ids))
+        rows, sampled = len(step.token_ids), len(step.sampled_rows)
+        if self._launcher.prefers_torch(rows):
+            return self._forward(token_ids, step)
+        if rows > self._max_rows or sampled > self._max_sampled:
+            self._max_rows = _grow_capacity(self._max_rows, rows)
             self._max_sampled = _grow_capacity(self._max_sampled, sampled)
-            self._record(batch)
-        self._token_ids[: len(token_ids)] = token_ids
-        self.program.run(len(token_ids), layout_of(batch))
+            self._record(step)
+        self._token_ids[:rows] = token_ids.numpy()
+        self.program.run(rows, layout_of(step))
         return self._logits[:sampled]
 
-    def _record(self, batch: StepInput) -> None:
-        largest = replace(
-            batch,
-            token_ids=torch.zeros(self._max_rows, dtype=torch.int32),
-            sampled_rows=torch.zeros(self._max_sampled, dtype=torch.int32),
-        )
+    def _record(self, step: StepInput) -> None:
+        self._token_ids = np.zeros(self._max_rows, np.int32)
+        largest = replace(step, sampled_rows=np.zeros(self._max_sampled, np.int32))
         with self._launcher.recording() as self.program:
-            self._token_ids, self._logits = largest.token_ids.numpy(), self._forward(largest)
+            self._logits = self._forward(torch.from_numpy(self._token_ids), largest)
 
 
 def _grow_capacity(size: int, needed: int) -> int:

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Gate, Matrix
+from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Format, Gate, Matrix, ValueType
 from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
 from gpu_worker.engine.backends.host_memory import Arena
-from gpu_worker.engine.backends.quantization import row_slices, to_int8
+from gpu_worker.engine.backends.quantization import PackedWeight, Weight, row_slices
 
 BLOCK = 16
 
@@ -21,29 +21,30 @@ class PackedMatrix:
         self,
         launcher: Launcher,
         arena: Arena,
-        weight: Tensor,
+        weight: Weight,
         dtype: torch.dtype,
         gate: Gate = Gate.none,
         bias: Tensor | None = None,
     ) -> None:
-        self._launcher = launcher
+        """Pack a weight that is multiplied in `dtype`. A gated one has its gate's rows first."""
+        self._launcher, self._arena, self._gate = launcher, arena, gate
         columns, self._depth = weight.shape
         self._width = columns if gate is Gate.none else columns // 2
-        padded, interleave = columns + -columns % (2 * BLOCK), 1 if dtype == torch.float32 else 2
-        panels = arena.zeros((padded // BLOCK, self._depth // interleave, BLOCK, interleave), dtype)
-        scales = torch.ones(padded)
-        for first, part in row_slices(weight):
-            values, scales[first : first + len(part)] = _convert(part, dtype)
-            values = F.pad(values, (0, 0, 0, -len(values) % BLOCK))
-            blocks = values.view(-1, BLOCK, self._depth // interleave, interleave).transpose(1, 2)
-            panels[first // BLOCK :][: len(blocks)] = blocks
-        self._panels, self._gate = panels, gate
-        self._bias = None if bias is None else F.pad(bias.float(), (0, padded - columns))
-        biases = None if self._bias is None else self._bias.numpy()
-        self.native = Matrix(as_numpy(panels.flatten(1)), scales.numpy(), self._width, gate, biases)
+        self._scales = torch.ones(columns + -columns % (2 * BLOCK))
+        self._bias = None if bias is None else F.pad(bias.float(), (0, -columns % (2 * BLOCK)))
+        if gate is not Gate.none:
+            # The gate's panels alternate with those of the up projection.
+            weight = weight[torch.arange(columns).view(2, -1, BLOCK).transpose(0, 1).flatten()]
+        if isinstance(weight, Tensor):
+            self.native = self._pack_dense(weight, dtype)
+        elif (packed := weight.pack()).value_type == "int8" and packed.has_row_scales:
+            self._scales[:columns] = packed.scales[:, 0]
+            self.native = self._native(self._to_panels(packed.values, interleave=2))
+        else:
+            self.native = self._pack_quantized(packed, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._launcher.prefers_torch(len(x)):
+        if self._launcher.prefers_torch(len(x)) and self._panels.dtype == torch.bfloat16:
             return self.multiply_with_torch(x)
         with self._launcher.launch(len(x), self._width, consumes=x) as (program, out):
             program.linear(self.native, x.numpy(), out.numpy())
@@ -60,26 +61,65 @@ class PackedMatrix:
             program.lookup(self.native, indices.numpy(), out.numpy())
         return out
 
+    def _pack_dense(self, weight: Tensor, dtype: torch.dtype) -> Matrix:
+        panels = self._new_panels(self._depth, dtype, 1 if dtype == torch.float32 else 2)
+        for rows in row_slices(len(weight)):
+            part = weight[rows]
+            if dtype == torch.int16:
+                self._scales[rows] = _int16_scales(part := part.float())
+                part = (part / self._scales[rows].unsqueeze(1)).round_()
+            _copy_rows(panels, rows.start, part.to(dtype))
+        return self._native(panels)
+
+    def _pack_quantized(self, weight: PackedWeight, dtype: torch.dtype) -> Matrix:
+        if dtype == torch.int16:
+            for rows in row_slices(len(weight.values)):
+                self._scales[rows] = _int16_scales(weight.dequantize(rows))
+        self._panels = self._to_panels(weight.values.view(torch.int32))
+        zeros = None if weight.zeros is None else self._to_panels(weight.zeros).flatten(1).numpy()
+        return Matrix.quantized(
+            self._panels.flatten(1).numpy(),
+            ValueType[weight.value_type],
+            as_numpy(self._to_panels(weight.scales).flatten(1)),
+            zeros,
+            weight.group_size,
+            None if weight.order is None else weight.order.numpy(),
+            self._depth,
+            Format[str(dtype).removeprefix("torch.")],
+            *(self._scales.numpy(), self._width, self._gate, self._biases()),
+        )
+
+    def _native(self, panels: Tensor) -> Matrix:
+        self._panels, scales = panels, self._scales.numpy()
+        return Matrix(as_numpy(panels.flatten(1)), scales, self._width, self._gate, self._biases())
+
+    def _biases(self) -> NDArray[Any] | None:
+        return None if self._bias is None else self._bias.numpy()
+
+    def _new_panels(self, depth: int, dtype: torch.dtype, interleave: int) -> Tensor:
+        shape = (len(self._scales) // BLOCK, depth // interleave, BLOCK, interleave)
+        return self._arena.zeros(shape, dtype)
+
+    def _to_panels(self, values: Tensor, interleave: int = 1) -> Tensor:
+        _copy_rows(panels := self._new_panels(values.shape[1], values.dtype, interleave), 0, values)
+        return panels
+
 
 def as_numpy(tensor: Tensor) -> NDArray[Any]:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _convert(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the weight's values converted to `dtype`, and the scale of each output feature."""
-    if dtype == torch.int8:
-        return to_int8(weight)
-    if dtype == torch.int16:
-        return _to_int16(weight)
-    return weight.to(dtype), torch.ones(len(weight))
+def _copy_rows(panels: Tensor, first: int, rows: Tensor) -> None:
+    _, depth, _, interleave = panels.shape
+    rows = F.pad(rows, (0, 0, 0, -len(rows) % BLOCK))
+    blocks = rows.reshape(-1, BLOCK, depth, interleave).transpose(1, 2)
+    panels[first // BLOCK :][: len(blocks)] = blocks
 
 
-def _to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the int16 values, and the scale of each row.
+def _int16_scales(weight: Tensor) -> Tensor:
+    """Return the scale that makes each row fit int16.
 
     The scales are powers of two, so a bfloat16 weight stays exact unless it is tiny for its row.
     """
-    weight = weight.float()
     min_scales = torch.maximum(weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / 32767)
-    scales = torch.exp2(torch.frexp(min_scales.clamp_(min=1e-30)).exponent.float())
-    return (weight / scales.unsqueeze(1)).round_().short(), scales
+    return torch.exp2(torch.frexp(min_scales.clamp_(min=1e-30)).exponent.float())

@@ -7,6 +7,7 @@
 
 #include "team.h"
 #include "tile.h"
+#include "unpack.h"
 
 namespace headrace {
 namespace {
@@ -45,8 +46,12 @@ struct KvHead {
   const Index kv_head, head_dim = op.head_dim, q_per_kv = op.heads / op.kv_heads;
   const Index area = head_dim * kBlock;
 
-  T* keys(Index page) const {
-    return static_cast<T*>(op.cache) + (page * op.kv_heads + kv_head) * 2 * area;
+  // An int8 cache has the layout of float32 blocks, and is widened to those before it is read.
+  const bool is_int8 = op.format == Format::int8;
+  const Index page_bytes = is_int8 ? 2 * (area + kBlock * sizeof(float)) : 2 * area * sizeof(T);
+
+  void* keys(Index page) const {
+    return static_cast<char*>(op.cache) + (page * op.kv_heads + kv_head) * page_bytes;
   }
   const float* input(const Token& token, Index head) const {
     return op.qkv + (token.row * (op.heads + 2 * op.kv_heads) + head) * head_dim;
@@ -66,14 +71,49 @@ struct KvHead {
     float key[kMaxHeadDim];
     rotate(key, token, op.heads + kv_head);
     const float* value = input(token, op.heads + op.kv_heads + kv_head);
-    T* page = keys(token.pages[token.position / kBlock]);
+    T* page = static_cast<T*>(keys(token.pages[token.position / kBlock]));
     const Index slot = token.position % kBlock;
+    if (is_int8) return append_rounded(reinterpret_cast<std::int8_t*>(page), slot, key, value);
     for (Index first = 0; first < head_dim; first += kBlock) {
       UNROLLED for (Index i = 0; i < kBlock; ++i) {
         narrow(page + first * kBlock + block_offset<T>(i, slot), key[first + i]);
         narrow(page + area + first * kBlock + block_offset<T>(slot, i), value[first + i]);
       }
     }
+  }
+
+  void append_rounded(std::int8_t* page, Index slot, const float* key, const float* value) const {
+    const auto scale_of = [&](const float* head) {
+      Floats peaks = broadcast(1e-28f);
+      for (Index i = 0; i < head_dim; i += kLanes)
+        peaks = max(max(load(head + i), -load(head + i)), peaks);
+      return max_of(peaks) / 127;
+    };
+    const auto round = [](float x) { return std::int8_t(load<std::int32_t>(&(x += kRounder))); };
+    float* scales = reinterpret_cast<float*>(page + 2 * area) + slot;
+    const float key_scale = scales[0] = scale_of(key), value_scale = scales[kBlock] = scale_of(value);
+    for (Index i = 0; i < head_dim; ++i) {
+      page[i * kBlock + slot] = round(key[i] / key_scale);
+      page[area + i / kBlock * kBlockArea + slot * kBlock + i % kBlock] = round(value[i] / value_scale);
+    }
+  }
+
+  // Widens the first `count` pages of an int8 cache, and points `pages` at the copies.
+  void widen_pages(const void** pages, Index count) const {
+    auto* wide = reinterpret_cast<float*>(
+        workspace(Workspace::unpacked, kSegmentPages * 2 * area * sizeof(float)));
+    for (Index page = 0; page < count; ++page) {
+      const auto* values = static_cast<const std::int8_t*>(pages[page]);
+      const auto* scales = reinterpret_cast<const float*>(values + 2 * area);
+      float* to = wide + page * 2 * area;
+      for (Index i = 0; i < area; i += kLanes) {
+        store(to + i, as_floats(load_as_ints(values + i)) * load(scales + i % kBlock));
+        store(to + area + i,
+              as_floats(load_as_ints(values + area + i)) * scales[kBlock + i / kBlock % kBlock]);
+      }
+    }
+    for (Index page = 0; page < kSegmentPages; ++page)
+      pages[page] = wide + min(page, count - 1) * 2 * area;
   }
 
   // Rotates and scales the queries, and packs them as [block][row][16] with space for a full group.
@@ -157,10 +197,11 @@ struct KvHead {
     const Index all_rows = visit.tokens * q_per_kv, height = even_split(all_rows, kMostRows<T>);
     const void *pages[kSegmentPages], *next_pages[kSegmentPages];
     const Index passes = ceil_div(all_rows, height) * passes_for(height);
-    const Index slices = passes * find_pages(pages, visit) * head_dim / kBlock;
+    const Index found = find_pages(pages, visit), slices = passes * found * head_dim / kBlock;
+    if (is_int8) widen_pages(pages, found);
     const KvHead next_head{op, plan, (kv_head + (index + 1) / plan.visit_count) % op.kv_heads};
     const Index next = next_head.find_pages(next_pages, plan.visits[(index + 1) % plan.visit_count]);
-    Prefetcher ahead(next_pages, next, 2 * area * sizeof(T), slices);
+    Prefetcher ahead(next_pages, next, page_bytes, slices);
     for (Index first = 0; first < all_rows; first += height) {
       const Index rows = min(height, all_rows - first);
       Index hidden[kMostRows<T>], visible[kMostRows<T>], count = 0;
@@ -267,7 +308,7 @@ void append_and_attend(const Attention& op, const AttentionPlan& appending,
 inline void attention(const Attention& op, const AttentionPlan& appending,
                       const AttentionPlan& attending, Team& team) {
   const auto typed =
-      op.format == Format::float32 ? append_and_attend<float> : append_and_attend<bfloat16>;
+      op.format == Format::bfloat16 ? append_and_attend<bfloat16> : append_and_attend<float>;
   typed(op, appending, attending, team);
 }
 

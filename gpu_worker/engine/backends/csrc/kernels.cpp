@@ -1,5 +1,6 @@
 // This file is compiled once per instruction set. The build defines INSTRUCTION_SET as its name.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
 #include "sampling.h"
@@ -7,6 +8,6 @@
 namespace headrace {
 
 const Kernels INSTRUCTION_SET = {
-    linear, norm, grouped_norm, attention, sample, saturate, kBest16Bits};
+    linear, experts, norm, grouped_norm, attention, sample, saturate, kBest16Bits};
 
 }  // namespace headrace

@@ -27,6 +27,21 @@ enum class Gate { none, silu, gelu };
 // rounding adds little. By Cauchy-Schwarz, no integer dot product then overflows 32 bits.
 constexpr Index kColumnLength = 65536, kRowLength = 32000, kMaxDepth = 1 << 18;
 
+enum class ValueType { none, int4, int8, fp8 };
+enum class ScaleType { float32, bfloat16, float16 };
+
+// Describes a matrix of (value - zero) * scale, where a scale covers `group_size` adjacent depths.
+// Its panels are then 32-bit words of [depth / values per word][column], and a strip is widened to
+// the matrix's format each time that it is used.
+struct Packing {
+  ValueType value_type = ValueType::none;
+  ScaleType scale_type = ScaleType::float32;
+  const void* scales = nullptr;        // The layout is [panel][group][column].
+  const std::int8_t* zeros = nullptr;  // The layout is the same, or the pointer is null.
+  Index group_size = 0;
+  const std::int32_t* order = nullptr;  // If this is set, depth i multiplies input order[i].
+};
+
 // A packed weight matrix is a sequence of strips. A strip is two panels, each 16 columns wide and
 // `depth` deep. In a gated matrix the two are a gate panel and an up panel, and the strip's output
 // is activation(gate) * up.
@@ -37,6 +52,8 @@ struct Matrix {
   const float* biases;  // There is one bias per column, or the pointer is null.
   Index depth, strips, width, strip_bytes;
   Gate gate;
+  Index inputs = depth;  // An `order` may repeat some of the inputs.
+  Packing packing = {};
 };
 
 struct RmsNorm {
@@ -53,6 +70,15 @@ struct Linear {
   RmsNorm norm = {};
   bool accumulates = false;
   const Matrix* upcoming = nullptr;  // The next matmul's weights are prefetched.
+};
+
+// Computes out = the weighted sum of the gated MLPs that the router chooses for each row of x.
+struct Experts {
+  const Matrix *router, *gate_ups, *downs;
+  Index count, per_token;
+  bool normalizes;  // If this is set, the weights of a row's chosen experts add up to 1.
+  const float* x;
+  float *logits, *out;
 };
 
 // Adds `update` to `residual` unless `update` is null, and then computes out = norm(residual).
@@ -105,6 +131,7 @@ struct AttentionPlan {
 };
 
 // Rotates queries and keys, appends keys and values to the cache, and attends causally.
+// In an int8 cache, each KV head's blocks are followed by 16 key scales and 16 value scales.
 struct Attention {
   Format format;
   const float* qkv;     // The layout is [row][heads + 2 * kv_heads][head_dim].
@@ -137,6 +164,7 @@ struct Team {
 // Team, since such a kernel contains barriers.
 struct Kernels {
   void (*linear)(const Linear&, Index rows, Team&);
+  void (*experts)(const Experts&, Index rows, Team&);
   void (*norm)(const Norm&, Index rows, Team&);
   void (*grouped_norm)(const GroupedNorm&, Index rows, Team&);
   void (*attention)(const Attention&, const AttentionPlan& appending,
@@ -150,7 +178,7 @@ extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, amx;
 
 // Returns the calling thread's scratch buffer of the given kind, aligned to 64 bytes. The buffer
 // stays valid until the same thread asks for the same kind again.
-enum class Workspace { own, common };
+enum class Workspace { own, common, unpacked };
 std::byte* workspace(Workspace, Index bytes);
 
 }  // namespace headrace

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <span>
 #include <stdexcept>
+#include <tuple>
 #include <vector>
 
 #include "kernels.h"
@@ -76,15 +77,18 @@ class Layout {
   using Indices = std::span<const std::int32_t>;
 
   std::vector<std::int32_t> pages, sampled_rows;
-  Index rows = 0, longest_context = 0, highest_page = 0;
+  Index rows = 0, longest_context = 0, highest_page = 0, groups;
 
   Layout(const Layout&) = delete;  // A copy's tokens would point into the original's `pages`.
-  Layout(Indices query_starts, Indices context_lengths, Indices page_tables, Index width,
-         Indices wanted)
-      : pages(page_tables.begin(), page_tables.end()), sampled_rows(wanted.begin(), wanted.end()) {
+  Layout(Indices query_starts, Indices context_lengths, Indices page_tables, Index groups,
+         Index width, Indices wanted)
+      : pages(page_tables.begin(), page_tables.end()),
+        sampled_rows(wanted.begin(), wanted.end()),
+        groups(groups),
+        width_(width) {
     const Index sequences = std::ssize(context_lengths);
-    require(std::ssize(pages) == sequences * width && std::ssize(query_starts) == sequences + 1 &&
-                query_starts[0] == 0,
+    require(groups > 0 && std::ssize(pages) == sequences * groups * width &&
+                std::ssize(query_starts) == sequences + 1 && query_starts[0] == 0,
             "query_starts, context_lengths and page_tables disagree");
     for (const Index page : pages) {
       require(page >= 0, "a page index is negative");
@@ -104,7 +108,9 @@ class Layout {
     }
 
     // Sorting by page table makes sequences with a common prefix adjacent.
-    const auto table = [&](Index sequence) { return Indices(&pages[sequence * width], width); };
+    const auto table = [&](Index sequence) {
+      return Indices(&pages[sequence * groups * width], width);
+    };
     std::vector<Index> order(sequences);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, std::ranges::lexicographical_compare, table);
@@ -115,24 +121,26 @@ class Layout {
     }
   }
 
-  // Returns the plan for layers in which a token sees the last `window` tokens, or all tokens if
-  // `window` is 0. With `sampled_only`, the plan covers only the rows whose logits are needed.
-  AttentionPlan plan(Index window, bool sampled_only) {
-    if (!planners_.contains({window, sampled_only})) {
+  // Returns the plan for a group of layers, in which a token sees the last `window` tokens, or all
+  // if that is 0. With `sampled_only`, the plan covers only the rows whose logits are needed.
+  AttentionPlan plan(Index group, Index window, bool sampled_only) {
+    if (!planners_.contains({group, window, sampled_only})) {
       std::vector<Token> tokens;
       for (Token token : tokens_) {
+        token.pages += group * width_;
         if (window) token.first_visible = std::max<Index>(0, token.position + 1 - window);
         if (!sampled_only || is_sampled_[token.row]) tokens.push_back(token);
       }
-      planners_.try_emplace({window, sampled_only}, std::move(tokens));
+      planners_.try_emplace({group, window, sampled_only}, std::move(tokens));
     }
-    return planners_.at({window, sampled_only}).plan();
+    return planners_.at({group, window, sampled_only}).plan();
   }
 
  private:
+  Index width_;
   std::vector<Token> tokens_;
   std::vector<bool> is_sampled_;
-  std::map<std::pair<Index, bool>, AttentionPlanner> planners_;
+  std::map<std::tuple<Index, Index, bool>, AttentionPlanner> planners_;
 };
 
 }  // namespace headrace

@@ -3,6 +3,7 @@
 
 #include "norm.h"
 #include "tile.h"
+#include "unpack.h"
 
 namespace headrace {
 namespace {
@@ -23,6 +24,11 @@ struct Strip {
   }
 };
 
+// Packing a row needs space for its normalised values, and for those in the matrix's order.
+inline Index spare_bytes(const Matrix& matrix) {
+  return (matrix.inputs + matrix.depth) * sizeof(float);
+}
+
 template <class T>
 struct Matmul {
   const Linear& op;
@@ -39,21 +45,30 @@ struct Matmul {
     row_scales = reinterpret_cast<float*>(packed + rows * depth);
   }
 
-  void pack_tile(Index first, float* spare_row) const {
-    const Index count = min(height, rows - first);
-    for (Index row = first; row < first + count; ++row) {
-      const float* x = op.x + row * depth;
-      if (op.norm.weight) normalize(spare_row, x, depth, op.norm), x = spare_row;
-      float scale = 1;
-      if constexpr (std::is_integral_v<T>)
-        scale = __builtin_sqrtf(sum_of_squares(x, depth) + 1e-30f) / kRowLength;
-      pack_row(packed + first * depth, count, row - first, x, depth, 1 / scale);
-      row_scales[row] = scale;
+  void pack(Index row, const float* x, float* spare_row) const {
+    const Index first = row / height * height, inputs = op.matrix->inputs;
+    if (op.norm.weight) normalize(spare_row, x, inputs, op.norm), x = spare_row;
+    if (const std::int32_t* order = op.matrix->packing.order) {
+      for (Index i = 0; i < depth; ++i) spare_row[inputs + i] = x[order[i]];
+      x = spare_row + inputs;
     }
+    float scale = 1;
+    if constexpr (std::is_integral_v<T>)
+      scale = __builtin_sqrtf(sum_of_squares(x, depth) + 1e-30f) / kRowLength;
+    pack_row(packed + first * depth, min(height, rows - first), row - first, x, depth, 1 / scale);
+    row_scales[row] = scale;
+  }
+
+  void pack_tile(Index first, float* spare_row) const {
+    for (Index row = first; row < min(first + height, rows); ++row)
+      pack(row, op.x + row * op.matrix->inputs, spare_row);
   }
 
   void multiply_band(Index begin, Index end, Index strip, Strip next) const {
     const void *panels = Strip{*op.matrix, strip}.panels(), *next_panels = next.panels();
+    if constexpr (sizeof(T) > 1)
+      if (op.matrix->packing.value_type != ValueType::none)
+        panels = unpack_strip<T>(*op.matrix, strip);
     const Index passes = ceil_div(end - begin, height) * passes_for(height);
     Prefetcher ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
     for (Index first = begin; first < end; first += height) {
@@ -106,7 +121,7 @@ struct Matmul {
         height * even_split(tiles, min(most_rows / height, ceil_div(tiles, enough_bands)));
     const Index items = ceil_div(rows, band) * strips;
 
-    const Index row_bytes = depth * sizeof(float);
+    const Index row_bytes = spare_bytes(*op.matrix);
     std::byte* own = workspace(Workspace::own, row_bytes + (rows <= kFewRows ? packed_bytes() : 0));
     float* spare_row = reinterpret_cast<float*>(own);
     if (rows <= kFewRows) {

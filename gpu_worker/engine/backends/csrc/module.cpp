@@ -2,6 +2,7 @@
 // checks of their own.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -16,7 +17,7 @@ std::byte* workspace(Workspace which, Index bytes) {
   struct alignas(64) Line {
     std::byte bytes[64];
   };
-  thread_local std::vector<Line> spaces[2];
+  thread_local std::vector<Line> spaces[3];
   std::vector<Line>& lines = spaces[int(which)];
   if (const std::size_t needed = bytes / sizeof(Line) + 1; needed > lines.size())
     lines = std::vector<Line>(needed);
@@ -46,38 +47,104 @@ Format format_of(const auto& array) {
   return Format::int8;
 }
 
-void new_matrix(Matrix* self, Stored<2> panels, Array<const float, 1> scales, Index width,
-                Gate gate, Array<const float, 1> biases) {
-  const Index strips = panels.shape(0) / 2, depth = panels.shape(1) / kBlock;
-  const Index columns = gate == Gate::none ? kStrip : kBlock;
+Matrix checked_matrix(Format format, const auto& panels, Index depth, Array<const float, 1> scales,
+                      Index width, Gate gate, Array<const float, 1> biases) {
+  const Index strips = panels.shape(0) / 2, columns = gate == Gate::none ? kStrip : kBlock;
   require(0 < depth && depth <= kMaxDepth && depth % kBlock == 0,
           "the depth must be a multiple of 16");
-  require(has_shape(panels, 2 * strips, depth * kBlock), "panels must be in pairs");
+  require(panels.shape(0) % 2 == 0 && panels.shape(1) % kBlock == 0, "panels must be in pairs");
   require(Index(scales.size()) == strips * kStrip, "each column must have a scale");
   require(width > 0 && (width + columns - 1) / columns == strips, "the width does not fit");
   require(!biases.is_valid() || (biases.size() == scales.size() && gate == Gate::none),
           "biases must match the columns, of a matrix with no gate");
-  new (self) Matrix{format_of(panels), panels.data(), scales.data(),
-                    biases.is_valid() ? biases.data() : nullptr, depth, strips, width,
-                    Index(panels.itemsize()) * kStrip * depth, gate};
+  return {format, panels.data(), scales.data(), biases.is_valid() ? biases.data() : nullptr,
+          depth, strips, width, Index(2 * panels.itemsize() * panels.shape(1)), gate};
+}
+
+void new_matrix(Matrix* self, Stored<2> panels, Array<const float, 1> scales, Index width,
+                Gate gate, Array<const float, 1> biases) {
+  const Index depth = panels.shape(1) / kBlock;
+  new (self) Matrix(checked_matrix(format_of(panels), panels, depth, scales, width, gate, biases));
+}
+
+Matrix quantized_matrix(Array<const std::int32_t, 2> words, ValueType type, Stored<2> group_scales,
+                        Array<const std::int8_t, 2> zeros, Index group_size, Indices order,
+                        Index inputs, Format format, Array<const float, 1> scales, Index width,
+                        Gate gate, Array<const float, 1> biases) {
+  const Index depth = words.shape(1) / kBlock * (type == ValueType::int4 ? 8 : 4);
+  Matrix matrix = checked_matrix(format, words, depth, scales, width, gate, biases);
+  require(group_size > 0 && group_size % kBlock == 0, "a group must be a multiple of 16 deep");
+  const Index panels = words.shape(0), per_panel = (depth + group_size - 1) / group_size * kBlock;
+  require(has_shape(group_scales, panels, per_panel) &&
+              (!zeros.is_valid() || has_shape(zeros, panels, per_panel)),
+          "each group must have a scale, and a zero point if any has");
+  require(inputs % kBlock == 0 && (order.is_valid() ? Index(order.size()) : inputs) == depth,
+          "each depth must have an input");
+  for (Index i = 0; order.is_valid() && i < depth; ++i)
+    require(0 <= order(i) && order(i) < inputs, "the order is outside the inputs");
+  const nb::dlpack::dtype half{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  ScaleType scale_type = ScaleType::float16;
+  if (group_scales.dtype() != half) {
+    const Format stored = format_of(group_scales);
+    require(stored == Format::float32 || stored == Format::bfloat16, "scales must be floats");
+    scale_type = stored == Format::float32 ? ScaleType::float32 : ScaleType::bfloat16;
+  }
+  matrix.inputs = inputs;
+  matrix.packing = {type, scale_type, group_scales.data(), zeros.is_valid() ? zeros.data() : nullptr,
+                    group_size, order.is_valid() ? order.data() : nullptr};
+  return matrix;
+}
+
+struct ExpertMatrices {
+  Matrix router;
+  std::vector<Matrix> gate_ups, downs;
+  Index per_token;
+  bool normalizes;
+};
+
+void new_experts(ExpertMatrices* self, const Matrix& router, std::vector<Matrix> gate_ups,
+                 std::vector<Matrix> downs, Index per_token, bool normalizes) {
+  require(std::ssize(gate_ups) == router.width && std::ssize(downs) == router.width &&
+              0 < per_token && per_token <= router.width && router.gate == Gate::none,
+          "the router must have an output for each expert");
+  const auto are_alike = [](const std::vector<Matrix>& all, Index inputs, Index width) {
+    return std::ranges::all_of(all, [&](const Matrix& each) {
+      return each.format == all[0].format && each.depth == all[0].depth &&
+             each.strips == all[0].strips && each.inputs == inputs && each.width == width;
+    });
+  };
+  const Index hidden = router.inputs, inner = gate_ups[0].width;
+  require(are_alike(gate_ups, hidden, inner) && are_alike(downs, inner, hidden),
+          "the experts' matrices must have the same shapes and formats");
+  new (self) ExpertMatrices{router, std::move(gate_ups), std::move(downs), per_token, normalizes};
 }
 
 void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
-                Array<const std::int32_t, 2> page_tables, Indices sampled_rows) {
+                Array<const std::int32_t, 3> page_tables, Indices sampled_rows) {
   const auto span = [](const auto& array) { return std::span(array.data(), array.size()); };
   new (self) Layout(span(query_starts), span(context_lengths), span(page_tables),
-                    page_tables.shape(1), span(sampled_rows));
+                    page_tables.shape(1), page_tables.shape(2), span(sampled_rows));
 }
 
 void lookup(Program& program, const Matrix& matrix, Indices ids, Output out) {
+  require(matrix.packing.value_type == ValueType::none, "this matrix has no lookups");
   require(has_shape(out, ids.size(), matrix.depth), "out has the wrong shape");
   program.add(Lookup{matrix, ids.data(), out.data()}, ids.size());
 }
 
 void linear(Program& program, const Matrix& matrix, Input x, Output out) {
-  require(Index(x.shape(1)) == matrix.depth, "x has the wrong shape");
+  require(Index(x.shape(1)) == matrix.inputs, "x has the wrong shape");
   require(has_shape(out, x.shape(0), matrix.width), "out has the wrong shape");
   program.add(Linear{&matrix, x.data(), out.data()}, x.shape(0));
+}
+
+void experts(Program& program, const ExpertMatrices& layer, Input x, Output logits, Output out) {
+  const Index rows = x.shape(0), count = layer.router.width, width = layer.router.inputs;
+  require(has_shape(x, rows, width) && has_shape(logits, rows, count) && has_shape(out, rows, width),
+          "x, logits and out must match the router");
+  program.add(Experts{&layer.router, layer.gate_ups.data(), layer.downs.data(), count,
+                      layer.per_token, layer.normalizes, x.data(), logits.data(), out.data()},
+              rows);
 }
 
 void norm(Program& program, Output residual, Input update, Array<const float, 1> weight,
@@ -101,22 +168,23 @@ void grouped_norm(Program& program, Input x, Input weight, float epsilon, Output
 }
 
 void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Output out,
-               Index window) {
-  require(window >= 0, "the window is negative");
+               Index group, Index window) {
+  require(group >= 0 && window >= 0, "the group or the window is negative");
   const Index rows = qkv.shape(0), head_dim = rotary.shape(1), kv_heads = cache.shape(1);
   require(0 < head_dim && head_dim <= kMaxHeadDim && head_dim % kBlock == 0,
           "the head size must be a multiple of 16, up to 512");
   const Index heads = out.shape(1) / head_dim;
   const Format format = format_of(cache);
-  require(format == Format::float32 || format == Format::bfloat16, "the cache must hold floats");
+  require(format != Format::int16, "the cache must hold floats or int8");
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
           "heads must be a multiple of KV heads");
-  require(Index(cache.shape(2)) == 2 * head_dim * kBlock, "the cache has the wrong page size");
+  const Index head = head_dim + (format == Format::int8 ? sizeof(float) : 0);
+  require(Index(cache.shape(2)) == 2 * head * kBlock, "the cache has the wrong page size");
   require(has_shape(qkv, rows, (heads + 2 * kv_heads) * head_dim), "qkv has the wrong shape");
   require(has_shape(out, rows, heads * head_dim), "out has the wrong shape");
   const Attention op{format, qkv.data(), rotary.data(), cache.data(),
                      out.data(), heads, kv_heads, head_dim};
-  program.add(Attend{op, Index(cache.shape(0)), Index(rotary.shape(0)), window}, rows);
+  program.add(Attend{op, Index(cache.shape(0)), Index(rotary.shape(0)), group, window}, rows);
 }
 
 void select(Program& program, Input x, Output out) {
@@ -132,6 +200,27 @@ void sample(const Kernels& kernels, Input logits, Input settings, Array<std::int
   for (Index row = 0; row < rows; ++row) {
     const float* s = &settings(row, 0);
     tokens(row) = kernels.sample(&logits(row, 0), count, {s[0], s[1], s[2], s[3], s[4]});
+  }
+}
+
+// This follows `penalize` in torch_kernels.py to the last bit. It is compiled for the baseline
+// instruction set, so no multiplication is fused with an addition.
+void penalize(Output logits, Array<const std::int32_t, 2> counts, Array<const double, 2> table) {
+  const Index count = logits.shape(1), entries = table.shape(0);
+  require(Index(counts.shape(1)) == count && table.shape(1) == 5, "counts must match logits");
+  for (Index i = 0; i < entries; ++i)
+    require(0 <= table(i, 0) && table(i, 0) < logits.shape(0) && 0 <= table(i, 1) &&
+                table(i, 1) < counts.shape(0),
+            "a row is outside the logits or the counts");
+#pragma omp parallel for if (entries > 1)
+  for (Index i = 0; i < entries; ++i) {
+    float *row = &logits(Index(table(i, 0)), 0), repetition = table(i, 2);
+    const std::int32_t* seen = &counts(Index(table(i, 1)), 0);
+    for (Index token = 0; token < count; ++token) {
+      if (!seen[token]) continue;
+      row[token] = row[token] > 0 ? row[token] / repetition : row[token] * repetition;
+      if (const int times = seen[token] / 2) row[token] -= float(table(i, 3) + times * table(i, 4));
+    }
   }
 }
 
@@ -180,6 +269,8 @@ auto exact(const char* name) { return nb::arg(name).noconvert(); }
 // Keeps argument N alive as long as `self`, which stores a raw pointer into that argument.
 template <std::size_t N>
 using Keeps = nb::keep_alive<1, N + 1>;
+template <std::size_t N>
+using ResultKeeps = nb::keep_alive<0, N>;
 
 }  // namespace
 
@@ -190,13 +281,30 @@ NB_MODULE(_cpu_kernels, module) {
       .value("none", Gate::none)
       .value("silu", Gate::silu)
       .value("gelu", Gate::gelu);
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::float32)
+      .value("bfloat16", Format::bfloat16)
+      .value("int16", Format::int16);
+  nb::enum_<ValueType>(module, "ValueType")
+      .value("int4", ValueType::int4)
+      .value("int8", ValueType::int8)
+      .value("fp8", ValueType::fp8);
+  module.def("penalize", penalize, exact("logits"), exact("counts"), exact("penalties"));
   nb::class_<Matrix>(module, "Matrix")
+      .def_static("quantized", quantized_matrix, exact("words"), "value_type"_a,
+                  exact("group_scales"), exact("zeros").none(), "group_size"_a,
+                  exact("order").none(), "inputs"_a, "format"_a, exact("scales"), "width"_a,
+                  "gate"_a, exact("biases").none(), ResultKeeps<1>(), ResultKeeps<3>(),
+                  ResultKeeps<4>(), ResultKeeps<6>(), ResultKeeps<9>(), ResultKeeps<12>())
       .def("__init__", new_matrix, exact("panels"), exact("scales"), "width"_a, "gate"_a,
            exact("biases").none() = nb::none(), Keeps<1>(), Keeps<2>(), Keeps<5>());
+  nb::class_<ExpertMatrices>(module, "ExpertMatrices")
+      .def("__init__", new_experts, "router"_a, "gate_ups"_a, "downs"_a, "per_token"_a,
+           "normalizes"_a, Keeps<1>(), Keeps<2>(), Keeps<3>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", new_layout, "query_starts"_a, "context_lengths"_a, "page_tables"_a,
            "sampled_rows"_a)
-      .def_prop_ro("visits", [](Layout& self) { return self.plan(0, false).visit_count; });
+      .def_prop_ro("visits", [](Layout& self) { return self.plan(0, 0, false).visit_count; });
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",
                    [](const Kernels& self) { return self.best_16_bits == Format::int16; })
@@ -209,12 +317,14 @@ NB_MODULE(_cpu_kernels, module) {
            Keeps<3>())
       .def("linear", linear, "matrix"_a, exact("x"), exact("out"), Keeps<1>(), Keeps<2>(),
            Keeps<3>())
+      .def("experts", experts, "matrices"_a, exact("x"), exact("logits"), exact("out"), Keeps<1>(),
+           Keeps<2>(), Keeps<3>(), Keeps<4>())
       .def("norm", norm, exact("residual"), exact("update").none(), exact("weight"), "epsilon"_a,
            exact("out"), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<5>())
       .def("grouped_norm", grouped_norm, exact("x"), exact("weight"), "epsilon"_a, exact("out"),
            Keeps<1>(), Keeps<2>(), Keeps<4>())
       .def("attention", attention, exact("qkv"), exact("rotary"), exact("cache"), exact("out"),
-           "window"_a = 0, Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
+           "group"_a = 0, "window"_a = 0, Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
       .def("select", select, exact("x"), exact("out"), Keeps<1>(), Keeps<2>())
       .def("run", &Program::run, "rows"_a, "layout"_a.none());
 }

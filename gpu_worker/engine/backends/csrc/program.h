@@ -42,14 +42,14 @@ struct Select {
 };
 
 struct Attend : Attention {
-  Index pages, positions, window;
+  Index pages, positions, group, window;
   bool sampled_only = false;
   AttentionPlan appending = {}, attending = {};  // Program::run sets both plans for each step.
 };
 
 class Program {
  public:
-  using Operation = std::variant<Lookup, Linear, Norm, GroupedNorm, Attend, Select>;
+  using Operation = std::variant<Lookup, Linear, Experts, Norm, GroupedNorm, Attend, Select>;
 
   explicit Program(const Kernels& kernels) : kernels_(kernels) {}
 
@@ -77,8 +77,8 @@ class Program {
       std::visit([&](const auto& op) { check(op, rows, layout); }, node.operation);
       node.rows = rows;
       if (Attend* attend = std::get_if<Attend>(&node.operation)) {
-        attend->appending = layout->plan(attend->window, false);
-        attend->attending = layout->plan(attend->window, attend->sampled_only);
+        attend->appending = layout->plan(attend->group, attend->window, false);
+        attend->attending = layout->plan(attend->group, attend->window, attend->sampled_only);
       }
     }
     std::vector<Cursor> cursors(omp_get_max_threads());
@@ -109,7 +109,7 @@ class Program {
   }
 
   static bool fuse(Norm& norm, Linear& matmul) {
-    if (norm.out != matmul.x || norm.update || norm.width != matmul.matrix->depth) return false;
+    if (norm.out != matmul.x || norm.update || norm.width != matmul.matrix->inputs) return false;
     matmul.x = norm.residual, matmul.norm = norm.norm;
     return true;
   }
@@ -132,12 +132,17 @@ class Program {
 
   static void check(const Attend& op, Index rows, const Layout* layout) {
     require(layout && layout->rows == rows, "qkv has the wrong shape for the layout");
+    require(op.group < layout->groups, "the layer's group has no page tables");
     require(layout->highest_page < op.pages, "a page index is outside the cache");
     require(layout->longest_context <= op.positions, "a position is outside rotary");
   }
 
   void compute(const Linear& op, Index rows, const Layout*, Team& team) const {
     kernels_.linear(op, rows, team);
+  }
+
+  void compute(const Experts& op, Index rows, const Layout*, Team& team) const {
+    kernels_.experts(op, rows, team);
   }
 
   void compute(const Norm& op, Index rows, const Layout*, Team& team) const {

@@ -1,207 +1,242 @@
-"""Paged attention in Triton, with one kernel for prefill, chunked prefill and decode.
+"""Paged attention in Triton, with one kernel for prefill, decode and shared prefixes.
 
-Each Triton program handles a tile: some tokens of one sequence, times all the query heads that
-share one KV head. Each (token, head) pair is a lane of the tile. The program walks the sequence's
-pages with an online softmax, so those heads share each load of keys and values.
-
-A decode is a tile of one token. If the decodes are too few to fill the GPU, or a sequence is very
-long, each decode's pages are split among several programs and their results are merged.
+The kernel works through the tasks that `attention_plan` lists. Each (member, query head) pair of a
+task and a KV head is a lane. A program walks the task's keys with an online softmax, so all lanes
+share each load of keys and values. Tasks are read from memory, so no launch depends on the step.
 """
 
 import math
-from itertools import accumulate, pairwise
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.engine.backends.gpu.paged_cache import RowMapping
+from gpu_worker.engine.backends.base import GraphShape
+from gpu_worker.engine.backends.gpu.attention_plan import (
+    MERGE_FIELDS,
+    TASK_FIELDS,
+    Ints,
+    TaskPlanner,
+)
+from gpu_worker.engine.backends.gpu.paged_cache import AttentionKernel, LayerPages, PagedCache
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.hardware.transfer import upload
 
 # Tensor cores need each side of a matmul to be at least this long.
 MIN_MATMUL_SIDE = 16
-PREFILL_LANES = 64
-MAX_SPLITS = 32
-# If a sequence has more KV pages than this, the step's decodes are each split among Triton programs
-# (at most MAX_SPLITS), so that one long sequence does not hold up the whole step.
-PAGES_PER_PROGRAM = 64
-PROGRAMS_PER_MULTIPROCESSOR = 3
-# These are the depths of Triton's software pipeline. The page table lookup takes a stage of its
-# own, so decode, which is bound by memory, needs 5 stages to load two KV pages at once.
-PREFILL_STAGES, DECODE_STAGES = 3, 5
+# Decodes are cut into pieces until there are this many programs for each multiprocessor. A launch
+# has at most twice as many, which then take several tasks each.
+PROGRAMS_PER_MULTIPROCESSOR = 4
+MERGED_AT_ONCE = 16
 
 
-class TiledAttention:
-    """The attention kernel's launches for one step, planned once and reused by every layer."""
+class AttentionTile(NamedTuple):
+    lanes: int
+    keys: int
+    warps: int
+    # This is the depth of the software pipeline. The page table lookup takes stages of its own.
+    stages: int
+
+
+def _tiles_for(head_bytes: int, group: int) -> tuple[AttentionTile, AttentionTile]:
+    """Return the wide and the narrow tile. They fit 99 KiB of shared memory, and spill nothing."""
+    few = _padded_side(group)
+    if head_bytes <= 256:
+        return AttentionTile(max(few, 128), 64, 8, 3), AttentionTile(few, 64, 4, 5)
+    if head_bytes <= 512:
+        return AttentionTile(max(few, 64), 32, 8, 3), AttentionTile(few, 32, 4, 5)
+    return AttentionTile(few, 16, 8, 1), AttentionTile(few, 16, 8, 1)
+
+
+class TiledCache(PagedCache):
+    captures_prefills = True
 
     def __init__(
-        self, spec: ModelSpec, multiprocessors: int, step_input: StepInput, rows: RowMapping
+        self,
+        pages: Tensor,
+        spec: ModelSpec,
+        layout: CacheLayout,
+        dtype: torch.dtype,
+        multiprocessors: int,
     ) -> None:
-        self._step_input = step_input
-        self._rows = rows
-        self._decodes = decodes = step_input.num_decodes
+        super().__init__(pages, spec, layout)
         group = spec.num_heads // spec.num_kv_heads
-        self._decode_lanes = _padded_side(group)
-        self._prefill_lanes = max(PREFILL_LANES, _padded_side(group))
-        wanted = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-        splits_to_fill_gpu = triton.cdiv(wanted, max(decodes, 1) * spec.num_kv_heads)
-        splits_for_length = triton.cdiv(step_input.page_tables.shape[1], PAGES_PER_PROGRAM)
-        self._splits = min(max(splits_to_fill_gpu, splits_for_length), MAX_SPLITS)
-        self._first_rows = None
-        if prefills := step_input.query_lengths[decodes:]:
-            spans = pairwise(accumulate(prefills, initial=decodes))
-            starts = [row for span in spans for row in range(*span, self._prefill_lanes // group)]
-            # Each start begins a tile: the tokens that one Triton program handles. The order is
-            # reversed so that a sequence's last tiles, which read the most pages, start first.
-            self._first_rows = upload(np.array(starts[::-1], np.int32), rows.sequence_ids.device)
+        self._wide, self._narrow = _tiles_for(_padded_side(spec.head_dim) * dtype.itemsize, group)
+        enough = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors, spec.num_kv_heads)
+        self._planner = TaskPlanner(self.page_size, self._wide.lanes // group, enough)
+        self._windows = set(layout.windows)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        out = torch.empty_like(queries)
-        _, heads, head_dim = queries.shape
-        _, page_size, kv_heads, _ = keys.shape
+    def table_widths(self, most: int) -> list[int]:
+        return [most]
 
-        def launch(
-            grid: tuple[int, int],
-            lanes: int,
-            first_rows: Tensor | None,
-            results: Tensor,
-            log_sums: Tensor | None = None,
-        ) -> None:
-            step_input, rows, (tiles, splits) = self._step_input, self._rows, grid
-            stages = DECODE_STAGES if first_rows is None else PREFILL_STAGES
-            _attend[(tiles, kv_heads, splits)](
-                *(queries, keys, values, results, log_sums),
-                *(first_rows, rows.sequence_ids, rows.positions, step_input.query_starts),
-                *(step_input.page_tables, step_input.page_tables.stride(0)),
-                *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim, page_size),
-                *(lanes, _padded_side(head_dim), window),
-                # If one head's key vector is over 256 bytes, loads are not pipelined, because
-                # several pages of keys and values may not fit in the GPU's shared memory.
-                num_stages=stages if head_dim * keys.itemsize <= 256 else 1,
-            )
+    def _kernel_sizes(self, shape: GraphShape) -> dict[str, int]:
+        sizes = self._planner.sizes(shape).items()
+        return {f"{name} {window}": size for window in self._windows for name, size in sizes}
 
-        decodes, splits = self._decodes, self._splits
-        if self._first_rows is not None:
-            launch((len(self._first_rows), 1), self._prefill_lanes, self._first_rows, out)
-        if decodes and splits == 1:
-            launch((decodes, 1), self._decode_lanes, None, out)
-        elif decodes:
-            partials = queries.new_empty(decodes, heads, splits, head_dim, dtype=torch.float32)
-            log_sums = partials.new_empty(decodes, heads, splits)
-            launch((decodes, splits), self._decode_lanes, None, partials, log_sums)
-            _merge[(decodes * heads,)](
-                partials, log_sums, out, splits, MAX_SPLITS, head_dim, _padded_side(head_dim)
-            )
-        return out
+    def _plan_kernel(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
+        return self._plan_tasks(step, len(step.context_lengths))
+
+    def _plan_tasks(self, step: StepInput, num_sequences: int) -> dict[str, Ints]:
+        return {
+            f"{name} {window}": array
+            for window in self._windows
+            for name, array in self._planner.plan(step, window, num_sequences).items()
+        }
+
+    def _kernel(
+        self, arrays: Mapping[str, Tensor], step: StepInput | GraphShape
+    ) -> AttentionKernel:
+        decodes = step.sequences if isinstance(step, GraphShape) else step.num_decodes
+        heads, kv_heads, head_dim = self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_dim
+        count, like = max(self._planner.max_partials(decodes), 1), arrays["positions"]
+        partials = like.new_empty(count, heads, head_dim, dtype=torch.float32)
+        log_sums = partials.new_empty(count, heads)
+        most_programs = 2 * self._planner.enough_tasks
+
+        def attend(queries: Tensor, qkv: Tensor, pages: LayerPages) -> Tensor:
+            # The results replace the queries. That is safe, because a row's only task writes its
+            # result, and a row that has several tasks is written by the merge.
+            for name, tile in (("wide", self._wide), ("narrow", self._narrow)):
+                tasks = arrays[f"{name} {pages.window}"]
+                if programs := min(len(tasks) // TASK_FIELDS, most_programs):
+                    _attend[(kv_heads, programs)](
+                        *(queries, pages.keys, pages.values, pages.key_scales, pages.value_scales),
+                        *(partials, log_sums, tasks, arrays[f"members {pages.window}"]),
+                        *(arrays["positions"], arrays["sizes"], arrays["page_tables"], pages.group),
+                        *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim),
+                        *(self.page_size, self.num_groups, pages.window, _padded_side(head_dim)),
+                        *(tile.lanes, tile.keys),
+                        num_warps=tile.warps,
+                        num_stages=tile.stages,
+                    )
+            merges = arrays[f"merges {pages.window}"]
+            if programs := min(len(merges) // MERGE_FIELDS, most_programs):
+                _merge[(heads, programs)](
+                    *(partials, log_sums, merges, queries),
+                    *(heads, head_dim, _padded_side(head_dim), MERGED_AT_ONCE),
+                )
+            return queries
+
+        return attend
 
 
 def _padded_side(length: int) -> int:
     return max(MIN_MATMUL_SIDE, 1 << (length - 1).bit_length())
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["group"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    results: tl.tensor,  # The shape is [row, head, split, dim].
-    log_sums: tl.tensor,  # The shape is [row, head, split]. With one split, pass None.
-    first_rows: tl.tensor,  # This is each tile's first row, or None if tile n is row n.
-    sequence_ids: tl.tensor,
+    key_scales: tl.tensor,  # The scales are given if the cache holds int8.
+    value_scales: tl.tensor,
+    partials: tl.tensor,  # The shape is [partial result, head, dim].
+    log_sums: tl.tensor,  # This is log2 of each partial result's softmax denominator.
+    tasks: tl.tensor,
+    members: tl.tensor,
     positions: tl.tensor,
-    query_starts: tl.tensor,
+    sizes: tl.tensor,
     page_tables: tl.tensor,
-    table_width: tl.tensor,
+    group: tl.tensor,
     SCALE: tl.constexpr,  # The scale includes log2(e), since the kernel uses exp2.
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    LANES: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
     WINDOW: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
-    """Compute attention for one tile: some tokens of a sequence, and the query heads of a KV head.
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    kv_head, lanes, dims = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, DIM_BLOCK)[None, :]
+    heads = kv_head * SHARING + lanes % SHARING
+    for index in range(tl.program_id(1), tl.load(tasks), tl.num_programs(1)):
+        task = tasks + 1 + index * 6
+        num_members, first_key, end_key = tl.load(task + 1), tl.load(task + 3), tl.load(task + 4)
+        table = page_tables + (tl.load(task + 2) * GROUPS + group) * tl.load(sizes + 1)
+        # Lanes past the last member repeat it, so that only the stores need a mask for them.
+        member = members + 2 * (tl.load(task) + tl.minimum(lanes // SHARING, num_members - 1))
+        rows = tl.load(member)
+        position = tl.load(positions + rows)[:, None]
+        own = queries + ((rows * HEADS + heads) * HEAD_DIM)[:, None] + dims
+        q = tl.load(own, dims < HEAD_DIM, other=0)
 
-    The sequence's pages may be divided into several splits, each handled by a program of its own.
-    """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    first_row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if first_rows is not None:
-        first_row = tl.load(first_rows + first_row)
-    sequence, first_position = tl.load(sequence_ids + first_row), tl.load(positions + first_row)
-    num_tokens = tl.minimum(tl.load(query_starts + sequence + 1) - first_row, LANES // GROUP)
-    num_keys = first_position + num_tokens
+        # The initial maximum is finite to avoid NaNs when a lane sees none of a block's keys.
+        running_max = tl.full([LANES], -1e30, tl.float32)
+        running_sum = tl.zeros([LANES], tl.float32)
+        acc = tl.zeros([LANES, DIM_BLOCK], tl.float32)
+        for start in range(first_key, end_key, KEYS):
+            key_positions = start + tl.arange(0, KEYS)
+            # Keys past the end repeat the last, which is then masked.
+            inside = tl.minimum(key_positions, end_key - 1)
+            pages = tl.load(table + inside // PAGE_SIZE).to(tl.int64)
+            slots = (pages * PAGE_SIZE + inside % PAGE_SIZE) * KV_HEADS + kv_head
+            offsets = slots[:, None] * HEAD_DIM + dims
+            k = tl.load(keys + offsets, dims < HEAD_DIM, other=0).to(q.dtype)
+            v = tl.load(values + offsets, dims < HEAD_DIM, other=0).to(q.dtype)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+            if key_scales is not None:
+                scores *= tl.load(key_scales + slots)[None, :]
+            visible = key_positions[None, :] <= tl.minimum(position, end_key - 1)
+            if WINDOW:
+                visible &= key_positions[None, :] > position - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+            new_max = tl.maximum(running_max, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            rescale = tl.exp2(running_max - new_max)
+            running_sum = running_sum * rescale + tl.sum(weights, 1)
+            if value_scales is not None:
+                weights *= tl.load(value_scales + slots)[None, :]
+            acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+            running_max = new_max
 
-    lanes, dims, offsets = tl.arange(0, LANES), tl.arange(0, DIM_BLOCK), tl.arange(0, PAGE_SIZE)
-    tokens = lanes // GROUP
-    heads = (first_row + tokens).to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP
-    in_head = dims[None, :] < HEAD_DIM
-    live = (tokens < num_tokens)[:, None] & in_head
-    q = tl.load(queries + heads[:, None] * HEAD_DIM + dims[None, :], live, other=0)
-
-    # The initial maximum is finite to avoid NaNs when a sliding window masks a whole page.
-    running_max = tl.full([LANES], -1e30, tl.float32)
-    running_sum = tl.zeros([LANES], tl.float32)
-    acc = tl.zeros([LANES, DIM_BLOCK], tl.float32)
-    table = page_tables + sequence * table_width
-    in_page = (offsets[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims[None, :]
-    num_pages = tl.cdiv(num_keys, PAGE_SIZE)
-    first_page = tl.maximum(first_position + 1 - WINDOW, 0) // PAGE_SIZE if WINDOW else 0
-    pages_per_split = tl.cdiv(num_pages - first_page, tl.num_programs(2))
-    start = first_page + split * pages_per_split
-    for index in range(start, tl.minimum(start + pages_per_split, num_pages)):
-        page = tl.load(table + index).to(tl.int64) * (PAGE_SIZE * KV_HEADS * HEAD_DIM)
-        key_positions = index * PAGE_SIZE + offsets
-        written = (key_positions < num_keys)[:, None] & in_head
-        k = tl.load(keys + page + in_page, written, other=0)
-        v = tl.load(values + page + in_page, written, other=0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
-        visible = key_positions[None, :] <= first_position + tokens[:, None]
-        if WINDOW:
-            visible &= key_positions[None, :] > first_position + tokens[:, None] - WINDOW
-        scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(running_max, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(running_max - new_max)
-        running_sum = running_sum * rescale + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        running_max = new_max
-
-    # A split that got no pages has a sum of 0, so raise it to 1 to avoid dividing by zero. Any
-    # other result that is stored has a sum of at least 1 already.
-    running_sum = tl.maximum(running_sum, 1.0)
-    out_offsets = heads * tl.num_programs(2) + split
-    tl.store(
-        results + out_offsets[:, None] * HEAD_DIM + dims[None, :], acc / running_sum[:, None], live
-    )
-    if log_sums is not None:
-        tl.store(log_sums + out_offsets, running_max + tl.log2(running_sum), tokens < num_tokens)
+        results, is_live = acc / running_sum[:, None], lanes // SHARING < num_members
+        # Either all of a task's members have partial results, or none has.
+        if tl.load(members + 2 * tl.load(task) + 1) < 0:
+            tl.store(own, results, is_live[:, None] & (dims < HEAD_DIM))
+        else:
+            places = (tl.load(member + 1) + tl.load(task + 5)) * HEADS + heads
+            is_stored = is_live[:, None] & (dims < HEAD_DIM)
+            tl.store(partials + places[:, None] * HEAD_DIM + dims, results, is_stored)
+            tl.store(log_sums + places, running_max + tl.log2(running_sum), is_live)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit
 def _merge(
     partials: tl.tensor,
     log_sums: tl.tensor,
+    merges: tl.tensor,
     out: tl.tensor,
-    num_splits: tl.tensor,
-    SPLITS_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Merge one head's attention results from the splits (ranges of pages) of its sequence.
-
-    Each split is weighted by its softmax denominator, whose log2 is in `log_sums`.
-    """
-    head, splits, dims = tl.program_id(0), tl.arange(0, SPLITS_BLOCK), tl.arange(0, DIM_BLOCK)
-    out_offsets = head * num_splits + splits
-    logs = tl.load(log_sums + out_offsets, splits < num_splits, other=float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = (splits < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
-    results = tl.load(partials + out_offsets[:, None] * HEAD_DIM + dims[None, :], inside, other=0)
-    mean = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * HEAD_DIM + dims, mean, dims < HEAD_DIM)
+    """Merge a head's partial results, each weighted by its softmax denominator."""
+    head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)
+    for index in range(tl.program_id(1), tl.load(merges), tl.num_programs(1)):
+        merge = merges + 1 + index * 3
+        row, first = tl.load(merge), tl.load(merge + 1)
+        end = first + tl.load(merge + 2)
+        peak, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
+        acc = tl.zeros([DIM_BLOCK], tl.float32)
+        for start in range(first, end, BLOCK):
+            is_inside = start + tl.arange(0, BLOCK) < end
+            places = (start + tl.arange(0, BLOCK)) * HEADS + head
+            logs = tl.load(log_sums + places, is_inside, other=float("-inf"))
+            is_loaded = is_inside[:, None] & (dims < HEAD_DIM)[None, :]
+            parts = tl.load(
+                partials + places[:, None] * HEAD_DIM + dims[None, :], is_loaded, other=0
+            )
+            new_peak = tl.maximum(peak, tl.max(logs))
+            weights, rescale = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+            acc = acc * rescale + tl.sum(parts * weights[:, None], 0)
+            peak, total = new_peak, total * rescale + tl.sum(weights)
+        tl.store(out + (row * HEADS + head) * HEAD_DIM + dims, acc / total, dims < HEAD_DIM)

@@ -1,49 +1,68 @@
-"""The Triton backend. Its matmuls use cuBLAS through torch, except with int8 weights."""
+"""The Triton backend. Dense matmuls use cuBLAS through torch, and all else is Triton kernels."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import KVCache, Matrix, Norm, Projection
-from gpu_worker.engine.backends.gpu.attention import TiledAttention
+from gpu_worker.engine.backends.gpu import sampling
+from gpu_worker.engine.backends.gpu.attention import TiledCache
+from gpu_worker.engine.backends.gpu.experts import FusedExperts
 from gpu_worker.engine.backends.gpu.fused import add_and_normalize, apply_gates, normalize_groups
-from gpu_worker.engine.backends.gpu.int8 import FusedInt8Matrix
-from gpu_worker.engine.backends.gpu.paged_cache import AttentionKernel, PagedCache, RowMapping
+from gpu_worker.engine.backends.gpu.matmul import MatrixStack
+from gpu_worker.engine.backends.gpu.paged_cache import PagedCache
+from gpu_worker.engine.backends.quantization import Weight
 from gpu_worker.engine.backends.reference import DenseMatrix, TorchBackend
-from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
 
 
 class TritonBackend(TorchBackend):
     """Triton kernels for a GPU. On a CPU they run in Triton's slow interpreter, for tests."""
 
     name = "triton"
-    page_size = 64  # This is also how many tokens the attention kernel loads at a time.
+    page_size = 16
     is_asynchronous = True
+    sample = staticmethod(sampling.sample)
+    penalize = staticmethod(sampling.penalize)
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None = None
+        self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
     ) -> None:
-        super().__init__(device, dtype, weight_dtype)
-        self.multiprocessors, self._hardware = 1, "interpreted"
+        super().__init__(device, dtype, kv_dtype)
+        self.multiprocessors, self.capability, self._hardware = 1, (8, 0), "interpreted"
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             self.multiprocessors = card.multi_processor_count
+            self.capability = card.major, card.minor
             self._hardware = f"{card.name}, sm_{card.major}{card.minor}"
 
     def describe(self) -> str:
         return f"device {self.device} ({self._hardware}), backend {self.name}"
 
-    def matrix(self, weight: Tensor) -> Matrix:
-        if self.weight_dtype == torch.int8:
-            return FusedInt8Matrix.of(weight, self.device, self.dtype)
-        return DenseMatrix(self._to_device(weight))
+    def matrix(self, weight: Weight) -> Matrix:
+        if isinstance(weight, Tensor):
+            return DenseMatrix(self._to_device(weight))
+        return TritonMatrix(self._stack([weight]), self.dtype)
 
-    def gated(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Projection:
-        gate_up = self.matrix(torch.cat([gate, up]))
-        return lambda x: apply_gates(gate_up(x), activation)
+    def gated(self, gate_up: Weight, activation: Activation = "silu") -> Projection:
+        matmul = self.matrix(gate_up)
+        return lambda x: apply_gates(matmul(x), activation)
+
+    def experts(
+        self,
+        spec: ExpertsSpec,
+        activation: Activation,
+        router: Weight,
+        gate_ups: Sequence[Weight],
+        downs: Sequence[Weight],
+    ) -> Projection:
+        stacks = self._stack(gate_ups), self._stack(downs)
+        return FusedExperts(spec, activation, self.matrix(router), *stacks)
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(add_and_normalize, self._to_device_float32(weight), epsilon)
@@ -51,13 +70,27 @@ class TritonBackend(TorchBackend):
     def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         return partial(normalize_groups, self._to_device_float32(weight).contiguous(), epsilon)
 
-    def allocate_cache(self, spec: ModelSpec, num_pages: int) -> KVCache:
-        shape = (spec.num_layers, 2, num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)
+    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache:
+        page = (self.page_size, spec.num_kv_heads, spec.head_dim)
+        shape = (layout.layers_per_page, 2, num_pages, *page)
         # The cache is zeroed because flash-attn may read the unused end of a page.
-        pages = torch.zeros(shape, dtype=self.dtype, device=self.device)
-        return PagedCache(pages, partial(self._plan_attention, spec))
+        pages = torch.zeros(shape, dtype=self.kv_dtype, device=self.device)
+        return self._wrap_pages(pages, spec, layout)
 
-    def _plan_attention(
-        self, spec: ModelSpec, step_input: StepInput, rows: RowMapping
-    ) -> AttentionKernel:
-        return TiledAttention(spec, self.multiprocessors, step_input, rows)
+    def _wrap_pages(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> PagedCache:
+        return TiledCache(pages, spec, layout, self.dtype, self.multiprocessors)
+
+    def _stack(self, weights: Sequence[Weight]) -> MatrixStack:
+        return MatrixStack.of(weights, self.device, self.dtype, self.capability)
+
+
+@dataclass(frozen=True)
+class TritonMatrix:
+    stack: MatrixStack
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.stack(x)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.stack.rows(indices).to(self.dtype)

@@ -3,6 +3,8 @@
 Each kernel makes one pass over memory, and does its arithmetic in float32.
 """
 
+from collections.abc import Mapping
+
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +13,7 @@ from torch import Tensor
 from gpu_worker.engine.config.families import Activation
 
 GATE_BLOCK = 1024
+NORM_BLOCK = 2048  # A program normalises as many of a row's groups as have this many features.
 
 
 def add_and_normalize(
@@ -48,27 +51,32 @@ def _add_and_normalize(
 def normalize_groups(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
     """RMS-normalise the leading groups of each row in place. `weight` is [groups, group size]."""
     groups, size = weight.shape
-    _normalize_group[(len(x), groups)](
-        x, weight, epsilon, x.shape[1], size, triton.next_power_of_2(size)
+    block = triton.next_power_of_2(size)
+    at_once = min(triton.next_power_of_2(groups), max(NORM_BLOCK // block, 1))
+    _normalize_groups[(len(x), triton.cdiv(groups, at_once))](
+        x, weight, epsilon, x.shape[1], groups, size, at_once, block
     )
     return x
 
 
 @triton.jit
-def _normalize_group(
+def _normalize_groups(
     x: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    inside = tl.arange(0, BLOCK) < SIZE
-    columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
+    groups = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
+    features = tl.arange(0, BLOCK)[None, :]
+    inside, columns = (groups < GROUPS) & (features < SIZE), groups * SIZE + features
     pointers = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    group = tl.load(pointers, inside, other=0).to(tl.float32)
-    group *= tl.rsqrt(tl.sum(group * group) / SIZE + epsilon)
-    tl.store(pointers, group * tl.load(weight + columns, inside), inside)
+    values = tl.load(pointers, inside, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
+    tl.store(pointers, values * tl.load(weight + columns, inside), inside)
 
 
 def apply_gates(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -95,32 +103,48 @@ def _apply_gates(
 
 
 def rotate_and_cache(
-    qkv: Tensor, rotary: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    qkv: Tensor,
+    rotary: Tensor,
+    step: Mapping[str, Tensor],
+    keys: Tensor,
+    values: Tensor,
+    key_scales: Tensor | None,
+    value_scales: Tensor | None,
+    group: int,
+    num_groups: int,
 ) -> Tensor:
     """Apply rotary embeddings, and write each row's key and value to its slot in the cache.
 
-    Return the rotated queries, shaped [rows, heads, head_dim].
+    The keys in `qkv` are rotated in place. Return the rotated queries, as [rows, heads, head_dim].
     """
-    *_, kv_heads, head_dim = keys.shape
+    _, page_size, kv_heads, head_dim = keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     queries = qkv.new_empty(len(qkv), heads, head_dim)
     _rotate_and_cache[(len(qkv),)](
-        *(qkv, rotary, positions, slots, queries, keys, values),
-        *(heads, kv_heads, head_dim),
+        *(qkv, rotary, queries, keys, values, key_scales, value_scales),
+        *(step["sizes"], step["sequences"], step["positions"], step["page_tables"], group),
+        *(num_groups, page_size, heads, kv_heads, head_dim),
         *map(triton.next_power_of_2, (heads, kv_heads, head_dim // 2)),
     )
     return queries
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group"])
 def _rotate_and_cache(
     qkv: tl.tensor,
     rotary: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    sizes: tl.tensor,  # These are the number of rows that are not padding, and the tables' width.
+    sequences: tl.tensor,
+    positions: tl.tensor,
+    page_tables: tl.tensor,
+    group: tl.tensor,
+    GROUPS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -128,38 +152,68 @@ def _rotate_and_cache(
     KV_HEADS_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    pairs = tl.arange(0, HALF_BLOCK)[None, :]
-    angles = rotary + tl.load(positions + row) * HEAD_DIM + pairs
+    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
+    position = tl.load(positions + row)
+    angles = rotary + position * HEAD_DIM + pairs
     cos = tl.load(angles, pairs < HEAD_DIM // 2)
     sin = tl.load(angles + HEAD_DIM // 2, pairs < HEAD_DIM // 2)
     q = qkv + row * (HEADS + 2 * KV_HEADS) * HEAD_DIM
     k = q + HEADS * HEAD_DIM
     v = k + KV_HEADS * HEAD_DIM
-    slot = tl.load(slots + row).to(tl.int64) * KV_HEADS * HEAD_DIM
-    _copy_heads(q, queries + row * HEADS * HEAD_DIM, pairs, cos, sin, HEADS, HEADS_BLOCK, HEAD_DIM)
-    _copy_heads(k, keys + slot, pairs, cos, sin, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
-    _copy_heads(v, values + slot, pairs, None, None, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
+    low, high = _load_heads(q, pairs, cos, sin, HEADS, HEADS_BLOCK, HEAD_DIM)
+    _store_heads(queries, None, row * HEADS, low, high, pairs, HEADS, HEAD_DIM)
+    if row < tl.load(sizes):
+        table = page_tables + (tl.load(sequences + row) * GROUPS + group) * tl.load(sizes + 1)
+        page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
+        slot = (page * PAGE_SIZE + position % PAGE_SIZE) * KV_HEADS
+        k_low, k_high = _load_heads(k, pairs, cos, sin, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
+        v_low, v_high = _load_heads(v, pairs, None, None, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)
+        # Several threads may load the same key, and none must find it rotated already.
+        tl.debug_barrier()
+        _store_heads(k, None, 0, k_low, k_high, pairs, KV_HEADS, HEAD_DIM)
+        _store_heads(keys, key_scales, slot, k_low, k_high, pairs, KV_HEADS, HEAD_DIM)
+        _store_heads(values, value_scales, slot, v_low, v_high, pairs, KV_HEADS, HEAD_DIM)
 
 
 @triton.jit
-def _copy_heads(
+def _load_heads(
     source: tl.tensor,
-    target: tl.tensor,
     pairs: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     HEADS: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-) -> None:
-    """Copy heads from `source` to `target`, applying rotary embeddings if `cos` is given."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the two halves of some heads, with rotary embeddings applied if `cos` is given."""
     heads = tl.arange(0, HEADS_BLOCK)[:, None]
-    inside = (heads < HEADS) & (pairs < HEAD_DIM // 2)
-    offsets = heads * HEAD_DIM + pairs
-    low = tl.load(source + offsets, inside).to(tl.float32)
-    high = tl.load(source + offsets + HEAD_DIM // 2, inside).to(tl.float32)
+    inside, offsets = (heads < HEADS) & (pairs < HEAD_DIM // 2), heads * HEAD_DIM + pairs
+    low = tl.load(source + offsets, inside, other=0).to(tl.float32)
+    high = tl.load(source + offsets + HEAD_DIM // 2, inside, other=0).to(tl.float32)
     if cos is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target + offsets, low, inside)
-    tl.store(target + offsets + HEAD_DIM // 2, high, inside)
+    return tl.where(inside, low, 0), tl.where(inside, high, 0)
+
+
+@triton.jit
+def _store_heads(
+    target: tl.tensor,
+    scales: tl.tensor,
+    first_head: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    pairs: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    """Store some heads. If `scales` is given, each is scaled to fit int8."""
+    heads = tl.arange(0, low.shape[0])[:, None]
+    if scales is not None:
+        peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
+        scale = tl.maximum(peaks / 127, 1e-30)
+        tl.store(scales + first_head + heads, scale, heads < HEADS)
+        low, high = tl.floor(low / scale + 0.5), tl.floor(high / scale + 0.5)
+    inside = (heads < HEADS) & (pairs < HEAD_DIM // 2)
+    pointers = target + (first_head + heads) * HEAD_DIM + pairs
+    tl.store(pointers, low, inside)
+    tl.store(pointers + HEAD_DIM // 2, high, inside)

@@ -1,58 +1,98 @@
-"""The paged KV cache of the Triton and flash backends. Each supplies its own attention kernel."""
+"""The paged KV cache of the Triton and flash backends. Each adds its own attention kernel.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+A step is planned on the host, as named arrays that reach the device in one copy. Kernels read all
+that varies from those arrays, so the same code serves a CUDA graph and a step that is launched.
+"""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends.base import Attend
+from gpu_worker.engine.backends.base import Attend, GraphShape
+from gpu_worker.engine.backends.gpu.attention_plan import Ints
 from gpu_worker.engine.backends.gpu.fused import rotate_and_cache
 from gpu_worker.engine.backends.step_input import StepInput
-
-# An attention kernel takes queries [rows, heads, head_dim] and one layer's keys, values and window.
-# It returns a tensor with the shape of the queries.
-AttentionKernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class RowMapping:
-    """The sequence, position and KV cache slot of each row (token) of a step.
-
-    These are computed on the device, so that a CUDA graph can replay the computation.
-    """
-
-    sequence_ids: Tensor
-    positions: Tensor
-    slots: Tensor  # A slot is page * page_size + offset.
-
-    @classmethod
-    def of(cls, step_input: StepInput, page_size: int) -> Self:
-        ends = step_input.query_starts[1:]
-        rows = torch.arange(len(step_input.token_ids), dtype=torch.int32, device=ends.device)
-        sequence_ids = torch.searchsorted(ends, rows, right=True, out_int32=True)
-        positions = rows + (step_input.context_lengths - ends)[sequence_ids]
-        pages = step_input.page_tables[sequence_ids, positions // page_size]
-        return cls(sequence_ids, positions, pages * page_size + positions % page_size)
+from gpu_worker.engine.config.cache_layout import CacheLayout
+from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.hardware.transfer import ArrayBuffer
 
 
-class PagedCache:
-    def __init__(
-        self, pages: Tensor, plan: Callable[[StepInput, RowMapping], AttentionKernel]
-    ) -> None:
+class LayerPages(NamedTuple):
+    keys: Tensor  # The shape is [page, offset, kv_head, head_dim], as is that of the values.
+    values: Tensor
+    # An int8 cache has a scale for each token's key, and its value, in each head.
+    key_scales: Tensor | None
+    value_scales: Tensor | None
+    group: int
+    window: int
+
+
+# An attention kernel takes queries [rows, heads, head_dim], the layer's `qkv` with its keys rotated,
+# and the layer's pages. It returns a tensor with the shape of the queries, which it may overwrite.
+AttentionKernel = Callable[[Tensor, Tensor, LayerPages], Tensor]
+
+
+class PagedCache(ABC):
+    def __init__(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> None:
         """Wrap `pages`, whose shape is [layer, keys or values, page, offset, kv_head, head_dim]."""
-        self._layers = [(keys, values) for keys, values in pages]
-        self._page_size = pages.shape[3]
-        self._plan = plan
+        self.spec, self.page_size, self.num_groups = spec, pages.shape[3], len(layout.windows)
+        self._device = pages.device
+        is_int8 = pages.dtype == torch.int8
+        scales = pages.new_zeros(pages.shape[:-1], dtype=torch.float32) if is_int8 else None
+        self._layers = [
+            LayerPages(
+                pages[index, 0],
+                pages[index, 1],
+                None if scales is None else scales[index, 0],
+                None if scales is None else scales[index, 1],
+                group,
+                layout.windows[group],
+            )
+            for group, index in layout.places
+        ]
 
-    def attention(self, step_input: StepInput) -> Attend:
-        rows = RowMapping.of(step_input, self._page_size)
-        kernel = self._plan(step_input, rows)
+    def attention(self, step: StepInput) -> Attend:
+        return self._attend(ArrayBuffer.holding(self.plan(step, None), self._device).tensors, step)
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor, window: int = 0) -> Tensor:
-            keys, values = self._layers[layer]
-            queries = rotate_and_cache(qkv, rotary, rows.positions, rows.slots, keys, values)
-            return kernel(queries, keys, values, window).flatten(1)
+    def static_attention(self, arrays: Mapping[str, Tensor], shape: GraphShape) -> Attend:
+        return self._attend(arrays, shape)
+
+    def plan_sizes(self, shape: GraphShape) -> dict[str, int]:
+        sizes = {"sizes": 2, "sequences": shape.rows, "positions": shape.rows}
+        tables = shape.sequences * self.num_groups * shape.width
+        return sizes | self._kernel_sizes(shape) | {"page_tables": tables}
+
+    def plan(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
+        sequences, positions = step.locate_rows()
+        tables = self._page_tables(step, shape)
+        sizes = np.array([len(positions), tables.shape[2]])
+        rows: dict[str, Ints] = {"sizes": sizes, "sequences": sequences, "positions": positions}
+        return rows | self._plan_kernel(step, shape) | {"page_tables": tables}
+
+    def _attend(self, arrays: Mapping[str, Tensor], step: StepInput | GraphShape) -> Attend:
+        kernel = self._kernel(arrays, step)
+
+        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+            pages = self._layers[layer]
+            queries = rotate_and_cache(qkv, rotary, arrays, *pages[:5], self.num_groups)
+            return kernel(queries, qkv, pages).flatten(1)
 
         return attend
+
+    def _page_tables(self, step: StepInput, shape: GraphShape | None) -> Ints:
+        return step.page_tables
+
+    @abstractmethod
+    def _kernel_sizes(self, shape: GraphShape) -> dict[str, int]: ...
+
+    @abstractmethod
+    def _plan_kernel(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]: ...
+
+    @abstractmethod
+    def _kernel(
+        self, arrays: Mapping[str, Tensor], step: StepInput | GraphShape
+    ) -> AttentionKernel: ...

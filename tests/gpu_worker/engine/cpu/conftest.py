@@ -3,6 +3,7 @@ import torch
 
 from gpu_worker.engine.backends._cpu_kernels import instruction_sets
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from tests.support.engines import load_model
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,9 @@ def backend(request, instruction_set):
     return CpuBackend(getattr(torch, request.param), instruction_set)
 
 
-@pytest.fixture(params=["float32", "bfloat16", "int16", "int8"])
-def any_backend(request, instruction_set):
+@pytest.fixture(params=["float32", "bfloat16", "int16", "int8", "int4"])
+def any_model(request, instruction_set, tiny_model):
     dtype = torch.float32 if request.param == "float32" else torch.bfloat16
-    return CpuBackend(dtype, instruction_set, getattr(torch, request.param))
+    if request.param in ("int8", "int4"):
+        return load_model(tiny_model, CpuBackend(dtype, instruction_set), quantize=request.param)
+    return load_model(tiny_model, CpuBackend(dtype, instruction_set, getattr(torch, request.param)))

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from gpu_worker.engine.backends.quantization import quantize
 from gpu_worker.engine.backends.reference import ReferenceBackend
 
 
@@ -9,13 +12,18 @@ from gpu_worker.engine.backends.reference import ReferenceBackend
 def backends(request, instruction_set):
     """Return a CPU backend with integer weights, and a reference backend to compare it with.
 
-    For int16 the reference keeps the original weights. For int8 it quantizes them the same way.
+    For int16 the reference keeps the original weights. For int8 both get the same rounded ones.
     """
-    quantized = torch.int8 if request.param == torch.int8 else None
-    return (
-        CpuBackend(torch.bfloat16, instruction_set, request.param),
-        ReferenceBackend(torch.device("cpu"), torch.float32, quantized),
-    )
+    scheme = "int8" if request.param == torch.int8 else "none"
+
+    def rounding(backend):
+        return SimpleNamespace(
+            matrix=lambda weight: backend.matrix(quantize(weight, scheme)),
+            gated=lambda *halves: backend.gated(quantize(torch.cat(halves), scheme)),
+        )
+
+    native = CpuBackend(torch.bfloat16, instruction_set, torch.int16)
+    return rounding(native), rounding(ReferenceBackend(torch.device("cpu"), torch.float32))
 
 
 def relative_error(actual, expected):

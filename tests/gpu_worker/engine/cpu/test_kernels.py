@@ -9,7 +9,12 @@ from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.cpu.launcher import layout_of
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.rope import rotary_table
-from tests.support.engines import attention_input, load_model, next_logits, spec_with_heads
+from tests.support.engines import (
+    attention_input,
+    next_logits,
+    one_layer_cache,
+    spec_with_heads,
+)
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 
@@ -45,12 +50,12 @@ def test_matmul_stays_correct_when_interleaved_with_torch_matmuls(instruction_se
 @pytest.mark.parametrize("rows", [1, 7, 130])
 def test_gated_matmul_matches_the_reference(backend, rows):
     gate, up, x = weight(112, 96), weight(112, 96), torch.randn(rows, 96)
-    assert_close(backend, backend.gated(gate, up)(x), REFERENCE.gated(gate, up)(x))
+    assert_close(backend, *(each.gated(torch.cat([gate, up]))(x) for each in (backend, REFERENCE)))
 
 
 def test_gate_saturates_without_overflow(backend):
     x = torch.tensor([[1000.0] * 16, [-1000.0] * 16])
-    out = backend.gated(torch.eye(16), torch.eye(16))(x)
+    out = backend.gated(torch.eye(16).repeat(2, 1))(x)
     assert_close(backend, out, torch.tensor([[1e6] * 16, [0.0] * 16]))
 
 
@@ -73,7 +78,7 @@ def test_attention_over_scattered_pages_matches_the_reference(backend, heads, kv
         rotary_table(spec.rope, spec.head_dim, 128),
         torch.randperm(32).int().view(4, 8),
     )
-    caches = backend.allocate_cache(spec, 32), REFERENCE.allocate_cache(spec, 32)
+    caches = [one_layer_cache(each, spec, 32) for each in (backend, REFERENCE)]
     lengths = torch.zeros(4, dtype=torch.int32)
     for new_tokens in ([1, 15, 16, 50], [1, 1, 1, 1], [30, 1, 17, 77]):
         lengths = lengths + torch.tensor(new_tokens).int()
@@ -93,7 +98,7 @@ def test_attention_over_a_long_shared_prefix_matches_the_reference(backend, thre
         torch.randperm(200).int().view(4, 50),
     )
     tables[2, :35], tables[3, :17] = tables[0, :35], tables[0, :17]
-    caches = backend.allocate_cache(spec, 200), REFERENCE.allocate_cache(spec, 200)
+    caches = [one_layer_cache(each, spec, 200) for each in (backend, REFERENCE)]
     lengths = torch.tensor([0, 0, 35 * 16, 17 * 16])
     for new_tokens in ([600, 255, 3, 250], [1, 1, 1, 1], [1, 1, 5, 1]):
         lengths = lengths + torch.tensor(new_tokens)
@@ -110,20 +115,20 @@ def test_a_shared_prefix_is_read_once_for_all_decoding_sequences():
     assert (apart.visits, sharing.visits) == (12 * 3, 2 * 2 + 12)
 
 
-def test_logits_do_not_depend_on_prefix_sharing_or_threads(any_backend, tiny_model):
+def test_logits_do_not_depend_on_prefix_sharing_or_threads(any_model):
     choices = random.Random(0).choices
     prefix = choices(range(259), k=530)
     prompts = [prefix[:length] + choices(range(259), k=9) for length in (530, 250, 530, 300)]
-    model = load_model(tiny_model, any_backend)
+    model = any_model
     together = next_logits(model, prompts)
     torch.set_num_threads(5)
     assert torch.cat([next_logits(model, [prompt], 200) for prompt in prompts]).equal(together)
 
 
-def test_logits_do_not_depend_on_other_sequences_or_chunking(any_backend, tiny_model):
+def test_logits_do_not_depend_on_other_sequences_or_chunking(any_model):
     generator = random.Random(0)
     prompts = [generator.choices(range(259), k=length) for length in (1, 70, 16, 33)]
-    model = load_model(tiny_model, any_backend)
+    model = any_model
     alone = torch.cat([next_logits(model, [prompt]) for prompt in prompts])
     assert next_logits(model, prompts).equal(alone)
     assert next_logits(model, prompts, max_batch_tokens=7).equal(alone)

@@ -5,7 +5,8 @@ import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.request import Sampling
-from gpu_worker.engine.sampling.sampler import distribution, sample_with_draws, uniform
+from gpu_worker.engine.sampling import torch_kernels
+from tests.support.engines import filters
 
 SETTINGS = [
     Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -18,14 +19,17 @@ SETTINGS = [
 
 @pytest.fixture
 def native(instruction_set):
-    return CpuBackend(torch.float32, instruction_set).sample
+    sample = CpuBackend(torch.float32, instruction_set).sample
+    return lambda logits, settings, draws: sample(logits, filters(settings, draws))
 
 
 @pytest.mark.parametrize("vocab_size", [1, 7, 259, 1024])
 def test_the_same_draw_gives_the_same_token(native, vocab_size):
     logits = torch.randn(len(SETTINGS), vocab_size) * 3
-    draws = [uniform(0, row) for row in range(len(SETTINGS))]
-    assert native(logits, SETTINGS, draws).equal(sample_with_draws(logits, SETTINGS, draws))
+    draws = torch.rand(len(SETTINGS))
+    assert native(logits, SETTINGS, draws).equal(
+        torch_kernels.sample(logits, filters(SETTINGS, draws))
+    )
 
 
 @pytest.mark.parametrize("draw", [2**-24, 1])
@@ -33,7 +37,11 @@ def test_the_extreme_draws_give_a_token_that_the_filters_keep(native, draw):
     settings = [s for s in SETTINGS if s.temperature > 0.1]
     logits = torch.randn(len(settings), 3000)
     tokens = native(logits, settings, [draw] * len(settings))
-    assert distribution(logits, settings).gather(1, tokens.unsqueeze(1)).all()
+    assert (
+        torch_kernels.distribution(logits, filters(settings, draw))
+        .gather(1, tokens.unsqueeze(1))
+        .all()
+    )
 
 
 def test_a_tie_goes_to_the_first_token(native):

@@ -33,15 +33,13 @@ def zeros(*shape):
 
 
 @pytest.mark.parametrize("step", [50, 4096])
-def test_a_recording_gives_the_same_logits_as_eager_calls(
-    any_backend, tiny_model, monkeypatch, step
-):
-    model = load_model(tiny_model, any_backend)
+def test_a_recording_gives_the_same_logits_as_eager_calls(any_model, monkeypatch, step):
+    model = any_model
     recorded = next_logits(model, PROMPTS, step)
-    monkeypatch.setattr(any_backend, "record", lambda forward: forward)
+    monkeypatch.setattr(model.backend, "record", lambda forward: forward)
     torch.testing.assert_close(recorded, next_logits(model, PROMPTS, step), atol=0.03, rtol=0)
     # Only float32 must match closely. In 16 bits, a fused addition can change a later rounding.
-    if any_backend.dtype == torch.float32:
+    if model.backend.dtype == torch.float32:
         torch.testing.assert_close(recorded, next_logits(model, PROMPTS, step))
 
 
@@ -51,7 +49,7 @@ def test_a_model_is_fused_and_is_recorded_again_only_for_a_larger_step(tiny_mode
     monkeypatch.setattr(model, "forward", lambda *a: recorded.append(a[0]) or forward(*a))
     for prompt in (*PROMPTS, *PROMPTS):
         generate(engine, [Request("a", prompt, 3)])
-    assert [len(batch.token_ids) for batch in recorded] == [128, 256]
+    assert list(map(len, recorded)) == [128, 256]
     # Each layer has four matmuls and one attention. The other four operations are the embedding
     # lookup, two row selections and the output head.
     assert len(engine.runner._forward.program) == 5 * model.spec.num_layers + 4
@@ -96,7 +94,7 @@ def test_a_bad_layout_never_reaches_a_kernel(starts, lengths, pages, sampled, fa
     program = new_program()
     program.attention(zeros(1, 48), zeros(16, 16), zeros(2, 1, 512), zeros(1, 16))
     with pytest.raises(ValueError, match=fault):
-        program.run(1, Layout(*(indices(*v) for v in (starts, lengths, [pages], sampled))))
+        program.run(1, Layout(*(indices(*v) for v in (starts, lengths, [[pages]], sampled))))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,346 @@
+"""One matmul kernel for quantised weights, and for the stacked weights of experts.
+
+Quantised weights stay packed in memory. The kernel widens each tile to the activations' dtype as it
+loads it, unless the checkpoint was made for 8-bit activations and the card can multiply those. Each
+row of activations then gets a scale of its own, and the tensor cores multiply 8-bit values.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_worker.engine.backends.quantization import (
+    FP8,
+    FP8_MAX,
+    PackedWeight,
+    ValueType,
+    Weight,
+    to_dense,
+)
+
+# These are the first compute capabilities whose tensor cores the kernel uses for each type.
+TENSOR_CORES: dict[str, tuple[int, int]] = {"int8": (8, 0), "fp8": (8, 9)}
+MIN_BYTE_DEPTH = 32  # An 8-bit matmul instruction sums at least this many products.
+BAND_TILES = 8  # This many tiles of rows pass over the weights together, to share the L2 cache.
+ROUNDING_BLOCK = 2048
+
+
+class ExpertRows(NamedTuple):
+    """Which rows go to which expert. A slot is one of the choices of one token."""
+
+    slots: Tensor  # The slots are sorted by their expert.
+    starts: Tensor  # This holds each expert's first index in `slots`, followed by their number.
+
+
+class TileShape(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class MatrixStack:
+    """Matrices of one shape and type: a layer's experts, or a single quantised matrix."""
+
+    value_type: ValueType | Literal["dense"]
+    values: Tensor  # The shape is [matrix, output, input].
+    scales: Tensor | None = None  # The shape is [matrix, group, output], as is that of the zeros.
+    zeros: Tensor | None = None
+    group_size: int = 0  # This is 0 if there is one group.
+    order: Tensor | None = None  # The shape is [matrix, input].
+    rounds_activations: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        weights: Sequence[Weight],
+        device: torch.device,
+        dtype: torch.dtype,
+        capability: tuple[int, int],
+    ) -> Self:
+        if not (packed := [each.pack() for each in weights if not isinstance(each, Tensor)]):
+            values = torch.empty(len(weights), *weights[0].shape, dtype=dtype, device=device)
+            for target, weight in zip(values, weights, strict=True):
+                target.copy_(to_dense(weight))
+            return cls("dense", values)
+        first, order = packed[0], None
+        if any(each.order is not None for each in packed):
+            plain = torch.arange(first.depth, dtype=torch.int32, device=device)
+            order = torch.stack([plain if p.order is None else p.order.to(device) for p in packed])
+        zeros = [each.zeros.T for each in packed if each.zeros is not None]
+        return cls(
+            first.value_type,
+            torch.stack([each.values for each in packed]).to(device),
+            torch.stack([each.scales.T for each in packed]).to(device).contiguous(),
+            torch.stack(zeros).to(device).contiguous() if zeros else None,
+            first.group_size if first.scales.shape[1] > 1 else 0,
+            order,
+            # float32 is for checking answers, so its activations are never rounded.
+            dtype != torch.float32 and _can_round_activations(first, capability),
+        )
+
+    def __call__(self, x: Tensor, experts: ExpertRows | None = None) -> Tensor:
+        """Return `x @ weight.T`, or with `experts` a row for each slot, from that slot's expert.
+
+        `x` may have a row for each slot, or a row for each token, which its slots share.
+        """
+        count, width, stored_depth = self.values.shape
+        rows = len(experts.slots) if experts else len(x)
+        out, order, values, x_scales = x.new_empty(rows, width), self.order, self.values, None
+        if not rows:
+            return out
+        if order is not None and not experts:
+            # Gathering once keeps the kernel's loads contiguous.
+            x, order = x.index_select(1, order[0]), None
+        if self.rounds_activations:
+            values = values.view(FP8) if self.value_type == "fp8" else values
+            x, x_scales = _round_rows(x, values.dtype)
+        tile = self._tile_shape(triton.cdiv(rows, count), x)
+        # Each expert that has rows may end in a tile that is partly empty.
+        row_tiles = triton.cdiv(rows, tile.rows) + min(count, rows) - 1
+        _multiply[(row_tiles * triton.cdiv(width, tile.columns),)](
+            *(x, x_scales, values, self.scales, self.zeros, order, out),
+            *(experts or (None, None)),
+            *(rows, row_tiles, x.shape[1], width),
+            stored_depth * (2 if self.value_type == "int4" else 1),
+            *(self.value_type, self.group_size, count, triton.next_power_of_2(count)),
+            *(rows // len(x), BAND_TILES, tile.rows, tile.columns, tile.depth),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Look up rows of an embedding that `--quantize int8` has rounded. They are float32."""
+        if self.scales is None or self.value_type != "int8" or self.group_size:
+            raise NotImplementedError("Only an int8 matrix with a scale for each row has lookups")
+        return self.values[0, indices] * self.scales[0, 0, indices].unsqueeze(1)
+
+    def _tile_shape(self, rows: int, x: Tensor) -> TileShape:
+        """Choose tiles for about this many rows per matrix, within 99 KiB of shared memory."""
+        depth = 128 // x.itemsize
+        if rows <= 32:
+            # With few rows the matmul is bound by memory, and narrow tiles let more programs load
+            # at once.
+            tile = TileShape(
+                16 if rows <= 16 else 32, 32 if len(self.values) == 1 else 64, 2 * depth, 4, 3
+            )
+        elif rows <= 256 or self.order is not None:
+            tile = TileShape(64, 64, depth, 4, 4)
+        else:
+            tile = TileShape(128, 128, depth, 8, 3)
+        if self.rounds_activations and self.group_size:
+            # Each product of tiles must lie within one group, because it is scaled as a whole.
+            tile = tile._replace(rows=min(tile.rows, 64), depth=min(tile.depth, self.group_size))
+        return tile
+
+
+def _can_round_activations(weight: PackedWeight, capability: tuple[int, int]) -> bool:
+    return (
+        weight.rounds_activations
+        and weight.zeros is None
+        and weight.order is None
+        and weight.group_size >= MIN_BYTE_DEPTH
+        and capability >= TENSOR_CORES[weight.value_type]
+    )
+
+
+@triton.jit(do_not_specialize=["num_rows", "row_tiles"])
+def _multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,  # These are given if `x` has been rounded to 8 bits.
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    num_rows: tl.tensor,
+    row_tiles: tl.tensor,
+    X_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    VALUE_TYPE: tl.constexpr,
+    GROUP: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    SLOTS_PER_ROW: tl.constexpr,
+    BAND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    per_band: tl.constexpr = BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    first_tile, in_band = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
+    band = tl.minimum(row_tiles - first_tile, BAND)
+    row_tile, column_tile = first_tile + in_band % band, in_band // band
+    if slots is None:
+        matrix, first, end = 0, row_tile * ROWS, num_rows
+    else:
+        matrix, first, end = _find_expert(starts, row_tile, EXPERTS, EXPERTS_BLOCK, ROWS)
+        if first >= end:
+            return
+    # Rows and columns past the end repeat the last, so that only the store needs a mask for them.
+    rows = tl.minimum(first + tl.arange(0, ROWS), end - 1)
+    if slots is not None:
+        rows = tl.load(slots + rows)
+    rows = rows.to(tl.int64)
+    all_columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    columns = all_columns % WIDTH
+    inputs = x + (rows // SLOTS_PER_ROW * X_WIDTH)[:, None]
+    STORED: tl.constexpr = DEPTH // 2 if VALUE_TYPE == "int4" else DEPTH
+    weights = values + ((columns.to(tl.int64) + matrix * WIDTH) * STORED)[:, None]
+    GROUPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP if GROUP else 1
+    first_scales = matrix * GROUPS * WIDTH + columns
+    IS_SCALED_LAST: tl.constexpr = scales is not None and GROUP == 0 and zeros is None
+    IS_INTEGER: tl.constexpr = x_scales is not None and VALUE_TYPE == "int8"
+
+    sums = tl.zeros((ROWS, COLUMNS), tl.int32 if IS_INTEGER and IS_SCALED_LAST else tl.float32)
+    for start in range(0, DEPTH, STEP):
+        features = start + tl.arange(0, STEP)
+        if order is not None:
+            features = tl.load(order + matrix * DEPTH + features, features < DEPTH, other=0)
+        left = _load_step(inputs + features[None, :], start, DEPTH, STEP)
+        right = _load_values(weights, start, VALUE_TYPE, STORED, STEP)
+        if x_scales is None:
+            right = _widen(right, VALUE_TYPE)
+            if scales is not None and not IS_SCALED_LAST:
+                right = _scale(right, scales, zeros, first_scales, start, WIDTH, GROUP, GROUPS)
+            sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
+        elif IS_SCALED_LAST:
+            sums = tl.dot(left, tl.trans(right), sums, out_dtype=sums.dtype)
+        else:
+            products = tl.dot(left, tl.trans(right)).to(tl.float32)
+            sums += products * tl.load(scales + first_scales + start // GROUP * WIDTH)[None, :]
+
+    results = sums.to(tl.float32)
+    if IS_SCALED_LAST:
+        results *= tl.load(scales + first_scales)[None, :]
+    if x_scales is not None:
+        results *= tl.load(x_scales + rows // SLOTS_PER_ROW)[:, None]
+    inside = (first + tl.arange(0, ROWS) < end)[:, None] & (all_columns < WIDTH)[None, :]
+    tl.store(out + rows[:, None] * WIDTH + all_columns[None, :], results, inside)
+
+
+@triton.jit
+def _find_expert(
+    starts: tl.tensor,
+    row_tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a tile's expert, its first index in the sorted slots, and where the expert's end."""
+    experts = tl.arange(0, EXPERTS_BLOCK)
+    begins = tl.load(starts + experts, experts < EXPERTS, other=0)
+    ends = tl.load(starts + experts + 1, experts < EXPERTS, other=0)
+    tiles = tl.cdiv(ends - begins, ROWS)
+    index = row_tile - (tl.cumsum(tiles) - tiles)
+    is_own = (index >= 0) & (index < tiles)
+    return (
+        tl.sum(tl.where(is_own, experts, 0)),
+        tl.sum(tl.where(is_own, begins + index * ROWS, 0)),
+        tl.sum(tl.where(is_own, ends, 0)),
+    )
+
+
+@triton.jit
+def _load_step(
+    pointers: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    if DEPTH % STEP == 0:
+        loaded = tl.load(pointers)
+    else:
+        loaded = tl.load(pointers, (start + tl.arange(0, STEP) < DEPTH)[None, :], other=0.0)
+    return loaded
+
+
+@triton.jit
+def _load_values(
+    weights: tl.tensor,
+    start: tl.tensor,
+    VALUE_TYPE: tl.constexpr,
+    STORED: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    if VALUE_TYPE == "int4":
+        pointers = weights + (start // 2 + tl.arange(0, STEP // 2))[None, :]
+        pairs = _load_step(pointers, start // 2, STORED, STEP // 2).to(tl.int32)
+        loaded = tl.interleave(pairs << 28 >> 28, pairs >> 4)
+    else:
+        loaded = _load_step(weights + (start + tl.arange(0, STEP))[None, :], start, STORED, STEP)
+    return loaded
+
+
+@triton.jit
+def _widen(values: tl.tensor, VALUE_TYPE: tl.constexpr) -> tl.tensor:
+    if VALUE_TYPE == "fp8":
+        # Cards before sm_89 have no FP8 type. Moved into a float16, the bits give 1/256 of the value.
+        bits = ((values.to(tl.int32) << 7) & 0xBFFF).to(tl.int16)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return values
+
+
+@triton.jit
+def _scale(
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    first_scales: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """Apply the zero points and scales to a [column, depth] tile, which may span several groups."""
+    STEP: tl.constexpr = values.shape[1]
+    SPANNED: tl.constexpr = STEP // GROUP if GROUP > 0 and GROUP < STEP else 1
+    groups = tl.arange(0, SPANNED)
+    if GROUP:
+        groups = tl.minimum(groups + start // GROUP, GROUPS - 1)
+    offsets = first_scales[:, None] + groups[None, :] * WIDTH
+    by_group = tl.reshape(values, (values.shape[0], SPANNED, STEP // SPANNED)).to(tl.float32)
+    if zeros is not None:
+        by_group -= tl.load(zeros + offsets).to(tl.float32)[:, :, None]
+    by_group *= tl.load(scales + offsets).to(tl.float32)[:, :, None]
+    return tl.reshape(by_group, values.shape)
+
+
+def _round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the rows in int8 or FP8, and the scale of each."""
+    rounded, scales = torch.empty_like(x, dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
+    limit = FP8_MAX if dtype == FP8 else 127.0
+    _round_row[(len(x),)](x, rounded, scales, limit, x.shape[1], ROUNDING_BLOCK)
+    return rounded, scales
+
+
+@triton.jit
+def _round_row(
+    x: tl.tensor,
+    rounded: tl.tensor,
+    scales: tl.tensor,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    peaks = tl.full([BLOCK], 1e-20, tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        part = tl.load(x + row * WIDTH + start + columns, start + columns < WIDTH, other=0)
+        peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
+    scale = tl.max(peaks) / LIMIT
+    tl.store(scales + row, scale)
+    for start in range(0, WIDTH, BLOCK):
+        offsets, inside = row * WIDTH + start + columns, start + columns < WIDTH
+        scaled = tl.load(x + offsets, inside).to(tl.float32) / scale
+        if rounded.dtype.element_ty == tl.int8:
+            scaled = tl.floor(scaled + 0.5)
+        tl.store(rounded + offsets, scaled.to(rounded.dtype.element_ty), inside)
