@@ -45,15 +45,22 @@ def cache_bytes(spec: ModelSpec, card: int) -> int:
 
 
 def simulate(
-    spec: ModelSpec, card: int, prompt: int, answer: int, kv_dtype: torch.dtype = torch.bfloat16
+    spec: ModelSpec,
+    card: int,
+    prompt: int,
+    answer: int,
+    kv_dtype: torch.dtype = torch.bfloat16,
+    waves: int = 30,
 ) -> Occupancy:
     """Drain a backlog of jobs that share no prefix, and measure it after its first few waves."""
     layout, size = CacheLayout.of(spec, spec.max_context), cache_bytes(spec, card)
     backend: Any = SimpleNamespace(kv_dtype=kv_dtype, page_size=PAGE_SIZE)
     pool = BlockPool(size // page_bytes(backend, spec, layout), PAGE_SIZE)
-    scheduler = Scheduler(PageAllocator(pool, layout.windows), limits_for_gpu(card), spec.max_context)
+    scheduler = Scheduler(
+        PageAllocator(pool, layout.windows), limits_for_gpu(card), spec.max_context
+    )
     numbers, sizes, computed, ended = count(), [], 0, 0
-    for step in range(30 * answer):
+    for step in range(waves * answer):
         while len(scheduler.waiting) < 64:
             number = next(numbers)
             scheduler.add(Request(str(number), [number] * prompt, answer, priority=2))
@@ -72,7 +79,9 @@ def describe_capacities() -> list[str]:
         "8B on 24 GB, 150 + 60 tokens": simulate(LLAMA_8B, CARD_24_GB, 150, 60),
         "... with --kv-dtype int8": simulate(LLAMA_8B, CARD_24_GB, 150, 60, torch.int8),
         "Gemma-3-27B on 80 GB, 3,896 + 200 tokens": simulate(GEMMA_27B, CARD_80_GB, 3896, 200),
-        "... if no page were freed": simulate(replace(GEMMA_27B, windows={}), CARD_80_GB, 3896, 200),
+        "... if no page were freed": simulate(
+            replace(GEMMA_27B, windows={}), CARD_80_GB, 3896, 200
+        ),
     }
     return [
         f"{name}: {each.sequences:.1f} sequences in {each.cache_bytes // MIB:,} MiB, "

@@ -57,7 +57,10 @@ def _time(engine: Engine, requests: list[Request]) -> EngineTiming:
 
 
 def _time_steady(engine: Engine, plan: BenchmarkPlan, model: BenchmarkModel) -> EngineTiming:
-    backlog, slots = SteadyBacklog(engine, model.sampling, *plan.steady_lengths), engine.capacity.slots
+    backlog, slots = (
+        SteadyBacklog(engine, model.sampling, *plan.steady_lengths),
+        engine.capacity.slots,
+    )
     # The first requests have shorter answers, so the clock starts once they have ended.
     for _ in backlog.run(slots + slots // 4):
         pass

@@ -112,7 +112,10 @@ def pretending(vocab_size: int) -> Iterator[DeviceWork]:
 def meta_engine(spec: ModelSpec, options: EngineOptions, limits: StepLimits) -> Engine:
     """Build an engine as for an H100, with a KV cache for every slot. Call it in `pretending`."""
     backend = TritonBackend(META, torch.bfloat16)
-    backend.multiprocessors, backend.capability = H100_MULTIPROCESSORS, (9, 0)
+    if hasattr(backend, "card"):
+        backend.card = backend.card._replace(
+            capability=(9, 0), multiprocessors=H100_MULTIPROCESSORS
+        )
     scheme: list[Any] = [options.quantize] if options.quantize != "none" else []
     model = Decoder(spec, RandomWeights(META), backend, spec.max_context, *scheme)
     with (

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
@@ -39,15 +40,20 @@ def test_the_suite_prints_checks_timings_and_the_baseline(monkeypatch, capsys):
     monkeypatch.setattr(suite, "_can_interpret", lambda: False)
     suite.run_suite(SMOKE, SimpleNamespace(run=lambda _name, case: case()))
     printed = capsys.readouterr().out
-    for words in ("passed tiny reference", "tiny reference, backlog:", "tiny generate, batch of"):
+    for words in (
+        "passed tiny reference",
+        "tiny reference, steady backlog:",
+        "tiny generate, batch of",
+    ):
         assert words in printed
 
 
 @pytest.mark.long
-def test_the_full_run_needs_a_gpu(request):
-    run = benchmark(request)
-    assert run.returncode == 1
-    assert run.stderr.strip().endswith("or use --smoke")
+def test_without_a_gpu_a_step_is_counted_and_capacity_is_simulated(request):
+    run = benchmark(request, "--shape", "0.6B")
+    assert run.returncode == 0, run.stderr
+    for words in ("0.6B: ", "launches with graphs", "0 syncs", "ms of host time", "8B on 24 GB"):
+        assert words in run.stdout
 
 
 def test_a_failing_case_does_not_stop_later_cases(capsys):
@@ -70,6 +76,6 @@ def test_the_check_fails_an_engine_that_feeds_back_wrong_tokens(monkeypatch):
         "gpu_worker.engine.backends.reference.ReferenceBackend.is_asynchronous", True
     )
     assert "the worst is 0.00" in check.check(SMOKE, TINY, options)
-    monkeypatch.setattr(overlap, "_fill_pending", lambda *_: None)
+    monkeypatch.setattr(overlap, "count", lambda: repeat(0))
     with pytest.raises(check.CheckFailed):
         check.check(SMOKE, TINY, options)

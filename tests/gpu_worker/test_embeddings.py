@@ -5,11 +5,13 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
 
 from gpu_worker.engine.config.reader import read_any_spec
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.engine.loading import load_any_engine
+from gpu_worker.engine.models.encoder import attend_by_length, attend_packed
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from gpu_worker.runtime.model_source import ModelSource
@@ -144,3 +146,12 @@ def test_an_unsupported_module_pooling_or_architecture_is_refused_by_name(
     (tmp_path / file).write_text(json.dumps(change(json.loads((tmp_path / file).read_text()))))
     with pytest.raises(SetupError, match=cause):
         EmbeddingModel(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[1], [16, 16], [1, 2, 3, 3, 9, 17, 30], [5, 40, 5, 33]], ids=str
+)
+def test_a_gpus_single_attention_call_equals_a_call_for_each_length(lengths):
+    qkv = torch.randn(sum(lengths), 3 * 32, generator=torch.Generator().manual_seed(0))
+    packed, apart = (plan(lengths, 4, qkv.device) for plan in (attend_packed, attend_by_length))
+    torch.testing.assert_close(packed(qkv), apart(qkv))

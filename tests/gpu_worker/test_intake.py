@@ -32,6 +32,12 @@ def test_a_worker_takes_few_jobs_beyond_those_that_its_engine_runs():
     assert taken == [4, 0, 4, 0, 2, 0]
 
 
+def test_a_full_worker_holds_a_few_jobs_ready_unless_they_are_urgent():
+    for tier, expected in ((Tier.LOW, 4), (Tier.HIGH, 0)):
+        full = Capacity(64, Counter({tier: 64}), Counter({tier: 64}), prefetch=4)
+        assert (full.free(tier), full.after(tier, 4).free(tier)) == (expected, 0)
+
+
 def test_a_full_worker_has_free_slots_for_higher_tiers():
     held = Counter({Tier.RESERVED: 1, Tier.NORMAL: 2})
     assert [Capacity(3, held, held).free(tier) for tier in Tier] == [3, 2, 0, 0]

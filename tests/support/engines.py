@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.reader import read_spec
@@ -77,6 +79,15 @@ def attention_input(new_tokens, lengths, tables):
 
 def one_layer_cache(backend, spec, num_pages, window=0):
     return backend.allocate_cache(spec, CacheLayout((window,), 1, ((0, 0),)), num_pages)
+
+
+def backend_named(name):
+    if name == "cpu":
+        return CpuBackend(torch.float32)
+    from gpu_worker.engine.backends.gpu.backend import TritonBackend
+
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    return {"reference": ReferenceBackend, "triton": TritonBackend}[name](device, torch.float32)
 
 
 def filters(settings, draws):

@@ -31,11 +31,19 @@ def flash_attn_varlen_func(
     *,
     causal=False,
     window_size=(-1, -1),
-    block_table,
+    block_table=None,
 ):
     assert q.dim() == 3, "q is (total_q, heads, head_dim)"
     batch_size = len(cu_seqlens_q) - 1
-    _check_pages(q, k, v, block_table, batch_size)
+    if block_table is None:
+        assert k.dim() == 3, "k is (total_k, kv_heads, head_dim)"
+        assert len(k) == cu_seqlens_k[-1]
+        _check_heads(q, k, v)
+        # Each key is taken as a page of one token.
+        k, v = k.unsqueeze(1), v.unsqueeze(1)
+        block_table = torch.arange(len(k)).split(cu_seqlens_k.diff().tolist())
+    else:
+        _check_pages(q, k, v, block_table, batch_size)
     for starts, longest in ((cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)):
         _check_indices(starts, batch_size + 1)
         assert starts[0] == 0
@@ -46,17 +54,23 @@ def flash_attn_varlen_func(
     return torch.cat([_attend(*each, k, v, causal, window_size) for each in sequences])
 
 
-def _check_pages(q, keys, values, block_table, batch_size):
-    num_pages, page_size, kv_heads, head_dim = keys.shape
-    assert batch_size > 0
+def _check_heads(q, keys, values):
+    kv_heads, head_dim = keys.shape[-2:]
     assert q.dtype == keys.dtype == values.dtype
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert values.shape == keys.shape
-    assert page_size % 256 == 0
     assert q.shape[-1] == head_dim <= 256
     assert head_dim % 8 == 0
     assert q.shape[-2] % kv_heads == 0
-    assert all(tensor.stride(-1) == 1 for tensor in (q, keys, values, block_table))
+    assert all(tensor.stride(-1) == 1 for tensor in (q, keys, values))
+
+
+def _check_pages(q, keys, values, block_table, batch_size):
+    _check_heads(q, keys, values)
+    num_pages, page_size, _, _ = keys.shape
+    assert batch_size > 0
+    assert page_size % 256 == 0
+    assert block_table.stride(-1) == 1
     assert (block_table.dtype, block_table.dim(), len(block_table)) == (torch.int32, 2, batch_size)
     assert ((block_table >= 0) & (block_table < num_pages)).all()
 

@@ -28,6 +28,12 @@ MISTRAL_TEMPLATE = (
     "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
     "{{ c.function.arguments | tojson }}{% endfor %}<|end|>{% endfor %}"
 )
+# These are settings for `save_weights`. Few heads make Triton's interpreter faster.
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64, "pad_token_id": 0}
+WITH_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2}
+WITH_EXPERTS |= {"moe_intermediate_size": 64, "norm_topk_prob": True}
+WINDOWED = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5}
+WINDOWED |= {"max_window_layers": 1}
 
 
 def save_weights(folder, *, model_type="llama", max_shard_size="1GB", **overrides):

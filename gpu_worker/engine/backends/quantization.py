@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.engine.config.quantization import MIN_GROUP
 from gpu_worker.engine.options import Quantization
 
 log = logging.getLogger(__name__)
 
 SLICE_ROWS = 1024
-MIN_GROUP = 16  # The kernels change scale at most once in this many columns.
 INT4_GROUP = 32  # This is the smallest group that keeps a matrix within 30% of its 16-bit size.
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

@@ -7,6 +7,7 @@ from gpu_worker.engine.config.settings import Settings, require
 from gpu_worker.engine.config.spec import Packing, QuantizationSpec
 from gpu_worker.engine.errors import SetupError
 
+MIN_GROUP = 16  # The kernels change scale at most once in this many columns.
 COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 STATUSES = ("compressed", "frozen")  # Early versions wrote "frozen" for compressed weights too.
 AUTO_ROUND_PACKINGS: dict[str, Packing] = {
@@ -22,7 +23,13 @@ def read_quantization(config: Any) -> QuantizationSpec | None:
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     try:
         require("quant_method", method or "unnamed", READERS)
-        return READERS[str(method)]({k: v for k, v in settings.items() if v is not None})
+        spec = READERS[str(method)]({k: v for k, v in settings.items() if v is not None})
+        for _, size in spec.blocks:
+            if size <= 0 or size % MIN_GROUP:
+                raise SetupError(
+                    f"The model's group size is {size}; supported: multiples of {MIN_GROUP}"
+                )
+        return spec
     except KeyError as error:
         raise SetupError(f"The model's quantization_config has no {error.args[0]}") from error
     except SetupError as error:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from typing import NamedTuple, Self
 
 import torch
 
@@ -10,6 +11,27 @@ from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.options import EngineOptions
 
 log = logging.getLogger(__name__)
+
+
+class Card(NamedTuple):
+    """What the GPU kernels need to know about a GPU. The defaults are for Triton's interpreter."""
+
+    capability: tuple[int, int] = (8, 0)
+    multiprocessors: int = 1
+    name: str = "interpreted"
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if device.type != "cuda":
+            return cls()
+        card = torch.cuda.get_device_properties(device)
+        name = f"{card.name}, sm_{card.major}{card.minor}"
+        return cls((card.major, card.minor), card.multi_processor_count, name)
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """Return whether a program may use 227 KiB of shared memory, rather than at least 99."""
+        return self.capability[0] in (9, 10)
 
 
 def devices_for(options: EngineOptions) -> list[torch.device]:

@@ -10,9 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpu_worker.engine.backends.cpu.backend import CpuBackend
-from gpu_worker.engine.backends.gpu.backend import TritonBackend
-from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.families import FAMILIES
 from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.errors import SetupError
@@ -20,6 +17,7 @@ from gpu_worker.engine.loading import check_model, load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import (
+    backend_named,
     generate,
     load_model,
     long_except,
@@ -27,10 +25,9 @@ from tests.support.engines import (
     next_logits,
     outputs_of,
 )
-from tests.support.tiny_model import save_weights
+from tests.support.tiny_model import SMALL, save_weights
 
 NEW_TOKENS = 3
-SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64, "pad_token_id": 0}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
@@ -79,13 +76,6 @@ def saved(tmp_path_factory):
         return folder, save_weights(folder, model_type=model_type, **SMALL | settings)
 
     return save
-
-
-def backend_named(name):
-    if name == "cpu":
-        return CpuBackend(torch.float32)
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    return {"reference": ReferenceBackend, "triton": TritonBackend}[name](device, torch.float32)
 
 
 def prompts_of(*lengths):

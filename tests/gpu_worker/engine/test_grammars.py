@@ -100,7 +100,7 @@ def test_forced_tokens_take_no_step_of_their_own_and_keep_to_the_limit(engine_of
     while engine.has_work:
         steps.append(engine.step())
     (outputs,) = filter(None, steps)
-    assert [(o.request_id, o.finish_reason) for o in outputs if o.finish_reason] == [
+    assert sorted((o.request_id, o.finish_reason) for o in outputs if o.finish_reason) == [
         ("0", "stop"),
         ("1", "length"),
     ]

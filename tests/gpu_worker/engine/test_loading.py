@@ -1,6 +1,7 @@
 """Tests of loading a model: variants of weights and configs, refusals and KV cache sizing."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware import machine
-from gpu_worker.engine.loading import load_engine
+from gpu_worker.engine.loading import check_model, load_engine
+from gpu_worker.engine.models import weights
 from gpu_worker.engine.options import EngineOptions
 from tests.support.engines import next_logits
 from tests.support.tiny_model import save_weights
@@ -39,9 +41,9 @@ def edit_config(folder, *, without=None, **changes):
 
 
 def edit_weights(folder, change):
-    weights = load_file(folder / "model.safetensors")
-    change(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.mark.parametrize(
@@ -108,6 +110,28 @@ def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, message):
     edit_config(tmp_path, **changes)
     with pytest.raises(SetupError, match=message):
         load_engine(tmp_path, EngineOptions())
+
+
+def test_each_shard_is_opened_once(tmp_path, monkeypatch):
+    save_weights(tmp_path, max_shard_size="100KB")
+    opened, safe_open = [], weights.safe_open
+    monkeypatch.setattr(weights, "safe_open", lambda *a: opened.append(a[0]) or safe_open(*a))
+    load_engine(tmp_path, EngineOptions())
+    assert opened == sorted(tmp_path.glob("*.safetensors"))
+    assert len(opened) > 3
+
+
+def test_a_model_too_large_for_the_memory_is_refused_from_its_config(
+    tiny_model, tmp_path, monkeypatch
+):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    edit_config(tmp_path, num_hidden_layers=1000)
+    monkeypatch.setattr(machine, "free_memory", lambda: 40 * 2**20)
+    with pytest.raises(
+        SetupError, match=r"40 MiB is free for it\. What would fit: --quantize int4"
+    ):
+        check_model(tmp_path, EngineOptions(device="cpu"))
+    check_model(tmp_path, EngineOptions(device="cpu", quantize="int4"))
 
 
 def test_a_truncated_weights_file_is_refused(tmp_path):

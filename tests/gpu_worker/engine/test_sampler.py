@@ -1,4 +1,6 @@
+import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.request import Request, Sampling
 from gpu_worker.engine.sampling import torch_kernels
 from gpu_worker.engine.sampling.sampler import Sampler, filters_of
-from tests.support.engines import generate, load_model, new_engine
+from tests.support.engines import backend_named, generate, load_model, new_engine
 
 
 def sample(logits, sequences):
@@ -95,3 +97,45 @@ def test_a_seed_holds_beside_other_requests_and_through_preemption(tiny_model):
     assert crowded.scheduler.preemptions > 0
     assert tokens[1] == alone
     assert tokens[0] != alone
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+def test_counts_that_are_kept_equal_counts_that_are_made_afresh(backend):
+    """Sequences come and go through too few slots, and gain none, one or several tokens a step."""
+    generator, kernels = random.Random(0), backend_named(backend)
+    sampler = Sampler(kernels, torch.ones(3, 20, dtype=torch.int32, device=kernels.device))
+    sequences = [
+        sequence(
+            [1, 2, 2],
+            [3, 4],
+            repetition_penalty=1.3,
+            presence_penalty=-0.1 * n,
+            frequency_penalty=0.7,
+        )
+        for n in range(5)
+    ]
+    sequences[0].request = replace(sequences[0].request, answer_start=1)
+    for _ in range(12):
+        step = generator.sample(sequences, 3)
+        logits = torch.tensor([[generator.gauss() for _ in range(20)] for _ in step])
+        expected = logits.clone()
+        for row, each in zip(expected, step, strict=True):
+            settings = each.request.sampling
+            for token in set(each.tokens):
+                row[token] = row[token] / 1.3 if row[token] > 0 else row[token] * 1.3
+            for token, count in Counter(each.answer).items():
+                row[token] -= settings.presence_penalty + count * settings.frequency_penalty
+        sampler.sample(logits := logits.to(kernels.device), step)
+        torch.testing.assert_close(
+            logits.cpu(),
+            expected,
+            atol=1e-6 * (backend == "triton"),
+            rtol=1e-6 * (backend == "triton"),
+        )
+        for each in step:
+            each.tokens += generator.choices(range(20), k=generator.choice([0, 1, 1, 3]))
+
+
+def test_a_seeds_draws_are_those_of_earlier_releases():
+    sequences = [sequence([0] * n, temperature=1, seed=seed) for seed, n in ((42, 3), (-7, 1000))]
+    assert sample(torch.zeros(2, 4096), sequences).tolist() == [3549, 1644]

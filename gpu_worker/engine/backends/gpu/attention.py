@@ -25,6 +25,7 @@ from gpu_worker.engine.backends.gpu.paged_cache import AttentionKernel, LayerPag
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.hardware.devices import Card
 
 # Tensor cores need each side of a matmul to be at least this long.
 MIN_MATMUL_SIDE = 16
@@ -42,14 +43,15 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-def _tiles_for(head_bytes: int, group: int) -> tuple[AttentionTile, AttentionTile]:
-    """Return the wide and the narrow tile. They fit 99 KiB of shared memory, and spill nothing."""
+def _tiles_for(head_bytes: int, group: int, card: Card) -> tuple[AttentionTile, AttentionTile]:
+    """Return the wide and the narrow tile. They spill no register, and fit the shared memory."""
     few = _padded_side(group)
-    if head_bytes <= 256:
-        return AttentionTile(max(few, 128), 64, 8, 3), AttentionTile(few, 64, 4, 5)
-    if head_bytes <= 512:
-        return AttentionTile(max(few, 64), 32, 8, 3), AttentionTile(few, 32, 4, 5)
-    return AttentionTile(few, 16, 8, 1), AttentionTile(few, 16, 8, 1)
+    if head_bytes > 512:
+        return AttentionTile(few, 16, 8, 1), AttentionTile(few, 16, 8, 1)
+    keys = 64 if head_bytes <= 256 else 32
+    # Hopper's matmuls read their operands from shared memory, which leaves registers for more lanes.
+    lanes = 2 * keys if card.capability[0] == 9 or head_bytes <= 128 else keys
+    return AttentionTile(max(few, lanes), keys, 8, 5), AttentionTile(few, keys, 4, 5)
 
 
 class TiledCache(PagedCache):
@@ -61,12 +63,13 @@ class TiledCache(PagedCache):
         spec: ModelSpec,
         layout: CacheLayout,
         dtype: torch.dtype,
-        multiprocessors: int,
+        card: Card,
     ) -> None:
         super().__init__(pages, spec, layout)
         group = spec.num_heads // spec.num_kv_heads
-        self._wide, self._narrow = _tiles_for(_padded_side(spec.head_dim) * dtype.itemsize, group)
-        enough = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors, spec.num_kv_heads)
+        head_bytes = _padded_side(spec.head_dim) * dtype.itemsize
+        self._wide, self._narrow = _tiles_for(head_bytes, group, card)
+        enough = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, spec.num_kv_heads)
         self._planner = TaskPlanner(self.page_size, self._wide.lanes // group, enough)
         self._windows = set(layout.windows)
 
@@ -165,8 +168,8 @@ def _attend(
         member = members + 2 * (tl.load(task) + tl.minimum(lanes // SHARING, num_members - 1))
         rows = tl.load(member)
         position = tl.load(positions + rows)[:, None]
-        own = queries + ((rows * HEADS + heads) * HEAD_DIM)[:, None] + dims
-        q = tl.load(own, dims < HEAD_DIM, other=0)
+        own = (rows * HEADS + heads)[:, None] * HEAD_DIM
+        q = tl.load(queries + own + dims, dims < HEAD_DIM, other=0)
 
         # The initial maximum is finite to avoid NaNs when a lane sees none of a block's keys.
         running_max = tl.full([LANES], -1e30, tl.float32)
@@ -198,12 +201,12 @@ def _attend(
             running_max = new_max
 
         results, is_live = acc / running_sum[:, None], lanes // SHARING < num_members
+        is_stored = is_live[:, None] & (dims < HEAD_DIM)
         # Either all of a task's members have partial results, or none has.
         if tl.load(members + 2 * tl.load(task) + 1) < 0:
-            tl.store(own, results, is_live[:, None] & (dims < HEAD_DIM))
+            tl.store(queries + own + dims, results, is_stored)
         else:
             places = (tl.load(member + 1) + tl.load(task + 5)) * HEADS + heads
-            is_stored = is_live[:, None] & (dims < HEAD_DIM)
             tl.store(partials + places[:, None] * HEAD_DIM + dims, results, is_stored)
             tl.store(log_sums + places, running_max + tl.log2(running_sum), is_live)
 

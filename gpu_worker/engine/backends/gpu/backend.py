@@ -19,6 +19,7 @@ from gpu_worker.engine.backends.reference import DenseMatrix, TorchBackend
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
 from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
+from gpu_worker.engine.hardware.devices import Card
 
 
 class TritonBackend(TorchBackend):
@@ -34,15 +35,10 @@ class TritonBackend(TorchBackend):
         self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, kv_dtype)
-        self.multiprocessors, self.capability, self._hardware = 1, (8, 0), "interpreted"
-        if device.type == "cuda":
-            card = torch.cuda.get_device_properties(device)
-            self.multiprocessors = card.multi_processor_count
-            self.capability = card.major, card.minor
-            self._hardware = f"{card.name}, sm_{card.major}{card.minor}"
+        self.card = Card.of(device)
 
     def describe(self) -> str:
-        return f"device {self.device} ({self._hardware}), backend {self.name}"
+        return f"device {self.device} ({self.card.name}), backend {self.name}"
 
     def matrix(self, weight: Weight) -> Matrix:
         if isinstance(weight, Tensor):
@@ -78,10 +74,10 @@ class TritonBackend(TorchBackend):
         return self._wrap_pages(pages, spec, layout)
 
     def _wrap_pages(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> PagedCache:
-        return TiledCache(pages, spec, layout, self.dtype, self.multiprocessors)
+        return TiledCache(pages, spec, layout, self.dtype, self.card)
 
     def _stack(self, weights: Sequence[Weight]) -> MatrixStack:
-        return MatrixStack.of(weights, self.device, self.dtype, self.capability)
+        return MatrixStack.of(weights, self.device, self.dtype, self.card)
 
 
 @dataclass(frozen=True)

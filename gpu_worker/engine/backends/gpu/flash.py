@@ -31,7 +31,7 @@ class FlashPrefillBackend(TritonBackend):
     name = "triton with flash-attn"
 
     def _wrap_pages(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> PagedCache:
-        return FlashPrefillCache(pages, spec, layout, self.dtype, self.multiprocessors)
+        return FlashPrefillCache(pages, spec, layout, self.dtype, self.card)
 
 
 class FlashPrefillCache(TiledCache):

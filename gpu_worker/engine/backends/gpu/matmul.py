@@ -22,6 +22,7 @@ from gpu_worker.engine.backends.quantization import (
     Weight,
     to_dense,
 )
+from gpu_worker.engine.hardware.devices import Card
 
 # These are the first compute capabilities whose tensor cores the kernel uses for each type.
 TENSOR_CORES: dict[str, tuple[int, int]] = {"int8": (8, 0), "fp8": (8, 9)}
@@ -49,6 +50,7 @@ class TileShape(NamedTuple):
 class MatrixStack:
     """Matrices of one shape and type: a layer's experts, or a single quantised matrix."""
 
+    card: Card
     value_type: ValueType | Literal["dense"]
     values: Tensor  # The shape is [matrix, output, input].
     scales: Tensor | None = None  # The shape is [matrix, group, output], as is that of the zeros.
@@ -63,19 +65,20 @@ class MatrixStack:
         weights: Sequence[Weight],
         device: torch.device,
         dtype: torch.dtype,
-        capability: tuple[int, int],
+        card: Card,
     ) -> Self:
         if not (packed := [each.pack() for each in weights if not isinstance(each, Tensor)]):
             values = torch.empty(len(weights), *weights[0].shape, dtype=dtype, device=device)
             for target, weight in zip(values, weights, strict=True):
                 target.copy_(to_dense(weight))
-            return cls("dense", values)
+            return cls(card, "dense", values)
         first, order = packed[0], None
         if any(each.order is not None for each in packed):
             plain = torch.arange(first.depth, dtype=torch.int32, device=device)
             order = torch.stack([plain if p.order is None else p.order.to(device) for p in packed])
         zeros = [each.zeros.T for each in packed if each.zeros is not None]
         return cls(
+            card,
             first.value_type,
             torch.stack([each.values for each in packed]).to(device),
             torch.stack([each.scales.T for each in packed]).to(device).contiguous(),
@@ -83,7 +86,7 @@ class MatrixStack:
             first.group_size if first.scales.shape[1] > 1 else 0,
             order,
             # float32 is for checking answers, so its activations are never rounded.
-            dtype != torch.float32 and _can_round_activations(first, capability),
+            dtype != torch.float32 and _can_round_activations(first, card.capability),
         )
 
     def __call__(self, x: Tensor, experts: ExpertRows | None = None) -> Tensor:
@@ -124,18 +127,23 @@ class MatrixStack:
         return self.values[0, indices] * self.scales[0, 0, indices].unsqueeze(1)
 
     def _tile_shape(self, rows: int, x: Tensor) -> TileShape:
-        """Choose tiles for about this many rows per matrix, within 99 KiB of shared memory."""
-        depth = 128 // x.itemsize
+        """Choose tiles for about this many rows per matrix. No GPU has timed these choices."""
+        depth, is_alone = 128 // x.itemsize, len(self.values) == 1
+        is_wide = (
+            self.card.has_large_shared_memory and self.rounds_activations and not self.group_size
+        )
         if rows <= 32:
             # With few rows the matmul is bound by memory, and narrow tiles let more programs load
             # at once.
-            tile = TileShape(
-                16 if rows <= 16 else 32, 32 if len(self.values) == 1 else 64, 2 * depth, 4, 3
+            tile = (
+                TileShape(16, 32 if is_alone else 64, 2 * depth, 4, 3)
+                if rows <= 16
+                else TileShape(32, 64, 2 * depth, 4, 3)
             )
-        elif rows <= 256 or self.order is not None:
-            tile = TileShape(64, 64, depth, 4, 4)
+        elif rows <= 256 or (self.order is not None and not is_alone):
+            tile = TileShape(64, 64, depth, 4, 4) if is_alone else TileShape(64, 128, depth, 8, 4)
         else:
-            tile = TileShape(128, 128, depth, 8, 3)
+            tile = TileShape(128, 256 if is_wide and rows >= 1024 else 128, depth, 8, 3)
         if self.rounds_activations and self.group_size:
             # Each product of tiles must lie within one group, because it is scaled as a whole.
             tile = tile._replace(rows=min(tile.rows, 64), depth=min(tile.depth, self.group_size))

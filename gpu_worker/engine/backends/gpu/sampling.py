@@ -91,7 +91,7 @@ def _sample(
         top_k, top_p = tl.load(filters + 1), tl.load(filters + 2)
         has_top_k = (top_k > 0) & (top_k < VOCAB)
         scale = 1.4426950408889634 / temperature  # The factor is log2(e), for exp2.
-        source, length = logits, tl.full([], VOCAB, tl.int32)
+        source, length, is_listed = logits, tl.full([], VOCAB, tl.int32), tl.zeros([], tl.int1)
         cutoff = tl.full([], LOWEST_BITS, tl.int32).to(tl.float32, bitcast=True)
         goal = top_k
         if (top_p < 1) & ~has_top_k:
@@ -110,7 +110,8 @@ def _sample(
                 logits, listed_logits, listed_tokens, peak, scale, cutoff, VOCAB, SHORTLIST, BLOCK
             )
             tl.debug_barrier()
-            if listed <= SHORTLIST:
+            is_listed = listed <= SHORTLIST
+            if is_listed:
                 source, length = listed_logits, listed
             cutoff = _search(source, length, peak, scale, cutoff, goal, has_top_k, BLOCK, WAYS)
             if has_top_k & (top_p < 1):
@@ -120,7 +121,7 @@ def _sample(
         drawn = _draw(source, length, peak, scale, cutoff, tl.load(filters + 4), BLOCK)
         # Nothing is drawn from logits that are not finite, so those get the greedy token.
         if drawn >= 0:
-            token = tl.load(listed_tokens + drawn) if source == listed_logits else drawn
+            token = tl.load(listed_tokens + drawn, is_listed, other=drawn)
     tl.store(tokens + row, token)
 
 

@@ -2,6 +2,8 @@ import sys
 
 import pytest
 import torch
+import triton.language as tl
+import triton.runtime.interpreter as interpreter_module
 
 from tests.support import flash_double as double
 
@@ -25,3 +27,18 @@ def flash_double(interpreter, monkeypatch):
     yield double
     # The flash backend imported the double's functions, so make the next test import it afresh.
     sys.modules.pop("gpu_worker.engine.backends.gpu.flash", None)
+
+
+@pytest.fixture
+def exact_fp8(monkeypatch):
+    """Have torch round to FP8 in Triton's interpreter, whose own cast rounds some values wrongly."""
+    convert = interpreter_module._convert_float
+
+    def convert_exactly(values, source, target, rounding):
+        if target == tl.float8e4nv:
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if source == tl.float8e4nv and target == tl.float16:
+            return torch.tensor(values).view(torch.float8_e4m3fn).half().numpy()
+        return convert(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter_module, "_convert_float", convert_exactly)

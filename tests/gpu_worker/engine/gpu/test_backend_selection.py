@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_worker.engine.backends import registry
+from gpu_worker.engine.backends import registry, self_check
 from gpu_worker.engine.backends.gpu import backend as triton_backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.registry import Target, best_gpu_backend, select_backend
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware import machine
-from gpu_worker.engine.hardware.devices import devices_for
+from gpu_worker.engine.hardware.devices import devices_for, rank_devices
 from gpu_worker.engine.options import EngineOptions
 from tests.support.engines import spec_with_heads
 
@@ -26,6 +26,7 @@ def short_check(monkeypatch):
     """Shorten the start-up check of backends, which takes seconds in Triton's interpreter."""
     short = partial(registry.require_agreement, steps=((2, 3), (1, 1)))
     monkeypatch.setattr(registry, "require_agreement", short)
+    monkeypatch.setattr(self_check, "MATMUL_ROWS", (3,))
 
 
 def fake_gpus(monkeypatch, count, capability=(9, 0)):
@@ -42,6 +43,9 @@ def fake_gpus(monkeypatch, count, capability=(9, 0)):
         (2, {"device": "cuda:1"}, ["cuda:1"]),
         (2, {"device": "cpu"}, ["cpu"]),
         (2, {"backend": "cpu"}, ["cpu"]),
+        (5, {"tensor_parallel": 2}, ["cuda:0", "cuda:2"]),
+        (4, {"tensor_parallel": 2, "device": "cuda:1"}, ["cuda:1"]),
+        (0, {"tensor_parallel": 2}, ["cpu"]),
     ],
 )
 def test_the_options_select_these_devices(monkeypatch, gpus, options, expected):
@@ -63,6 +67,23 @@ def test_a_missing_device_is_refused_with_advice(monkeypatch, gpus, name, messag
         devices_for(EngineOptions(device=name))
 
 
+def test_ranks_take_consecutive_gpus_and_too_few_are_refused(monkeypatch):
+    fake_gpus(monkeypatch, 4)
+    ranks = rank_devices(EngineOptions(device="cuda:1", tensor_parallel=3))
+    assert list(map(str, ranks)) == ["cuda:1", "cuda:2", "cuda:3"]
+    with pytest.raises(
+        SetupError, match=r"needs 3 GPUs, and torch sees 2 from cuda:2 on.* 2 or less"
+    ):
+        rank_devices(EngineOptions(device="cuda:2", tensor_parallel=3))
+
+
+@pytest.mark.parametrize(("capability", "warns"), [((7, 5), True), ((8, 0), False)])
+def test_a_card_before_ampere_gets_a_warning(monkeypatch, caplog, capability, warns):
+    fake_gpus(monkeypatch, 1, capability)
+    select_backend(GPU, EngineOptions(backend="reference"), SPEC)
+    assert ("older than Ampere" in caplog.text) == warns
+
+
 def test_a_gpu_that_torch_cannot_see_is_logged(monkeypatch, caplog):
     fake_gpus(monkeypatch, 0)
     monkeypatch.setattr(machine, "has_nvidia_driver", lambda: True)
@@ -70,11 +91,13 @@ def test_a_gpu_that_torch_cannot_see_is_logged(monkeypatch, caplog):
     assert "Running on the CPU, beside an NVIDIA driver" in caplog.text
 
 
-def test_flash_is_preferred_where_it_suits(flash_double, caplog):
-    assert best_gpu_backend(Target(CPU, torch.float16), SPEC).name == "flash"
+def test_flash_is_used_where_it_suits_and_does_not_set_the_page_size(flash_double, caplog):
+    backend = best_gpu_backend(Target(CPU, torch.float16), SPEC)
+    assert (backend.name, backend.page_size) == ("triton with flash-attn", 16)
+    assert best_gpu_backend(Target(CPU, torch.float16, torch.int8), SPEC).name == "triton"
     assert not caplog.text
     assert best_gpu_backend(Target(CPU, torch.float32), SPEC).name == "triton"
-    assert "The flash backend cannot run float32" in caplog.text
+    assert "flash-attn backend cannot run float32" in caplog.text
 
 
 def test_triton_is_the_default_without_flash(device, monkeypatch, caplog):
@@ -95,7 +118,7 @@ def test_triton_is_the_default_without_flash(device, monkeypatch, caplog):
 def test_a_faulty_backend_is_skipped_with_a_warning_unless_it_was_named(
     flash_double, monkeypatch, caplog, fault, message
 ):
-    monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fault)
+    monkeypatch.setattr(flash_double, "flash_attn_varlen_func", fault)
     with pytest.raises(SetupError, match=f"The flash backend {message}.*--backend auto"):
         select_backend(CPU, EngineOptions(backend="flash", dtype="float16"), SPEC)
     assert best_gpu_backend(Target(CPU, torch.float16), SPEC).name == "triton"
@@ -115,7 +138,7 @@ def test_a_fault_that_would_break_the_next_backend_too_stops_the_start(
     def fail(*_, **__):
         raise fault("cause\nadvice")
 
-    monkeypatch.setattr(flash_double, "flash_attn_with_kvcache", fail)
+    monkeypatch.setattr(flash_double, "flash_attn_varlen_func", fail)
     with pytest.raises(raised, match=message):
         best_gpu_backend(Target(CPU, torch.float16), SPEC)
 
@@ -140,6 +163,7 @@ def test_the_last_resort_is_the_reference_on_the_same_device(
         ((7, 5), {"backend": "flash"}, "needs an Ampere GPU.*try --backend triton"),
         ((7, 5), {"dtype": "bfloat16"}, "too old for bfloat16; use --dtype float16"),
         ((9, 0), {"backend": "flash", "dtype": "float32"}, "try --dtype bfloat16"),
+        ((9, 0), {"backend": "flash", "kv_dtype": "int8"}, "8-bit KV cache; try --backend triton"),
         ((9, 0), {"backend": "cpu"}, "cannot run on cuda:0"),
     ],
 )

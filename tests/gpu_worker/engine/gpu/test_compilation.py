@@ -5,30 +5,36 @@ import sys
 
 import pytest
 
-# A thread block may use this many bytes of shared memory on the smaller Ampere and Ada cards.
-SMALLEST_SHARED_MEMORY = 99 * 1024
+# A program may use this many bytes of shared memory. Ampere's smaller cards have as little as Ada.
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+KERNELS = {
+    *("_add_and_normalize", "_apply_gates", "_normalize_groups", "_rotate_and_cache"),
+    *("_attend", "_merge", "_multiply", "_route", "_sort_slots", "_add_slots"),
+    *("_penalize", "_sample", "_round_row"),
+}
 
 
-@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.long)])
-def test_every_kernel_compiles_in_bfloat16(capability, tmp_path, request):
+@pytest.mark.parametrize(
+    ("capability", "flags"),
+    [(89, []), *(pytest.param(n, ["--thorough"], marks=pytest.mark.long) for n in SHARED_MEMORY)],
+    ids=str,
+)
+def test_every_kernel_compiles_without_spills(capability, flags, tmp_path, request):
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(capability)],
+        [sys.executable, "-m", "tests.support.compile_kernels", str(capability), *flags],
         cwd=request.config.rootpath,
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
     )
     kernels = json.loads(output)
-    assert {kernel["name"] for kernel in kernels} == {
-        "_add_and_normalize",
-        "_apply_gates",
-        "_attend",
-        "_merge",
-        "_multiply_int8",
-        "_normalize_group",
-        "_rotate_and_cache",
-    }
+    assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
-        assert f".target sm_{capability}" in kernel["ptx"]
-        if capability == 80:
-            assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY
-        if kernel["name"] in ("_attend", "_multiply_int8"):
-            assert ".f32.bf16.bf16" in kernel["ptx"], "its matmuls do not use the tensor cores"
+        assert kernel["target"].startswith(f"sm_{capability}")
+        assert kernel["spilled_bytes"] == 0, kernel
+        assert kernel["shared_bytes"] <= SHARED_MEMORY[capability], kernel
+        if kernel["name"] in ("_attend", "_multiply"):
+            assert kernel["matmuls"], "its matmuls do not use the tensor cores"
+            assert kernel["is_pipelined"], kernel
+    head_sizes = {k["constants"]["HEAD_DIM"] for k in kernels if k["name"] == "_attend"}
+    assert head_sizes >= ({64, 128, 256} if flags else {128, 256})
+    instructions = " ".join(name for kernel in kernels for name in kernel["matmuls"])
+    assert ("e4m3" in instructions or "f8f6f4" in instructions) == (capability >= 89)

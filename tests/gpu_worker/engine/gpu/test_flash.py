@@ -4,6 +4,7 @@ import ast
 import inspect
 import random
 import sys
+from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -34,14 +35,31 @@ def test_the_flash_backend_gives_the_same_tokens_as_the_reference(flash_double, 
     prompts = [[7], stem[:254], stem + choices(range(259), k=3), stem + choices(range(259), k=9)]
     requests = [Request(str(i), prompt, 7 - i) for i, prompt in enumerate(prompts)]
     model = load_model(tiny_model, flash_backend())
-    engine = new_engine(
-        model, OverlappedEngine, num_pages=12, max_batch_tokens=200, graph_batch_size=4
-    )
+    engine = new_engine(model, OverlappedEngine, num_pages=12, max_batch_tokens=200, graph_rows=4)
     reference = new_engine(load_model(tiny_model, ReferenceBackend(CPU, torch.float32)))
 
     tokens, cached = generate(engine, requests)
     assert tokens == generate(reference, requests)[0]
     assert cached == [0, 0, 0, 256]
+
+
+def test_fresh_prefills_go_to_flash_attn_and_the_rest_to_triton(
+    flash_double, tiny_model, monkeypatch
+):
+    flash = import_module("gpu_worker.engine.backends.gpu.flash")
+    lengths, attend = [], flash.flash_attn_varlen_func
+
+    def noting(*arguments, **keywords):
+        lengths.append(arguments[3].diff().tolist())
+        return attend(*arguments, **keywords)
+
+    monkeypatch.setattr(flash, "flash_attn_varlen_func", noting)
+    stem = list(range(3, 22))
+    requests = [Request(str(i), p, 2) for i, p in enumerate([stem, [*stem, 5], [7], [8, 9, 4]])]
+    model = load_model(tiny_model, flash.FlashPrefillBackend(CPU, torch.float16))
+    reference = load_model(tiny_model, ReferenceBackend(CPU, torch.float32))
+    assert generate(new_engine(model), requests) == generate(new_engine(reference), requests)
+    assert lengths == [[19, 3]] * model.spec.num_layers
 
 
 @pytest.fixture

@@ -1,21 +1,25 @@
 """How a GPU's memory is divided, tested with fake figures in place of a real card."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks.gpu.plan import LLAMA_8B
+from benchmarks.gpu.capacity import CARD_24_GB, CARD_80_GB, simulate
+from benchmarks.gpu.plan import GEMMA_27B, LLAMA_8B
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor import memory_profile
 from gpu_worker.engine.executor.memory_profile import DRIVER_RESERVE, MIB, GpuMemory
-from gpu_worker.engine.options import EngineOptions, StepLimits
+from gpu_worker.engine.fit import require_fit
+from gpu_worker.engine.models.sharding import Shard
+from gpu_worker.engine.options import EngineOptions, StepLimits, limits_for_gpu
 from tests.support.engines import load_model
 
 GIB = 1024 * MIB
 BACKEND = SimpleNamespace(
-    device=torch.device("cuda", 0), dtype=torch.bfloat16, weight_dtype=torch.bfloat16, page_size=64
+    device=torch.device("cuda", 0), dtype=torch.bfloat16, kv_dtype=torch.bfloat16, page_size=64
 )
 
 
@@ -30,10 +34,43 @@ def test_available_memory_is_the_allowed_fraction_less_what_any_process_holds():
     assert GpuMemory(80 * GIB, 63 * GIB, 16 * GIB).available(0.1) == 0
 
 
-def test_a_model_larger_than_the_card_is_refused(monkeypatch):
-    fake_card(monkeypatch, 12, 11, 0)
-    with pytest.raises(SetupError, match=r"needs 15,316 MiB.*has 12,288 MiB.*a smaller model"):
-        memory_profile.require_memory_for_model(LLAMA_8B, BACKEND, EngineOptions())
+@pytest.mark.parametrize(
+    ("gibibytes", "advice"),
+    [
+        (12, "--quantize int8, or --tensor-parallel 2 on 2 such GPUs, or a smaller model"),
+        (8, "--quantize int4, or --tensor-parallel 4 on"),
+        (4, "--tensor-parallel 8 on 8 such GPUs, or a smaller model, of up to about 1.6 billion"),
+    ],
+)
+def test_a_model_larger_than_the_card_is_refused_with_what_would_fit(
+    monkeypatch, gibibytes, advice
+):
+    fake_card(monkeypatch, gibibytes, gibibytes, 0)
+    card = SimpleNamespace(total_memory=gibibytes * GIB)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    with pytest.raises(SetupError, match=f"needs 15,316 MiB.*What would fit: {advice}"):
+        require_fit(LLAMA_8B, EngineOptions())
+    require_fit(LLAMA_8B, EngineOptions(tensor_parallel=8))
+
+
+def test_a_larger_card_gets_larger_steps():
+    sizes = [limits_for_gpu(mebibytes * MIB) for mebibytes in (8188, 24_564, 46_068, 81_559)]
+    assert [limits.sequences for limits in sizes] == [256, 256, 512, 1024]
+
+
+def test_a_24_gb_card_holds_120_short_jobs_of_an_8b():
+    assert simulate(LLAMA_8B, CARD_24_GB, 150, 60, waves=6).sequences >= 120
+
+
+@pytest.mark.long
+def test_freeing_pages_behind_its_windows_fits_two_and_a_half_times_gemmas_sequences():
+    freed, kept = (
+        simulate(spec, CARD_80_GB, 3896, 200, waves=10).sequences
+        for spec in (GEMMA_27B, replace(GEMMA_27B, windows={}))
+    )
+    assert freed >= 2.5 * kept
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
@@ -41,14 +78,15 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     monkeypatch.setattr(memory_profile, "run_largest_step", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 20 * GIB)
-    model = SimpleNamespace(backend=BACKEND, spec=LLAMA_8B, max_context=8192)
+    model = SimpleNamespace(backend=BACKEND, spec=LLAMA_8B, max_context=8192, shard=Shard())
 
     def cache_mebibytes(**options):
         return 8 * memory_profile.count_pages(
             model, StepLimits(256, 8192), EngineOptions(**options)
         )
 
-    assert cache_mebibytes(gpu_memory_fraction=0.5) == (40 - 20) * 1024 - 256
+    assert cache_mebibytes(gpu_memory_fraction=0.5) == (40 - 16 - 2 * 4) * 1024 - 256
+    assert cache_mebibytes(gpu_memory_fraction=0.5, cuda_graphs=False) == (40 - 16 - 4) * 1024
     assert cache_mebibytes(kv_cache_mb=1000) == 1000
     with pytest.raises(SetupError, match=r"smaller than one page.*--gpu-memory-fraction"):
         cache_mebibytes(gpu_memory_fraction=0.25)
@@ -62,10 +100,10 @@ def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
 ):
     model = load_model(tiny_model, ReferenceBackend(torch.device("cpu"), torch.float32))
     forward, inputs = model.forward, []
-    monkeypatch.setattr(model, "forward", lambda x, attend: inputs.append(x) or forward(x, attend))
+    monkeypatch.setattr(model, "forward", lambda *each: inputs.append(each) or forward(*each))
     memory_profile.run_largest_step(model, limits)
-    (step_input,) = inputs
-    assert len(step_input.token_ids) >= limits.tokens
+    ((token_ids, sampled_rows, _),) = inputs
+    assert len(token_ids) >= limits.tokens
     # A step may sample one token per sequence, or 16 (a token and 15 speculative ones) if that is
     # more, but no more than its token limit. That gives 16 in both cases.
-    assert len(step_input.sampled_rows) == 16
+    assert len(sampled_rows) == 16

@@ -7,18 +7,19 @@ import pytest
 import torch
 
 from benchmarks.gpu.check import check
-from benchmarks.gpu.plan import FULL, LLAMA_06B
+from benchmarks.gpu.plan import FULL, QWEN3_06B, QWEN3_30B_A3B
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.self_check import require_agreement
+from gpu_worker.engine.hardware.devices import Card
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import generate, load_model, long_except, new_engine, spec_with_heads
 
-# Each tuple is a step, and counts the new tokens of four sequences. A KV cache page holds 64
-# tokens. In step 1, prompts end before, at and after the end of a page. In step 2, decodes run
-# beside a prefill chunk that follows two cached pages. Step 3 has only decodes, and one starts a
+# Each tuple is a step, and counts the new tokens of four sequences. The kernel loads 64 keys at a
+# time. In step 1, prompts end before, at and after the end of such a block. In step 2, decodes run
+# beside a prefill chunk that follows two cached blocks. Step 3 has only decodes, and one starts a
 # new page.
 RAGGED = ((1, 63, 64, 130), (1, 1, 1, 70), (1, 1, 1, 1))
 
@@ -35,7 +36,7 @@ RAGGED = ((1, 63, 64, 130), (1, 1, 1, 70), (1, 1, 1, 1))
 )
 def test_every_kernel_matches_the_reference(device, head_counts, head_dim, dtype):
     spec = spec_with_heads(*head_counts, head_dim)
-    require_agreement(TritonBackend(device, dtype), spec, RAGGED)
+    require_agreement(TritonBackend(device, dtype), spec, steps=RAGGED)
 
 
 @pytest.mark.long
@@ -47,8 +48,8 @@ def test_a_head_size_that_is_not_a_power_of_two_matches_the_reference(device):
 def test_a_decode_split_among_programs_matches_the_reference(device, multiprocessors):
     """The number of multiprocessors decides how many programs share one decode's attention."""
     backend = TritonBackend(device, torch.float32)
-    backend.multiprocessors = multiprocessors
-    require_agreement(backend, spec_with_heads(6, 2, 64), ((1, 255), (1, 1), (1, 1)))
+    backend.card = Card(multiprocessors=multiprocessors)
+    require_agreement(backend, spec_with_heads(6, 2, 64), steps=((1, 256), (1, 1), (1, 1)))
 
 
 @pytest.mark.long
@@ -70,15 +71,22 @@ def test_the_whole_engine_gives_the_references_tokens(device, tiny_model):
     assert "CUDA graphs" in engine.describe()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("rows", [0, 1, 17, 70])
-def test_the_int8_matmul_matches_the_reference(device, dtype, rows):
-    generator = torch.Generator().manual_seed(0)
-    weight, x = (torch.randn(n, 300, generator=generator) / 4 for n in (259, rows))
-    ours = TritonBackend(device, dtype, torch.int8).matrix(weight)(x.to(device, dtype))
-    expected = ReferenceBackend(device, torch.float32, torch.int8).matrix(weight)(x.to(device))
-    tolerance = 1e-4 if dtype == torch.float32 else 5e-3
-    torch.testing.assert_close(ours.float(), expected, atol=tolerance, rtol=tolerance)
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str
+)
+def test_an_int8_cache_matches_the_references(device, dtype):
+    backend = TritonBackend(device, dtype, torch.int8)
+    require_agreement(backend, spec_with_heads(4, 2, 48), steps=((1, 70), (1, 5), (1, 1)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scheme", ["none", "int4", "int8", "w8a8", "fp8"])
+def test_the_start_up_check_passes_for_each_scheme_with_experts(device, exact_fp8, scheme):
+    backend = TritonBackend(device, torch.float16)
+    if device.type == "cpu":
+        backend.card = Card((9, 0))
+    spec = replace(spec_with_heads(2, 1, 16), experts=QWEN3_30B_A3B.experts)
+    require_agreement(backend, spec, scheme, steps=((2, 3),))
 
 
 @pytest.mark.long
@@ -88,16 +96,16 @@ def test_int8_with_speculative_decoding_gives_the_references_tokens(device, tiny
         backend="triton", dtype="float32", quantize="int8", prompt_lookup=True, max_context=256
     )
     engine = load_engine(tiny_model, replace(options, max_batch_size=2, max_batch_tokens=100))
-    reference = load_model(tiny_model, ReferenceBackend(device, torch.float32, torch.int8))
+    reference = load_model(tiny_model, ReferenceBackend(device, torch.float32), quantize="int8")
     assert generate(engine, requests) == generate(new_engine(reference), requests)
     assert "weights int8" in engine.describe()
     assert "speculative decoding by prompt lookup" in engine.describe()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("quantize", ["none", "int8", "int4", "w8a8", "fp8"])
 @pytest.mark.parametrize("cuda_graphs", [True, False])
-@pytest.mark.parametrize("backend", ["triton", "flash"])
+@pytest.mark.parametrize("backend", ["triton", "auto", "flash"])
 def test_bfloat16_through_the_whole_engine_agrees_with_the_reference(
     backend, cuda_graphs, quantize
 ):
@@ -107,4 +115,11 @@ def test_bfloat16_through_the_whole_engine_agrees_with_the_reference(
     options = EngineOptions(
         backend=backend, cuda_graphs=cuda_graphs, quantize=quantize, gpu_memory_fraction=0.5
     )
-    assert "the reference's choice" in check(FULL, LLAMA_06B, options)
+    assert "the reference's choice" in check(FULL, QWEN3_06B, options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["30B-A3B", "gemma-4B"])
+def test_experts_and_windows_in_bfloat16_agree_with_the_reference(name):
+    options = EngineOptions(gpu_memory_fraction=0.7)
+    assert "the reference's choice" in check(FULL, FULL.models[name].spec, options)
