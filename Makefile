@@ -25,7 +25,7 @@ dev: $(DEV)
 test: $(DEV)
 	$(PYTEST) $(PARALLEL) -m 'not long' $(ARGS)
 
-test-all: $(DEV) build/trl build/clients
+test-all: $(DEV) build/trl build/clients build/quantized
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # The sanitizer needs libstdc++ preloaded to follow an exception. Leak checks are off because
@@ -67,6 +67,18 @@ build/trl: | $(DEV)
 build/clients:
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet instructor openai-agents 'pydantic-ai-slim[openai]' || (rm -r $@; false)
+
+# The makers of quantised checkpoints pin their dependencies, so they too get an environment. Only
+# the older llmcompressor can still write the scattered groups that published checkpoints have.
+MAKERS := build/makers/bin
+build/quantized:
+	$(PYTHON) -m venv build/makers
+	$(MAKERS)/pip install --quiet torch==2.13.0 transformers==5.14.1 llmcompressor==0.13.0
+	$(MAKERS)/python tests/support/make_quantized.py $@.partial ct-w4a16-actorder
+	$(MAKERS)/pip install --quiet torch==2.13.0 transformers==5.21.0 llmcompressor==0.15.0 \
+	  compressed-tensors==0.20.1 gptqmodel==7.6.0 auto-round==0.16.1
+	$(MAKERS)/python tests/support/make_quantized.py $@.partial
+	mv $@.partial $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

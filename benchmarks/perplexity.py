@@ -18,6 +18,9 @@ PRECISIONS = {
     "bfloat16": EngineOptions(dtype="bfloat16"),
     "auto": EngineOptions(),
     "int8": EngineOptions(quantize="int8"),
+    "fp8": EngineOptions(quantize="fp8"),
+    "int4": EngineOptions(quantize="int4"),
+    "int8 KV cache": EngineOptions(kv_dtype="int8"),
 }
 
 

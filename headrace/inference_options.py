@@ -36,7 +36,8 @@ class InferenceOptions:
     quantize: Annotated[
         Quantization,
         Option(
-            help="Round the weights as they load. It saves memory, and changes some answers. A quantised checkpoint needs no option."
+            help="Round the weights as they load, which saves memory and changes some answers. "
+            "A quantised checkpoint needs no option."
         ),
     ] = EngineOptions.quantize
     kv_dtype: Annotated[
@@ -66,8 +67,8 @@ class InferenceOptions:
             max=4096,
             help="The most sequences in one step. It counts sequences, not jobs: "
             "a job with n=4 takes four. For an upstream server, the most requests in flight.",
-            show_default=f"CPU: {CPU.sequences}; GPU: {SMALL_GPU.sequences} to {LARGE_GPU.sequences}; "
-            f"upstream: {UpstreamConfig.max_in_flight}",
+            show_default=f"CPU: {CPU.sequences}; GPU: {SMALL_GPU.sequences} to "
+            f"{LARGE_GPU.sequences}; upstream: {UpstreamConfig.max_in_flight}",
         ),
     ] = None
     max_batch_tokens: Annotated[

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from gpu_worker.engine.options import DEFAULT_LIMITS
+from gpu_worker.engine.options import GPU_LIMITS
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
 from headrace.options import QueueOptions, StorageOptions
@@ -16,7 +16,7 @@ from jobs.model.usage import Usage
 from jobs.queue.fleet import WorkerStatus
 
 MODEL = "no-op"
-SLOTS = DEFAULT_LIMITS["cuda"].sequences
+SLOTS = GPU_LIMITS[0].sequences
 
 
 class NoOpRuntime(Runtime):

@@ -65,7 +65,7 @@ class LaunchCounter(TorchDispatchMode):
     """Counts torch's operations that would launch a kernel or a copy."""
 
     def __init__(self, work: DeviceWork) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._work = work
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,7 +14,7 @@ from benchmarks.scheduling.traced_service import (
     unique_bodies,
 )
 from benchmarks.workload import Body
-from gpu_worker.engine.options import DEFAULT_LIMITS
+from gpu_worker.engine.options import CPU_LIMITS
 from jobs.model.job import DEFAULT_TENANT, Priority
 
 ONE_TOKEN_WORDS = [" the", " river", " water", " stone", " night", " wheel", " down", " heavy"]
@@ -52,9 +52,7 @@ def measure(bodies: list[Body]) -> Body:
         steps = service.steps()
     first_token = {job_id: step.ended_at for step in steps for job_id in step.first_token_job_ids}
     full = [
-        s.seconds
-        for s in steps
-        if s.ended_at > start and s.computed_tokens == DEFAULT_LIMITS["cpu"].tokens
+        s.seconds for s in steps if s.ended_at > start and s.computed_tokens == CPU_LIMITS.tokens
     ]
     tokens = [-PAIRS * (PROMPT_TOKENS + ANSWER_TOKENS), 0]
     for step in steps:

@@ -77,8 +77,8 @@ def load_any_engine(
 ) -> Engine | Embedder:
     """Load an engine, which never reads the folders again. Call `on_progress` for each weight.
 
-    `followers` are pipes to a process for each further rank, which calls `load_follower`. An encoder
-    has only one rank, and leaves them waiting.
+    `followers` are pipes to a process for each further rank, which calls `load_follower`. An
+    encoder has only one rank, and leaves them waiting.
     """
     if isinstance(spec := read_any_spec(folder), EncoderSpec):
         return _load_embedder(folder, spec, replace(options, tensor_parallel=1), on_progress)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from gpu_worker.engine.hardware.devices import rank_devices
 from gpu_worker.engine.models.sharding import Shard
@@ -44,7 +45,7 @@ def lead(folder: Path, options: EngineOptions, followers: Sequence[Connection]) 
     # Given only a port, torch's store would listen on every interface.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = TCPStore(
         *(LOOPBACK, port, options.tensor_parallel, True, TIMEOUT),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
@@ -56,11 +57,11 @@ def lead(folder: Path, options: EngineOptions, followers: Sequence[Connection]) 
 
 def accept(invitation: Invitation) -> Shard:
     options = invitation.options
-    store = dist.TCPStore(LOOPBACK, invitation.port, options.tensor_parallel, False, TIMEOUT)
+    store = TCPStore(LOOPBACK, invitation.port, options.tensor_parallel, False, TIMEOUT)
     return _join(store, options, invitation.rank)
 
 
-def _join(store: dist.Store, options: EngineOptions, rank: int) -> Shard:
+def _join(store: TCPStore, options: EngineOptions, rank: int) -> Shard:
     # All ranks are on one machine, so nothing needs to listen on its network.
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")

@@ -123,11 +123,12 @@ CONFIG_FILES = (
 # The fingerprint hashes only samples of the weights. That is enough, because training changes
 # nearly every value of any matrix that it touches.
 SAMPLE_BYTES, STRIDE_BYTES = 4096, 256 * 1024
+DEFAULT_OPTIONS = EngineOptions()
 
 
 def fingerprint(
     folder: Path,
-    options: EngineOptions = EngineOptions(),
+    options: EngineOptions = DEFAULT_OPTIONS,
     on_progress: Callable[[], None] = lambda: None,
 ) -> str:
     """Hash the model's config files, quantization and samples of its weights into an id."""

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.api_client import chat, text_of
 from tests.support.servers import has_ended
+from tests.support.tiny_encoder import save_encoder
 from tests.support.waiting import eventually
 
 BODY = chat(max_tokens=60, ignore_eos=True)
@@ -56,8 +57,9 @@ def test_a_lost_rank_restarts_the_whole_engine_and_its_jobs_resume(
 
 
 @pytest.mark.long
-def test_an_encoder_runs_on_one_rank(headrace, tiny_encoder, tmp_path):
-    options = ("--model", tiny_encoder, "--tensor-parallel", 2)
+def test_an_encoder_runs_on_one_rank(headrace, tmp_path):
+    save_encoder(folder := tmp_path / "encoder")
+    options = ("--model", folder, "--tensor-parallel", 2)
     server = headrace("serve", "--port", 0, "--data-dir", tmp_path, *options)
     response = server.client().post("/v1/embeddings", json={"input": "The Nile"})
     assert response.status_code == 200

@@ -4,15 +4,8 @@
 it. OUT_DIR/NAME/dequantized is an ordinary float32 checkpoint of the same weights, which the
 maker's code read back from the saved files, so it is an independent oracle for Headrace's loader.
 
-The tools pin their own dependencies, so they need a virtual environment apart from Headrace's:
-
-    pip install torch==2.13.0 transformers==5.21.0 llmcompressor==0.15.0
-    pip install compressed-tensors==0.20.1 gptqmodel==7.6.0 auto-round==0.16.1
-
-That llmcompressor no longer writes weight_g_idx, which published checkpoints still have. So
-ct-w4a16-actorder is made only when it is named, in a second environment:
-
-    pip install torch==2.13.0 transformers==5.14.1 llmcompressor==0.13.0
+`make build/quantized` installs the tools and runs this. ct-w4a16-actorder needs an older
+llmcompressor than the rest, so it is made only when it is named.
 """
 
 import argparse

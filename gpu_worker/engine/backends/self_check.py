@@ -128,7 +128,7 @@ def _attention_results(
 
     for new_tokens, context_lengths in zip(steps, lengths, strict=True):
         yield attend(StepInput.of([0] * sum(new_tokens), new_tokens, context_lengths, tables))
-    # Two sequences then continue from a prefix that they share, as long as it fills the largest page.
+    # Two sequences then continue from a shared prefix, which fills whole pages on every backend.
     if (shared := int(lengths[-1, -1]) // 256 * 256) and count > 1:
         tables[0, :, : shared // size] = tables[-1, :, : shared // size]
         yield attend(StepInput.of([0, 0], [1, 1], [shared + 1] * 2, tables[[0, -1]]))

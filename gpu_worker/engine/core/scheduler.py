@@ -91,10 +91,13 @@ class Scheduler:
         """
         self.last_step = step = ScheduledStep()
         self._update_pages()
-        token_budget, sequences = self.token_budget, self.running + self.waiting
-        for priority in token_budget.begin_step({s.priority for s in sequences}):
+        token_budget = self.token_budget
+        priorities = {s.priority for s in self.running + self.waiting}
+        for priority in token_budget.begin_step(priorities):
             # Sequences that were preempted for an earlier priority have moved to `waiting`.
-            queue = [s for s in self.running + self.waiting if s.priority == priority]
+            queue = self.running + self.waiting
+            if len(priorities) > 1:
+                queue = [s for s in queue if s.priority == priority]
             if priority == URGENT:
                 queue = token_budget.short_first(queue)
             budget = token_budget.available(priority)
@@ -165,9 +168,16 @@ class Scheduler:
             self._advance(sequence, 1)
 
     def _append(self, sequence: Sequence, token: int) -> Output:
-        if reason := sequence.append(token):
-            self.remove(sequence.request.id)
-        return Output(sequence.request.id, token, reason, sequence.num_cached_tokens or 0)
+        request, reason = sequence.request, None
+        sequence.tokens.append(token)
+        sequence.num_pending_tokens -= 1
+        if (is_end := token in request.end_tokens) or len(sequence.tokens) >= sequence.max_length:
+            reason = "stop" if is_end else "length"
+            self.remove(request.id)
+        # This runs for every token, and a named tuple's own constructor takes twice as long.
+        return tuple.__new__(
+            Output, (request.id, token, reason, sequence.num_cached_tokens or 0, ())
+        )
 
     def _has_capacity(self, step: ScheduledStep) -> bool:
         limits = self.limits

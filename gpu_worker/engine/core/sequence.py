@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from gpu_worker.engine.grammars.constraint import Constraint
-from gpu_worker.engine.request import FinishReason, Logprobs, Request
+from gpu_worker.engine.request import Logprobs, Request
 
 
 @dataclass(slots=True, eq=False)
@@ -83,13 +83,6 @@ class Sequence:
 
     def with_tokens(self, tokens: list[int]) -> "Sequence":
         return replace(self, tokens=tokens, key=object())
-
-    def append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
-        self.num_pending_tokens -= 1
-        if token in self.request.end_tokens:
-            return "stop"
-        return "length" if len(self.tokens) >= self.max_length else None
 
 
 @dataclass(slots=True)

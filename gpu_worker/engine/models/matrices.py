@@ -217,7 +217,7 @@ class MatrixReader:
         if is_awq:
             values = values.view(-1, 8)[:, AWQ_POSITIONS]
         values = values.view(len(words), -1)[:, span.start % per_word :][:, : len(span)]
-        return (values - 2 ** (bits - 1)).view(torch.int8)
+        return (values - (1 << (bits - 1))).view(torch.int8)
 
     def _optional(self, name: str) -> Tensor | None:
         return self._weights.take(name) if name in self._weights else None

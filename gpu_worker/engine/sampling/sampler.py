@@ -5,7 +5,7 @@ sequence's settings and token counts stay in place from step to step.
 """
 
 from hashlib import blake2b
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -104,7 +104,7 @@ class Sampler:
         added = upload(np.concatenate(in_answers), device)
         counts.index_add_(0, added, torch.full_like(added, IN_ANSWER, dtype=torch.int32))
 
-    def _draw(self, slots: Indices, positions: Indices) -> NDArray[np.float64]:
+    def _draw(self, slots: Indices, positions: Indices) -> NDArray[np.floating[Any]]:
         """Return random numbers in (0, 1] that each depend only on a seed and a position.
 
         So neither batching nor preemption changes a request's random numbers.
@@ -115,4 +115,5 @@ class Sampler:
             hasher.update(b"%d" % position)
             digests.append(hasher.digest())
         # A zero byte before each digest makes it a 32-bit number.
-        return (np.frombuffer(b"\0".join(digests), ">u4") + 1.0) / 256**DRAW_BYTES
+        numbers = np.frombuffer(b"\0".join(digests), ">u4").astype(np.float32)
+        return (numbers + 1) / 2**24

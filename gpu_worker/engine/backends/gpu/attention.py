@@ -49,7 +49,7 @@ def _tiles_for(head_bytes: int, group: int, card: Card) -> tuple[AttentionTile, 
     if head_bytes > 512:
         return AttentionTile(few, 16, 8, 1), AttentionTile(few, 16, 8, 1)
     keys = 64 if head_bytes <= 256 else 32
-    # Hopper's matmuls read their operands from shared memory, which leaves registers for more lanes.
+    # Hopper's matmuls read their operands from shared memory, which leaves room for more lanes.
     lanes = 2 * keys if card.capability[0] == 9 or head_bytes <= 128 else keys
     return AttentionTile(max(few, lanes), keys, 8, 5), AttentionTile(few, keys, 4, 5)
 

@@ -56,7 +56,7 @@ class TaskPlanner:
     def plan(self, step: StepInput, window: int, num_sequences: int) -> dict[str, Ints]:
         """Plan the step's first `num_sequences`. Each list of tasks begins with its length."""
         rows, decodes = len(step.token_ids), step.num_decodes
-        ends = step.context_lengths[:decodes]
+        ends: Ints = step.context_lengths[:decodes]
         if window:
             starts, sharers, tile_sizes = np.maximum(ends - window, 0), ends[:0], ends[:0]
         else:

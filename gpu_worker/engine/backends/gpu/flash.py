@@ -1,8 +1,8 @@
 """The two backends that use flash-attn 2 for attention.
 
 flash-attn reads only pages of 256 tokens, which waste much of the cache on short jobs. So `auto`
-keeps the Triton kernel's small pages, and gives flash-attn only fresh prefills, which need no pages.
-`--backend flash` gives it all attention.
+keeps the Triton kernel's small pages, and gives flash-attn only fresh prefills, which read no
+pages. `--backend flash` gives it all attention.
 
 flash-attn aligns its causal mask with the last key, which is right for queries that follow a cached
 prefix.

@@ -291,7 +291,7 @@ def _load_values(
 @triton.jit
 def _widen(values: tl.tensor, VALUE_TYPE: tl.constexpr) -> tl.tensor:
     if VALUE_TYPE == "fp8":
-        # Cards before sm_89 have no FP8 type. Moved into a float16, the bits give 1/256 of the value.
+        # Cards before sm_89 have no FP8 type. As a float16, the bits are 1/256 of the value.
         bits = ((values.to(tl.int32) << 7) & 0xBFFF).to(tl.int16)
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
     return values

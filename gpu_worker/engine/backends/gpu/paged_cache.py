@@ -31,7 +31,7 @@ class LayerPages(NamedTuple):
     window: int
 
 
-# An attention kernel takes queries [rows, heads, head_dim], the layer's `qkv` with its keys rotated,
+# An attention kernel takes queries [rows, heads, head_dim], the layer's `qkv` with rotated keys,
 # and the layer's pages. It returns a tensor with the shape of the queries, which it may overwrite.
 AttentionKernel = Callable[[Tensor, Tensor, LayerPages], Tensor]
 

@@ -193,7 +193,7 @@ def _shortlist(
     SHORTLIST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """List the tokens that reach the cutoff, in order. Return their number, even if it overflows."""
+    """List the tokens that reach the cutoff, in order. Return their number, even if too high."""
     listed = tl.zeros([], tl.int32)
     for first in range(0, VOCAB, BLOCK):
         tokens = first + tl.arange(0, BLOCK)

@@ -31,7 +31,7 @@ def flash_double(interpreter, monkeypatch):
 
 @pytest.fixture
 def exact_fp8(monkeypatch):
-    """Have torch round to FP8 in Triton's interpreter, whose own cast rounds some values wrongly."""
+    """Have torch round to FP8 in Triton's interpreter, whose own cast is sometimes wrong."""
     convert = interpreter_module._convert_float
 
     def convert_exactly(values, source, target, rounding):

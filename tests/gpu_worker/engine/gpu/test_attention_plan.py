@@ -11,7 +11,7 @@ from gpu_worker.engine.backends.gpu.attention_plan import TASK_FIELDS, TaskPlann
 from gpu_worker.engine.backends.step_input import StepInput
 
 PAGE = 16
-# Each sequence has a stem of pages, how many of those it shares, its own cached tokens, and new ones.
+# A sequence has a stem, the number of its pages that it shares, cached tokens and new tokens.
 sequences = st.tuples(
     st.integers(0, 1), st.integers(0, 40), st.integers(0, 300), st.sampled_from([1, 1, 1, 2, 9, 40])
 )
