@@ -33,7 +33,8 @@ test-all: $(DEV) build/trl build/clients build/quantized
 sanitize: $(DEV) build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -p tests.support.sanitized --capture sys \
-	  tests/gpu_worker/engine/cpu $(ARGS)
+	  tests/gpu_worker/engine/cpu tests/gpu_worker/engine/test_quantized_kernels.py \
+	  tests/gpu_worker/engine/test_kv_cache.py -k 'not triton' $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
