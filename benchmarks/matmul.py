@@ -11,6 +11,7 @@ from benchmarks.backlog.rates import best_rate
 from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options
 from benchmarks.workload import MODEL
 from gpu_worker.engine.backends.base import Projection
+from gpu_worker.engine.backends.quantization import quantize
 from gpu_worker.engine.backends.reference import DenseMatrix
 
 ROWS = (1, 8, 32, 128, 512)
@@ -33,8 +34,9 @@ def main() -> None:
     qkv = queries + 2 * model.spec.num_kv_heads * model.spec.head_dim
     for columns, depth in ((qkv, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)):
         weights = torch.randn(-(-WEIGHTS_PER_SHAPE // (columns * depth)), columns, depth)
+        ours = [model.backend.matrix(quantize(each, model.quantize)) for each in weights]
         contenders: dict[str, tuple[Sequence[Projection], torch.dtype]] = {
-            "ours": (list(map(model.backend.matrix, weights)), torch.float32),
+            "ours": (ours, torch.float32),
             "torch_float32": (list(map(DenseMatrix, weights)), torch.float32),
             "torch_bfloat16": (list(map(DenseMatrix, weights.bfloat16())), torch.bfloat16),
         }

@@ -48,8 +48,8 @@ def main() -> None:
         bench = BareEngine(bodies[0]["model"], options)
         model = bench.engine.model
         assert isinstance(model.backend, CpuBackend)
-        rates = rates or Rates.measure(model.backend)
-        work = count_work(bench.requests(bodies), model.spec, model.backend)
+        rates = rates or Rates.measure(model.backend, model.quantize)
+        work = count_work(bench.requests(bodies), model)
         seconds[FLOOR][file.stem] = work.floor(rates)
 
     seconds |= {name: times for name, times in known.items() if name != HEADRACE}

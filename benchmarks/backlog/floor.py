@@ -4,13 +4,13 @@ The floor is the longer of two times: all arithmetic at the peak rate, and all m
 full bandwidth.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from operator import eq
 
 from benchmarks.backlog.rates import Rates
-from gpu_worker.engine.backends.base import Backend
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.fit import weight_bytes
+from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.request import Request
 
 
@@ -26,11 +26,12 @@ class Work:
         return max(arithmetic, self.bytes_read / rates.bytes_read)
 
 
-def count_work(requests: list[Request], spec: ModelSpec, backend: Backend) -> Work:
+def count_work(requests: list[Request], model: Decoder) -> Work:
     """Count the minimum arithmetic and memory reads that the requests need.
 
     This assumes that each answer reaches `max_tokens`, and that a shared prefix is computed once.
     """
+    spec, backend = model.spec, model.backend
     rows = attended = cached_read = 0
     requests = sorted(requests, key=lambda request: request.prompt)
     for previous, request in pairwise([Request("", [], 0), *requests]):
@@ -44,9 +45,13 @@ def count_work(requests: list[Request], spec: ModelSpec, backend: Backend) -> Wo
     answers = [request.max_tokens for request in requests]
     head = spec.vocab_size * spec.hidden_size
     layers = spec.num_parameters - head * (1 if spec.tied_embeddings else 2)
-    weights_read = max(answers) * (layers + head) * backend.weight_dtype.itemsize
+    # An embedding that is not also the output head is only looked up.
+    weights = weight_bytes(
+        replace(spec, tied_embeddings=True), model.quantize, backend.dtype.itemsize
+    )
     return Work(
         matmul_operations=2 * (rows * layers + sum(answers) * head),
         attention_operations=4 * attended * spec.num_layers * spec.num_heads * spec.head_dim,
-        bytes_read=weights_read + cached_read * spec.kv_values_per_token * backend.dtype.itemsize,
+        bytes_read=max(answers) * weights
+        + cached_read * spec.kv_values_per_token * backend.kv_dtype.itemsize,
     )

@@ -9,6 +9,8 @@ from typing import Self
 import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from gpu_worker.engine.backends.quantization import quantize
+from gpu_worker.engine.options import Quantization
 
 MEMORY_BYTES = 2**30  # The bandwidth test reads this much, to overflow the CPU's caches.
 
@@ -29,14 +31,16 @@ class Rates:
         )
 
     @classmethod
-    def measure(cls, backend: CpuBackend) -> Self:
+    def measure(cls, backend: CpuBackend, scheme: Quantization) -> Self:
         attention_backend = CpuBackend(backend.dtype, backend.instruction_set)
-        return cls(peak_rate(backend), peak_rate(attention_backend), _bandwidth(attention_backend))
+        return cls(
+            peak_rate(backend, scheme), peak_rate(attention_backend), _bandwidth(attention_backend)
+        )
 
 
-def peak_rate(backend: CpuBackend) -> float:
+def peak_rate(backend: CpuBackend, scheme: Quantization = "none") -> float:
     """Return the operations per second of a matmul whose operands stay in the L1 cache."""
-    like = backend.matrix(torch.ones(32, 16)).native
+    like = backend.matrix(quantize(torch.ones(32, 32), scheme)).native
     return best_rate(partial(backend.kernels.saturate, like, 100_000))
 
 

@@ -34,7 +34,9 @@ struct Partials {
   std::byte* memory;
   Index stride;
 
-  Partial& operator[](Index row) const { return *reinterpret_cast<Partial*>(memory + row * stride); }
+  Partial& operator[](Index row) const {
+    return *reinterpret_cast<Partial*>(memory + row * stride);
+  }
   Partials from(Index row) const { return {memory + row * stride, stride}; }
 };
 
@@ -91,10 +93,12 @@ struct KvHead {
     };
     const auto round = [](float x) { return std::int8_t(load<std::int32_t>(&(x += kRounder))); };
     float* scales = reinterpret_cast<float*>(page + 2 * area) + slot;
-    const float key_scale = scales[0] = scale_of(key), value_scale = scales[kBlock] = scale_of(value);
+    const float key_scale = scales[0] = scale_of(key);
+    const float value_scale = scales[kBlock] = scale_of(value);
     for (Index i = 0; i < head_dim; ++i) {
       page[i * kBlock + slot] = round(key[i] / key_scale);
-      page[area + i / kBlock * kBlockArea + slot * kBlock + i % kBlock] = round(value[i] / value_scale);
+      page[area + i / kBlock * kBlockArea + slot * kBlock + i % kBlock] =
+          round(value[i] / value_scale);
     }
   }
 
@@ -200,7 +204,8 @@ struct KvHead {
     const Index found = find_pages(pages, visit), slices = passes * found * head_dim / kBlock;
     if (is_int8) widen_pages(pages, found);
     const KvHead next_head{op, plan, (kv_head + (index + 1) / plan.visit_count) % op.kv_heads};
-    const Index next = next_head.find_pages(next_pages, plan.visits[(index + 1) % plan.visit_count]);
+    const Index next =
+        next_head.find_pages(next_pages, plan.visits[(index + 1) % plan.visit_count]);
     Prefetcher ahead(next_pages, next, page_bytes, slices);
     for (Index first = 0; first < all_rows; first += height) {
       const Index rows = min(height, all_rows - first);

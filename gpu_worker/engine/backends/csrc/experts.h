@@ -64,7 +64,8 @@ struct Routing {
 
   // Multiplies each sorted slot's input by its expert's matrix. `input_of` takes the sorted index.
   template <class T, class InputOf>
-  void multiply(const Matrix* matrices, InputOf input_of, float* out, Index slots, Team& team) const {
+  void multiply(const Matrix* matrices, InputOf input_of, float* out, Index slots,
+                Team& team) const {
     const auto with_matmul = [&](Index expert, auto body) {
       const Index first = starts[expert];
       const Linear op{matrices + expert, nullptr, out + first * matrices->width};
@@ -77,7 +78,9 @@ struct Routing {
     barrier(team);
     parallel_for(team, slots, [&](Index index) {
       const Index expert = chosen[sorted[index]];
-      with_matmul(expert, [&](auto& each) { each.pack(index - starts[expert], input_of(index), spare); });
+      with_matmul(expert, [&](auto& each) {
+        each.pack(index - starts[expert], input_of(index), spare);
+      });
     });
     barrier(team);
     const Index strips = matrices->strips, items = *active_count * strips;
@@ -99,7 +102,9 @@ inline void experts(const Experts& op, Index rows, Team& team) {
   barrier(team);
   if (team.thread == 0) routing.sort(op.count, slots);
 
-  const auto token_of = [&](Index index) { return op.x + routing.sorted[index] / op.per_token * width; };
+  const auto token_of = [&](Index index) {
+    return op.x + routing.sorted[index] / op.per_token * width;
+  };
   const auto inner_of = [&](Index index) { return routing.inner + index * inner; };
   with_type(op.gate_ups->format, [&]<class T>() {
     routing.multiply<T>(op.gate_ups, token_of, routing.inner, slots, team);

@@ -117,7 +117,8 @@ class Layout {
     for (const Index sequence : order) {
       const Index end = query_starts[sequence + 1];
       for (Index row = query_starts[sequence]; row < end; ++row)
-        tokens_.push_back({row, context_lengths[sequence] - (end - row), 0, table(sequence).data()});
+        tokens_.push_back(
+            {row, context_lengths[sequence] - (end - row), 0, table(sequence).data()});
     }
   }
 

@@ -90,8 +90,9 @@ Matrix quantized_matrix(Array<const std::int32_t, 2> words, ValueType type, Stor
     scale_type = stored == Format::float32 ? ScaleType::float32 : ScaleType::bfloat16;
   }
   matrix.inputs = inputs;
-  matrix.packing = {type, scale_type, group_scales.data(), zeros.is_valid() ? zeros.data() : nullptr,
-                    group_size, order.is_valid() ? order.data() : nullptr};
+  matrix.packing = {type, scale_type, group_scales.data(),
+                    zeros.is_valid() ? zeros.data() : nullptr, group_size,
+                    order.is_valid() ? order.data() : nullptr};
   return matrix;
 }
 
@@ -140,7 +141,8 @@ void linear(Program& program, const Matrix& matrix, Input x, Output out) {
 
 void experts(Program& program, const ExpertMatrices& layer, Input x, Output logits, Output out) {
   const Index rows = x.shape(0), count = layer.router.width, width = layer.router.inputs;
-  require(has_shape(x, rows, width) && has_shape(logits, rows, count) && has_shape(out, rows, width),
+  require(has_shape(x, rows, width) && has_shape(logits, rows, count) &&
+              has_shape(out, rows, width),
           "x, logits and out must match the router");
   program.add(Experts{&layer.router, layer.gate_ups.data(), layer.downs.data(), count,
                       layer.per_token, layer.normalizes, x.data(), logits.data(), out.data()},

@@ -155,7 +155,8 @@ ALWAYS_INLINE void pack_row(O* tile, Index rows, Index row, const float* from, I
                             float scale = 1) {
   for (Index block = 0; block < depth / kBlock; ++block)
     UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
-      store(tile + (block * rows + row) * kBlock + lane, load(from + block * kBlock + lane) * scale);
+      store(tile + (block * rows + row) * kBlock + lane,
+            load(from + block * kBlock + lane) * scale);
 }
 
 // Returns the size of each part when `total` is split evenly into parts of at most `limit`.

@@ -88,7 +88,8 @@ void unpack_panel(T* to, const Matrix& matrix, Index panel) {
 // The result stays valid until the calling thread unpacks something else.
 template <class T>
 const T* unpack_strip(const Matrix& matrix, Index strip) {
-  T* panels = reinterpret_cast<T*>(workspace(Workspace::unpacked, kStrip * matrix.depth * sizeof(T)));
+  const Index bytes = kStrip * matrix.depth * sizeof(T);
+  T* panels = reinterpret_cast<T*>(workspace(Workspace::unpacked, bytes));
   const ValueType type = matrix.packing.value_type;
   const auto unpack = type == ValueType::int4   ? unpack_panel<T, ValueType::int4>
                       : type == ValueType::int8 ? unpack_panel<T, ValueType::int8>
