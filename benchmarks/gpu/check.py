@@ -30,9 +30,9 @@ from gpu_worker.engine.request import Request, Sampling
 TOLERANCE = 0.5
 SHARED_PREFIX_TOKENS = 300  # The prefix is longer than a KV cache page of any backend.
 CHECKED_LAYERS = 6  # This is enough for every kind of layer, and leaves time for the timings.
-EVERY_FILTER = Sampling(
-    temperature=0.8, top_k=50, top_p=0.9, frequency_penalty=0.1, repetition_penalty=1.1
-)
+CHECKED_WINDOW = 100  # A model's own window is longer than these requests, and would free no page.
+# These settings use every filter, and leave only tokens that are nearly the likeliest.
+EVERY_FILTER = Sampling(temperature=1e-3, top_k=50, top_p=0.9, min_p=0.1, frequency_penalty=1e-4)
 
 
 class CheckFailed(Exception):
@@ -44,7 +44,9 @@ def random_model(spec: ModelSpec, options: EngineOptions) -> Decoder:
 
 
 def check(plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions) -> str:
-    spec = replace(spec, num_layers=min(spec.num_layers, CHECKED_LAYERS))
+    layers = min(spec.num_layers, CHECKED_LAYERS)
+    windows = {layer: CHECKED_WINDOW for layer in spec.windows if layer < layers}
+    spec = replace(spec, num_layers=layers, windows=windows)
     generator, vocabulary = random.Random(0), range(spec.vocab_size)
     prefix = generator.choices(vocabulary, k=SHARED_PREFIX_TOKENS)
     requests = [
@@ -55,7 +57,8 @@ def check(plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions) -> str:
         )
         for number in range(plan.num_checked)
     ]
-    answers = _generate(plan, spec, options, [*requests, Request("drawn", [1], 4, EVERY_FILTER)])
+    requests.append(Request("drawn", [1], 4, EVERY_FILTER))
+    answers = _generate(plan, spec, options, requests)
     gc.collect()  # Free the tested engine, whose KV cache fills the GPU.
     reference = random_model(spec, replace(options, backend="reference"))
     shortfall = torch.cat([shortfalls(reference, r.prompt, answers[r.id]) for r in requests])

@@ -20,7 +20,7 @@ class StepCounts:
 
 def count_step(model: BenchmarkModel, *, cuda_graphs: bool) -> StepCounts:
     """Count a step in which 255 sequences decode, and one more is prefilled."""
-    options = EngineOptions(quantize=model.quantize, cuda_graphs=cuda_graphs)
+    options = model.options(EngineOptions(cuda_graphs=cuda_graphs))
     request = Request("", [1], ANSWER_TOKENS, model.sampling, priority=2)
     with pretending(model.spec.vocab_size) as work:
         engine = meta_engine(model.spec, options, LIMITS)
@@ -38,7 +38,7 @@ def count_step(model: BenchmarkModel, *, cuda_graphs: bool) -> StepCounts:
 def describe_step(model: BenchmarkModel) -> str:
     eager, recorded = (count_step(model, cuda_graphs=each) for each in (False, True))
     with pretending(model.spec.vocab_size) as work:
-        engine = meta_engine(model.spec, EngineOptions(quantize=model.quantize), LIMITS)
+        engine = meta_engine(model.spec, model.options(EngineOptions()), LIMITS)
         backlog = SteadyBacklog(engine, model.sampling, PROMPT_TOKENS, ANSWER_TOKENS)
         milliseconds = host_milliseconds(engine, backlog, work)
         work.launches.clear()

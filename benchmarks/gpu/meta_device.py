@@ -111,7 +111,9 @@ def pretending(vocab_size: int) -> Iterator[DeviceWork]:
 
 def meta_engine(spec: ModelSpec, options: EngineOptions, limits: StepLimits) -> Engine:
     """Build an engine as for an H100, with a KV cache for every slot. Call it in `pretending`."""
-    backend = TritonBackend(META, torch.bfloat16)
+    # host_time also runs this on older engines, which know of no cards and fewer options.
+    kv_dtype = [torch.int8] if getattr(options, "kv_dtype", None) == "int8" else []
+    backend = TritonBackend(META, torch.bfloat16, *kv_dtype)
     if hasattr(backend, "card"):
         backend.card = backend.card._replace(
             capability=(9, 0), multiprocessors=H100_MULTIPROCESSORS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpu_worker.engine.config.families import FAMILIES
 from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
-from gpu_worker.engine.options import EngineOptions, Quantization
+from gpu_worker.engine.options import EngineOptions, KVDtypeName, Quantization
 from gpu_worker.engine.request import Request, Sampling
 
 PROMPT_TOKENS, ANSWER_TOKENS = 500, 200  # These are the lengths in a steady backlog.
@@ -100,6 +100,10 @@ class BenchmarkModel:
     spec: ModelSpec
     sampling: Sampling  # These are the defaults in the model's generation_config.json.
     quantize: Quantization = "none"
+    kv_dtype: KVDtypeName = "auto"
+
+    def options(self, base: EngineOptions) -> EngineOptions:
+        return replace(base, quantize=self.quantize, kv_dtype=self.kv_dtype)
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,7 @@ FULL = BenchmarkPlan(
     models={
         "8B": BenchmarkModel(LLAMA_8B, LLAMA_SAMPLING),
         "8B-fp8": BenchmarkModel(LLAMA_8B, LLAMA_SAMPLING, "fp8"),
-        "8B-int4": BenchmarkModel(LLAMA_8B, LLAMA_SAMPLING, "int4"),
+        "8B-int4": BenchmarkModel(LLAMA_8B, LLAMA_SAMPLING, "int4", "int8"),
         "0.6B": BenchmarkModel(QWEN3_06B, QWEN3_SAMPLING),
         "30B-A3B": BenchmarkModel(QWEN3_30B_A3B, QWEN3_SAMPLING),
         "qwen2.5-7B": BenchmarkModel(QWEN25_7B, QWEN25_SAMPLING),

@@ -31,9 +31,10 @@ def run_suite(plan: BenchmarkPlan, runner: IsolatedRunner) -> None:
         )
     backends = list(_backends(plan))
     cases = [
-        (shape, model, replace(plan.options, backend=backend, quantize=model.quantize))
+        (shape, model, replace(model.options(plan.options), backend=backend))
         for shape, model in plan.models.items()
         for backend in backends
+        if backend != "flash" or model.kv_dtype == "auto"  # flash-attn reads no 8-bit cache.
     ]
     for shape, model, options in cases:
         for graphs in (False,) if options.backend == "reference" else (False, True):

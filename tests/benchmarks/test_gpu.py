@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.gpu import check, suite
+from benchmarks.gpu import check, host_time, suite
 from benchmarks.gpu.isolation import IsolatedRunner
 from benchmarks.gpu.plan import SMOKE, TINY
 from gpu_worker.engine import overlap
@@ -54,6 +54,13 @@ def test_without_a_gpu_a_step_is_counted_and_capacity_is_simulated(request):
     assert run.returncode == 0, run.stderr
     for words in ("0.6B: ", "launches with graphs", "0 syncs", "ms of host time", "8B on 24 GB"):
         assert words in run.stdout
+
+
+@pytest.mark.long
+def test_host_time_is_measured_on_a_checkouts_own_engine(request, tmp_path):
+    assert host_time.measure_in(request.config.rootpath, "0.6B", 8) > 0
+    with pytest.raises(subprocess.CalledProcessError):
+        host_time.measure_in(tmp_path, "0.6B", 8)
 
 
 def test_a_failing_case_does_not_stop_later_cases(capsys):

@@ -81,10 +81,10 @@ def launch_all(capability, is_thorough):
         if is_thorough:
             launch_attention(backend_with(torch.int8), spec, window=0)
     for form in FORMS + MORE_FORMS * is_thorough:
-        for rows in (*MATMUL_ROWS, 32, 2048) if is_thorough else MATMUL_ROWS[-1:]:
+        for rows in MATMUL_ROWS if is_thorough else (300,):
             backend.matrix(weight_of(6144, 4096, form))(empty(rows, 4096))
     for form in [None, *FORMS, MORE_FORMS[-1]] if is_thorough else [None]:
-        launch_experts(backend, form, (256, 2048, 8192) if is_thorough else (256,))
+        launch_experts(backend, form, (256, 512, 2048, 8192) if is_thorough else (256,))
     if is_thorough:
         launch_experts(backend, FORMS[0], (256, 8192), is_scattered=True)
     backend.norm(empty(4096), 1e-5)(empty(3, 4096), empty(3, 4096))

@@ -65,6 +65,7 @@ class Layout:
         query_starts: _Indices,
         context_lengths: _Indices,
         page_tables: _Indices,
+        table_starts: _Indices,
         sampled_rows: _Indices,
     ) -> None: ...
     @property

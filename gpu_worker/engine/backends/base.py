@@ -75,6 +75,9 @@ class CapturableCache(KVCache, Protocol):
     def table_widths(self, most: int) -> list[int]:
         """Return the widths of page table to capture graphs for, in ascending order."""
 
+    def suits_graph(self, step: StepInput) -> bool:
+        """Return whether the step should replay a graph, if there is one with enough rows."""
+
     def plan_sizes(self, shape: GraphShape) -> dict[str, int]:
         """Return the size of each array. Filled with zeros, they describe an empty step."""
 

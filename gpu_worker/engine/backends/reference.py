@@ -151,9 +151,11 @@ class DequantizingMatrix:
 def _mix_experts(
     spec: ExpertsSpec, router: Projection, mlps: list[tuple[Projection, Matrix]], x: Tensor
 ) -> Tensor:
-    shares, chosen = router(x).float().softmax(-1).topk(spec.per_token)
+    # Scores of 16 bits often tie. Every backend then chooses the first expert, as `topk` may not.
+    ranked = router(x).float().softmax(-1).sort(descending=True, stable=True)
+    shares, chosen = ranked.values[:, : spec.per_token], ranked.indices[:, : spec.per_token]
     if spec.normalizes_router_weights:
-        shares /= shares.sum(-1, keepdim=True)
+        shares = shares / shares.sum(-1, keepdim=True)
     results = x.new_empty(*chosen.shape, x.shape[1])
     for expert in chosen.unique().tolist():
         (gated, down), (rows, ranks) = mlps[expert], torch.where(chosen == expert)
@@ -187,12 +189,11 @@ class SlotCache:
         device, size = self.slots.device, self.page_size
         row_ranges = list(pairwise(step.query_starts.tolist()))
         positions = upload(step.locate_rows()[1], device)
+        tables = upload(step.page_tables, device).tensor_split(step.table_starts[1:-1].tolist(), 1)
         # For each sequence, this holds each group's slot for each position.
         contexts = [
-            tables[:, (seen := torch.arange(length, device=device)) // size] * size + seen % size
-            for tables, length in zip(
-                upload(step.page_tables, device), step.context_lengths.tolist(), strict=True
-            )
+            own[:, (seen := torch.arange(length, device=device)) // size] * size + seen % size
+            for own, length in zip(tables, step.context_lengths.tolist(), strict=True)
         ]
         ranges_and_contexts = list(zip(row_ranges, contexts, strict=True))
         new_slots = torch.cat(

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend
-from gpu_worker.engine.backends.quantization import Weight, quantize
+from gpu_worker.engine.backends.quantization import FP8, QuantizedWeight, Weight, quantize
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
@@ -27,14 +28,18 @@ STEPS = ((2, 63, 270), (1, 1, 20), (1, 1, 1))
 # A model with a sliding window is checked with this window, in tokens. The model's own is usually
 # longer than the sequences in STEPS, and would mask nothing.
 SHORT_WINDOW = 100
-# The matmul kernel has a shape of tile for each of these numbers of rows.
-MATMUL_ROWS = (3, 70, 300)
+# These numbers of rows reach every shape of tile in the matmul kernel, alone and for experts.
+MATMUL_ROWS = (3, 24, 70, 300, 1030)
+EXPERT_ROWS = (20, 40, 100, 400)
+WIDTH, SCALED_BLOCK = 256, 128
 # Each row has a temperature, top_k, top_p, min_p and a draw.
 FILTERS = ((0, 0, 1, 0, 1), (1, 0, 1, 0, 0.3), (0.7, 20, 0.8, 0, 0.9), (1.5, 0, 0.9, 0.01, 0.6))
 
 Steps = tuple[tuple[int, ...], ...]
 Noise = Callable[..., Tensor]
 Results = Iterator[tuple[str, Tensor]]
+# A form puts a dense matrix into one of the formats that the kernels read.
+Form = Callable[[Tensor], Weight]
 
 
 @torch.inference_mode()
@@ -46,8 +51,8 @@ def require_agreement(
     reference = ReferenceBackend(
         backend.device, torch.float32, torch.int8 if has_int8_cache else None
     )
-    schemes = _schemes_like(spec) if spec.quantization else (scheme,)
-    both = (kernel_results(b, spec, schemes, steps, backend.dtype) for b in (backend, reference))
+    forms = _forms_of(spec, scheme)
+    both = (kernel_results(b, spec, forms, steps, backend.dtype) for b in (backend, reference))
     for (kernel, actual), (_, expected) in zip(*both, strict=True):
         error = ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
         rounded = "cache" if has_int8_cache and kernel == "attention" else kernel.split()[0]
@@ -61,7 +66,7 @@ def require_agreement(
 def kernel_results(
     backend: Backend,
     spec: ModelSpec,
-    schemes: tuple[Quantization, ...],
+    forms: dict[str, Form],
     steps: Steps,
     precision: torch.dtype,
 ) -> Results:
@@ -76,40 +81,62 @@ def kernel_results(
     yield "norm", norm(residual, None)
     yield "norm", norm(residual, noise(3, hidden))
     yield "residual", residual
-    for scheme in schemes:
-        prefix = "" if scheme == "none" else f"{scheme} "
-        gated = backend.gated(quantize(noise(512, 256) / 16, scheme), spec.family.activation)
+    for name, form in forms.items():
+        prefix = "" if name == "none" else f"{name} "
+        gated = backend.gated(form(noise(2 * WIDTH, WIDTH) / 16), spec.family.activation)
         for rows in MATMUL_ROWS:
-            yield f"{prefix}gated matmul", gated(noise(rows, 256))
+            yield f"{prefix}gated matmul", gated(noise(rows, WIDTH))
         if spec.experts:
-            yield f"{prefix}experts", _experts_result(backend, spec, spec.experts, scheme, noise)
+            for mixed in _experts_results(backend, spec, spec.experts, form, noise):
+                yield f"{prefix}experts", mixed
     if spec.family.has_head_norms:
         head_norm = backend.grouped_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
         yield "grouped norm", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
     for window in (0, SHORT_WINDOW) if spec.windows else (0,):
         for attended in _attention_results(backend, spec, window, steps, noise):
             yield "attention", attended.view(-1, spec.head_dim)
-    yield from _sampling_results(backend, noise(len(FILTERS), 5000).float() * 4)
+    yield from _sampling_results(backend)
 
 
-def _schemes_like(spec: ModelSpec) -> tuple[Quantization, ...]:
-    """Return the schemes that take the same paths through the kernels as a checkpoint's weights."""
-    if spec.quantization and spec.quantization.rounds_activations:
-        return "w8a8", "fp8"
-    return "int4", "int8"
+def _forms_of(spec: ModelSpec, scheme: Quantization) -> dict[str, Form]:
+    """Return forms that take the paths through the kernels that the model's weights may take."""
+    if not (stored := spec.quantization):
+        return {scheme: partial(quantize, scheme=scheme)}
+    schemes: list[Quantization] = ["w8a8", "fp8"] if stored.rounds_activations else ["int4", "int8"]
+    forms: dict[str, Form] = {each: partial(quantize, scheme=each) for each in schemes}
+    if not stored.rounds_activations:
+        forms["int4 act-order"] = _with_scattered_groups
+    elif stored.blocks:
+        forms["fp8 block-scaled"] = _with_block_scales
+    return forms
 
 
-def _experts_result(
-    backend: Backend, spec: ModelSpec, experts: ExpertsSpec, scheme: Quantization, noise: Noise
-) -> Tensor:
-    few = replace(experts, count=5, per_token=2)
+def _with_scattered_groups(weight: Tensor) -> Weight:
+    columns = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
+    return quantize(weight, "int4")[:, columns]
 
-    def matrices(rows: int) -> list[Weight]:
-        return [quantize(noise(rows, 64) / 8, scheme) for _ in range(few.count)]
 
-    # This router copies its input, so rounding cannot change which experts are chosen.
-    router, activation = torch.eye(few.count, 64), spec.family.activation
-    return backend.experts(few, activation, router, matrices(128), matrices(64))(noise(30, 64))
+def _with_block_scales(weight: Tensor) -> Weight:
+    values, (rows, columns) = (weight * 16).to(FP8).view(torch.int8), weight.shape
+    scales = torch.arange(rows * columns // SCALED_BLOCK, device=weight.device) % 3 / 32 + 1 / 32
+    groups = torch.arange(columns) // SCALED_BLOCK
+    return QuantizedWeight("fp8", values, scales.view(rows, -1), None, groups, True)
+
+
+def _experts_results(
+    backend: Backend, spec: ModelSpec, experts: ExpertsSpec, form: Form, noise: Noise
+) -> Iterator[Tensor]:
+    few = replace(experts, count=3, per_token=2)
+    gate_ups = [form(noise(WIDTH, WIDTH) / 16) for _ in range(few.count)]
+    downs = [form(noise(WIDTH, WIDTH // 2) / 16) for _ in range(few.count)]
+    # The router copies a row's first features, which lie far apart. So rounding cannot change
+    # which experts are chosen.
+    router = torch.eye(few.count, WIDTH)
+    mix = backend.experts(few, spec.family.activation, router, gate_ups, downs)
+    for rows in EXPERT_ROWS:
+        x = noise(rows, WIDTH)
+        x[:, : few.count] = x[:, : few.count].float().argsort(stable=True) / 2
+        yield mix(x)
 
 
 def _attention_results(
@@ -134,7 +161,10 @@ def _attention_results(
         yield attend(StepInput.of([0, 0], [1, 1], [shared + 1] * 2, tables[[0, -1]]))
 
 
-def _sampling_results(backend: Backend, logits: Tensor) -> Results:
+def _sampling_results(backend: Backend) -> Results:
+    # These logits are the same for every model. No draw is so near a boundary that rounding counts.
+    generator = torch.Generator().manual_seed(0)
+    logits = (torch.randn(len(FILTERS), 5000, generator=generator) * 4).to(backend.device)
     counts = torch.arange(logits.shape[1], device=logits.device).int().remainder(7).unsqueeze(0)
     backend.penalize(logits, counts, np.array([[2, 0, 1.2, 0.3, 0.1]]))
     yield "penalties", logits.clone()

@@ -19,9 +19,11 @@ class StepInput:
     query_starts: Int32s
     # This holds the length of each sequence, including this step's tokens.
     context_lengths: Int32s
-    # The shape is [sequence, group of layers, page]. An entry that is past a sequence's end, or
-    # behind a group's window, names some page that does not belong to the sequence.
+    # For each group of layers, this holds the sequences' page tables, end to end. An entry that is
+    # past a sequence's end, or behind the group's window, names a page that is not the sequence's.
     page_tables: Int32s
+    # This holds the first entry of each sequence's table, followed by the total number of entries.
+    table_starts: Int32s
     # Logits are computed only for these rows.
     sampled_rows: Int32s
 
@@ -34,9 +36,16 @@ class StepInput:
         page_tables: ArrayLike,
         sampled_rows: ArrayLike = (),
     ) -> Self:
-        starts = np.concatenate([[0], np.cumsum(query_lengths)])
-        arrays = token_ids, starts, context_lengths, page_tables, sampled_rows
+        """Make a step from tables of equal length, whose shape is [sequence, group, page]."""
+        sequences, groups, width = np.shape(page_tables)
+        tables = np.swapaxes(page_tables, 0, 1).reshape(groups, -1)
+        starts, table_starts = starts_of(query_lengths), np.arange(sequences + 1) * width
+        arrays = token_ids, starts, context_lengths, tables, table_starts, sampled_rows
         return cls(*(np.ascontiguousarray(array, np.int32) for array in arrays))
+
+    @property
+    def longest_table(self) -> int:
+        return int((self.table_starts[1:] - self.table_starts[:-1]).max())
 
     @property
     def query_lengths(self) -> Int32s:
@@ -54,3 +63,8 @@ class StepInput:
         sequences = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
         offsets = self.context_lengths - self.query_starts[1:]
         return sequences, np.arange(len(sequences), dtype=np.int32) + offsets[sequences]
+
+
+def starts_of(lengths: ArrayLike) -> Int32s:
+    """Return where each of some runs begins if they lie end to end, followed by their total."""
+    return np.concatenate([[0], np.cumsum(lengths)], dtype=np.int32)

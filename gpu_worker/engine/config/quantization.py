@@ -25,9 +25,9 @@ def read_quantization(config: Any) -> QuantizationSpec | None:
         require("quant_method", method or "unnamed", READERS)
         spec = READERS[str(method)]({k: v for k, v in settings.items() if v is not None})
         for _, size in spec.blocks:
-            if size <= 0 or size % MIN_GROUP:
+            if not isinstance(size, int) or size <= 0 or size % MIN_GROUP:
                 raise SetupError(
-                    f"The model's group size is {size}; supported: multiples of {MIN_GROUP}"
+                    f"The model's group size is {size!r}; supported: multiples of {MIN_GROUP}"
                 )
         return spec
     except KeyError as error:

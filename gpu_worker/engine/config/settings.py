@@ -49,9 +49,9 @@ def read_config(folder: Path, architectures: Collection[str]) -> tuple[str, Any]
 
 def require(name: str, value: object, supported: Collection[object]) -> None:
     if value not in list(supported):
-        raise SetupError(
-            f"The model's {name} is {value}; supported: {', '.join(map(str, supported))}"
-        )
+        names = list(map(str, supported))
+        shown = f'the text "{value}"' if value in names else value
+        raise SetupError(f"The model's {name} is {shown}; supported: {', '.join(names)}")
 
 
 def _mend(given: Settings) -> Settings:

@@ -34,7 +34,9 @@ class StepGraphs:
         self._model = model
         self._cache = cache
         backend = model.backend
-        max_rows = min(max_rows, limits.tokens if cache.captures_prefills else limits.sequences)
+        max_rows = min(max_rows, limits.tokens)
+        if not cache.captures_prefills:
+            max_rows = min(max_rows, limits.sequences)
         shapes = [
             GraphShape(rows, min(rows, limits.sampled_rows), width)
             for rows in (*(rows for rows in ROW_COUNTS if rows < max_rows), max_rows)
@@ -55,10 +57,9 @@ class StepGraphs:
 
         The result is the hidden states of the sampled rows, which the next run overwrites.
         """
-        rows, sampled = len(step.token_ids), len(step.sampled_rows)
-        sequences, _, width = step.page_tables.shape
-        if rows > sequences and not self._cache.captures_prefills:
+        if not self._cache.suits_graph(step):
             return None
+        rows, sampled, width = len(step.token_ids), len(step.sampled_rows), step.longest_table
         for shape in self._buffers:
             if shape.rows >= rows and shape.width >= width and shape.sequences >= sampled:
                 self._token_ids[:rows] = token_ids

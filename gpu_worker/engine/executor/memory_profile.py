@@ -1,5 +1,6 @@
 """Counts the KV cache pages that fit beside a model and its largest step."""
 
+import gc
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,6 +39,7 @@ class GpuMemory:
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
+        gc.collect()  # A runner refers to itself, so only this frees one that was profiled.
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return cls(total, free, torch.cuda.memory_reserved(device))
@@ -63,7 +65,9 @@ def count_pages(
         default = int(available * CACHE_SHARE_OF_FREE_MEMORY)
         advice = "raise --kv-cache-mb"
     else:
-        available = default = _profile_gpu_memory(model, limits, options)
+        # A draft model has its own counts for the penalties, of 4 bytes each.
+        counts = 4 * limits.sampled_rows * draft.spec.vocab_size if draft else 0
+        available = default = max(0, _profile_gpu_memory(model, limits, options) - counts)
         advice = "raise --kv-cache-mb or --gpu-memory-fraction, or lower --max-batch-tokens"
     layout = CacheLayout.of(model.spec, model.max_context)
     groups, size = len(layout.windows), page_bytes(backend, shard.local_spec(model.spec), layout)
@@ -121,4 +125,4 @@ def _profile_gpu_memory(model: Decoder, limits: StepLimits, options: EngineOptio
     if options.cuda_graphs:
         # The graphs have activations of their own, but no logits.
         needed += peak_bytes(StepLimits(1, min(limits.tokens, MAX_GRAPH_ROWS))) + GRAPH_RESERVE
-    return max(0, GpuMemory.of(device).available(options.gpu_memory_fraction) - needed)
+    return GpuMemory.of(device).available(options.gpu_memory_fraction) - needed

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gpu_worker.engine.backends.step_input import Int32s, StepInput
+from gpu_worker.engine.backends.step_input import Int32s, StepInput, starts_of
 from gpu_worker.engine.core.sequence import Chunk, Sequence
 from gpu_worker.engine.sampling.slot_table import SlotTable
 
@@ -13,7 +13,7 @@ class StepBuilder:
     def __init__(self, max_sequences: int, num_groups: int, page_size: int) -> None:
         self._page_size = page_size
         self._slots = SlotTable(max_sequences)
-        self._tables = np.zeros((max_sequences, num_groups, 0), np.int32)
+        self._tables = np.zeros((num_groups, max_sequences, 0), np.int32)
         self._num_copied = np.zeros(max_sequences, np.int32)
 
     def build(self, chunks: list[Chunk], in_flight: Mapping[Sequence, int]) -> StepInput:
@@ -36,18 +36,27 @@ class StepBuilder:
             is_pending = chunk.ends_pending
             token_ids += (~in_flight[chunk.sequence],) if is_pending else chunk.speculative_tokens
             sampled_rows += range(len(token_ids) - chunk.num_samples, len(token_ids))
-        return StepInput.of(token_ids, lengths, ends, self._page_tables(chunks, ends), sampled_rows)
+        ids, sampled = np.array(token_ids, np.int32), np.array(sampled_rows, np.int32)
+        return StepInput(ids, starts_of(lengths), ends, *self._page_tables(chunks, ends), sampled)
 
-    def _page_tables(self, chunks: list[Chunk], ends: Int32s) -> Int32s:
+    def _page_tables(self, chunks: list[Chunk], ends: Int32s) -> tuple[Int32s, Int32s]:
         pages = [chunk.sequence.pages for chunk in chunks]
         slots, new = self._slots.assign(pages)
         self._num_copied[slots[new]] = 0
         copied, needed = self._num_copied[slots], -(-ends // self._page_size)
-        if (width := int(needed.max())) > self._tables.shape[2]:
-            self._tables = np.pad(self._tables, ((0, 0), (0, 0), (0, width)))
+        if (longest := int(needed.max())) > self._tables.shape[2]:
+            self._widen(2 * longest)
         grown = np.flatnonzero(needed > copied)
         changes = np.column_stack([grown, slots[grown], copied[grown], needed[grown]])
         for index, slot, first, end in changes.tolist():
-            self._tables[slot, :, first:end] = [table[first:end] for table in pages[index].tables]
+            self._tables[:, slot, first:end] = [table[first:end] for table in pages[index].tables]
         self._num_copied[slots[grown]] = needed[grown]
-        return self._tables[slots, :, :width]
+        # The step's tables are not padded, so one long sequence costs the others nothing.
+        (groups, _, width), starts = self._tables.shape, starts_of(needed)
+        entries = (slots * width - starts[:-1]).repeat(needed)
+        entries += np.arange(len(entries))
+        return self._tables.reshape(groups, -1).take(entries, axis=1), starts
+
+    def _widen(self, width: int) -> None:
+        old, self._tables = self._tables, np.zeros((*self._tables.shape[:2], width), np.int32)
+        self._tables[..., : old.shape[2]] = old

@@ -58,6 +58,8 @@ def _lowest_kept(probabilities: Tensor, table: Tensor) -> Tensor:
     ranked = probabilities.sort(descending=True).values
     mass = _cumulative_sums(ranked.clone())
     kept = torch.where(top_k > 0, top_k, vocab_size).clamp_(max=vocab_size).long()
+    # As in transformers, tokens that tie with the kth are kept too.
+    kept = (ranked >= ranked.gather(-1, kept - 1)).sum(-1, keepdim=True).clamp_(min=1)
     last_kept = _first_reaching(mass, mass.gather(-1, kept - 1), top_p)
     return ranked.gather(-1, last_kept).maximum(ranked[:, :1] * min_p)
 

@@ -161,6 +161,8 @@ def compressed(**changes):
         (CONFIGS["compressed"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (compressed(num_bits=3), "int3"),
         (compressed(group_size=8), "group size is 8"),
+        (compressed(group_size="32"), "group size is '32'"),
+        ({"quant_method": "gptq", "bits": "4", "group_size": 32}, 'bits is the text "4"'),
         (compressed(strategy="tensor_group"), "tensor_group"),
     ],
 )

@@ -23,7 +23,8 @@ MIN_RECORDED_ROWS = 128
 
 
 def layout_of(step: StepInput) -> Layout:
-    return Layout(step.query_starts, step.context_lengths, step.page_tables, step.sampled_rows)
+    tables = step.page_tables, step.table_starts
+    return Layout(step.query_starts, step.context_lengths, *tables, step.sampled_rows)
 
 
 class Launcher:

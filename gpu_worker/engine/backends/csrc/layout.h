@@ -81,15 +81,18 @@ class Layout {
 
   Layout(const Layout&) = delete;  // A copy's tokens would point into the original's `pages`.
   Layout(Indices query_starts, Indices context_lengths, Indices page_tables, Index groups,
-         Index width, Indices wanted)
+         Indices table_starts, Indices wanted)
       : pages(page_tables.begin(), page_tables.end()),
         sampled_rows(wanted.begin(), wanted.end()),
-        groups(groups),
-        width_(width) {
+        groups(groups) {
     const Index sequences = std::ssize(context_lengths);
-    require(groups > 0 && std::ssize(pages) == sequences * groups * width &&
-                std::ssize(query_starts) == sequences + 1 && query_starts[0] == 0,
+    require(groups > 0 && std::ssize(query_starts) == sequences + 1 && query_starts[0] == 0 &&
+                std::ssize(table_starts) == sequences + 1 && table_starts[0] == 0 &&
+                std::ssize(pages) == groups * table_starts.back(),
             "query_starts, context_lengths and page_tables disagree");
+    const auto table_length = [&](Index sequence) {
+      return Index{table_starts[sequence + 1]} - table_starts[sequence];
+    };
     for (const Index page : pages) {
       require(page >= 0, "a page index is negative");
       highest_page = std::max(highest_page, page);
@@ -97,7 +100,8 @@ class Layout {
     for (Index sequence = 0; sequence < sequences; ++sequence) {
       const Index tokens = query_starts[sequence + 1] - rows, context = context_lengths[sequence];
       require(0 < tokens && tokens <= context, "a sequence has no new tokens, or too many");
-      require(context <= width * kBlock, "a context is longer than its page table");
+      require(context <= table_length(sequence) * kBlock,
+              "a context is longer than its page table");
       rows += tokens;
       longest_context = std::max(longest_context, context);
     }
@@ -109,7 +113,7 @@ class Layout {
 
     // Sorting by page table makes sequences with a common prefix adjacent.
     const auto table = [&](Index sequence) {
-      return Indices(&pages[sequence * groups * width], width);
+      return Indices(&pages[table_starts[sequence]], table_length(sequence));
     };
     std::vector<Index> order(sequences);
     std::iota(order.begin(), order.end(), 0);
@@ -128,7 +132,7 @@ class Layout {
     if (!planners_.contains({group, window, sampled_only})) {
       std::vector<Token> tokens;
       for (Token token : tokens_) {
-        token.pages += group * width_;
+        token.pages += group * std::ssize(pages) / groups;
         if (window) token.first_visible = std::max<Index>(0, token.position + 1 - window);
         if (!sampled_only || is_sampled_[token.row]) tokens.push_back(token);
       }
@@ -138,7 +142,6 @@ class Layout {
   }
 
  private:
-  Index width_;
   std::vector<Token> tokens_;
   std::vector<bool> is_sampled_;
   std::map<std::tuple<Index, Index, bool>, AttentionPlanner> planners_;

@@ -121,10 +121,11 @@ void new_experts(ExpertMatrices* self, const Matrix& router, std::vector<Matrix>
 }
 
 void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
-                Array<const std::int32_t, 3> page_tables, Indices sampled_rows) {
+                Array<const std::int32_t, 2> page_tables, Indices table_starts,
+                Indices sampled_rows) {
   const auto span = [](const auto& array) { return std::span(array.data(), array.size()); };
   new (self) Layout(span(query_starts), span(context_lengths), span(page_tables),
-                    page_tables.shape(1), page_tables.shape(2), span(sampled_rows));
+                    page_tables.shape(0), span(table_starts), span(sampled_rows));
 }
 
 void lookup(Program& program, const Matrix& matrix, Indices ids, Output out) {
@@ -305,7 +306,7 @@ NB_MODULE(_cpu_kernels, module) {
            "normalizes"_a, Keeps<1>(), Keeps<2>(), Keeps<3>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", new_layout, "query_starts"_a, "context_lengths"_a, "page_tables"_a,
-           "sampled_rows"_a)
+           "table_starts"_a, "sampled_rows"_a)
       .def_prop_ro("visits", [](Layout& self) { return self.plan(0, 0, false).visit_count; });
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",

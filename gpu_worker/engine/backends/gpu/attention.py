@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.base import GraphShape
 from gpu_worker.engine.backends.gpu.attention_plan import (
+    MEMBER_FIELDS,
     MERGE_FIELDS,
     TASK_FIELDS,
     Ints,
@@ -33,6 +34,10 @@ MIN_MATMUL_SIDE = 16
 # has at most twice as many, which then take several tasks each.
 PROGRAMS_PER_MULTIPROCESSOR = 4
 MERGED_AT_ONCE = 16
+# A step whose page tables have more entries than this runs long enough to need no graph.
+MAX_GRAPH_TABLE_ENTRIES = 2**22
+# A kernel can read a global only if it is a constexpr.
+TASK_SIZE, MEMBER_SIZE, MERGE_SIZE = map(tl.constexpr, (TASK_FIELDS, MEMBER_FIELDS, MERGE_FIELDS))
 
 
 class AttentionTile(NamedTuple):
@@ -76,9 +81,14 @@ class TiledCache(PagedCache):
     def table_widths(self, most: int) -> list[int]:
         return [most]
 
+    def suits_graph(self, step: StepInput) -> bool:
+        return step.page_tables.size <= MAX_GRAPH_TABLE_ENTRIES
+
     def _kernel_sizes(self, shape: GraphShape) -> dict[str, int]:
-        sizes = self._planner.sizes(shape).items()
-        return {f"{name} {window}": size for window in self._windows for name, size in sizes}
+        each = self._planner.sizes(shape).items()
+        sizes = {f"{name} {window}": size for window in self._windows for name, size in each}
+        entries = self.num_groups * shape.sequences * shape.width
+        return sizes | {"page_tables": min(entries, MAX_GRAPH_TABLE_ENTRIES)}
 
     def _plan_kernel(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
         return self._plan_tasks(step, len(step.context_lengths))
@@ -111,7 +121,7 @@ class TiledCache(PagedCache):
                         *(partials, log_sums, tasks, arrays[f"members {pages.window}"]),
                         *(arrays["positions"], arrays["sizes"], arrays["page_tables"], pages.group),
                         *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim),
-                        *(self.page_size, self.num_groups, pages.window, _padded_side(head_dim)),
+                        *(self.page_size, pages.window, _padded_side(head_dim)),
                         *(tile.lanes, tile.keys),
                         num_warps=tile.warps,
                         num_stages=tile.stages,
@@ -151,7 +161,6 @@ def _attend(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    GROUPS: tl.constexpr,
     WINDOW: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     LANES: tl.constexpr,
@@ -161,11 +170,12 @@ def _attend(
     kv_head, lanes, dims = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, DIM_BLOCK)[None, :]
     heads = kv_head * SHARING + lanes % SHARING
     for index in range(tl.program_id(1), tl.load(tasks), tl.num_programs(1)):
-        task = tasks + 1 + index * 6
+        task = tasks + 1 + index * TASK_SIZE
         num_members, first_key, end_key = tl.load(task + 1), tl.load(task + 3), tl.load(task + 4)
-        table = page_tables + (tl.load(task + 2) * GROUPS + group) * tl.load(sizes + 1)
+        table = page_tables + group * tl.load(sizes + 1) + tl.load(task + 2)
         # Lanes past the last member repeat it, so that only the stores need a mask for them.
-        member = members + 2 * (tl.load(task) + tl.minimum(lanes // SHARING, num_members - 1))
+        first_member = members + MEMBER_SIZE * tl.load(task)
+        member = first_member + MEMBER_SIZE * tl.minimum(lanes // SHARING, num_members - 1)
         rows = tl.load(member)
         position = tl.load(positions + rows)[:, None]
         own = (rows * HEADS + heads)[:, None] * HEAD_DIM
@@ -183,7 +193,7 @@ def _attend(
             slots = (pages * PAGE_SIZE + inside % PAGE_SIZE) * KV_HEADS + kv_head
             offsets = slots[:, None] * HEAD_DIM + dims
             k = tl.load(keys + offsets, dims < HEAD_DIM, other=0).to(q.dtype)
-            v = tl.load(values + offsets, dims < HEAD_DIM, other=0).to(q.dtype)
+            v = tl.load(values + offsets, dims < HEAD_DIM, other=0)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
             if key_scales is not None:
                 scores *= tl.load(key_scales + slots)[None, :]
@@ -196,14 +206,15 @@ def _attend(
             rescale = tl.exp2(running_max - new_max)
             running_sum = running_sum * rescale + tl.sum(weights, 1)
             if value_scales is not None:
-                weights *= tl.load(value_scales + slots)[None, :]
+                # Scaling the weights instead would take the small ones below float16's range.
+                v = (v * tl.load(value_scales + slots)[:, None]).to(q.dtype)
             acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
             running_max = new_max
 
         results, is_live = acc / running_sum[:, None], lanes // SHARING < num_members
         is_stored = is_live[:, None] & (dims < HEAD_DIM)
         # Either all of a task's members have partial results, or none has.
-        if tl.load(members + 2 * tl.load(task) + 1) < 0:
+        if tl.load(first_member + 1) < 0:
             tl.store(queries + own + dims, results, is_stored)
         else:
             places = (tl.load(member + 1) + tl.load(task + 5)) * HEADS + heads
@@ -225,7 +236,7 @@ def _merge(
     """Merge a head's partial results, each weighted by its softmax denominator."""
     head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)
     for index in range(tl.program_id(1), tl.load(merges), tl.num_programs(1)):
-        merge = merges + 1 + index * 3
+        merge = merges + 1 + index * MERGE_SIZE
         row, first = tl.load(merge), tl.load(merge + 1)
         end = first + tl.load(merge + 2)
         peak, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)

@@ -12,6 +12,7 @@ are merged.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from gpu_worker.engine.backends.step_input import StepInput
 
 Ints = NDArray[np.integer[Any]]
 
-# A task holds its first member, its number of members, a sequence whose pages it reads, its first
+# A task holds its first member, its number of members, the first entry of its page table, its first
 # key, the key after its last, and which piece of its range it is.
 TASK_FIELDS = 6
 # A member holds its row, and the index of its first partial result, or -1 if it has none.
@@ -57,17 +58,17 @@ class TaskPlanner:
         """Plan the step's first `num_sequences`. Each list of tasks begins with its length."""
         rows, decodes = len(step.token_ids), step.num_decodes
         ends: Ints = step.context_lengths[:decodes]
+        tables = step.table_starts[:decodes]
         if window:
             starts, sharers, tile_sizes = np.maximum(ends - window, 0), ends[:0], ends[:0]
         else:
-            starts, sharers, tile_sizes = self._find_shared(step.page_tables[:decodes, 0], ends)
+            starts, sharers, tile_sizes = self._find_shared(step.page_tables[0], tables, ends)
         tiles = tile_sizes.cumsum() - tile_sizes
         leaders = sharers[tiles]
         keys = int((ends - starts).sum() + starts[leaders].sum())
         piece = PIECE_MULTIPLE * (keys // (self.enough_tasks * PIECE_MULTIPLE) + 1)
 
-        own = np.arange(decodes)
-        narrow, own_pieces = _cut(_tasks(own, 1, own, starts, ends), piece)
+        narrow, own_pieces = _cut(_tasks(np.arange(decodes), 1, tables, starts, ends), piece)
         wide = self._prefill_tasks(step, window, decodes, num_sequences)
         # A row's partial results are those of its own keys, and then those of its shared prefix.
         partials = own_pieces if window else own_pieces - (-starts // piece)
@@ -77,8 +78,8 @@ class TaskPlanner:
         members = np.full((rows + len(sharers), MEMBER_FIELDS), -1, np.int32)
         members[:rows, 0], members[merged, 1] = np.arange(rows), firsts[merged]
         if len(sharers):
-            shared, _ = _cut(_tasks(rows + tiles, tile_sizes, leaders, 0, starts[leaders]), piece)
-            wide = np.concatenate([wide, shared])
+            shared = _tasks(rows + tiles, tile_sizes, tables[leaders], 0, starts[leaders])
+            wide = np.concatenate([wide, _cut(shared, piece)[0]])
             members[rows:, 0], members[rows:, 1] = sharers, (firsts + own_pieces)[sharers]
         return {
             "wide": _longest_first(wide),
@@ -96,10 +97,10 @@ class TaskPlanner:
         sizes = np.minimum(ends[owners] - rows, self.tile_rows)
         positions = rows + (step.context_lengths[first:end] - ends)[owners]
         first_keys = np.maximum(positions + 1 - window, 0) if window else 0
-        return _tasks(rows, sizes, first + owners, first_keys, positions + sizes)
+        return _tasks(rows, sizes, step.table_starts[first + owners], first_keys, positions + sizes)
 
-    def _find_shared(self, tables: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
-        """Group decodes that begin with the same pages into tiles.
+    def _find_shared(self, pages: Ints, tables: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+        """Group decodes that begin with the same pages into tiles. `tables` points into `pages`.
 
         Return how many keys each decode shares with its tile, the decodes in tiles, in order, and
         the size of each tile.
@@ -109,42 +110,55 @@ class TaskPlanner:
         whole, needed = (lengths - 1) // self.page_size, -(-MIN_SHARED_KEYS // self.page_size)
         if len(rows := np.flatnonzero(whole >= needed)) < 2:
             return shared, none, none
-        marks = np.sort(tables[rows, needed - 1])
-        if not len(repeated := marks[1:][marks[1:] == marks[:-1]]):
+        marks = pages[tables[rows] + needed - 1]
+        ranked = np.sort(marks)
+        if not len(repeated := ranked[1:][ranked[1:] == ranked[:-1]]):
             return shared, none, none
-        rows = rows[np.isin(tables[rows, needed - 1], repeated)]
-        # Sorting the tables as strings of bytes makes those with a common prefix adjacent.
-        tables = np.ascontiguousarray(tables[rows, : whole[rows].max() + 1])
-        order = tables.view(f"V{tables.shape[1] * tables.itemsize}")[:, 0].argsort()
-        rows, tables = rows[order], tables[order]
-        differs = tables[1:] != tables[:-1]
-        differs[:, -1] = True
-        common = np.minimum(differs.argmax(1), np.minimum(whole[rows[1:]], whole[rows[:-1]]))
+        rows = rows[np.isin(marks, repeated)]
+        order, common = _sort_by_prefix(pages, tables[rows], whole[rows])
+        rows = rows[order]
         tiles = list(self._cut_into_tiles(common.tolist(), needed))
         if not tiles:
             return shared, none, none
         sharers = np.concatenate([rows[first:end] for first, end, _ in tiles])
         sizes = np.array([end - first for first, end, _ in tiles])
-        shared[sharers] = np.repeat([pages * self.page_size for *_, pages in tiles], sizes)
+        shared[sharers] = np.repeat([count * self.page_size for *_, count in tiles], sizes)
         return shared, sharers, sizes
 
     def _cut_into_tiles(self, common: list[int], needed: int) -> list[tuple[int, int, int]]:
         """Return each tile's range of sorted decodes, and the pages that all of them share.
 
         `common` has the pages that each decode shares with the next. A tile ends where one more
-        member would shorten its prefix by more than that member saves.
+        member would shorten its prefix by more than that member saves, or where that member has a
+        much longer prefix to share with the decode after it.
         """
         tiles, first, pages = [], 0, 0
-        for index, shared in enumerate([*common, 0]):
+        for index, (shared, ahead) in enumerate(pairwise([*common, 0, 0])):
             size = index + 1 - first
             lowest = min(pages, shared) if size > 1 else shared
-            if size < self.tile_rows and lowest >= needed and lowest * size > pages * (size - 1):
+            saves = lowest >= needed and lowest * size > pages * (size - 1) and ahead <= 2 * lowest
+            if size < self.tile_rows and saves:
                 pages = lowest
                 continue
             if size > 1:
                 tiles.append((first, index + 1, pages))
             first, pages = index + 1, 0
         return tiles
+
+
+def _sort_by_prefix(values: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """Order runs of values so that those with a common prefix are adjacent.
+
+    Return the order, and the length of the prefix that each run then shares with the next.
+    """
+    data, bounds = values.tobytes(), np.array([starts, starts + lengths]) * values.itemsize
+    runs = [data[start:end] for start, end in zip(*bounds.tolist(), strict=True)]
+    order = np.array(sorted(range(len(runs)), key=runs.__getitem__))
+    starts, shorter = starts[order], np.minimum(lengths[order[1:]], lengths[order[:-1]])
+    pairs, index = _spread(shorter)
+    is_same = values[starts[:-1][pairs] + index] == values[starts[1:][pairs] + index]
+    limits = np.where(is_same, shorter[pairs], index)
+    return order, np.minimum.reduceat(limits, shorter.cumsum() - shorter)
 
 
 def _tasks(first_members: Ints, *fields: Ints | int) -> Ints:

@@ -9,6 +9,7 @@ prefix.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import ModelSpec
 
 MIN_GRAPH_CONTEXT = 2048
+# In a shorter prefill, attention is too small a part of the step to be worth giving up a graph.
+LONG_PREFILL = 2048
 
 
 class FlashPrefillBackend(TritonBackend):
@@ -36,6 +39,13 @@ class FlashPrefillBackend(TritonBackend):
 
 class FlashPrefillCache(TiledCache):
     """flash-attn's launches depend on the step, so a CUDA graph leaves it out."""
+
+    def suits_graph(self, step: StepInput) -> bool:
+        if len(step.token_ids) >= LONG_PREFILL:
+            fresh = step.query_lengths[_first_fresh_prefill(step) :]
+            if fresh.max(initial=0) >= LONG_PREFILL:
+                return False
+        return super().suits_graph(step)
 
     def _plan_kernel(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
         if shape:
@@ -88,16 +98,21 @@ class FlashCache(PagedCache):
             width *= 4
         return [*widths, most]
 
-    def _page_tables(self, step: StepInput, shape: GraphShape | None) -> Ints:
-        sequences, _, width = step.page_tables.shape
-        if not shape:
-            return step.page_tables
-        return np.pad(
-            step.page_tables, ((0, shape.rows - sequences), (0, 0), (0, shape.width - width))
-        )
+    def suits_graph(self, step: StepInput) -> bool:
+        return len(step.token_ids) == len(step.context_lengths)
+
+    def plan(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
+        """Pad the page tables to one length, as flash-attn needs them."""
+        lengths = np.diff(step.table_starts)
+        count, width = (shape.rows, shape.width) if shape else (len(lengths), step.longest_table)
+        tables = np.zeros((self.num_groups, count * width), np.int32)
+        starts = np.arange(len(lengths) + 1, dtype=np.int32) * width
+        moves = (starts - step.table_starts)[:-1].repeat(lengths)
+        tables[:, np.arange(len(moves)) + moves] = step.page_tables
+        return super().plan(replace(step, page_tables=tables, table_starts=starts), shape)
 
     def _kernel_sizes(self, shape: GraphShape) -> dict[str, int]:
-        return {"lengths": shape.rows}
+        return {"lengths": shape.rows, "page_tables": self.num_groups * shape.rows * shape.width}
 
     def _plan_kernel(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
         lengths, decodes = step.context_lengths, step.num_decodes
@@ -116,12 +131,12 @@ class FlashCache(PagedCache):
         if isinstance(step, GraphShape):
             width, longest = step.width, 1
         else:
-            width, longest = step.page_tables.shape[2], int(step.query_lengths.max())
-        tables = arrays["page_tables"].view(-1, self.num_groups, width)
+            width, longest = step.longest_table, int(step.query_lengths.max())
+        tables = arrays["page_tables"].view(self.num_groups, -1, width)
         decodes = len(arrays["lengths"])
 
         def attend(queries: Tensor, qkv: Tensor, pages: LayerPages) -> Tensor:
-            cache, own = (pages.keys, pages.values), tables[:, pages.group]
+            cache, own = (pages.keys, pages.values), tables[pages.group]
             window, parts = _window_size(pages.window), []
             # Decodes get a separate call, because flash-attn shares KV loads among grouped heads
             # only when every sequence has one query.

@@ -111,7 +111,6 @@ def rotate_and_cache(
     key_scales: Tensor | None,
     value_scales: Tensor | None,
     group: int,
-    num_groups: int,
 ) -> Tensor:
     """Apply rotary embeddings, and write each row's key and value to its slot in the cache.
 
@@ -122,8 +121,8 @@ def rotate_and_cache(
     queries = qkv.new_empty(len(qkv), heads, head_dim)
     _rotate_and_cache[(len(qkv),)](
         *(qkv, rotary, queries, keys, values, key_scales, value_scales),
-        *(step["sizes"], step["sequences"], step["positions"], step["page_tables"], group),
-        *(num_groups, page_size, heads, kv_heads, head_dim),
+        *(step["sizes"], step["row_tables"], step["positions"], step["page_tables"], group),
+        *(page_size, heads, kv_heads, head_dim),
         *map(triton.next_power_of_2, (heads, kv_heads, head_dim // 2)),
     )
     return queries
@@ -138,12 +137,11 @@ def _rotate_and_cache(
     values: tl.tensor,
     key_scales: tl.tensor,
     value_scales: tl.tensor,
-    sizes: tl.tensor,  # These are the number of rows that are not padding, and the tables' width.
-    sequences: tl.tensor,
+    sizes: tl.tensor,  # These count the rows that are not padding, and a group's table entries.
+    row_tables: tl.tensor,  # This holds the first entry of each row's page table.
     positions: tl.tensor,
     page_tables: tl.tensor,
     group: tl.tensor,
-    GROUPS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -163,7 +161,7 @@ def _rotate_and_cache(
     low, high = _load_heads(q, pairs, cos, sin, HEADS, HEADS_BLOCK, HEAD_DIM)
     _store_heads(queries, None, row * HEADS, low, high, pairs, HEADS, HEAD_DIM)
     if row < tl.load(sizes):
-        table = page_tables + (tl.load(sequences + row) * GROUPS + group) * tl.load(sizes + 1)
+        table = page_tables + group * tl.load(sizes + 1) + tl.load(row_tables + row)
         page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
         slot = (page * PAGE_SIZE + position % PAGE_SIZE) * KV_HEADS
         k_low, k_high = _load_heads(k, pairs, cos, sin, KV_HEADS, KV_HEADS_BLOCK, HEAD_DIM)

@@ -62,32 +62,31 @@ class PagedCache(ABC):
         return self._attend(arrays, shape)
 
     def plan_sizes(self, shape: GraphShape) -> dict[str, int]:
-        sizes = {"sizes": 2, "sequences": shape.rows, "positions": shape.rows}
-        tables = shape.sequences * self.num_groups * shape.width
-        return sizes | self._kernel_sizes(shape) | {"page_tables": tables}
+        sizes = {"sizes": 2, "row_tables": shape.rows, "positions": shape.rows}
+        return sizes | self._kernel_sizes(shape)
 
     def plan(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]:
         sequences, positions = step.locate_rows()
-        tables = self._page_tables(step, shape)
-        sizes = np.array([len(positions), tables.shape[2]])
-        rows: dict[str, Ints] = {"sizes": sizes, "sequences": sequences, "positions": positions}
-        return rows | self._plan_kernel(step, shape) | {"page_tables": tables}
+        rows: dict[str, Ints] = {
+            "sizes": np.array([len(positions), step.page_tables.shape[1]]),
+            "row_tables": step.table_starts[sequences],
+            "positions": positions,
+        }
+        return rows | self._plan_kernel(step, shape) | {"page_tables": step.page_tables}
 
     def _attend(self, arrays: Mapping[str, Tensor], step: StepInput | GraphShape) -> Attend:
         kernel = self._kernel(arrays, step)
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
             pages = self._layers[layer]
-            queries = rotate_and_cache(qkv, rotary, arrays, *pages[:5], self.num_groups)
+            queries = rotate_and_cache(qkv, rotary, arrays, *pages[:5])
             return kernel(queries, qkv, pages).flatten(1)
 
         return attend
 
-    def _page_tables(self, step: StepInput, shape: GraphShape | None) -> Ints:
-        return step.page_tables
-
     @abstractmethod
-    def _kernel_sizes(self, shape: GraphShape) -> dict[str, int]: ...
+    def _kernel_sizes(self, shape: GraphShape) -> dict[str, int]:
+        """Return the sizes of the kernel's own arrays, and last that of the page tables."""
 
     @abstractmethod
     def _plan_kernel(self, step: StepInput, shape: GraphShape | None) -> dict[str, Ints]: ...

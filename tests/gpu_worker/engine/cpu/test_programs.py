@@ -93,8 +93,15 @@ def test_the_crossover_is_the_fewest_rows_at_which_torch_is_faster(
 def test_a_bad_layout_never_reaches_a_kernel(starts, lengths, pages, sampled, fault):
     program = new_program()
     program.attention(zeros(1, 48), zeros(16, 16), zeros(2, 1, 512), zeros(1, 16))
+    arrays = starts, lengths, [pages], (0, len(pages)), sampled
     with pytest.raises(ValueError, match=fault):
-        program.run(1, Layout(*(indices(*v) for v in (starts, lengths, [[pages]], sampled))))
+        program.run(1, Layout(*(indices(*values) for values in arrays)))
+
+
+@pytest.mark.parametrize("table_starts", [(0, 1), (-1, 1, 2), (0, 3, 2), (0, 1, 3)])
+def test_a_page_table_outside_its_array_never_reaches_a_kernel(table_starts):
+    with pytest.raises(ValueError, match=r"disagree|longer than its page table"):
+        Layout(*(indices(*v) for v in ((0, 1, 2), (1, 1), [(0, 1)], table_starts, ())))
 
 
 @pytest.mark.parametrize(

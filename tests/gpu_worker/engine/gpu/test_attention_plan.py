@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,14 +46,14 @@ def test_each_row_reads_each_of_its_keys_once(specs, window, tile_rows, enough):
     plan, (owners, positions) = planner.plan(step, window, len(specs)), step.locate_rows()
     read, partials = defaultdict(list), defaultdict(list)
     for kind, most in (("wide", tile_rows), ("narrow", 1)):
-        for first, count, sequence, start, end, piece in tasks_of(plan, kind):
+        for first, count, table, start, end, piece in tasks_of(plan, kind):
             assert 0 < count <= most
             for row, partial in plan["members"][first : first + count].tolist():
                 lowest = positions[row] + 1 - window if window else 0
                 keys = np.arange(max(start, lowest), min(end, positions[row] + 1))
                 assert len(keys)
-                tables = step.page_tables[[sequence, owners[row]], 0][:, keys // PAGE]
-                assert (tables[0] == tables[1]).all()
+                pages, own = step.page_tables[0], step.table_starts[owners[row]]
+                assert (pages[table + keys // PAGE] == pages[own + keys // PAGE]).all()
                 read[row] += keys.tolist()
                 partials[row].append(partial + piece if partial >= 0 else None)
     merges = {row: range(first, first + n) for row, first, n in plan["merges"][1:].reshape(-1, 3)}
@@ -75,9 +76,10 @@ def test_a_shared_prefix_is_read_once_for_each_tile_of_decodes():
     assert keys_loaded(TaskPlanner(PAGE, 16, 66).plan(step, 0, 64)) == 4 * 1600 + 64 * 10
 
 
-def test_a_short_common_prefix_does_not_cut_a_longer_one_short():
-    step = step_of([(0, 100, 9, 1)] * 5 + [(0, 8, 9, 1)])
-    assert keys_loaded(TaskPlanner(PAGE, 16, 66).plan(step, 0, 6)) == 1600 + 128 + 6 * 10
+@pytest.mark.parametrize("own", [9, 25], ids=["sorted first", "sorted last"])
+def test_a_short_common_prefix_does_not_cut_a_longer_one_short(own):
+    step = step_of([(0, 100, 9, 1)] * 5 + [(0, 8, own, 1)])
+    assert keys_loaded(TaskPlanner(PAGE, 16, 66).plan(step, 0, 6)) == 1650 + 128 + own + 1
 
 
 def test_only_a_long_sequence_is_cut_into_pieces():

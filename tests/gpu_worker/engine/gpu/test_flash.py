@@ -13,6 +13,7 @@ import torch
 
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.registry import select_backend
+from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.request import Request
@@ -60,6 +61,33 @@ def test_fresh_prefills_go_to_flash_attn_and_the_rest_to_triton(
     reference = load_model(tiny_model, ReferenceBackend(CPU, torch.float32))
     assert generate(new_engine(model), requests) == generate(new_engine(reference), requests)
     assert lengths == [[19, 3]] * model.spec.num_layers
+
+
+def test_a_long_fresh_prefill_gives_up_its_graph_for_flash_attn(
+    flash_double, tiny_model, monkeypatch
+):
+    flash = import_module("gpu_worker.engine.backends.gpu.flash")
+    monkeypatch.setattr(flash, "LONG_PREFILL", 6)
+    model = load_model(tiny_model, flash.FlashPrefillBackend(CPU, torch.float16))
+    graphs = new_engine(model, graph_rows=8).runner.graphs
+
+    @torch.inference_mode()
+    def is_replayed(new_tokens, lengths):
+        step = StepInput.of([0] * sum(new_tokens), new_tokens, lengths, [[[0]], [[1]]])
+        return graphs.run(torch.from_numpy(step.token_ids), step) is not None
+
+    assert not is_replayed([1, 6], [9, 6])
+    assert is_replayed([1, 6], [9, 7])
+    assert is_replayed([3, 5], [3, 5])
+
+
+def test_a_step_may_have_fewer_tokens_than_the_engine_has_slots(flash_double, tiny_model):
+    flash = import_module("gpu_worker.engine.backends.gpu.flash")
+    model = load_model(tiny_model, flash.FlashBackend(CPU, torch.float16))
+    engine = new_engine(model, num_pages=4, max_batch_tokens=3, graph_rows=4096)
+    reference = new_engine(load_model(tiny_model, ReferenceBackend(CPU, torch.float32)))
+    requests = [Request(str(token), [token], 2) for token in (7, 8, 9)]
+    assert generate(engine, requests) == generate(reference, requests)
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import torch
 
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.core.sequence import Chunk, HeldPages, Sequence
+from gpu_worker.engine.executor.step_builder import StepBuilder
 from gpu_worker.engine.hardware.devices import Card
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.request import Request, Sampling
@@ -42,3 +44,16 @@ def test_every_mixed_step_replays_a_graph_and_changes_no_token(
     monkeypatch.setattr(engine.runner, "_forward", lambda *_: pytest.fail("a step was launched"))
     reference = new_engine(load_model(tmp_path, ReferenceBackend(device, torch.float32)))
     assert run_arrivals(engine, requests, {}) == run_arrivals(reference, requests, {})
+
+
+def test_one_long_sequence_does_not_lengthen_the_others_page_tables():
+    builder, chunks = StepBuilder(8, 2, 16), []
+    for first, count in ((0, 2), (10, 2000), (5000, 1)):
+        tables = [list(range(first, first + count)), list(range(-first, count - first))]
+        request = Request(str(first), [0] * 16 * count, 1)
+        sequence = Sequence(request, 0, 10**6, request.prompt, pages=HeldPages(tables))
+        chunks.append(Chunk(sequence, 16 * count - 1, 16 * count, samples=True))
+        step = builder.build(chunks, {})
+    assert step.table_starts.tolist() == [0, 2, 2002, 2003]
+    for group, entries in enumerate(step.page_tables.tolist()):
+        assert entries == [page for c in chunks for page in c.sequence.pages.tables[group]]

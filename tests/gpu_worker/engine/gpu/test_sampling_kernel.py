@@ -66,3 +66,10 @@ def test_logits_that_are_not_finite_still_give_a_token(device, value):
     logits, _ = logits_for(device, 100)
     logits[::2], logits[1::2, 70] = value, value
     assert set(sampling.sample(logits[:8], filters(SETTINGS[:8], 0.5)).tolist()) <= set(range(100))
+
+
+def test_tokens_that_tie_with_the_kth_count_towards_top_p(device):
+    logits = torch.tensor([[4.0, 3, 3, 3, 0.1]]).log().to(device)
+    table = filters([Sampling(temperature=1, top_k=2, top_p=0.5)], 1)
+    assert sampling.sample(logits, table).tolist() == [3]
+    assert torch_kernels.sample(logits, table).tolist() == [3]

@@ -1,5 +1,6 @@
 """The Triton kernels give the same results as the reference backend."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -11,6 +12,9 @@ from benchmarks.gpu.plan import FULL, QWEN3_06B, QWEN3_30B_A3B
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.self_check import require_agreement
+from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.config.cache_layout import CacheLayout
+from gpu_worker.engine.config.spec import QuantizationSpec
 from gpu_worker.engine.hardware.devices import Card
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
@@ -66,7 +70,7 @@ def test_the_whole_engine_gives_the_references_tokens(device, tiny_model):
 
     tokens, cached = generate(engine, requests)
     assert tokens == generate(reference, requests)[0]
-    assert cached == [0, 0, 0, 64]
+    assert cached == [0, 48, 0, 64]
     assert "backend triton" in engine.describe()
     assert "CUDA graphs" in engine.describe()
 
@@ -87,6 +91,32 @@ def test_the_start_up_check_passes_for_each_scheme_with_experts(device, exact_fp
         backend.card = Card((9, 0))
     spec = replace(spec_with_heads(2, 1, 16), experts=QWEN3_30B_A3B.experts)
     require_agreement(backend, spec, scheme, steps=((2, 3),))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rounds_activations", [False, True])
+def test_the_start_up_check_passes_for_checkpoints(device, exact_fp8, rounds_activations):
+    backend = TritonBackend(device, torch.float16)
+    if device.type == "cpu":
+        backend.card = Card((9, 0))
+    stored = QuantizationSpec(
+        packing="gptq", bits=8, blocks={(128, 128)}, rounds_activations=rounds_activations
+    )
+    spec = replace(spec_with_heads(2, 1, 16), experts=QWEN3_30B_A3B.experts, quantization=stored)
+    require_agreement(backend, spec, steps=((2, 3),))
+
+
+def test_an_int8_cache_loses_no_small_weight_beside_an_attention_sink(device):
+    """The first token takes 90% of the attention and has no value. The others' values are small."""
+    spec, length = spec_with_heads(1, 1, 16), 400
+    qkv = torch.zeros(length, 3, 16)
+    qkv[:, 0, 0], qkv[0, 1, 0], qkv[1:, 2] = 4, math.log(9 * (length - 1)), 0.02
+    unrotated = torch.tensor([1.0, 0]).repeat_interleave(8).repeat(length, 1).to(device)
+    backend = TritonBackend(device, torch.float16, torch.int8)
+    cache = backend.allocate_cache(spec, CacheLayout((0,), 1, ((0, 0),)), 25)
+    step = StepInput.of([0] * length, [length], [length], [[range(25)]])
+    attended = cache.attention(step)(0, qkv.flatten(1).to(device, torch.float16), unrotated)
+    assert attended[-1].tolist() == pytest.approx([0.002] * 16, rel=0.01)
 
 
 @pytest.mark.long
@@ -119,7 +149,7 @@ def test_bfloat16_through_the_whole_engine_agrees_with_the_reference(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["30B-A3B", "gemma-4B"])
-def test_experts_and_windows_in_bfloat16_agree_with_the_reference(name):
-    options = EngineOptions(gpu_memory_fraction=0.7)
+@pytest.mark.parametrize("name", ["30B-A3B", "gemma-4B", "8B-int4"])
+def test_experts_windows_and_an_int8_cache_in_bfloat16_agree_with_the_reference(name):
+    options = FULL.models[name].options(EngineOptions(gpu_memory_fraction=0.7))
     assert "the reference's choice" in check(FULL, FULL.models[name].spec, options)
