@@ -122,7 +122,7 @@ def meta_engine(spec: ModelSpec, options: EngineOptions, limits: StepLimits) -> 
     model = Decoder(spec, RandomWeights(META), backend, spec.max_context, *scheme)
     with (
         patch.object(loading, "count_pages", lambda *_: 2**22 // backend.page_size),
-        patch.object(loading, "_step_limits", lambda *_: limits),
+        patch.object(loading, "CPU_LIMITS", limits, create=True),
         patch.dict(getattr(loading, "DEFAULT_LIMITS", {}), meta=limits),
     ):
         return loading.build_engine(model, options)

@@ -5,16 +5,18 @@ from dataclasses import replace
 import torch
 
 from gpu_worker.engine.backends.registry import select_dtype
-from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
+from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec, QuantizationSpec
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.executor.memory_profile import MIB, GpuMemory
+from gpu_worker.engine.executor.memory_profile import GRAPH_RESERVE, MIB, GpuMemory
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import rank_devices
 from gpu_worker.engine.models.sharding import can_divide
-from gpu_worker.engine.options import EngineOptions, Quantization
+from gpu_worker.engine.options import EngineOptions, Quantization, limits_for_gpu
 
 # These include the scales and zero points.
 SCHEME_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4.75}
+GROUP_BITS = 24  # A group of a checkpoint's weights has a 16-bit scale, and an 8-bit zero point.
+USUAL_4_BIT = QuantizationSpec(packing="awq", bits=4, blocks=frozenset([(1, 128)]))
 # What is suggested must leave this share of the memory for activations and the KV cache.
 SPARE_SHARE = 0.1
 
@@ -32,10 +34,9 @@ def require_fit(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> None:
     else:
         memory, fraction = GpuMemory.of(devices[0]), options.gpu_memory_fraction
         # Asking another GPU what it has free would take some of its memory.
-        others = [torch.cuda.get_device_properties(each).total_memory for each in devices[1:]]
-        free = len(devices) * min(
-            [memory.available(fraction), *(int(n * fraction) for n in others)]
-        )
+        others = [torch.cuda.get_device_properties(other).total_memory for other in devices[1:]]
+        each = min([memory.available(fraction), *(int(n * fraction) for n in others)])
+        free = len(devices) * max(0, each - _least_working_bytes(spec, options, memory.total))
         detail = (
             f" ({devices[0]} has {memory.total // MIB:,} MiB, {memory.free // MIB:,} of them "
             f"unused, and --gpu-memory-fraction is {fraction:g})"
@@ -45,15 +46,30 @@ def require_fit(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> None:
             f"The model needs {needed // MIB:,} MiB, and {free // MIB:,} MiB is free for it"
             f"{detail}. What would fit: {_what_fits(spec, options, itemsize, free)}"
         )
+    left = (free - needed) // len(devices) // MIB
+    if isinstance(spec, ModelSpec) and (options.kv_cache_mb or 0) > left:
+        raise SetupError(
+            f"--kv-cache-mb needs {options.kv_cache_mb:,} MiB, and the model leaves at most "
+            f"{left:,} MiB; lower it"
+        )
 
 
 def weight_bytes(spec: ModelSpec | EncoderSpec, scheme: Quantization, itemsize: int) -> int:
     bits = SCHEME_BITS.get(scheme, 8 * itemsize)
     if isinstance(spec, ModelSpec) and (stored := spec.quantization):
-        bits = stored.bits + max((24 / columns for _, columns in stored.blocks), default=0)
+        bits = stored.bits + max((GROUP_BITS / columns for _, columns in stored.blocks), default=0)
     embeddings = spec.num_embedding_parameters
     layers = (spec.num_parameters - embeddings) * bits / 8
     return int(layers) + embeddings * (1 if scheme == "int8" else itemsize)
+
+
+def _least_working_bytes(spec: ModelSpec | EncoderSpec, options: EngineOptions, card: int) -> int:
+    """Return a lower bound of what a GPU needs besides the weights and the KV cache."""
+    if isinstance(spec, EncoderSpec):
+        return 0
+    limits = options.step_limits(limits_for_gpu(card))
+    # The logits and the counts for penalties each take 4 bytes for each token of the vocabulary.
+    return 8 * limits.sampled_rows * spec.vocab_size + GRAPH_RESERVE * options.cuda_graphs
 
 
 def _require_divisible(spec: ModelSpec, ranks: int) -> None:
@@ -74,13 +90,20 @@ def _what_fits(
         schemes: tuple[Quantization, ...] = ("int8", "int4")
         if fitting := [s for s in schemes if weight_bytes(spec, s, itemsize) <= usable]:
             choices.append(f"--quantize {fitting[0]}")
-    if (
-        isinstance(spec, ModelSpec)
-        and rank_devices(replace(options, tensor_parallel=1))[0].type == "cuda"
-    ):
-        counts = range(ranks + 1, spec.num_heads + 1)
-        if more := [n for n in counts if can_divide(spec, n) and needed / n <= usable / ranks]:
-            choices.append(f"--tensor-parallel {more[0]} on {more[0]} such GPUs")
+    if isinstance(spec, ModelSpec):
+        is_gpu = rank_devices(replace(options, tensor_parallel=1))[0].type == "cuda"
+        most = spec.num_heads if is_gpu else ranks
+        counts = [n for n in range(ranks, most + 1) if can_divide(spec, n)]
+        smallest = weight_bytes(replace(spec, quantization=USUAL_4_BIT), "none", itemsize)
+        fewest, fewest_in_4_bits = (
+            next((n for n in counts if size / n <= usable / ranks), None)
+            for size in (needed, smallest)
+        )
+        if not choices and fewest_in_4_bits not in (None, fewest):
+            more = f" on {fewest_in_4_bits} such GPUs" * (fewest_in_4_bits != ranks)
+            choices.append(f"a 4-bit checkpoint of it (such as AWQ){more}")
+        if fewest:
+            choices.append(f"--tensor-parallel {fewest} on {fewest} such GPUs")
     parameters = spec.num_parameters * usable / needed
     size = (
         f"{parameters / 1e9:.1f} billion"

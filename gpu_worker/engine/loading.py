@@ -12,7 +12,7 @@ from gpu_worker.engine import process_group
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import return_freed_memory
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.backends.registry import select_backend
+from gpu_worker.engine.backends.registry import require_compatible, select_backend
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.reader import read_any_spec, read_spec
 from gpu_worker.engine.config.sentence import read_sentence_spec
@@ -60,6 +60,7 @@ def check_model(folder: Path, options: EngineOptions) -> None:
         require_fit(spec, replace(options, tensor_parallel=1))
     else:
         _choose_context(spec, options)
+        require_compatible(options)
         require_fit(spec, options)
         _check_weight_names(folder, spec)
 
@@ -169,7 +170,7 @@ def _build_runner(
     if model.backend.device.type == "cuda":
         first = rank_devices(options)[0]
         default = limits_for_gpu(torch.cuda.get_device_properties(first).total_memory)
-    limits = _step_limits(options, default)
+    limits = options.step_limits(default)
     num_pages = count_pages(model, limits, options, draft)
     graph_rows = MAX_GRAPH_ROWS if options.cuda_graphs else 0
     runner = ModelRunner(model, num_pages, limits, graph_rows=graph_rows, followers=followers)
@@ -238,7 +239,7 @@ def _load_embedder(
     # --max-context may be meant for a chat model on the same worker, so a value above the encoder's
     # own limit is ignored rather than refused.
     lengths = filter(None, (spec.max_context, sentence.max_length, options.max_context))
-    limits = _step_limits(options, ENCODER_LIMITS[model.backend.device.type])
+    limits = options.step_limits(ENCODER_LIMITS[model.backend.device.type])
     return Embedder(model, limits, min(lengths))
 
 
@@ -252,13 +253,6 @@ def _prepare_backend(
         # Triton and CUDA graphs run on the current device.
         torch.cuda.set_device(device)
     return select_backend(device, options, spec)
-
-
-def _step_limits(options: EngineOptions, default: StepLimits) -> StepLimits:
-    sequences, tokens = options.max_batch_size, options.max_batch_tokens
-    return replace(
-        default, sequences=sequences or default.sequences, tokens=tokens or default.tokens
-    )
 
 
 @contextmanager

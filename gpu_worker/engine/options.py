@@ -1,6 +1,6 @@
 """The engine's options, and the limits on the size of one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpu_worker.engine.request import URGENT
@@ -37,6 +37,12 @@ class EngineOptions:
     prompt_lookup: bool | None = None
     # This smaller model proposes speculative tokens. It is named in the same form as --model.
     draft_model: str | None = None
+
+    def step_limits(self, default: "StepLimits") -> "StepLimits":
+        sequences, tokens = self.max_batch_size, self.max_batch_tokens
+        return replace(
+            default, sequences=sequences or default.sequences, tokens=tokens or default.tokens
+        )
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,11 @@ def lead(folder: Path, options: EngineOptions, followers: Sequence[Connection]) 
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(
-        *(LOOPBACK, port, options.tensor_parallel, True, TIMEOUT),
+        LOOPBACK,
+        port,
+        world_size=options.tensor_parallel,
+        is_master=True,
+        timeout=TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
@@ -57,7 +61,7 @@ def lead(folder: Path, options: EngineOptions, followers: Sequence[Connection]) 
 
 def accept(invitation: Invitation) -> Shard:
     options = invitation.options
-    store = TCPStore(LOOPBACK, invitation.port, options.tensor_parallel, False, TIMEOUT)
+    store = TCPStore(LOOPBACK, invitation.port, options.tensor_parallel, timeout=TIMEOUT)
     return _join(store, options, invitation.rank)
 
 

@@ -57,13 +57,14 @@ class ModelSource:
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
         """Return the model folder, downloading it if necessary.
 
-        For a Hub model, `check_config` runs once every file but the weights is in the folder, and
-        may raise to stop the download.
+        `check_config` runs once every file but the weights is in the folder, and may raise to stop
+        the download.
         """
         if _is_folder(self.location):
             if self.revision:
                 raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
-            return Path(self.location).expanduser()
+            check_config(folder := Path(self.location).expanduser())
+            return folder
 
         if self.location.lower().endswith(".gguf"):
             raise SetupError(

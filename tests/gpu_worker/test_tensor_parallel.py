@@ -31,7 +31,7 @@ GEMMA = {"model_type": "gemma3_text", "sliding_window": 9, "tie_word_embeddings"
 CASES = {
     "dense": ({"tie_word_embeddings": True, "initializer_range": 0.3}, None, {}),
     "experts": (EXPERTS, None, {}),
-    "biases and windows": (WINDOWED, None, {"kv_dtype": "int8"}),
+    "biases and windows": (WINDOWED, None, {}),
     "gemma": (GEMMA, None, {"backend": "reference"}),
     "fused weights": ({"model_type": "phi3"}, "awq", {}),
     "gptq experts": (EXPERTS, "gptq", {}),

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 SLICE_ROWS = 1024
 INT4_GROUP = 32  # This is the smallest group that keeps a matrix within 30% of its 16-bit size.
+MAX_GROUP = 2**20  # The kernels need a power of two, so a packed group divides this.
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
@@ -102,7 +103,7 @@ class QuantizedWeight:
         counts = groups.unique_consecutive(return_counts=True)[1].tolist()
         # Only the last group may be shorter than the rest. A shard can begin inside a group, so the
         # groups are cut into pieces of a size that fits them all.
-        size = math.gcd(2**20, *counts[:-1]) if len(counts) > 1 else len(groups)
+        size = math.gcd(MAX_GROUP, *counts[:-1]) if len(counts) > 1 else len(groups)
         values = self.values
         if size < MIN_GROUP and len(counts) > 1:
             return self._pack_padded(order, counts)

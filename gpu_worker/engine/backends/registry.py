@@ -41,10 +41,23 @@ class Target(NamedTuple):
     kv_dtype: torch.dtype | None = None  # None means `dtype`.
 
 
+def require_compatible(options: EngineOptions) -> None:
+    if options.backend == "flash" and options.kv_dtype == "int8":
+        raise SetupError("The flash backend cannot read an 8-bit KV cache; use --backend auto")
+
+
 def select_backend(
     device: torch.device, options: EngineOptions, spec: ModelSpec | EncoderSpec
 ) -> Backend:
-    kv_dtype = torch.int8 if options.kv_dtype == "int8" and isinstance(spec, ModelSpec) else None
+    kv_dtype = None
+    if options.kv_dtype == "int8" and isinstance(spec, ModelSpec):
+        require_compatible(options)
+        kv_dtype = torch.int8
+        if spec.family.has_qkv_bias:
+            log.warning(
+                "Models of this family add large biases to their keys, which an 8-bit KV cache "
+                "rounds badly. Compare some answers with those of --kv-dtype auto."
+            )
     target = Target(device, select_dtype(device, options), kv_dtype)
     if _is_before_ampere(device):
         log.warning(
@@ -153,8 +166,6 @@ def _require_flash(target: Target, spec: ModelSpec) -> None:
         raise SetupError("needs an Ampere GPU or a newer one; try --backend triton")
     if target.dtype == torch.float32:
         raise SetupError("cannot run float32; try --dtype bfloat16")
-    if target.kv_dtype:
-        raise SetupError("cannot read an 8-bit KV cache; try --backend triton")
     if spec.head_dim % 8 or spec.head_dim > 256:
         raise SetupError(f"cannot run heads of size {spec.head_dim}; try --backend triton")
 

@@ -29,7 +29,8 @@ def read_quantization(config: Any) -> QuantizationSpec | None:
                 raise SetupError(
                     f"The model's group size is {size!r}; supported: multiples of {MIN_GROUP}"
                 )
-        return spec
+        # A checkpoint that has scales only for its KV cache is a 16-bit one to this engine.
+        return spec if spec.bits < 16 else None
     except KeyError as error:
         raise SetupError(f"The model's quantization_config has no {error.args[0]}") from error
     except SetupError as error:
@@ -45,7 +46,10 @@ def _compressed_tensors(settings: Settings) -> QuantizationSpec:
     require("quantization_status", settings.get("quantization_status", "compressed"), STATUSES)
     sparsity = settings.get("sparsity_config", {}).get("format") or "dense"
     require("sparsity format", sparsity, ("dense",))
-    groups = [g for g in settings.get("config_groups", {}).values() if g.get("weights")]
+    for name, group in (named := settings.get("config_groups", {})).items():
+        if not isinstance(group, dict):
+            raise SetupError(f"The model's config_groups names {name}, and does not describe it")
+    groups = [group for group in named.values() if group.get("weights")]
     bits, blocks = [], set()
     for group in groups:
         weights, stored_as = group["weights"], group.get("format") or settings["format"]
@@ -96,7 +100,7 @@ def _awq(settings: Settings) -> QuantizationSpec:
     version = settings.get("version") or settings.get("format") or "gemm"
     require("AWQ version", version.lower(), ("gemm",))
     if settings.get("backend") == "llm-awq":
-        require("AWQ backend", "llm-awq", ("autoawq",))
+        raise SetupError("The model is in llm-awq's layout; supported: AutoAWQ's")
     return _packed_in_words(settings, "awq", (4,))
 
 

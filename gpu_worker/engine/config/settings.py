@@ -44,6 +44,9 @@ def read_config(folder: Path, architectures: Collection[str]) -> tuple[str, Any]
     # MLX writes `quantization`.
     if quantization := settings.get("quantization_config") or settings.get("quantization"):
         text_config.quantization_config = quantization
+    elif "config_groups" in (older := settings.get("compression_config") or {}):
+        # Early versions of compressed-tensors use this name.
+        text_config.quantization_config = older
     return architecture, text_config
 
 

@@ -56,7 +56,7 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
     if (count := len(gpus) - index) < ranks:
         raise SetupError(
             f"--tensor-parallel {ranks} needs {ranks} GPUs, and torch sees {count} from "
-            f"{gpus[index]} on; use --tensor-parallel {count} or less"
+            f"{gpus[index]} on; use {count} or less, and a number that divides the model's heads"
         )
     return [gpus[index]] if parts[1] else gpus[: count - count % ranks : ranks]
 

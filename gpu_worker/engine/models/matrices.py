@@ -118,7 +118,9 @@ class MatrixReader:
             "fp8" if weight.dtype == FP8 else "int8",
             weight.shape,
             lambda rows, columns: values[rows, columns].to(self._device),
-            *(scales, zeros, self._optional(f"{name}.weight_g_idx")),
+            scales=scales,
+            zeros=zeros,
+            stored_groups=self._optional(f"{name}.weight_g_idx"),
         )
 
     def _open_packed(
@@ -136,8 +138,9 @@ class MatrixReader:
             "int4" if bits == 4 else "int8",
             (width, depth),
             lambda rows, columns: self._unpack(words[rows], bits, depth, columns),
-            self._weights.take(f"{name}.weight_scale"),
-            *(zeros, self._optional(f"{name}.weight_g_idx")),
+            scales=self._weights.take(f"{name}.weight_scale"),
+            zeros=zeros,
+            stored_groups=self._optional(f"{name}.weight_g_idx"),
         )
 
     def _open_gptq_or_awq(
@@ -154,16 +157,21 @@ class MatrixReader:
                 return self._unpack(words[columns], bits, width, rows, is_awq=True).T
             return self._unpack(words.T[rows], bits, depth, columns)
 
-        zeros = zeros + GPTQ_ZERO_OFFSETS[bits] if spec.packing == "gptq" else zeros
+        # A symmetric matrix has its zero points in the middle of the range. Other engines do not
+        # read them, so some tools store them in one of GPTQ's formats and name the other.
+        points = self._unpack(zeros, bits, width, is_awq=is_awq)
+        is_symmetric = not points.any() or (not is_awq and bool((points == -1).all()))
+        if spec.packing == "gptq":
+            points = self._unpack(zeros + GPTQ_ZERO_OFFSETS[bits], bits, width)
         return self._quantized(
             name,
             spec,
             "int4" if bits == 4 else "int8",
             (width, depth),
             read_values,
-            self._weights.take(f"{name}.scales").T,
-            self._unpack(zeros, bits, width, is_awq=is_awq).T,
-            self._optional(f"{name}.g_idx"),
+            scales=self._weights.take(f"{name}.scales").T,
+            zeros=None if is_symmetric else points.T,
+            stored_groups=self._optional(f"{name}.g_idx"),
         )
 
     def _quantized(
@@ -173,6 +181,7 @@ class MatrixReader:
         value_type: ValueType,
         shape: tuple[int, ...],
         read_values: Callable[[slice, slice], Tensor],
+        *,
         scales: Tensor,
         zeros: Tensor | None,
         stored_groups: Tensor | None,

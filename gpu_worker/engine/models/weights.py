@@ -2,6 +2,7 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,8 @@ IGNORED_WEIGHTS = (
     "pooler.dense.weight",
     "pooler.dense.bias",
     *(".input_scale", ".input_zero_point", ".activation_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
+    *(".output_scale", ".output_zero_point", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+    *(".q_zero_point", ".k_zero_point", ".v_zero_point"),
 )
 # Versions of transformers, and the classes that save a model, nest the decoder in different ways:
 # `model.layers`, `layers`, `language_model.model.layers` and `model.language_model.layers`.
@@ -48,11 +50,11 @@ class Weights(Protocol):
         """Return a weight, which must have the shape, if one is given."""
 
 
-class NamedWeights:
+class NamedWeights(ABC):
     """The names of a model's weights, each of which can be taken once.
 
     A clean exit from the `with` block raises SetupError if a weight was never taken, unless its
-    name ends with one of IGNORED_WEIGHTS.
+    name ends with one of IGNORED_WEIGHTS, or it is a quantised model's bias of zeros.
     """
 
     def __init__(self, stored_names: Iterable[str], prefix: str = "") -> None:
@@ -66,12 +68,21 @@ class NamedWeights:
                 raise SetupError(f"The model has both {self._stored_names[name]} and {stored}")
             if prefix in stored or name.startswith(DECODER_PARTS):
                 self._stored_names[name] = stored
+        self._is_quantized = any(map(PACKED_VALUES.search, self._stored_names))
+
+    @abstractmethod
+    def take(self, name: str, *shape: int) -> Tensor: ...
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored_names
 
     def _take_name(self, name: str) -> str:
         if name not in self._stored_names:
+            if any(PACKED_VALUES.sub(".weight", each) == name for each in self._stored_names):
+                raise SetupError(
+                    "The weights are quantised, and config.json has no quantization_config. If "
+                    'there is a quantize_config.json, copy it there, with "quant_method": "gptq"'
+                )
             raise SetupError(f"The model folder has no weight named {name}")
         return self._stored_names.pop(name)
 
@@ -79,9 +90,18 @@ class NamedWeights:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        unused = [n for n in self._stored_names.values() if not n.endswith(IGNORED_WEIGHTS)]
-        if unused and error_type is None:
-            raise SetupError(f"The model has no use for {len(unused)} weights, such as {unused[0]}")
+        if error_type is None:
+            unused = [s for name, s in [*self._stored_names.items()] if not self._is_spare(name)]
+            if unused:
+                raise SetupError(
+                    f"The model has no use for {len(unused)} weights, such as {unused[0]}"
+                )
+
+    def _is_spare(self, name: str) -> bool:
+        if self._is_quantized and name.endswith(".bias"):
+            # AutoGPTQ gives every matrix a bias, whether or not the model has one.
+            return not self.take(name).any()
+        return name.endswith(IGNORED_WEIGHTS)
 
 
 class PlaceholderWeights(NamedWeights):
@@ -92,6 +112,7 @@ class PlaceholderWeights(NamedWeights):
             renamed = (PACKED_VALUES.sub(".weight", name) for name in stored_names)
             stored_names = (name for name in renamed if not QUANTIZATION_PARTS.search(name))
         super().__init__(stored_names, prefix)
+        self._is_quantized = is_quantized
 
     def take(self, name: str, *shape: int) -> Tensor:
         self._take_name(name)
@@ -106,6 +127,11 @@ class SafetensorsWeights(NamedWeights):
         # Each file is opened once. It stays mapped until all its weights are taken and freed.
         self._files: dict[str, Any] = {}
         shards = sorted(set(read_index(folder).values())) or [SINGLE_FILE]
+        others = [file.name for file in folder.glob("*.safetensors")]
+        if shards == [SINGLE_FILE] and len(others) == 1 and others != shards:
+            raise SetupError(
+                f"{folder} has no {SINGLE_FILE}. If {others[0]} is the whole model, rename it"
+            )
         with _explain_unreadable(folder):
             for shard in shards:
                 file = safe_open(folder / shard, "pt")
@@ -113,8 +139,10 @@ class SafetensorsWeights(NamedWeights):
         super().__init__(self._files, prefix)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._files.clear()
-        super().__exit__(error_type)
+        try:
+            super().__exit__(error_type)
+        finally:
+            self._files.clear()
 
     def take(self, name: str, *shape: int) -> Tensor:
         stored = self._take_name(name)

@@ -144,7 +144,10 @@ def test_a_truncated_weights_file_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"max_context": 10**6}, "model allows 32768"), ({"kv_cache_mb": 10**9}, "MiB is free")],
+    [
+        ({"max_context": 10**6}, "model allows 32768"),
+        ({"kv_cache_mb": 10**9}, "the model leaves at most"),
+    ],
 )
 def test_options_that_cannot_be_met_are_refused(tiny_model, options, message):
     with pytest.raises(SetupError, match=message):

@@ -15,8 +15,11 @@ from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.gpu.matmul import MatrixStack, TileShape
 from gpu_worker.engine.backends.host_memory import Arena
+from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.loading import check_model, load_engine
+from gpu_worker.engine.models.matrices import MatrixReader
+from gpu_worker.engine.models.weights import SafetensorsWeights
 from gpu_worker.engine.options import EngineOptions
 from tests.support.engines import backend_named, load_model, long_except, next_logits
 from tests.support.quantized import CONFIGS, INTEGERS, save_quantized
@@ -59,6 +62,21 @@ def tiny_checkpoint(tmp_path, name, family="llama"):
     save_weights(tmp_path / "dense", **SMALL | FAMILIES[family])
     save_quantized(tmp_path / "dense", tmp_path, name)
     return tmp_path
+
+
+def edit_weights(folder, changes):
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | changes(weights), folder / "changed")
+    shutil.move(folder / "changed", folder / "model.safetensors")
+
+
+def edit_settings(folder, changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def logits_of(folder):
+    return next_logits(load_model(folder, backend_named("cpu")), [PROMPT])
 
 
 @pytest.mark.parametrize(
@@ -159,6 +177,7 @@ def compressed(**changes):
         (CONFIGS["compressed"] | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         (CONFIGS["compressed"] | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (CONFIGS["compressed"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (CONFIGS["compressed"] | {"config_groups": {"W4A16": ["Linear"]}}, "names W4A16"),
         (compressed(num_bits=3), "int3"),
         (compressed(group_size=8), "group size is 8"),
         (compressed(group_size="32"), "group size is '32'"),
@@ -200,10 +219,8 @@ def test_the_index_is_checked_without_the_weights(tmp_path, name):
     ],
 )
 def test_weights_that_contradict_the_config_are_refused(tmp_path, name, part, change, message):
-    file = tiny_checkpoint(tmp_path, name) / "model.safetensors"
-    weights, key = load_file(file), f"model.layers.1.mlp.up_proj.{part}"
-    save_file(weights | {key: change(weights[key]).contiguous()}, tmp_path / "changed")
-    shutil.move(tmp_path / "changed", file)
+    key = f"model.layers.1.mlp.up_proj.{part}"
+    edit_weights(tiny_checkpoint(tmp_path, name), lambda old: {key: change(old[key]).contiguous()})
     with pytest.raises(SetupError, match=message):
         load_engine(tmp_path, EngineOptions(device="cpu"))
 
@@ -212,3 +229,73 @@ def test_8_bit_weights_with_no_quantization_config_are_refused(tmp_path):
     shutil.copy(tiny_checkpoint(tmp_path, "fp8") / "dense/config.json", tmp_path)
     with pytest.raises(SetupError, match="quantization_config does not describe"):
         load_engine(tmp_path, EngineOptions(device="cpu"))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen 2"])
+def test_spare_biases_are_accepted_only_if_they_are_zero(tmp_path, family):
+    def biases(weights):
+        scales = {name.removesuffix("scales"): v for name, v in weights.items() if "scales" in name}
+        return {f"{name}bias": weights.get(f"{name}bias", v[0] * 0) for name, v in scales.items()}
+
+    expected = logits_of(tiny_checkpoint(tmp_path, "gptq", family))
+    edit_weights(tmp_path, biases)
+    assert logits_of(tmp_path).equal(expected)
+    key = "model.layers.1.mlp.up_proj.bias"
+    edit_weights(tmp_path, lambda weights: {key: weights[key] + 1})
+    with pytest.raises(SetupError, match=f"no use for 1 weights, such as {key}"):
+        logits_of(tmp_path)
+    shards = dict.fromkeys(load_file(tmp_path / "model.safetensors"), "absent.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    check_model(tmp_path, EngineOptions())
+
+
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("word", [0x77777777, 0x88888888 - 2**32], ids=["first", "second"])
+def test_symmetric_zero_points_are_read_alike_in_either_of_gptqs_formats(tmp_path, version, word):
+    folder = tiny_checkpoint(tmp_path, "gptq")
+    edit_settings(folder, {"quantization_config": CONFIGS["gptq"] | {"format": version}})
+    edit_weights(folder, lambda old: {n: v * 0 + word for n, v in old.items() if "qzeros" in n})
+    stored, name = load_file(folder / "model.safetensors"), "model.layers.0.self_attn.o_proj"
+    spec = read_spec(folder)
+    reader = MatrixReader(SafetensorsWeights(folder), torch.device("cpu"), spec.quantization)
+    weight = reader.open(name, spec.hidden_size, spec.num_heads * spec.head_dim).read()
+    first_values = (stored[f"{name}.qweight"][0] & 15) - 8
+    scales = stored[f"{name}.scales"][stored[f"{name}.g_idx"][0]]
+    assert weight.dequantize()[:, 0].equal(first_values * scales.float())
+
+
+def test_the_names_of_early_compressed_tensors_are_understood(tmp_path):
+    expected = logits_of(tiny_checkpoint(tmp_path, "compressed"))
+    older = {"quantization_config": None, "compression_config": CONFIGS["compressed"]}
+    edit_settings(tmp_path, older)
+    edit_weights(
+        tmp_path, lambda _: {"model.layers.0.self_attn.k_proj.output_scale": torch.ones(1)}
+    )
+    assert logits_of(tmp_path).equal(expected)
+
+
+def test_a_checkpoint_that_quantises_only_its_cache_is_a_16_bit_one(tmp_path):
+    save_weights(tmp_path, **SMALL)
+    settings = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}
+    edit_settings(tmp_path, {"quantization_config": settings})
+    assert read_spec(tmp_path).quantization is None
+
+
+def test_early_layouts_of_autogptq_are_refused_with_the_remedy(tmp_path):
+    edit_settings(tiny_checkpoint(tmp_path, "gptq"), {"quantization_config": None})
+    with pytest.raises(SetupError, match=r"If there is a quantize_config\.json, copy it"):
+        logits_of(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit.safetensors")
+    with pytest.raises(SetupError, match=r"If gptq_model-4bit\.safetensors is the whole model"):
+        logits_of(tmp_path)
+
+
+def test_an_8_bit_cache_gets_a_warning_if_the_keys_have_biases(tmp_path, caplog):
+    options = EngineOptions(device="cpu", kv_dtype="int8")
+    for family, is_warned in (("llama", False), ("qwen 2", True)):
+        save_weights(tmp_path / family, **SMALL | FAMILIES[family])
+        load_engine(tmp_path / family, options)
+        assert ("large biases" in caplog.text) == is_warned
+    with pytest.raises(SetupError, match="cannot read an 8-bit KV cache"):
+        check_model(tmp_path / "llama", EngineOptions(backend="flash", kv_dtype="int8"))

@@ -163,7 +163,7 @@ def test_the_last_resort_is_the_reference_on_the_same_device(
         ((7, 5), {"backend": "flash"}, "needs an Ampere GPU.*try --backend triton"),
         ((7, 5), {"dtype": "bfloat16"}, "too old for bfloat16; use --dtype float16"),
         ((9, 0), {"backend": "flash", "dtype": "float32"}, "try --dtype bfloat16"),
-        ((9, 0), {"backend": "flash", "kv_dtype": "int8"}, "8-bit KV cache; try --backend triton"),
+        ((9, 0), {"backend": "flash", "kv_dtype": "int8"}, "8-bit KV cache; use --backend auto"),
         ((9, 0), {"backend": "cpu"}, "cannot run on cuda:0"),
     ],
 )

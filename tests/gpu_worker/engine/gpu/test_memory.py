@@ -24,8 +24,16 @@ BACKEND = SimpleNamespace(
 
 
 def fake_card(monkeypatch, *gibibytes):
-    card = GpuMemory(*(amount * GIB for amount in gibibytes))
+    card = GpuMemory(*(int(amount * GIB) for amount in gibibytes))
     monkeypatch.setattr(GpuMemory, "of", lambda _: card)
+
+
+def fake_cards(monkeypatch, gibibytes):
+    fake_card(monkeypatch, gibibytes, gibibytes, 0)
+    card = SimpleNamespace(total_memory=int(gibibytes * GIB))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
 
 
 def test_available_memory_is_the_allowed_fraction_less_what_any_process_holds():
@@ -38,21 +46,28 @@ def test_available_memory_is_the_allowed_fraction_less_what_any_process_holds():
     ("gibibytes", "advice"),
     [
         (12, "--quantize int8, or --tensor-parallel 2 on 2 such GPUs, or a smaller model"),
-        (8, "--quantize int4, or --tensor-parallel 4 on"),
-        (4, "--tensor-parallel 8 on 8 such GPUs, or a smaller model, of up to about 1.6 billion"),
+        (9, "--quantize int4, or --tensor-parallel 4 on"),
+        (7.5, r"a 4-bit checkpoint of it \(such as AWQ\), or --tensor-parallel 4 on"),
+        (5, r"a 4-bit checkpoint of it \(such as AWQ\) on 2 such GPUs, or --tensor-parallel 8 on"),
     ],
 )
 def test_a_model_larger_than_the_card_is_refused_with_what_would_fit(
     monkeypatch, gibibytes, advice
 ):
-    fake_card(monkeypatch, gibibytes, gibibytes, 0)
-    card = SimpleNamespace(total_memory=gibibytes * GIB)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    fake_cards(monkeypatch, gibibytes)
     with pytest.raises(SetupError, match=f"needs 15,316 MiB.*What would fit: {advice}"):
         require_fit(LLAMA_8B, EngineOptions())
     require_fit(LLAMA_8B, EngineOptions(tensor_parallel=8))
+
+
+def test_the_weights_must_leave_room_for_a_step_and_for_the_cache_that_is_asked_for(monkeypatch):
+    fake_cards(monkeypatch, 17)  # This leaves 351 MiB beside the weights.
+    with pytest.raises(SetupError, match="What would fit"):
+        require_fit(LLAMA_8B, EngineOptions())
+    lean = EngineOptions(cuda_graphs=False, max_batch_size=16)
+    require_fit(LLAMA_8B, replace(lean, kv_cache_mb=300))
+    with pytest.raises(SetupError, match="needs 400 MiB, and the model leaves at most 335 MiB"):
+        require_fit(LLAMA_8B, replace(lean, kv_cache_mb=400))
 
 
 def test_a_larger_card_gets_larger_steps():
