@@ -2,10 +2,11 @@
 
 import random
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from gpu_worker.engine.config.families import FAMILIES
 from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
-from gpu_worker.engine.options import EngineOptions, KVDtypeName, Quantization
+from gpu_worker.engine.options import EngineOptions, Quantization
 from gpu_worker.engine.request import Request, Sampling
 
 PROMPT_TOKENS, ANSWER_TOKENS = 500, 200  # These are the lengths in a steady backlog.
@@ -100,7 +101,7 @@ class BenchmarkModel:
     spec: ModelSpec
     sampling: Sampling  # These are the defaults in the model's generation_config.json.
     quantize: Quantization = "none"
-    kv_dtype: KVDtypeName = "auto"
+    kv_dtype: Literal["auto", "int8"] = "auto"
 
     def options(self, base: EngineOptions) -> EngineOptions:
         return replace(base, quantize=self.quantize, kv_dtype=self.kv_dtype)
