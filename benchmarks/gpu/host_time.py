@@ -32,7 +32,9 @@ def host_milliseconds(engine: Engine, backlog: SteadyBacklog, work: DeviceWork) 
     """Return the mean time of a step, once the engine is full."""
     while len(engine.scheduler.running) < 0.95 * engine.capacity.slots:
         backlog.note(backlog.step(backlog.arrivals()))
-    gc.freeze()  # The engine's process does this too.
+    # The engine's process does the same.
+    gc.freeze()
+    gc.set_threshold(20_000)
     seconds = 0.0
     for _ in range(TIMED_STEPS):
         arrivals = backlog.arrivals()

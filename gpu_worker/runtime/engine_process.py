@@ -207,6 +207,8 @@ def _reporting_load_errors(pipe: Connection, what: object) -> Iterator[None]:
 def _serving() -> Iterator[None]:
     # Without freezing, a full garbage collection would scan torch's objects and delay a step.
     gc.freeze()
+    # A large step makes thousands of short-lived objects, which need no collection to be freed.
+    gc.set_threshold(20_000)
     try:
         yield
     except (EOFError, ConnectionError):

@@ -21,9 +21,13 @@ from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.options import StepLimits
 
 # A step with more tokens runs long enough to hide its kernel launches, so it needs no graph.
-MAX_GRAPH_ROWS = 4096
+MAX_GRAPH_ROWS = 8192
 # A matmul works in tiles of up to 128 rows, so padding to these sizes costs little.
-ROW_COUNTS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 64), *range(1024, 4096, 128))
+ROW_COUNTS = (
+    *(1, 2, 4, 8),
+    *(*range(16, 256, 16), *range(256, 1024, 64)),
+    *(*range(1024, 4096, 128), *range(4096, MAX_GRAPH_ROWS, 256)),
+)
 
 
 class StepGraphs:
