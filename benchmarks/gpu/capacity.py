@@ -15,8 +15,8 @@ from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.executor.cuda_graphs import MAX_GRAPH_ROWS
 from gpu_worker.engine.executor.memory_profile import GRAPH_RESERVE
-from gpu_worker.engine.fit import weight_bytes
-from gpu_worker.engine.options import EngineOptions, limits_for_gpu
+from gpu_worker.engine.fit import limits_for_gpu, weight_bytes
+from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 
 MIB = 2**20
@@ -34,7 +34,7 @@ class Occupancy:
 
 def cache_bytes(spec: ModelSpec, card: int) -> int:
     """Estimate what the start-up profile would leave for the KV cache, with the default options."""
-    limits = limits_for_gpu(card)
+    limits = limits_for_gpu(spec, EngineOptions(), card)
     # A row's peak is its MLP's three results and a few of the residual's width, in 16 bits.
     rows = limits.tokens + min(limits.tokens, MAX_GRAPH_ROWS)
     activations = rows * 2 * (3 * spec.intermediate_size + 4 * spec.hidden_size)
@@ -56,9 +56,8 @@ def simulate(
     layout, size = CacheLayout.of(spec, spec.max_context), cache_bytes(spec, card)
     backend: Any = SimpleNamespace(kv_dtype=kv_dtype, page_size=PAGE_SIZE)
     pool = BlockPool(size // page_bytes(backend, spec, layout), PAGE_SIZE)
-    scheduler = Scheduler(
-        PageAllocator(pool, layout.windows), limits_for_gpu(card), spec.max_context
-    )
+    limits = limits_for_gpu(spec, EngineOptions(), card)
+    scheduler = Scheduler(PageAllocator(pool, layout.windows), limits, spec.max_context)
     numbers, sizes, computed, ended = count(), [], 0, 0
     for step in range(waves * answer):
         while len(scheduler.waiting) < 64:

@@ -11,7 +11,7 @@ from gpu_worker.engine.executor.memory_profile import GRAPH_RESERVE, MIB, GpuMem
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import rank_devices
 from gpu_worker.engine.models.sharding import can_divide
-from gpu_worker.engine.options import EngineOptions, Quantization, limits_for_gpu
+from gpu_worker.engine.options import GPU_LIMITS, EngineOptions, Quantization, StepLimits
 
 # These include the scales and zero points.
 SCHEME_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4.75}
@@ -63,11 +63,18 @@ def weight_bytes(spec: ModelSpec | EncoderSpec, scheme: Quantization, itemsize: 
     return int(layers) + embeddings * (1 if scheme == "int8" else itemsize)
 
 
+def limits_for_gpu(spec: ModelSpec, options: EngineOptions, card: int) -> StepLimits:
+    """Return the limits of a step on GPUs that each have `card` bytes in all."""
+    weights = weight_bytes(spec, options.quantize, 4 if options.dtype == "float32" else 2)
+    spare = max(0, card * options.gpu_memory_fraction - weights / options.tensor_parallel)
+    return options.step_limits(GPU_LIMITS[max(n for n in GPU_LIMITS if n * 2**30 <= spare)])
+
+
 def _least_working_bytes(spec: ModelSpec | EncoderSpec, options: EngineOptions, card: int) -> int:
     """Return a lower bound of what a GPU needs besides the weights and the KV cache."""
     if isinstance(spec, EncoderSpec):
         return 0
-    limits = options.step_limits(limits_for_gpu(card))
+    limits = limits_for_gpu(spec, options, card)
     # The logits and the counts for penalties each take 4 bytes for each token of the vocabulary.
     return 8 * limits.sampled_rows * spec.vocab_size + GRAPH_RESERVE * options.cuda_graphs
 

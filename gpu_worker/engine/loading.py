@@ -25,7 +25,7 @@ from gpu_worker.engine.errors import SetupError, as_draft_error
 from gpu_worker.engine.executor.cuda_graphs import MAX_GRAPH_ROWS
 from gpu_worker.engine.executor.memory_profile import count_pages
 from gpu_worker.engine.executor.model_runner import ModelRunner
-from gpu_worker.engine.fit import require_fit
+from gpu_worker.engine.fit import limits_for_gpu, require_fit
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import rank_devices
@@ -43,7 +43,6 @@ from gpu_worker.engine.options import (
     ENCODER_LIMITS,
     EngineOptions,
     StepLimits,
-    limits_for_gpu,
 )
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.engine.speculation.draft import DraftModel
@@ -166,11 +165,10 @@ def _build_runner(
     followers: Sequence[Connection] = (),
 ) -> tuple[ModelRunner, int, StepLimits]:
     """Return a runner, its number of pages and its limits. All ranks do this in step."""
-    default = CPU_LIMITS
+    limits = options.step_limits(CPU_LIMITS)
     if model.backend.device.type == "cuda":
-        first = rank_devices(options)[0]
-        default = limits_for_gpu(torch.cuda.get_device_properties(first).total_memory)
-    limits = options.step_limits(default)
+        card = torch.cuda.get_device_properties(rank_devices(options)[0]).total_memory
+        limits = limits_for_gpu(model.spec, options, card)
     num_pages = count_pages(model, limits, options, draft)
     graph_rows = MAX_GRAPH_ROWS if options.cuda_graphs else 0
     runner = ModelRunner(model, num_pages, limits, graph_rows=graph_rows, followers=followers)

@@ -72,15 +72,11 @@ class StepLimits:
 
 
 CPU_LIMITS = StepLimits(128, 512)
-# A GPU gets the last of these for which it has the GiB of memory. A larger step is more efficient,
-# but its activations and logits take memory from the KV cache.
+# A GPU gets the last of these for which it has the GiB to spare beside the weights. A larger step
+# is more efficient, but its activations and logits take memory from the KV cache.
 GPU_LIMITS = {
     0: StepLimits(256, 4096, 128),
-    30: StepLimits(512, 8192, 128),
-    70: StepLimits(1024, 8192, 128),
+    24: StepLimits(512, 8192, 128),
+    48: StepLimits(1024, 8192, 128),
 }
 ENCODER_LIMITS = {"cpu": StepLimits(512, 1024), "cuda": StepLimits(2048, 16_384)}
-
-
-def limits_for_gpu(total_bytes: int) -> StepLimits:
-    return GPU_LIMITS[max(size for size in GPU_LIMITS if size * 2**30 <= total_bytes)]

@@ -12,9 +12,9 @@ from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor import memory_profile
 from gpu_worker.engine.executor.memory_profile import DRIVER_RESERVE, MIB, GpuMemory
-from gpu_worker.engine.fit import require_fit
+from gpu_worker.engine.fit import limits_for_gpu, require_fit
 from gpu_worker.engine.models.sharding import Shard
-from gpu_worker.engine.options import EngineOptions, StepLimits, limits_for_gpu
+from gpu_worker.engine.options import EngineOptions, StepLimits
 from tests.support.engines import load_model
 
 GIB = 1024 * MIB
@@ -70,9 +70,21 @@ def test_the_weights_must_leave_room_for_a_step_and_for_the_cache_that_is_asked_
         require_fit(LLAMA_8B, replace(lean, kv_cache_mb=400))
 
 
-def test_a_larger_card_gets_larger_steps():
-    sizes = [limits_for_gpu(mebibytes * MIB) for mebibytes in (8188, 24_564, 46_068, 81_559)]
-    assert [limits.sequences for limits in sizes] == [256, 256, 512, 1024]
+@pytest.mark.parametrize(
+    ("spec", "mebibytes", "options", "sequences"),
+    [
+        (LLAMA_8B, 24_564, {}, 256),
+        (LLAMA_8B, 46_068, {}, 512),
+        (LLAMA_8B, 81_559, {}, 1024),
+        (LLAMA_8B, 81_559, {"gpu_memory_fraction": 0.45}, 256),
+        (LLAMA_8B, 81_559, {"max_batch_size": 7}, 7),
+        (GEMMA_27B, 81_559, {}, 256),
+        (GEMMA_27B, 81_559, {"quantize": "fp8"}, 512),
+        (GEMMA_27B, 81_559, {"tensor_parallel": 4}, 1024),
+    ],
+)
+def test_a_card_with_more_to_spare_gets_larger_steps(spec, mebibytes, options, sequences):
+    assert limits_for_gpu(spec, EngineOptions(**options), mebibytes * MIB).sequences == sequences
 
 
 def test_a_24_gb_card_holds_120_short_jobs_of_an_8b():
