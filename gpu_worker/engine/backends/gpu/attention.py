@@ -74,6 +74,11 @@ class TiledCache(PagedCache):
         group = spec.num_heads // spec.num_kv_heads
         head_bytes = _padded_side(spec.head_dim) * dtype.itemsize
         self._wide, self._narrow = _tiles_for(head_bytes, group, card)
+        if pages.dtype == torch.int8:
+            # Widening and scaling a block of keys and values takes registers of its own.
+            self._wide, self._narrow = (
+                tile._replace(keys=min(tile.keys, 32)) for tile in (self._wide, self._narrow)
+            )
         enough = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, spec.num_kv_heads)
         self._planner = TaskPlanner(self.page_size, self._wide.lanes // group, enough)
         self._windows = set(layout.windows)
