@@ -82,6 +82,7 @@ class Engine:
         require_known_tokens(request.prompt, vocab_size)
         require_known_tokens(dict(request.sampling.logit_bias), vocab_size, "logit_bias")
         require_known_tokens(request.stop_tokens, vocab_size, "stop_token_ids")
+        require_known_tokens(request.logprob_tokens, vocab_size, "choice")
         if request.grammar:
             self.grammars.compile(request)
         else:

@@ -57,15 +57,20 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     # This many of the likeliest tokens are reported per position. None turns logprobs off.
     top_logprobs: int | None = None
-    # If this is set, logprobs are also reported for each prompt token after the first.
+    # These tokens are reported at each position too, after the likeliest ones.
+    logprob_tokens: tuple[int, ...] = ()
+    # If this is set, logprobs are also reported for each prompt token after the one at the position
+    # `scored_from`. Only the tokens before that position can come from the prefix cache.
     scores_prompt: bool = False
+    scored_from: int = 0
 
 
 class Logprobs(NamedTuple):
     """One token's log probability, before any bias, penalty, grammar or temperature is applied."""
 
     logprob: float
-    # These are the likeliest tokens at the same position, each with its log probability.
+    # These are the likeliest tokens at the same position and then the request's `logprob_tokens`,
+    # each with its log probability.
     top: list[tuple[int, float]]
 
 

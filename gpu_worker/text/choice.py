@@ -37,6 +37,8 @@ class ChoiceSpan(NamedTuple):
     scored: list[ScoredToken] | None
     calls: list[ParsedToolCall]
     finish_reason: str | None
+    # Only a span that ends its choice has the probabilities of the options.
+    probabilities: dict[str, float] | None
 
 
 class Choice:
@@ -54,6 +56,7 @@ class Choice:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.cached_tokens: int | None = None
+        self.probabilities: dict[str, float] | None = None
         self._has_logprobs = body.num_top_logprobs is not None
         self.scores_prompt = self._has_logprobs and prompt.echo is not None
         self._body, self._tokenizer, self._tool_parser = body, tokenizer, tool_parser
@@ -73,6 +76,10 @@ class Choice:
         return self.reasoning.tokens if self.reasoning else []
 
     @property
+    def is_reasoning(self) -> bool:
+        return self.reasoning is not None and not self.reasoning.is_over
+
+    @property
     def num_used_tokens(self) -> int:
         """Return how many tokens count towards the usage and `max_tokens`."""
         return len(self.tokens) + (self.reasoning.num_counted_tokens if self.reasoning else 0)
@@ -80,7 +87,7 @@ class Choice:
     def add_output(self, output: Output) -> None:
         if self.cached_tokens is None:
             self.cached_tokens = output.cached_tokens
-        if self.reasoning and not self.reasoning.is_over:
+        if self.reasoning and self.is_reasoning:
             for answered in self.reasoning.add(output):
                 if not self.finish_reason:
                     self._add_to_answer(answered)
@@ -192,7 +199,8 @@ class Choice:
         echo = (self.prompt.echo or "") if is_first else ""
         scored = self._span_logprobs(start, end, is_first=is_first) if self._has_logprobs else None
         reason = "tool_calls" if calls and reason == "stop" else reason
-        return ChoiceSpan(self.index, is_first, reasoning, echo + text, scored, calls, reason)
+        ending = calls, reason, self.probabilities if reason else None
+        return ChoiceSpan(self.index, is_first, reasoning, echo + text, scored, *ending)
 
     def _span_logprobs(self, start: int, end: int, *, is_first: bool) -> list[ScoredToken]:
         """Return the logprobs of the tokens that start in this span, after any echoed prompt's."""

@@ -81,6 +81,14 @@ class Endpoint(ABC, Generic[AnyBody]):
             "usage": usage.for_completions(),
         }
 
+    def _choice(self, span: ChoiceSpan, content: Json, scores: Json | None) -> Json:
+        ending = {"finish_reason": span.finish_reason, **self._probabilities(span)}
+        return {"index": span.choice, **content, "logprobs": scores, **ending}
+
+    def _probabilities(self, span: ChoiceSpan) -> Json:
+        is_wanted = self._body.choice_probabilities and span.finish_reason
+        return {"choice_probabilities": span.probabilities} if is_wanted else {}
+
 
 class ConversationEndpoint(Endpoint[AnyConversation]):
     def build_input(self) -> GenerationInput:
@@ -137,10 +145,10 @@ class ChatCompletions(ConversationEndpoint[ChatBody]):
             delta["content"] = span.text
         if calls := self._calls(span):
             delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-        return self._choice(span, delta=delta)
+        return self._chat_choice(span, delta=delta)
 
     def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
-        whole = [self._choice(span, message=self._message(span)) for span in choices]
+        whole = [self._chat_choice(span, message=self._message(span)) for span in choices]
         return self._completion("chatcmpl", "chat.completion", whole, usage)
 
     def _message(self, span: ChoiceSpan) -> Json:
@@ -151,9 +159,9 @@ class ChatCompletions(ConversationEndpoint[ChatBody]):
             return message | {"content": span.text or None, "tool_calls": calls}
         return message
 
-    def _choice(self, span: ChoiceSpan, **content: Json) -> Json:
+    def _chat_choice(self, span: ChoiceSpan, **content: Json) -> Json:
         scores = None if span.scored is None else logprobs.for_chat(span.scored, self._tokenizer)
-        return _choice(span, content, scores)
+        return self._choice(span, content, scores)
 
 
 class Completions(Endpoint[CompletionBody]):
@@ -166,7 +174,7 @@ class Completions(Endpoint[CompletionBody]):
     def delta(self, span: ChoiceSpan) -> Json:
         scored, tokenizer = span.scored, self._tokenizer
         scores = None if scored is None else logprobs.for_completions(scored, tokenizer)
-        return _choice(span, {"text": span.text}, scores)
+        return self._choice(span, {"text": span.text}, scores)
 
     def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
         return self._completion("cmpl", "text_completion", list(map(self.delta, choices)), usage)
@@ -203,16 +211,8 @@ class Responses(ConversationEndpoint[ResponseBody]):
             "created_at": int(time.time()),
             "output": responses_api.output_items(self._job_id, status, *parts),
             "usage": usage.for_responses(),
+            **self._probabilities(span),
         }
-
-
-def _choice(span: ChoiceSpan, content: Json, scores: Json | None) -> Json:
-    return {
-        "index": span.choice,
-        **content,
-        "logprobs": scores,
-        "finish_reason": span.finish_reason,
-    }
 
 
 ENDPOINTS: dict[str, type[Endpoint[Any]]] = {

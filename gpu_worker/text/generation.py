@@ -1,6 +1,7 @@
 """The answer to a job that generates text.
 
 Each choice is one engine request. The choices of a prompt can share that prompt's KV cache pages.
+With `choice_probabilities`, a choice's options are scored before its answer begins.
 """
 
 import random
@@ -11,8 +12,9 @@ from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Output, Request, Sampling
 from gpu_worker.text.answer import Answer
 from gpu_worker.text.choice import Choice, Prompt
-from gpu_worker.text.endpoints import ENDPOINTS
+from gpu_worker.text.endpoints import ENDPOINTS, MAX_RESULT_TOKENS
 from gpu_worker.text.loaded_model import LoadedModel
+from gpu_worker.text.option_scoring import OptionScoring, OptionTree
 from jobs.model.attempt import Checkpoint, Claim, Delta, TokenTimes
 from jobs.model.bodies.base import GenerationBody
 from jobs.model.job import STREAM_INTERRUPTED, Json
@@ -42,6 +44,8 @@ class Generation(Answer):
             model.tokenizer.prepare_bytes()
         self._num_deltas, self._num_saved_tokens = claim.num_deltas, 0
         self._changed_choices: dict[int, Choice] = {}
+        self._option_tree = self._build_option_tree() if body.choice_probabilities else None
+        self._scorings: dict[int, OptionScoring] = {}
         if not (claim.checkpoint and self._resume(claim.checkpoint)):
             if claim.num_deltas:
                 raise RequestError(
@@ -51,24 +55,22 @@ class Generation(Answer):
                 )
             seed = random.getrandbits(63) if body.seed is None else body.seed
             self._resume(Checkpoint(model.fingerprint, seed, []))
-        self.requests += [self._request_for(c) for c in self._choices if not c.finish_reason]
+        self.requests += [request for c in self._choices for request in self._next_requests(c)]
 
     def add_output(self, output: Output) -> int:
         choice = self._choices[index := self.unfinished[output.request_id]]
         is_first = choice.cached_tokens is None and index % self._body.num_choices == 0
-        choice.add_output(output)
-        self._changed_choices[index] = choice
-        self.num_new_tokens += 1
-        if (reasoning := choice.reasoning) and (reasoning.needs_restart or output.finish_reason):
-            reasoning.needs_restart = False
-            self._restart(choice, output.request_id)
-        if self.num_new_tokens == 1 or choice.finish_reason:
-            self._record_token_times()
-        if choice.finish_reason:
-            if choice.finish_reason == "stop" and self._input.output.grammar:
-                span = choice.whole()
-                self._input.output.check(span.text, span.calls)
-            del self.unfinished[output.request_id]
+        if index in self._scorings:
+            self._add_scores(choice, output)
+        else:
+            self._add_token(choice, output)
+            if (reasoning := choice.reasoning) and (
+                reasoning.needs_restart or output.finish_reason
+            ):
+                reasoning.needs_restart = False
+                self._restart(choice, output.request_id)
+            if choice.finish_reason:
+                del self.unfinished[output.request_id]
         return 1 + is_first * len(choice.prompt.tokens)
 
     def take_checkpoint(self) -> Checkpoint | None:
@@ -99,13 +101,84 @@ class Generation(Answer):
         )
         return self._endpoint.response([choice.whole() for choice in self._choices], usage)
 
+    def _add_token(self, choice: Choice, output: Output) -> None:
+        choice.add_output(output)
+        self._changed_choices[choice.index] = choice
+        self.num_new_tokens += 1
+        if self.num_new_tokens == 1 or choice.finish_reason:
+            self._record_token_times()
+        if choice.finish_reason == "stop" and self._input.output.grammar:
+            span = choice.whole()
+            self._input.output.check(span.text, span.calls)
+
     def _restart(self, choice: Choice, request_id: str) -> None:
         """Replace a choice's engine request with one that continues after its reasoning."""
         if not choice.finish_reason and self._tokens_left(choice) <= 0:
             choice.finish_reason = "length"
+            self._record_token_times()
         if not choice.finish_reason:
             del self.unfinished[request_id]
-            self.restarts.append(self._request_for(choice))
+            self.restarts += self._next_requests(choice)
+
+    def _next_requests(self, choice: Choice) -> list[Request]:
+        # No checkpoint holds probabilities, so they are found again even for a finished choice.
+        if self._option_tree and choice.probabilities is None and not choice.is_reasoning:
+            self._scorings[choice.index] = OptionScoring(self._option_tree)
+            return self._scoring_requests(choice)
+        return [] if choice.finish_reason else [self._request_for(choice)]
+
+    def _scoring_requests(self, choice: Choice) -> list[Request]:
+        scoring, requests = self._scorings[choice.index], []
+        context = choice.prompt.tokens + choice.reasoning_tokens
+        for path in scoring.take_paths():
+            request = self._new_request(
+                choice.index,
+                context + path.tokens,
+                max_tokens=1,
+                top_logprobs=0,
+                logprob_tokens=path.branch_tokens,
+                scores_prompt=True,
+                scored_from=len(context) + path.forks[0].depth - 1,
+            )
+            scoring.in_flight[request.id] = path
+            requests.append(request)
+        return requests
+
+    def _add_scores(self, choice: Choice, output: Output) -> None:
+        del self.unfinished[output.request_id]
+        if choice.cached_tokens is None:
+            choice.cached_tokens = min(output.cached_tokens, len(choice.prompt.tokens))
+        (scoring := self._scorings[choice.index]).add(output.request_id, output.logprobs)
+        if not scoring.is_done:
+            self.restarts += self._scoring_requests(choice)
+            return
+        del self._scorings[choice.index]
+        choice.probabilities = scoring.probabilities
+        if self._takes_likeliest_option and not (choice.tokens or choice.finish_reason):
+            self._write_option(choice, scoring.likeliest_tokens)
+        self.restarts += self._next_requests(choice)
+
+    @property
+    def _takes_likeliest_option(self) -> bool:
+        body = self._body
+        is_greedy = _sampling(body, self._model.defaults, seed=0).is_greedy
+        return is_greedy and not body.logit_bias and body.num_top_logprobs is None
+
+    def _write_option(self, choice: Choice, tokens: list[int]) -> None:
+        """Add an option's tokens as if the engine had generated them."""
+        for token in tokens:
+            if not choice.finish_reason:
+                is_last = self._tokens_left(choice) == 1
+                self._add_token(choice, Output("", token, "length" if is_last else None, 0))
+        if not choice.finish_reason:
+            self._add_token(choice, Output("", min(self._model.tokenizer.end_tokens), "stop", 0))
+
+    def _build_option_tree(self) -> OptionTree:
+        options, choices = self._input.output.options, self._body.num_choices
+        if sum(map(len, options)) * choices * len(self._input.prompts) > MAX_RESULT_TOKENS:
+            message = "Each choice would list all the options. Ask for fewer choices or options."
+            raise RequestError("result_too_large", message)
+        return self._model.option_tree(tuple(options))
 
     def _check_min_tokens(self) -> None:
         if not (least := self._body.min_tokens):
@@ -178,7 +251,6 @@ class Generation(Answer):
         ends = frozenset() if body.ignore_eos and not grammar else self._model.tokenizer.end_tokens
         seed = self._seed + choice.index * CHOICE_SEED_STRIDE
         generated = choice.reasoning_tokens + choice.tokens
-        is_reasoning = choice.reasoning and not choice.reasoning.is_over
         return self._new_request(
             choice.index,
             choice.prompt.tokens,
@@ -187,7 +259,7 @@ class Generation(Answer):
             end_tokens=ends,
             generated=generated,
             grammar=grammar,
-            answer_start=None if is_reasoning else len(choice.reasoning_tokens),
+            answer_start=None if choice.is_reasoning else len(choice.reasoning_tokens),
             min_tokens=body.min_tokens,
             stop_tokens=frozenset(body.stop_token_ids),
             top_logprobs=body.num_top_logprobs,

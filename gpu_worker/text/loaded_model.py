@@ -2,13 +2,15 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
 
 from gpu_worker.engine.config.sentence import SentenceSpec, read_sentence_spec
 from gpu_worker.engine.request import EngineCapacity
+from gpu_worker.text.option_scoring import OptionTree
 from gpu_worker.text.reasoning import KNOWN_TAGS, ReasoningFormat
 from gpu_worker.text.schemas import SchemaCache
 from gpu_worker.text.tokenizer import Tokenizer
@@ -19,6 +21,7 @@ from jobs.model.job import Json
 
 log = logging.getLogger(__name__)
 
+MAX_CACHED_TREES = 16
 # These settings of generation_config.json are used as defaults. Each maps to its request field.
 BODY_NAMES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
@@ -78,6 +81,11 @@ class LoadedModel:
     @cached_property
     def usual_reasoning_format(self) -> ReasoningFormat:
         return ReasoningFormat(*KNOWN_TAGS[0], self.tokenizer)
+
+    @cached_property
+    def option_tree(self) -> Callable[[tuple[str, ...]], OptionTree]:
+        """Build the tree of some options. A batch's jobs share theirs, so recent ones are kept."""
+        return lru_cache(MAX_CACHED_TREES)(partial(OptionTree, tokenizer=self.tokenizer))
 
     @property
     def revision(self) -> str:

@@ -82,6 +82,16 @@ class Tokenizer:
         before, tokens = self.encode_chat("0"), self.encode_chat(f"0{text}")
         return tokens[len(before) :] if tokens[: len(before)] == before else self.encode_chat(text)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode a piece of an answer so that it decodes exactly, with no special token in it."""
+        if self.decode(self.encode_chat("0") + (tokens := self.encode_piece(text))) == f"0{text}":
+            return tokens
+        self.prepare_bytes()
+        tokens = self._byte_vocabulary.greedy_tokenize(text)
+        if b"".join(map(self.bytes_of, tokens)) != text.encode():
+            raise RequestError("invalid_value", f"This model's tokens cannot spell {text!r:.100}.")
+        return tokens
+
     def encode_sentence(self, text: str, *, truncate: bool) -> list[int]:
         """Encode an input to embed. To save time, skip any text far beyond `max_context` tokens."""
         limit = self.max_context
@@ -117,7 +127,7 @@ class Tokenizer:
         try:
             self.bytes_of(0)
         except ValueError as error:
-            message = f"This model's tokenizer cannot spell single tokens, for logprobs: {error}"
+            message = f"This model's tokenizer cannot spell single tokens: {error}"
             raise RequestError("unsupported_parameter", message) from error
 
     def decode(self, tokens: list[int]) -> str:

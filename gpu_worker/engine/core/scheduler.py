@@ -108,8 +108,10 @@ class Scheduler:
             budget -= len(decodes)
             rest = self._admit_in_order(queue[len(decodes) :], priority, step)
             while budget > 0 and self._has_capacity(step) and (sequence := next(rest, None)):
-                logits_left = self.limits.sampled_rows - step.scored_rows
-                size = min(budget, logits_left) if sequence.unscored else budget
+                size = budget
+                if unscored := sequence.unscored:
+                    end = unscored.start + self.limits.sampled_rows - step.scored_rows
+                    size = min(size, end - sequence.num_computed_tokens)
                 step.chunks.append(chunk := self._advance(sequence, size))
                 step.scored_rows += len(chunk.scored)
                 token_budget.spent[priority] += chunk.size

@@ -66,7 +66,7 @@ class Sequence:
         """Return the prompt positions whose logits are still needed for the prompt's logprobs."""
         request = self.request
         end = len(request.prompt) - 1 if request.scores_prompt else 0
-        return range(self.num_scored_tokens, end)
+        return range(request.scored_from + self.num_scored_tokens, end)
 
     @property
     def generated(self) -> list[int]:

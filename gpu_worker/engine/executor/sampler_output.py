@@ -73,14 +73,19 @@ class PendingLogprobs:
         own = logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1)
         most = max(sequence.request.top_logprobs or 0 for sequence in owners)
         top, top_tokens = logprobs.topk(min(most, logits.shape[1]))
-        finite = (values.nan_to_num(MIN_LOGPROB, neginf=MIN_LOGPROB) for values in (own, top))
+        wanted = [sequence.request.logprob_tokens for sequence in owners]
+        cells = (row * logits.shape[1] + token for row, each in enumerate(wanted) for token in each)
+        picked = logprobs.view(-1)[indices(cells, logits)]
+        finite = (each.nan_to_num(MIN_LOGPROB, neginf=MIN_LOGPROB) for each in (picked, own, top))
         self._downloads = [Download(tensor) for tensor in (*finite, top_tokens)]
 
     def __iter__(self) -> Iterator[tuple[Sequence, Logprobs]]:
-        rows = zip(self._owners, *(download.wait() for download in self._downloads), strict=True)
-        for sequence, own, top, top_tokens in rows:
-            pairs = list(zip(top_tokens, top, strict=True))
-            yield sequence, Logprobs(own, pairs[: sequence.request.top_logprobs])
+        picked, *columns = (iter(download.wait()) for download in self._downloads)
+        for sequence, own, top, top_tokens in zip(self._owners, *columns, strict=True):
+            request = sequence.request
+            pairs = list(zip(top_tokens, top, strict=True))[: request.top_logprobs]
+            pairs += [(token, next(picked)) for token in request.logprob_tokens]
+            yield sequence, Logprobs(own, pairs)
 
 
 def _split_logits(logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:

@@ -58,6 +58,7 @@ class Availability:
         self.remote = source.remote
         self.revision = ""
         self.reported_slots: int | None = None
+        self.is_headrace = False
         self.heard_at = -math.inf
         self._working_endpoint: str | None = None
         # The latest request that has been answered was sent at this time.
@@ -154,6 +155,7 @@ class Availability:
                 "does not have the model; give its name there after a # in --model",
                 f"it has {list(models)!a:.500}, and not {wanted!a}",
             )
+        self.is_headrace = entry.get("owned_by") == "headrace"
         if entry.get("owned_by") == "llamacpp":
             self.reported_slots = await self._llama_cpp_slots()
         weights = self._source.url, wanted, entry.get("root"), entry.get("meta")

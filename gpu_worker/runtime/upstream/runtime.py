@@ -161,9 +161,9 @@ class UpstreamRuntime(Runtime):
                 "cannot continue it. Send the request again.",
                 code=STREAM_INTERRUPTED,
             )
-        job = UpstreamJob(
-            claim, translator_for(claim, self.model), next(self._numbers), time.monotonic()
-        )
+        is_headrace = self._sender.availability.is_headrace
+        translator = translator_for(claim, self.model, is_headrace=is_headrace)
+        job = UpstreamJob(claim, translator, next(self._numbers), time.monotonic())
         self._jobs[claim.attempt] = job
         self._held[claim.tier] += 1
         return job

@@ -1,5 +1,7 @@
 """Turns a job's body into the server's request, and the server's reply into the job's result."""
 
+import contextlib
+import json
 import time
 from typing import Any
 
@@ -15,6 +17,7 @@ from jobs.model.job import Json
 from jobs.model.usage import Usage
 
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+LABEL_FIELDS = ("choice", "choice_probabilities")
 
 
 class Translator:
@@ -81,6 +84,8 @@ class ResponsesTranslator(Translator):
         reasoning, text = texts.get("reasoning", ""), texts.get("text", "")
         calls = _calls_of(choice["message"])
         extras = {name: reply[name] for name in reply.keys() - {"choices", "created"}}
+        if self._given.get("choice_probabilities"):
+            extras["choice_probabilities"] = choice.get("choice_probabilities")
         return {
             **extras,
             **responses_api.response_object(job_id, self._model, self._body, status),
@@ -94,11 +99,42 @@ class ResponsesTranslator(Translator):
         return chat_request(self._body.given)
 
 
-def translator_for(claim: Claim, model: str) -> Translator:
+class LabelTranslator(Translator):
+    """Runs a chat with `choice_probabilities` on a server that has neither them nor `choice`.
+
+    A JSON schema is the one way to limit an answer that all servers know.
+    """
+
+    def result(self, reply: Json) -> Json:
+        options = self._given["choice"]
+        for choice in reply["choices"]:
+            message, choice["choice_probabilities"] = choice["message"], None
+            # An answer that was cut off, or that ignores the schema, is left as it is.
+            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+                if (label := json.loads(message["content"])["answer"]) in options:
+                    message["content"] = label
+        return super().result(reply)
+
+    def _fields(self) -> Json:
+        fields = {name: value for name, value in self._given.items() if name not in LABEL_FIELDS}
+        schema = {
+            "type": "object",
+            "properties": {"answer": {"type": "string", "enum": self._given["choice"]}},
+            "required": ["answer"],
+            "additionalProperties": False,
+        }
+        named = {"name": "label", "schema": schema, "strict": True}
+        return fields | {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def translator_for(claim: Claim, model: str, *, is_headrace: bool) -> Translator:
     """Return the translator for a job's endpoint, or raise Refusal for a bad body."""
     body = PASS_THROUGH_BODIES[claim.endpoint].read(claim.body, at=("body",))
     if isinstance(body, PassThroughResponseBody):
         return ResponsesTranslator(claim, body, model)
+    wants_label = claim.endpoint == CHAT and all(map(body.given.get, LABEL_FIELDS))
+    if wants_label and not (is_headrace or body.is_streamed):
+        return LabelTranslator(claim, body, model)
     return Translator(claim, body, model)
 
 

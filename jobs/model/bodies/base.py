@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from jobs.model.bodies.output_format import (
+    MAX_FORMAT_CHARACTERS,
     FormatKind,
     Grammar,
     Options,
@@ -83,6 +84,7 @@ class GenerationBody(Body):
         "n": (1,),
         "stream": (False,),
         "min_tokens": (0,),
+        "choice_probabilities": (False,),
         # These are vLLM's fields, at the values that ask for what Headrace does anyway.
         "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
@@ -115,6 +117,7 @@ class GenerationBody(Body):
     guided_json: SchemaOrText | None = None
     guided_grammar: Grammar | None = Field(None, description="A grammar in GBNF or Lark.")
     structured_outputs: StructuredOutputs | None = None
+    choice_probabilities: bool = Field(False, description="Report each option's probability.")
     min_tokens: int = Field(0, ge=0, lt=2**31)
     stream: bool = False
     stream_options: Any = Field(None, description="`include_usage` adds a last chunk.")
@@ -133,6 +136,17 @@ class GenerationBody(Body):
     def _forbid_second_format(cls, given: Any, info: ValidationInfo) -> Any:
         require_no_format(info)
         return given
+
+    @field_validator("choice_probabilities")
+    @classmethod
+    def _require_options(cls, is_wanted: bool, info: ValidationInfo) -> bool:
+        given = info.data
+        nested = getattr(given.get("structured_outputs"), "choice", None)
+        if not (options := given.get("choice") or given.get("guided_choice") or nested):
+            raise ValueError("It needs choice")
+        if sum(map(len, options)) > MAX_FORMAT_CHARACTERS:
+            raise ValueError(f"The options may have {MAX_FORMAT_CHARACTERS:,} characters in all")
+        return is_wanted
 
     @property
     def token_limit(self) -> int | None:

@@ -175,3 +175,34 @@ def test_any_body_is_refused_or_gets_an_estimate_that_can_be_stored(given_body):
         except Refusal:
             continue
         assert 0 < body.estimate.tokens < 2**31
+
+
+LABELS = {"choice": ["no", "yes"], "choice_probabilities": True}
+
+
+@pytest.mark.parametrize(
+    ("written", "content"),
+    [('{ "answer": "yes" }', "yes"), ('{"answer": "y', '{"answer": "y'), ("Maybe", "Maybe")],
+)
+def test_a_server_with_no_choice_probabilities_is_held_to_a_schema(
+    client, server, worker, written, content
+):
+    server.script = always(completion(written))
+    (choice,) = client.run(chat(**LABELS))["result"]["choices"]
+    assert (choice["message"]["content"], choice["choice_probabilities"]) == (content, None)
+    (call,) = server.calls
+    assert call.body.keys().isdisjoint(LABELS)
+    schema = call.body["response_format"]["json_schema"]["schema"]
+    assert schema["properties"]["answer"]["enum"] == LABELS["choice"]
+
+
+def test_another_headrace_is_asked_for_choice_probabilities(client, server, start_worker):
+    server.models = [{"id": REMOTE, "owned_by": "headrace"}]
+    start_worker()
+    reply = completion("yes")
+    reply["choices"][0]["choice_probabilities"] = found = {"no": 0.25, "yes": 0.75}
+    server.script = always(reply)
+    assert client.run(chat(**LABELS))["result"]["choices"] == reply["choices"]
+    assert server.calls[0].body == chat(**LABELS) | {"model": REMOTE}
+    response = client.post("/v1/responses", json={"input": "Hello", **LABELS}).json()
+    assert response["choice_probabilities"] == found
