@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import typer
 from typer import Option
@@ -27,6 +27,8 @@ TenantName = Annotated[str, typer.Argument(help=f"{DEFAULT_TENANT}, or the tenan
 @dataclass(frozen=True)
 class TenantOptions:
     """The options of `headrace tenants set`. A setting that is None is left unchanged."""
+
+    title: ClassVar[str] = "Quota"
 
     weight: Annotated[
         float | None,
@@ -77,7 +79,12 @@ def create_key(
     tenant: Annotated[str, Option(help="The key's tenant. A new name creates a tenant.")],
     admin: Annotated[bool, Option("--admin", help="Let the key use the admin routes too.")] = False,
 ) -> None:
-    """Create a key and print it, this once only. Once a key exists, the API requires keys."""
+    """Create a key and print it, this once only. Once a key exists, the API requires keys.
+
+    \b
+    Example:
+      headrace keys create --tenant research
+    """
     from jobs.tenants.keys import Keys
 
     database = _open_database(storage, may_be_new=True)
@@ -88,7 +95,12 @@ def create_key(
 @keys.command("list")
 @with_option_groups
 def list_keys(storage: StorageOptions) -> None:
-    """Print each key's id, tenant and last characters, as a line of JSON."""
+    """Print each key's id, tenant and last characters, as a line of JSON.
+
+    \b
+    Example:
+      headrace keys list
+    """
     from jobs.tenants.keys import Keys
 
     for key in Keys(_open_database(storage)).all():
@@ -101,7 +113,12 @@ def revoke_key(
     key: Annotated[str, typer.Argument(help="The key's id, or the key itself.")],
     storage: StorageOptions,
 ) -> None:
-    """Refuse a key from the next request on. The tenant's jobs keep running."""
+    """Refuse a key from the next request on. The tenant's jobs keep running.
+
+    \b
+    Example:
+      headrace keys revoke KEY_ID
+    """
     from jobs.tenants.keys import Keys
 
     revoked = Keys(_open_database(storage)).revoke(key)
@@ -111,7 +128,12 @@ def revoke_key(
 @tenants.command("list")
 @with_option_groups
 def list_tenants(storage: StorageOptions) -> None:
-    """Print each tenant and its quota as a line of JSON."""
+    """Print each tenant and its quota as a line of JSON.
+
+    \b
+    Example:
+      headrace tenants list
+    """
     database = _open_database(storage)
     for name in _tenant_names(database):
         print(json.dumps(_describe_tenant(database, name)))
@@ -120,7 +142,12 @@ def list_tenants(storage: StorageOptions) -> None:
 @tenants.command("show")
 @with_option_groups
 def show_tenant(name: TenantName, storage: StorageOptions) -> None:
-    """Print a tenant's quota and webhook signing secret as JSON."""
+    """Print a tenant's quota and webhook signing secret as JSON.
+
+    \b
+    Example:
+      headrace tenants show research
+    """
     from jobs.webhooks.signing import tenant_secret
 
     database = _open_database(storage)
@@ -135,8 +162,13 @@ def show_tenant(name: TenantName, storage: StorageOptions) -> None:
 
 @tenants.command("set")
 @with_option_groups
-def set_tenant(name: TenantName, storage: StorageOptions, changes: TenantOptions) -> None:
-    """Change a tenant's quota and print it. A running service needs no restart."""
+def set_tenant(name: TenantName, changes: TenantOptions, storage: StorageOptions) -> None:
+    """Change a tenant's quota and print it. A running service needs no restart.
+
+    \b
+    Example:
+      headrace tenants set research --weight 3 --max-running 100
+    """
     from jobs.queue.fleet import Fleet
     from jobs.tenants.keys import Keys
     from jobs.tenants.store import Tenants, check_name
@@ -157,7 +189,12 @@ def set_tenant(name: TenantName, storage: StorageOptions, changes: TenantOptions
 
 @with_option_groups
 def migrate(storage: StorageOptions) -> None:
-    """Bring the database's schema up to date."""
+    """Bring the database's schema up to date.
+
+    \b
+    Example:
+      headrace migrate --database-url postgresql://db/headrace
+    """
     import migrations
 
     database = storage.open_database()

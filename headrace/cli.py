@@ -13,6 +13,8 @@ from gpu_worker.logs import log_to_stderr
 from headrace import admin, remote, service_commands
 from headrace.bench.command import bench
 from headrace.console import EXPECTED_ERRORS, format_error
+from headrace.map.command import map_command
+from headrace.option_groups import GroupedHelpCommand
 from headrace.options import PACKAGES
 from headrace.run.command import run
 
@@ -22,20 +24,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(admin.keys, name="keys")
-app.add_typer(admin.tenants, name="tenants")
-app.add_typer(remote.queues, name="queues")
-app.add_typer(remote.commands)
+app.command("map")(map_command)
 for command in (
-    bench,
+    run,
     service_commands.serve,
     service_commands.api,
     service_commands.worker,
     service_commands.tasks,
-    run,
     admin.migrate,
+    bench,
 ):
     app.command()(command)
+app.add_typer(remote.commands)
+app.add_typer(remote.queues, name="queues")
+app.add_typer(admin.keys, name="keys")
+app.add_typer(admin.tenants, name="tenants")
+for group in (app, remote.commands, remote.queues, admin.keys, admin.tenants):
+    for registered in group.registered_commands:
+        registered.cls = GroupedHelpCommand
 
 
 def _show_version(wanted: bool) -> None:
@@ -50,7 +56,14 @@ def headrace(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """A durable job queue and an LLM engine, for work that can wait."""
+    """A durable job queue and an LLM engine, for work that can wait.
+
+    \b
+    Examples:
+      headrace map tickets.csv --prompt 'Ticket: {text}' --choices billing,tech --output out.csv
+      headrace run in.jsonl --output out.jsonl
+      headrace serve --model HuggingFaceTB/SmolLM2-360M-Instruct
+    """
 
 
 def main() -> None:

@@ -27,7 +27,11 @@ class TooManyRequestsError(ConfigurationError):
     """The service responded with status 429, because of load shedding or a rate limit."""
 
 
-ERRORS_BY_STATUS = {404: NotFoundError, 429: TooManyRequestsError}
+class TooLargeError(ConfigurationError):
+    """The service responded with status 413."""
+
+
+ERRORS_BY_STATUS = {404: NotFoundError, 413: TooLargeError, 429: TooManyRequestsError}
 
 
 class StreamedBody(io.RawIOBase):

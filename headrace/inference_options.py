@@ -1,7 +1,7 @@
 """The options of commands that run an engine, or send their jobs to an upstream one."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated, get_args
+from typing import Annotated, ClassVar, get_args
 
 from typer import Option
 
@@ -19,11 +19,14 @@ from jobs.model.bodies.conversation import Effort
 from jobs.model.errors import ConfigurationError
 
 CPU, (SMALL_GPU, *_, LARGE_GPU) = CPU_LIMITS, GPU_LIMITS.values()
+UPSTREAM = "Upstream servers"
 EFFORTS: dict[str, Effort] = {effort: effort for effort in get_args(Effort)}
 
 
 @dataclass(frozen=True)
 class InferenceOptions:
+    title: ClassVar[str] = "Engine"
+
     device: Annotated[str, Option(help="The device to run on: auto, cpu, cuda or cuda:N.")] = (
         EngineOptions.device
     )
@@ -123,11 +126,19 @@ class InferenceOptions:
     ] = None
     upstream_key: Annotated[
         list[str] | None,
-        Option(metavar="[NAME=]KEY", help="The API key of an upstream server. Repeatable."),
+        Option(
+            metavar="[NAME=]KEY",
+            help="The API key of an upstream server. Repeatable.",
+            rich_help_panel=UPSTREAM,
+        ),
     ] = None
     upstream_timeout: Annotated[
         float,
-        Option(min=1, help="The seconds that an upstream server may take over one request."),
+        Option(
+            min=1,
+            help="The seconds that an upstream server may take over one request.",
+            rich_help_panel=UPSTREAM,
+        ),
     ] = UpstreamConfig.timeout_seconds
 
     def check_efforts(self, names: list[str]) -> None:

@@ -1,4 +1,7 @@
-"""Lets commands share options: a parameter that is a dataclass stands for all of its fields."""
+"""Lets commands share options: a parameter that is a dataclass stands for all of its fields.
+
+`--help` lists a command's own options first, and then each group under the group's `title`.
+"""
 
 import functools
 import inspect
@@ -6,7 +9,21 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, get_args
 
+from typer.core import TyperCommand
 from typer.models import OptionInfo
+
+
+class GroupedHelpCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                title = getattr(parameter, "rich_help_panel", None) or usual
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -18,13 +35,13 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {
         name: p.annotation for name, p in declared.items() if is_dataclass(p.annotation)
     }
-    options = [
-        option.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, parameter in declared.items()
-        for option in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
-        )
-    ]
+    options = [parameter for name, parameter in declared.items() if name not in groups]
+    for group in groups.values():
+        for option in inspect.signature(group).parameters.values():
+            options.append(option)
+            declaration = get_args(option.annotation)[1]
+            declaration.rich_help_panel = declaration.rich_help_panel or group.title
+    options = [option.replace(kind=inspect.Parameter.KEYWORD_ONLY) for option in options]
     for option in options:
         if isinstance(declaration := get_args(option.annotation)[1], OptionInfo):
             declaration.envvar = f"HEADRACE_{option.name.upper()}"

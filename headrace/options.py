@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from typer import Option
 
@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
 PACKAGES = ("api", "gpu_worker", "headrace", "jobs")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 
 @dataclass(frozen=True)
 class StorageOptions:
+    title: ClassVar[str] = "Database"
+
     data_dir: Annotated[Path, Option(help="The folder of the SQLite database.")] = (
         DATA_HOME / "headrace"
     )
@@ -47,6 +50,8 @@ class StorageOptions:
 
 @dataclass(frozen=True)
 class QueueOptions:
+    title: ClassVar[str] = "Broker"
+
     broker_url: Annotated[
         str, Option(help="redis://HOST, amqp://USER:PASSWORD@HOST, or memory:// in one process.")
     ] = "memory://"
@@ -58,6 +63,8 @@ class QueueOptions:
 
 @dataclass(frozen=True)
 class RecoveryOptions:
+    title: ClassVar[str] = "Recovery"
+
     checkpoint_seconds: Annotated[
         float, Option(min=0.1, help="How often the tokens of unfinished jobs are saved.")
     ] = WorkerTiming.checkpoint
@@ -79,6 +86,8 @@ class RecoveryOptions:
 
 @dataclass(frozen=True)
 class HttpOptions:
+    title: ClassVar[str] = "Network"
+
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
     port: Annotated[
         int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free port.")
@@ -87,6 +96,8 @@ class HttpOptions:
 
 @dataclass(frozen=True)
 class AuthOptions:
+    title: ClassVar[str] = "Access"
+
     admin_key: Annotated[
         str | None, Option(help="A key to store as an admin key of the default tenant.")
     ] = None
@@ -101,6 +112,8 @@ class AuthOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class LimitOptions(Limits):
+    title: ClassVar[str] = "Limits"
+
     max_request_bytes: Annotated[
         int, Option(min=1, help="The size limit of a JSON request, or of a line of a file.")
     ] = Limits.max_request_bytes
@@ -126,6 +139,8 @@ class LimitOptions(Limits):
 
 @dataclass(frozen=True)
 class OrderingOptions:
+    title: ClassVar[str] = "Scheduling"
+
     order: Annotated[
         Order,
         Option(
@@ -137,6 +152,8 @@ class OrderingOptions:
 
 @dataclass(frozen=True)
 class WebhookOptions:
+    title: ClassVar[str] = "Webhooks"
+
     webhook_secret: Annotated[
         str | None,
         Option(help="The secret that signs events sent to a webhook_url.", show_default="random"),
@@ -152,6 +169,8 @@ class WebhookOptions:
 
 @dataclass(frozen=True)
 class RetentionOptions:
+    title: ClassVar[str] = "Limits"
+
     retention_days: Annotated[
         float, Option(min=0, help="How long results, files and the delivery log are kept.")
     ] = 30
@@ -159,6 +178,8 @@ class RetentionOptions:
 
 @dataclass(frozen=True)
 class ScalingOptions:
+    title: ClassVar[str] = "Autoscaling"
+
     latency_target: Annotated[
         list[str] | None,
         Option(
@@ -202,6 +223,8 @@ def _parse_latency_target(text: str) -> tuple[Priority, float]:
 
 @dataclass(frozen=True)
 class LoggingOptions:
+    title: ClassVar[str] = "Logs and probes"
+
     log_format: Annotated[
         Literal["text", "json"], Option(help="json writes one object on each line.")
     ] = "text"
@@ -217,6 +240,8 @@ class LoggingOptions:
 
 @dataclass(frozen=True)
 class ProbeOptions:
+    title: ClassVar[str] = "Logs and probes"
+
     health_host: Annotated[str, Option(help="The address of --health-port.")] = "127.0.0.1"
     health_port: Annotated[
         int | None, Option(min=1, max=65535, help="Answer /healthz and /readyz on this port.")
@@ -225,16 +250,16 @@ class ProbeOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The options that say where `headrace run` runs its batch, and on which model."""
+    """The options that say where `run` and `map` do their work, and on which model."""
 
-    url: Annotated[
-        str | None, Option(help="A service to run the batch on, instead of this machine.")
-    ] = None
-    api_key: Annotated[str | None, Option(help="The API key to send to --url.")] = None
+    title: ClassVar[str] = "Where it runs"
+
     model: Annotated[
         str | None,
-        Option(help="Overrides each line's model: as for serve, or a name that --url serves."),
+        Option(help="The model for every request: as for serve, or a name that --url serves."),
     ] = None
+    url: Annotated[str | None, Option(help="A service to run on, instead of this machine.")] = None
+    api_key: Annotated[str | None, Option(help="The API key to send to --url.")] = None
     data_dir: Annotated[
         Path | None,
         Option(help="The folder of the run's database.", show_default="beside the output"),

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import typer
 
@@ -36,6 +36,8 @@ UNFINISHED_STATUSES = ("queued", "validating", "in_progress", "finalizing", "can
 
 @dataclass(frozen=True)
 class RemoteOptions:
+    title: ClassVar[str] = "Service"
+
     url: Annotated[str, typer.Option(help="The service's URL.")] = "http://localhost:8000"
     api_key: Annotated[str | None, typer.Option(help="The API key to send to --url.")] = None
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
@@ -60,7 +62,12 @@ def submit(
     ] = None,
     wait: WaitFlag = False,
 ) -> None:
-    """Queue a chat job, and print its id. With --wait, print its answer."""
+    """Queue a chat job, and print its id. With --wait, print its answer.
+
+    \b
+    Example:
+      headrace submit 'Name three rivers.' --wait
+    """
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     except UnicodeDecodeError:
@@ -77,7 +84,12 @@ def submit(
 @commands.command()
 @with_option_groups
 def status(work_id: WorkId, remote: RemoteOptions, wait: WaitFlag = False) -> None:
-    """Show a job with its answer, or a batch with its progress, cut-off answers and failures."""
+    """Show a job with its answer, or a batch with its progress, cut-off answers and failures.
+
+    \b
+    Example:
+      headrace status BATCH_ID --wait
+    """
     work = _wait_for_end(remote, work_id) if wait else remote.client().get(_api_path(work_id))
     print_result(work, _summary(work), as_json=remote.json)
     raise typer.Exit(wait and work["status"] != "completed")
@@ -86,7 +98,12 @@ def status(work_id: WorkId, remote: RemoteOptions, wait: WaitFlag = False) -> No
 @commands.command()
 @with_option_groups
 def cancel(work_id: WorkId, remote: RemoteOptions) -> None:
-    """Stop a job or a batch."""
+    """Stop a job or a batch.
+
+    \b
+    Example:
+      headrace cancel JOB_ID
+    """
     work = remote.client().post(f"{_api_path(work_id)}/cancel", {})
     print_result(work, f"{work['id']} is {work['status']}", as_json=remote.json)
 
@@ -94,7 +111,12 @@ def cancel(work_id: WorkId, remote: RemoteOptions) -> None:
 @commands.command()
 @with_option_groups
 def workers(remote: RemoteOptions) -> None:
-    """List the live workers. This command needs an admin key."""
+    """List the live workers. This command needs an admin key.
+
+    \b
+    Example:
+      headrace workers --url http://localhost:8000
+    """
     listing = remote.client().get("/v1/workers")
     columns = ("id", "model", "slots", "running", "kv_use", "unready_reason")
     print_result(
@@ -105,14 +127,24 @@ def workers(remote: RemoteOptions) -> None:
 @queues.command("list")
 @with_option_groups
 def list_queues(remote: RemoteOptions) -> None:
-    """Show each queue, and the workers that each model needs. This command needs an admin key."""
+    """Show each queue, and the workers that each model needs. This command needs an admin key.
+
+    \b
+    Example:
+      headrace queues list
+    """
     _show_queues(remote.client().get("/v1/queues"), remote)
 
 
 @queues.command()
 @with_option_groups
 def pause(remote: RemoteOptions, model: ModelOption = None, priority: QueuePriority = None) -> None:
-    """Stop starting a queue's jobs. New jobs are still accepted, and running jobs finish."""
+    """Stop starting a queue's jobs. New jobs are still accepted, and running jobs finish.
+
+    \b
+    Example:
+      headrace queues pause --priority low
+    """
     selection = {"model": model_name(model), "priority": priority}
     _show_queues(remote.client().post("/v1/queues/pause", selection), remote)
 
@@ -122,7 +154,12 @@ def pause(remote: RemoteOptions, model: ModelOption = None, priority: QueuePrior
 def resume(
     remote: RemoteOptions, model: ModelOption = None, priority: QueuePriority = None
 ) -> None:
-    """Let a paused queue start jobs again."""
+    """Let a paused queue start jobs again.
+
+    \b
+    Example:
+      headrace queues resume --priority low
+    """
     selection = {"model": model_name(model), "priority": priority}
     _show_queues(remote.client().post("/v1/queues/resume", selection), remote)
 

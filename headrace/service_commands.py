@@ -36,9 +36,9 @@ def serve(
     http: HttpOptions,
     auth: AuthOptions,
     storage: StorageOptions,
+    inference: InferenceOptions,
     queueing: QueueOptions,
     recovery: RecoveryOptions,
-    inference: InferenceOptions,
     webhooks: WebhookOptions,
     retention: RetentionOptions,
     limits: LimitOptions,
@@ -47,7 +47,13 @@ def serve(
     logging: LoggingOptions,
     model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")] = [DEFAULT_MODEL],  # noqa: B006
 ) -> None:
-    """Run the whole service in one command."""
+    """Run the whole service in one command.
+
+    \b
+    Examples:
+      headrace serve --model HuggingFaceTB/SmolLM2-360M-Instruct --port 8000
+      headrace serve --model big=http://gpu1:8000/v1
+    """
     from headrace.process import Process
 
     logging.apply()
@@ -78,7 +84,12 @@ def api(
         list[str], typer.Option(help="A model to accept jobs for before a worker serves it.")
     ] = [],  # noqa: B006
 ) -> None:
-    """Run a cluster's HTTP server."""
+    """Run a cluster's HTTP server.
+
+    \b
+    Example:
+      headrace api --database-url postgresql://db/headrace --broker-url redis://broker
+    """
     from headrace.process import Process
 
     logging.apply()
@@ -95,13 +106,18 @@ def api(
 def worker(
     storage: StorageOptions,
     queueing: QueueOptions,
-    recovery: RecoveryOptions,
     inference: InferenceOptions,
+    recovery: RecoveryOptions,
     probes: ProbeOptions,
     logging: LoggingOptions,
     model: Annotated[str, typer.Option(help=MODEL_HELP)],
 ) -> None:
-    """Run one of a cluster's workers."""
+    """Run one of a cluster's workers.
+
+    \b
+    Example:
+      headrace worker --model ./model --database-url postgresql://db/headrace --broker-url redis://broker
+    """
     from headrace.process import Process
 
     logging.apply()
@@ -128,7 +144,12 @@ def tasks(
     scaling: ScalingOptions,
     logging: LoggingOptions,
 ) -> None:
-    """Run a cluster's dispatcher, monitor and background tasks (batches, webhooks, retention)."""
+    """Run a cluster's dispatcher, monitor and background tasks (batches, webhooks, retention).
+
+    \b
+    Example:
+      headrace tasks --database-url postgresql://db/headrace --broker-url redis://broker
+    """
     from headrace.process import Process
 
     logging.apply()

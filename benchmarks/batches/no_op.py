@@ -64,7 +64,7 @@ class NoOpRuntime(Runtime):
     def _chat_completion(self, job_id: str) -> Json:
         """Return a result shaped like a real chat completion, so that storing it is realistic."""
         message = {"role": "assistant", "content": "word ", "refusal": None}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "length"}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
         return {
             "id": f"chatcmpl-{job_id.removeprefix('job_')}",
             "object": "chat.completion",

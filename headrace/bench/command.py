@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from typer import Option
 
@@ -29,6 +29,8 @@ COLUMNS = ("rate", "throughput", "tokens_per_second", "p50", "p95", "p99", "sent
 
 @dataclass(frozen=True)
 class BenchOptions:
+    title: ClassVar[str] = "Measurement"
+
     slo: Annotated[
         float, Option(min=0.001, max=86_400, help="The p95 latency to stay within, in seconds.")
     ] = 10
@@ -78,8 +80,13 @@ class BenchOptions:
 
 
 @with_option_groups
-def bench(remote: RemoteOptions, options: BenchOptions, model: ModelOption = None) -> None:
-    """Measure a running service's throughput and latency at rising rates of arrival."""
+def bench(options: BenchOptions, remote: RemoteOptions, model: ModelOption = None) -> None:
+    """Measure a running service's throughput and latency at rising rates of arrival.
+
+    \b
+    Example:
+      headrace bench --slo 10 --target-rate 50
+    """
     from headrace.bench.load import LoadGenerator
 
     client, name = remote.client(), model_name(model)

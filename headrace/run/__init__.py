@@ -1,1 +1,4 @@
-"""`headrace run` runs a batch file from start to end, as a client of the Batch API."""
+"""`headrace run` runs a batch file from start to end, as a client of the Batch API.
+
+`headrace map` uses the same parts to run a table.
+"""

@@ -1,4 +1,4 @@
-"""The progress bar and the messages of `headrace run`, which all go to standard error."""
+"""The progress bar and the messages of `run` and `map`, which all go to standard error."""
 
 import sys
 import time
@@ -18,7 +18,8 @@ LOG_INTERVAL_SECONDS = 30
 
 
 class ProgressBar:
-    def __init__(self) -> None:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
         self._bar = Progress(
             BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
@@ -46,13 +47,13 @@ class ProgressBar:
         total, ended = counts["total"], counts["completed"] + counts["failed"]
         if not total:
             return
-        text = f"{ended:,} of {total:,} lines, {counts['failed']:,} failed"
+        text = f"{ended:,} of {total:,} {self._unit}, {counts['failed']:,} failed"
         # The rate starts at the first new result, so model loading and resuming do not skew it.
         if self._baseline is None or (not self._has_advanced and ended != self._baseline[1]):
             self._baseline, self._has_advanced = (now, ended), self._baseline is not None
         elif ended > self._baseline[1]:
             rate = (ended - self._baseline[1]) / (now - self._baseline[0])
-            text += f", {rate:,.1f}/s, {timedelta(seconds=round((total - ended) / rate))} left"
+            text += f", {rate:,.1f}/s, {format_duration((total - ended) / rate)} left"
         # Draw the bar only after the first new result. Until then a model download may draw a bar.
         if self._has_advanced and not self._bar.disable:
             self._bar.start()
@@ -62,6 +63,10 @@ class ProgressBar:
         elif now >= self._log_at:
             print_status(text)
             self._log_at = now + LOG_INTERVAL_SECONDS
+
+
+def format_duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def print_status(text: str) -> None:
@@ -82,7 +87,7 @@ def print_summary(batch: Json, output: Path, seconds: float, *, is_retry: bool) 
     print_status(
         f"{counts['completed']:,} of {counts['total']:,} lines succeeded and "
         f"{counts['failed']:,} failed{caveat}; {usage['input_tokens']:,} tokens in, "
-        f"{usage['output_tokens']:,} out; {timedelta(seconds=round(seconds))}. Wrote {output}"
+        f"{usage['output_tokens']:,} out; {format_duration(seconds)}. Wrote {output}"
     )
     for line in format_problems(batch):
         print_status(f"  {line}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jobs.files.compression import BUFFER_BYTES, expand, is_gzip
+from jobs.ingest.parser import BatchLine, read_lines
 from jobs.model.errors import ConfigurationError
 from jobs.model.limits import Limits
 
@@ -35,6 +36,10 @@ class InputFile:
 
     def expanded(self) -> IO[bytes]:
         return expand(self.as_given()) if self.is_gzip else self.as_given()
+
+    def lines(self, limits: Limits) -> Iterator[BatchLine]:
+        """Yield the requests of a file that has passed its precheck."""
+        return (n for n in read_lines(self.expanded(), limits) if isinstance(n, BatchLine))
 
     def digest(self) -> str:
         """Hash the lines, so that the result does not depend on how they were compressed."""

@@ -4,12 +4,12 @@ A finished run leaves only its output, so the lines are found by reading that be
 They run as a new batch, whose results then replace theirs in the output.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from headrace.run.lines import ResultLine, request_line
 from jobs.ingest.parser import BatchLine
 from jobs.model.cut_off import only_scores, reached_limit, with_larger_limit
 from jobs.model.errors import ConfigurationError
@@ -39,10 +39,7 @@ def write_retry_input(
             body = with_larger_limit(endpoint, line.body, limit, earlier.result)
         else:
             continue
-        # Escaping every character beyond ASCII could push a line past --max-request-bytes.
-        text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
-        request = f'{{"custom_id":{line.custom_id},"body":{text}}}\n'
-        target.write(request.encode(errors="backslashreplace"))
+        target.write(request_line(line.custom_id, body))
         count += 1
     return count
 
@@ -75,6 +72,5 @@ def _read_output(output: Path) -> Iterator[OutputLine]:
 
 
 def _parse(text: bytes) -> OutputLine:
-    line = json.loads(text)
-    result = None if line["error"] else {**line["response"]["body"]}
-    return OutputLine(text, to_json(line["custom_id"]), result)
+    line = ResultLine.parse(text)
+    return OutputLine(text, to_json(line.custom_id), line.result)

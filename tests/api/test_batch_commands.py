@@ -218,8 +218,8 @@ class TestWithTheServiceOnASmallDisk:
             return client.get(f"/v1/batches/{batch_id}")
 
         monkeypatch.setattr("fcntl.flock", lambda *_: None)
-        monkeypatch.setattr("headrace.run.batch_run.POLL_SECONDS", 0.05)
-        monkeypatch.setattr("headrace.run.runner.REMOTE_DISK_WAIT_SECONDS", 0.2)
+        monkeypatch.setattr("headrace.run.batch_runner.POLL_SECONDS", 0.05)
+        monkeypatch.setattr("headrace.run.host.REMOTE_DISK_WAIT_SECONDS", 0.2)
         disk.fill(leave=MB)
         refused = run(jsonl(numbered(2)))
         assert (refused.status, "disk has no room" in refused.text) == (2, True)

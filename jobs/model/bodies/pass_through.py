@@ -83,9 +83,12 @@ class PassThroughBody(Body):
 
 class PassThroughEmbeddingBody(PassThroughBody):
     @property
+    def prompts(self) -> list[str]:
+        return _texts(self.given["input"]) if "input" in self.given else super().prompts
+
+    @property
     def estimate(self) -> Estimate:
-        texts = _texts(self.given["input"]) if "input" in self.given else self.prompts
-        return Estimate(_tokens_in(texts), prefix="")
+        return Estimate(_tokens_in(self.prompts), prefix="")
 
     @property
     def is_streamed(self) -> bool:

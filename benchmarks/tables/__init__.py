@@ -1,0 +1,1 @@
+"""Benchmarks of `headrace map`."""

@@ -1,0 +1,74 @@
+"""A table together with its task: the prompt of each row, and the row's new values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from headrace.map.prompt_store import PromptStore, StoredAnswer
+from headrace.map.tasks import RowTask
+from headrace.tables.table import NewColumn, RowBlock, Table, as_text, find_columns
+from jobs.model.errors import ConfigurationError
+
+MAX_LISTED_COLUMNS = 100
+
+
+class MappedTable:
+    def __init__(self, table: Table, task: RowTask, prefix: str, *, is_sampled: bool) -> None:
+        """Raise ConfigurationError if the task needs a missing column, or adds one that exists.
+
+        With `is_sampled`, rows with the same prompt each get an answer of their own.
+        """
+        self.table, self.task, self._is_sampled = table, task, is_sampled
+        self.used = [_find_column(name, table.columns) for name in task.names]
+        added = [*task.columns, NewColumn("error", "string")]
+        self.added = [column._replace(name=prefix + column.name) for column in added]
+        names = [column.name for column in self.added]
+        if len(set(names)) < len(names):
+            raise ConfigurationError(
+                f"Two of the new columns {names} have the same name; rename the answer or property"
+            )
+        if taken := [name for name in names if name in table.columns]:
+            raise ConfigurationError(
+                f"The table already has a column {taken[0]!r}. Rename the answer with --column, or "
+                "all new columns with --column-prefix"
+            )
+        # These are counted while the prompts are loaded.
+        self.num_empty_rows = self.num_characters = 0
+
+    def load_into(self, store: PromptStore, *, is_resumed: bool) -> None:
+        def prompts() -> Iterator[tuple[bytes, Sequence[str]]]:
+            for _, block in self._keyed_blocks(store):
+                for key, cells in block:
+                    self.num_characters += len(text := "".join(cells))
+                    self.num_empty_rows += not text.strip()
+                    yield key, cells
+
+        store.load(prompts(), is_resumed=is_resumed)
+
+    def answered_blocks(self, store: PromptStore) -> Iterator[tuple[RowBlock, list[StoredAnswer]]]:
+        for block, prompts in self._keyed_blocks(store):
+            yield block, [store.answer(key) for key, _ in prompts]
+
+    def new_values(self, answers: list[StoredAnswer]) -> list[Sequence[Any]]:
+        """Return the values of each new column. A row that failed has only its error."""
+        empty = [None] * len(self.task.columns)
+        rows = ([*(a.values or empty), a.failure and str(a.failure)] for a in answers)
+        return list(zip(*rows, strict=True))
+
+    def _keyed_blocks(
+        self, store: PromptStore
+    ) -> Iterator[tuple[RowBlock, list[tuple[bytes, Sequence[str]]]]]:
+        start = 0
+        for block in self.table.blocks():
+            rows = zip(*(map(as_text, block.column(index)) for index in self.used), strict=True)
+            numbered = enumerate(rows, start)
+            yield block, [(store.key_of(row, n * self._is_sampled), row) for n, row in numbered]
+            start += len(block)
+
+
+def _find_column(name: str, columns: list[str]) -> int:
+    if len(found := find_columns(name, columns)) == 1:
+        return found[0]
+    listed = ", ".join(f"{column[:100]!r}" for column in columns[:MAX_LISTED_COLUMNS])
+    problem = "names several columns" if found else "is not a column"
+    advice = "" if found else ". For braces that are text, write {{ and }}"
+    raise ConfigurationError(f"{{{name[:100]!s}}} {problem}. The columns are {listed}{advice}")

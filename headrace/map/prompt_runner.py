@@ -1,0 +1,187 @@
+"""Runs a store's pending prompts, in as many batches as they need, and stores the results.
+
+A prompt that can be mended stays pending for a later batch. If a request holds several rows and
+fails, they are tried in smaller groups. With `--truncate`, a row that is too long is shortened.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, Any
+
+from headrace.client import TooLargeError
+from headrace.map.prompt_store import PromptStore, StoredPrompt
+from headrace.map.tasks import EmbeddingTask, RowTask
+from headrace.run.batch_runner import BatchInput, BatchRunner
+from headrace.run.lines import RequestFailure, ResultLine, request_line
+from jobs.model.batch import BatchStatus
+from jobs.model.errors import ConfigurationError
+from jobs.model.job import Json
+from jobs.model.limits import Limits
+from jobs.model.usage import Usage
+
+# A request takes no more rows once it has this much text.
+MAX_GROUP_CHARACTERS = 2**16
+# The rows of a request that has failed are tried in groups that are this many times smaller.
+SPLIT_FACTOR = 8
+# Each truncation keeps this share of a row's longest cell, down to the least that is worth reading.
+KEPT_SHARE, MIN_CHARACTERS = 0.75, 16
+
+
+@dataclass
+class PromptRunner:
+    task: RowTask
+    store: PromptStore
+    limits: Limits
+    truncates: bool
+    max_tokens: int | None
+
+    def __post_init__(self) -> None:
+        self._names = self.task.names
+        self.input_tokens = self.output_tokens = 0
+
+    def run(self, runner: BatchRunner, show: Callable[[Json], None]) -> None:
+        """Return once no prompt is pending, or someone has cancelled a batch."""
+        self._counts, extras = self.store.count_rows(), self._extra_fields(runner)
+        runner.state.has_results |= self._counts["completed"] > 0
+        while next(self.store.pending(), None):
+            with tempfile.TemporaryFile(dir=runner.state.folder) as file:
+                lines, rows = self._write_batch(file, extras)
+                if not lines:
+                    continue
+                batch = self._run_batch(runner, file, partial(self._show, show, rows))
+            runner.state.forget_batch()
+            if batch and batch["status"] == BatchStatus.FAILED:
+                self._lower_request_limit(batch["errors"]["data"][0], lines)
+            elif batch and batch["status"] != BatchStatus.COMPLETED:
+                return
+
+    def _extra_fields(self, runner: BatchRunner) -> Json:
+        """Headrace's own engine can truncate a text to embed at exactly the model's length."""
+        if not (self.truncates and isinstance(self.task, EmbeddingTask)):
+            return {}
+        catalog = runner.client.catalog()
+        model = runner.model or catalog.default_for(self.task.endpoint)
+        return {} if model in catalog.upstream else {"truncate": True}
+
+    def _write_batch(self, file: IO[bytes], extras: Json) -> tuple[int, int]:
+        """Write as many pending prompts as a batch takes. Count its lines, and the rows in them."""
+        limits, oversized, rows, lines = self.limits, [], 0, 0
+        most = min(limits.max_request_bytes, limits.max_file_bytes)
+        for group in self._groups():
+            # With these, a result can be stored whatever has happened since, and only once.
+            custom_id = " ".join(map(str, [group[0].tries, *(prompt.id for prompt in group)]))
+            body = self.task.body(list(map(self._cells, group))) | extras
+            if len(line := request_line(f'"{custom_id}"', body)) > most:
+                oversized.append(custom_id)
+            elif (
+                lines == limits.max_batch_requests
+                or file.tell() + len(line) > limits.max_file_bytes
+            ):
+                break
+            else:
+                file.write(line)
+                rows, lines = rows + sum(prompt.rows for prompt in group), lines + 1
+        failure = RequestFailure("request_too_large", f"The request has over {most:,} bytes.")
+        with self.store.transaction():
+            for custom_id in oversized:
+                self._store_result(ResultLine(custom_id, None, failure))
+        return lines, rows
+
+    def _groups(self) -> Iterator[list[StoredPrompt]]:
+        group, size = list[StoredPrompt](), 0
+        for prompt in self.store.pending():
+            most = self.task.rows_per_request // SPLIT_FACTOR**prompt.tries
+            size += (length := sum(map(len, prompt.cells)))
+            is_full = len(group) >= most or size > MAX_GROUP_CHARACTERS
+            if group and (is_full or prompt.tries != group[0].tries):
+                yield group
+                group, size = [], length
+            group.append(prompt)
+        if group:
+            yield group
+
+    def _cells(self, prompt: StoredPrompt) -> dict[str, str]:
+        texts = (cell[: prompt.max_characters] for cell in prompt.cells)
+        return dict(zip(self._names, texts, strict=True))
+
+    def _run_batch(
+        self, runner: BatchRunner, file: IO[bytes], show: Callable[[Json], None]
+    ) -> Json | None:
+        """Return the ended batch, or None if the service takes no file of this size."""
+
+        def collect(batch: Json) -> None:
+            with self.store.transaction():
+                for line in runner.result_lines(batch):
+                    self._store_result(ResultLine.parse(line))
+            self.input_tokens += batch["usage"]["input_tokens"]
+            self.output_tokens += batch["usage"]["output_tokens"]
+
+        size = file.tell()
+        file.seek(0)
+        try:
+            return runner.run(BatchInput("map.jsonl", file, self.task.endpoint), show, collect)
+        except TooLargeError:
+            self.limits = replace(self.limits, max_file_bytes=size // 2)
+            return None
+
+    def _lower_request_limit(self, error: Json, lines: int) -> None:
+        if error["code"] != "too_many_requests":
+            advice = " Give this command the same limit." * (error["code"] == "line_too_long")
+            raise ConfigurationError(f"The service refuses the rows: {error['message']}{advice}")
+        self.limits = replace(self.limits, max_batch_requests=max(lines // 2, 1))
+
+    def _show(self, show: Callable[[Json], None], rows: int, lines: Json) -> None:
+        rows_per_line, counts = rows / max(lines["total"], 1), self._counts
+        ended = {n: counts[n] + int(lines[n] * rows_per_line) for n in ("completed", "failed")}
+        show(counts | ended)
+
+    def _store_result(self, line: ResultLine) -> None:
+        tries, *ids = map(int, line.custom_id.split())
+        prompts = [prompt for prompt in self.store.pending(ids) if prompt.tries == tries]
+        if not prompts:
+            return  # The run was killed after it had stored this batch.
+        usage = Usage(*(count // len(prompts) for count in Usage.of(line.result)))
+        try:
+            answers = self._read(line, len(prompts))
+        except RequestFailure as failure:
+            for prompt in prompts:
+                self._store_failure(prompt, failure, usage, is_alone=len(prompts) == 1)
+            return
+        for prompt, values in zip(prompts, answers, strict=True):
+            self.store.succeed(prompt, values, usage)
+            self._counts["completed"] += prompt.rows
+
+    def _read(self, line: ResultLine, num_rows: int) -> list[list[Any]]:
+        if line.failure:
+            raise line.failure
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            if len(answers := self.task.read(line.result or {})) == num_rows:
+                return answers
+        raise RequestFailure("invalid_result", "The result does not have the expected form.")
+
+    def _store_failure(
+        self, prompt: StoredPrompt, failure: RequestFailure, usage: Usage, *, is_alone: bool
+    ) -> None:
+        shorter = int(KEPT_SHARE * max(map(len, self._cells(prompt).values())))
+        if not is_alone:
+            self.store.try_again(prompt, prompt.max_characters)
+        elif (
+            self.truncates
+            and shorter >= MIN_CHARACTERS
+            and self._lacks_room(prompt, failure, usage)
+        ):
+            self.store.try_again(prompt, shorter)
+        else:
+            self.store.fail(prompt, failure, usage)
+            self._counts["failed"] += prompt.rows
+
+    def _lacks_room(self, prompt: StoredPrompt, failure: RequestFailure, usage: Usage) -> bool:
+        """Say whether the prompt did not fit the context, or left too little of it to answer."""
+        if not failure.is_cut_off:
+            return failure.is_too_long
+        if self.max_tokens:
+            return usage.answer < self.max_tokens
+        return prompt.max_characters is not None and usage.answer < usage.prompt * (1 - KEPT_SHARE)

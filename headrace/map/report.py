@@ -1,0 +1,108 @@
+"""What `headrace map` tells the user: advice before it runs, and its rows and failures after."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from headrace.console import one_line
+from headrace.map.mapped_table import MappedTable
+from headrace.map.prompt_store import PromptStore, StoredAnswer
+from headrace.map.tasks import LabelTask, TextTask
+from headrace.run.lines import CUT_OFF
+from headrace.tables.table import as_text
+
+# Each row also computes about this much of a chat template and of a partly shared KV cache page.
+OVERHEAD_CHARACTERS = 70
+# A shorter text, such as a closing question, often belongs after the columns.
+MIN_MOVABLE_CHARACTERS = 200
+MIN_SPEED_UP = 1.2
+# A shown row has this much of each cell of the input, and of each answer.
+SHOWN_INPUT, SHOWN_ANSWER = 100, 1000
+# With an output file, no more rows than this are shown.
+MAX_SHOWN_ROWS = 50
+TRUNCATED = "truncated"
+
+
+def advice_on(mapped: MappedTable) -> Iterator[str]:
+    if empty := mapped.num_empty_rows:
+        yield f"{empty:,} of the rows have nothing in the template's columns. They still run."
+    if not isinstance(task := mapped.task, TextTask):
+        return
+    first = next(n for n, template in enumerate(task.templates) if template.names)
+    constants = [text for template in task.templates[first:] for text in template.constants]
+    movable = sum(map(len, constants[1:]))
+    if first < len(task.templates) - 1:
+        movable -= len(task.instruction)  # The user did not write this, and cannot move it.
+    own = mapped.num_characters / mapped.table.num_rows + OVERHEAD_CHARACTERS
+    if movable >= MIN_MOVABLE_CHARACTERS and (speed_up := 1 + movable / own) >= MIN_SPEED_UP:
+        part = "the run" if isinstance(task, LabelTask) else "reading the prompts"
+        yield (
+            f"The template has {movable:,} constant characters after {{{task.names[0]}}}, which "
+            f"are computed again for each row. With them first, {part} would be faster, by about "
+            f"{speed_up:.1f} times."
+        )
+
+
+@dataclass
+class RowSummary:
+    num_rows: int = 0
+    # These count the rows to doubt by their cause, and hold the first example of each.
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    has_too_long: bool = False
+
+    @property
+    def num_failed(self) -> int:
+        return self.counts.total() - self.counts[TRUNCATED]
+
+    def add(self, answers: Iterable[StoredAnswer]) -> None:
+        for _, failure, is_truncated, _ in answers:
+            self.num_rows += 1
+            if failure or is_truncated:
+                self.counts[cause := failure.code if failure else TRUNCATED] += 1
+                if cause not in self.examples:
+                    message = f": {failure.message}" if failure else ""
+                    self.examples[cause] = f"row {self.num_rows:,}{message}"
+                    self.has_too_long |= bool(failure and failure.is_too_long)
+
+    def details(self) -> Iterator[str]:
+        for cause, count in self.counts.most_common():
+            what = "truncated to fit" if cause == TRUNCATED else f"failed with {cause}"
+            yield one_line(f"  {count:,} {what}, such as {self.examples[cause]}")
+
+    def remedies(self) -> str:
+        options = ["a larger --max-tokens"] * (CUT_OFF in self.counts)
+        options += ["--truncate"] * self.has_too_long
+        return f", and you may add {' or '.join(options)}" if options else ""
+
+
+def print_rows(mapped: MappedTable, store: PromptStore, most: int | None) -> None:
+    """Print the cells that the templates use, and the new ones."""
+    names = [mapped.table.columns[index] for index in mapped.used]
+    sizes = [SHOWN_INPUT] * len(names)
+    for name, kind in mapped.added:
+        names.append(name)
+        sizes.append(SHOWN_INPUT if kind == ["float32"] else SHOWN_ANSWER)
+    shown = Table(box=None, pad_edge=False)
+    for name in names:
+        shown.add_column(Text(one_line(name)), overflow="fold")
+    rows = (
+        row
+        for block, answers in mapped.answered_blocks(store)
+        for row in zip(*map(block.column, mapped.used), *mapped.new_values(answers), strict=True)
+    )
+    for row in islice(rows, most):
+        shown.add_row(*map(_shortened, map(as_text, row), sizes))
+    console = Console()
+    # A file or a pipe has no width, and its rows are easier to search if they are not wrapped.
+    console.width = console.width if console.is_terminal else sum(sizes) * 10
+    console.print(shown)
+
+
+def _shortened(text: str, size: int) -> Text:
+    return Text(one_line(text if len(text) <= size else f"{text[:size]}…"))

@@ -1,0 +1,112 @@
+"""Creates or resumes a command's batch on a service, and follows it to its end."""
+
+import math
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+from headrace.client import NotFoundError, ServiceClient
+from headrace.run.exit_status import Stopped
+from headrace.run.state import RunState
+from jobs.model.api_requests import NO_DEADLINE
+from jobs.model.batch import BatchStatus
+from jobs.model.errors import ConfigurationError, DiskFull, Outage
+from jobs.model.job import Json
+
+POLL_SECONDS = 1.0
+
+
+class BatchInput(NamedTuple):
+    name: str
+    file: IO[bytes]
+    endpoint: str
+    # A resumed run would upload the same bytes, so the upload can have an idempotency key.
+    is_repeatable: bool = False
+
+
+def require_model(model: str | None, known: Collection[str]) -> None:
+    if model and model not in known:
+        raise ConfigurationError(f"The service has no model {model}; it has {list(known)}")
+
+
+@dataclass
+class BatchRunner:
+    """Runs one batch at a time. The state knows that batch until `RunState.forget_batch`."""
+
+    client: ServiceClient
+    stopping: threading.Event
+    state: RunState
+    model: str | None
+    disk_wait_seconds: float  # The run waits this long for room on the service's full disk.
+    num_batches: int = 0
+
+    def run(
+        self, lines: BatchInput, show: Callable[[Json], None], collect: Callable[[Json], None]
+    ) -> Json:
+        """Return the batch once it has ended and been collected, or raise Stopped.
+
+        `show` gets the counts of its lines as they change. `collect` gets the ended batch, unless
+        it failed validation, and is called again if the service is down meanwhile.
+        """
+        self.num_batches += 1
+        state = self.state
+        try:
+            batch = self.client.batch(state.batch_id) if state.batch_id else self._create(lines)
+        except NotFoundError as error:
+            if not state.file_id and not state.batch_id:
+                raise
+            raise ConfigurationError(
+                f"The service no longer has this run; delete {state.folder} to start again"
+            ) from error
+        outage, give_up_at = Outage("The run"), math.inf
+        while not self.stopping.is_set():
+            disk_full = None
+            with outage:
+                state.has_results |= batch["request_counts"]["completed"] > 0
+                show(batch["request_counts"])
+                try:
+                    if BatchStatus(batch["status"]).has_ended:
+                        if batch["status"] != BatchStatus.FAILED:
+                            collect(batch)
+                        return batch
+                    batch = self._wait_for_news(batch)
+                except DiskFull as error:
+                    disk_full = error
+                    raise
+            if disk_full and time.monotonic() >= give_up_at:
+                raise disk_full
+            limit = time.monotonic() + self.disk_wait_seconds
+            give_up_at = min(give_up_at, limit) if disk_full else math.inf
+            if outage.ongoing:
+                self.stopping.wait(POLL_SECONDS)
+        raise Stopped
+
+    def result_lines(self, batch: Json) -> Iterator[bytes]:
+        """Yield an ended batch's results in input order, once all of them have been downloaded."""
+        with tempfile.TemporaryFile(dir=self.state.folder) as results:
+            self.client.download_results(batch, results)
+            results.seek(0)
+            yield from results
+
+    def _create(self, lines: BatchInput) -> Json:
+        client, state = self.client, self.state
+        # Listing the models also reveals a wrong --url before the file is uploaded.
+        require_model(self.model, client.catalog().names)
+        key = state.idempotency_key()
+        if state.file_id is None:
+            name = lines.name.encode(errors="replace").decode()
+            state.file_id = client.upload(name, lines.file, key if lines.is_repeatable else None)
+        request = {"input_file_id": state.file_id, "endpoint": lines.endpoint, "model": self.model}
+        batch = client.create_batch(request | {"completion_window": NO_DEADLINE}, key)
+        state.batch_id = batch["id"]
+        return batch
+
+    def _wait_for_news(self, batch: Json) -> Json:
+        latest = self.client.batch(batch["id"], wait=POLL_SECONDS)
+        # Workers claim nothing while the disk is full, and the batch does not say why it stalls.
+        if all(latest[key] == batch[key] for key in ("status", "request_counts")):
+            self.client.check_disk()
+        return latest

@@ -1,0 +1,85 @@
+"""Reads CSV and TSV.
+
+Python's `csv` does the parsing, because its strict mode reports a stray quote. pyarrow's parser
+takes the rows after one for a single cell, and DuckDB's drops rows that it takes for a title.
+"""
+
+import csv
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import IO, Any
+
+from headrace.tables.sheets import Header, NumberedRow, find_header, read_sheet
+from headrace.tables.table import Table
+from jobs.model.errors import ConfigurationError
+
+DELIMITERS = ",;\t|"
+# A table of one column is read with this delimiter, which no text has. A spreadsheet that separates
+# with semicolons leaves the commas of such a table unquoted.
+NO_DELIMITER = "\uffff"
+# This also bounds the memory that a quote which is never closed can take.
+MAX_CELL_CHARACTERS = 2**25
+
+
+class QuoteError(ConfigurationError):
+    pass
+
+
+def read_delimited(
+    file: IO[str], wanted: Sequence[str], limit: int | None, scratch: IO[bytes], *, is_tsv: bool
+) -> Table:
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    headers = {
+        each: find_header(_rows(file, delimiter=each, skipinitialspace=True), wanted)
+        for each in DELIMITERS
+    }
+    delimiter = max(headers, key=lambda each: (headers[each].rank, len(headers[each].names)))
+    header, dialect = headers[delimiter], dict[str, Any](delimiter=delimiter, strict=True)
+    if not header.names:
+        raise ConfigurationError("it has no rows")
+    if len(header.names) == 1:
+        dialect["delimiter"] = NO_DELIMITER
+    else:
+        # Spaces after the delimiter are no part of the cells if the header has them throughout.
+        _, as_typed = next(_rows(file, header.number, delimiter=delimiter))
+        dialect["skipinitialspace"] = all(name.startswith(" ") for name in as_typed[1:])
+
+    def read(quoting: int) -> Table:
+        rows = _rows(file, header.number, **dialect, quoting=quoting)
+        return read_sheet(header, _checked(rows, header), limit, scratch)
+
+    try:
+        return read(csv.QUOTE_MINIMAL)
+    except QuoteError:
+        if not (is_tsv or delimiter == "\t"):
+            raise
+    # Spreadsheets quote the cells of a TSV file, but most programs write a quote as plain text.
+    return read(csv.QUOTE_NONE)
+
+
+def _rows(file: IO[str], first_line: int = 1, **dialect: Any) -> Iterator[NumberedRow]:
+    """Yield each row with the line on which it starts."""
+    file.seek(0)
+    reader, start = csv.reader(islice(file, first_line - 1, None), **dialect), first_line
+    try:
+        for row in reader:
+            yield start, row
+            start = first_line + reader.line_num
+    except csv.Error as error:
+        raise QuoteError(
+            f"the row that starts on line {start:,} has a stray quote, or a cell that is too long "
+            f'({error}). A cell that starts with " must end with one, and have any others doubled'
+        ) from None
+
+
+def _checked(rows: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRow]:
+    """Refuse a row whose cells may have slipped into the wrong columns."""
+    width = max((n for n, name in enumerate(header.names, 1) if name.strip()), default=0)
+    for line, row in rows:
+        is_odd = len(row) != width and line > header.number
+        if is_odd and "".join(row if len(row) < width else row[width:]).strip():
+            raise ConfigurationError(
+                f"line {line:,} has {len(row):,} cell(s), and the header names {width:,}. "
+                "A cell with the delimiter or a line break in it must be in double quotes"
+            )
+        yield line, row
