@@ -1,5 +1,6 @@
 """A table together with its task: the prompt of each row, and the row's new values."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,10 +60,17 @@ class MappedTable:
     ) -> Iterator[tuple[RowBlock, list[tuple[bytes, Sequence[str]]]]]:
         start = 0
         for block in self.table.blocks():
-            rows = zip(*(map(as_text, block.column(index)) for index in self.used), strict=True)
+            rows = zip(
+                *(map(_prompt_text, block.column(index)) for index in self.used), strict=True
+            )
             numbered = enumerate(rows, start)
             yield block, [(store.key_of(row, n * self._is_sampled), row) for n, row in numbered]
             start += len(block)
+
+
+def _prompt_text(cell: Any) -> str:
+    # macOS may store an accent apart from its letter, a form that models have seen little of.
+    return unicodedata.normalize("NFC", as_text(cell))
 
 
 def _find_column(name: str, columns: list[str]) -> int:

@@ -43,18 +43,21 @@ def read_delimited(
         # Spaces after the delimiter are no part of the cells if the header has them throughout.
         _, as_typed = next(_rows(file, header.number, delimiter=delimiter))
         dialect["skipinitialspace"] = all(name.startswith(" ") for name in as_typed[1:])
+        header = header if dialect["skipinitialspace"] else header._replace(names=as_typed)
 
-    def read(quoting: int) -> Table:
-        rows = _rows(file, header.number, **dialect, quoting=quoting)
-        return read_sheet(header, _checked(rows, header), limit, scratch)
-
+    rows = _rows(file, header.number, **dialect)
+    has_tabs = delimiter == "\t" or (is_tsv and len(header.names) == 1)
     try:
-        return read(csv.QUOTE_MINIMAL)
+        rows = _unmerged(rows) if has_tabs else rows
+        return read_sheet(header, _checked(rows, header), limit, scratch)
     except QuoteError:
-        if not (is_tsv or delimiter == "\t"):
+        if not has_tabs:
             raise
     # Spreadsheets quote the cells of a TSV file, but most programs write a quote as plain text.
-    return read(csv.QUOTE_NONE)
+    rows = _rows(file, header.number, **dialect, quoting=csv.QUOTE_NONE)
+    table = read_sheet(header, _checked(rows, header), limit, scratch)
+    table.notes.append("its quotes do not enclose whole cells, so they are read as text")
+    return table
 
 
 def _rows(file: IO[str], first_line: int = 1, **dialect: Any) -> Iterator[NumberedRow]:
@@ -70,6 +73,15 @@ def _rows(file: IO[str], first_line: int = 1, **dialect: Any) -> Iterator[Number
             f"the row that starts on line {start:,} has a stray quote, or a cell that is too long "
             f'({error}). A cell that starts with " must end with one, and have any others doubled'
         ) from None
+
+
+def _unmerged(rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+    """Raise QuoteError if two plain quotes in a TSV file have made one cell of whole rows."""
+    for line, row in rows:
+        text = "".join(row)
+        if 0 < text.count("\t") == text.count("\n") * (len(row) - 1):
+            raise QuoteError
+        yield line, row
 
 
 def _checked(rows: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRow]:

@@ -10,7 +10,7 @@ from headrace.tables.table import Table, spool
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Json
 
-FORMAT_HINT = "JSON Lines has one whole object on each line"
+FORMAT_HINT = "JSON Lines has one whole object on each line, and no array around them"
 
 
 @dataclass

@@ -110,6 +110,11 @@ def test_every_row_comes_out_in_order_and_identical_prompts_run_once(run, comman
     assert (len(sampled.bodies), "Every row will run again" in sampled.text) == (2, True)
 
 
+def test_the_model_reads_an_accent_alike_however_it_was_stored(run):
+    ended = run(texts := ["\xe9", "e\u0301"], *ECHO)
+    assert (column(ended, "text"), list(map(last_message, ended.bodies))) == (texts, ["\xe9"])
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

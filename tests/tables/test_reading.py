@@ -7,7 +7,7 @@ import zipfile
 from datetime import date, datetime
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from headrace.tables.reading import ReadOptions, open_table
@@ -66,6 +66,8 @@ CELLS = st.text(st.sampled_from("a0 ,;|\t\"'\r\n\0é{}"), max_size=6)
 @given(st.lists(st.tuples(CELLS.map("x{}".format), CELLS), min_size=1), st.sampled_from(",;\t|"))
 def test_any_cells_come_back_exactly(rows, delimiter):
     rows = [HEADER, *map(list, rows)]
+    # A cell with a tab for each line break cannot be told from whole rows between plain quotes.
+    assume(delimiter != "\t" or not any({"\t", "\n"} <= set("".join(row)) for row in rows))
     assert read("t.csv", csv_text(rows, delimiter=delimiter)) == rows
 
 
@@ -79,6 +81,8 @@ def test_any_cells_come_back_exactly(rows, delimiter):
         ("kind,text\ntext,text\n", [["kind", "text"], ["text", "text"]]),
         ("id,text\n1,a 5\" nail\n2,'tis\n", [HEADER, ["1", 'a 5" nail'], ["2", "'tis"]]),
         ('id\ttext\n1\t"Hi" he said\n2\t"No\n', [HEADER, ["1", '"Hi" he said'], ["2", '"No']]),
+        ('id\ttext\n1\t"So\n2\tsad"\n', [HEADER, ["1", '"So'], ["2", 'sad"']]),
+        ("id, text,n\n1, a,2\n", [["id", " text", "n"], ["1", " a", "2"]]),
         ("id,text\nNA,null\n", [HEADER, ["NA", "null"]]),
     ],
 )
