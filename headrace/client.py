@@ -100,6 +100,16 @@ class ServiceClient:
             },
         )
 
+    def context_length(self, model: str) -> int | None:
+        """Return the most tokens of a prompt and its answer, which an upstream model hides."""
+        try:
+            with self._request(
+                "POST", "/tokenize", json={"model": model, "prompt": ""}
+            ) as response:
+                return int(self._parse(response, "max_model_len")["max_model_len"])
+        except ConfigurationError:
+            return None
+
     def check_disk(self) -> None:
         """Raise DiskFull if the service is unready for that reason. Ignore any other reason."""
         try:

@@ -4,13 +4,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from headrace.inference_options import InferenceOptions
-from headrace.map.options import TableOptions, TaskOptions
+from headrace.map.options import OutputOptions, TableOptions, TaskOptions
 from headrace.option_groups import with_option_groups
 from headrace.options import LimitOptions, RunOptions
-from headrace.run.command import EstimateFlag
 from headrace.run.exit_status import exiting_on_errors
 from jobs.model.errors import ConfigurationError
 
@@ -23,18 +21,12 @@ def map_command(
             metavar="TABLE", help="A CSV, TSV, JSON Lines, Parquet or xlsx file, plain or gzip."
         ),
     ],
+    wanted: OutputOptions,
     asked: TaskOptions,
     target: RunOptions,
     reading: TableOptions,
     inference: InferenceOptions,
     limits: LimitOptions,
-    output: Annotated[
-        Path | None, Option(help="The table to write: .csv, .tsv, .jsonl or .parquet, or with .gz.")
-    ] = None,
-    limit: Annotated[
-        int | None, Option(min=1, max=10**12, help="Run only this many first rows, and show them.")
-    ] = None,
-    estimate: EstimateFlag = False,
 ) -> None:
     """Label, extract from or embed each row of a table, and write it with the new columns.
 
@@ -50,8 +42,7 @@ def map_command(
     """
     from headrace.map.runner import map_table
 
-    with exiting_on_errors(can_resume=bool(output and not estimate)):
-        if not (output or limit or estimate):
+    with exiting_on_errors(can_resume=bool(wanted.output and not wanted.estimate)):
+        if not (wanted.output or wanted.limit or wanted.estimate):
             raise ConfigurationError("Give --output, --limit or --estimate")
-        host_options = target, inference, limits
-        raise typer.Exit(map_table(file, output, asked, reading, limit, estimate, *host_options))
+        raise typer.Exit(map_table(file, wanted, asked, reading, target, inference, limits))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.map.prompt_store import PromptStore, StoredAnswer
-from headrace.map.tasks import RowTask
+from headrace.map.tasks import RecordTask, RowTask
 from headrace.tables.table import NewColumn, RowBlock, Table, as_text, find_columns
 from jobs.model.errors import ConfigurationError
 
@@ -23,14 +23,15 @@ class MappedTable:
         added = [*task.columns, NewColumn("error", "string")]
         self.added = [column._replace(name=prefix + column.name) for column in added]
         names = [column.name for column in self.added]
-        if len(set(names)) < len(names):
+        if repeated := [name for name in names if names.count(name) > 1]:
             raise ConfigurationError(
-                f"Two of the new columns {names} have the same name; rename the answer or property"
+                f"`map` adds a column {repeated[0]!r} itself, so give the answer another name"
             )
         if taken := [name for name in names if name in table.columns]:
+            is_renamed_alone = taken == names[:1] and not isinstance(task, RecordTask)
             raise ConfigurationError(
-                f"The table already has a column {taken[0]!r}. Rename the answer with --column, or "
-                "all new columns with --column-prefix"
+                f"The table already has a column {taken[0]!r}. Give "
+                + ("--column another name" if is_renamed_alone else "a --column-prefix")
             )
         # These are counted while the prompts are loaded.
         self.num_empty_rows = self.num_characters = 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from typer import Option
 
+from headrace.run.command import EstimateFlag
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Json
 
@@ -16,6 +17,19 @@ if TYPE_CHECKING:
 
 # A schema that has none of these keywords would allow any answer.
 SHAPING_KEYWORDS = {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    title: ClassVar[str] = "Options"
+
+    output: Annotated[
+        Path | None, Option(help="The table to write: .csv, .tsv, .jsonl or .parquet, or with .gz.")
+    ] = None
+    limit: Annotated[
+        int | None, Option(min=1, max=10**12, help="Run only this many first rows, and show them.")
+    ] = None
+    estimate: EstimateFlag = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,8 @@ class TaskOptions:
         str | None, Option(metavar="A,B", help="Answer with one of these labels, and a confidence.")
     ] = None
     schema: Annotated[
-        Path | None, Option(help="Answer with a column for each property of this JSON schema.")
+        Path | None,
+        Option(metavar="FILE", help="Answer with a column for each property of this JSON schema."),
     ] = None
     embed: Annotated[
         str | None, Option(metavar="TEMPLATE", help="Answer with the vector of this text.")
@@ -120,6 +135,9 @@ def _read_schema(path: Path) -> Json:
         schema = json.loads(_read_text(path))
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(f"{path} is not JSON: {error}") from None
+    match schema:
+        case {"json_schema": {"schema": inner}} | {"schema": inner}:
+            schema = inner  # The file is an OpenAI `response_format`, or its `json_schema`.
     if not isinstance(schema, dict) or SHAPING_KEYWORDS.isdisjoint(schema):
         raise ConfigurationError(
             f"{path} is not a JSON schema, such as "

@@ -12,9 +12,11 @@ from functools import partial
 from typing import IO, Any
 
 from headrace.client import TooLargeError
+from headrace.console import num_cut_off
 from headrace.map.prompt_store import PromptStore, StoredPrompt
 from headrace.map.tasks import EmbeddingTask, RowTask
-from headrace.run.batch_runner import BatchInput, BatchRunner
+from headrace.run.batch_runner import BatchInput, BatchLostError, BatchRunner
+from headrace.run.display import print_status
 from headrace.run.lines import RequestFailure, ResultLine, request_line
 from jobs.model.batch import BatchStatus
 from jobs.model.errors import ConfigurationError
@@ -41,6 +43,7 @@ class PromptRunner:
     def __post_init__(self) -> None:
         self._names = self.task.names
         self.input_tokens = self.output_tokens = 0
+        self._context_length: int | None = None
 
     def run(self, runner: BatchRunner, show: Callable[[Json], None]) -> None:
         """Return once no prompt is pending, or someone has cancelled a batch."""
@@ -62,9 +65,7 @@ class PromptRunner:
         """Headrace's own engine can truncate a text to embed at exactly the model's length."""
         if not (self.truncates and isinstance(self.task, EmbeddingTask)):
             return {}
-        catalog = runner.client.catalog()
-        model = runner.model or catalog.default_for(self.task.endpoint)
-        return {} if model in catalog.upstream else {"truncate": True}
+        return {} if runner.model in runner.client.catalog().upstream else {"truncate": True}
 
     def _write_batch(self, file: IO[bytes], extras: Json) -> tuple[int, int]:
         """Write as many pending prompts as a batch takes. Count its lines, and the rows in them."""
@@ -110,9 +111,11 @@ class PromptRunner:
     def _run_batch(
         self, runner: BatchRunner, file: IO[bytes], show: Callable[[Json], None]
     ) -> Json | None:
-        """Return the ended batch, or None if the service takes no file of this size."""
+        """Return the ended batch, or None if its prompts are to be sent again."""
 
         def collect(batch: Json) -> None:
+            if self.truncates and num_cut_off(batch) and not self._context_length:
+                self._context_length = runner.client.context_length(str(runner.model))
             with self.store.transaction():
                 for line in runner.result_lines(batch):
                     self._store_result(ResultLine.parse(line))
@@ -120,12 +123,13 @@ class PromptRunner:
             self.output_tokens += batch["usage"]["output_tokens"]
 
         size = file.tell()
-        file.seek(0)
         try:
             return runner.run(BatchInput("map.jsonl", file, self.task.endpoint), show, collect)
         except TooLargeError:
             self.limits = replace(self.limits, max_file_bytes=size // 2)
-            return None
+        except BatchLostError:
+            print_status("The service no longer has this run's last batch, which will run again.")
+        return None
 
     def _lower_request_limit(self, error: Json, lines: int) -> None:
         if error["code"] != "too_many_requests":
@@ -168,20 +172,16 @@ class PromptRunner:
         shorter = int(KEPT_SHARE * max(map(len, self._cells(prompt).values())))
         if not is_alone:
             self.store.try_again(prompt, prompt.max_characters)
-        elif (
-            self.truncates
-            and shorter >= MIN_CHARACTERS
-            and self._lacks_room(prompt, failure, usage)
-        ):
+        elif self.truncates and shorter >= MIN_CHARACTERS and self._lacks_room(failure, usage):
             self.store.try_again(prompt, shorter)
         else:
             self.store.fail(prompt, failure, usage)
             self._counts["failed"] += prompt.rows
 
-    def _lacks_room(self, prompt: StoredPrompt, failure: RequestFailure, usage: Usage) -> bool:
+    def _lacks_room(self, failure: RequestFailure, usage: Usage) -> bool:
         """Say whether the prompt did not fit the context, or left too little of it to answer."""
-        if not failure.is_cut_off:
+        if not (failure.is_cut_off and (context := self._context_length)):
             return failure.is_too_long
-        if self.max_tokens:
-            return usage.answer < self.max_tokens
-        return prompt.max_characters is not None and usage.answer < usage.prompt * (1 - KEPT_SHARE)
+        # The answer gets its --max-tokens, or else a quarter of the context, and at most half.
+        room = min(self.max_tokens or context // 4, context // 2)
+        return usage.total >= context and usage.answer < room

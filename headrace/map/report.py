@@ -25,7 +25,6 @@ MIN_SPEED_UP = 1.2
 SHOWN_INPUT, SHOWN_ANSWER = 100, 1000
 # With an output file, no more rows than this are shown.
 MAX_SHOWN_ROWS = 50
-TRUNCATED = "truncated"
 
 
 def advice_on(mapped: MappedTable) -> Iterator[str]:
@@ -51,29 +50,39 @@ def advice_on(mapped: MappedTable) -> Iterator[str]:
 @dataclass
 class RowSummary:
     num_rows: int = 0
-    # These count the rows to doubt by their cause, and hold the first example of each.
+    # These count the rows that failed by their error code, and hold the first example of each.
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     has_too_long: bool = False
+    # The output does not mark the truncated rows, so the first of them are listed.
+    truncated: list[int] = field(default_factory=list)
+    num_truncated: int = 0
 
     @property
     def num_failed(self) -> int:
-        return self.counts.total() - self.counts[TRUNCATED]
+        return self.counts.total()
 
     def add(self, answers: Iterable[StoredAnswer]) -> None:
         for _, failure, is_truncated, _ in answers:
             self.num_rows += 1
-            if failure or is_truncated:
-                self.counts[cause := failure.code if failure else TRUNCATED] += 1
-                if cause not in self.examples:
-                    message = f": {failure.message}" if failure else ""
-                    self.examples[cause] = f"row {self.num_rows:,}{message}"
-                    self.has_too_long |= bool(failure and failure.is_too_long)
+            if failure:
+                self.counts[failure.code] += 1
+                if failure.code not in self.examples:
+                    self.examples[failure.code] = f"row {self.num_rows:,}: {failure.message}"
+                    self.has_too_long |= failure.is_too_long
+            elif is_truncated:
+                self.num_truncated += 1
+                if self.num_truncated <= MAX_SHOWN_ROWS:
+                    self.truncated.append(self.num_rows)
 
     def details(self) -> Iterator[str]:
-        for cause, count in self.counts.most_common():
-            what = "truncated to fit" if cause == TRUNCATED else f"failed with {cause}"
-            yield one_line(f"  {count:,} {what}, such as {self.examples[cause]}")
+        for code, count in self.counts.most_common():
+            yield one_line(f"  {count:,} failed with {code}, such as {self.examples[code]}")
+        if self.truncated:
+            rows = ", ".join(map(str, self.truncated)) + ", …" * (
+                self.num_truncated > MAX_SHOWN_ROWS
+            )
+            yield f"  {self.num_truncated:,} truncated to fit: row {rows}"
 
     def remedies(self) -> str:
         options = ["a larger --max-tokens"] * (CUT_OFF in self.counts)

@@ -6,15 +6,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from gpu_worker.runtime.upstream.source import parse_model
+from headrace.client import ServiceClient
 from headrace.console import one_line
 from headrace.inference_options import InferenceOptions
 from headrace.map.mapped_table import MappedTable
-from headrace.map.options import TableOptions, TaskOptions
+from headrace.map.options import OutputOptions, TableOptions, TaskOptions
 from headrace.map.prompt_runner import PromptRunner
 from headrace.map.prompt_store import FILE_NAME, PromptStore, open_store
 from headrace.map.report import MAX_SHOWN_ROWS, RowSummary, advice_on, print_rows
@@ -37,19 +38,14 @@ from jobs.model.limits import Limits
 
 def map_table(
     path: Path,
-    output: Path | None,
+    wanted: OutputOptions,
     asked: TaskOptions,
     reading: TableOptions,
-    limit: int | None,
-    is_estimate: bool,
     target: RunOptions,
     inference: InferenceOptions,
     limits: Limits,
 ) -> ExitStatus:
-    started, task = time.monotonic(), _checked_task(asked)
-    default = DEFAULT_EMBEDDER if isinstance(task, EmbeddingTask) else DEFAULT_MODEL
-    source = None if target.url else parse_model(target.model or default)
-    host = RunHost(target, source, inference, limits)
+    started, task, output = time.monotonic(), _checked_task(asked), wanted.output
     if output:
         check_format(output.name)
     folder = output.resolve().parent if output else Path(tempfile.gettempdir())
@@ -58,7 +54,7 @@ def map_table(
     with naming_a_full_disk(folder), contextlib.ExitStack() as opened:
         # A table may be larger than the limit of a batch's file, since it becomes several.
         file = opened.enter_context(open_input(path, Limits(max_file_bytes=sys.maxsize), folder))
-        options = ReadOptions(task.names, limit, reading.sheet, reading.encoding)
+        options = ReadOptions(task.names, wanted.limit, reading.sheet, reading.encoding)
         table = opened.enter_context(open_table(file.name, file.expanded(), options, folder))
         for note in table.notes:
             print_status(f"{file.name}: {note}")
@@ -66,17 +62,32 @@ def map_table(
         if output:
             check_output(output, file.origin)
             check_columns(output.name, table)
-        run = TableRun(mapped, asked, host, started)
-        if is_estimate:
+        target = replace(target, model=target.model or _default_model(task, target))
+        source = None if target.url else parse_model(str(target.model))
+        run = TableRun(mapped, wanted, asked, RunHost(target, source, inference, limits), started)
+        if wanted.estimate:
             return run.estimate()
         if not output:
-            return run.run(opened.enter_context(temporary_state()), None, shows_rows=True)
-        identity: dict[str, str | None] = {
-            "input": f"{file.digest()} {reading.sheet} {reading.encoding}"
+            return run.run(opened.enter_context(temporary_state()))
+        # An unfinished run is resumed only if all of these are the same.
+        rows = {
+            "input": f"{file.digest()} {reading.sheet} {reading.encoding}",
+            "--limit": str(wanted.limit),
         }
-        identity |= run.identity | {"--limit": str(limit)}
-        state = opened.enter_context(open_state(output.resolve(), identity))
-        return run.run(state, output, shows_rows=limit is not None)
+        identity = {**rows, "prompt": run.question, **run.host.identity}
+        return run.run(opened.enter_context(open_state(output.resolve(), identity)))
+
+
+def _default_model(task: RowTask, target: RunOptions) -> str:
+    """Name the model, so that answers are not reused after a service has changed its default."""
+    if not target.url:
+        return DEFAULT_EMBEDDER if isinstance(task, EmbeddingTask) else DEFAULT_MODEL
+    catalog = ServiceClient(target.url, target.api_key).catalog()
+    if not (model := catalog.default_for(task.endpoint)):
+        raise ConfigurationError(
+            f"Choose one of the service's models with --model: {catalog.names}"
+        )
+    return model
 
 
 def _checked_task(asked: TaskOptions) -> RowTask:
@@ -93,38 +104,36 @@ def _checked_task(asked: TaskOptions) -> RowTask:
 @dataclass
 class TableRun:
     mapped: MappedTable
+    wanted: OutputOptions
     asked: TaskOptions
     host: RunHost
     started: float
 
     @property
-    def identity(self) -> dict[str, str | None]:
-        """Return the options that must be the same for an unfinished run to be resumed."""
-        sizes = {"--max-tokens": str(self.asked.max_tokens), "--truncate": str(self.asked.truncate)}
-        return {"prompt": self._question, **sizes, **self.host.identity}
-
-    @property
-    def _question(self) -> str:
+    def question(self) -> str:
         """Describe what is asked of a row. A whole answer stays right under another token limit."""
         task = self.mapped.task
         body = task.body([{name: f"\0{number}" for number, name in enumerate(task.names)}])
         return json.dumps({name: value for name, value in body.items() if name != "max_tokens"})
 
-    def run(self, state: RunState, output: Path | None, *, shows_rows: bool) -> ExitStatus:
-        path, summary = state.folder / FILE_NAME, RowSummary()
-        # Until this run has succeeded, the answers that an earlier one left must not be lost.
+    def run(self, state: RunState) -> ExitStatus:
+        output, limit, path = self.wanted.output, self.wanted.limit, state.folder / FILE_NAME
+        # The answers that an earlier run has left are kept until a whole table has succeeded.
         state.kept_files = [path] if path.exists() else []
         with self._loaded_store(path, is_resumed=state.is_resumed) as store:
-            self._announce(store.count_rows(), state, output)
+            self._announce(store.count_rows(), state)
             prompts = self._prompt_runner(store)
             if next(store.pending(), None):
                 with ProgressBar("rows") as bar:
                     self.host.execute(state, partial(prompts.run, show=bar.show))
-            self._write(store, summary, output, state.folder)
-            if shows_rows:
+            summary = self._write(store, state.folder)
+            if limit:
                 print_rows(self.mapped, store, MAX_SHOWN_ROWS if output else None)
         failed, total = summary.num_failed, summary.num_rows
-        state.kept_files = [path] if 0 < failed < total or (failed and state.kept_files) else []
+        if 0 < failed < total:
+            state.kept_files = [path]
+        elif not (failed or limit):
+            state.kept_files = []
         state.remove()
         print_status(
             f"{total - failed:,} of {total:,} rows succeeded and {failed:,} failed; "
@@ -151,7 +160,7 @@ class TableRun:
 
     @contextlib.contextmanager
     def _loaded_store(self, path: Path, *, is_resumed: bool) -> Iterator[PromptStore]:
-        recipe = json.dumps([self._question, self.host.target.model, self.host.target.url])
+        recipe = json.dumps([self.question, self.host.target.model, self.host.target.url])
         with open_store(path, recipe) as store:
             self.mapped.load_into(store, is_resumed=is_resumed)
             for line in advice_on(self.mapped):
@@ -162,20 +171,17 @@ class TableRun:
         task, asked = self.mapped.task, self.asked
         return PromptRunner(task, store, self.host.limits, asked.truncate, asked.max_tokens)
 
-    def _announce(self, counts: dict[str, int], state: RunState, output: Path | None) -> None:
-        if done := 0 if state.is_resumed else counts["completed"]:
-            left = counts["total"] - done
-            print_status(
-                f"{done:,} rows keep their answers from the last run, and {left:,} will run"
-            )
-        elif output and output.exists():
-            again = "" if state.is_resumed else "Every row will run again. "
-            print_status(f"{output} already exists. {again}It will be replaced when the run ends.")
+    def _announce(self, counts: dict[str, int], state: RunState) -> None:
+        output, done, total = self.wanted.output, counts["completed"], counts["total"]
+        if done and not state.is_resumed:
+            print_status(f"{done:,} of {total:,} rows keep their answers from the last run.")
+        if output and output.exists():
+            rows = f" with {total:,} rows" if self.wanted.limit else ""
+            again = "" if state.is_resumed or done or rows else "Every row will run again. "
+            print_status(f"{output} already exists. {again}It will be replaced{rows} at the end.")
 
-    def _write(
-        self, store: PromptStore, summary: RowSummary, output: Path | None, scratch: Path
-    ) -> None:
-        mapped = self.mapped
+    def _write(self, store: PromptStore, scratch: Path) -> RowSummary:
+        mapped, output, summary = self.mapped, self.wanted.output, RowSummary()
 
         def blocks() -> ExtendedBlocks:
             for block, answers in mapped.answered_blocks(store):
@@ -188,6 +194,7 @@ class TableRun:
         else:
             for _, answers in mapped.answered_blocks(store):
                 summary.add(answers)
+        return summary
 
 
 @dataclass

@@ -18,7 +18,10 @@ def resolve(schema: Any, root: Json) -> Json:
     """Follow references within the document, and look through wrappers that only add null."""
     for _ in range(MAX_DEPTH):
         match schema:
-            case {"$ref": str(pointer), **rest} if pointer.startswith("#"):
+            case {"$ref": str(pointer)} if pointer.startswith("#"):
+                rest = {name: each for name, each in schema.items() if name != "$ref"}
+                if "properties" in rest:
+                    return rest | {"allOf": [{"$ref": pointer}, *rest.get("allOf", ())]}
                 target: Any = root
                 for name in pointer.split("/")[1:]:
                     target = target.get(name) if isinstance(target, dict) else None
@@ -31,6 +34,27 @@ def resolve(schema: Any, root: Json) -> Json:
             case _:
                 return schema if isinstance(schema, dict) else {}
     return {}
+
+
+def properties_of(schema: Any, root: Json, depth: int = 0) -> Json:
+    """Return the schema of each property that an object has, also through `allOf`."""
+    schema = resolve(schema, root) if depth < MAX_DEPTH else {}
+    found = dict(schema.get("properties", {}))
+    for part in schema.get("allOf", ()):
+        for name, each in properties_of(part, root, depth + 1).items():
+            found.setdefault(name, each)
+    if not found:
+        return {}
+    # These properties have no one type, but still need their columns.
+    branches = (
+        *schema.get("anyOf", ()),
+        *schema.get("oneOf", ()),
+        *map(schema.get, ("then", "else")),
+    )
+    others = [name for part in branches for name in properties_of(part, root, depth + 1)]
+    return found | {
+        name: {} for name in (*others, *schema.get("required", ())) if name not in found
+    }
 
 
 def type_of(schema: Any, root: Json, depth: int = 0) -> ValueType:
@@ -47,7 +71,7 @@ def type_of(schema: Any, root: Json, depth: int = 0) -> ValueType:
             return None if item is None else [item]
         case ["object"] if schema.get("properties") and not any(map(schema.get, OPEN_RECORD)):
             fields: dict[str, ValueType] = {}
-            for name, each in schema["properties"].items():
+            for name, each in properties_of(schema, root).items():
                 if (kind := type_of(each, root, depth + 1)) is None:
                     return None
                 fields[name] = kind

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from gpu_worker.engine.errors import RequestError
-from headrace.map.schema_columns import conform, resolve, type_of
+from headrace.map.schema_columns import conform, properties_of, type_of
 from headrace.map.template import Template
 from headrace.run.lines import RequestFailure
 from headrace.tables.table import NewColumn
@@ -78,12 +78,16 @@ class TextTask(RowTask):
     def read(self, result: Json) -> list[list[Any]]:
         choice = result["choices"][0]
         reason, message = choice.get("finish_reason"), choice["message"]
-        if reason == "length":
+        if reason == "length" and not self._is_whole(message.get("content")):
             raise RequestFailure.cut_off(Usage.of(result).answer)
         if reason == "content_filter" or not isinstance(message.get("content"), str):
             cause = message.get("refusal") or f"It ended with {reason}."
             raise RequestFailure("no_answer", f"The model gave no whole answer. {cause}")
         return [self._values(message["content"], choice)]
+
+    def _is_whole(self, text: str | None) -> bool:
+        """Say whether an answer that has reached its token limit can only end there."""
+        return False
 
     def _values(self, text: str, choice: Json) -> list[Any]:
         return [text]
@@ -95,6 +99,9 @@ class LabelTask(TextTask):
         super().__init__(settings, column, f"Answer with exactly one of these labels: {listed}.")
         self.columns.append(NewColumn("confidence", "float64"))
         self._fields |= {"choice": options, "choice_probabilities": True}
+
+    def _is_whole(self, text: str | None) -> bool:
+        return [each for each in self._fields["choice"] if each.startswith(text or "")] == [text]
 
     def _values(self, text: str, choice: Json) -> list[Any]:
         if (label := text.strip()) not in self._fields["choice"]:
@@ -109,13 +116,13 @@ class RecordTask(TextTask):
 
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
         super().__init__(settings, column, f"Answer with JSON that matches this schema:\n{text}")
-        self._properties = resolve(schema, schema).get("properties")
-        if self._properties:
+        if "properties" in schema:
             schema = {"type": "object"} | schema
         try:
             self._schema = SchemaCache().get(schema, "--schema")
         except RequestError as error:
             raise ConfigurationError(error.message) from None
+        self._properties = properties_of(schema, schema)
         fields = self._properties or {column: schema}
         self.columns = [NewColumn(name, type_of(each, schema)) for name, each in fields.items()]
         named = {"name": "record", "schema": schema}

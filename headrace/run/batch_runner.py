@@ -19,6 +19,10 @@ from jobs.model.job import Json
 POLL_SECONDS = 1.0
 
 
+class BatchLostError(ConfigurationError):
+    """The service no longer has the file or the batch that the state names."""
+
+
 class BatchInput(NamedTuple):
     name: str
     file: IO[bytes]
@@ -52,22 +56,16 @@ class BatchRunner:
         it failed validation, and is called again if the service is down meanwhile.
         """
         self.num_batches += 1
-        state = self.state
-        try:
-            batch = self.client.batch(state.batch_id) if state.batch_id else self._create(lines)
-        except NotFoundError as error:
-            if not state.file_id and not state.batch_id:
-                raise
-            raise ConfigurationError(
-                f"The service no longer has this run; delete {state.folder} to start again"
-            ) from error
+        # A service that cannot be reached at the start is an error. Later, it is waited for.
+        batch = self._find_or_create(lines) if self.num_batches == 1 else None
         outage, give_up_at = Outage("The run"), math.inf
         while not self.stopping.is_set():
             disk_full = None
             with outage:
-                state.has_results |= batch["request_counts"]["completed"] > 0
-                show(batch["request_counts"])
                 try:
+                    batch = batch or self._find_or_create(lines)
+                    self.state.has_results |= batch["request_counts"]["completed"] > 0
+                    show(batch["request_counts"])
                     if BatchStatus(batch["status"]).has_ended:
                         if batch["status"] != BatchStatus.FAILED:
                             collect(batch)
@@ -91,12 +89,25 @@ class BatchRunner:
             results.seek(0)
             yield from results
 
+    def _find_or_create(self, lines: BatchInput) -> Json:
+        state = self.state
+        was_begun = state.file_id or state.batch_id
+        try:
+            return self.client.batch(state.batch_id) if state.batch_id else self._create(lines)
+        except NotFoundError as error:
+            if not was_begun:
+                raise
+            raise BatchLostError(
+                f"The service no longer has this run; delete {state.folder} to start again"
+            ) from error
+
     def _create(self, lines: BatchInput) -> Json:
         client, state = self.client, self.state
         # Listing the models also reveals a wrong --url before the file is uploaded.
         require_model(self.model, client.catalog().names)
         key = state.idempotency_key()
         if state.file_id is None:
+            lines.file.seek(0)
             name = lines.name.encode(errors="replace").decode()
             state.file_id = client.upload(name, lines.file, key if lines.is_repeatable else None)
         request = {"input_file_id": state.file_id, "endpoint": lines.endpoint, "model": self.model}

@@ -75,7 +75,6 @@ class FileWorkload:
 
         with tempfile.TemporaryFile(dir=runner.state.folder) as file:
             file.writelines(request_line(str(n), item.payload) for n, item in enumerate(items))
-            file.seek(0)
             batch = runner.run(BatchInput("sample", file, self.endpoint), lambda _: None, collect)
         runner.state.forget_batch()
         if batch["errors"]:

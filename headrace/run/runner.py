@@ -24,7 +24,7 @@ from headrace.run.precheck import Models, PrecheckReport, precheck_file
 from headrace.run.retry import merge_results, write_retry_input
 from headrace.run.state import atomic_write, check_output, open_state
 from headrace.tables.formats import TableFormat
-from jobs.ingest.parser import ValidationFailure
+from jobs.ingest.parser import EMPTY, ValidationFailure
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Json
 from jobs.model.limits import Limits
@@ -126,12 +126,13 @@ def _precheck(file: InputFile, target: RunOptions, limits: Limits) -> PrecheckRe
 def _print_failures(
     file: InputFile, report: PrecheckReport, failures: list[ValidationFailure]
 ) -> None:
-    hint = "To run a prompt on each row of a table, use `headrace map`"
-    if not report.num_requests and TableFormat.of(file.name) not in (None, TableFormat.JSONL):
-        raise ConfigurationError(f"{file.name} is a table, and not a batch file. {hint}")
+    may_be_table = not report.num_requests and failures != [EMPTY]
+    # Every line of a table is wrong in the same way.
+    if may_be_table and TableFormat.of(file.name) not in (None, TableFormat.JSONL):
+        failures = failures[:1]
     print_errors(file.name, (failure.as_json() for failure in failures))
-    if not report.num_requests:
-        print_status(f"{hint}.")
+    if may_be_table:
+        print_status("To run a prompt on each row of a table, use `headrace map`.")
 
 
 @contextlib.contextmanager

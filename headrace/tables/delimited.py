@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO, Any
 
-from headrace.tables.sheets import Header, NumberedRow, find_header, read_sheet
+from headrace.tables.sheets import Header, NumberedRow, find_header, read_sheet, width_of
 from headrace.tables.table import Table
 from jobs.model.errors import ConfigurationError
 
@@ -43,7 +43,7 @@ def read_delimited(
         # Spaces after the delimiter are no part of the cells if the header has them throughout.
         _, as_typed = next(_rows(file, header.number, delimiter=delimiter))
         dialect["skipinitialspace"] = all(name.startswith(" ") for name in as_typed[1:])
-        header = header if dialect["skipinitialspace"] else header._replace(names=as_typed)
+        header = header if dialect["skipinitialspace"] else header._replace(names=list(as_typed))
 
     rows = _rows(file, header.number, **dialect)
     has_tabs = delimiter == "\t" or (is_tsv and len(header.names) == 1)
@@ -86,12 +86,15 @@ def _unmerged(rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
 
 def _checked(rows: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRow]:
     """Refuse a row whose cells may have slipped into the wrong columns."""
-    width = max((n for n, name in enumerate(header.names, 1) if name.strip()), default=0)
+    named, size, first_size = width_of(header.names), len(header.names), 0
     for line, row in rows:
-        is_odd = len(row) != width and line > header.number
-        if is_odd and "".join(row if len(row) < width else row[width:]).strip():
-            raise ConfigurationError(
-                f"line {line:,} has {len(row):,} cell(s), and the header names {width:,}. "
-                "A cell with the delimiter or a line break in it must be in double quotes"
-            )
+        if line > header.number and "".join(row).strip():
+            first_size = first_size or len(row)
+            # Some programs end every row with a delimiter. One such row alone may have slipped.
+            longest = max(size, first_size)
+            if len(row) != size and not width_of(row) <= named <= len(row) <= longest:
+                raise ConfigurationError(
+                    f"line {line:,} has {len(row):,} cell(s), and the header has {size:,}. "
+                    "A cell with the delimiter or a line break in it must be in double quotes"
+                )
         yield line, row

@@ -1,6 +1,7 @@
 """Reads and writes Parquet. A column that was read from Parquet is written back untouched."""
 
 import contextlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -22,6 +23,8 @@ from jobs.model.errors import ConfigurationError
 
 ROW_GROUP_BYTES = 32 * 2**20
 READ_BUFFER_BYTES = 2**20
+# Each row of a struct has all its fields, so objects with more keys than this are kept as JSON.
+MAX_FIELDS = 256
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
 
 
@@ -38,24 +41,30 @@ class ArrowBlock:
             # Going through text turns 0.1 into 0.1, and not into 0.10000000149011612.
             array = array.cast(pa.string()).cast(pa.float64())
         elif (printable := _with_times_as_text(array.type)) != array.type:
-            array = array.cast(printable)
+            array = array.cast(printable, safe=False)
         return list(array.to_pylist())
 
 
 def read_parquet(file: IO[bytes], limit: int | None) -> Table:
     with _reading():
         parquet = pq.ParquetFile(file, buffer_size=READ_BUFFER_BYTES, pre_buffer=False)
-    metadata, schema = parquet.metadata, parquet.schema_arrow
+    metadata, (schema, index) = parquet.metadata, _with_range_index(parquet.schema_arrow)
+    if index is not None and len(index) != metadata.num_rows:
+        # Another program has removed rows, and left the metadata as it was.
+        schema, index = parquet.schema_arrow, None
     size = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
     block_rows = max(1, min(BLOCK_ROWS, BLOCK_CHARACTERS * metadata.num_rows // max(size, 1)))
     num_rows = min(metadata.num_rows, limit or metadata.num_rows)
 
     def blocks() -> Iterator[RowBlock]:
-        left = num_rows
+        start = 0
         with _reading():
             for batch in parquet.iter_batches(block_rows, use_threads=False):
-                yield ArrowBlock(batch.slice(0, left))
-                if (left := left - batch.num_rows) <= 0:
+                rows = slice(start, start := min(start + batch.num_rows, num_rows))
+                arrays = batch.slice(0, rows.stop - rows.start).columns
+                arrays += [pa.array(index[rows], pa.int64())] if index else []
+                yield ArrowBlock(pa.record_batch(arrays, schema=schema))
+                if start == num_rows:
                     return
 
     return Table(schema.names, num_rows, blocks, schema)
@@ -66,11 +75,13 @@ def write_parquet(
     table: Table,
     added: Sequence[NewColumn],
     blocks: Iterable[tuple[RowBlock, list[Sequence[Any]]]],
+    compression: str,
 ) -> None:
-    old = table.schema or pa.schema(zip(table.columns, _infer_types(table), strict=True))
+    names = map(_encodable, table.columns)
+    old = table.schema or pa.schema(map(pa.field, names, _infer_types(table)))
     new = [pa.field(name, _arrow_type(kind)) for name, kind in added]
     schema, group, size = pa.schema([*old, *new], old.metadata), [], 0
-    with pq.ParquetWriter(file, schema) as writer:
+    with pq.ParquetWriter(file, schema, compression=compression) as writer:
         for block, columns in blocks:
             if isinstance(block, ArrowBlock):
                 arrays = block.batch.columns
@@ -96,15 +107,32 @@ def _reading() -> Iterator[None]:
         raise ConfigurationError(f"it is not a Parquet file, or is damaged ({error})") from None
 
 
+def _with_range_index(schema: Any) -> tuple[Any, range | None]:
+    """pandas saves evenly spaced ids in the metadata alone. Return a schema with their column."""
+    match described := schema.pandas_metadata:
+        case {"index_columns": [{"kind": "range", "name": str(name)} as index]} if (
+            name not in schema.names
+        ):
+            column = {"name": name, "field_name": name, "metadata": None}
+            described["columns"].append(column | {"pandas_type": "int64", "numpy_type": "int64"})
+            pandas = {b"pandas": json.dumps(described | {"index_columns": [name]})}
+            schema = schema.append(pa.field(name, pa.int64()))
+            ids = range(index["start"], index["stop"], index["step"])
+            return schema.with_metadata(schema.metadata | pandas), ids
+    return schema, None
+
+
 def _with_times_as_text(kind: Any) -> Any:
     """Return the type with text for its times, since Python's own cannot hold nanoseconds."""
+    if pa.types.is_duration(kind):
+        return pa.duration("us")  # Arrow's text for a duration has no unit.
     if pa.types.is_temporal(kind):
         return pa.string()
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_with_times_as_text(field.type)) for field in kind])
     if pa.types.is_map(kind):
         return pa.map_(_with_times_as_text(kind.key_type), _with_times_as_text(kind.item_type))
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         item = _with_times_as_text(kind.value_type)
         return kind if item == kind.value_type else pa.large_list(item)
     return kind
@@ -122,9 +150,7 @@ def _infer_types(table: Table) -> list[Any]:
 
 
 def _widened(kind: Any, values: Sequence[Any]) -> Any:
-    classes = set(map(type, values)) - {type(None)}
-    # pyarrow would make a number of True, or drop a time of day, to fit the other values.
-    if kind == pa.string() or (len(classes) > 1 and classes != {int, float}):
+    if kind == pa.string() or _count_fields(kind) > MAX_FIELDS or not _are_alike(values):
         return pa.string()
     try:
         schemas = [pa.schema({"": each}) for each in (kind, pa.array(values).type)]
@@ -135,10 +161,30 @@ def _widened(kind: Any, values: Sequence[Any]) -> Any:
     return widened
 
 
+def _are_alike(values: Sequence[Any]) -> bool:
+    """pyarrow would make a number of True, or drop a time of day, to fit the values beside it."""
+    present = [value for value in values if value is not None]
+    if (classes := set(map(type, present))) == {list}:
+        return _are_alike([item for value in present for item in value])
+    if classes == {dict}:
+        names = {name for value in present for name in value}
+        fields = ([value.get(name) for value in present] for name in names)
+        return len(names) <= MAX_FIELDS and all(map(_are_alike, fields))
+    return len(classes) <= 1 or classes == {int, float}
+
+
+def _count_fields(kind: Any) -> int:
+    return 1 + sum(_count_fields(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _encodable(text: str) -> bytes:
+    """JSON can hold half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode(errors="backslashreplace")
+
+
 def _array(values: Sequence[Any], kind: Any) -> Any:
     if kind == pa.string():
-        # JSON can hold half of a surrogate pair, which UTF-8 cannot.
-        values = [v if v is None else as_text(v).encode(errors="backslashreplace") for v in values]
+        values = [None if value is None else _encodable(as_text(value)) for value in values]
     return pa.array(values, kind)
 
 

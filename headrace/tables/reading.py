@@ -14,7 +14,7 @@ from typing import IO
 
 from headrace.tables.delimited import read_delimited
 from headrace.tables.formats import TableFormat
-from headrace.tables.json_lines import read_json_lines
+from headrace.tables.json_lines import FORMAT_HINT, read_json_lines
 from headrace.tables.table import Table
 from jobs.model.errors import ConfigurationError
 
@@ -37,6 +37,8 @@ def open_table(
             table = _read(name, content, options, scratch)
             if not table.num_rows:
                 raise ConfigurationError("it has no rows")
+            if name.lower().endswith(".json") and table.num_rows == 1 != options.limit:
+                raise ConfigurationError(f"it is a single JSON object. {FORMAT_HINT}")
         except ConfigurationError as error:
             raise ConfigurationError(f"Cannot read {name}: {error}") from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -52,6 +54,8 @@ def _read(name: str, content: IO[bytes], options: ReadOptions, scratch: IO[bytes
             raise ConfigurationError(
                 "its name should end in .csv, .tsv, .jsonl, .parquet or .xlsx, with or without .gz"
             )
+        case _ if options.sheet and kind is not TableFormat.XLSX:
+            raise ConfigurationError("only an xlsx workbook has a --sheet")
         case TableFormat.PARQUET:
             from headrace.tables.parquet import read_parquet
 

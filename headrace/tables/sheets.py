@@ -29,7 +29,7 @@ class Header(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, int]:
-        return self.matches, _count_filled(self.names)
+        return self.matches, width_of(self.names)
 
 
 @dataclass
@@ -55,9 +55,7 @@ def find_header(rows: Iterable[NumberedRow], wanted: Sequence[str]) -> Header:
         names = list(map(as_text, cells))
         matches = sum(bool(find_columns(name, names)) for name in wanted)
         header = Header(number, names, matches, above.copy())
-        if matches > best.matches or (
-            matches == best.matches and header.rank > best.rank and _is_under_titles(header)
-        ):
+        if header.rank > best.rank and (matches > best.matches or _is_under_titles(header)):
             best = header
         above.append((number, cells))
     return best
@@ -75,26 +73,36 @@ def read_sheet(
         )
     used = {position for position, name in enumerate(header.names) if name.strip()}
 
-    def data() -> Iterator[Sequence[Any]]:
-        below = (cells for number, cells in _filled(rows) if number > header.number)
-        for cells in islice(below, limit):
-            if len(cells) > len(used) or max(used, default=0) >= len(used):
-                used.update(n for n, cell in enumerate(cells) if _is_filled(cell))
-            yield cells
+    notes, num_empty = [f"skipped {_preview(row)}, above the header" for row in header.above], 0
 
-    count, read = spool(data(), lambda cells: sum(map(length_hint, cells)), scratch)
+    def data() -> Iterator[Sequence[Any]]:
+        nonlocal num_empty
+        gap = 0
+        for cells in (cells for number, cells in rows if number > header.number):
+            if filled := [position for position, cell in enumerate(cells) if _is_filled(cell)]:
+                used.update(filled)
+                num_empty, gap = num_empty + gap, 0
+                yield cells
+            else:
+                gap += 1
+
+    count, read = spool(islice(data(), limit), lambda row: sum(map(length_hint, row)), scratch)
+    if num_empty:
+        notes.append(f"left out {num_empty:,} empty row(s)")
     positions = sorted(used)
-    return Table(
-        [header.names[n] if n < len(header.names) else "" for n in positions],
-        count,
-        lambda: (CellBlock(block, positions) for block in read()),
-        notes=[f"skipped {_preview(row)}, which is above the header" for row in header.above],
-    )
+    names = [header.names[n] if n < len(header.names) else "" for n in positions]
+    return Table(names, count, lambda: (CellBlock(each, positions) for each in read()), notes=notes)
+
+
+def width_of(cells: Sequence[Any]) -> int:
+    """Return the number of cells up to the last that is not empty."""
+    return max((number for number, cell in enumerate(cells, 1) if _is_filled(cell)), default=0)
 
 
 def _is_under_titles(header: Header) -> bool:
-    most = max(1, _count_filled(header.names) // 2)
-    return all(_count_filled(cells) <= most for _, cells in header.above)
+    """A title is narrower than the header, or names groups of its columns."""
+    width, half = width_of(header.names), max(1, _count_filled(header.names) // 2)
+    return all(width_of(row) < width or _count_filled(row) <= half for _, row in header.above)
 
 
 def _preview(row: NumberedRow) -> str:

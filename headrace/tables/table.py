@@ -8,6 +8,7 @@ import pickle
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import IO, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 Row = TypeVar("Row")
@@ -83,6 +84,8 @@ def as_text(value: Any) -> str:
             return ""
         case bool() | list() | dict():
             return as_json(value)
+        case Decimal():
+            return f"{value:f}"
         case bytes():
             return base64.b64encode(value).decode()
     return str(value)

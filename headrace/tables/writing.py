@@ -1,11 +1,11 @@
 """Writes a table with new columns after its own."""
 
-import contextlib
 import csv
 import gzip
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -41,19 +41,18 @@ def check_columns(name: str, table: Table) -> None:
 def write_table(
     name: str, file: IO[bytes], table: Table, added: Sequence[NewColumn], blocks: ExtendedBlocks
 ) -> None:
-    with contextlib.ExitStack() as opened:
-        target: Any = file
-        if has_gzip_extension(name):
-            target = opened.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
-        if (kind := TableFormat.of(name)) is TableFormat.PARQUET:
-            from headrace.tables.parquet import write_parquet
+    kind, is_gzip = TableFormat.of(name), has_gzip_extension(name)
+    if kind is TableFormat.PARQUET:
+        from headrace.tables.parquet import write_parquet
 
-            write_parquet(target, table, added, blocks)
-            return
-        if kind in DELIMITERS:
-            lines = _delimited_lines(table, added, blocks, DELIMITERS[kind])
-        else:
-            lines = _json_lines(table, added, blocks)
+        # Other programs cannot open a Parquet file that has been compressed as a whole.
+        write_parquet(file, table, added, blocks, "gzip" if is_gzip else "snappy")
+        return
+    if kind in DELIMITERS:
+        lines = _delimited_lines(table, added, blocks, DELIMITERS[kind])
+    else:
+        lines = _json_lines(table, added, blocks)
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) if is_gzip else nullcontext(file) as target:
         target.writelines(text.encode(errors="backslashreplace") for text in lines)
 
 

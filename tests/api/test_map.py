@@ -14,6 +14,8 @@ from headrace.cli import app
 from headrace.client import ServiceClient
 from headrace.map.template import Template
 from jobs.model.attempt import Outcome
+from jobs.model.catalog import Catalog
+from jobs.model.errors import Unavailable
 from jobs.model.limits import Limits
 from tests.support.api_client import chat
 from tests.support.batches import jsonl
@@ -137,6 +139,7 @@ def test_running_again_tries_only_the_rows_that_failed(run, command):
     assert "a larger --max-tokens or --truncate" in first.text
 
     assert run(["a"], *ECHO, "--model", "misspelt").status == 2
+    assert "will be replaced with 1 rows" in run(["a", "b"], *ECHO, "--limit", 1).text
     second = run(["a", "wordy", "too long", "b"], *ECHO, "--max-tokens", 10)
     assert sorted(map(last_message, second.bodies)) == ["too long", "wordy"]
     assert (second.status, column(second, "answer")) == (1, ["A", "WORDY", "", "B"])
@@ -148,8 +151,12 @@ def test_running_again_tries_only_the_rows_that_failed(run, command):
     assert not (command.folder / "out.csv.headrace").exists()
 
 
-def test_answers_to_another_question_are_never_reused(run):
+def test_answers_to_another_question_or_of_another_model_are_never_reused(run, monkeypatch):
     assert run(["a", "wordy"], *ECHO).status == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(ServiceClient, "catalog", lambda _: Catalog(["new"], "new"))
+        changed = run(["a", "wordy"], *ECHO)
+    assert (changed.status, "keep their answers" in changed.text) == (2, False)
     assert column(run(["a", "wordy"], "--prompt", "{text}!"), "answer") == ["A!", ""]
     assert column(run(["a", "wordy"], "--prompt", "{id}!"), "answer") == ["000!", "001!"]
 
@@ -200,6 +207,45 @@ def test_a_cancelled_batch_ends_the_run_and_its_rows_can_be_tried_again(run, cli
         "batch_cancelled"
     ] * 3
     assert column(run("abc", *ECHO), "answer") == list("ABC")
+
+
+def test_an_outage_or_a_lost_batch_costs_no_earlier_answer(run, command, monkeypatch):
+    faults = iter([None, Unavailable("It is down"), None, KeyboardInterrupt()])
+
+    def upload(*arguments, upload=ServiceClient.upload):
+        if fault := next(faults, None):
+            raise fault
+        return upload(*arguments)
+
+    monkeypatch.setattr("headrace.run.batch_runner.POLL_SECONDS", 0.01)
+    monkeypatch.setattr(ServiceClient, "upload", upload)
+    stopped = run("abc", *ECHO, "--max-batch-requests", 1)
+    assert (stopped.status, len(stopped.bodies)) == (130, 2)
+    state = command.folder / "out.csv.headrace/run.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"batch_id": "batch_gone"}))
+    resumed = run("abc", *ECHO)
+    assert (column(resumed, "answer"), len(resumed.bodies)) == (list("ABC"), 1)
+
+
+def test_a_label_is_whole_at_the_token_limit_unless_it_begins_another(run, command):
+    command.reply = lambda body: completion(last_message(body), "length")
+    ended = run(["yes", "no"], *ECHO, "--choices", "yes,no,none")
+    assert (column(ended, "answer"), ended.rows[1]["error"][:7]) == (["yes", ""], "cut_off")
+
+
+def test_every_property_that_a_schema_can_give_has_a_column(run, command):
+    schema = {
+        "$defs": {"base": {"properties": {"b": {"type": "integer"}}}},
+        "$ref": "#/$defs/base",
+        "properties": {"a": {"type": "string"}},
+        "anyOf": [{"properties": {"c": {"type": "integer"}}}, {"required": ["a"]}],
+        "required": ["d"],
+    }
+    (command.folder / "schema.json").write_text(json.dumps({"name": "mine", "schema": schema}))
+    command.reply = lambda body: completion(last_message(body))
+    answer = {"a": "x", "b": 1, "c": 2, "d": [3]}
+    (row,) = run([json.dumps(answer)], *ECHO, "--schema", "schema.json", output="o.jsonl").rows
+    assert list(row.items())[2:] == [*answer.items(), ("error", None)]
 
 
 def test_labels_come_with_their_confidence_where_the_service_has_one(run, command):
@@ -267,22 +313,30 @@ def test_rows_to_embed_share_requests_and_a_bad_one_fails_alone(run):
 
 
 @pytest.mark.parametrize("options", [[], ["--max-tokens", 20]], ids=str)
-def test_truncation_shortens_only_the_long_cells_and_leaves_room_to_answer(run, command, options):
+def test_truncation_shortens_only_the_long_cells_and_leaves_room_to_answer(
+    run, command, monkeypatch, options
+):
+    monkeypatch.setattr(ServiceClient, "context_length", lambda *_: 120)
+
     def reply(body):
         prompt = len(text := last_message(body))
         usage = {"prompt_tokens": prompt, "completion_tokens": min(20, 120 - prompt)}
+        if "wordy" in text:
+            return completion(text, "length", usage=usage | {"completion_tokens": 5})
         reason = "length" if prompt > 100 else "stop"
         return TOO_LONG if prompt >= 120 else completion(text, reason, usage=usage)
 
     command.reply = reply
-    texts = ["short", "x" * 140, "y" * 3000]
+    texts = ["short", "x" * 140, "y" * 3000, "z" * 110, "wordy" * 9]
     ended = run(
         texts, "--prompt", "<{text}|{id}>", "--truncate", "--max-request-bytes", 999, *options
     )
-    assert (ended.status, column(ended, "text")) == (0, texts)
+    assert column(ended, "text") == texts
     assert column(ended, "answer")[:2] == ["<short|000>", f"<{'x' * 78}|001>"]
     assert re.fullmatch(r"<y{70,94}\|002>", ended.rows[2]["answer"])
-    assert "2 truncated to fit, such as row 2" in ended.text
+    assert "3 truncated to fit: row 2, 3, 4" in ended.text
+    # Another limit than the context has cut this answer off, so a shorter prompt would not help.
+    assert sum("wordy" in last_message(body) for body in ended.bodies) == 1
 
 
 def test_a_row_beyond_the_limit_of_a_request_fails_alone(run):
@@ -297,7 +351,7 @@ def test_a_row_beyond_the_limit_of_a_request_fails_alone(run):
         (["--prompt", "{txt}"], "{txt} is not a column. The columns are 'id', 'text'"),
         (["--prompt", "{{text}}"], "names no column"),
         ([*ECHO, "--column", "id"], "already has a column 'id'"),
-        ([*ECHO, "--column", "error"], "have the same name"),
+        ([*ECHO, "--column", "error"], "adds a column 'error' itself"),
         ([*ECHO, "--schema", "schema.json"], "already has a column 'id'"),
         ([*ECHO, "--schema", "example.json"], "is not a JSON schema"),
         ([*ECHO, "--schema", "impossible.json"], "no answer can match"),

@@ -40,7 +40,7 @@ def test_from_table_to_table_with_no_server(headrace, tiny_model, table, tmp_pat
     assert [path.name for path in (tmp_path / "out.csv.headrace").iterdir()] == ["prompts.db"]
 
     again = headrace(*command, "--max-context", 256, "--truncate")
-    assert (again.wait(), "2 rows keep their answers" in again.output) == (0, True)
+    assert (again.wait(), "2 of 3 rows keep their answers" in again.output) == (0, True)
     rows = read_rows(output)
     assert (rows[::2], rows[1]["text"], rows[1]["answer"] in LABELS) == (
         [first, last],
@@ -91,6 +91,18 @@ def test_killed_three_times_it_has_every_row_once_and_repeats_none(
     # The answers are sampled with no seed, so a row that ran again would differ.
     assert len({row["answer"] for row in rows}) > 1900
     assert set(before) <= {(row["text"], row["answer"]) for row in rows}
+
+
+@pytest.mark.long
+def test_a_row_that_leaves_no_room_for_its_answer_is_truncated(
+    headrace, tiny_model, table, tmp_path
+):
+    command = "map", table(["x" * 175]), "--prompt", "{text}", "--output", tmp_path / "out.csv"
+    (schema := tmp_path / "schema.json").write_text('{"type": "string", "pattern": "^[a-z]{30}$"}')
+    options = "--schema", schema, "--model", tiny_model, "--max-context", 290
+    first = headrace(*command, *options)
+    assert (first.wait(), "1 failed with cut_off" in first.output) == (1, True)
+    assert headrace(*command, *options, "--truncate").wait() == 0
 
 
 @pytest.mark.long

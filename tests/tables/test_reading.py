@@ -83,6 +83,9 @@ def test_any_cells_come_back_exactly(rows, delimiter):
         ('id\ttext\n1\t"Hi" he said\n2\t"No\n', [HEADER, ["1", '"Hi" he said'], ["2", '"No']]),
         ('id\ttext\n1\t"So\n2\tsad"\n', [HEADER, ["1", '"So'], ["2", 'sad"']]),
         ("id, text,n\n1, a,2\n", [["id", " text", "n"], ["1", " a", "2"]]),
+        ("id,text,\n1,a,note\n2,b,\n", [[*HEADER, ""], ["1", "a", "note"], ["2", "b", ""]]),
+        ("Tickets, May\nid,text,n\n1,a,2\n", [[*HEADER, "n"], ["1", "a", "2"]]),
+        (",text\n0,text\n", [["", "text"], ["0", "text"]]),
         ("id,text\nNA,null\n", [HEADER, ["NA", "null"]]),
     ],
 )
@@ -98,10 +101,13 @@ def test_what_only_looks_like_structure_is_data(content, expected):
         (
             "t.csv",
             "id,text\n1,a\n2,b, c\n3,d, e\n",
-            r"line 3 has 3 cell\(s\), and the header names 2",
+            r"line 3 has 3 cell\(s\), and the header has 2",
         ),
         ("t.csv", "id,text\n1,a\nand more\n", "line 3 has 1 cell"),
-        ("t.csv", "id,text,\n1,a, b\n", "line 2 has 3 cell"),
+        ("t.csv", "id,text,\n1,a, b,\n", "line 2 has 4 cell"),
+        ("t.csv", "id,text,note\n1,a,\n2,b, c,\n", "line 3 has 4 cell"),
+        ("t.csv", ",kind,body\n0,text,a\n", "more than a title"),
+        ("t.json", '{"text": {"0": "a", "1": "b"}}', "single JSON object"),
         ("t.csv", "id,kind,body\n1,text,a\n2,link,b\n", r"row 1 \('id, kind, body'\) above it"),
         ("t.csv", CLEAN.encode("cp1252"), "not UTF-8 .* --encoding"),
         ("t.csv", "", "no rows"),
@@ -137,16 +143,21 @@ def test_json_lines_have_the_keys_of_all_their_lines():
 
 def test_a_workbook_gives_the_values_that_it_shows():
     def edit(book):
-        book["Data"]["B4"].number_format = "00000"
+        book["Data"]["B4"].number_format = "000\\-00"
         book["Old"].sheet_state = "hidden"
 
     noon = datetime(2024, 5, 1, 12)
-    rows = [["Tickets"], [], [None, "id", "text", "at"], [None, 501, "a_x000D_\nb", noon.date()]]
+    rows = [
+        ["Tickets"],
+        [],
+        [None, "id", "text", "at"],
+        [None, 501, "a_x000D_\n_x1080_", noon.date()],
+    ]
     rows += [[], [None, "007", "#N/A", noon], [None, 1.5, True]]
     content = workbook({"Notes": [["Read me"]], "Old": [HEADER], "Data": rows}, edit)
     assert read("t.xlsx", content) == [
         ["id", "text", "at"],
-        ["00501", "a\r\nb", date(2024, 5, 1)],
+        ["005-01", "a\r\n_x1080_", date(2024, 5, 1)],
         ["007", "#N/A", noon],
         [1.5, True, None],
     ]
@@ -159,12 +170,31 @@ def test_a_sheet_can_be_chosen():
         read("t.xlsx", content, sheet="c")
 
 
-def test_a_sheet_with_a_wrong_size_and_saved_formulas_is_read_whole():
-    source = zipfile.ZipFile(io.BytesIO(workbook({"a": [HEADER, ["=1+1", "x"], ["=A9", "y"]]})))
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as target:
+def with_xml(content, changes):
+    source = zipfile.ZipFile(io.BytesIO(content))
+    with zipfile.ZipFile(changed := io.BytesIO(), "w") as target:
         for name in source.namelist():
-            xml = re.sub(
-                r"<f>1\+1</f><v ?/?>(</v>)?", "<f>1+1</f><v>2</v>", source.read(name).decode()
-            )
-            target.writestr(name, xml.replace("A1:B3", "A1").replace('r="A3"', 'r="A3" t="str"'))
-    assert read("t.xlsx", content.getvalue()) == [HEADER, [2, "x"], [None, "y"]]
+            xml = source.read(name).decode()
+            for pattern, replacement in changes.items():
+                xml = re.sub(pattern, replacement, xml)
+            target.writestr(name, xml)
+    return changed.getvalue()
+
+
+def test_a_formula_gives_its_saved_result_unless_that_is_a_placeholder():
+    content = workbook({"a": [HEADER, ["=1-1", "x"], ["=A9", "y"]]})
+    # The sheet's size is also made wrong, as some programs save it.
+    changes = {"(?<=1-1</f>)<v ?/?>(</v>)?": "<v>0</v>", 'r="A3"': 'r="A3" t="str"', "A1:B3": "A1"}
+    calculated = with_xml(content, changes | {'fullCalcOnLoad="1"': ""})
+    assert read("t.xlsx", calculated) == [HEADER, [0, "x"], [None, "y"]]
+    with pytest.raises(ConfigurationError, match="formula in A2 has no saved result"):
+        read("t.xlsx", with_xml(content, changes))
+
+
+def test_what_is_left_out_is_noted():
+    file = io.BytesIO(b'Title\ntext\na\n""\n\nb\n\n')
+    with open_table("t.csv", file, ReadOptions(["text"]), None) as table:
+        assert table.notes == [
+            "skipped row 1 ('Title'), above the header",
+            "left out 2 empty row(s)",
+        ]

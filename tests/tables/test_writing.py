@@ -45,6 +45,8 @@ TYPED = pa.table(
         "kind": pa.array(["a", "b"]).dictionary_encode(),
         "at": pa.array([1, None], pa.timestamp("ns", "UTC")),
         "events": pa.array([[{"on": 1}], []], pa.list_(pa.struct({"on": pa.timestamp("ns")}))),
+        "took": pa.array([3600 * 10**9, None], pa.duration("ns")),
+        "zero": pa.array([Decimal(0), None], pa.decimal128(20, 10)),
         "blob": [b"\xff\0", None],
     },
     metadata={"origin": "shop"},
@@ -72,6 +74,8 @@ def test_parquet_values_keep_their_digits_as_text():
         "kind": "a",
         "at": "1970-01-01 00:00:00.000000001Z",
         "events": [{"on": "1970-01-01 00:00:00.000000001"}],
+        "took": "1:00:00",
+        "zero": "0.0000000000",
         "blob": "/wA=",
         "answer": "yes",
     }
@@ -84,7 +88,7 @@ def test_csv_cells_stay_text_in_every_format():
     assert gzip.decompress(convert("t.csv", content, "o.tsv.gz")).endswith(b"1e3\t=1+1\tyes\n")
     assert json.loads(convert("t.csv", content, "o.jsonl").splitlines()[0])["id"] == "007"
     zipped = convert("t.csv", content, "o.parquet.gz")
-    assert from_parquet(gzip.decompress(zipped))["id"].to_pylist() == ["007", "1e3"]
+    assert from_parquet(zipped)["id"].to_pylist() == ["007", "1e3"]
 
 
 def test_json_lines_keep_their_own_spelling():
@@ -106,6 +110,7 @@ def test_json_lines_keep_their_own_spelling():
         ([7, "007"], ["7", "007"]),
         ([True, 2.5], ["true", "2.5"]),
         ([{"a": 1}, {"b": ["x"]}], [{"a": 1, "b": None}, {"a": None, "b": ["x"]}]),
+        ([{"a": [1.5]}, {"a": [True]}], ['{"a": [1.5]}', '{"a": [true]}']),
         ([{}, {}], ["{}", "{}"]),
         ([[1], ["a"]], ["[1]", '["a"]']),
         (["\ud83d", "a"], ["\\ud83d", "a"]),
@@ -116,6 +121,21 @@ def test_a_column_gets_the_parquet_type_that_holds_all_its_values(values, expect
     lines = "\n".join(json.dumps({"text": v}) for v in [values[0], *[None] * gap, values[1]])
     first, *_, last = from_parquet(convert("t.jsonl", lines, "o.parquet"))["text"].to_pylist()
     assert repr([first, last]) == repr(expected)
+
+
+def test_objects_with_ever_new_keys_are_kept_as_json():
+    lines = [json.dumps({"text": {f"k{number // 8}": 1}}) for number in range(4000)]
+    written = from_parquet(convert("t.jsonl", "\n".join(lines), "o.parquet"))
+    assert written["text"][0].as_py() == '{"k0": 1}'
+
+
+def test_ids_that_pandas_keeps_in_the_metadata_become_a_column():
+    index = {"kind": "range", "name": "id", "start": 5, "stop": 9, "step": 2}
+    described = json.dumps({"index_columns": [index], "columns": []})
+    content = as_parquet(pa.table({"text": ["a", "b"]}, metadata={"pandas": described}))
+    assert convert("t.parquet", content, "o.csv") == b"text,id,answer\na,5,yes\nb,7,yes\n"
+    written = from_parquet(convert("t.parquet", content, "o.parquet"))
+    assert written.schema.pandas_metadata["index_columns"] == ["id"]
 
 
 def test_a_workbooks_dates_lose_no_time_of_day():
