@@ -63,6 +63,9 @@ class Request:
     # `scored_from`. Only the tokens before that position can come from the prefix cache.
     scores_prompt: bool = False
     scored_from: int = 0
+    # Several requests in turn continue the prompt's first tokens, this many, in different ways.
+    # Each can then take over the partly filled page in which those tokens end.
+    shared_length: int = 0
 
 
 class Logprobs(NamedTuple):

@@ -124,33 +124,30 @@ class Generation(Answer):
         # No checkpoint holds probabilities, so they are found again even for a finished choice.
         if self._option_tree and choice.probabilities is None and not choice.is_reasoning:
             self._scorings[choice.index] = OptionScoring(self._option_tree)
-            return self._scoring_requests(choice)
+            return [self._scoring_request(choice)]
         return [] if choice.finish_reason else [self._request_for(choice)]
 
-    def _scoring_requests(self, choice: Choice) -> list[Request]:
-        scoring, requests = self._scorings[choice.index], []
+    def _scoring_request(self, choice: Choice) -> Request:
         context = choice.prompt.tokens + choice.reasoning_tokens
-        for path in scoring.take_paths():
-            request = self._new_request(
-                choice.index,
-                context + path.tokens,
-                max_tokens=1,
-                top_logprobs=0,
-                logprob_tokens=path.branch_tokens,
-                scores_prompt=True,
-                scored_from=len(context) + path.forks[0].depth - 1,
-            )
-            scoring.in_flight[request.id] = path
-            requests.append(request)
-        return requests
+        path = self._scorings[choice.index].next_path
+        return self._new_request(
+            choice.index,
+            context + path.tokens,
+            max_tokens=1,
+            top_logprobs=0,
+            logprob_tokens=path.branch_tokens,
+            scores_prompt=True,
+            scored_from=len(context) + path.forks[0].depth - 1,
+            shared_length=len(context),
+        )
 
     def _add_scores(self, choice: Choice, output: Output) -> None:
         del self.unfinished[output.request_id]
         if choice.cached_tokens is None:
             choice.cached_tokens = min(output.cached_tokens, len(choice.prompt.tokens))
-        (scoring := self._scorings[choice.index]).add(output.request_id, output.logprobs)
+        (scoring := self._scorings[choice.index]).add(output.logprobs)
         if not scoring.is_done:
-            self.restarts += self._scoring_requests(choice)
+            self.restarts.append(self._scoring_request(choice))
             return
         del self._scorings[choice.index]
         choice.probabilities = scoring.probabilities

@@ -16,8 +16,6 @@ from gpu_worker.text.tokenizer import Tokenizer
 
 # This stands for any end token. It tells an option from a longer one that begins with it.
 END = -1
-# Each engine request holds a copy of the prompt, so a choice has at most this many at once.
-MAX_PARALLEL_PATHS = 16
 
 
 class Fork(NamedTuple):
@@ -47,17 +45,22 @@ class OptionTree:
 
 
 class OptionScoring:
-    """Gathers the options' probabilities after one context, from the results of the paths."""
+    """Gathers the options' probabilities after one context, a path at a time.
+
+    Each path then continues in the last one's KV cache page, and computes only its own tokens.
+    """
 
     def __init__(self, tree: OptionTree) -> None:
-        self._tree, self._unsent = tree, tree.paths[::-1]
-        # The caller records each path that it takes here, under the id of its engine request.
-        self.in_flight: dict[str, ForkPath] = {}
+        self._tree, self._num_scored = tree, 0
         self._logprobs = np.zeros(len(tree.order))
 
     @property
     def is_done(self) -> bool:
-        return not (self._unsent or self.in_flight)
+        return self._num_scored == len(self._tree.paths)
+
+    @property
+    def next_path(self) -> ForkPath:
+        return self._tree.paths[self._num_scored]
 
     @property
     def probabilities(self) -> dict[str, float]:
@@ -69,13 +72,10 @@ class OptionScoring:
     def likeliest_tokens(self) -> list[int]:
         return self._tree.tokens[self._tree.order[self._logprobs.argmax()]]
 
-    def take_paths(self) -> list[ForkPath]:
-        count = min(len(self._unsent), MAX_PARALLEL_PATHS - len(self.in_flight))
-        return [self._unsent.pop() for _ in range(count)]
-
-    def add(self, request_id: str, logprobs: Sequence[Logprobs]) -> None:
-        """Add a path's result, which has an entry for each position from its first fork on."""
-        forks = self.in_flight.pop(request_id).forks
+    def add(self, logprobs: Sequence[Logprobs]) -> None:
+        """Add the next path's result, which has an entry for each position from its first fork."""
+        forks = self.next_path.forks
+        self._num_scored += 1
         for depth, branches in forks:
             found = dict(logprobs[depth - forks[0].depth].top)
             scores = [np.logaddexp.reduce([found[t] for t in tokens]) for tokens, _ in branches]

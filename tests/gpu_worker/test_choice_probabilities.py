@@ -1,6 +1,7 @@
 """Each option's probability under the constraint, against transformers."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -13,14 +14,13 @@ from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.overlap import OverlappedEngine
 from gpu_worker.runtime.model_source import ModelSource
-from gpu_worker.text.option_scoring import MAX_PARALLEL_PATHS
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.errors import Refusal
 from tests.support import thinking_model
 from tests.support.answers import begin, run_on
 from tests.support.api_client import chat
-from tests.support.engines import load_model, new_engine
+from tests.support.engines import load_model, new_engine, outputs_of
 from tests.support.tiny_model import END_OF_TURN, EOS
 
 # The tiny model has a token for each byte, so these fork at several depths.
@@ -119,8 +119,47 @@ def test_options_that_start_differently_need_only_the_prompt(tokenizer):
     assert (request.prompt, request.max_tokens) == (prompt_tokens(tokenizer), 1)
 
 
-def test_many_forks_are_scored_a_few_at_a_time(tokenizer):
-    assert len(begin(tokenizer, labels(MANY)).requests) == MAX_PARALLEL_PATHS
+def test_a_further_fork_computes_only_its_own_tokens(tokenizer, model, monkeypatch):
+    engine, sizes = new_engine(model), []
+
+    def forward(step, forward=engine.runner.forward):
+        sizes.append(len(step.token_ids))
+        return forward(step)
+
+    monkeypatch.setattr(engine.runner, "forward", forward)
+    run_on(engine, begin(tokenizer, labels(["aa", "ab", "ba", "bb", "ca", "cb"], "A question?")))
+    assert sizes == [len(prompt_tokens(tokenizer, "A question?")) + 1, 1, 1]
+
+
+@pytest.mark.parametrize("engine_class", [Engine, OverlappedEngine])
+def test_jobs_that_compete_for_pages_get_the_probabilities_that_each_gets_alone(
+    tokenizer, model, engine_class
+):
+    # The prompts end at every place in a page, and each is there twice.
+    bodies = [labels(text="x" * length) for length in range(18)] * 2
+    answers = [begin(tokenizer, body) for body in bodies]
+    engine = new_engine(model, engine_class, num_pages=16, max_batch_tokens=50)
+    owners, requests = {}, [(answer, answer.requests[0]) for answer in answers]
+    while requests or engine.has_work:
+        for answer, request in requests:
+            owners[key := str(len(owners))] = answer, request.id
+            engine.add(replace(request, id=key))
+        requests = []
+        for output in engine.step():
+            answer, request_id = owners[output.request_id]
+            answer.add_output(output._replace(request_id=request_id))
+            requests += [(answer, answer.restarts.pop()) for _ in answer.restarts[:]]
+    assert engine.scheduler.pool.num_free == 16
+    for answer, body in zip(answers, bodies, strict=True):
+        alone = begin(tokenizer, body)
+        while alone.unfinished:
+            (request,) = alone.restarts or alone.requests
+            alone.restarts.clear()
+            alone.add_output(*outputs_of(new_engine(model, num_pages=8), [request])[0])
+        found, expected = (a.response()["choices"][0] for a in (answer, alone))
+        assert found["choice_probabilities"] == pytest.approx(
+            expected["choice_probabilities"], 1e-3
+        )
 
 
 def test_sampled_answers_follow_the_probabilities(ask):

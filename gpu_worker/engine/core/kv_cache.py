@@ -60,14 +60,21 @@ class BlockPool:
         self._references[page] = 1
         return page
 
+    def take(self, page_hash: PageKey) -> int | None:
+        """Remove a page that nobody holds from the prefix cache, for the caller to write to."""
+        if (page := self._page_by_hash.pop(page_hash, None)) is not None:
+            del self._hash_by_page[page], self._evictable[page]
+            self._references[page] = 1
+        return page
+
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._references[page] += 1
             self._evictable.pop(page, None)
 
     def cache(self, page: int, page_hash: PageKey) -> None:
-        """Add a full page to the prefix cache, unless a page with the same hash is there."""
-        if page_hash not in self._page_by_hash:
+        """Add a page to the prefix cache, unless it or a page with the same hash is there."""
+        if page_hash not in self._page_by_hash and page not in self._hash_by_page:
             self._page_by_hash[page_hash] = page
             self._hash_by_page[page] = page_hash
 
@@ -137,6 +144,12 @@ class PageAllocator:
         pool, (cached, tables) = self.pool, self._cached_prefix(sequence)
         for shared in tables:
             pool.share(shared)
+        shared_length = sequence.request.shared_length
+        if cached < shared_length <= _first_wanted(sequence) and (
+            (key := self._partial_key(sequence, cached)) and (page := pool.take(key)) is not None
+        ):
+            tables[0].append(page)
+            cached = shared_length
         for window, table in zip(self.windows, tables, strict=True):
             table[:0] = [0] * self._first_page(window, cached)
             length = self._table_length(window, cached, sequence.length)
@@ -169,7 +182,12 @@ class PageAllocator:
                         self.pool.release(table[start:end])
 
     def release(self, sequence: Sequence) -> None:
-        pages = sequence.pages
+        pages, shared_length = sequence.pages, sequence.request.shared_length
+        index = shared_length // self.pool.page_size
+        if 0 < shared_length <= sequence.num_computed_tokens and (
+            key := self._partial_key(sequence, index * self.pool.page_size)
+        ):
+            self.pool.cache(pages.tables[0][index], key)
         for window, table in zip(self.windows, pages.tables, strict=True):
             self.pool.release(table[self._first_page(window, pages.window_end) :])
         pages.tables, pages.capacity, sequence.num_computed_tokens = [], 0, 0
@@ -188,6 +206,16 @@ class PageAllocator:
             for group, table in enumerate(sequence.pages.tables):
                 self.pool.cache(table[index], (page_hash, group))
 
+    def _partial_key(self, sequence: Sequence, start: int) -> PageKey | None:
+        """Return the key of the page at `start`, if the request's shared tokens end inside it.
+
+        Such a page is never shared, since each holder writes its own tokens after those.
+        """
+        size, end = self.pool.page_size, sequence.request.shared_length
+        if self.has_windows or not start < end < start + size:
+            return None
+        return hash_page(_previous_hash(sequence, start // size), sequence.tokens[start:end]), 0
+
     def _first_page(self, window: int, position: int) -> int:
         """Return the index of the first page that is kept for the token at `position`."""
         # The previous token is kept even by a window of 1, since its page may not be cached yet.
@@ -202,13 +230,10 @@ class PageAllocator:
 
     def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]]]:
         """Return the length of the longest cached prefix, and the pages that each group needs."""
-        # The cached prefix must end before the first token whose logits are needed. That is the
-        # last token, or an earlier one if the prompt's logprobs are requested.
-        first_wanted = sequence.unscored.start if sequence.unscored else sequence.length - 1
         size, windows, best = self.pool.page_size, self.windows, 0
         found: list[list[int]] = [[] for _ in windows]
         last_missing = [-1] * len(windows)
-        for index in range(first_wanted // size):
+        for index in range(_first_wanted(sequence) // size):
             page_hash, is_usable = _page_hash(sequence, index, size), True
             for group, window in enumerate(windows):
                 if (page := self.pool.find((page_hash, group))) is None:
@@ -223,9 +248,22 @@ class PageAllocator:
         return best * size, [pages[span] for pages, span in zip(found, spans, strict=True)]
 
 
+def _first_wanted(sequence: Sequence) -> int:
+    """Return the first position whose logits are needed, where any cached prefix must end.
+
+    That is the last token, or an earlier one if the prompt's logprobs are requested.
+    """
+    return sequence.unscored.start if sequence.unscored else sequence.length - 1
+
+
 def _page_hash(sequence: Sequence, index: int, size: int) -> bytes:
     hashes = sequence.page_hashes
     if index == len(hashes):
-        previous = hashes[-1] if hashes else hash_page(sequence.request.cache_salt.encode(), [])
-        hashes.append(hash_page(previous, sequence.tokens[index * size : (index + 1) * size]))
+        tokens = sequence.tokens[index * size : (index + 1) * size]
+        hashes.append(hash_page(_previous_hash(sequence, index), tokens))
     return hashes[index]
+
+
+def _previous_hash(sequence: Sequence, index: int) -> bytes:
+    salt = sequence.request.cache_salt.encode()
+    return sequence.page_hashes[index - 1] if index else hash_page(salt, [])
