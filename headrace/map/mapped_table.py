@@ -2,9 +2,10 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import count, repeat
 from typing import Any
 
-from headrace.map.prompt_store import PromptStore, StoredAnswer
+from headrace.map.prompt_store import PromptEntry, PromptStore, StoredAnswer
 from headrace.map.tasks import RecordTask, RowTask
 from headrace.tables.table import NewColumn, RowBlock, Table, as_text, find_columns
 from jobs.model.errors import ConfigurationError
@@ -37,18 +38,17 @@ class MappedTable:
         self.num_empty_rows = self.num_characters = 0
 
     def load_into(self, store: PromptStore, *, is_resumed: bool) -> None:
-        def prompts() -> Iterator[tuple[bytes, Sequence[str]]]:
-            for _, block in self._keyed_blocks(store):
-                for key, cells in block:
-                    self.num_characters += len(text := "".join(cells))
-                    self.num_empty_rows += not text.strip()
-                    yield key, cells
+        def entries() -> Iterator[PromptEntry]:
+            for _, rows, found in self._prompt_blocks(store):
+                texts = list(map("".join, rows))
+                self.num_characters += sum(map(len, texts))
+                self.num_empty_rows += sum(not text.strip() for text in texts)
+                yield from found
 
-        store.load(prompts(), is_resumed=is_resumed)
+        store.load(entries(), is_resumed=is_resumed)
 
     def answered_blocks(self, store: PromptStore) -> Iterator[tuple[RowBlock, list[StoredAnswer]]]:
-        for block, prompts in self._keyed_blocks(store):
-            yield block, [store.answer(key) for key, _ in prompts]
+        return ((block, store.answers(found)) for block, _, found in self._prompt_blocks(store))
 
     def new_values(self, answers: list[StoredAnswer]) -> list[Sequence[Any]]:
         """Return the values of each new column. A row that failed has only its error."""
@@ -56,17 +56,14 @@ class MappedTable:
         rows = ([*(a.values or empty), a.failure and str(a.failure)] for a in answers)
         return list(zip(*rows, strict=True))
 
-    def _keyed_blocks(
+    def _prompt_blocks(
         self, store: PromptStore
-    ) -> Iterator[tuple[RowBlock, list[tuple[bytes, Sequence[str]]]]]:
-        start = 0
+    ) -> Iterator[tuple[RowBlock, list[tuple[str, ...]], list[PromptEntry]]]:
+        """Yield each block with its rows' cells for the templates, and its entries in the store."""
+        salts = count() if self._is_sampled else repeat(0)
         for block in self.table.blocks():
-            rows = zip(
-                *(map(_prompt_text, block.column(index)) for index in self.used), strict=True
-            )
-            numbered = enumerate(rows, start)
-            yield block, [(store.key_of(row, n * self._is_sampled), row) for n, row in numbered]
-            start += len(block)
+            rows = list(zip(*(map(_prompt_text, block.column(n)) for n in self.used), strict=True))
+            yield block, rows, list(map(store.entry, rows, salts))
 
 
 def _prompt_text(cell: Any) -> str:

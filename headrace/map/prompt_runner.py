@@ -47,14 +47,16 @@ class PromptRunner:
 
     def run(self, runner: BatchRunner, show: Callable[[Json], None]) -> None:
         """Return once no prompt is pending, or someone has cancelled a batch."""
-        self._counts, extras = self.store.count_rows(), self._extra_fields(runner)
-        runner.state.has_results |= self._counts["completed"] > 0
+        extras = self._extra_fields(runner)
+        runner.state.has_results |= self.store.counts["completed"] > 0
         while next(self.store.pending(), None):
             with tempfile.TemporaryFile(dir=runner.state.folder) as file:
                 lines, rows = self._write_batch(file, extras)
                 if not lines:
                     continue
-                batch = self._run_batch(runner, file, partial(self._show, show, rows))
+                batch = self._run_batch(
+                    runner, file, partial(_show_rows, show, dict(self.store.counts), rows)
+                )
             runner.state.forget_batch()
             if batch and batch["status"] == BatchStatus.FAILED:
                 self._lower_request_limit(batch["errors"]["data"][0], lines)
@@ -137,26 +139,18 @@ class PromptRunner:
             raise ConfigurationError(f"The service refuses the rows: {error['message']}{advice}")
         self.limits = replace(self.limits, max_batch_requests=max(lines // 2, 1))
 
-    def _show(self, show: Callable[[Json], None], rows: int, lines: Json) -> None:
-        rows_per_line, counts = rows / max(lines["total"], 1), self._counts
-        ended = {n: counts[n] + int(lines[n] * rows_per_line) for n in ("completed", "failed")}
-        show(counts | ended)
-
     def _store_result(self, line: ResultLine) -> None:
         tries, *ids = map(int, line.custom_id.split())
-        prompts = [prompt for prompt in self.store.pending(ids) if prompt.tries == tries]
-        if not prompts:
-            return  # The run was killed after it had stored this batch.
-        usage = Usage(*(count // len(prompts) for count in Usage.of(line.result)))
+        usage = Usage.of(line.result)
+        if len(ids) > 1:
+            usage = Usage(*(count // len(ids) for count in usage))
         try:
-            answers = self._read(line, len(prompts))
+            for prompt_id, values in zip(ids, self._read(line, len(ids)), strict=True):
+                self.store.succeed(prompt_id, tries, values, usage)
         except RequestFailure as failure:
-            for prompt in prompts:
-                self._store_failure(prompt, failure, usage, is_alone=len(prompts) == 1)
-            return
-        for prompt, values in zip(prompts, answers, strict=True):
-            self.store.succeed(prompt, values, usage)
-            self._counts["completed"] += prompt.rows
+            # None is pending if the run was killed after it had stored this batch.
+            for prompt in filter(None, (self.store.find_pending(each, tries) for each in ids)):
+                self._store_failure(prompt, failure, usage, is_alone=len(ids) == 1)
 
     def _read(self, line: ResultLine, num_rows: int) -> list[list[Any]]:
         if line.failure:
@@ -176,7 +170,6 @@ class PromptRunner:
             self.store.try_again(prompt, shorter)
         else:
             self.store.fail(prompt, failure, usage)
-            self._counts["failed"] += prompt.rows
 
     def _lacks_room(self, failure: RequestFailure, usage: Usage) -> bool:
         """Say whether the prompt did not fit the context, or left too little of it to answer."""
@@ -185,3 +178,9 @@ class PromptRunner:
         # The answer gets its --max-tokens, or else a quarter of the context, and at most half.
         room = min(self.max_tokens or context // 4, context // 2)
         return usage.total >= context and usage.answer < room
+
+
+def _show_rows(show: Callable[[Json], None], before: Json, rows: int, lines: Json) -> None:
+    """Turn the counts of a batch's lines, which answer this many rows, into the table's."""
+    rows_per_line = rows / max(lines["total"], 1)
+    show(before | {n: before[n] + int(lines[n] * rows_per_line) for n in ("completed", "failed")})

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.run.lines import RequestFailure
+from headrace.run.lines import RequestFailure, compact_json
 from jobs.model.usage import Usage
 
 FILE_NAME = "prompts.db"
@@ -26,15 +26,24 @@ CREATE TABLE IF NOT EXISTS prompts (
     rows INTEGER NOT NULL DEFAULT 1,  -- This many rows of the table have the prompt.
     tries INTEGER NOT NULL DEFAULT 0,  -- It has failed this often in ways that can be mended.
     max_characters INTEGER,  -- Each cell is truncated to this length.
+    prompt_tokens INTEGER NOT NULL DEFAULT 0,
+    cached_tokens INTEGER NOT NULL DEFAULT 0,
+    answer_tokens INTEGER NOT NULL DEFAULT 0,
     failure TEXT,
-    usage TEXT,
-    answer TEXT,
+    answer BLOB,
     cells BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS pending ON prompts (id) WHERE answer IS NULL AND failure IS NULL;
 PRAGMA cache_size = -32768;
 """
 PENDING = "answer IS NULL AND failure IS NULL"
+SELECT_PENDING = f"SELECT id, rows, tries, max_characters, cells FROM prompts WHERE {PENDING}"
+USAGE = "prompt_tokens, cached_tokens, answer_tokens"
+NOT_RUN = '["batch_cancelled", "The run\'s batch was cancelled before this row ran."]'
+
+
+# An entry is a prompt's key, and its cells as JSON.
+PromptEntry = tuple[bytes, bytes]
 
 
 class StoredPrompt(NamedTuple):
@@ -49,7 +58,6 @@ class StoredAnswer(NamedTuple):
     values: list[Any] | None
     failure: RequestFailure | None
     is_truncated: bool
-    usage: Usage
 
 
 class PromptStore:
@@ -57,19 +65,21 @@ class PromptStore:
 
     def __init__(self, connection: sqlite3.Connection, recipe: str) -> None:
         self._db = connection
-        self._hash = hashlib.blake2b(_encode(recipe), digest_size=16)
+        self._hash = hashlib.blake2b(compact_json(recipe), digest_size=16)
+        # These count the table's rows, under the names that a batch has for its lines.
+        self.counts: dict[str, int] = {}
 
     def transaction(self) -> contextlib.AbstractContextManager[object]:
         return self._db
 
-    def key_of(self, cells: Sequence[str], salt: int) -> bytes:
-        """Return a prompt's key. Prompts with different salts are never taken to be the same."""
+    def entry(self, cells: Sequence[str], salt: int) -> PromptEntry:
+        """Prompts with different salts are never taken to be the same."""
         hashed = self._hash.copy()
-        hashed.update(_encode([salt, *cells]))
-        return hashed.digest()
+        hashed.update(b"%d%b" % (salt, encoded := compact_json(cells)))
+        return hashed.digest(), encoded
 
-    def load(self, prompts: Iterable[tuple[bytes, Sequence[str]]], *, is_resumed: bool) -> None:
-        """Add the key and the cells of each row. A new run forgets all but the earlier answers."""
+    def load(self, entries: Iterable[PromptEntry], *, is_resumed: bool) -> None:
+        """Add the prompt of each row. A new run forgets all but the earlier answers."""
         with self._db:
             if not is_resumed:
                 self._db.execute("DELETE FROM prompts WHERE answer IS NULL")
@@ -77,49 +87,58 @@ class PromptStore:
             self._db.executemany(
                 "INSERT INTO prompts (key, cells) VALUES (?, ?) "
                 "ON CONFLICT (key) DO UPDATE SET rows = rows + 1",
-                ((key, _encode(cells)) for key, cells in prompts),
+                entries,
             )
+        totals = "total(rows), total(rows * (answer NOT NULL)), total(rows * (failure NOT NULL))"
+        found = self._db.execute(f"SELECT {totals} FROM prompts").fetchone()
+        self.counts = dict(zip(("total", "completed", "failed"), map(int, found), strict=True))
 
-    def count_rows(self) -> dict[str, int]:
-        """Count the table's rows, with the names that a batch has for its lines."""
-        counts = self._db.execute(
-            "SELECT total(rows), total(rows * (answer NOT NULL)), total(rows * (failure NOT NULL)) "
-            "FROM prompts"
-        ).fetchone()
-        return dict(zip(("total", "completed", "failed"), map(int, counts), strict=True))
-
-    def pending(self, ids: Sequence[int] | None = None) -> Iterator[StoredPrompt]:
+    def pending(self) -> Iterator[StoredPrompt]:
         """Yield the prompts that have yet to run, in the table's order."""
-        among = f"AND id IN ({', '.join('?' * len(ids))})" if ids else ""
-        query = "SELECT id, rows, tries, max_characters, cells FROM prompts"
-        found = self._db.execute(f"{query} WHERE {PENDING} {among} ORDER BY id", ids or ())
-        with contextlib.closing(found):
-            for id_, rows, tries, max_characters, cells in found:
-                yield StoredPrompt(id_, rows, tries, max_characters, json.loads(cells))
+        with contextlib.closing(self._db.execute(f"{SELECT_PENDING} ORDER BY id")) as found:
+            yield from map(_stored_prompt, found)
 
-    def succeed(self, prompt: StoredPrompt, values: list[Any], usage: Usage) -> None:
-        row = json.dumps(values, separators=(",", ":")), json.dumps(usage), prompt.id
-        self._db.execute("UPDATE prompts SET answer = ?, usage = ? WHERE id = ?", row)
+    def find_pending(self, prompt_id: int, tries: int) -> StoredPrompt | None:
+        query = f"{SELECT_PENDING} AND id = ? AND tries = ?"
+        row = self._db.execute(query, (prompt_id, tries)).fetchone()
+        return row and _stored_prompt(row)
+
+    def succeed(self, prompt_id: int, tries: int, values: list[Any], usage: Usage) -> None:
+        query = (
+            f"UPDATE prompts SET (answer, {USAGE}) = (?, ?, ?, ?) "
+            f"WHERE {PENDING} AND id = ? AND tries = ? RETURNING rows"
+        )
+        for (rows,) in self._db.execute(
+            query, (compact_json(values), *usage[:3], prompt_id, tries)
+        ):
+            self.counts["completed"] += rows
 
     def fail(self, prompt: StoredPrompt, failure: RequestFailure, usage: Usage) -> None:
-        row = json.dumps([failure.code, failure.message]), json.dumps(usage), prompt.id
-        self._db.execute("UPDATE prompts SET failure = ?, usage = ? WHERE id = ?", row)
+        query = f"UPDATE prompts SET (failure, {USAGE}) = (?, ?, ?, ?) WHERE id = ?"
+        self._db.execute(
+            query, (json.dumps([failure.code, failure.message]), *usage[:3], prompt.id)
+        )
+        self.counts["failed"] += prompt.rows
 
     def try_again(self, prompt: StoredPrompt, max_characters: int | None) -> None:
         query = "UPDATE prompts SET tries = tries + 1, max_characters = ? WHERE id = ?"
         self._db.execute(query, (max_characters, prompt.id))
 
-    def answer(self, key: bytes) -> StoredAnswer:
-        query = "SELECT answer, failure, max_characters, usage FROM prompts WHERE key = ?"
-        answer, failure, max_characters, usage = self._db.execute(query, (key,)).fetchone()
-        if not (answer or failure):
-            failure = '["batch_cancelled", "The run\'s batch was cancelled before this row ran."]'
-        return StoredAnswer(
-            answer and json.loads(answer),
-            failure and RequestFailure(*json.loads(failure)),
-            max_characters is not None,
-            Usage(*json.loads(usage or "[]")),
-        )
+    def answers(self, entries: Sequence[PromptEntry]) -> list[StoredAnswer]:
+        keys = [key for key, _ in entries]
+        query = "SELECT key, answer, failure, max_characters NOT NULL FROM prompts WHERE key IN"
+        found = self._db.execute(f"{query} ({', '.join('?' * len(keys))})", keys).fetchall()
+        # Parsing all the answers at once is several times as fast as parsing each.
+        values = json.loads(b"[%b]" % b",".join(row[1] or b"null" for row in found))
+        by_key = {
+            key: StoredAnswer(each, None if each else _failure(failure or NOT_RUN), is_truncated)
+            for (key, _, failure, is_truncated), each in zip(found, values, strict=True)
+        }
+        return [by_key[key] for key in keys]
+
+    def usages(self) -> list[Usage]:
+        """Return what each prompt's last request used, in the order of loading."""
+        return [Usage(*row) for row in self._db.execute(f"SELECT {USAGE} FROM prompts ORDER BY id")]
 
 
 @contextlib.contextmanager
@@ -134,6 +153,9 @@ def open_store(path: Path, recipe: str) -> Iterator[PromptStore]:
         raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error), str(path)) from error
 
 
-def _encode(value: object) -> bytes:
-    # Half of a surrogate pair becomes its JSON escape.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+def _stored_prompt(row: tuple[int, int, int, int | None, bytes]) -> StoredPrompt:
+    return StoredPrompt(*row[:4], json.loads(row[4].decode()))
+
+
+def _failure(stored: str) -> RequestFailure:
+    return RequestFailure(*json.loads(stored))

@@ -63,7 +63,7 @@ class RowSummary:
         return self.counts.total()
 
     def add(self, answers: Iterable[StoredAnswer]) -> None:
-        for _, failure, is_truncated, _ in answers:
+        for _, failure, is_truncated in answers:
             self.num_rows += 1
             if failure:
                 self.counts[failure.code] += 1

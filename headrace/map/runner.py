@@ -121,7 +121,7 @@ class TableRun:
         # The answers that an earlier run has left are kept until a whole table has succeeded.
         state.kept_files = [path] if path.exists() else []
         with self._loaded_store(path, is_resumed=state.is_resumed) as store:
-            self._announce(store.count_rows(), state)
+            self._announce(store.counts, state)
             prompts = self._prompt_runner(store)
             if next(store.pending(), None):
                 with ProgressBar("rows") as bar:
@@ -214,7 +214,8 @@ class TableWorkload:
 
     def run(self, runner: BatchRunner, items: list[WorkItem]) -> list[ItemResult]:
         with open_store(Path(":memory:"), "") as store:
-            keys = [store.key_of((), number) for number in range(len(items))]
-            store.load(zip(keys, (item.payload for item in items), strict=True), is_resumed=False)
+            entries = [store.entry(item.payload, number) for number, item in enumerate(items)]
+            store.load(entries, is_resumed=False)
             self.prompt_runner(store).run(runner, lambda _: None)
-            return [ItemResult(each.usage, each.failure) for each in map(store.answer, keys)]
+            failures = (answer.failure for answer in store.answers(entries))
+            return list(map(ItemResult, store.usages(), failures))

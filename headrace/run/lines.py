@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from jobs.model.job import Json
 
+COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 CUT_OFF = "cut_off"
 # Upstream servers have no common code for a prompt that does not fit, so their words are matched.
 TOO_LONG = re.compile(
@@ -44,7 +45,7 @@ class ResultLine(NamedTuple):
 
     @classmethod
     def parse(cls, text: bytes) -> Self:
-        line = json.loads(text)
+        line = json.loads(text.decode())
         if error := line["error"]:
             return cls(line["custom_id"], None, RequestFailure(error["code"], error["message"]))
         return cls(line["custom_id"], {**line["response"]["body"]}, None)
@@ -52,6 +53,9 @@ class ResultLine(NamedTuple):
 
 def request_line(custom_id: str, body: Json) -> bytes:
     """Return a line of a batch file. `custom_id` is JSON text."""
-    # Escaping every character beyond ASCII could push a line past --max-request-bytes.
-    text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
-    return f'{{"custom_id":{custom_id},"body":{text}}}\n'.encode(errors="backslashreplace")
+    return b'{"custom_id":%b,"body":%b}\n' % (custom_id.encode(), compact_json(body))
+
+
+def compact_json(value: object) -> bytes:
+    """Escape only half of a surrogate pair. Escaping more could push a line past its limit."""
+    return COMPACT.encode(value).encode(errors="backslashreplace")
