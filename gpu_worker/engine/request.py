@@ -64,8 +64,9 @@ class Request:
     scores_prompt: bool = False
     scored_from: int = 0
     # Several requests in turn continue the prompt's first tokens, this many, in different ways.
-    # Each can then take over the partly filled page in which those tokens end.
+    # Each with a successor leaves it the partly filled page in which those tokens end.
     shared_length: int = 0
+    has_successor: bool = False
 
 
 class Logprobs(NamedTuple):

@@ -129,7 +129,7 @@ class Generation(Answer):
 
     def _scoring_request(self, choice: Choice) -> Request:
         context = choice.prompt.tokens + choice.reasoning_tokens
-        path = self._scorings[choice.index].next_path
+        path = (scoring := self._scorings[choice.index]).next_path
         return self._new_request(
             choice.index,
             context + path.tokens,
@@ -139,6 +139,7 @@ class Generation(Answer):
             scores_prompt=True,
             scored_from=len(context) + path.forks[0].depth - 1,
             shared_length=len(context),
+            has_successor=scoring.num_paths_left > 1,
         )
 
     def _add_scores(self, choice: Choice, output: Output) -> None:
@@ -146,7 +147,7 @@ class Generation(Answer):
         if choice.cached_tokens is None:
             choice.cached_tokens = min(output.cached_tokens, len(choice.prompt.tokens))
         (scoring := self._scorings[choice.index]).add(output.logprobs)
-        if not scoring.is_done:
+        if scoring.num_paths_left:
             self.restarts.append(self._scoring_request(choice))
             return
         del self._scorings[choice.index]

@@ -55,8 +55,8 @@ class OptionScoring:
         self._logprobs = np.zeros(len(tree.order))
 
     @property
-    def is_done(self) -> bool:
-        return self._num_scored == len(self._tree.paths)
+    def num_paths_left(self) -> int:
+        return len(self._tree.paths) - self._num_scored
 
     @property
     def next_path(self) -> ForkPath:

@@ -119,7 +119,8 @@ def test_options_that_start_differently_need_only_the_prompt(tokenizer):
     assert (request.prompt, request.max_tokens) == (prompt_tokens(tokenizer), 1)
 
 
-def test_a_further_fork_computes_only_its_own_tokens(tokenizer, model, monkeypatch):
+@pytest.mark.parametrize("text", ["x" * length for length in range(16)], ids=len)
+def test_a_further_fork_computes_only_its_own_tokens(tokenizer, model, monkeypatch, text):
     engine, sizes = new_engine(model), []
 
     def forward(step, forward=engine.runner.forward):
@@ -127,8 +128,8 @@ def test_a_further_fork_computes_only_its_own_tokens(tokenizer, model, monkeypat
         return forward(step)
 
     monkeypatch.setattr(engine.runner, "forward", forward)
-    run_on(engine, begin(tokenizer, labels(["aa", "ab", "ba", "bb", "ca", "cb"], "A question?")))
-    assert sizes == [len(prompt_tokens(tokenizer, "A question?")) + 1, 1, 1]
+    run_on(engine, begin(tokenizer, labels(["aa", "ab", "ba", "bb", "ca", "cb"], text)))
+    assert sizes == [len(prompt_tokens(tokenizer, text)) + 1, 1, 1]
 
 
 @pytest.mark.parametrize("engine_class", [Engine, OverlappedEngine])
@@ -136,7 +137,8 @@ def test_jobs_that_compete_for_pages_get_the_probabilities_that_each_gets_alone(
     tokenizer, model, engine_class
 ):
     # The prompts end at every place in a page, and each is there twice.
-    bodies = [labels(text="x" * length) for length in range(18)] * 2
+    deep = ["a long common start: " + option for option in OPTIONS]
+    bodies = [labels(each, "x" * n) for each in (OPTIONS, deep, deep[:3]) for n in range(16)] * 2
     answers = [begin(tokenizer, body) for body in bodies]
     engine = new_engine(model, engine_class, num_pages=16, max_batch_tokens=50)
     owners, requests = {}, [(answer, answer.requests[0]) for answer in answers]

@@ -144,12 +144,11 @@ class PageAllocator:
         pool, (cached, tables) = self.pool, self._cached_prefix(sequence)
         for shared in tables:
             pool.share(shared)
-        shared_length = sequence.request.shared_length
-        if cached < shared_length <= _first_wanted(sequence) and (
-            (key := self._partial_key(sequence, cached)) and (page := pool.take(key)) is not None
-        ):
+        key = self._partial_key(sequence, cached)
+        needs_its_logits = sequence.request.shared_length > _first_wanted(sequence)
+        if key and not needs_its_logits and (page := pool.take(key)) is not None:
             tables[0].append(page)
-            cached = shared_length
+            cached = sequence.request.shared_length
         for window, table in zip(self.windows, tables, strict=True):
             table[:0] = [0] * self._first_page(window, cached)
             length = self._table_length(window, cached, sequence.length)
@@ -182,12 +181,11 @@ class PageAllocator:
                         self.pool.release(table[start:end])
 
     def release(self, sequence: Sequence) -> None:
-        pages, shared_length = sequence.pages, sequence.request.shared_length
-        index = shared_length // self.pool.page_size
-        if 0 < shared_length <= sequence.num_computed_tokens and (
-            key := self._partial_key(sequence, index * self.pool.page_size)
-        ):
-            self.pool.cache(pages.tables[0][index], key)
+        pages, request, size = sequence.pages, sequence.request, self.pool.page_size
+        if request.has_successor and request.shared_length <= sequence.num_computed_tokens:
+            index = request.shared_length // size
+            if key := self._partial_key(sequence, index * size):
+                self.pool.cache(pages.tables[0][index], key)
         for window, table in zip(self.windows, pages.tables, strict=True):
             self.pool.release(table[self._first_page(window, pages.window_end) :])
         pages.tables, pages.capacity, sequence.num_computed_tokens = [], 0, 0
@@ -200,8 +198,10 @@ class PageAllocator:
         page whose last token is still being sampled cannot be hashed yet, and is cached with the
         sequence's next chunk.
         """
-        size = self.pool.page_size
-        for index in range(max(start - 1, 0) // size, min(end, len(sequence.tokens)) // size):
+        size, request = self.pool.page_size, sequence.request
+        # A successor will overwrite what follows the shared tokens.
+        lasting = request.shared_length if request.has_successor else len(sequence.tokens)
+        for index in range(max(start - 1, 0) // size, min(end, lasting) // size):
             page_hash = _page_hash(sequence, index, size)
             for group, table in enumerate(sequence.pages.tables):
                 self.pool.cache(table[index], (page_hash, group))
