@@ -86,15 +86,23 @@ def _unmerged(rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
 
 def _checked(rows: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRow]:
     """Refuse a row whose cells may have slipped into the wrong columns."""
-    named, size, first_size = width_of(header.names), len(header.names), 0
+    named, size, first_line, first_size = width_of(header.names), len(header.names), 0, 0
     for line, row in rows:
         if line > header.number and "".join(row).strip():
-            first_size = first_size or len(row)
-            # Some programs end every row with a delimiter. One such row alone may have slipped.
-            longest = max(size, first_size)
-            if len(row) != size and not width_of(row) <= named <= len(row) <= longest:
-                raise ConfigurationError(
-                    f"line {line:,} has {len(row):,} cell(s), and the header has {size:,}. "
-                    "A cell with the delimiter or a line break in it must be in double quotes"
-                )
+            if not first_line:
+                first_line, first_size = line, len(row)
+            if len(row) != size and not width_of(row) <= named <= len(row):
+                raise _wrong_size(line, len(row), size)
+            # Some programs end every row with a delimiter. Rows that alone do so have slipped.
+            if len(row) > max(first_size, size):
+                raise _wrong_size(line, len(row), size)
+            if first_size > max(len(row), size):
+                raise _wrong_size(first_line, first_size, size)
         yield line, row
+
+
+def _wrong_size(line: int, size: int, expected: int) -> ConfigurationError:
+    return ConfigurationError(
+        f"line {line:,} has {size:,} cell(s), and the header has {expected:,}. "
+        "A cell with the delimiter or a line break in it must be in double quotes"
+    )

@@ -125,7 +125,8 @@ def _with_range_index(schema: Any) -> tuple[Any, range | None]:
 def _with_times_as_text(kind: Any) -> Any:
     """Return the type with text for its times, since Python's own cannot hold nanoseconds."""
     if pa.types.is_duration(kind):
-        return pa.duration("us")  # Arrow's text for a duration has no unit.
+        # Arrow's text for a duration has no unit, so Python's is used, to the microsecond.
+        return pa.duration("us") if kind.unit == "ns" else kind
     if pa.types.is_temporal(kind):
         return pa.string()
     if pa.types.is_struct(kind):

@@ -55,7 +55,10 @@ def find_header(rows: Iterable[NumberedRow], wanted: Sequence[str]) -> Header:
         names = list(map(as_text, cells))
         matches = sum(bool(find_columns(name, names)) for name in wanted)
         header = Header(number, names, matches, above.copy())
-        if header.rank > best.rank and (matches > best.matches or _is_under_titles(header)):
+        # A title may be just a column's name. Any fuller row with the same names is the header.
+        was_title = not best.matches or _count_filled(best.names) == 1
+        is_wider = header.rank > best.rank and was_title and _is_under_titles(header)
+        if matches > best.matches or is_wider:
             best = header
         above.append((number, cells))
     return best
@@ -87,6 +90,8 @@ def read_sheet(
                 gap += 1
 
     count, read = spool(islice(data(), limit), lambda row: sum(map(length_hint, row)), scratch)
+    if unnamed := [n + 1 for n in sorted(used) if n >= width_of(header.names)]:
+        notes.append(f"column {unnamed[0]} has values, and no name in the header")
     if num_empty:
         notes.append(f"left out {num_empty:,} empty row(s)")
     positions = sorted(used)

@@ -86,6 +86,7 @@ def test_any_cells_come_back_exactly(rows, delimiter):
         ("id,text,\n1,a,note\n2,b,\n", [[*HEADER, ""], ["1", "a", "note"], ["2", "b", ""]]),
         ("Tickets, May\nid,text,n\n1,a,2\n", [[*HEADER, "n"], ["1", "a", "2"]]),
         (",text\n0,text\n", [["", "text"], ["0", "text"]]),
+        ("text,kind,\na,text,b\n", [["text", "kind", ""], ["a", "text", "b"]]),
         ("id,text\nNA,null\n", [HEADER, ["NA", "null"]]),
     ],
 )
@@ -106,6 +107,7 @@ def test_what_only_looks_like_structure_is_data(content, expected):
         ("t.csv", "id,text\n1,a\nand more\n", "line 3 has 1 cell"),
         ("t.csv", "id,text,\n1,a, b,\n", "line 2 has 4 cell"),
         ("t.csv", "id,text,note\n1,a,\n2,b, c,\n", "line 3 has 4 cell"),
+        ("t.csv", "id,text,note\n1,a, b,\n2,c,d\n", "line 2 has 4 cell"),
         ("t.csv", ",kind,body\n0,text,a\n", "more than a title"),
         ("t.json", '{"text": {"0": "a", "1": "b"}}', "single JSON object"),
         ("t.csv", "id,kind,body\n1,text,a\n2,link,b\n", r"row 1 \('id, kind, body'\) above it"),
@@ -192,9 +194,10 @@ def test_a_formula_gives_its_saved_result_unless_that_is_a_placeholder():
 
 
 def test_what_is_left_out_is_noted():
-    file = io.BytesIO(b'Title\ntext\na\n""\n\nb\n\n')
+    file = io.BytesIO(b'Title\nid,text,\n1,a,\n""\n\n2,b, c\n\n')
     with open_table("t.csv", file, ReadOptions(["text"]), None) as table:
         assert table.notes == [
             "skipped row 1 ('Title'), above the header",
+            "column 3 has values, and no name in the header",
             "left out 2 empty row(s)",
         ]

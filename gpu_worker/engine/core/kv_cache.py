@@ -212,7 +212,7 @@ class PageAllocator:
         Such a page is never shared, since each holder writes its own tokens after those.
         """
         size, end = self.pool.page_size, sequence.request.shared_length
-        if self.has_windows or not start < end < start + size:
+        if self.windows != (0,) or not start < end < start + size:
             return None
         return hash_page(_previous_hash(sequence, start // size), sequence.tokens[start:end]), 0
 
