@@ -3,6 +3,7 @@
 Subcommands defer their heavy imports until they run, so that the others start quickly.
 """
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -68,6 +69,9 @@ def headrace(
 
 def main() -> None:
     log_to_stderr(*PACKAGES)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer may have characters that the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="headrace")
     except EXPECTED_ERRORS as error:

@@ -1,6 +1,7 @@
 """The options of `headrace map`, and the task that they describe."""
 
 import csv
+import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,7 @@ class TaskOptions:
                 raise ConfigurationError("--embed takes no --system or --temperature")
             return EmbeddingTask(self.embed, self.column or "embedding")
         # An editor ends a file with a line break, which is no part of the prompt.
-        prompt = _read_text(self.prompt_file).rstrip("\n") if self.prompt_file else self.prompt
+        prompt = _read_text(self.prompt_file).rstrip() if self.prompt_file else self.prompt
         settings = ChatSettings(prompt or "", self.system, self.temperature, self.max_tokens)
         column = self.column or "answer"
         if self.choices is not None:
@@ -113,7 +114,7 @@ class TableOptions:
 def _read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

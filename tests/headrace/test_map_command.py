@@ -12,6 +12,7 @@ import pytest
 from tests.support.llama_server import KEY, LlamaServer
 from tests.support.tables import csv_text, read_rows
 from tests.support.tiny_encoder import MAX_LENGTH, save_encoder
+from tests.support.upstream import ScriptedServer
 from tests.support.waiting import eventually
 
 LABELS = ["bill", "billing", "tech"]
@@ -103,6 +104,13 @@ def test_a_row_that_leaves_no_room_for_its_answer_is_truncated(
     first = headrace(*command, *options)
     assert (first.wait(), "1 failed with cut_off" in first.output) == (1, True)
     assert headrace(*command, *options, "--truncate").wait() == 0
+
+
+def test_rows_are_shown_in_a_locale_that_lacks_their_letters(headrace, table):
+    with ScriptedServer() as server:
+        options = "--prompt", "{text}", "--limit", 1, "--model", f"m={server.url}"
+        run = headrace("map", table(["café"]), *options, env={"PYTHONIOENCODING": "ascii"})
+        assert (run.wait(), "Re: caf\\xe9" in run.output) == (0, True)
 
 
 @pytest.mark.long
