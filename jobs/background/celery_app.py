@@ -41,6 +41,9 @@ class CeleryApp:
         )
         for task in (*tasks, _wake_up):
             self._app.task(name=task.__name__, shared=False, lazy=False)(_with_outage_logging(task))
+        # Celery imports its parts on first use, and Python may report a deadlock if the sender's
+        # and the worker's threads do so at once. So what the sender needs is loaded here.
+        _ = self._app.amqp.send_task_message, self._app.backend
 
     def send(self, task: Task, *arguments: object) -> None:
         with self._send_lock, self._broker.connected() as connection:
