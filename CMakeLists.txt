@@ -10,8 +10,7 @@ set(SOURCES gpu_worker/engine/backends/csrc)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-# The kernels and torch load the same OpenMP runtime, so they share one thread pool.
-find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
 
 option(SANITIZE "Build for AddressSanitizer, as `make sanitize` does" OFF)
 set(OPTIMISE -O3)
@@ -21,15 +20,14 @@ if(SANITIZE)
   add_link_options(-fsanitize=address)
 endif()
 
-nanobind_add_module(_cpu_kernels NOMINSIZE ${SOURCES}/module.cpp)
-target_link_libraries(_cpu_kernels PRIVATE OpenMP::OpenMP_CXX)
+nanobind_add_module(_cpu_kernels NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/team.cpp)
+target_link_libraries(_cpu_kernels PRIVATE Threads::Threads)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT ${SOURCES}/kernels.cpp)
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE
     ${OPTIMISE} -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})
-  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   target_link_libraries(_cpu_kernels PRIVATE ${name})
 endfunction()
 
@@ -38,10 +36,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx2_vnni ${AVX2} -mavxvnni)
   add_instruction_set(avx512 ${AVX512})
   add_instruction_set(avx512_vnni ${AVX512} -mavx512vnni)
   add_instruction_set(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
-  add_instruction_set(amx ${AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16)
+  add_instruction_set(amx ${AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
 endif()
 
 install(TARGETS _cpu_kernels LIBRARY DESTINATION gpu_worker/engine/backends)

@@ -40,8 +40,8 @@ class Rates:
 
 def peak_rate(backend: CpuBackend, scheme: Quantization = "none") -> float:
     """Return the operations per second of a matmul whose operands stay in the L1 cache."""
-    like = backend.matrix(quantize(torch.ones(32, 32), scheme)).native
-    return best_rate(partial(backend.kernels.saturate, like, 100_000))
+    matrix = backend.matrix(quantize(torch.ones(32, 256), scheme)).native
+    return best_rate(partial(backend.kernels.saturate, matrix, 200, torch.get_num_threads()))
 
 
 def best_rate(work: Callable[[], float], tries: int = 30) -> float:

@@ -135,11 +135,12 @@ class CpuBackend:
         return RecordedForward(self._launcher, forward)
 
     def sample(self, logits: Tensor, filters: Filters) -> Tensor:
-        self.kernels.sample(logits.numpy(), filters, tokens := np.empty(len(filters), np.int64))
+        tokens = np.empty(len(filters), np.int64)
+        self.kernels.sample(logits.numpy(), filters, tokens, torch.get_num_threads())
         return torch.from_numpy(tokens)
 
     def penalize(self, logits: Tensor, counts: Tensor, penalties: Penalties) -> None:
-        penalize(logits.numpy(), counts.numpy(), penalties)
+        penalize(logits.numpy(), counts.numpy(), penalties, torch.get_num_threads())
 
 
 def fastest_16_bit_dtype() -> torch.dtype:

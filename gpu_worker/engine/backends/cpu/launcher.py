@@ -1,7 +1,7 @@
 """Runs the C++ CPU kernels one at a time, or records a whole forward pass as one program.
 
-A recorded step is a single call from Python, in a single parallel region, on reused buffers. A
-recording is the CPU's counterpart of a CUDA graph, except that it also serves any smaller step.
+A recorded step is a single call from Python, on reused buffers. A recording is the CPU's
+counterpart of a CUDA graph, except that it also serves any smaller step.
 """
 
 from collections import defaultdict
@@ -32,7 +32,7 @@ class Launcher:
         # Matmuls with at least this many rows run in torch, which can be faster on CPUs with AMX.
         # None means that the C++ kernels run all matmuls.
         self.torch_min_rows: int | None = None
-        self._kernels = kernels
+        self.kernels = kernels
         self._recording: Program | None = None
         self._free_buffers: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
@@ -54,8 +54,8 @@ class Launcher:
         the input `consumes` is reused for later outputs, so the caller must not read it again.
         """
         if self._recording is None:
-            yield (program := Program(self._kernels)), torch.empty(rows, width)
-            program.run(rows, layout)
+            yield (program := Program(self.kernels)), torch.empty(rows, width)
+            program.run(rows, layout, torch.get_num_threads())
             return
         free = self._free_buffers[rows, width]
         yield self._recording, free.pop() if free else lazy_zeros((rows, width), torch.float32)
@@ -64,7 +64,7 @@ class Launcher:
 
     @contextmanager
     def recording(self) -> Iterator[Program]:
-        self._recording = Program(self._kernels)
+        self._recording = Program(self.kernels)
         try:
             yield self._recording
         finally:
@@ -88,7 +88,7 @@ class RecordedForward:
             self._max_sampled = _grow_capacity(self._max_sampled, sampled)
             self._record(step)
         self._token_ids[:rows] = token_ids.numpy()
-        self.program.run(rows, layout_of(step))
+        self.program.run(rows, layout_of(step), torch.get_num_threads())
         return self._logits[:sampled]
 
     def _record(self, step: StepInput) -> None:

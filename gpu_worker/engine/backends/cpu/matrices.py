@@ -39,7 +39,12 @@ class PackedMatrix:
             self.native = self._pack_dense(weight, dtype)
         elif (packed := weight.pack()).value_type == "int8" and packed.has_row_scales:
             self._scales[:columns] = packed.scales[:, 0]
-            self.native = self._native(self._to_panels(packed.values, interleave=2))
+            is_w8a8 = packed.rounds_activations and dtype != torch.float32
+            if is_w8a8 and launcher.kernels.multiplies_bytes:
+                panels = self._to_panels(packed.values.view(torch.uint8) ^ 128, interleave=4)
+            else:
+                panels = self._to_panels(packed.values, interleave=2)
+            self.native = self._native(panels)
         else:
             self.native = self._pack_quantized(packed, dtype)
 
@@ -72,7 +77,9 @@ class PackedMatrix:
         return self._native(panels)
 
     def _pack_quantized(self, weight: PackedWeight, dtype: torch.dtype) -> Matrix:
-        if dtype == torch.int16:
+        if dtype != torch.float32 and weight.value_type != "fp8":
+            dtype = torch.int16  # The kernels unpack integers in registers, and scale their sums.
+        elif dtype == torch.int16:
             for rows in row_slices(len(weight.values)):
                 self._scales[rows] = _int16_scales(weight.dequantize(rows))
         self._panels = self._to_panels(weight.values.view(torch.int32))

@@ -5,7 +5,6 @@
 // several sequences with a common prefix.
 #pragma once
 
-#include "team.h"
 #include "tile.h"
 #include "unpack.h"
 
@@ -147,7 +146,7 @@ struct KvHead {
              float* scores, Prefetcher& ahead) const {
     for (Index page = 0; page < count; page += 2) {
       const Index gap = static_cast<const T*>(pages[page + 1]) - static_cast<const T*>(pages[page]);
-      multiply<T>({.rows = rows, .slices = head_dim / kBlock,
+      multiply_tile<T>({.rows = rows, .slices = head_dim / kBlock,
                    .x = queries, .x_step = kGroupTokens * q_per_kv * kBlock,
                    .base = pages + page, .offset_step = kBlockArea, .to_right_block = gap,
                    .out = scores + page * rows * kBlock, .out_step = kBlock,
@@ -186,7 +185,7 @@ struct KvHead {
            Partials out, Prefetcher& ahead) const {
     for (Index left = 0; left < head_dim; left += kStrip) {
       const Index gap = left + kBlock < head_dim ? kBlock : 0;
-      multiply<T>({.rows = rows, .slices = count,
+      multiply_tile<T>({.rows = rows, .slices = count,
                    .x = weights, .x_step = rows * kBlock,
                    .base = pages, .base_step = 1, .offset = area + left * kBlock,
                    .to_right_block = gap * kBlock,
@@ -251,24 +250,30 @@ struct KvHead {
   }
 };
 
+// The scratch space of one item, which has room for the rows of a full group.
+template <class T>
+struct Scratch {
+  Index rows, stride;
+  Partials totals{workspace(Workspace::own, 3 * rows * stride), stride};
+  Partials results = totals.from(rows);
+  Operand<T>* queries = reinterpret_cast<Operand<T>*>(results.from(rows).memory);
+};
+
 template <class T>
 void attend_all(const Attention& op, const AttentionPlan& plan, Team& team) {
   const Index q_per_kv = op.heads / op.kv_heads, rows = kGroupTokens * q_per_kv;
   const Index stride = Partial::bytes(op.head_dim), groups = plan.group_count;
-  const Partials totals{workspace(Workspace::own, 3 * rows * stride), stride};
-  const Partials results = totals.from(rows);
-  auto* queries = reinterpret_cast<Operand<T>*>(results.from(rows).memory);
 
   if (op.kv_heads * groups >= 2 * team.size) {
-    barrier(team);
     return parallel_for(team, op.kv_heads * groups, [&](Index item) {
       const KvHead<T> head{op, plan, item / groups};
       const Group& group = plan.groups[item % groups];
-      head.pack_queries(queries, group.first_token, group.tokens);
-      head.gather(group, totals, [&](Index visit) {
+      const Scratch<T> own{rows, stride};
+      head.pack_queries(own.queries, group.first_token, group.tokens);
+      head.gather(group, own.totals, [&](Index visit) {
         const Index skipped = (plan.visits[visit].first_token - group.first_token) * q_per_kv;
-        head.attend(visit, queries + skipped * kBlock, results);
-        return results;
+        head.attend(visit, own.queries + skipped * kBlock, own.results);
+        return own.results;
       });
     });
   }
@@ -277,20 +282,20 @@ void attend_all(const Attention& op, const AttentionPlan& plan, Team& team) {
   // divide the visits among them, and merge the results afterwards.
   const Visit& last = plan.visits[plan.visit_count - 1];
   const Index rows_per_head = (last.tokens_before + last.tokens) * q_per_kv;
-  const Partials all{barrier_with_buffer(team, op.kv_heads * rows_per_head * stride), stride};
+  const Partials all{workspace(Workspace::common, op.kv_heads * rows_per_head * stride), stride};
   const auto results_of = [&](Index kv_head, Index visit) {
     return all.from(kv_head * rows_per_head + plan.visits[visit].tokens_before * q_per_kv);
   };
   parallel_for(team, op.kv_heads * plan.visit_count, [&](Index item) {
     const KvHead<T> head{op, plan, item / plan.visit_count};
     const Index visit = item % plan.visit_count;
+    Operand<T>* queries = Scratch<T>{rows, stride}.queries;
     head.pack_queries(queries, plan.visits[visit].first_token, plan.visits[visit].tokens);
     head.attend(visit, queries, results_of(head.kv_head, visit));
   });
-  barrier(team);
   parallel_for(team, op.kv_heads * groups, [&](Index item) {
     const KvHead<T> head{op, plan, item / groups};
-    head.gather(plan.groups[item % groups], totals,
+    head.gather(plan.groups[item % groups], Scratch<T>{rows, stride}.totals,
                 [&](Index visit) { return results_of(head.kv_head, visit); });
   });
 }
@@ -300,7 +305,6 @@ void attend_all(const Attention& op, const AttentionPlan& plan, Team& team) {
 template <class T>
 void append_and_attend(const Attention& op, const AttentionPlan& appending,
                        const AttentionPlan& attending, Team& team) {
-  barrier(team);
   parallel_for(team, op.kv_heads * appending.group_count, [&](Index item) {
     const KvHead<T> head{op, appending, item / appending.group_count};
     const Group& group = appending.groups[item % appending.group_count];

@@ -14,8 +14,9 @@ struct Routing {
   Index *chosen, *place;   // These hold each slot's expert, and its index in the sorted order.
   Index* sorted;           // This holds the slots in that order.
   Index *starts, *active;  // These hold each expert's first index, and the experts that have any.
-  Index* active_count;
-  float *shares, *row_scales, *inner, *results, *packed;
+  Index active_count = 0;
+  float *shares, *row_scales, *inner, *results;
+  std::byte* packed;
 
   // Lays the arrays out in `memory`, which may be null, and returns the bytes that they take.
   Index lay_out(std::byte* memory, const Experts& op, Index slots) {
@@ -25,10 +26,10 @@ struct Routing {
       used += 64 * ceil_div(size * sizeof(T), 64);
     };
     take(chosen, slots), take(place, slots), take(sorted, slots);
-    take(starts, op.count + 1), take(active, op.count), take(active_count, 1);
+    take(starts, op.count + 1), take(active, op.count);
     take(shares, slots), take(row_scales, slots);
     take(inner, slots * op.gate_ups->width), take(results, slots * op.downs->width);
-    take(packed, slots * max(op.gate_ups->depth, op.downs->depth));
+    take(packed, slots * max(packed_row_bytes(*op.gate_ups), packed_row_bytes(*op.downs)));
     return used;
   }
 
@@ -51,44 +52,36 @@ struct Routing {
     for (Index rank = 0; rank < op.per_token; ++rank) own[rank] /= op.normalizes ? kept : total;
   }
 
-  void sort(Index experts, Index slots) const {
+  void sort(Index experts, Index slots) {
     for (Index expert = 0; expert <= experts; ++expert) starts[expert] = 0;
     for (Index slot = 0; slot < slots; ++slot) place[slot] = starts[chosen[slot] + 1]++;
-    *active_count = 0;
     for (Index expert = 0; expert < experts; ++expert) {
-      if (starts[expert + 1]) active[(*active_count)++] = expert;
+      if (starts[expert + 1]) active[active_count++] = expert;
       starts[expert + 1] += starts[expert];
     }
     for (Index slot = 0; slot < slots; ++slot) sorted[place[slot] += starts[chosen[slot]]] = slot;
   }
 
   // Multiplies each sorted slot's input by its expert's matrix. `input_of` takes the sorted index.
-  template <class T, class InputOf>
+  template <class Weights, class InputOf>
   void multiply(const Matrix* matrices, InputOf input_of, float* out, Index slots,
                 Team& team) const {
     const auto with_matmul = [&](Index expert, auto body) {
       const Index first = starts[expert];
       const Linear op{matrices + expert, nullptr, out + first * matrices->width};
-      Matmul<T> matmul{op, starts[expert + 1] - first};
-      matmul.packed = reinterpret_cast<Operand<T>*>(packed) + first * matrices->depth;
-      matmul.row_scales = row_scales + first;
-      body(matmul);
+      body(Matmul<Weights>{op, starts[expert + 1] - first,
+                           packed + first * Weights::row_bytes(*matrices), row_scales + first});
     };
-    float* spare = reinterpret_cast<float*>(workspace(Workspace::own, spare_bytes(*matrices)));
-    barrier(team);
     parallel_for(team, slots, [&](Index index) {
       const Index expert = chosen[sorted[index]];
-      with_matmul(expert, [&](auto& each) {
-        each.pack(index - starts[expert], input_of(index), spare);
-      });
+      with_matmul(expert, [&](auto each) { each.pack(index - starts[expert], input_of(index)); });
     });
-    barrier(team);
-    const Index strips = matrices->strips, items = *active_count * strips;
+    const Index strips = matrices->strips, items = active_count * strips;
     parallel_for(team, items, [&](Index item) {
       const Index following = (item + 1) % items;
       const Strip next{matrices[active[following / strips]], following % strips};
       with_matmul(active[item / strips],
-                  [&](auto& each) { each.multiply_band(0, each.rows, item % strips, next); });
+                  [&](auto each) { each.multiply_band(0, each.rows, item % strips, next); });
     });
   }
 };
@@ -97,23 +90,21 @@ inline void experts(const Experts& op, Index rows, Team& team) {
   linear({op.router, op.x, op.logits}, rows, team);
   const Index slots = rows * op.per_token, width = op.downs->width, inner = op.gate_ups->width;
   Routing routing;
-  routing.lay_out(barrier_with_buffer(team, routing.lay_out(nullptr, op, slots)), op, slots);
+  routing.lay_out(workspace(Workspace::common, routing.lay_out(nullptr, op, slots)), op, slots);
   parallel_for(team, rows, [&](Index row) { routing.choose(op, row); });
-  barrier(team);
-  if (team.thread == 0) routing.sort(op.count, slots);
+  routing.sort(op.count, slots);
 
   const auto token_of = [&](Index index) {
     return op.x + routing.sorted[index] / op.per_token * width;
   };
   const auto inner_of = [&](Index index) { return routing.inner + index * inner; };
-  with_type(op.gate_ups->format, [&]<class T>() {
-    routing.multiply<T>(op.gate_ups, token_of, routing.inner, slots, team);
+  with_kind(*op.gate_ups, [&]<class Weights>() {
+    routing.multiply<Weights>(op.gate_ups, token_of, routing.inner, slots, team);
   });
-  with_type(op.downs->format, [&]<class T>() {
-    routing.multiply<T>(op.downs, inner_of, routing.results, slots, team);
+  with_kind(*op.downs, [&]<class Weights>() {
+    routing.multiply<Weights>(op.downs, inner_of, routing.results, slots, team);
   });
 
-  barrier(team);
   parallel_for(team, rows, [&](Index row) {
     for (Index i = 0; i < width; i += kLanes) {
       Floats sum = {};

@@ -8,6 +8,6 @@
 namespace headrace {
 
 const Kernels INSTRUCTION_SET = {
-    linear, experts, norm, grouped_norm, attention, sample, saturate, kBest16Bits};
+    linear, experts, norm, grouped_norm, attention, sample, saturate, kBest16Bits, kHasVnni};
 
 }  // namespace headrace

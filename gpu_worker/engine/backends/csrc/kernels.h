@@ -4,15 +4,16 @@
 // Weights, keys and values are all stored as blocks of 16 (depth) by 16 (columns), so that one
 // matmul routine serves them all. "Depth" is the inner dimension of a matmul. A float32 block is
 // [depth][column]. A block of any other type is [depth / 2][column][2], which is what the
-// dot-product instructions read. Between kernels, activations are always float32.
+// 16-bit dot-product instructions read. bytes.h and `Packing` describe the two other layouts of
+// weights. Between kernels, activations are always float32.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-namespace headrace {
+#include "team.h"
 
-using Index = std::int64_t;
+namespace headrace {
 
 constexpr Index kBlock = 16;  // A KV cache page also holds this many tokens.
 constexpr Index kBlockArea = kBlock * kBlock;
@@ -20,7 +21,7 @@ constexpr Index kStrip = 2 * kBlock;  // A strip is the columns that are multipl
 constexpr Index kMaxHeadDim = 512;
 
 enum class bfloat16 : std::uint16_t {};
-enum class Format { float32, bfloat16, int16, int8 };
+enum class Format { float32, bfloat16, int16, int8, w8a8 };
 enum class Gate { none, silu, gelu };
 
 // Integer weight columns and activation rows are scaled to at most these Euclidean lengths, and
@@ -31,8 +32,8 @@ enum class ValueType { none, int4, int8, fp8 };
 enum class ScaleType { float32, bfloat16, float16 };
 
 // Describes a matrix of (value - zero) * scale, where a scale covers `group_size` adjacent depths.
-// Its panels are then 32-bit words of [depth / values per word][column], and a strip is widened to
-// the matrix's format each time that it is used.
+// Its panels are then 32-bit words of [depth / values per word][column], which are widened to the
+// matrix's format each time that they are used.
 struct Packing {
   ValueType value_type = ValueType::none;
   ScaleType scale_type = ScaleType::float32;
@@ -147,21 +148,7 @@ struct Sampling {
   float draw;  // This is a uniform random number in (0, 1].
 };
 
-// Counts how many of a thread's work items have been taken. Barriers alternate the two counters.
-struct alignas(64) Cursor {
-  Index next[2];
-};
-
-// One thread's view of the OpenMP team that runs a program. team.h has the functions that use it.
-struct Team {
-  Index thread, size;
-  Cursor* cursors;  // The array has one cursor per thread.
-  std::byte** common;
-  Index barriers_passed = 0;
-};
-
-// The kernels built for one instruction set. All threads of a team must call a kernel that takes a
-// Team, since such a kernel contains barriers.
+// The kernels built for one instruction set.
 struct Kernels {
   void (*linear)(const Linear&, Index rows, Team&);
   void (*experts)(const Experts&, Index rows, Team&);
@@ -170,14 +157,16 @@ struct Kernels {
   void (*attention)(const Attention&, const AttentionPlan& appending,
                     const AttentionPlan& attending, Team&);
   Index (*sample)(const float* logits, Index count, const Sampling&);
-  double (*saturate)(Format, Index rounds);
+  double (*saturate)(const Matrix&, Index rounds);
   Format best_16_bits;
+  bool multiplies_bytes;  // If this is set, the kernels take the format w8a8.
 };
 
-extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, amx;
+extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16, amx;
 
 // Returns the calling thread's scratch buffer of the given kind, aligned to 64 bytes. The buffer
-// stays valid until the same thread asks for the same kind again.
+// stays valid until the same thread asks for the same kind again. The leader shares its `common`
+// buffer with its helpers, and an item uses the other two for itself.
 enum class Workspace { own, common, unpacked };
 std::byte* workspace(Workspace, Index bytes);
 

@@ -43,6 +43,7 @@ Format format_of(const auto& array) {
   if (array.dtype() == nb::dtype<float>()) return Format::float32;
   if (array.dtype() == nb::dtype<std::uint16_t>()) return Format::bfloat16;
   if (array.dtype() == nb::dtype<std::int16_t>()) return Format::int16;
+  if (array.dtype() == nb::dtype<std::uint8_t>()) return Format::w8a8;
   require(array.dtype() == nb::dtype<std::int8_t>(), "no kernel reads this dtype");
   return Format::int8;
 }
@@ -111,6 +112,7 @@ void new_experts(ExpertMatrices* self, const Matrix& router, std::vector<Matrix>
   const auto are_alike = [](const std::vector<Matrix>& all, Index inputs, Index width) {
     return std::ranges::all_of(all, [&](const Matrix& each) {
       return each.format == all[0].format && each.depth == all[0].depth &&
+             each.packing.value_type == all[0].packing.value_type &&
              each.strips == all[0].strips && each.inputs == inputs && each.width == width;
     });
   };
@@ -129,7 +131,8 @@ void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
 }
 
 void lookup(Program& program, const Matrix& matrix, Indices ids, Output out) {
-  require(matrix.packing.value_type == ValueType::none, "this matrix has no lookups");
+  require(matrix.packing.value_type == ValueType::none && matrix.format != Format::w8a8,
+          "this matrix has no lookups");
   require(has_shape(out, ids.size(), matrix.depth), "out has the wrong shape");
   program.add(Lookup{matrix, ids.data(), out.data()}, ids.size());
 }
@@ -178,7 +181,7 @@ void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Outpu
           "the head size must be a multiple of 16, up to 512");
   const Index heads = out.shape(1) / head_dim;
   const Format format = format_of(cache);
-  require(format != Format::int16, "the cache must hold floats or int8");
+  require(format != Format::int16 && format != Format::w8a8, "the cache must hold floats or int8");
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
           "heads must be a multiple of KV heads");
   const Index head = head_dim + (format == Format::int8 ? sizeof(float) : 0);
@@ -195,28 +198,28 @@ void select(Program& program, Input x, Output out) {
   program.add(Select{x.data(), out.data(), Index(x.shape(1)), Index(x.shape(0))}, out.shape(0));
 }
 
-void sample(const Kernels& kernels, Input logits, Input settings, Array<std::int64_t, 1> tokens) {
+void sample(const Kernels& kernels, Input logits, Input settings, Array<std::int64_t, 1> tokens,
+            Index threads) {
   const Index rows = logits.shape(0), count = logits.shape(1);
   require(count > 0 && has_shape(settings, rows, 5) && Index(tokens.size()) == rows,
           "settings and tokens must match logits");
-#pragma omp parallel for schedule(dynamic) if (rows > 1)
-  for (Index row = 0; row < rows; ++row) {
+  parallel_for(Team::of_size(threads), rows, [&](Index row) {
     const float* s = &settings(row, 0);
     tokens(row) = kernels.sample(&logits(row, 0), count, {s[0], s[1], s[2], s[3], s[4]});
-  }
+  });
 }
 
 // This follows `penalize` in torch_kernels.py to the last bit. It is compiled for the baseline
 // instruction set, so no multiplication is fused with an addition.
-void penalize(Output logits, Array<const std::int32_t, 2> counts, Array<const double, 2> table) {
+void penalize(Output logits, Array<const std::int32_t, 2> counts, Array<const double, 2> table,
+              Index threads) {
   const Index count = logits.shape(1), entries = table.shape(0);
   require(Index(counts.shape(1)) == count && table.shape(1) == 5, "counts must match logits");
   for (Index i = 0; i < entries; ++i)
     require(0 <= table(i, 0) && table(i, 0) < logits.shape(0) && 0 <= table(i, 1) &&
                 table(i, 1) < counts.shape(0),
             "a row is outside the logits or the counts");
-#pragma omp parallel for if (entries > 1)
-  for (Index i = 0; i < entries; ++i) {
+  parallel_for(Team::of_size(threads), entries, [&](Index i) {
     float *row = &logits(Index(table(i, 0)), 0), repetition = table(i, 2);
     const std::int32_t* seen = &counts(Index(table(i, 1)), 0);
     for (Index token = 0; token < count; ++token) {
@@ -224,13 +227,13 @@ void penalize(Output logits, Array<const std::int32_t, 2> counts, Array<const do
       row[token] = row[token] > 0 ? row[token] / repetition : row[token] * repetition;
       if (const int times = seen[token] / 2) row[token] -= float(table(i, 3) + times * table(i, 4));
     }
-  }
+  });
 }
 
-double saturate(const Kernels& kernels, const Matrix& like, Index rounds) {
-  double operations = 0;
-#pragma omp parallel reduction(+ : operations)
-  operations += kernels.saturate(like.format, rounds);
+double saturate(const Kernels& kernels, const Matrix& matrix, Index rounds, Index threads) {
+  std::atomic<double> operations = 0;
+  parallel_for(Team::of_size(threads), 64 * threads,
+               [&](Index) { operations += kernels.saturate(matrix, rounds); });
   return operations;
 }
 
@@ -255,10 +258,12 @@ nb::dict instruction_sets() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
-  if (has_bf16 && __builtin_cpu_supports("amx-bf16") && may_use_amx()) add_set("amx", amx);
+  const bool has_amx = __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
+  if (has_bf16 && has_amx && may_use_amx()) add_set("amx", amx);
   if (has_bf16) add_set("avx512_bf16", avx512_bf16);
   if (has_vnni) add_set("avx512_vnni", avx512_vnni);
   if (has_avx512) add_set("avx512", avx512);
+  if (has_avx2 && __builtin_cpu_supports("avxvnni")) add_set("avx2_vnni", avx2_vnni);
   if (has_avx2) add_set("avx2", avx2);
 #endif
   add_set("portable", portable);
@@ -292,7 +297,8 @@ NB_MODULE(_cpu_kernels, module) {
       .value("int4", ValueType::int4)
       .value("int8", ValueType::int8)
       .value("fp8", ValueType::fp8);
-  module.def("penalize", penalize, exact("logits"), exact("counts"), exact("penalties"));
+  module.def("penalize", penalize, exact("logits"), exact("counts"), exact("penalties"),
+             "threads"_a);
   nb::class_<Matrix>(module, "Matrix")
       .def_static("quantized", quantized_matrix, exact("words"), "value_type"_a,
                   exact("group_scales"), exact("zeros").none(), "group_size"_a,
@@ -311,8 +317,9 @@ NB_MODULE(_cpu_kernels, module) {
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",
                    [](const Kernels& self) { return self.best_16_bits == Format::int16; })
-      .def("sample", sample, exact("logits"), exact("settings"), exact("tokens"))
-      .def("saturate", saturate, "like"_a, "rounds"_a);
+      .def_ro("multiplies_bytes", &Kernels::multiplies_bytes)
+      .def("sample", sample, exact("logits"), exact("settings"), exact("tokens"), "threads"_a = 1)
+      .def("saturate", saturate, "matrix"_a, "rounds"_a, "threads"_a);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Kernels&>(), "kernels"_a)
       .def("__len__", &Program::size)
@@ -329,7 +336,7 @@ NB_MODULE(_cpu_kernels, module) {
       .def("attention", attention, exact("qkv"), exact("rotary"), exact("cache"), exact("out"),
            "group"_a = 0, "window"_a = 0, Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
       .def("select", select, exact("x"), exact("out"), Keeps<1>(), Keeps<2>())
-      .def("run", &Program::run, "rows"_a, "layout"_a.none());
+      .def("run", &Program::run, "rows"_a, "layout"_a.none(), "threads"_a = 1);
 }
 
 }  // namespace headrace

@@ -1,7 +1,6 @@
 // RMS normalisation. When a matmul follows a norm, Program fuses the norm into the matmul.
 #pragma once
 
-#include "team.h"
 #include "vec.h"
 
 namespace headrace {
@@ -23,7 +22,6 @@ inline void normalize(float* to, const float* row, Index width, const RmsNorm& n
 }
 
 inline void norm(const Norm& op, Index rows, Team& team) {
-  barrier(team);
   parallel_for(team, rows, [&](Index row) {
     float* residual = op.residual + row * op.width;
     for (Index i = 0; op.update && i < op.width; i += kLanes)
@@ -33,7 +31,6 @@ inline void norm(const Norm& op, Index rows, Team& team) {
 }
 
 inline void grouped_norm(const GroupedNorm& op, Index rows, Team& team) {
-  barrier(team);
   parallel_for(team, rows, [&](Index row) {
     const float* x = op.x + row * op.width;
     float* out = op.out + row * op.width;

@@ -1,10 +1,8 @@
-// A program is a list of kernel calls over fixed buffers, run in a single OpenMP parallel region.
+// A program is a list of kernel calls over fixed buffers, which runs in one call from Python.
 //
 // Adjacent operations are fused as they are added. Fusion relies on a rule that the decoder
 // follows: only the next operation reads the result of a matmul, a norm or an attention.
 #pragma once
-
-#include <omp.h>
 
 #include <bit>
 #include <optional>
@@ -69,7 +67,7 @@ class Program {
     nodes_.push_back({operation, capacity});
   }
 
-  void run(Index rows, Layout* layout) {
+  void run(Index rows, Layout* layout, Index threads) {
     for (Node& node : nodes_) {
       if (std::holds_alternative<Select>(node.operation) && layout)
         rows = std::ssize(layout->sampled_rows);
@@ -81,15 +79,10 @@ class Program {
         attend->attending = layout->plan(attend->group, attend->window, attend->sampled_only);
       }
     }
-    std::vector<Cursor> cursors(omp_get_max_threads());
-    std::byte* common = nullptr;
-#pragma omp parallel
-    {
-      Team team{omp_get_thread_num(), omp_get_num_threads(), cursors.data(), &common};
-      for (const Node& node : nodes_)
-        if (node.rows)
-          std::visit([&](const auto& op) { compute(op, node.rows, layout, team); }, node.operation);
-    }
+    Team& team = Team::of_size(threads);
+    for (const Node& node : nodes_)
+      if (node.rows)
+        std::visit([&](const auto& op) { compute(op, node.rows, layout, team); }, node.operation);
   }
 
  private:
@@ -126,6 +119,17 @@ class Program {
       require(0 <= id && id < op.matrix.width, "an id is outside the table");
   }
 
+  void check(const Linear& op, Index, const Layout*) const { check(*op.matrix); }
+
+  void check(const Experts& op, Index, const Layout*) const {
+    check(*op.router), check(*op.gate_ups), check(*op.downs);
+  }
+
+  void check(const Matrix& matrix) const {
+    require(matrix.format != Format::w8a8 || kernels_.multiplies_bytes,
+            "these kernels cannot multiply bytes");
+  }
+
   static void check(const Select& op, Index, const Layout* layout) {
     require(layout && layout->rows <= op.source_rows, "x has fewer rows than the layout");
   }
@@ -158,7 +162,6 @@ class Program {
   }
 
   void compute(const Lookup& op, Index rows, const Layout*, Team& team) const {
-    barrier(team);
     parallel_for(team, rows, [&](Index row) {
       for (Index depth = 0; depth < op.matrix.depth; ++depth)
         op.out[row * op.matrix.depth + depth] = op.weight(op.ids[row], depth);
@@ -166,7 +169,6 @@ class Program {
   }
 
   void compute(const Select& op, Index rows, const Layout* layout, Team& team) const {
-    barrier(team);
     parallel_for(team, rows, [&](Index row) {
       std::copy_n(op.x + layout->sampled_rows[row] * op.width, op.width, op.out + row * op.width);
     });

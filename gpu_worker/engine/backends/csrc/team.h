@@ -1,45 +1,79 @@
-// Barriers and work sharing for the threads that run a program.
+// The threads that share a kernel's work.
+//
+// The calling thread leads: it runs the kernel's serial code, and offers each loop's items to its
+// helpers. It waits only for items that a helper has begun, and never for a helper to arrive. A
+// helper that has lost its core therefore holds nothing up, and the leader does its share.
 #pragma once
 
-#include "kernels.h"
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
 
 namespace headrace {
+
+using Index = std::int64_t;
+
+struct Item {
+  Index index;
+  // Each thread owns a range of adjacent items, and takes them in order so that it can prefetch.
+  Index owner;
+  bool ends_range;
+};
+
+class Team {
+ public:
+  // Returns the process's team, after giving it this many threads, including the caller's.
+  static Team& of_size(Index threads);
+
+  explicit Team(Index threads);
+  ~Team();
+
+  const Index size;
+
+  // Calls call(body, item) once for each item, and returns when all of the calls have.
+  void run(Index items, void (*call)(const void*, Item), const void* body);
+
+ private:
+  // The low half of the word is the range's next item, and the high half is its end.
+  struct alignas(64) Range {
+    std::atomic<std::uint64_t> word = 0;
+  };
+
+  // A number that threads can wait on. They spin briefly, and then sleep to free their cores.
+  struct alignas(64) Counter {
+    std::atomic<std::uint32_t> value = 0, sleepers = 0;
+
+    void add(std::uint32_t amount);
+    void wait_while(std::uint32_t seen, std::int64_t spin_nanoseconds);
+  };
+
+  template <class AfterEach>
+  void take_items(Index thread, Index ranges, AfterEach after_each);
+  void help(Index thread);
+
+  std::vector<Range> ranges_;
+  Counter loops_, finished_;
+  // A helper reads these only while it holds an item, and the leader cannot move on until then.
+  alignas(64) void (*call_)(const void*, Item) = nullptr;
+  const void* body_ = nullptr;
+  std::atomic<bool> is_stopping_ = false;
+  std::vector<std::thread> helpers_;
+};
+
 namespace {
 
-// Waits until every thread has finished its earlier work. At most one `parallel_for` may follow
-// each barrier.
-inline void barrier(Team& team) {
-  // Only one of the two counters is reset, because slower threads may still be using the other.
-  team.cursors[team.thread].next[++team.barriers_passed % 2] = 0;
-#pragma omp barrier
-}
-
-// Returns the first item of the contiguous range of `items` that `thread` owns.
-inline Index first_item(const Team& team, Index thread, Index items) {
-  return items * thread / team.size;
-}
-
-// Calls `body` once for each item. A thread takes its own items in order, so that it can prefetch
-// the next item. It then steals items from up to three other threads, because the cores of a busy
-// or virtual machine seldom run equally fast.
+// Calls `body` with each item, or with its index if that is what it takes.
 template <class Body>
-void parallel_for(Team& team, Index items, Body body) {
-  for (Index distance = 0; distance < team.size && distance < 4; ++distance) {
-    const Index owner = (team.thread + distance) % team.size;
-    const Index first = first_item(team, owner, items), end = first_item(team, owner + 1, items);
-    Index* next = &team.cursors[owner].next[team.barriers_passed % 2];
-    for (Index item; (item = first + __atomic_fetch_add(next, 1, __ATOMIC_RELAXED)) < end;)
-      body(item);
-  }
-}
-
-// A barrier that also returns one shared buffer to all threads. The buffer stays valid until the
-// next call of this function.
-inline std::byte* barrier_with_buffer(Team& team, Index bytes) {
-  barrier(team);
-  if (team.thread == 0) *team.common = workspace(Workspace::common, bytes);
-  barrier(team);
-  return *team.common;
+void parallel_for(Team& team, Index items, const Body& body) {
+  const auto call = [](const void* erased, Item item) {
+    const Body& typed = *static_cast<const Body*>(erased);
+    if constexpr (std::is_invocable_v<Body, Item>)
+      typed(item);
+    else
+      typed(item.index);
+  };
+  team.run(items, call, &body);
 }
 
 }  // namespace

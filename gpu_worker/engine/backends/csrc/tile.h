@@ -4,6 +4,7 @@
 // does not depend on the other tokens in the step, on chunking or on the number of threads.
 #pragma once
 
+#include "norm.h"
 #include "vec.h"
 
 #ifdef __AMX_BF16__
@@ -117,35 +118,43 @@ __attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, P
       store(out + v * kLanes / kBlock * to_right + v * kLanes % kBlock, as_floats(sums[row][v]));
 }
 
-template <class T, Index Rows = kTileRows>
-ALWAYS_INLINE void multiply(const Tile<T>& tile, Prefetcher& ahead) {
-  if (tile.rows == Rows) {
-    for (Index first = 0; first < kStrip; first += vectors_for(Rows) * kLanes)
-      multiply_pass<Rows>(tile, first, ahead);
-  } else if constexpr (Rows > 1) {
-    multiply<T, Rows - 1>(tile, ahead);
-  }
+// Calls body.operator()<Rows>() with Rows equal to `rows`.
+template <Index Rows = kTileRows, class Body>
+ALWAYS_INLINE void with_rows(Index rows, const Body& body) {
+  if (rows == Rows)
+    body.template operator()<Rows>();
+  else if constexpr (Rows > 1)
+    with_rows<Rows - 1>(rows, body);
 }
 
-// One call to `multiply` handles at most this many rows.
+template <class T>
+ALWAYS_INLINE void multiply_tile(const Tile<T>& tile, Prefetcher& ahead) {
+  with_rows(tile.rows, [&]<Index Rows>() {
+    for (Index first = 0; first < kStrip; first += vectors_for(Rows) * kLanes)
+      multiply_pass<Rows>(tile, first, ahead);
+  });
+}
+
+// One call to `multiply_tile` handles at most this many rows.
 template <class T>
 constexpr Index kMostRows = kTileRows;
 
 #ifdef __AMX_BF16__
 template <>
-constexpr Index kMostRows<bfloat16> = 2 * MatrixSums::kHalf;
+constexpr Index kMostRows<bfloat16> = 2 * kAmxRows;
 
 template <>
-ALWAYS_INLINE void multiply(const Tile<bfloat16>& tile, Prefetcher& shared) {
+ALWAYS_INLINE void multiply_tile(const Tile<bfloat16>& tile, Prefetcher& shared) {
   Prefetcher ahead = shared;
-  MatrixSums sums(tile.rows);
+  AmxSums::configure(tile.rows, kBlock * sizeof(bfloat16));
+  AmxSums sums(tile.rows);
   for (Index i = 0; i < tile.slices; ++i) {
     ahead.advance();
     const bfloat16* left = tile.left_block(i);
-    sums.multiply_add(tile.x + i * tile.x_step, left, left + tile.to_right_block);
+    sums.multiply_add(tile.x + i * tile.x_step, kBlock, left, left + tile.to_right_block);
   }
   shared = ahead;
-  sums.store(tile.out, tile.out + tile.to_right_out, tile.out_step);
+  sums.store(tile.out, tile.out + tile.to_right_out, tile.out_step * sizeof(float));
 }
 #endif
 
@@ -159,18 +168,23 @@ ALWAYS_INLINE void pack_row(O* tile, Index rows, Index row, const float* from, I
             load(from + block * kBlock + lane) * scale);
 }
 
+// Returns the scale at which a row of activations is rounded to int16.
+inline float int16_scale(const float* row, Index depth) {
+  return __builtin_sqrtf(sum_of_squares(row, depth) + 1e-30f) / kRowLength;
+}
+
+struct Strip {
+  const Matrix& matrix;
+  Index index;
+
+  const void* panels() const {
+    return static_cast<const char*>(matrix.panels) + index * matrix.strip_bytes;
+  }
+};
+
 // Returns the size of each part when `total` is split evenly into parts of at most `limit`.
 constexpr Index even_split(Index total, Index limit) {
   return ceil_div(total, ceil_div(total, limit));
-}
-
-// Calls body.operator()<T>() with the type that a format stores.
-template <class Body>
-auto with_type(Format format, Body body) {
-  if (format == Format::float32) return body.template operator()<float>();
-  if (format == Format::bfloat16) return body.template operator()<bfloat16>();
-  if (format == Format::int16) return body.template operator()<std::int16_t>();
-  return body.template operator()<std::int8_t>();
 }
 
 }  // namespace

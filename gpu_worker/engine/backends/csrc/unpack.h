@@ -20,13 +20,6 @@ ALWAYS_INLINE Floats from_small_floats(Words bits) {
   return Floats(Words(magnitude >> kFractionBits ? normal : subnormal) | (bits >> kBits << 31));
 }
 
-template <class Stored>
-ALWAYS_INLINE Ints load_as_ints(const Stored* from) {
-  Ints values;
-  UNROLLED for (Index lane = 0; lane < kLanes; ++lane) values[lane] = from[lane];
-  return values;
-}
-
 ALWAYS_INLINE Floats load_scales(const Packing& packing, Index at) {
   if (packing.scale_type == ScaleType::float32)
     return load(static_cast<const float*>(packing.scales) + at);
@@ -85,18 +78,23 @@ void unpack_panel(T* to, const Matrix& matrix, Index panel) {
   }
 }
 
-// The result stays valid until the calling thread unpacks something else.
+// Returns a strip's blocks. A widened copy stays valid until the thread unpacks something else.
 template <class T>
-const T* unpack_strip(const Matrix& matrix, Index strip) {
-  const Index bytes = kStrip * matrix.depth * sizeof(T);
-  T* panels = reinterpret_cast<T*>(workspace(Workspace::unpacked, bytes));
-  const ValueType type = matrix.packing.value_type;
-  const auto unpack = type == ValueType::int4   ? unpack_panel<T, ValueType::int4>
-                      : type == ValueType::int8 ? unpack_panel<T, ValueType::int8>
-                                                : unpack_panel<T, ValueType::fp8>;
-  unpack(panels, matrix, 2 * strip);
-  unpack(panels + kBlock * matrix.depth, matrix, 2 * strip + 1);
-  return panels;
+const void* widened(Strip strip) {
+  const Matrix& matrix = strip.matrix;
+  if constexpr (sizeof(T) > 1) {
+    if (const ValueType type = matrix.packing.value_type; type != ValueType::none) {
+      const Index bytes = kStrip * matrix.depth * sizeof(T);
+      T* panels = reinterpret_cast<T*>(workspace(Workspace::unpacked, bytes));
+      const auto unpack = type == ValueType::int4   ? unpack_panel<T, ValueType::int4>
+                          : type == ValueType::int8 ? unpack_panel<T, ValueType::int8>
+                                                    : unpack_panel<T, ValueType::fp8>;
+      unpack(panels, matrix, 2 * strip.index);
+      unpack(panels + kBlock * matrix.depth, matrix, 2 * strip.index + 1);
+      return panels;
+    }
+  }
+  return strip.panels();
 }
 
 }  // namespace

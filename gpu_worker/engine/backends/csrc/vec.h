@@ -29,6 +29,12 @@ constexpr Index kLanes = 4, kTileRows = 12;
 constexpr Index kLanes = 4, kTileRows = 6;
 #endif
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
 // On CPUs that must widen bfloat16 to float32, an int16 multiply does twice the work per
 // instruction. AVX-512 without VNNI gains nothing, because the separate additions compete with the
 // multiplies for the same two execution ports.
@@ -42,6 +48,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 // Each lane of Words holds 32 raw bits, which may be a pair of 16-bit values.
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 // Adding this constant to a float leaves the nearest integer in the low bits of the sum.
@@ -89,6 +96,14 @@ ALWAYS_INLINE float max_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) { return max(a, b); });
 }
 
+// The result is never 0, so that it can be divided by.
+ALWAYS_INLINE float largest_magnitude(const float* values, Index count) {
+  Floats peaks = broadcast(1e-28f);
+  for (Index i = 0; i < count; i += kLanes)
+    peaks = max(Floats(load<Words>(values + i) & 0x7fffffff), peaks);
+  return max_of(peaks);
+}
+
 // Returns e^x for x <= 0, to about one part in 10^7. The result is exactly 0 below -80, so masked
 // scores get no weight.
 ALWAYS_INLINE Floats exp(Floats x) {
@@ -122,9 +137,33 @@ ALWAYS_INLINE void narrow(bfloat16* to, float value) {
 }
 
 ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
-  using Shorts = std::int16_t __attribute__((vector_size(2 * kLanes)));
-  const Shorts rounded = __builtin_convertvector(Ints(value + kRounder), Shorts);
+  using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
+  const Halves rounded = __builtin_convertvector(Ints(value + kRounder), Halves);
   __builtin_memcpy(to, &rounded, sizeof rounded);
+}
+
+ALWAYS_INLINE void store_low_bytes(std::int8_t* to, Ints values) {
+  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+  const Bytes low = __builtin_convertvector(values, Bytes);
+  __builtin_memcpy(to, &low, sizeof low);
+}
+
+// Loads kLanes values of int8 or uint16, and widens each to 32 bits.
+template <class T>
+ALWAYS_INLINE Ints load_as_ints(const T* from) {
+#if defined(__AVX512F__)
+  return Ints(sizeof(T) == 1 ? _mm512_maskz_cvtepi8_epi32(-1, load<__m128i>(from))
+                             : _mm512_maskz_cvtepu16_epi32(-1, load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Ints(sizeof(T) == 1 ? _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(from)))
+                             : _mm256_cvtepu16_epi32(load<__m128i>(from)));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+ALWAYS_INLINE void add_scaled(float* total, Ints sum, Floats scale) {
+  store(total, load(total) + as_floats(sum) * scale);
 }
 
 // Loads 2 * kLanes signed bytes and widens each to 16 bits.
@@ -135,7 +174,6 @@ ALWAYS_INLINE Words widen(const std::int8_t* from) {
   return Words(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 #else
   using Bytes = std::int8_t __attribute__((vector_size(2 * kLanes)));
-  using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
   return Words(__builtin_convertvector(load<Bytes>(from), Shorts));
 #endif
 }
@@ -156,6 +194,9 @@ ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) 
   [[maybe_unused]] const Words pair = load<std::uint32_t>(a) + Words{};
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pair), __m512i(columns)));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(pair), "x"(columns));
+  return sum;
 #elif defined(__AVX2__)
   Ints products;
   asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
@@ -170,6 +211,19 @@ ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) 
 #endif
   return sum;
 #endif
+}
+
+// This overload takes a[0] to a[3], and four unsigned bytes in each lane. It needs kHasVnni.
+ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int8_t* a, [[maybe_unused]] Words columns) {
+  [[maybe_unused]] const Words four = load<std::uint32_t>(a) + Words{};
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(four));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(columns), "x"(four));
+#else
+  __builtin_trap();
+#endif
+  return sum;
 }
 
 #ifdef __AVX512BF16__
