@@ -40,6 +40,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 ${AVX512})
   add_instruction_set(avx512_vnni ${AVX512} -mavx512vnni)
   add_instruction_set(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
+  add_instruction_set(avx512_winograd ${AVX512} -mavx512vnni -mavx512bf16 -DWINOGRAD)
   add_instruction_set(amx ${AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
 endif()
 

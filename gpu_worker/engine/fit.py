@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from gpu_worker.engine.backends.quantization import SENSITIVE_SCHEMES
 from gpu_worker.engine.backends.registry import select_dtype
 from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec, QuantizationSpec
 from gpu_worker.engine.errors import SetupError
@@ -13,8 +14,8 @@ from gpu_worker.engine.hardware.devices import rank_devices
 from gpu_worker.engine.models.sharding import can_divide
 from gpu_worker.engine.options import GPU_LIMITS, EngineOptions, Quantization, StepLimits
 
-# These include the scales and zero points.
-SCHEME_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4.75}
+# These include the scales.
+SCHEME_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4.5}
 GROUP_BITS = 24  # A group of a checkpoint's weights has a 16-bit scale, and an 8-bit zero point.
 USUAL_4_BIT = QuantizationSpec(packing="awq", bits=4, blocks=frozenset([(1, 128)]))
 # What is suggested must leave this share of the memory for activations and the KV cache.
@@ -60,7 +61,7 @@ def weight_bytes(spec: ModelSpec | EncoderSpec, scheme: Quantization, itemsize: 
         bits = stored.bits + max((GROUP_BITS / columns for _, columns in stored.blocks), default=0)
     embeddings = spec.num_embedding_parameters
     layers = (spec.num_parameters - embeddings) * bits / 8
-    return int(layers) + embeddings * (1 if scheme == "int8" else itemsize)
+    return int(layers) + embeddings * (1 if SENSITIVE_SCHEMES[scheme] == "int8" else itemsize)
 
 
 def limits_for_gpu(spec: ModelSpec, options: EngineOptions, card: int) -> StepLimits:

@@ -8,6 +8,7 @@ _Floats = NDArray[np.float32]
 _Indices = NDArray[np.int32]
 
 COLUMN_LENGTH: int
+MAX_INT16_WEIGHT: int
 
 class Gate(Enum):
     none = 0

@@ -20,10 +20,18 @@ from gpu_worker.engine.options import Quantization
 log = logging.getLogger(__name__)
 
 SLICE_ROWS = 1024
-INT4_GROUP = 32  # This is the smallest group that keeps a matrix within 30% of its 16-bit size.
+INT4_GROUP = 32  # With a 16-bit scale for each group, a weight takes 4.5 bits.
 MAX_GROUP = 2**20  # The kernels need a power of two, so a packed group divides this.
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+# This says how each scheme rounds the embeddings, the output head and the routers of experts.
+SENSITIVE_SCHEMES: dict[Quantization, Quantization] = {
+    "none": "none",
+    "int8": "int8",
+    "w8a8": "int8",
+    "int4": "int8",
+    "fp8": "none",
+}
 
 ValueType = Literal["int4", "int8", "fp8"]
 Index = slice | Tensor
@@ -207,14 +215,11 @@ def _to_8_bits(weight: Tensor, scheme: Quantization) -> QuantizedWeight:
 def _to_int4(weight: Tensor) -> QuantizedWeight:
     depth = weight.shape[1]
     grouped = F.pad(weight, (0, -depth % INT4_GROUP)).unflatten(1, (-1, INT4_GROUP))
-    low, high = grouped.amin(2).clamp_(max=0), grouped.amax(2).clamp_(min=0)
-    scales = ((high - low) / 15).clamp_(min=1e-30).bfloat16()
-    zeros = (-8 - low / scales).round_().clamp_(-8, 7)
-    values = (grouped / scales.unsqueeze(2) + zeros.unsqueeze(2)).round_().clamp_(-8, 7)
-    return QuantizedWeight(
-        "int4",
-        values.flatten(1)[:, :depth].to(torch.int8),
-        scales,
-        zeros.to(torch.int8),
-        torch.arange(depth) // INT4_GROUP,
-    )
+    low, high = grouped.amin(2, keepdim=True), grouped.amax(2, keepdim=True)
+    # The values run from -8 to 7. A scale's sign is chosen so that the largest weight becomes -8.
+    scales = (
+        torch.where(high > -low, high.clamp(min=1e-30), low.clamp(max=-1e-30)) / -8
+    ).bfloat16()
+    values = (grouped / scales.float()).round_().clamp_(max=7).flatten(1)[:, :depth]
+    groups = torch.arange(depth) // INT4_GROUP
+    return QuantizedWeight("int4", values.to(torch.int8), scales.squeeze(2), None, groups)

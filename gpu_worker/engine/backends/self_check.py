@@ -105,7 +105,7 @@ def _forms_of(spec: ModelSpec, scheme: Quantization) -> dict[str, Form]:
     schemes: list[Quantization] = ["w8a8", "fp8"] if stored.rounds_activations else ["int4", "int8"]
     forms: dict[str, Form] = {each: partial(quantize, scheme=each) for each in schemes}
     if not stored.rounds_activations:
-        forms["int4 act-order"] = _with_scattered_groups
+        forms["int4 act-order, with zero points"] = _with_scattered_groups
     elif stored.blocks:
         forms["fp8 block-scaled"] = _with_block_scales
     return forms
@@ -113,7 +113,9 @@ def _forms_of(spec: ModelSpec, scheme: Quantization) -> dict[str, Form]:
 
 def _with_scattered_groups(weight: Tensor) -> Weight:
     columns = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
-    return quantize(weight, "int4")[:, columns]
+    rounded = quantize(weight, "int4")[:, columns]
+    assert isinstance(rounded, QuantizedWeight)
+    return replace(rounded, zeros=rounded.values[:, : rounded.scales.shape[1]] // 4)
 
 
 def _with_block_scales(weight: Tensor) -> Weight:

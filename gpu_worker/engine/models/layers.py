@@ -85,29 +85,32 @@ class LayerLoader:
             out = _compose(out, self._output_norm(f"{prefix}.post_attention_layernorm"))
             mlp = _compose(mlp, self._output_norm(f"{prefix}.post_feedforward_layernorm"))
             mlp_norm = f"{prefix}.pre_feedforward_layernorm"
+        qkv, input_factors = self._qkv(f"{prefix}.self_attn", rope)
         return DecoderLayer(
-            attention_norm=self.residual_norm(f"{prefix}.input_layernorm"),
-            qkv=self._qkv(f"{prefix}.self_attn", rope),
+            attention_norm=self.residual_norm(f"{prefix}.input_layernorm", input_factors),
+            qkv=qkv,
             rotary=self._rotary(rope),
             attention_out=out,
             mlp_norm=self.residual_norm(mlp_norm),
             mlp=mlp,
         )
 
-    def residual_norm(self, name: str) -> Norm:
-        weight = self._norm_weight(name, self._spec.hidden_size)
+    def residual_norm(self, name: str, factors: Tensor | float = 1) -> Norm:
+        weight = self._norm_weight(name, self._spec.hidden_size) * factors
         return self._backend.norm(weight, self._spec.norm_epsilon * self._residual_scale**2)
 
     def _output_norm(self, name: str) -> Projection:
         weight = self._norm_weight(name, self._spec.hidden_size) * self._residual_scale
         return self._backend.grouped_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
 
-    def _qkv(self, prefix: str, rope: Rope | None) -> Projection:
+    def _qkv(self, prefix: str, rope: Rope | None) -> tuple[Projection, Tensor | float]:
+        """Return the projection, and the factors by which its input must be multiplied."""
         spec, head_dim = self._spec, self._spec.head_dim
         heads = {"q": spec.num_heads, "k": spec.num_kv_heads, "v": spec.num_kv_heads}
         widths = {part: count * head_dim for part, count in heads.items()}
         own = {part: self._shard.heads(count, head_dim) for part, count in heads.items()}
-        stored = self._open_parallel(prefix, "qkv", widths)
+        # Of all the matrices, the values' loses most to rounding and gains most from balancing.
+        stored, factors = self._matrices.balance(self._open_parallel(prefix, "qkv", widths))
         q, k, v = (matrix.read(rows) for matrix, rows in zip(stored, own.values(), strict=True))
         q, k = (each[partial_rope_order(rope, head_dim, len(each))] for each in (q, k))
         weight = concatenate([q, k, v])
@@ -119,7 +122,9 @@ class LayerLoader:
             matmul = self._backend.biased(weight, torch.cat(biases))
         else:
             matmul = self._backend.matrix(weight)
-        return _compose(matmul, self._head_norms(prefix)) if self._family.has_head_norms else matmul
+        if self._family.has_head_norms:
+            matmul = _compose(matmul, self._head_norms(prefix))
+        return matmul, factors
 
     def _head_norms(self, prefix: str) -> Projection:
         spec = self._shard.local_spec(self._spec)

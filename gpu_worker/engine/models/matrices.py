@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.quantization import (
     FP8,
+    SENSITIVE_SCHEMES,
     Index,
     QuantizedWeight,
     ValueType,
@@ -34,6 +35,8 @@ ALL = slice(None)
 AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]
 # GPTQ's first format subtracts 1 from each zero point in a word, by the width of the values.
 GPTQ_ZERO_OFFSETS = {4: 0x11111111, 8: 0x01010101}
+BALANCED_SCHEMES = ("int4", "w8a8")
+MAX_BALANCING = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class StoredMatrix:
     read_block: Callable[[slice, slice], Weight]
     # If the quantisation groups are scattered, this order of the columns brings them together.
     column_order: Tensor | None = None
+    # If the matrix is rounded as it is read, and may be balanced first, these are its weights.
+    unrounded: Tensor | None = None
 
     def read(self, rows: Index = ALL, columns: Index = ALL) -> Weight:
         block = self.read_block(*(ALL if isinstance(i, Tensor) else i for i in (rows, columns)))
@@ -56,7 +61,8 @@ class StoredMatrix:
             own = range(first, first + count)[rows]
             return self.read_block(slice(own.start, own.stop), columns)
 
-        return replace(self, read_block=read_block)
+        unrounded = None if self.unrounded is None else self.unrounded[first : first + count]
+        return replace(self, read_block=read_block, unrounded=unrounded)
 
 
 class MatrixReader:
@@ -78,7 +84,7 @@ class MatrixReader:
     ) -> StoredMatrix:
         """Open a module's matrix, which has a row for each of `width` outputs.
 
-        Embeddings and routers are sensitive: of the `--quantize` schemes, only int8 rounds them.
+        Embeddings and routers are sensitive, so `--quantize` rounds them to int8 at most.
         """
         if self._stored and f"{name}.qweight" in self._weights:
             return self._open_gptq_or_awq(name, width, depth, self._stored)
@@ -95,13 +101,28 @@ class MatrixReader:
                 f"{name} is stored as {weight.dtype}, in a way that is not supported or that the "
                 "model's quantization_config does not describe"
             )
-        scheme = self._scheme if self._scheme == "int8" or not is_sensitive else "none"
+        scheme = SENSITIVE_SCHEMES[self._scheme] if is_sensitive else self._scheme
         if scheme == "none":
             return StoredMatrix(lambda rows, columns: weight[rows, columns])
         # Whole rows are quantised, so that the values do not depend on the number of shards.
         return StoredMatrix(
-            lambda rows, columns: quantize(weight[rows].to(self._device), scheme)[:, columns]
+            lambda rows, columns: quantize(weight[rows].to(self._device), scheme)[:, columns],
+            unrounded=weight if scheme in BALANCED_SCHEMES else None,
         )
+
+    def balance(self, matrices: list[StoredMatrix]) -> tuple[list[StoredMatrix], Tensor | float]:
+        """Even out the columns of the last of some matrices that share an input, before rounding.
+
+        A model's largest inputs often meet its smallest weights, which rounding ruins. Return the
+        matrices with each column divided by a factor, and those factors for their input.
+        """
+        weights = [matrix.unrounded for matrix in matrices if matrix.unrounded is not None]
+        if len(weights) < len(matrices):
+            return matrices, 1
+        sizes = weights[-1].float().norm(dim=0).clamp_(min=1e-30)
+        # Half of the difference is removed, since all of it would coarsen the other matrices.
+        factors = (sizes / sizes.median()).sqrt_().clamp_(1 / MAX_BALANCING, MAX_BALANCING)
+        return [self.of_tensor("", weight / factors) for weight in weights], factors
 
     def _open_bytes(self, name: str, weight: Tensor, spec: QuantizationSpec) -> StoredMatrix:
         # Despite its name, `weight_scale_inv` is also multiplied with the values.

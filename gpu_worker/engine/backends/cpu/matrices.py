@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import COLUMN_LENGTH, Format, Gate, Matrix, ValueType
+from gpu_worker.engine.backends._cpu_kernels import (
+    COLUMN_LENGTH,
+    MAX_INT16_WEIGHT,
+    Format,
+    Gate,
+    Matrix,
+    ValueType,
+)
 from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
 from gpu_worker.engine.backends.host_memory import Arena
@@ -128,5 +135,7 @@ def _int16_scales(weight: Tensor) -> Tensor:
 
     The scales are powers of two, so a bfloat16 weight stays exact unless it is tiny for its row.
     """
-    min_scales = torch.maximum(weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / 32767)
+    min_scales = torch.maximum(
+        weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / MAX_INT16_WEIGHT
+    )
     return torch.exp2(torch.frexp(min_scales.clamp_(min=1e-30)).exponent.float())

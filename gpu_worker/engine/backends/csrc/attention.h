@@ -6,7 +6,6 @@
 #pragma once
 
 #include "tile.h"
-#include "unpack.h"
 
 namespace headrace {
 namespace {
@@ -39,6 +38,15 @@ struct Partials {
   Partials from(Index row) const { return {memory + row * stride, stride}; }
 };
 
+// A group's packed queries. Their values are [block][row][16], and only int16 ones have scales.
+template <class T>
+struct Queries {
+  Operand<T>* values;
+  float* scales;
+
+  Queries from(Index row) const { return {values + row * kBlock, scales + row}; }
+};
+
 // A page's keys are blocks of [dimension][token], and its values are blocks of [token][dimension].
 template <class T>
 struct KvHead {
@@ -47,10 +55,14 @@ struct KvHead {
   const Index kv_head, head_dim = op.head_dim, q_per_kv = op.heads / op.kv_heads;
   const Index area = head_dim * kBlock;
 
-  // An int8 cache has the layout of float32 blocks, and is widened to those before it is read.
-  const bool is_int8 = op.format == Format::int8;
-  const Index page_bytes = is_int8 ? 2 * (area + kBlock * sizeof(float)) : 2 * area * sizeof(T);
+  // An int8 cache is multiplied as it is, by queries and softmax weights that are rounded to int16.
+  static constexpr bool kIsInt8 = std::is_integral_v<T>;
+  const Index page_bytes = 2 * (area * sizeof(T) + (kIsInt8 ? kBlock * sizeof(float) : 0));
 
+  // Returns the scales of an int8 page's keys, which those of its values follow.
+  const float* scales_of(const void* page) const {
+    return reinterpret_cast<const float*>(static_cast<const T*>(page) + 2 * area);
+  }
   void* keys(Index page) const {
     return static_cast<char*>(op.cache) + (page * op.kv_heads + kv_head) * page_bytes;
   }
@@ -58,73 +70,80 @@ struct KvHead {
     return op.qkv + (token.row * (op.heads + 2 * op.kv_heads) + head) * head_dim;
   }
 
-  void rotate(float* __restrict to, const Token& token, Index head) const {
+  void rotate(float* to, const Token& token, Index head) const {
+    // Half of a head is a multiple of 8 wide.
+    using Eight = float __attribute__((vector_size(kLanes < 8 ? 16 : 32)));
     const Index half = head_dim / 2;
-    const float *from = input(token, head), *cos = op.rotary + token.position * head_dim;
-    const float* sin = cos + half;
-    for (Index i = 0; i < half; ++i) {
-      to[i] = from[i] * cos[i] - from[half + i] * sin[i];
-      to[half + i] = from[half + i] * cos[i] + from[i] * sin[i];
+    const float *from = input(token, head), *angles = op.rotary + token.position * head_dim;
+    for (Index i = 0; i < half; i += sizeof(Eight) / sizeof(float)) {
+      const Eight first = load<Eight>(from + i), second = load<Eight>(from + half + i);
+      const Eight cos = load<Eight>(angles + i), sin = load<Eight>(angles + half + i);
+      const Eight rotated[] = {first * cos - second * sin, second * cos + first * sin};
+      __builtin_memcpy(to + i, rotated, sizeof(Eight));
+      __builtin_memcpy(to + half + i, rotated + 1, sizeof(Eight));
     }
+  }
+
+  // Converts a key or a value to the cache's type, and returns its scale.
+  float narrow_head(T* __restrict to, const float* from) const {
+    const float scale = kIsInt8 ? largest_magnitude(from, head_dim) / 127 : 1;
+    for (Index first = 0; first < head_dim; first += kBlock)
+      for (Index i = 0; i < kBlock; ++i)
+        narrow(to + first + i, kIsInt8 ? from[first + i] / scale : from[first + i]);
+    return scale;
   }
 
   void append(const Token& token) const {
-    float key[kMaxHeadDim];
-    rotate(key, token, op.heads + kv_head);
-    const float* value = input(token, op.heads + op.kv_heads + kv_head);
+    alignas(64) float rotated[kMaxHeadDim];
+    alignas(64) T key[kMaxHeadDim], value[kMaxHeadDim];
+    rotate(rotated, token, op.heads + kv_head);
+    const float key_scale = narrow_head(key, rotated);
+    const float value_scale = narrow_head(value, input(token, op.heads + op.kv_heads + kv_head));
     T* page = static_cast<T*>(keys(token.pages[token.position / kBlock]));
     const Index slot = token.position % kBlock;
-    if (is_int8) return append_rounded(reinterpret_cast<std::int8_t*>(page), slot, key, value);
+    T *key_column = page + block_offset<T>(0, slot);
+    T *value_row = page + area + block_offset<T>(slot, 0);
     for (Index first = 0; first < head_dim; first += kBlock) {
-      UNROLLED for (Index i = 0; i < kBlock; ++i) {
-        narrow(page + first * kBlock + block_offset<T>(i, slot), key[first + i]);
-        narrow(page + area + first * kBlock + block_offset<T>(slot, i), value[first + i]);
+      UNROLLED for (Index i = 0; i < kBlock; i += kInterleave<T>)
+        __builtin_memcpy(key_column + (first + i) * kBlock, key + first + i,
+                         kInterleave<T> * sizeof(T));
+      UNROLLED for (Index i = 0; i < kBlock; ++i)
+        value_row[first * kBlock + i * kInterleave<T>] = value[first + i];
+    }
+    if constexpr (kIsInt8) {
+      float* scales = const_cast<float*>(scales_of(page));
+      scales[slot] = key_scale, scales[kBlock + slot] = value_scale;
+    }
+  }
+
+  // Asks for a group's rows of some heads, which are far apart and often in another core's cache.
+  void prefetch_inputs(Index first_token, Index tokens, Index head, Index heads) const {
+    for (Index token = first_token; token < first_token + tokens; ++token)
+      prefetch(input(plan.tokens[token], head), heads * head_dim * sizeof(float));
+  }
+
+  void append_group(const Group& group) const {
+    prefetch_inputs(group.first_token, group.tokens, op.heads + kv_head, 1);
+    prefetch_inputs(group.first_token, group.tokens, op.heads + op.kv_heads + kv_head, 1);
+    for (Index token = 0; token < group.tokens; ++token)
+      append(plan.tokens[group.first_token + token]);
+  }
+
+  // Rotates and scales the queries, and packs them with space for a full group.
+  __attribute__((noinline)) void pack_queries(Queries<T> to, Index first, Index tokens) const {
+    prefetch_inputs(first, tokens, kv_head * q_per_kv, q_per_kv);
+    const float factor = 1.f / __builtin_sqrtf(head_dim);
+    for (Index token = first, row = 0; token < first + tokens; ++token) {
+      for (Index head = kv_head * q_per_kv; head < (kv_head + 1) * q_per_kv; ++head, ++row) {
+        alignas(64) float query[kMaxHeadDim];
+        rotate(query, plan.tokens[token], head);
+        float multiplier = factor;
+        if constexpr (kIsInt8) {
+          const float scale = int16_scale(query, head_dim);
+          multiplier = 1 / scale, to.scales[row] = scale * factor;
+        }
+        pack_row(to.values, kGroupTokens * q_per_kv, row, query, head_dim, multiplier);
       }
-    }
-  }
-
-  void append_rounded(std::int8_t* page, Index slot, const float* key, const float* value) const {
-    const auto scale_of = [&](const float* head) {
-      Floats peaks = broadcast(1e-28f);
-      for (Index i = 0; i < head_dim; i += kLanes)
-        peaks = max(max(load(head + i), -load(head + i)), peaks);
-      return max_of(peaks) / 127;
-    };
-    const auto round = [](float x) { return std::int8_t(load<std::int32_t>(&(x += kRounder))); };
-    float* scales = reinterpret_cast<float*>(page + 2 * area) + slot;
-    const float key_scale = scales[0] = scale_of(key);
-    const float value_scale = scales[kBlock] = scale_of(value);
-    for (Index i = 0; i < head_dim; ++i) {
-      page[i * kBlock + slot] = round(key[i] / key_scale);
-      page[area + i / kBlock * kBlockArea + slot * kBlock + i % kBlock] =
-          round(value[i] / value_scale);
-    }
-  }
-
-  // Widens the first `count` pages of an int8 cache, and points `pages` at the copies.
-  void widen_pages(const void** pages, Index count) const {
-    auto* wide = reinterpret_cast<float*>(
-        workspace(Workspace::unpacked, kSegmentPages * 2 * area * sizeof(float)));
-    for (Index page = 0; page < count; ++page) {
-      const auto* values = static_cast<const std::int8_t*>(pages[page]);
-      const auto* scales = reinterpret_cast<const float*>(values + 2 * area);
-      float* to = wide + page * 2 * area;
-      for (Index i = 0; i < area; i += kLanes) {
-        store(to + i, as_floats(load_as_ints(values + i)) * load(scales + i % kBlock));
-        store(to + area + i,
-              as_floats(load_as_ints(values + area + i)) * scales[kBlock + i / kBlock % kBlock]);
-      }
-    }
-    for (Index page = 0; page < kSegmentPages; ++page)
-      pages[page] = wide + min(page, count - 1) * 2 * area;
-  }
-
-  // Rotates and scales the queries, and packs them as [block][row][16] with space for a full group.
-  __attribute__((noinline)) void pack_queries(Operand<T>* to, Index first, Index tokens) const {
-    for (Index row = 0; row < tokens * q_per_kv; ++row) {
-      float query[kMaxHeadDim];
-      rotate(query, plan.tokens[first + row / q_per_kv], kv_head * q_per_kv + row % q_per_kv);
-      pack_row(to, kGroupTokens * q_per_kv, row, query, head_dim, 1.f / __builtin_sqrtf(head_dim));
     }
   }
 
@@ -155,28 +174,63 @@ struct KvHead {
     }
   }
 
-  // Turns one row's scores into unnormalised softmax weights. Tokens before `hidden` and from
-  // `visible` onwards are masked.
-  static void exponentiate(float* scores, Operand<T>* weights, Index stride, Index count,
-                           Index hidden, Index visible, Partial& partial) {
-    for (Index token = 0; token < hidden; ++token)
-      scores[token / kBlock * stride + token % kBlock] = -kInfinity;
-    for (Index token = visible; token < count * kBlock; ++token)
-      scores[token / kBlock * stride + token % kBlock] = -kInfinity;
+  // Multiplies one row of an int8 cache's scores, or of its weights, by `factor` and by each token's
+  // scale. The scales start at `offset` in each page's scales.
+  void apply_scales(float* row, Index stride, const void* const* pages, Index count, Index offset,
+                    float factor) const {
+    for (Index page = 0; page < count; ++page, row += stride)
+      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
+        store(row + lane, load(row + lane) * factor * load(scales_of(pages[page]) + offset + lane));
+  }
 
-    Floats peaks = load(scores), total = {};
+  static float peak_of(const float* row, Index stride, Index count) {
+    Floats peaks = load(row);
     for (Index at = 0; at < count * stride; at += stride)
       UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
-        peaks = max(peaks, load(scores + at + lane));
-    const float peak = max_of(peaks);
+        peaks = max(peaks, load(row + at + lane));
+    return max_of(peaks);
+  }
+
+  // Gives the tokens before `hidden`, and from `visible` onwards, no weight.
+  static void mask(float* scores, Index stride, Index count, Index hidden, Index visible) {
+    Ints lanes;
+    UNROLLED for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    const auto mask_from = [&](Index first, Index end) {
+      for (; first < end; first += kLanes) {
+        float* at = scores + first / kBlock * stride + first % kBlock;
+        const Ints tokens = lanes + int(first);
+        store(at, tokens >= int(hidden) && tokens < int(visible) ? load(at) : broadcast(-kInfinity));
+      }
+    };
+    mask_from(0, hidden);
+    mask_from(visible / kLanes * kLanes, count * kBlock);
+  }
+
+  // Turns one row's scores into unnormalised softmax weights, and returns their sum.
+  template <class Weight>
+  static float exponentiate(const float* scores, Weight* weights, Index stride, Index count,
+                            float peak) {
+    Floats total = {};
     for (Index at = 0; at < count * stride; at += stride) {
       UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes) {
-        const Floats weight = exp(load(scores + at + lane) - peak);
+        const Floats below = load(scores + at + lane) - peak;
+        const Floats weight = std::is_same_v<T, bfloat16> ? coarse_exp2(below * kLog2E) : exp(below);
         store(weights + at + lane, weight);
         total += weight;
       }
     }
-    partial.peak = peak, partial.total = sum_of(total);
+    return sum_of(total);
+  }
+
+  // Folds the values' scales into one row's weights, rounds those to int16, and returns their scale.
+  float round_weights(float* exact, std::int16_t* weights, Index stride, const void* const* pages,
+                      Index count) const {
+    apply_scales(exact, stride, pages, count, kBlock, 1);
+    const float scale = peak_of(exact, stride, count) / 32767;
+    for (Index at = 0; at < count * stride; at += stride)
+      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
+        store(weights + at + lane, load(exact + at + lane) * (1 / scale));
+    return scale;
   }
 
   // Computes mixed = weights · values. Blocks are taken in pairs, so an odd last block is paired
@@ -195,13 +249,12 @@ struct KvHead {
     }
   }
 
-  void attend(Index index, const Operand<T>* queries, Partials out) const {
+  void attend(Index index, Queries<T> queries, Partials out) const {
     const Visit& visit = plan.visits[index];
     const Index all_rows = visit.tokens * q_per_kv, height = even_split(all_rows, kMostRows<T>);
     const void *pages[kSegmentPages], *next_pages[kSegmentPages];
     const Index passes = ceil_div(all_rows, height) * passes_for(height);
     const Index found = find_pages(pages, visit), slices = passes * found * head_dim / kBlock;
-    if (is_int8) widen_pages(pages, found);
     const KvHead next_head{op, plan, (kv_head + (index + 1) / plan.visit_count) % op.kv_heads};
     const Index next =
         next_head.find_pages(next_pages, plan.visits[(index + 1) % plan.visit_count]);
@@ -217,11 +270,32 @@ struct KvHead {
       }
       alignas(64) float scores[kMostRows<T> * kSegment];
       alignas(64) Operand<T> weights[kMostRows<T> * kSegment];
-      score(rows, queries + first * kBlock, pages, count, scores, ahead);
-      for (Index row = 0; row < rows; ++row)
-        exponentiate(scores + row * kBlock, weights + row * kBlock, rows * kBlock, count,
-                     hidden[row], visible[row], out[first + row]);
+      const Index stride = rows * kBlock;
+      score(rows, queries.from(first).values, pages, count, scores, ahead);
+      // All peaks are found before any is used, so that the rows' reductions overlap.
+      for (Index row = 0; row < rows; ++row) {
+        float* own = scores + row * kBlock;
+        if constexpr (kIsInt8) apply_scales(own, stride, pages, count, 0, queries.scales[first + row]);
+        mask(own, stride, count, hidden[row], visible[row]);
+        out[first + row].peak = peak_of(own, stride, count);
+      }
+      [[maybe_unused]] float weight_scales[kMostRows<T>];
+      for (Index row = 0; row < rows; ++row) {
+        Partial& partial = out[first + row];
+        float* own = scores + row * kBlock;
+        if constexpr (kIsInt8) {
+          partial.total = exponentiate(own, own, stride, count, partial.peak);
+          weight_scales[row] = round_weights(own, weights + row * kBlock, stride, pages, count);
+        } else {
+          partial.total = exponentiate(own, weights + row * kBlock, stride, count, partial.peak);
+        }
+      }
       mix(rows, weights, pages, count, out.from(first), ahead);
+      for (Index row = 0; kIsInt8 && row < rows; ++row) {
+        float* mixed = out[first + row].mixed;
+        for (Index i = 0; i < head_dim; i += kLanes)
+          store(mixed + i, load(mixed + i) * weight_scales[row]);
+      }
     }
   }
 
@@ -256,7 +330,8 @@ struct Scratch {
   Index rows, stride;
   Partials totals{workspace(Workspace::own, 3 * rows * stride), stride};
   Partials results = totals.from(rows);
-  Operand<T>* queries = reinterpret_cast<Operand<T>*>(results.from(rows).memory);
+  float* scales = reinterpret_cast<float*>(results.from(rows).memory);
+  Queries<T> queries{reinterpret_cast<Operand<T>*>(scales + rows), scales};
 };
 
 template <class T>
@@ -272,7 +347,7 @@ void attend_all(const Attention& op, const AttentionPlan& plan, Team& team) {
       head.pack_queries(own.queries, group.first_token, group.tokens);
       head.gather(group, own.totals, [&](Index visit) {
         const Index skipped = (plan.visits[visit].first_token - group.first_token) * q_per_kv;
-        head.attend(visit, own.queries + skipped * kBlock, own.results);
+        head.attend(visit, own.queries.from(skipped), own.results);
         return own.results;
       });
     });
@@ -289,7 +364,7 @@ void attend_all(const Attention& op, const AttentionPlan& plan, Team& team) {
   parallel_for(team, op.kv_heads * plan.visit_count, [&](Index item) {
     const KvHead<T> head{op, plan, item / plan.visit_count};
     const Index visit = item % plan.visit_count;
-    Operand<T>* queries = Scratch<T>{rows, stride}.queries;
+    const Queries<T> queries = Scratch<T>{rows, stride}.queries;
     head.pack_queries(queries, plan.visits[visit].first_token, plan.visits[visit].tokens);
     head.attend(visit, queries, results_of(head.kv_head, visit));
   });
@@ -307,17 +382,16 @@ void append_and_attend(const Attention& op, const AttentionPlan& appending,
                        const AttentionPlan& attending, Team& team) {
   parallel_for(team, op.kv_heads * appending.group_count, [&](Index item) {
     const KvHead<T> head{op, appending, item / appending.group_count};
-    const Group& group = appending.groups[item % appending.group_count];
-    for (Index token = 0; token < group.tokens; ++token)
-      head.append(appending.tokens[group.first_token + token]);
+    head.append_group(appending.groups[item % appending.group_count]);
   });
   if (attending.group_count) attend_all<T>(op, attending, team);
 }
 
 inline void attention(const Attention& op, const AttentionPlan& appending,
                       const AttentionPlan& attending, Team& team) {
-  const auto typed =
-      op.format == Format::bfloat16 ? append_and_attend<bfloat16> : append_and_attend<float>;
+  const auto typed = op.format == Format::bfloat16 ? append_and_attend<bfloat16>
+                     : op.format == Format::int8   ? append_and_attend<std::int8_t>
+                                                   : append_and_attend<float>;
   typed(op, appending, attending, team);
 }
 

@@ -33,18 +33,20 @@ struct ByteWeights {
     const Index groups = ceil_div(depth, kGroup);
     auto* values = static_cast<std::int8_t*>(tile);
     auto* scales = reinterpret_cast<Scale*>(values + groups * rows * kGroup);
-    for (Index group = 0; group < groups; ++group, x += kGroup) {
-      const Index size = min(kGroup, depth - group * kGroup), at = group * rows + row;
-      const float scale = largest_magnitude(x, size) / 127;
-      Floats total = {};
-      for (Index i = 0; i < size; i += kLanes) {
-        const Floats rounded = load(x + i) * (1 / scale) + kRounder;
-        store_low_bytes(values + at * kGroup + i, Ints(rounded));
-        total += rounded - kRounder;
+    const auto size_of = [&](Index group) { return min(kGroup, depth - group * kGroup); };
+    // All scales are found before any is used, so that the groups' reductions overlap.
+    for (Index group = 0; group < groups; ++group)
+      scales[group * rows + row].scale = largest_magnitude(x + group * kGroup, size_of(group)) / 127;
+    for (Index group = 0; group < groups; ++group) {
+      const Index at = group * rows + row;
+      const float multiplier = 1 / scales[at].scale;
+      Ints sums = {};
+      for (Index i = 0; i < size_of(group); i += kLanes) {
+        const Ints rounded = Ints(load(x + group * kGroup + i) * multiplier + kRounder);
+        store_low_bytes(values + at * kGroup + i, rounded);
+        sums += rounded << 24 >> 24;
       }
-      // Adding `sum * 0` makes the scale NaN if an activation is, since a byte cannot show that.
-      const float sum = sum_of(total);
-      scales[at] = {scale + sum * 0, sum == sum ? -128 * std::int32_t(sum) : 0};
+      scales[at].bias = -128 * reduce(sums, [](Ints a, Ints b) { return a + b; });
     }
     return 1;
   }

@@ -27,6 +27,7 @@ enum class Gate { none, silu, gelu };
 // Integer weight columns and activation rows are scaled to at most these Euclidean lengths, and
 // rounding adds little. By Cauchy-Schwarz, no integer dot product then overflows 32 bits.
 constexpr Index kColumnLength = 65536, kRowLength = 32000, kMaxDepth = 1 << 18;
+constexpr Index kMaxInt16Weight = 16383;  // This leaves room for the additions of winograd.h.
 
 enum class ValueType { none, int4, int8, fp8 };
 enum class ScaleType { float32, bfloat16, float16 };
@@ -162,7 +163,8 @@ struct Kernels {
   bool multiplies_bytes;  // If this is set, the kernels take the format w8a8.
 };
 
-extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16, amx;
+extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16,
+    avx512_winograd, amx;
 
 // Returns the calling thread's scratch buffer of the given kind, aligned to 64 bytes. The buffer
 // stays valid until the same thread asks for the same kind again. The leader shares its `common`

@@ -2,10 +2,13 @@
 #pragma once
 
 #include "bytes.h"
+#include "dense.h"
 #include "grouped.h"
 #include "norm.h"
-#include "tile.h"
-#include "unpack.h"
+
+#ifdef WINOGRAD
+#include "winograd.h"
+#endif
 
 namespace headrace {
 namespace {
@@ -14,35 +17,18 @@ namespace {
 // with AVX-512 have an L2 cache that is at least twice as large.
 constexpr Index kBandBytes = (kLanes == 16 ? 256 : 128) << 10, kMinBandRows = 96;
 
-// A kind of weights says how a tile of activations is packed, and multiplies one by a strip.
-// `pack` returns the row's scale, and `multiply` fills `out`, which is [row][kStrip]. The other
-// kinds are GroupedWeights and ByteWeights.
+#ifdef WINOGRAD
 template <class T>
-struct DenseWeights {
-  static constexpr Index kRows = kMostRows<T>;
+using IntegerWeights = WinogradWeights<T>;
+#else
+template <class T>
+using IntegerWeights = DenseWeights<T>;
+#endif
 
-  static Index row_bytes(const Matrix& matrix) { return matrix.depth * sizeof(Operand<T>); }
-
-  static float pack(void* tile, Index rows, Index row, const float* x, Index depth) {
-    const float scale = std::is_integral_v<T> ? int16_scale(x, depth) : 1;
-    pack_row(static_cast<Operand<T>*>(tile), rows, row, x, depth, 1 / scale);
-    return scale;
-  }
-
-  const Strip strip;
-  const void* const panels = widened<T>(strip);
-
-  void multiply(const void* tile, Index rows, float* out, Prefetcher& ahead) const {
-    const Index depth = strip.matrix.depth;
-    multiply_tile<T>({.rows = rows, .slices = depth / kBlock,
-                      .x = static_cast<const Operand<T>*>(tile), .x_step = rows * kBlock,
-                      .base = &panels, .offset_step = kBlockArea, .to_right_block = depth * kBlock,
-                      .out = out, .out_step = kStrip, .to_right_out = kBlock},
-                     ahead);
-  }
-};
-
-// Calls body.operator()<Weights>() with the kind of weights that a matrix has.
+// Calls body.operator()<Weights>() with the kind of weights that a matrix has. Each kind has:
+// - `kRows`, the most rows in a tile of activations, and `row_bytes`, the space that each takes;
+// - `pack`, which writes one row into a tile, and returns the scale that its results need;
+// - `multiply`, which multiplies a tile by the object's strip, and gives [row][kStrip] floats.
 template <class Body>
 auto with_kind(const Matrix& matrix, const Body& body) {
   const ValueType values = matrix.packing.value_type;
@@ -54,17 +40,47 @@ auto with_kind(const Matrix& matrix, const Body& body) {
     case Format::int16:
       if (values == ValueType::int4) return body.template operator()<GroupedWeights<4>>();
       if (values == ValueType::int8) return body.template operator()<GroupedWeights<8>>();
-      return body.template operator()<DenseWeights<std::int16_t>>();
+      return body.template operator()<IntegerWeights<std::int16_t>>();
     case Format::w8a8:
       if constexpr (kHasVnni) return body.template operator()<ByteWeights>();
       __builtin_trap();  // Program::run refuses this format.
     default:
-      return body.template operator()<DenseWeights<std::int8_t>>();
+      return body.template operator()<IntegerWeights<std::int8_t>>();
   }
 }
 
 inline Index packed_row_bytes(const Matrix& matrix) {
   return with_kind(matrix, [&]<class Weights>() { return Weights::row_bytes(matrix); });
+}
+
+// Applies the scales, biases and gate to a tile's sums, and stores or adds them to the output.
+// A strip gives kColumns outputs, which is half of its columns if it is gated.
+template <Index kColumns>
+void finish(const Linear& op, Index strip, Index rows, const float* row_scales,
+            float (*sums)[kStrip], float* out) {
+  const Matrix& matrix = *op.matrix;
+  const Index width = matrix.width, inside = min(kColumns, width - strip * kColumns);
+  const Gate gate = matrix.gate;
+  const bool accumulates = op.accumulates;
+  Floats scales[kStrip / kLanes], biases[kStrip / kLanes] = {};
+  UNROLLED for (Index v = 0; v < kStrip / kLanes; ++v) {
+    scales[v] = load(matrix.scales + strip * kStrip + v * kLanes);
+    if (matrix.biases) biases[v] = load(matrix.biases + strip * kStrip + v * kLanes);
+  }
+  for (Index row = 0; row < rows; ++row, out += width) {
+    const auto result = [&](Index v) {
+      return load(sums[row] + v * kLanes) * row_scales[row] * scales[v] + biases[v];
+    };
+    // A matrix's last strip may reach past the output, so its results are gathered first.
+    float* to = inside == kColumns ? out : sums[row];
+    UNROLLED for (Index v = 0; v < kColumns / kLanes; ++v) {
+      Floats value = result(v);
+      if constexpr (kColumns == kBlock) value = activate(gate, value) * result(v + kBlock / kLanes);
+      if (accumulates && v * kLanes < inside) value += load(out + v * kLanes);
+      store(to + v * kLanes, value);
+    }
+    if (to != out) __builtin_memcpy(out, to, inside * sizeof(float));
+  }
 }
 
 template <class Weights>
@@ -92,45 +108,20 @@ struct Matmul {
   }
 
   void multiply_band(Index begin, Index end, Index strip, Strip next) const {
-    const Weights weights{{*op.matrix, strip}};
+    Weights weights{Strip{*op.matrix, strip}};
     const void* next_panels = next.panels();
     const Index passes = ceil_div(end - begin, height) * passes_for(height);
     Prefetcher ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
+    const Index width = op.matrix->width;
     for (Index first = begin; first < end; first += height) {
       const Index count = min(height, end - first);
-      for (Index row = first; row < first + count; ++row)
-        prefetch(op.out + row * op.matrix->width + strip * columns, columns * sizeof(float));
+      float* out = op.out + first * width + strip * columns;
+      for (Index row = 0; row < count; ++row)
+        prefetch(out + row * width, 1), prefetch(out + row * width + columns - 1, 1);
       alignas(64) float sums[Weights::kRows][kStrip];
       weights.multiply(packed + first * row_bytes, count, sums[0], ahead);
-      finish(first, count, strip, sums);
-    }
-  }
-
-  // Applies the scales, biases and gate to a tile's sums, and stores or adds them to the output.
-  ALWAYS_INLINE void finish(Index first, Index count, Index strip, float (*sums)[kStrip]) const {
-    const Matrix matrix = *op.matrix;
-    const bool accumulates = op.accumulates, is_scaled = matrix.format >= Format::int16;
-    const auto result = [&](Index row, Index column) {
-      const Floats sum = load(sums[row] + column);
-      if (!is_scaled) return sum;
-      return sum * row_scales[first + row] * load(matrix.scales + strip * kStrip + column);
-    };
-    const Index inside = min(columns, matrix.width - strip * columns);
-    for (Index column = 0; column < inside; column += kLanes) {
-      float* out = op.out + first * matrix.width + strip * columns + column;
-      for (Index row = 0; row < count; ++row, out += matrix.width) {
-        Floats value = result(row, column);
-        if (matrix.biases) value += load(matrix.biases + strip * kStrip + column);
-        if (matrix.gate != Gate::none)
-          value = activate(matrix.gate, value) * result(row, kBlock + column);
-        if (accumulates) value += load(out);
-        if (column + kLanes <= inside) {
-          store(out, value);
-        } else {
-          store(sums[row], value);
-          __builtin_memcpy(out, sums[row], (inside - column) * sizeof(float));
-        }
-      }
+      columns == kStrip ? finish<kStrip>(op, strip, count, row_scales + first, sums, out)
+                        : finish<kBlock>(op, strip, count, row_scales + first, sums, out);
     }
   }
 
@@ -169,7 +160,7 @@ inline double saturate(const Matrix& matrix, Index rounds) {
     std::byte* tile = workspace(Workspace::own, Weights::kRows * Weights::row_bytes(matrix));
     __builtin_memset(tile, 0, Weights::kRows * Weights::row_bytes(matrix));
     alignas(64) float sums[Weights::kRows * kStrip];
-    const Weights weights{{matrix, 0}};
+    Weights weights{Strip{matrix, 0}};
     Prefetcher nothing(nullptr, 0, 0, 1);
     for (Index round = 0; round < rounds; ++round)
       weights.multiply(tile, Weights::kRows, sums, nothing);

@@ -6,6 +6,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "program.h"
 
 namespace nb = nanobind;
@@ -244,6 +248,13 @@ bool may_use_amx() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
+
+bool is_zen_5_or_later() {
+  unsigned version, unused;
+  __cpuid(1, version, unused, unused, unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return __builtin_cpu_is("amd") && family >= 0x1a;
+}
 #endif
 
 nb::dict instruction_sets() {
@@ -260,7 +271,10 @@ nb::dict instruction_sets() {
   const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
   const bool has_amx = __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
   if (has_bf16 && has_amx && may_use_amx()) add_set("amx", amx);
+  const bool has_idle_adders = is_zen_5_or_later();
+  if (has_bf16 && has_idle_adders) add_set("avx512_winograd", avx512_winograd);
   if (has_bf16) add_set("avx512_bf16", avx512_bf16);
+  if (has_bf16 && !has_idle_adders) add_set("avx512_winograd", avx512_winograd);
   if (has_vnni) add_set("avx512_vnni", avx512_vnni);
   if (has_avx512) add_set("avx512", avx512);
   if (has_avx2 && __builtin_cpu_supports("avxvnni")) add_set("avx2_vnni", avx2_vnni);
@@ -284,6 +298,7 @@ using ResultKeeps = nb::keep_alive<0, N>;
 
 NB_MODULE(_cpu_kernels, module) {
   module.attr("COLUMN_LENGTH") = kColumnLength;
+  module.attr("MAX_INT16_WEIGHT") = kMaxInt16Weight;
   module.def("instruction_sets", instruction_sets, "The kernels this CPU can run, fastest first.");
   nb::enum_<Gate>(module, "Gate")
       .value("none", Gate::none)

@@ -6,15 +6,6 @@
 namespace headrace {
 namespace {
 
-inline float sum_of_squares(const float* row, Index width) {
-  Floats squares[kBlock / kLanes] = {};
-  for (Index i = 0; i < width; i += kBlock)
-    UNROLLED for (Index v = 0; v < kBlock / kLanes; ++v)
-      squares[v] += load(row + i + v * kLanes) * load(row + i + v * kLanes);
-  UNROLLED for (Index v = 1; v < kBlock / kLanes; ++v) squares[0] += squares[v];
-  return sum_of(squares[0]);
-}
-
 inline void normalize(float* to, const float* row, Index width, const RmsNorm& norm) {
   const float scale = 1.f / __builtin_sqrtf(sum_of_squares(row, width) / width + norm.epsilon);
   for (Index i = 0; i < width; i += kLanes)

@@ -10,25 +10,20 @@
 #include <climits>
 #include <memory>
 #include <utility>
-#include <cstdlib>
 
 namespace headrace {
 namespace {
-Index env(const char* n, Index d) { const char* v = getenv(n); return v ? atol(v) : d; }
 
-const std::int64_t kHelperSpin = env("HS", 50'000), kLeaderSpin = env("LS", 100'000), kTurn = env("TURN", 500'000);
-// A helper steals from this many ranges, including its own. The leader looks at all of them.
+using Clock = std::chrono::steady_clock;
+
+// This spans the pauses within a step, and is short enough to waste little of a CPU quota.
+constexpr std::chrono::microseconds kSpin{200};
+// A helper offers its core to other threads this often, between two items. If it ran to the end of
+// its time slice, which is 0.7 ms or more, it would be stopped inside an item and the leader would
+// have to wait for its next one.
+constexpr std::chrono::microseconds kTurn{500};
+// A helper takes items from this many ranges, including its own. The leader looks at all of them.
 constexpr Index kHelperRanges = 4;
-
-std::int64_t now() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
-}
 
 }  // namespace
 
@@ -37,12 +32,16 @@ void Team::Counter::add(std::uint32_t amount) {
   if (sleepers) syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void Team::Counter::wait_while(std::uint32_t seen, std::int64_t spin_nanoseconds) {
-  for (const std::int64_t deadline = now() + spin_nanoseconds; value == seen; relax()) {
-    if (now() < deadline) continue;
-    ++sleepers;
-    syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, seen, nullptr);
-    --sleepers;
+void Team::Counter::wait_while(std::uint32_t seen) {
+  for (const auto deadline = Clock::now() + kSpin; value == seen;) {
+    if (Clock::now() > deadline) {
+      ++sleepers;
+      syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, seen, nullptr);
+      --sleepers;
+    }
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
   }
 }
 
@@ -63,13 +62,13 @@ Team::~Team() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-// A thread takes its own items, and then steals from the following threads' ranges.
+// A thread takes its own items, and then steals from the ranges of the threads that follow it.
 template <class AfterEach>
 void Team::take_items(Index thread, Index ranges, AfterEach after_each) {
   for (Index distance = 0; distance < ranges; ++distance) {
     const Index owner = (thread + distance) % size;
     std::atomic<std::uint64_t>& range = ranges_[owner].word;
-    // An exchange succeeds only on the current word, so a late helper never takes a stale item.
+    // The exchange succeeds only on the current word, so a late helper never takes a stale item.
     for (std::uint64_t word = range; std::uint32_t(word) < word >> 32;) {
       if (!range.compare_exchange_weak(word, word + 1)) continue;
       const Index index = std::uint32_t(word++);
@@ -79,9 +78,11 @@ void Team::take_items(Index thread, Index ranges, AfterEach after_each) {
   }
 }
 
-void Team::run(Index items, void (*call)(const void*, Item), const void* body) {
+void Team::run(Index items, void (*call)(const void*, Item) noexcept, const void* body) {
   if (items == 1) return call(body, {0, 0, true});
   call_ = call, body_ = body;
+  leaders_core_.store(sched_getcpu(), std::memory_order_relaxed);
+  // The helpers count their finished items in `finished_`, and the leader takes its own off `goal`.
   std::uint32_t goal = finished_.value + items;
   for (Index thread = 0; thread < size; ++thread) {
     const std::uint64_t first = items * thread / size, end = items * (thread + 1) / size;
@@ -89,21 +90,34 @@ void Team::run(Index items, void (*call)(const void*, Item), const void* body) {
   }
   loops_.add(1);
   take_items(0, size, [&] { --goal; });
-  for (std::uint32_t seen; (seen = finished_.value) != goal;) finished_.wait_while(seen, kLeaderSpin);
+  for (std::uint32_t seen; (seen = finished_.value) != goal;) finished_.wait_while(seen);
 }
 
 void Team::help(Index thread) {
-  std::int64_t turn_ends = now() + kTurn;
-  for (std::uint32_t loop; loop = loops_.value, !is_stopping_; loops_.wait_while(loop, kHelperSpin)) {
-    std::uint32_t done = 0;
+  auto turn_ends = Clock::now() + kTurn;
+  for (std::uint32_t loop; loop = loops_.value, !is_stopping_; loops_.wait_while(loop)) {
+    leave_leaders_core();
+    std::uint32_t unreported = 0;
     take_items(thread, std::min(size, kHelperRanges), [&] {
-      if (++done, now() < turn_ends) return;
-      finished_.add(std::exchange(done, 0));
+      ++unreported;
+      if (Clock::now() < turn_ends) return;
+      finished_.add(std::exchange(unreported, 0));
       sched_yield();
-      turn_ends = now() + kTurn;
+      turn_ends = Clock::now() + kTurn;
     });
-    if (done) finished_.add(done);
+    if (unreported) finished_.add(unreported);
   }
+}
+
+// When all cores are busy, Linux may wake a helper on its leader's core, where it adds nothing.
+// Forbidding that core for a moment moves the helper to another, and leaves it unpinned.
+void Team::leave_leaders_core() const {
+  const int core = sched_getcpu();
+  cpu_set_t allowed;
+  if (core != leaders_core_ || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 }  // namespace headrace

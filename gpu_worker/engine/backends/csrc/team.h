@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdint>
 #include <thread>
+#include <type_traits>
 #include <vector>
 
 namespace headrace {
@@ -23,7 +24,8 @@ struct Item {
 
 class Team {
  public:
-  // Returns the process's team, after giving it this many threads, including the caller's.
+  // Returns the process's team, after giving it this many threads, including the caller's. Python's
+  // global lock ensures that it has one leader at a time.
   static Team& of_size(Index threads);
 
   explicit Team(Index threads);
@@ -32,7 +34,7 @@ class Team {
   const Index size;
 
   // Calls call(body, item) once for each item, and returns when all of the calls have.
-  void run(Index items, void (*call)(const void*, Item), const void* body);
+  void run(Index items, void (*call)(const void*, Item) noexcept, const void* body);
 
  private:
   // The low half of the word is the range's next item, and the high half is its end.
@@ -45,18 +47,20 @@ class Team {
     std::atomic<std::uint32_t> value = 0, sleepers = 0;
 
     void add(std::uint32_t amount);
-    void wait_while(std::uint32_t seen, std::int64_t spin_nanoseconds);
+    void wait_while(std::uint32_t seen);
   };
 
   template <class AfterEach>
   void take_items(Index thread, Index ranges, AfterEach after_each);
   void help(Index thread);
+  void leave_leaders_core() const;
 
   std::vector<Range> ranges_;
   Counter loops_, finished_;
   // A helper reads these only while it holds an item, and the leader cannot move on until then.
   alignas(64) void (*call_)(const void*, Item) = nullptr;
   const void* body_ = nullptr;
+  std::atomic<int> leaders_core_ = -1;
   std::atomic<bool> is_stopping_ = false;
   std::vector<std::thread> helpers_;
 };
@@ -66,7 +70,7 @@ namespace {
 // Calls `body` with each item, or with its index if that is what it takes.
 template <class Body>
 void parallel_for(Team& team, Index items, const Body& body) {
-  const auto call = [](const void* erased, Item item) {
+  const auto call = [](const void* erased, Item item) noexcept {
     const Body& typed = *static_cast<const Body*>(erased);
     if constexpr (std::is_invocable_v<Body, Item>)
       typed(item);

@@ -4,7 +4,6 @@
 // does not depend on the other tokens in the step, on chunking or on the number of threads.
 #pragma once
 
-#include "norm.h"
 #include "vec.h"
 
 #ifdef __AMX_BF16__
@@ -119,12 +118,12 @@ __attribute__((noinline)) void multiply_pass(const Tile<T>& tile, Index first, P
 }
 
 // Calls body.operator()<Rows>() with Rows equal to `rows`.
-template <Index Rows = kTileRows, class Body>
+template <Index Rows = kTileRows, Index kLeast = 1, class Body>
 ALWAYS_INLINE void with_rows(Index rows, const Body& body) {
   if (rows == Rows)
     body.template operator()<Rows>();
-  else if constexpr (Rows > 1)
-    with_rows<Rows - 1>(rows, body);
+  else if constexpr (Rows > kLeast)
+    with_rows<Rows - 1, kLeast>(rows, body);
 }
 
 template <class T>

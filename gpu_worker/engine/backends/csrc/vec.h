@@ -37,8 +37,8 @@ constexpr bool kHasVnni = false;
 
 // On CPUs that must widen bfloat16 to float32, an int16 multiply does twice the work per
 // instruction. AVX-512 without VNNI gains nothing, because the separate additions compete with the
-// multiplies for the same two execution ports.
-#if !defined(__AVX512BF16__) && (defined(__AVX512VNNI__) || (__AVX2__ && !__AVX512F__))
+// multiplies for the same two execution ports. Winograd's identity needs exact sums.
+#if WINOGRAD || (!__AVX512BF16__ && (__AVX512VNNI__ || (__AVX2__ && !__AVX512F__)))
 constexpr Format kBest16Bits = Format::int16;
 #else
 constexpr Format kBest16Bits = Format::bfloat16;
@@ -50,7 +50,7 @@ using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
-constexpr float kInfinity = __builtin_inff();
+constexpr float kInfinity = __builtin_inff(), kLog2E = 1.44269504f;
 // Adding this constant to a float leaves the nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
@@ -78,10 +78,10 @@ ALWAYS_INLINE void prefetch(const void* from, Index bytes) {
 }
 
 // Combines all lanes, in log2(kLanes) rounds.
-template <class Combine>
-ALWAYS_INLINE float reduce(Floats value, Combine combine) {
+template <class Vector, class Combine>
+ALWAYS_INLINE auto reduce(Vector value, Combine combine) {
   UNROLLED for (Index distance = kLanes / 2; distance > 0; distance /= 2) {
-    Floats partner;
+    Vector partner;
     UNROLLED for (Index lane = 0; lane < kLanes; ++lane) partner[lane] = value[lane ^ distance];
     value = combine(value, partner);
   }
@@ -96,18 +96,36 @@ ALWAYS_INLINE float max_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// The result is never 0, so that it can be divided by.
+// Folds `count` floats, a multiple of kLanes, into four vectors that do not wait for each other.
+template <class Vector, class Step, class Combine>
+ALWAYS_INLINE Vector fold(const float* values, Index count, Vector start, Step step,
+                          Combine combine) {
+  Vector parts[] = {start, start, start, start};
+  Index i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes)
+    UNROLLED for (Index v = 0; v < 4; ++v) parts[v] = step(parts[v], load(values + i + v * kLanes));
+  for (; i < count; i += kLanes) parts[0] = step(parts[0], load(values + i));
+  return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+}
+
+ALWAYS_INLINE float sum_of_squares(const float* values, Index count) {
+  return sum_of(fold(
+      values, count, Floats{}, [](Floats sum, Floats x) { return sum + x * x; },
+      [](Floats a, Floats b) { return a + b; }));
+}
+
+// The result is never 0, so that it can be divided by. Magnitudes are compared by their bits, so
+// the result is NaN if any value is.
 ALWAYS_INLINE float largest_magnitude(const float* values, Index count) {
-  Floats peaks = broadcast(1e-28f);
-  for (Index i = 0; i < count; i += kLanes)
-    peaks = max(Floats(load<Words>(values + i) & 0x7fffffff), peaks);
-  return max_of(peaks);
+  const auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+  const auto step = [&](Floats peak, Floats x) { return larger(peak, Floats(Ints(x) & 0x7fffffff)); };
+  return reduce(fold(values, count, broadcast(1e-28f), step, larger), larger);
 }
 
 // Returns e^x for x <= 0, to about one part in 10^7. The result is exactly 0 below -80, so masked
 // scores get no weight.
 ALWAYS_INLINE Floats exp(Floats x) {
-  const Floats rounded = x * 1.44269504f + kRounder;
+  const Floats rounded = x * kLog2E + kRounder;
   const Floats n = rounded - kRounder;
   // This computes r = x - n ln 2, with ln 2 split in two terms for accuracy.
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
@@ -115,6 +133,15 @@ ALWAYS_INLINE Floats exp(Floats x) {
   series = ((((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
   const Floats power = Floats((Words(rounded) + 127) << 23);
   return x < -80.f ? Floats{} : series * power;
+}
+
+// Returns 2^x for x <= 0 to about one part in 10^4, which is finer than bfloat16, in half the time.
+// The result is exactly 0 from -127 down.
+ALWAYS_INLINE Floats coarse_exp2(Floats x) {
+  x = max(broadcast(-127), x);
+  const Floats rounded = x + kRounder, r = x - (rounded - kRounder);
+  const Floats series = ((r * 0.05500893f + 0.24221097f) * r + 0.69328293f) * r + 1.f;
+  return Floats(Words(series) + (Words(rounded) << 23));
 }
 
 // Returns x * sigmoid(y). The caller must ensure that y has the same sign as x.
@@ -130,6 +157,10 @@ ALWAYS_INLINE Floats activate(Gate gate, Floats x) {
 
 ALWAYS_INLINE void narrow(float* to, float value) { *to = value; }
 
+ALWAYS_INLINE void narrow(std::int8_t* to, float value) {
+  *to = std::int8_t(load<std::int32_t>(&(value += kRounder)));
+}
+
 ALWAYS_INLINE void narrow(bfloat16* to, float value) {
   const auto bits = load<std::uint32_t>(&value);
   // This rounds to nearest, with ties to even.
@@ -143,9 +174,15 @@ ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
 }
 
 ALWAYS_INLINE void store_low_bytes(std::int8_t* to, Ints values) {
-  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
-  const Bytes low = __builtin_convertvector(values, Bytes);
-  __builtin_memcpy(to, &low, sizeof low);
+#if defined(__AVX512F__)
+  const __m128i low = _mm512_maskz_cvtepi32_epi8(-1, __m512i(values));
+#else
+  using Bytes = std::int8_t __attribute__((vector_size(4 * kLanes)));
+  Bytes order = {};
+  UNROLLED for (Index lane = 0; lane < kLanes; ++lane) order[lane] = 4 * lane;
+  const Bytes low = __builtin_shuffle(Bytes(values), order);
+#endif
+  __builtin_memcpy(to, &low, kLanes);
 }
 
 // Loads kLanes values of int8 or uint16, and widens each to 32 bits.
@@ -179,8 +216,8 @@ ALWAYS_INLINE Words widen(const std::int8_t* from) {
 }
 
 // Returns sum + a[0] * columns. The 16-bit overloads do the same for a[0] and a[1] at once.
-// AVX2 uses inline assembly because a tile needs all 16 registers. With intrinsics, the compiler
-// reorders the instructions and spills sums, which halves the speed.
+// These use inline assembly because a tile needs nearly all of the registers. With intrinsics, the
+// compiler reorders the instructions and spills sums, which can halve the speed.
 ALWAYS_INLINE Floats multiply_add(Floats sum, const float* a, Floats columns) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(broadcast(*a)), "v"(columns));
@@ -190,10 +227,10 @@ ALWAYS_INLINE Floats multiply_add(Floats sum, const float* a, Floats columns) {
 #endif
 }
 
-ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) {
-  [[maybe_unused]] const Words pair = load<std::uint32_t>(a) + Words{};
+ALWAYS_INLINE Ints multiply_add(Ints sum, Words pair, Words columns) {
 #if defined(__AVX512VNNI__)
-  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pair), __m512i(columns)));
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pair), "v"(columns));
+  return sum;
 #elif defined(__AVXVNNI__)
   asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(pair), "x"(columns));
   return sum;
@@ -204,13 +241,18 @@ ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) 
                : "v"(pair), "v"(columns));
   return sum;
 #else
-  sum += a[0] * (Ints(columns << 16) >> 16) + a[1] * (Ints(columns) >> 16);
+  sum += (Ints(pair << 16) >> 16) * (Ints(columns << 16) >> 16) +
+         (Ints(pair) >> 16) * (Ints(columns) >> 16);
 #ifdef __aarch64__
   // The empty asm statement stops the compiler from reordering the sums and spilling registers.
   asm volatile("" : "+w"(sum));
 #endif
   return sum;
 #endif
+}
+
+ALWAYS_INLINE Ints multiply_add(Ints sum, const std::int16_t* a, Words columns) {
+  return multiply_add(sum, load<std::uint32_t>(a) + Words{}, columns);
 }
 
 // This overload takes a[0] to a[3], and four unsigned bytes in each lane. It needs kHasVnni.
@@ -235,7 +277,9 @@ ALWAYS_INLINE void store(bfloat16* to, Floats value) {
 }
 
 ALWAYS_INLINE Floats multiply_add(Floats sum, const bfloat16* a, Words columns) {
-  return _mm512_dpbf16_ps(sum, __m512bh(load<std::uint32_t>(a) + Words{}), __m512bh(columns));
+  const Words pair = load<std::uint32_t>(a) + Words{};
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(pair), "v"(columns));
+  return sum;
 }
 #else
 using Bfloat16Operand = float;
