@@ -48,7 +48,7 @@ class PackedMatrix:
             self._scales[:columns] = packed.scales[:, 0]
             is_w8a8 = packed.rounds_activations and dtype != torch.float32
             if is_w8a8 and launcher.kernels.multiplies_bytes:
-                panels = self._to_panels(packed.values.view(torch.uint8) ^ 128, interleave=4)
+                panels = self._to_panels(_as_unsigned(packed), interleave=4)
             else:
                 panels = self._to_panels(packed.values, interleave=2)
             self.native = self._native(panels)
@@ -89,7 +89,7 @@ class PackedMatrix:
         elif dtype == torch.int16:
             for rows in row_slices(len(weight.values)):
                 self._scales[rows] = _int16_scales(weight.dequantize(rows))
-        self._panels = self._to_panels(weight.values.view(torch.int32))
+        self._panels = self._to_panels(_as_unsigned(weight).view(torch.int32))
         zeros = None if weight.zeros is None else self._to_panels(weight.zeros).flatten(1).numpy()
         return Matrix.quantized(
             self._panels.flatten(1).numpy(),
@@ -121,6 +121,11 @@ class PackedMatrix:
 
 def as_numpy(tensor: Tensor) -> NDArray[Any]:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _as_unsigned(weight: PackedWeight) -> Tensor:
+    """Add half of their range to integer values, by flipping their sign bits."""
+    return weight.values.view(torch.uint8) ^ {"int4": 0x88, "int8": 0x80, "fp8": 0}[weight.value_type]
 
 
 def _copy_rows(panels: Tensor, first: int, rows: Tensor) -> None:

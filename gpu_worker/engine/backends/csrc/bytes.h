@@ -29,7 +29,8 @@ struct ByteWeights {
     return 64 * ceil_div(ceil_div(matrix.depth, kGroup) * (kGroup + sizeof(Scale)), 64);
   }
 
-  static float pack(void* tile, Index rows, Index row, const float* x, Index depth) {
+  static float pack(const Matrix& matrix, void* tile, Index rows, Index row, const float* x) {
+    const Index depth = matrix.depth;
     const Index groups = ceil_div(depth, kGroup);
     auto* values = static_cast<std::int8_t*>(tile);
     auto* scales = reinterpret_cast<Scale*>(values + groups * rows * kGroup);

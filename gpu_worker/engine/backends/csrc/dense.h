@@ -13,7 +13,8 @@ struct DenseWeights {
 
   static Index row_bytes(const Matrix& matrix) { return matrix.depth * sizeof(Operand<T>); }
 
-  static float pack(void* tile, Index rows, Index row, const float* x, Index depth) {
+  static float pack(const Matrix& matrix, void* tile, Index rows, Index row, const float* x) {
+    const Index depth = matrix.depth;
     const float scale = std::is_integral_v<T> ? int16_scale(x, depth) : 1;
     pack_row(static_cast<Operand<T>*>(tile), rows, row, x, depth, 1 / scale);
     return scale;

@@ -34,7 +34,8 @@ enum class ScaleType { float32, bfloat16, float16 };
 
 // Describes a matrix of (value - zero) * scale, where a scale covers `group_size` adjacent depths.
 // Its panels are then 32-bit words of [depth / values per word][column], which are widened to the
-// matrix's format each time that they are used.
+// matrix's format each time that they are used. An integer value is stored plus 8 or 128, which
+// makes it unsigned.
 struct Packing {
   ValueType value_type = ValueType::none;
   ScaleType scale_type = ScaleType::float32;

@@ -104,12 +104,14 @@ struct Matmul {
       x = spare + inputs;
     }
     row_scales[row] =
-        Weights::pack(packed + first * row_bytes, min(height, rows - first), row - first, x, depth);
+        Weights::pack(*op.matrix, packed + first * row_bytes, min(height, rows - first),
+                      row - first, x);
   }
 
   void multiply_band(Index begin, Index end, Index strip, Strip next) const {
     Weights weights{Strip{*op.matrix, strip}};
     const void* next_panels = next.panels();
+    prefetch(next.matrix.scales + next.index * kStrip, kStrip * sizeof(float));
     const Index passes = ceil_div(end - begin, height) * passes_for(height);
     Prefetcher ahead(&next_panels, 1, next.matrix.strip_bytes, passes * depth / kBlock);
     const Index width = op.matrix->width;

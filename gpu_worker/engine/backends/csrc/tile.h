@@ -57,17 +57,23 @@ struct Tile {
 // Prefetches the next operands a little with each slice, so that memory reads overlap with the
 // arithmetic. The operands are `count` memory regions of equal length.
 struct Prefetcher {
-  const void *const *region, *const *end;
-  Index length, step, offset = 0;
+  static constexpr Index kRun = 256;  // Fetching a few lines at once saves counting them.
+  const void *const *region, *const *regions_end;
+  Index length, step;
+  const char *at = nullptr, *end = nullptr;
 
   Prefetcher(const void* const* regions, Index count, Index bytes, Index slices)
-      : region(regions), end(regions + count), length(bytes),
-        step(64 * ceil_div(count * bytes, 64 * slices)) {}
+      : region(regions), regions_end(regions + count), length(bytes),
+        step(kRun * ceil_div(count * bytes, kRun * slices)) {}
 
   ALWAYS_INLINE void advance() {
-    if (region == end) return;
-    prefetch(static_cast<const char*>(*region) + offset, min(step, length - offset));
-    if ((offset += step) >= length) offset = 0, ++region;
+    if (at >= end) [[unlikely]] {
+      if (region == regions_end) return;
+      at = static_cast<const char*>(*region++), end = at + length;
+    }
+    const char* stop = at + min(step, end - at);
+    do prefetch(at, kRun);
+    while ((at += kRun) < stop);
   }
 };
 
@@ -170,6 +176,10 @@ ALWAYS_INLINE void pack_row(O* tile, Index rows, Index row, const float* from, I
 // Returns the scale at which a row of activations is rounded to int16.
 inline float int16_scale(const float* row, Index depth) {
   return __builtin_sqrtf(sum_of_squares(row, depth) + 1e-30f) / kRowLength;
+}
+
+inline Index groups_of(const Matrix& matrix) {
+  return ceil_div(matrix.depth, matrix.packing.group_size);
 }
 
 struct Strip {

@@ -33,7 +33,7 @@ template <ValueType kType>
 ALWAYS_INLINE Floats extract(Words words, int index) {
   constexpr int kBits = kType == ValueType::int4 ? 4 : 8;
   if constexpr (kType == ValueType::fp8) return from_small_floats<7, 3>(words >> 8 * index);
-  return as_floats(Ints(words << (32 - kBits * (index + 1))) >> (32 - kBits));
+  return as_floats(Ints(words >> kBits * index & ((1 << kBits) - 1)) - (1 << (kBits - 1)));
 }
 
 // Stores the columns' values at two adjacent depths.
@@ -55,7 +55,7 @@ template <class T, ValueType kType>
 void unpack_panel(T* to, const Matrix& matrix, Index panel) {
   constexpr Index kPerWord = kType == ValueType::int4 ? 8 : 4;
   const Packing& packing = matrix.packing;
-  const Index depth = matrix.depth, groups = ceil_div(depth, packing.group_size);
+  const Index depth = matrix.depth, groups = groups_of(matrix);
   const auto* words = static_cast<const std::uint32_t*>(matrix.panels) +
                       panel * (depth / kPerWord) * kBlock;
   for (Index lane = 0; lane < kBlock; lane += kLanes) {

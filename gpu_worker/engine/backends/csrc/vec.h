@@ -48,7 +48,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 // Each lane of Words holds 32 raw bits, which may be a pair of 16-bit values.
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff(), kLog2E = 1.44269504f;
 // Adding this constant to a float leaves the nearest integer in the low bits of the sum.
@@ -70,6 +69,14 @@ ALWAYS_INLINE Floats broadcast(float value) { return value - Floats{}; }
 ALWAYS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 ALWAYS_INLINE Floats as_floats(Floats value) { return value; }
 ALWAYS_INLINE Floats as_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+// Stops the compiler from loading a value again for each of its uses.
+ALWAYS_INLINE Words in_register(Words value) {
+#ifdef __AVX512F__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
 
 // Prefetches a range of memory into the L2 cache.
 ALWAYS_INLINE void prefetch(const void* from, Index bytes) {
@@ -167,10 +174,14 @@ ALWAYS_INLINE void narrow(bfloat16* to, float value) {
   *to = bfloat16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
+ALWAYS_INLINE void store_low_halves(std::int16_t* to, Ints values) {
   using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
-  const Halves rounded = __builtin_convertvector(Ints(value + kRounder), Halves);
-  __builtin_memcpy(to, &rounded, sizeof rounded);
+  const Halves low = __builtin_convertvector(values, Halves);
+  __builtin_memcpy(to, &low, sizeof low);
+}
+
+ALWAYS_INLINE void store(std::int16_t* to, Floats value) {
+  store_low_halves(to, Ints(value + kRounder));
 }
 
 ALWAYS_INLINE void store_low_bytes(std::int8_t* to, Ints values) {
@@ -211,6 +222,7 @@ ALWAYS_INLINE Words widen(const std::int8_t* from) {
   return Words(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 #else
   using Bytes = std::int8_t __attribute__((vector_size(2 * kLanes)));
+  using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
   return Words(__builtin_convertvector(load<Bytes>(from), Shorts));
 #endif
 }

@@ -24,7 +24,8 @@ struct WinogradWeights : DenseWeights<T> {
   // Each row's sum of a * b follows the tile's values, in a slot that keeps the next tile aligned.
   static Index row_bytes(const Matrix& matrix) { return Plain::row_bytes(matrix) + 32; }
 
-  static float pack(void* tile, Index rows, Index row, const float* x, Index depth) {
+  static float pack(const Matrix& matrix, void* tile, Index rows, Index row, const float* x) {
+    const Index depth = matrix.depth;
     float scale = int16_scale(x, depth);
     // An activation plus a weight must fit int16. With int8 weights, kRowLength ensures that.
     if (const float least = largest_magnitude(x, depth) / kMaxInt16Weight; sizeof(T) == 2)
