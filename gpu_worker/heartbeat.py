@@ -5,24 +5,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from gpu_worker.timing import WorkerTiming
 from jobs.model.errors import Outage, Unavailable
 from jobs.queue.fleet import BEATS_PER_LEASE, Fleet, WorkerStatus
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerTiming:
-    """A worker's timeouts and intervals, all in seconds."""
-
-    lease: float = 15
-    # A worker that holds jobs but makes no progress for this long counts as hung. The default is
-    # longer than the lease, because one step of a large model can outlast a lease.
-    stall: float = 120
-    checkpoint: float = 5
-    grace: float = 5
 
 
 class Heartbeat:

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from gpu_worker.heartbeat import Heartbeat, WorkerTiming
+from gpu_worker.heartbeat import Heartbeat
 from gpu_worker.intake import Intake
 from gpu_worker.results import ResultWriter
 from gpu_worker.runtime.base import Capacity, Runtime
+from gpu_worker.timing import WorkerTiming
 from jobs.db.database import Database
 from jobs.messaging.broker import Broker
 from jobs.messaging.signals import (

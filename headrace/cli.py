@@ -5,7 +5,6 @@ Subcommands defer their heavy imports until they run, so that the others start q
 
 import io
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -47,6 +46,8 @@ for group in (app, remote.commands, remote.queues, admin.keys, admin.tenants):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"headrace {version('headrace')}")
         raise typer.Exit
 

@@ -27,9 +27,9 @@ EFFORTS: dict[str, Effort] = {effort: effort for effort in get_args(Effort)}
 class InferenceOptions:
     title: ClassVar[str] = "Engine"
 
-    device: Annotated[str, Option(help="The device to run on: auto, cpu, cuda or cuda:N.")] = (
-        EngineOptions.device
-    )
+    device: Annotated[
+        str, Option(help="The device to run on: auto, cpu, cpu:N (a NUMA node), cuda or cuda:N.")
+    ] = EngineOptions.device
     backend: Annotated[
         BackendName, Option(help="The kernels to use. reference is plain torch, and slow.")
     ] = EngineOptions.backend

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from typer import Option
 
-from gpu_worker.heartbeat import WorkerTiming
 from gpu_worker.logs import log_to_stderr
+from gpu_worker.timing import WorkerTiming
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Priority
 from jobs.model.limits import DATABASE_TIMEOUT, Limits

@@ -13,12 +13,11 @@ import resource
 import socket
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import migrations
 from gpu_worker.runtime.base import Runtime
-from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.runtime.engine_process import EngineProcess
 from gpu_worker.runtime.upstream.source import AnySource, UpstreamSource
 from gpu_worker.worker import Worker
 from headrace.inference_options import InferenceOptions
@@ -188,31 +187,19 @@ class Process:
             database.space.run,
         ]
 
-    def add_workers(self, sources: Sequence[AnySource], inference: InferenceOptions) -> None:
-        """Add a worker for each upstream model, and for each local model on each device.
-
-        The local models share a GPU's memory equally.
-        """
-        inference.check_efforts([source.name for source in sources])
+    def add_workers(
+        self,
+        sources: Sequence[AnySource],
+        inference: InferenceOptions,
+        engines: Sequence[EngineProcess],
+    ) -> None:
+        """Add a worker for each upstream model, and one for each engine of the local models."""
         self.add_upstream_workers([s for s in sources if isinstance(s, UpstreamSource)], inference)
-        if local := [source for source in sources if isinstance(source, ModelSource)]:
-            from gpu_worker.runtime.engine_process import find_devices
+        for engine in engines:
+            from gpu_worker.runtime.local import LocalRuntime
 
-            share = inference.gpu_memory_fraction / len(local)
-            for device in find_devices(inference.engine_options()):
-                on_device = replace(inference, device=device, gpu_memory_fraction=share)
-                for source in local:
-                    self.add_worker(source, on_device)
-
-    def add_worker(self, source: ModelSource, inference: InferenceOptions) -> None:
-        from gpu_worker.runtime.local import LocalRuntime
-        from gpu_worker.text.tokenizer import import_tokenizers
-
-        # Importing takes seconds. It is done now, or it would delay jobs once the engine is ready.
-        import_tokenizers()
-        options, effort = inference.engine_options(), inference.effort_of(source.name)
-        max_tokens, stall = inference.default_max_tokens, self._timing.stall
-        self.add_runtime(LocalRuntime(source, options, max_tokens, effort, stall))
+            effort, stall = inference.effort_of(engine.source.name), self._timing.stall
+            self.add_runtime(LocalRuntime(engine, inference.default_max_tokens, effort, stall))
 
     def add_upstream_workers(
         self, sources: list[UpstreamSource], inference: InferenceOptions
@@ -238,6 +225,7 @@ class Process:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
         # Freezing keeps each full garbage collection from walking every imported object.
         gc.freeze()
+        gc.enable()
         _return_large_blocks()
         try:
             run_components([*self._components, *extra_components], self._stopping)

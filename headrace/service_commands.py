@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gpu_worker.runtime.upstream.source import UpstreamSource, parse_model
+from gpu_worker.runtime.upstream.source import parse_model
 from headrace.inference_options import InferenceOptions
 from headrace.option_groups import with_option_groups
 from headrace.options import (
@@ -54,7 +54,7 @@ def serve(
       headrace serve --model HuggingFaceTB/SmolLM2-360M-Instruct --port 8000
       headrace serve --model big=http://gpu1:8000/v1
     """
-    from headrace.process import Process
+    from headrace.engines import start_engines
 
     logging.apply()
     sources = [parse_model(text) for text in model]
@@ -62,12 +62,15 @@ def serve(
     if len(set(names)) < len(names):
         raise ConfigurationError("Two --model options have the same name")
     listener = listen(http.host, http.port)
-    process = Process(storage, queueing, recovery)
-    process.start_standalone(names)
-    process.add_api(listener, auth, webhooks, limits, sources, ordering.order)
-    process.add_tasks(retention, webhooks, limits, scaling.config())
-    process.add_workers(sources, inference)
-    process.run()
+    with start_engines(sources, inference) as engines:
+        from headrace.process import Process
+
+        process = Process(storage, queueing, recovery)
+        process.start_standalone(names)
+        process.add_api(listener, auth, webhooks, limits, sources, ordering.order)
+        process.add_tasks(retention, webhooks, limits, scaling.config())
+        process.add_workers(sources, inference, engines)
+        process.run()
 
 
 @with_option_groups
@@ -118,19 +121,18 @@ def worker(
     Example:
       headrace worker --model ./model --database-url postgresql://db/headrace --broker-url redis://broker
     """
-    from headrace.process import Process
+    from headrace.engines import start_engines
 
     logging.apply()
-    source = parse_model(model)
-    inference.check_efforts([source.name])
-    process = Process(storage, queueing, recovery)
-    process.join_cluster()
-    process.add_probes(probes)
-    if isinstance(source, UpstreamSource):
-        process.add_upstream_workers([source], inference)
-    else:
-        process.add_worker(source, inference)
-    process.run()
+    sources = [parse_model(model)]
+    with start_engines(sources, inference, on_every_device=False) as engines:
+        from headrace.process import Process
+
+        process = Process(storage, queueing, recovery)
+        process.join_cluster()
+        process.add_probes(probes)
+        process.add_workers(sources, inference, engines)
+        process.run()
 
 
 @with_option_groups

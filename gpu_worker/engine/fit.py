@@ -9,8 +9,8 @@ from gpu_worker.engine.backends.registry import select_dtype
 from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec, QuantizationSpec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor.memory_profile import GRAPH_RESERVE, MIB, GpuMemory
-from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import rank_devices
+from gpu_worker.engine.hardware.numa import free_memory_on
 from gpu_worker.engine.models.sharding import can_divide
 from gpu_worker.engine.options import GPU_LIMITS, EngineOptions, Quantization, StepLimits
 
@@ -31,7 +31,7 @@ def require_fit(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> None:
     itemsize = select_dtype(devices[0], options).itemsize
     needed = weight_bytes(spec, options.quantize, itemsize)
     if devices[0].type == "cpu":
-        free, detail = machine.free_memory(), ""
+        free, detail = free_memory_on(options.device), ""
     else:
         memory, fraction = GpuMemory.of(devices[0]), options.gpu_memory_fraction
         # Asking another GPU what it has free would take some of its memory.
@@ -62,6 +62,12 @@ def weight_bytes(spec: ModelSpec | EncoderSpec, scheme: Quantization, itemsize: 
     embeddings = spec.num_embedding_parameters
     layers = (spec.num_parameters - embeddings) * bits / 8
     return int(layers) + embeddings * (1 if SENSITIVE_SCHEMES[scheme] == "int8" else itemsize)
+
+
+def host_bytes(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> int:
+    """Return what an engine on a CPU needs for its weights, and for a KV cache of a given size."""
+    itemsize = select_dtype(torch.device("cpu"), options).itemsize
+    return weight_bytes(spec, options.quantize, itemsize) + (options.kv_cache_mb or 0) * MIB
 
 
 def limits_for_gpu(spec: ModelSpec, options: EngineOptions, card: int) -> StepLimits:

@@ -14,7 +14,7 @@ from gpu_worker.engine.backends.host_memory import return_freed_memory
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.registry import require_compatible, select_backend
 from gpu_worker.engine.config.cache_layout import CacheLayout
-from gpu_worker.engine.config.reader import read_any_spec, read_spec
+from gpu_worker.engine.config.reader import Reader, read_any_spec, read_here, read_spec
 from gpu_worker.engine.config.sentence import read_sentence_spec
 from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
 from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
@@ -52,9 +52,9 @@ from gpu_worker.engine.speculation.speculator import Proposer, Speculator
 DRAFT_GRAPH_ROWS = 8
 
 
-def check_model(folder: Path, options: EngineOptions) -> None:
+def check_model(folder: Path, options: EngineOptions, reader: Reader = read_here) -> None:
     """Raise SetupError for a fault that shows without the weights, which need not be there yet."""
-    if isinstance(spec := read_any_spec(folder), EncoderSpec):
+    if isinstance(spec := reader(read_any_spec, folder), EncoderSpec):
         read_sentence_spec(folder)
         require_fit(spec, replace(options, tensor_parallel=1))
     else:
@@ -64,8 +64,8 @@ def check_model(folder: Path, options: EngineOptions) -> None:
         _check_weight_names(folder, spec)
 
 
-def check_draft(folder: Path) -> None:
-    _check_weight_names(folder, read_spec(folder))
+def check_draft(folder: Path, reader: Reader = read_here) -> None:
+    _check_weight_names(folder, reader(read_spec, folder))
 
 
 def load_any_engine(
@@ -74,15 +74,16 @@ def load_any_engine(
     draft_folder: Path | None = None,
     on_progress: Callable[[], None] = lambda: None,
     followers: Sequence[Connection] = (),
+    reader: Reader = read_here,
 ) -> Engine | Embedder:
     """Load an engine, which never reads the folders again. Call `on_progress` for each weight.
 
     `followers` are pipes to a process for each further rank, which calls `load_follower`. An
     encoder has only one rank, and leaves them waiting.
     """
-    if isinstance(spec := read_any_spec(folder), EncoderSpec):
+    if isinstance(spec := reader(read_any_spec, folder), EncoderSpec):
         return _load_embedder(folder, spec, replace(options, tensor_parallel=1), on_progress)
-    return load_engine(folder, options, draft_folder, on_progress, followers)
+    return load_engine(folder, options, draft_folder, on_progress, followers, reader)
 
 
 def load_engine(
@@ -91,16 +92,18 @@ def load_engine(
     draft_folder: Path | None = None,
     on_progress: Callable[[], None] = lambda: None,
     followers: Sequence[Connection] = (),
+    reader: Reader = read_here,
 ) -> Engine:
-    spec = read_spec(folder)
+    spec = reader(read_spec, folder)
     _choose_context(spec, options)
     require_fit(spec, options)
     shard = process_group.lead(folder, options, followers)
+    grammars = GrammarCompiler(folder, spec.vocab_size, reader)
     with _explain_out_of_memory():
         with SafetensorsWeights(folder, spec.family.prefix, on_progress) as weights:
             model = load_model(spec, weights, options, shard)
-        draft = _load_draft(draft_folder, model, options, on_progress) if draft_folder else None
-        grammars = GrammarCompiler(folder, spec.vocab_size)
+        draft = draft_folder and _load_draft(draft_folder, model, options, on_progress, reader)
+        grammars.wait_for_tokenizer()
         return_freed_memory()
         return build_engine(model, options, draft, grammars, followers)
 
@@ -205,9 +208,13 @@ def _check_weight_names(folder: Path, spec: ModelSpec) -> None:
 
 @as_draft_error()
 def _load_draft(
-    folder: Path, model: Decoder, options: EngineOptions, on_progress: Callable[[], None]
+    folder: Path,
+    model: Decoder,
+    options: EngineOptions,
+    on_progress: Callable[[], None],
+    reader: Reader,
 ) -> Decoder:
-    spec = read_spec(folder)
+    spec = reader(read_spec, folder)
     if spec.vocab_size != model.spec.vocab_size:
         raise SetupError(
             f"it has a vocabulary of {spec.vocab_size:,} tokens, and the model one of "

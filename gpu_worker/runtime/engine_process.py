@@ -13,17 +13,20 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpu_worker.engine.config.reader import Reader
 from gpu_worker.engine.errors import RequestError, SetupError, as_draft_error, as_request_error
+from gpu_worker.engine.hardware.numa import pin_to
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request, Vector
 from gpu_worker.logs import log_to_stderr
+from gpu_worker.runtime.delegation import DelegatedReader, as_setup_error, serve_reads
 from gpu_worker.runtime.load_progress import LoadProgress
 from gpu_worker.runtime.model_source import ModelSource, PinnedModel, fingerprint
 
@@ -33,10 +36,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# After each operation, torch's idle threads spin this many times before they sleep. By default they
+# spin for milliseconds, on cores that the CPU kernels' threads or other processes need.
+OPENMP_SPINS = 2000
+
 
 @dataclass(frozen=True)
 class EngineLoading:
     """The message that the engine process sends whenever its load has made progress."""
+
+    # This is set once, when the files are there, so that the worker can load the tokenizer.
+    folder: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -65,29 +75,31 @@ EngineEvent = EngineLoading | EngineReady | StepReport | EngineExited | SetupErr
 
 
 class EngineProcess:
-    def __init__(
-        self,
-        source: ModelSource | PinnedModel,
-        options: EngineOptions,
-        on_event: Callable[[EngineEvent], None],
-    ) -> None:
+    def __init__(self, source: ModelSource | PinnedModel, options: EngineOptions) -> None:
+        """Start loading the model. Its events wait until `listen` is called."""
+        self.source, self.options = source, options
         self.was_killed = self._has_hung_up = False
-        self.heard_at = time.monotonic()
+        self.started_at = self.heard_at = time.monotonic()
         # A forked child would inherit locks held by other threads, and CUDA breaks after a fork.
         context = multiprocessing.get_context("spawn")
         links = [context.Pipe() for _ in range(options.tensor_parallel - 1)]
         pipes = [context.Pipe() for _ in range(options.tensor_parallel)]
         self._pipes, (own, *others) = [pipe for pipe, _ in pipes], [child for _, child in pipes]
-        arguments = own, source, options, [to_follower for to_follower, _ in links]
+        reads, own_reads = context.Pipe()
+        arguments = own, own_reads, source, options, [to_follower for to_follower, _ in links]
         self._processes = [context.Process(target=_main, args=arguments, daemon=True)]
         for pipe, (_, to_leader) in zip(others, links, strict=True):
             self._processes.append(
-                context.Process(target=_follow, args=(pipe, to_leader), daemon=True)
+                context.Process(target=_follow, args=(pipe, to_leader, options.device), daemon=True)
             )
         for process in self._processes:
             process.start()
-        for end in (own, *others, *chain(*links)):
+        for end in (own, own_reads, *others, *chain(*links)):
             end.close()
+        threading.Thread(target=serve_reads, args=(reads,), daemon=True).start()
+
+    def listen(self, on_event: Callable[[EngineEvent], None]) -> None:
+        self.heard_at = time.monotonic()
         self._reader = threading.Thread(target=self._read, args=(on_event,), daemon=True)
         self._reader.start()
 
@@ -134,54 +146,45 @@ class EngineProcess:
         on_event(EngineExited(ended.exitcode))
 
 
-def find_devices(options: EngineOptions) -> list[str]:
-    """Return the devices to run on. A child process finds them, to keep torch out of this one."""
-    if options.device == "cpu":
-        return ["cpu"]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _init_child_process) as child:
-        return child.submit(_device_names, options).result()
-
-
-def _device_names(options: EngineOptions) -> list[str]:
-    from gpu_worker.engine.hardware.devices import devices_for
-
-    return list(map(str, devices_for(options)))
-
-
-def _init_child_process() -> None:
+def init_child_process() -> None:
     # Ctrl-C and service managers signal the whole process group, but the parent stops this child.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     log_to_stderr("gpu_worker")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))
 
 
 def _main(
     pipe: Connection,
+    reads: Connection,
     source: ModelSource | PinnedModel,
     options: EngineOptions,
     followers: list[Connection],
 ) -> None:
-    _init_child_process()
+    init_child_process()
     with _reporting_load_errors(
         pipe, source.folder if isinstance(source, PinnedModel) else source.location
     ):
-        engine, pinned = _load(source, options, followers, partial(pipe.send, EngineLoading()))
+        pin_to(options.device)
+        engine, pinned = _load(pipe, source, options, followers, DelegatedReader(reads))
     with _serving():
         pipe.send(EngineReady(pinned, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
 
 
-def _follow(pipe: Connection, leader: Connection) -> None:
+def _follow(pipe: Connection, leader: Connection, device: str) -> None:
     """Run a rank after the first. It sends the worker nothing once it has loaded."""
-    _init_child_process()
+    init_child_process()
     # No invitation comes for an encoder, so torch is imported only after one has.
     leader.poll(None)
     with (
         _reporting_load_errors(pipe, "a shard of the model"),
         LoadProgress(partial(pipe.send, EngineLoading())) as progress,
     ):
+        pin_to(device)
         import torch
 
         from gpu_worker.engine.loading import load_follower
@@ -197,9 +200,7 @@ def _reporting_load_errors(pipe: Connection, what: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # A malformed config can cause any exception, far from where the config was read.
-        unexpected = SetupError(f"Cannot load {what}: {type(error).__name__}: {error}")
-        pipe.send(error if isinstance(error, SetupError) else unexpected)
+        pipe.send(as_setup_error(error, what))
         os._exit(1)
 
 
@@ -220,18 +221,25 @@ def _serving() -> Iterator[None]:
 
 
 def _load(
+    pipe: Connection,
     source: ModelSource | PinnedModel,
     options: EngineOptions,
     followers: list[Connection],
-    report: Callable[[], None],
+    reader: Reader,
 ) -> tuple["Engine | Embedder", PinnedModel]:
-    pinned = source if isinstance(source, PinnedModel) else _fetch(source, options, report)
-    with LoadProgress(report) as progress:
+    report = partial(pipe.send, EngineLoading())
+    with LoadProgress(report):
+        # Collecting garbage would take a quarter of the time of torch's import, and find little.
+        gc.disable()
         from gpu_worker.engine.loading import load_any_engine
 
-        folder = pinned.folder
+        gc.freeze()
+        gc.enable()
+    pinned = source if isinstance(source, PinnedModel) else _fetch(source, options, reader, report)
+    pipe.send(EngineLoading(folder := pinned.folder))
+    with LoadProgress(report) as progress:
         engine = load_any_engine(
-            folder, options, pinned.draft_folder, progress.note_step, followers
+            folder, options, pinned.draft_folder, progress.note_step, followers, reader
         )
         engine.warm_up()
         # This comes last, so that it also catches files that changed while they were being read.
@@ -243,7 +251,9 @@ def _load(
     return engine, pinned
 
 
-def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], None]) -> PinnedModel:
+def _fetch(
+    source: ModelSource, options: EngineOptions, reader: Reader, report: Callable[[], None]
+) -> PinnedModel:
     with as_draft_error():
         draft = ModelSource.parse(text, option="it") if (text := options.draft_model) else None
     downloads = [folder for each in (source, draft) if each and (folder := each.download_folder)]
@@ -251,11 +261,13 @@ def _fetch(source: ModelSource, options: EngineOptions, report: Callable[[], Non
         from gpu_worker.engine.loading import check_draft, check_model
 
         # Links are followed now, because a deployment may later point them at other weights.
-        folder = source.fetch(partial(check_model, options=options)).resolve()
+        folder = source.fetch(partial(check_model, options=options, reader=reader)).resolve()
         with as_draft_error():
-            draft_folder = draft.fetch(check_draft).resolve() if draft else None
+            draft_folder = (
+                draft.fetch(partial(check_draft, reader=reader)).resolve() if draft else None
+            )
         weights = fingerprint(folder, options, progress.note_step)
-    return PinnedModel(folder, draft_folder, weights)
+    return PinnedModel(source.name, folder, draft_folder, weights)
 
 
 def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> StepReport:

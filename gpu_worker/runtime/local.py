@@ -12,18 +12,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Activity, Output, Request, Vector
 from gpu_worker.runtime.base import Capacity, Runtime, RuntimeOutput
 from gpu_worker.runtime.engine_process import (
     EngineEvent,
     EngineExited,
+    EngineLoading,
     EngineProcess,
     EngineReady,
     StepReport,
 )
 from gpu_worker.runtime.failures import failure_of
-from gpu_worker.runtime.model_source import ModelSource, PinnedModel
 from gpu_worker.runtime.preprocessor import Preprocessor
 from gpu_worker.runtime.throughput_meter import ThroughputMeter
 from gpu_worker.text.answer import Answer
@@ -50,16 +49,16 @@ SLOTS_PER_PREFETCH = 16
 class LocalRuntime(Runtime):
     def __init__(
         self,
-        source: ModelSource,
-        options: EngineOptions,
+        engine: EngineProcess,
         default_max_tokens: int | None = None,
         reasoning_effort: Effort | None = None,
         stall_seconds: float = math.inf,
     ) -> None:
-        super().__init__(source.name)
+        """Take over an engine that has been started, and may still be loading."""
+        super().__init__(engine.source.name)
+        self._engine = engine
         # The model that the first engine pins replaces the source, so the weights never change.
-        self._source: ModelSource | PinnedModel = source
-        self._options = options
+        self._source = engine.source
         self._stall_seconds = self._load_timeout = stall_seconds
         self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
@@ -80,7 +79,7 @@ class LocalRuntime(Runtime):
         self, wake: Callable[[], None], note_progress: Callable[[], None], metrics: MetricsBuffer
     ) -> None:
         self._wake, self._note_progress, self._metrics = wake, note_progress, metrics
-        self._start_engine()
+        self._listen_to_engine()
 
     @property
     def is_ready(self) -> bool:
@@ -139,6 +138,8 @@ class LocalRuntime(Runtime):
             match self._events.get():
                 case StepReport() as report:
                     self._apply_step(report)
+                case EngineLoading(folder) if folder and not self._loaded:
+                    self._tokenizer = Tokenizer(folder, max_context=0)
                 case EngineReady() as ready:
                     self._finish_loading(ready)
                 case EngineExited(code):
@@ -166,14 +167,13 @@ class LocalRuntime(Runtime):
     def _slots(self) -> int:
         return self._engine_slots if self.is_ready else 0
 
-    def _start_engine(self) -> None:
+    def _listen_to_engine(self) -> None:
         def on_event(event: EngineEvent) -> None:
             self._events.put(event)
             self._note_progress()
             self._wake()
 
-        self._is_loading, self._loading_since = True, time.monotonic()
-        self._engine = EngineProcess(self._source, self._options, on_event)
+        self._engine.listen(on_event)
 
     def _kill_if_hung(self) -> None:
         if self._engine.is_alive and time.monotonic() > self._engine.heard_at + self._load_timeout:
@@ -190,17 +190,17 @@ class LocalRuntime(Runtime):
             # Only the KV cache can have another size than before.
             loaded = replace(self._loaded, max_length=ready.capacity.max_length)
         else:
-            tokenizer = Tokenizer(pinned.folder, ready.capacity.max_context)
+            self._tokenizer.max_context = ready.capacity.max_context
             loaded = LoadedModel.of(
                 *(self.model, pinned.folder, pinned.fingerprint, ready.capacity),
-                *(tokenizer, self._default_max_tokens, self._reasoning_effort),
+                *(self._tokenizer, self._default_max_tokens, self._reasoning_effort),
             )
         self._kind = ModelKind.EMBEDDER if loaded.sentence else ModelKind.GENERATOR
         self._loaded, self._revision = loaded, loaded.revision
         self._engine_slots, self._is_loading = ready.capacity.slots, False
         self._load_timeout = self._stall_seconds
         with self._metrics.writing() as totals:
-            totals.observe(COLD_START, self.model, value=time.monotonic() - self._loading_since)
+            totals.observe(COLD_START, self.model, value=time.monotonic() - self._engine.started_at)
         log.info("Serving %s: %s", self.model, ready.description)
 
     def _restart_engine(self, exit_code: int | None) -> None:
@@ -215,8 +215,9 @@ class LocalRuntime(Runtime):
         self._output.declined.update(self._preprocessor.abort_all())
         self._engine.stop()
         self.abort(list(self._answers))
-        self._activity = Activity()
-        self._start_engine()
+        self._activity, self._is_loading = Activity(), True
+        self._engine = EngineProcess(self._source, self._engine.options)
+        self._listen_to_engine()
 
     def _can_take(self, tier: Tier) -> bool:
         """Say whether there is an engine, and jobs with many sequences do not already fill it.

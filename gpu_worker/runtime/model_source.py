@@ -1,11 +1,13 @@
 """Parses `--model [NAME=]SOURCE[@REVISION]`, fetches the model folder, and fingerprints it."""
 
+import contextlib
 import hashlib
+import json
 import os
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -55,17 +57,27 @@ class ModelSource:
         return Path(HF_HUB_CACHE, "--".join(["models", *self.location.split("/")]), "blobs")
 
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
-        """Return the model folder, downloading it if necessary.
+        """Return the model folder, downloading it unless the Hub's cache has all of it.
 
         `check_config` runs once every file but the weights is in the folder, and may raise to stop
         the download.
         """
-        if _is_folder(self.location):
-            if self.revision:
-                raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
-            check_config(folder := Path(self.location).expanduser())
+        if folder := self._complete_folder():
+            check_config(folder)
             return folder
+        check_config(folder := self.fetch_config())
+        self._download(folder.name, SMALL_FILES + WEIGHT_FILES)
+        # If the list cannot be written, the next start only asks the Hub again.
+        with contextlib.suppress(OSError):
+            (listing := _file_list(folder.name)).parent.mkdir(parents=True, exist_ok=True)
+            files = (file for file in folder.rglob("*") if file.is_file())
+            listing.write_text(json.dumps([str(file.relative_to(folder)) for file in files]))
+        return folder
 
+    def fetch_config(self) -> Path:
+        """Return the model folder, with every file but the weights, which may be missing."""
+        if folder := self._complete_folder():
+            return folder
         if self.location.lower().endswith(".gguf"):
             raise SetupError(
                 f"{self.location} is a GGUF file, which this engine does not load. Start "
@@ -76,40 +88,73 @@ class ModelSource:
             raise SetupError("A server's address in --model should start with http:// or https://")
 
         # This import is deferred so that processes that only parse model names do not load it.
-        from huggingface_hub import hf_hub_download, snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        try:
+        with self._explaining_hub_errors():
             config = hf_hub_download(self.location, "config.json", revision=self.revision)
-            # The snapshot folder is named after its commit. The other files are fetched by that
-            # commit, because the branch may move in the meantime.
-            folder = Path(config).parent
-            download = partial(
-                snapshot_download,
+        # The snapshot folder is named after its commit. The other files are fetched by that commit,
+        # because the branch may move in the meantime.
+        self._download((folder := Path(config).parent).name, SMALL_FILES)
+        return folder
+
+    def _complete_folder(self) -> Path | None:
+        """Return a local folder, or a snapshot in the Hub's cache that `fetch` has completed.
+
+        Another program may have downloaded only some files, and a model can run wrongly without
+        the rest. So a snapshot counts only if `fetch` has listed its files, and they are all there.
+        """
+        if not (blobs := self.download_folder):
+            if self.revision:
+                raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
+            return Path(self.location).expanduser()
+        with contextlib.suppress(OSError, ValueError):
+            ref = blobs.parent / "refs" / (self.revision or "main")
+            folder = blobs.parent / "snapshots" / (ref.read_text() if ref.exists() else ref.name)
+            if all(
+                (folder / name).exists() for name in json.loads(_file_list(folder.name).read_text())
+            ):
+                return folder
+        return None
+
+    def _download(self, commit: str, patterns: list[str]) -> None:
+        from huggingface_hub import snapshot_download
+
+        with self._explaining_hub_errors():
+            snapshot_download(
                 self.location,
-                revision=folder.name,
+                revision=commit,
+                allow_patterns=patterns,
                 ignore_patterns=IGNORE_PATTERN,
             )
-            download(allow_patterns=SMALL_FILES)
-            check_config(folder)
-            download(allow_patterns=SMALL_FILES + WEIGHT_FILES)
-        except SetupError:
-            raise
+
+    @contextlib.contextmanager
+    def _explaining_hub_errors(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             # The hub, its HTTP client and the disk each raise their own exception types.
             raise SetupError(
                 f"{self.location} is not a folder, and cannot be fetched from Hugging Face: {error}"
             ) from error
-        return folder
 
 
 @dataclass(frozen=True)
 class PinnedModel:
     """The files that a worker's first engine loaded, and that every later one must load too."""
 
+    name: str
     folder: Path
     # A draft model changes no answer, so it needs no fingerprint.
     draft_folder: Path | None
     fingerprint: str
+
+
+def _file_list(commit: str) -> Path:
+    """Return the file that lists a completed snapshot. Other patterns would need another list."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    patterns = zlib.crc32(repr((SMALL_FILES, WEIGHT_FILES, IGNORE_PATTERN)).encode())
+    return Path(HF_ASSETS_CACHE, "headrace", f"{commit}-{patterns:08x}.json")
 
 
 def _is_folder(text: str) -> bool:

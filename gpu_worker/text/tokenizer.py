@@ -1,9 +1,6 @@
 """A model's tokenizer, chat template and end tokens."""
 
-import importlib
 import json
-import os
-import sys
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
@@ -25,15 +22,6 @@ MAX_WINDOW = 32_768
 MAX_WORD_LENGTH = 100
 # Encoding takes 60 or more times a text's size in memory, so larger texts than this take turns.
 LARGE_TEXT_BYTES = 2**20
-
-
-def import_tokenizers() -> None:
-    """Import transformers' tokenizers. If torch is not loaded yet, block it, to save 200 MiB."""
-    if "torch" not in sys.modules:
-        # Without this setting, transformers warns that torch is missing.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    importlib.import_module("transformers.models.auto.tokenization_auto")
 
 
 class Tokenizer:

@@ -14,6 +14,7 @@ from typing import TypeVar
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.runtime.upstream.source import AnySource
 from headrace.client import ServiceClient
+from headrace.engines import start_engines
 from headrace.inference_options import InferenceOptions
 from headrace.options import (
     AuthOptions,
@@ -117,17 +118,20 @@ class RunHost:
 
         The database may be one that `headrace serve` also uses, so retention and webhooks are off.
         """
-        from headrace.process import Process
+        with (
+            start_engines([source], self.inference) as engines,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            from headrace.process import Process
 
-        recovery = RecoveryOptions(stall_seconds=math.inf, grace_seconds=0)
-        process = Process(StorageOptions(data_dir), QueueOptions(), recovery)
-        process.start_standalone([source.name])
-        retention, webhooks = RetentionOptions(retention_days=math.inf), WebhookOptions()
-        process.add_tasks(retention, webhooks, self.limits, ScalingConfig(), sends_webhooks=False)
-        process.add_workers([source], self.inference)
-        with tempfile.TemporaryDirectory() as folder:
+            recovery, limits = RecoveryOptions(stall_seconds=math.inf, grace_seconds=0), self.limits
+            process = Process(StorageOptions(data_dir), QueueOptions(), recovery)
+            process.start_standalone([source.name])
+            retention, webhooks = RetentionOptions(retention_days=math.inf), WebhookOptions()
+            process.add_tasks(retention, webhooks, limits, ScalingConfig(), sends_webhooks=False)
+            process.add_workers([source], self.inference, engines)
             path = f"{folder}/api"
-            process.add_api(listen_on_file(path), AuthOptions(), webhooks, self.limits, [source])
+            process.add_api(listen_on_file(path), AuthOptions(), webhooks, limits, [source])
             process.run(partial(component, ServiceClient("http://localhost", socket=path)))
 
 

@@ -10,9 +10,10 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.heartbeat import WorkerTiming
+from gpu_worker.runtime.engine_process import EngineProcess
 from gpu_worker.runtime.local import LocalRuntime
 from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.timing import WorkerTiming
 from gpu_worker.worker import Worker
 from jobs.messaging.broker import Broker
 from tests.support.api_client import chat
@@ -48,7 +49,9 @@ def workers(queue, model_folders, in_background):
     workers = []
     for name, folder in model_folders.items():
         options = EngineOptions(device="cpu", max_context=512 if name == MODEL else None)
-        runtime = LocalRuntime(ModelSource(name, str(folder)), options, default_max_tokens=8)
+        runtime = LocalRuntime(
+            EngineProcess(ModelSource(name, str(folder)), options), default_max_tokens=8
+        )
         broker, timing = Broker(queue.broker.url), WorkerTiming(lease=600, grace=0)
         workers.append(Worker(runtime, queue.database, broker, queue.signals, timing))
     in_background(queue.dispatcher.run, *(worker.run for worker in workers))

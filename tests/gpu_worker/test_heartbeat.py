@@ -1,6 +1,7 @@
 import threading
 
-from gpu_worker.heartbeat import Heartbeat, WorkerTiming
+from gpu_worker.heartbeat import Heartbeat
+from gpu_worker.timing import WorkerTiming
 from jobs.queue.fleet import WorkerStatus
 from tests.support.queue import MODEL
 from tests.support.waiting import eventually

@@ -80,7 +80,9 @@ def start(monkeypatch, tiny_model, tmp_path):
 
     def start(folder=tiny_model, stall_seconds=math.inf):
         source, options = ModelSource("tiny", str(folder)), EngineOptions(device="cpu")
-        driver = Driver(LocalRuntime(source, options, stall_seconds=stall_seconds))
+        driver = Driver(
+            LocalRuntime(engine_process.EngineProcess(source, options), stall_seconds=stall_seconds)
+        )
         started.callback(driver.runtime.stop)
         driver.wait_until_ready()
         return driver

@@ -50,7 +50,8 @@ def some_requests():
 
 def start(folder, options):
     events = queue.SimpleQueue()
-    engine = EngineProcess(ModelSource("model", str(folder)), options, events.put)
+    engine = EngineProcess(ModelSource("model", str(folder)), options)
+    engine.listen(events.put)
     while isinstance(event := events.get(timeout=120), EngineLoading):
         pass
     return engine, events, event

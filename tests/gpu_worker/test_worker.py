@@ -6,9 +6,10 @@ import pytest
 
 from gpu_worker import worker
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.heartbeat import WorkerTiming
+from gpu_worker.runtime.engine_process import EngineProcess
 from gpu_worker.runtime.local import LocalRuntime
 from gpu_worker.runtime.model_source import ModelSource
+from gpu_worker.timing import WorkerTiming
 from jobs.messaging.broker import Broker
 from jobs.messaging.signals import Published, SignalBus
 from jobs.model.job import Status
@@ -29,7 +30,7 @@ def new_worker(queue, folder, signals, slots, clock=time.monotonic):
     source, options = ModelSource(MODEL, str(folder)), EngineOptions(max_batch_size=slots)
     broker, timing = Broker(queue.broker.url), WorkerTiming(lease=60, grace=0)
     return worker.Worker(
-        LocalRuntime(source, options), queue.database, broker, signals, timing, clock
+        LocalRuntime(EngineProcess(source, options)), queue.database, broker, signals, timing, clock
     )
 
 

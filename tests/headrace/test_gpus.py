@@ -2,23 +2,24 @@ import textwrap
 
 import pytest
 
+from gpu_worker.engine.hardware import machine
 from gpu_worker.runtime.model_source import ModelSource
+from headrace.engines import start_engines
 from headrace.inference_options import InferenceOptions
-from headrace.options import QueueOptions, StorageOptions
-from headrace.process import Process
 from tests.support.api_client import chat
 
 
-def test_serve_starts_a_worker_for_each_model_on_each_gpu(monkeypatch, tmp_path):
+def test_each_model_gets_an_engine_on_each_gpu(monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch; torch.cuda.device_count = lambda: 2")
     # The GPUs are counted in a child process, which loads the patch above from this path.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    process, added = Process(StorageOptions(data_dir=tmp_path), QueueOptions()), []
-    monkeypatch.setattr(process, "add_worker", lambda *worker: added.append(worker))
-    process.add_workers([ModelSource(name, name) for name in "ab"], InferenceOptions())
-    assert [(source.name, i.device, i.gpu_memory_fraction) for source, i in added] == [
-        (name, device, 0.45) for device in ("cuda:0", "cuda:1") for name in "ab"
-    ]
+    monkeypatch.setattr(machine, "has_gpu_driver", lambda: True)
+    sources = [ModelSource(name, str(tmp_path)) for name in "ab"]
+    with start_engines(sources, InferenceOptions()) as engines:
+        started = [
+            (e.source.name, e.options.device, e.options.gpu_memory_fraction) for e in engines
+        ]
+    assert started == [(name, device, 0.45) for device in ("cuda:0", "cuda:1") for name in "ab"]
 
 
 @pytest.mark.long

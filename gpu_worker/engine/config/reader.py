@@ -1,7 +1,8 @@
 """Reads a model's config.json into a spec. A setting known to be unsupported raises SetupError."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from gpu_worker.engine.config.families import FAMILIES, Family
 from gpu_worker.engine.config.quantization import read_quantization
@@ -41,6 +42,17 @@ ROPE_SETTINGS = {
 INERT_ROPE_SETTINGS = {"finetuned", "max_position_embeddings", "mrope_interleaved", "mrope_section"}
 # These change nothing at the given value.
 NEUTRAL_ROPE_VALUES = {"apply_yarn_scaling": True, "extrapolation_factor": 1, "mscale": 1}
+
+Result = TypeVar("Result")
+
+
+class Reader(Protocol):
+    def __call__(self, read: Callable[[Path], Result], folder: Path, /) -> Result:
+        """Return `read(folder)`, which needs transformers and so may run in another process."""
+
+
+def read_here(read: Callable[[Path], Result], folder: Path) -> Result:
+    return read(folder)
 
 
 def read_any_spec(folder: Path) -> ModelSpec | EncoderSpec:

@@ -5,8 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig
-
 from gpu_worker.engine.errors import SetupError
 
 Settings = dict[str, Any]
@@ -23,6 +21,9 @@ WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 def read_config(folder: Path, architectures: Collection[str]) -> tuple[str, Any]:
     """Return the model's architecture, and the transformers config of its text model."""
+    # This import is deferred so that an engine whose worker reads its config never makes it.
+    from transformers import CONFIG_MAPPING, AutoConfig
+
     try:
         # Check the architecture before transformers reads the file. Otherwise an architecture that
         # transformers does not know would fail with an error that lists no supported ones.

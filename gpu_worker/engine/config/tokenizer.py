@@ -42,6 +42,14 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def serialize_tokenizer(folder: Path) -> tuple[str, int]:
+    """Return the folder's tokenizer as the JSON of the tokenizers library, and its size."""
+    tokenizer = load_tokenizer(folder)
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    return tokenizer.backend_tokenizer.to_str(), len(tokenizer)
+
+
 def _read(file: Path) -> Any:
     return json.loads(file.read_bytes()) if file.exists() else {}
 

@@ -14,7 +14,7 @@ from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor.cuda_graphs import MAX_GRAPH_ROWS
 from gpu_worker.engine.executor.model_runner import ModelRunner
-from gpu_worker.engine.hardware import machine
+from gpu_worker.engine.hardware.numa import fair_share_of_memory, free_memory_on
 from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.options import EngineOptions, StepLimits
 from gpu_worker.engine.request import Request, Sampling
@@ -61,8 +61,9 @@ def count_pages(
     """
     backend, shard = model.backend, model.shard
     if backend.device.type == "cpu":
-        available = machine.free_memory() // shard.ranks
-        default = int(available * CACHE_SHARE_OF_FREE_MEMORY)
+        available = free_memory_on(options.device) // shard.ranks
+        default = int(fair_share_of_memory(options.device) * CACHE_SHARE_OF_FREE_MEMORY)
+        default //= shard.ranks
         advice = "raise --kv-cache-mb"
     else:
         # A draft model has its own counts for the penalties, of 4 bytes each.

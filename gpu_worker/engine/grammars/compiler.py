@@ -7,7 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpu_worker.engine.config.tokenizer import load_tokenizer
+from gpu_worker.engine.config.reader import Reader, read_here
+from gpu_worker.engine.config.tokenizer import serialize_tokenizer
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.grammars.constraint import Constraint, parser_limits
 from gpu_worker.engine.grammars.spelling import Speller
@@ -25,18 +26,20 @@ IDLE_WAIT_SECONDS = 0.02
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer_folder: Path | None, vocab_size: int) -> None:
-        # The folder may be gone by the first grammar, so it is read now. The tokenizer is kept as
-        # JSON until then, which takes a small part of the memory.
-        self._tokenizer_json, self._vocab_size = "", vocab_size
-        self._tokenizer_fault = "the model has no tokenizer files"
-        if tokenizer_folder:
-            self._read_tokenizer(tokenizer_folder)
+    def __init__(
+        self, tokenizer_folder: Path | None, vocab_size: int, reader: Reader = read_here
+    ) -> None:
+        self._vocab_size = vocab_size
         self._compiler = ThreadPoolExecutor(1, "grammars")
         default_size = threading.stack_size(STACK_BYTES)
         # Run a no-op, so that the thread starts while the large stack size is in force.
         self._compiler.submit(int).result()
         threading.stack_size(default_size)
+        # The folder may be gone by the first grammar, so it is read now, while the weights load.
+        # The tokenizer is kept as JSON until then, which takes a small part of the memory.
+        self._serialized = tokenizer_folder and self._compiler.submit(
+            reader, serialize_tokenizer, tokenizer_folder
+        )
         self._tokenizer: LLTokenizer | None = None
         self._speller: Speller | None = None
         self._cache: OrderedDict[str, Future[Constraint]] = OrderedDict()
@@ -45,6 +48,11 @@ class GrammarCompiler:
     @property
     def has_waiting(self) -> bool:
         return bool(self._waiting)
+
+    def wait_for_tokenizer(self) -> None:
+        """Return once the folder has been read. A failure to read it affects only grammars."""
+        if self._serialized:
+            futures.wait([self._serialized])
 
     def compile(self, request: Request) -> None:
         """Start compiling the request's grammar, or raise RequestError if it is too large."""
@@ -92,25 +100,17 @@ class GrammarCompiler:
         speller = self._speller if self._speller.suits(grammar) else None
         return Constraint(matcher, speller, end_tokens)
 
-    def _read_tokenizer(self, folder: Path) -> None:
-        try:
-            tokenizer = load_tokenizer(folder)
-            tokenizer.backend_tokenizer.no_padding()
-            tokenizer.backend_tokenizer.no_truncation()
-            self._tokenizer_json = tokenizer.backend_tokenizer.to_str()
-            self._vocab_size = max(self._vocab_size, len(tokenizer))
-        except Exception as error:
-            # transformers raises many unrelated types of error. Only grammars are affected.
-            self._tokenizer_fault = str(error)
-
     def _load_tokenizer(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
         ends = sorted(end_tokens)
         try:
-            if not self._tokenizer_json:
-                raise ValueError(self._tokenizer_fault)
-            tokenizer = LLTokenizer(self._tokenizer_json, self._vocab_size, ends, slices=[])
+            if not self._serialized:
+                raise ValueError("the model has no tokenizer files")
+            if fault := self._serialized.exception():
+                raise ValueError(str(fault))
+            text, size = self._serialized.result()
+            tokenizer = LLTokenizer(text, max(self._vocab_size, size), ends, slices=[])
             return LLTokenizer(TokenizerWrapper(PlainTextTokenizer(tokenizer)), eos_token=ends)
         except ValueError as error:
             message = f"This model's tokenizer cannot follow an output format: {error}"

@@ -40,9 +40,9 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
     This neither initialises CUDA nor uses GPU memory.
     """
     name, ranks = options.device, options.tensor_parallel
-    if not (parts := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
-        raise SetupError(f"--device should be auto, cpu, cuda or cuda:N, not {name!r}")
-    if name == "cpu" or (name == "auto" and options.backend == "cpu"):
+    if not (parts := re.fullmatch(r"auto|cpu(?::[0-9]+)?|cuda(?::([0-9]+))?", name)):
+        raise SetupError(f"--device should be auto, cpu, cpu:N, cuda or cuda:N, not {name!r}")
+    if name.startswith("cpu") or (name == "auto" and options.backend == "cpu"):
         return [torch.device("cpu")]
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if not gpus:

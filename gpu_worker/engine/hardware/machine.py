@@ -44,6 +44,11 @@ def has_amx() -> bool:
     return "amx_bf16" in Path("/proc/cpuinfo").read_text()
 
 
+def has_gpu_driver() -> bool:
+    """Say whether torch might see a GPU: through NVIDIA's driver, Windows' (WSL) or AMD's."""
+    return has_nvidia_driver() or any(Path("/dev", name).exists() for name in ("dxg", "kfd"))
+
+
 def has_nvidia_driver() -> bool:
     return Path("/dev/nvidiactl").exists()
 

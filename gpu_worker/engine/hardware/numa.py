@@ -25,9 +25,8 @@ class NumaNode:
 
 def numa_nodes(root: Path = Path("/")) -> list[NumaNode]:
     """Return the nodes on which this process may run."""
-    folders = (root / "sys/devices/system/node").glob("node[0-9]*")
     allowed, nodes = os.sched_getaffinity(0), []
-    for index, folder in sorted((int(each.name.removeprefix("node")), each) for each in folders):
+    for index, folder in _node_folders(root):
         if cores := _read_cores(folder / "cpulist") & allowed:
             # The file cache counts as free, because Linux reclaims it on demand.
             pattern = r"(?:MemFree|Active\(file\)|Inactive\(file\)): +([0-9]+) kB"
@@ -47,7 +46,7 @@ def node_of(device: str, root: Path = Path("/")) -> NumaNode | None:
 
 
 def pin_to(device: str, root: Path = Path("/")) -> None:
-    """Keep this thread, and all threads that it starts later, on the device's node if it has one."""
+    """Keep this thread, and those that it starts later, on the device's node if it has one."""
     if node := node_of(device, root):
         os.sched_setaffinity(0, node.cores)
 
@@ -55,6 +54,12 @@ def pin_to(device: str, root: Path = Path("/")) -> None:
 def free_memory_on(device: str) -> int:
     node, free = node_of(device), machine.free_memory()
     return min(node.free_memory, free) if node else free
+
+
+def fair_share_of_memory(device: str) -> int:
+    """Return the free memory of a device, allowing for a container's limit that all nodes share."""
+    nodes = len(_node_folders(Path("/"))) if node_of(device) else 1
+    return min(free_memory_on(device), machine.free_memory() // nodes)
 
 
 def nodes_for_workers(needed_bytes: int = 0, root: Path = Path("/")) -> list[NumaNode]:
@@ -72,6 +77,13 @@ def nodes_for_workers(needed_bytes: int = 0, root: Path = Path("/")) -> list[Num
     has_quota = machine.usable_cores(root) < sum(sizes)
     fits = needed_bytes < MAX_WEIGHTS_SHARE * free
     return nodes if is_balanced and fits and not has_quota else []
+
+
+def _node_folders(root: Path) -> list[tuple[int, Path]]:
+    """Return the number and the folder of each node that has cores. Some have only memory."""
+    folders = (root / "sys/devices/system/node").glob("node[0-9]*")
+    with_cores = (each for each in folders if _read_cores(each / "cpulist"))
+    return sorted((int(each.name.removeprefix("node")), each) for each in with_cores)
 
 
 def _read_cores(file: Path) -> frozenset[int]:

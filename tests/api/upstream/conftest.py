@@ -1,9 +1,9 @@
 import pytest
 
-from gpu_worker.heartbeat import WorkerTiming
 from gpu_worker.runtime.upstream import availability, sender
 from gpu_worker.runtime.upstream.runtime import UpstreamRuntime
 from gpu_worker.runtime.upstream.source import UpstreamConfig, parse_model
+from gpu_worker.timing import WorkerTiming
 from gpu_worker.worker import Worker
 from jobs.dispatch.dispatcher import Dispatcher
 from jobs.messaging.broker import Broker

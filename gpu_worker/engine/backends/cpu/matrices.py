@@ -74,14 +74,13 @@ class PackedMatrix:
         return out
 
     def _pack_dense(self, weight: Tensor, dtype: torch.dtype) -> Matrix:
-        panels = self._new_panels(self._depth, dtype, 1 if dtype == torch.float32 else 2)
-        for rows in row_slices(len(weight)):
-            part = weight[rows]
-            if dtype == torch.int16:
-                self._scales[rows] = _int16_scales(part := part.float())
-                part = (part / self._scales[rows].unsqueeze(1)).round_()
-            _copy_rows(panels, rows.start, part.to(dtype))
-        return self._native(panels)
+        weight = (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
+        if dtype == torch.int16:
+            for rows in row_slices(len(weight)):
+                self._scales[rows] = _int16_scales(weight[rows].float())
+        matrix = self._native(self._new_panels(self._depth, dtype, 4 // dtype.itemsize))
+        self._launcher.kernels.fill_panels(matrix, as_numpy(weight), torch.get_num_threads())
+        return matrix
 
     def _pack_quantized(self, weight: PackedWeight, dtype: torch.dtype) -> Matrix:
         if dtype != torch.float32 and weight.value_type != "fp8":
@@ -115,7 +114,12 @@ class PackedMatrix:
         return self._arena.zeros(shape, dtype)
 
     def _to_panels(self, values: Tensor, interleave: int = 1) -> Tensor:
-        _copy_rows(panels := self._new_panels(values.shape[1], values.dtype, interleave), 0, values)
+        panels = self._new_panels(values.shape[1], values.dtype, interleave)
+        values = F.pad(values, (0, 0, 0, -len(values) % BLOCK)).contiguous()
+        # Interleaved values are moved as one integer, which is several times faster.
+        unit = {1: torch.int8, 2: torch.int16, 4: torch.int32}[interleave * values.itemsize]
+        blocks = values.view(unit).unflatten(0, (-1, BLOCK)).transpose(1, 2)
+        panels.view(unit)[: len(blocks), ..., 0] = blocks
         return panels
 
 
@@ -125,14 +129,9 @@ def as_numpy(tensor: Tensor) -> NDArray[Any]:
 
 def _as_unsigned(weight: PackedWeight) -> Tensor:
     """Add half of their range to integer values, by flipping their sign bits."""
-    return weight.values.view(torch.uint8) ^ {"int4": 0x88, "int8": 0x80, "fp8": 0}[weight.value_type]
-
-
-def _copy_rows(panels: Tensor, first: int, rows: Tensor) -> None:
-    _, depth, _, interleave = panels.shape
-    rows = F.pad(rows, (0, 0, 0, -len(rows) % BLOCK))
-    blocks = rows.reshape(-1, BLOCK, depth, interleave).transpose(1, 2)
-    panels[first // BLOCK :][: len(blocks)] = blocks
+    return (
+        weight.values.view(torch.uint8) ^ {"int4": 0x88, "int8": 0x80, "fp8": 0}[weight.value_type]
+    )
 
 
 def _int16_scales(weight: Tensor) -> Tensor:
@@ -141,6 +140,7 @@ def _int16_scales(weight: Tensor) -> Tensor:
     The scales are powers of two, so a bfloat16 weight stays exact unless it is tiny for its row.
     """
     min_scales = torch.maximum(
-        weight.norm(dim=1) / COLUMN_LENGTH, weight.abs().amax(1) / MAX_INT16_WEIGHT
+        weight.norm(dim=1) / COLUMN_LENGTH,
+        torch.maximum(weight.amax(1), -weight.amin(1)) / MAX_INT16_WEIGHT,
     )
     return torch.exp2(torch.frexp(min_scales.clamp_(min=1e-30)).exponent.float())

@@ -3,11 +3,13 @@
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
+#include "panels.h"
 #include "sampling.h"
 
 namespace headrace {
 
 const Kernels INSTRUCTION_SET = {
-    linear, experts, norm, grouped_norm, attention, sample, saturate, kBest16Bits, kHasVnni};
+    linear, experts,     norm,     grouped_norm, attention,
+    sample, fill_panels, saturate, kBest16Bits,  kHasVnni};
 
 }  // namespace headrace

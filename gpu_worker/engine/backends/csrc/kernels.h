@@ -159,6 +159,8 @@ struct Kernels {
   void (*attention)(const Attention&, const AttentionPlan& appending,
                     const AttentionPlan& attending, Team&);
   Index (*sample)(const float* logits, Index count, const Sampling&);
+  // Fills a dense matrix from [column][depth] weights, which are divided by its scales.
+  void (*fill_panels)(const Matrix&, Format, const void* weights, Index columns, Team&);
   double (*saturate)(const Matrix&, Index rounds);
   Format best_16_bits;
   bool multiplies_bytes;  // If this is set, the kernels take the format w8a8.

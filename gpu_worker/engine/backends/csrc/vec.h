@@ -164,8 +164,9 @@ ALWAYS_INLINE Floats activate(Gate gate, Floats x) {
 
 ALWAYS_INLINE void narrow(float* to, float value) { *to = value; }
 
-ALWAYS_INLINE void narrow(std::int8_t* to, float value) {
-  *to = std::int8_t(load<std::int32_t>(&(value += kRounder)));
+template <class Integer>
+ALWAYS_INLINE void narrow(Integer* to, float value) {
+  *to = Integer(load<std::int32_t>(&(value += kRounder)));
 }
 
 ALWAYS_INLINE void narrow(bfloat16* to, float value) {
