@@ -18,6 +18,7 @@ PRECISIONS = {
     "bfloat16": EngineOptions(dtype="bfloat16"),
     "auto": EngineOptions(),
     "int8": EngineOptions(quantize="int8"),
+    "w8a8": EngineOptions(quantize="w8a8"),
     "fp8": EngineOptions(quantize="fp8"),
     "int4": EngineOptions(quantize="int4"),
     "int8 KV cache": EngineOptions(kv_dtype="int8"),
@@ -35,9 +36,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="In UTF-8, and no longer than the model's context")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument(
+        "--precisions",
+        nargs="+",
+        choices=PRECISIONS,
+        default=PRECISIONS,
+        help="Errors are measured against the first",
+    )
     arguments, exact = parser.parse_args(), None
-    for name, options in PRECISIONS.items():
-        bench = BareEngine(arguments.model, options)
+    for name in arguments.precisions:
+        bench = BareEngine(arguments.model, PRECISIONS[name])
         tokens = bench.tokenizer.encode_text(arguments.text.read_text("utf-8-sig"))
         windows = (tokens[i : i + WINDOW + 1] for i in range(0, len(tokens) - 1, WINDOW))
         losses = torch.cat([token_losses(bench.engine.runner, window) for window in windows])

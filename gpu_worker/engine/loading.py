@@ -102,7 +102,9 @@ def load_engine(
     with _explain_out_of_memory():
         with SafetensorsWeights(folder, spec.family.prefix, on_progress) as weights:
             model = load_model(spec, weights, options, shard)
-        draft = draft_folder and _load_draft(draft_folder, model, options, on_progress, reader)
+        draft = None
+        if draft_folder:
+            draft = _load_draft(draft_folder, model, options, on_progress, reader)
         grammars.wait_for_tokenizer()
         return_freed_memory()
         return build_engine(model, options, draft, grammars, followers)

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -24,6 +25,7 @@ class MovingHub(BaseHTTPRequestHandler):
     """
 
     def do_HEAD(self):
+        self.server.calls += 1
         commit = LATER if LATER in self.path else FIRST
         body = commit.encode()
         if "/revision/" in self.path:
@@ -43,11 +45,17 @@ class MovingHub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub_url():
+def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), MovingHub) as server:
+        server.calls = 0
         threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield server
         server.shutdown()
+
+
+@pytest.fixture
+def hub_url(hub):
+    return f"http://127.0.0.1:{hub.server_port}"
 
 
 @pytest.mark.parametrize(
@@ -101,3 +109,34 @@ def test_a_model_is_checked_with_every_file_but_its_weights(hub_url, tmp_path):
     run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=False)
     assert f"saw {[name for name in FILES if name != 'model.safetensors']}" in run.stderr.decode()
     assert list(tmp_path.rglob("*.safetensors")) == []
+
+
+def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_url, tmp_path):
+    def fetch(revision=None):
+        """Return the commit that is fetched, and whether that took any call or printed anything."""
+        script = (
+            "from gpu_worker.runtime.model_source import ModelSource\n"
+            f"print(ModelSource('', 'a/b', {revision!r}).fetch(str))"
+        )
+        env, hub.calls = (
+            {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"},
+            0,
+        )
+        run = subprocess.run(
+            [sys.executable, "-c", script], env=os.environ | env, capture_output=True, check=True
+        )
+        folder = Path(run.stdout.decode().strip())
+        assert sorted(file.name for file in folder.iterdir()) == FILES
+        return folder.name, bool(hub.calls or run.stderr)
+
+    repository = tmp_path / "hub/models--a--b"
+    assert [fetch(), fetch(), fetch(FIRST)] == [(FIRST, True), (FIRST, False), (FIRST, False)]
+    (repository / "snapshots" / FIRST / "modules.json").unlink()
+    assert fetch() == (FIRST, True)
+    assert fetch(LATER) == (LATER, True)
+    # `hf download` moves the cached branch like this.
+    (repository / "refs/main").write_text(LATER)
+    assert fetch() == (LATER, False)
+    # Without Headrace's own record, the snapshot might be one that another program left partial.
+    shutil.rmtree(tmp_path / "assets")
+    assert fetch(LATER) == (LATER, True)

@@ -51,15 +51,15 @@ def pin_to(device: str, root: Path = Path("/")) -> None:
         os.sched_setaffinity(0, node.cores)
 
 
-def free_memory_on(device: str) -> int:
-    node, free = node_of(device), machine.free_memory()
+def free_memory_on(device: str, root: Path = Path("/")) -> int:
+    node, free = node_of(device, root), machine.free_memory()
     return min(node.free_memory, free) if node else free
 
 
-def fair_share_of_memory(device: str) -> int:
+def fair_share_of_memory(device: str, root: Path = Path("/")) -> int:
     """Return the free memory of a device, allowing for a container's limit that all nodes share."""
-    nodes = len(_node_folders(Path("/"))) if node_of(device) else 1
-    return min(free_memory_on(device), machine.free_memory() // nodes)
+    nodes = len(_node_folders(root)) if node_of(device, root) else 1
+    return min(free_memory_on(device, root), machine.free_memory() // nodes)
 
 
 def nodes_for_workers(needed_bytes: int = 0, root: Path = Path("/")) -> list[NumaNode]:

@@ -89,8 +89,8 @@ def assert_16_bit_logits_are_close(folder, prompts, expected, *backend_options):
     assert (logits - expected).abs().max() < BFLOAT16_TOLERANCE
 
 
-def assert_int8_distribution_is_close(folder, prompts, expected):
-    model = load_model(folder, CpuBackend(torch.bfloat16), quantize="int8")
+def assert_int8_distribution_is_close(folder, prompts, expected, scheme="int8"):
+    model = load_model(folder, CpuBackend(torch.bfloat16), quantize=scheme)
     ours, theirs = next_logits(model, prompts), expected.softmax(-1)
     assert torch.nn.functional.kl_div(ours.log_softmax(-1), theirs, reduction="batchmean") < 0.02
 
@@ -105,6 +105,7 @@ def test_a_sample_of_the_questions_gets_the_same_tokens_and_close_logits(folder)
     assert cached[1] > 0
     assert_16_bit_logits_are_close(folder, prompts, expected_logits)
     assert_int8_distribution_is_close(folder, prompts, expected_logits)
+    assert_int8_distribution_is_close(folder, prompts, expected_logits, "w8a8")
 
 
 @pytest.mark.long

@@ -27,6 +27,7 @@ enum class Gate { none, silu, gelu };
 // Integer weight columns and activation rows are scaled to at most these Euclidean lengths, and
 // rounding adds little. By Cauchy-Schwarz, no integer dot product then overflows 32 bits.
 constexpr Index kColumnLength = 65536, kRowLength = 32000, kMaxDepth = 1 << 18;
+constexpr Index kMaxInt8Group = 65536;  // Such a group of bytes is no longer than kColumnLength.
 constexpr Index kMaxInt16Weight = 16383;  // This leaves room for the additions of winograd.h.
 
 enum class ValueType { none, int4, int8, fp8 };

@@ -79,6 +79,8 @@ Matrix quantized_matrix(Array<const std::int32_t, 2> words, ValueType type, Stor
   const Index depth = words.shape(1) / kBlock * (type == ValueType::int4 ? 8 : 4);
   Matrix matrix = checked_matrix(format, words, depth, scales, width, gate, biases);
   require(group_size > 0 && group_size % kBlock == 0, "a group must be a multiple of 16 deep");
+  require(format != Format::int16 || type != ValueType::int8 || group_size <= kMaxInt8Group,
+          "a group of 8-bit weights is too deep for its sum to fit 32 bits");
   const Index panels = words.shape(0), per_panel = (depth + group_size - 1) / group_size * kBlock;
   require(has_shape(group_scales, panels, per_panel) &&
               (!zeros.is_valid() || has_shape(zeros, panels, per_panel)),

@@ -3,8 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gpu_worker.engine.backends._cpu_kernels import instruction_sets
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
-from gpu_worker.engine.backends.quantization import quantize
+from gpu_worker.engine.backends.quantization import QuantizedWeight, quantize
 from gpu_worker.engine.backends.reference import ReferenceBackend
 
 
@@ -48,8 +49,9 @@ def test_gated_matmul_matches_the_reference(backends):
     assert relative_error(*(backend.gated(gate, up)(x) for backend in backends)) < 1e-3
 
 
+@pytest.mark.parametrize("copies", [1, 3])
 @pytest.mark.parametrize("depth", [16, 4096, 65536])
-def test_the_largest_sums_do_not_overflow(backends, depth):
+def test_the_largest_sums_do_not_overflow(backends, depth, copies):
     """Make the integer sums as large as possible, with inputs that are parallel to the weights.
 
     Quantization scales are powers of two, so the weight vectors are scaled by 0.999 and 1.001 to
@@ -57,7 +59,9 @@ def test_the_largest_sums_do_not_overflow(backends, depth):
     """
     spread, spike = torch.ones(depth), torch.eye(1, depth)[0]
     x = torch.stack([spread, -spread, spike, -spike])
-    weight = torch.cat([x * 0.999, x * 1.001])
+    # Winograd's kernel, which takes many rows, adds an activation to the weight two depths on.
+    weight = torch.cat([x * 0.999, x * 1.001, x.roll(2, 1) * 0.999])
+    x = x.repeat(copies, 1)
     assert relative_error(*(backend.matrix(weight)(x) for backend in backends)) < 1e-2
 
 
@@ -66,3 +70,29 @@ def test_zeros_give_zeros_and_a_nan_stays_in_its_row(backends):
     weight[5], x[0], x[1, 3] = 0, 0, torch.nan
     out = backends[0].matrix(weight)(x)
     assert (out[0].any(), out[1].isnan().all(), out[2].isnan().any(), out[2, 5]) == (0, 1, 0, 0)
+
+
+@pytest.mark.skipif("avx512_winograd" not in instruction_sets(), reason="needs AVX-512 with BF16")
+@pytest.mark.parametrize("scheme", ["none", "int8"])
+def test_winograds_kernel_gives_the_bits_of_the_plain_one(scheme):
+    weight, x = quantize(torch.randn(75, 320), scheme), torch.randn(130, 320)
+    winograd, plain = (
+        CpuBackend(torch.bfloat16, name, torch.int16).matrix(weight)
+        for name in ("avx512_winograd", "avx512_bf16")
+    )
+    for rows in (*range(1, 26), 130):
+        assert winograd(x[:rows]).equal(plain(x[:rows]))
+
+
+@pytest.mark.parametrize(("value_type", "value"), [("int4", 7), ("int8", 127)])
+@pytest.mark.parametrize("rows", [1, 13])
+def test_the_largest_sums_of_a_group_do_not_overflow(instruction_set, value_type, value, rows):
+    depth = 65536
+    values, zeros = (
+        torch.full((32, n), v, dtype=torch.int8) for n, v in ((depth, value), (1, ~value))
+    )
+    weight = QuantizedWeight(
+        value_type, values, torch.ones(32, 1), zeros, torch.zeros(depth).long()
+    )
+    out = CpuBackend(torch.bfloat16, instruction_set).matrix(weight)(torch.ones(rows, depth))
+    torch.testing.assert_close(out, torch.full((rows, 32), (2.0 * value + 1) * depth))

@@ -17,11 +17,12 @@ from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from tests.support.engines import generate, load_model, new_engine, next_logits
 
+PORTABLE = instruction_sets()["portable"]
 PROMPTS = [[7], list(range(200)), list(range(30, 47))]
 
 
 def new_program():
-    return Program(instruction_sets()["portable"])
+    return Program(PORTABLE)
 
 
 def indices(*values):
@@ -113,6 +114,8 @@ def test_a_page_table_outside_its_array_never_reaches_a_kernel(table_starts):
         (lambda p, m: p.linear(m, zeros(1, 32), zeros(1, 20)), 1, "x has the wrong shape"),
         (lambda p, m: p.linear(m, zeros(1, 16), zeros(1, 16)), 1, "out has the wrong shape"),
         (lambda p, m: p.select(zeros(1, 16), zeros(1, 16)), 1, "fewer rows than the layout"),
+        (lambda p, m: PORTABLE.fill_panels(m, zeros(33, 16), 1), 1, "the wrong shape"),
+        (lambda p, m: PORTABLE.fill_panels(m, zeros(20, 32), 1), 1, "the wrong shape"),
         (lambda p, m: Matrix(zeros(2, 256), zeros(32), 33, Gate.none), 1, "does not fit"),
         (lambda p, m: Matrix(zeros(2, 256), zeros(20), 20, Gate.none), 1, "must have a scale"),
         (lambda p, m: Matrix(np.zeros((2, 256)), zeros(32), 20, Gate.none), 1, "this dtype"),
