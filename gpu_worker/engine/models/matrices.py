@@ -35,8 +35,7 @@ ALL = slice(None)
 AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]
 # GPTQ's first format subtracts 1 from each zero point in a word, by the width of the values.
 GPTQ_ZERO_OFFSETS = {4: 0x11111111, 8: 0x01010101}
-BALANCED_SCHEMES = ("int4", "w8a8")
-MAX_BALANCING = 16
+MAX_BALANCING = 16  # No column is scaled by more than this, even if it is nearly all zeros.
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class StoredMatrix:
     read_block: Callable[[slice, slice], Weight]
     # If the quantisation groups are scattered, this order of the columns brings them together.
     column_order: Tensor | None = None
-    # If the matrix is rounded as it is read, and may be balanced first, these are its weights.
+    # If the matrix is rounded to int4 as it is read, and so may be balanced, these are its weights.
     unrounded: Tensor | None = None
 
     def read(self, rows: Index = ALL, columns: Index = ALL) -> Weight:
@@ -107,13 +106,13 @@ class MatrixReader:
         # Whole rows are quantised, so that the values do not depend on the number of shards.
         return StoredMatrix(
             lambda rows, columns: quantize(weight[rows].to(self._device), scheme)[:, columns],
-            unrounded=weight if scheme in BALANCED_SCHEMES else None,
+            unrounded=weight if scheme == "int4" else None,
         )
 
     def balance(self, matrices: list[StoredMatrix]) -> tuple[list[StoredMatrix], Tensor | float]:
         """Even out the columns of the last of some matrices that share an input, before rounding.
 
-        A model's largest inputs often meet its smallest weights, which rounding ruins. Return the
+        A model's largest inputs often meet its smallest weights, which four bits ruin. Return the
         matrices with each column divided by a factor, and those factors for their input.
         """
         weights = [matrix.unrounded for matrix in matrices if matrix.unrounded is not None]

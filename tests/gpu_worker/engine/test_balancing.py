@@ -1,4 +1,4 @@
-"""Before int4 and w8a8 round a layer, they even out the columns of its value matrix."""
+"""Before int4 rounds a layer, it evens out the columns of its value matrix."""
 
 import pytest
 import torch
@@ -39,6 +39,6 @@ def test_balancing_alone_changes_no_logit(tmp_path, monkeypatch, model_type):
 
 def test_balancing_saves_the_small_weights_of_large_inputs(tmp_path, monkeypatch):
     save_with_outliers(tmp_path)
-    exact, balanced = logits(tmp_path, "none"), logits(tmp_path, "w8a8")
-    monkeypatch.setattr(matrices, "BALANCED_SCHEMES", ())
-    assert (balanced - exact).norm() < (logits(tmp_path, "w8a8") - exact).norm() / 2
+    exact, balanced = logits(tmp_path, "none"), logits(tmp_path, "int4")
+    monkeypatch.setattr(matrices, "MAX_BALANCING", 1)
+    assert (balanced - exact).norm() < 0.75 * (logits(tmp_path, "int4") - exact).norm()

@@ -149,6 +149,9 @@ def layer_memory_shares(folder, scheme, monkeypatch):
     spec = load_model(folder, CpuBackend(torch.float32), quantize=scheme).spec
     load_model(folder, TritonBackend(torch.device("cpu"), torch.float16), quantize=scheme)
     # Only the embeddings are float32, and the order of a matrix's inputs is kept on the heap.
+    # `--quantize` rounds the embeddings to int8, in panels of their own shape.
+    arenas = [each for each in arenas if (each.dtype, each.shape[3]) != (torch.int8, 2)]
+    stacks = [stack for stack in stacks if stack.value_type == "int4"]
     on_cpu = sum(tensor.nbytes for tensor in arenas if tensor.dtype != torch.float32)
     tensors = [v for stack in stacks for v in vars(stack).values() if isinstance(v, torch.Tensor)]
     whole = 2 * (spec.num_parameters - spec.num_embedding_parameters)

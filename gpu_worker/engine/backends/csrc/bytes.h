@@ -13,7 +13,7 @@ namespace {
 // The instructions take one unsigned operand, so each weight is stored plus 128. A panel's layout
 // is [depth / 4][column][4]. A tile of activations is [group][row][kGroup], and then their Scales.
 struct ByteWeights {
-  static constexpr Index kGroup = 128;
+  static constexpr Index kGroup = 64;  // Groups of 128 are a little faster, but less accurate.
 #ifdef __AMX_INT8__
   static constexpr Index kRows = 2 * kAmxRows;
 #else
@@ -61,7 +61,7 @@ struct ByteWeights {
     __builtin_memset(out, 0, rows * kStrip * sizeof(float));
 #ifdef __AMX_INT8__
     // Both ways give the same integers, so the choice changes no result.
-    if (rows > kAmxRows / 2 && strip.matrix.depth % kAmxBytes == 0)
+    if (rows > kAmxRows / 2 && strip.matrix.depth % kGroup == 0)
       return multiply_on_amx(x, scales, rows, out, ahead);
 #endif
     for (Index row = 0; row < rows; row += kTileRows) {
@@ -113,13 +113,12 @@ struct ByteWeights {
                        Prefetcher& ahead) const {
     const Index depth = strip.matrix.depth;
     const auto* weights = static_cast<const std::uint8_t*>(strip.panels());
-    AmxSums::configure(rows, kAmxBytes);
-    for (Index left = depth; left > 0; left -= kGroup) {
+    static_assert(kGroup == kAmxBytes, "one instruction takes a whole group");
+    AmxSums::configure(rows, kGroup);
+    for (Index left = depth; left > 0; left -= kGroup, weights += kGroup * kBlock) {
+      for (Index slice = 0; slice < kGroup / kBlock; ++slice) ahead.advance();
       AmxSums sums(rows);
-      for (Index i = 0; i < min(left, kGroup); i += kAmxBytes, weights += kAmxBytes * kBlock) {
-        for (Index slice = 0; slice < kAmxBytes / kBlock; ++slice) ahead.advance();
-        sums.multiply_add(x + i, kGroup, weights, weights + depth * kBlock);
-      }
+      sums.multiply_add(x, kGroup, weights, weights + depth * kBlock);
       alignas(64) Ints stored[kRows][2];
       sums.store(&stored[0][0], &stored[0][1], sizeof stored[0]);
       for (Index row = 0; row < rows; ++row)

@@ -1,4 +1,4 @@
-"""With byte instructions, w8a8 rounds each group of 128 activations to 8 bits."""
+"""With byte instructions, w8a8 rounds each group of 64 activations to 8 bits."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.quantization import quantize
 from gpu_worker.engine.config.spec import ExpertsSpec
 
-GROUP = 128
+GROUP = 64
 
 
 @pytest.fixture

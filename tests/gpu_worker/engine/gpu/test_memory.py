@@ -47,7 +47,7 @@ def test_available_memory_is_the_allowed_fraction_less_what_any_process_holds():
     [
         (12, "--quantize int8, or --tensor-parallel 2 on 2 such GPUs, or a smaller model"),
         (9, "--quantize int4, or --tensor-parallel 4 on"),
-        (7.5, r"a 4-bit checkpoint of it \(such as AWQ\), or --tensor-parallel 4 on"),
+        (7.5, "--quantize int4, or --tensor-parallel 4 on"),
         (5, r"a 4-bit checkpoint of it \(such as AWQ\) on 2 such GPUs, or --tensor-parallel 8 on"),
     ],
 )
