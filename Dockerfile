@@ -15,9 +15,7 @@ RUN pip install --constraint constraints.txt . \
     && python -c "import torch; assert torch.version.cuda is None, 'torch is a CUDA build'"
 
 FROM python:3.12-slim
-RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --create-home headrace \
+RUN useradd --create-home headrace \
     && install --directory --owner headrace /models /data
 COPY --from=build /opt/headrace /opt/headrace
 ENV PATH=/opt/headrace/bin:$PATH HF_HOME=/models HEADRACE_DATA_DIR=/data
