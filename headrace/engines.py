@@ -25,7 +25,7 @@ def start_engines(
     inference.check_efforts([source.name for source in sources])
     local = [source for source in sources if isinstance(source, ModelSource)]
     options, engines = inference.engine_options(), list[EngineProcess]()
-    # The imports that follow make many objects and little garbage. `Process.run` ends this pause.
+    # The imports that follow make many objects and little garbage. `Process` ends this pause.
     gc.disable()
     # NumPy's matmul threads, which get no work here, would each spin for 0.1 s once it is imported.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

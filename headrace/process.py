@@ -77,6 +77,9 @@ class Process:
         queueing: QueueOptions,
         recovery: RecoveryOptions | None = None,
     ) -> None:
+        # `start_engines` pauses garbage collection for the imports, which are now mostly done.
+        gc.freeze()
+        gc.enable()
         self._queueing = queueing
         self._timing = (recovery or RecoveryOptions()).timing(queueing.lease_seconds)
         self._signals = SignalBus(queueing.broker_url)
@@ -225,7 +228,6 @@ class Process:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
         # Freezing keeps each full garbage collection from walking every imported object.
         gc.freeze()
-        gc.enable()
         _return_large_blocks()
         try:
             run_components([*self._components, *extra_components], self._stopping)

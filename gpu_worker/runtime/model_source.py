@@ -67,11 +67,7 @@ class ModelSource:
             return folder
         check_config(folder := self.fetch_config())
         self._download(folder.name, SMALL_FILES + WEIGHT_FILES)
-        # If the list cannot be written, the next start only asks the Hub again.
-        with contextlib.suppress(OSError):
-            (listing := _file_list(folder.name)).parent.mkdir(parents=True, exist_ok=True)
-            files = (file for file in folder.rglob("*") if file.is_file())
-            listing.write_text(json.dumps([str(file.relative_to(folder)) for file in files]))
+        self._list_files(folder.name)
         return folder
 
     def fetch_config(self) -> Path:
@@ -98,7 +94,7 @@ class ModelSource:
         return folder
 
     def _complete_folder(self) -> Path | None:
-        """Return a local folder, or a snapshot in the Hub's cache that `fetch` has completed.
+        """Return a local folder, or a snapshot in the Hub's cache that is known to be whole.
 
         Another program may have downloaded only some files, and a model can run wrongly without
         the rest. So a snapshot counts only if `fetch` has listed its files, and they are all there.
@@ -127,6 +123,21 @@ class ModelSource:
                 ignore_patterns=IGNORE_PATTERN,
             )
 
+    def _list_files(self, commit: str) -> None:
+        """Record the files that a commit needs, by the Hub's list and never by what is cached."""
+        from huggingface_hub import list_repo_files
+        from huggingface_hub.utils import filter_repo_objects
+
+        # Without the record, the next start only asks the Hub again.
+        with contextlib.suppress(Exception):
+            needed = filter_repo_objects(
+                list_repo_files(self.location, revision=commit),
+                allow_patterns=SMALL_FILES + WEIGHT_FILES,
+                ignore_patterns=IGNORE_PATTERN,
+            )
+            (record := _file_list(commit)).parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(list(needed)))
+
     @contextlib.contextmanager
     def _explaining_hub_errors(self) -> Iterator[None]:
         try:
@@ -150,7 +161,7 @@ class PinnedModel:
 
 
 def _file_list(commit: str) -> Path:
-    """Return the file that lists a completed snapshot. Other patterns would need another list."""
+    """Return the file that lists a snapshot's files. Other patterns would need another list."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     patterns = zlib.crc32(repr((SMALL_FILES, WEIGHT_FILES, IGNORE_PATTERN)).encode())

@@ -4,7 +4,6 @@ import multiprocessing
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
-from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.numa import nodes_for_workers
 from gpu_worker.engine.options import EngineOptions
@@ -33,12 +32,14 @@ def list_devices(sources: Sequence[ModelSource], options: EngineOptions) -> list
     whole = options.device if options.device.startswith("cpu") else "cpu"
     if not _may_divide_cpu(options):
         return [whole]
-    if options.draft_model:
-        sources = [*sources, *[ModelSource.parse(options.draft_model)] * len(sources)]
     try:
-        needed = sum(host_bytes(read_any_spec(each.fetch_config()), options) for each in sources)
-    except SetupError:
-        return [whole]  # The engine will report this, with what it knows of the cause.
+        drafts = (
+            [ModelSource.parse(options.draft_model)] * len(sources) if options.draft_model else []
+        )
+        specs = [read_any_spec(source.fetch_config()) for source in (*sources, *drafts)]
+    except Exception:
+        return [whole]  # The engine will meet the same fault, and explain it.
+    needed = sum(host_bytes(spec, options) for spec in specs)
     return [node.device for node in nodes_for_workers(needed)] or [whole]
 
 

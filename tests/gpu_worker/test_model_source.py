@@ -140,3 +140,12 @@ def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_url, tmp_p
     # Without Headrace's own record, the snapshot might be one that another program left partial.
     shutil.rmtree(tmp_path / "assets")
     assert fetch(LATER) == (LATER, True)
+
+
+def test_a_partial_snapshot_that_was_used_offline_is_completed_later(hub_url, tmp_path):
+    config_only = "import huggingface_hub as hub; hub.hf_hub_download('a/b', 'config.json')"
+    fetch = "from gpu_worker.runtime.model_source import *; ModelSource('', 'a/b').fetch(str)"
+    for script, offline in ((config_only, "0"), (fetch, "1"), (fetch, "0")):
+        env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
+        subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=offline == "0")
+    assert sorted(file.name for file in tmp_path.glob("hub/*/snapshots/*/*")) == FILES

@@ -74,12 +74,15 @@ class PackedMatrix:
         return out
 
     def _pack_dense(self, weight: Tensor, dtype: torch.dtype) -> Matrix:
-        weight = (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
         if dtype == torch.int16:
             for rows in row_slices(len(weight)):
                 self._scales[rows] = _int16_scales(weight[rows].float())
         matrix = self._native(self._new_panels(self._depth, dtype, 4 // dtype.itemsize))
-        self._launcher.kernels.fill_panels(matrix, as_numpy(weight), torch.get_num_threads())
+        # The kernel reads bfloat16 as it is. Any other type is widened, a slice at a time.
+        is_read = weight.dtype == torch.bfloat16
+        for rows in [slice(0, None)] if is_read else row_slices(len(weight)):
+            part = as_numpy((weight if is_read else weight[rows].float()).contiguous())
+            self._launcher.kernels.fill_panels(matrix, part, rows.start, torch.get_num_threads())
         return matrix
 
     def _pack_quantized(self, weight: PackedWeight, dtype: torch.dtype) -> Matrix:

@@ -1,5 +1,5 @@
-// Accumulates a tile's sums in Intel's AMX registers. Blocks of bfloat16 and panels of bytes already
-// have the layouts that the AMX instructions read.
+// Accumulates a tile's sums in Intel's AMX registers. Blocks of bfloat16 and panels of bytes
+// already have the layouts that the AMX instructions read.
 #pragma once
 
 #include "vec.h"

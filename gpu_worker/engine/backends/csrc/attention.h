@@ -5,38 +5,11 @@
 // several sequences with a common prefix.
 #pragma once
 
+#include "softmax.h"
 #include "tile.h"
 
 namespace headrace {
 namespace {
-
-// The online-softmax state of one row over some segments: the highest score, the sum of the softmax
-// weights, and the weighted sum of the values, which is not yet divided by `total`.
-struct Partial {
-  float peak, total;
-  alignas(64) float mixed[];
-
-  static Index bytes(Index head_dim) { return sizeof(Partial) + head_dim * sizeof(float); }
-
-  // This function is never inlined, so that its rounding is the same for every caller.
-  __attribute__((noinline)) void merge(const Partial& next, Index head_dim) {
-    const float higher = peak > next.peak ? peak : next.peak;
-    const Floats shrink = exp(Floats{peak - higher, next.peak - higher});
-    for (Index i = 0; i < head_dim; i += kLanes)
-      store(mixed + i, load(mixed + i) * shrink[0] + load(next.mixed + i) * shrink[1]);
-    peak = higher, total = total * shrink[0] + next.total * shrink[1];
-  }
-};
-
-struct Partials {
-  std::byte* memory;
-  Index stride;
-
-  Partial& operator[](Index row) const {
-    return *reinterpret_cast<Partial*>(memory + row * stride);
-  }
-  Partials from(Index row) const { return {memory + row * stride, stride}; }
-};
 
 // A group's packed queries. Their values are [block][row][16], and only int16 ones have scales.
 template <class T>
@@ -166,67 +139,36 @@ struct KvHead {
     for (Index page = 0; page < count; page += 2) {
       const Index gap = static_cast<const T*>(pages[page + 1]) - static_cast<const T*>(pages[page]);
       multiply_tile<T>({.rows = rows, .slices = head_dim / kBlock,
-                   .x = queries, .x_step = kGroupTokens * q_per_kv * kBlock,
-                   .base = pages + page, .offset_step = kBlockArea, .to_right_block = gap,
-                   .out = scores + page * rows * kBlock, .out_step = kBlock,
-                   .to_right_out = rows * kBlock},
-                  ahead);
+                        .x = queries, .x_step = kGroupTokens * q_per_kv * kBlock,
+                        .base = pages + page, .offset_step = kBlockArea, .to_right_block = gap,
+                        .out = scores + page * rows * kBlock, .out_step = kBlock,
+                        .to_right_out = rows * kBlock},
+                       ahead);
     }
   }
 
-  // Multiplies one row of an int8 cache's scores, or of its weights, by `factor` and by each token's
-  // scale. The scales start at `offset` in each page's scales.
-  void apply_scales(float* row, Index stride, const void* const* pages, Index count, Index offset,
-                    float factor) const {
+  // Multiplies one row of an int8 cache's scores by its query's scale, and by each key's.
+  void scale_scores(float* row, Index stride, const void* const* pages, Index count,
+                    float query_scale) const {
     for (Index page = 0; page < count; ++page, row += stride)
       UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
-        store(row + lane, load(row + lane) * factor * load(scales_of(pages[page]) + offset + lane));
+        store(row + lane, load(row + lane) * query_scale * load(scales_of(pages[page]) + lane));
   }
 
-  static float peak_of(const float* row, Index stride, Index count) {
-    Floats peaks = load(row);
-    for (Index at = 0; at < count * stride; at += stride)
-      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
-        peaks = max(peaks, load(row + at + lane));
-    return max_of(peaks);
-  }
-
-  // Gives the tokens before `hidden`, and from `visible` onwards, no weight.
-  static void mask(float* scores, Index stride, Index count, Index hidden, Index visible) {
-    Ints lanes;
-    UNROLLED for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    const auto mask_from = [&](Index first, Index end) {
-      for (; first < end; first += kLanes) {
-        float* at = scores + first / kBlock * stride + first % kBlock;
-        const Ints tokens = lanes + int(first);
-        store(at, tokens >= int(hidden) && tokens < int(visible) ? load(at) : broadcast(-kInfinity));
-      }
-    };
-    mask_from(0, hidden);
-    mask_from(visible / kLanes * kLanes, count * kBlock);
-  }
-
-  // Turns one row's scores into unnormalised softmax weights, and returns their sum.
-  template <class Weight>
-  static float exponentiate(const float* scores, Weight* weights, Index stride, Index count,
-                            float peak) {
-    Floats total = {};
-    for (Index at = 0; at < count * stride; at += stride) {
-      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes) {
-        const Floats below = load(scores + at + lane) - peak;
-        const Floats weight = std::is_same_v<T, bfloat16> ? coarse_exp2(below * kLog2E) : exp(below);
-        store(weights + at + lane, weight);
-        total += weight;
-      }
-    }
-    return sum_of(total);
-  }
-
-  // Folds the values' scales into one row's weights, rounds those to int16, and returns their scale.
+  // Folds the values' scales into a row's weights, rounds those to int16, and returns their scale.
   float round_weights(float* exact, std::int16_t* weights, Index stride, const void* const* pages,
                       Index count) const {
-    apply_scales(exact, stride, pages, count, kBlock, 1);
-    const float scale = peak_of(exact, stride, count) / 32767;
+    Floats peaks = {};
+    for (Index page = 0; page < count; ++page) {
+      UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes) {
+        // A masked token may have any scale left from the page's last owner, even NaN.
+        float* at = exact + page * stride + lane;
+        const Floats scales = load(scales_of(pages[page]) + kBlock + lane);
+        store(at, load(at) == 0 ? Floats{} : load(at) * scales);
+        peaks = larger_magnitude(peaks, load(at));
+      }
+    }
+    const float scale = largest_magnitude(peaks) / 32767;
     for (Index at = 0; at < count * stride; at += stride)
       UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
         store(weights + at + lane, load(exact + at + lane) * (1 / scale));
@@ -240,12 +182,12 @@ struct KvHead {
     for (Index left = 0; left < head_dim; left += kStrip) {
       const Index gap = left + kBlock < head_dim ? kBlock : 0;
       multiply_tile<T>({.rows = rows, .slices = count,
-                   .x = weights, .x_step = rows * kBlock,
-                   .base = pages, .base_step = 1, .offset = area + left * kBlock,
-                   .to_right_block = gap * kBlock,
-                   .out = out[0].mixed + left, .out_step = out.stride / Index(sizeof(float)),
-                   .to_right_out = gap},
-                  ahead);
+                        .x = weights, .x_step = rows * kBlock,
+                        .base = pages, .base_step = 1, .offset = area + left * kBlock,
+                        .to_right_block = gap * kBlock,
+                        .out = out[0].mixed + left, .out_step = out.stride / Index(sizeof(float)),
+                        .to_right_out = gap},
+                       ahead);
     }
   }
 
@@ -275,7 +217,7 @@ struct KvHead {
       // All peaks are found before any is used, so that the rows' reductions overlap.
       for (Index row = 0; row < rows; ++row) {
         float* own = scores + row * kBlock;
-        if constexpr (kIsInt8) apply_scales(own, stride, pages, count, 0, queries.scales[first + row]);
+        if constexpr (kIsInt8) scale_scores(own, stride, pages, count, queries.scales[first + row]);
         mask(own, stride, count, hidden[row], visible[row]);
         out[first + row].peak = peak_of(own, stride, count);
       }
@@ -284,10 +226,11 @@ struct KvHead {
         Partial& partial = out[first + row];
         float* own = scores + row * kBlock;
         if constexpr (kIsInt8) {
-          partial.total = exponentiate(own, own, stride, count, partial.peak);
+          partial.total = exponentiate<false>(own, own, stride, count, partial.peak);
           weight_scales[row] = round_weights(own, weights + row * kBlock, stride, pages, count);
         } else {
-          partial.total = exponentiate(own, weights + row * kBlock, stride, count, partial.peak);
+          partial.total = exponentiate<std::is_same_v<T, bfloat16>>(own, weights + row * kBlock,
+                                                                    stride, count, partial.peak);
         }
       }
       mix(rows, weights, pages, count, out.from(first), ahead);

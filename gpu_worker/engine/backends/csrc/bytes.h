@@ -36,8 +36,10 @@ struct ByteWeights {
     auto* scales = reinterpret_cast<Scale*>(values + groups * rows * kGroup);
     const auto size_of = [&](Index group) { return min(kGroup, depth - group * kGroup); };
     // All scales are found before any is used, so that the groups' reductions overlap.
-    for (Index group = 0; group < groups; ++group)
-      scales[group * rows + row].scale = largest_magnitude(x + group * kGroup, size_of(group)) / 127;
+    for (Index group = 0; group < groups; ++group) {
+      const float peak = largest_magnitude(x + group * kGroup, size_of(group));
+      scales[group * rows + row].scale = peak / 127;
+    }
     for (Index group = 0; group < groups; ++group) {
       const Index at = group * rows + row;
       const float multiplier = 1 / scales[at].scale;

@@ -34,9 +34,8 @@ enum class ValueType { none, int4, int8, fp8 };
 enum class ScaleType { float32, bfloat16, float16 };
 
 // Describes a matrix of (value - zero) * scale, where a scale covers `group_size` adjacent depths.
-// Its panels are then 32-bit words of [depth / values per word][column], which are widened to the
-// matrix's format each time that they are used. An integer value is stored plus 8 or 128, which
-// makes it unsigned.
+// Its panels are then 32-bit words of [depth / values per word][column], and an integer value is
+// stored plus 8 or 128, which makes it unsigned. grouped.h and unpack.h read such a matrix.
 struct Packing {
   ValueType value_type = ValueType::none;
   ScaleType scale_type = ScaleType::float32;
@@ -160,8 +159,9 @@ struct Kernels {
   void (*attention)(const Attention&, const AttentionPlan& appending,
                     const AttentionPlan& attending, Team&);
   Index (*sample)(const float* logits, Index count, const Sampling&);
-  // Fills a dense matrix from [column][depth] weights, which are divided by its scales.
-  void (*fill_panels)(const Matrix&, Format, const void* weights, Index columns, Team&);
+  // Fills part of a dense matrix from [column][depth] weights, which are divided by its scales.
+  void (*fill_panels)(const Matrix&, Format, const void* weights, Index first_column,
+                      Index end_column, Team&);
   double (*saturate)(const Matrix&, Index rounds);
   Format best_16_bits;
   bool multiplies_bytes;  // If this is set, the kernels take the format w8a8.

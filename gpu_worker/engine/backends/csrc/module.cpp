@@ -236,15 +236,17 @@ void penalize(Output logits, Array<const std::int32_t, 2> counts, Array<const do
   });
 }
 
-void fill_panels(const Kernels& kernels, const Matrix& matrix, Stored<2> weights, Index threads) {
+void fill_panels(const Kernels& kernels, const Matrix& matrix, Stored<2> weights, Index first,
+                 Index threads) {
   const Format format = format_of(weights);
   require(format <= Format::bfloat16 && matrix.format <= Format::int16 &&
               matrix.packing.value_type == ValueType::none,
           "the weights must be floats, and the matrix must be dense");
-  const Index columns = weights.shape(0);
-  require(columns <= matrix.strips * kStrip && Index(weights.shape(1)) == matrix.depth,
+  const Index end = first + weights.shape(0);
+  require(0 <= first && first % kBlock == 0, "the first column must start a panel");
+  require(end <= matrix.strips * kStrip && Index(weights.shape(1)) == matrix.depth,
           "the weights have the wrong shape");
-  kernels.fill_panels(matrix, format, weights.data(), columns, Team::of_size(threads));
+  kernels.fill_panels(matrix, format, weights.data(), first, end, Team::of_size(threads));
 }
 
 double saturate(const Kernels& kernels, const Matrix& matrix, Index rounds, Index threads) {
@@ -347,7 +349,7 @@ NB_MODULE(_cpu_kernels, module) {
                    [](const Kernels& self) { return self.best_16_bits == Format::int16; })
       .def_ro("multiplies_bytes", &Kernels::multiplies_bytes)
       .def("sample", sample, exact("logits"), exact("settings"), exact("tokens"), "threads"_a = 1)
-      .def("fill_panels", fill_panels, "matrix"_a, exact("weights"), "threads"_a)
+      .def("fill_panels", fill_panels, "matrix"_a, exact("weights"), "first"_a, "threads"_a)
       .def("saturate", saturate, "matrix"_a, "rounds"_a, "threads"_a);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Kernels&>(), "kernels"_a)

@@ -13,15 +13,16 @@ ALWAYS_INLINE float as_float(bfloat16 value) {
   return load<float>(&bits);
 }
 
+// Fills the panel that starts at `first_column`, from `columns` rows of weights.
 template <class T, class Source>
-void fill_panel(const Matrix& matrix, const Source* weights, Index columns, Index panel) {
+void fill_panel(const Matrix& matrix, const Source* weights, Index first_column, Index columns) {
   const Index depth = matrix.depth;
-  T* blocks = static_cast<T*>(const_cast<void*>(matrix.panels)) + panel * depth * kBlock;
+  T* blocks = static_cast<T*>(const_cast<void*>(matrix.panels)) + first_column * depth;
   for (Index first = 0; first < depth; first += kBlock, blocks += kBlockArea) {
-    for (Index column = 0; column < min(kBlock, columns - panel * kBlock); ++column) {
-      const Source* from = weights + (panel * kBlock + column) * depth + first;
+    for (Index column = 0; column < columns; ++column) {
+      const Source* from = weights + column * depth + first;
       // A scale is a power of two, so dividing by it is exact.
-      const float multiplier = 1 / matrix.scales[panel * kBlock + column];
+      const float multiplier = 1 / matrix.scales[first_column + column];
       T values[kBlock];
       for (Index i = 0; i < kBlock; ++i) narrow(values + i, as_float(from[i]) * multiplier);
       UNROLLED for (Index i = 0; i < kBlock; i += kInterleave<T>)
@@ -30,20 +31,19 @@ void fill_panel(const Matrix& matrix, const Source* weights, Index columns, Inde
   }
 }
 
-template <class Source>
-void fill_panels_from(const Matrix& matrix, const Source* weights, Index columns, Team& team) {
-  const auto fill = matrix.format == Format::float32    ? fill_panel<float, Source>
-                    : matrix.format == Format::bfloat16 ? fill_panel<bfloat16, Source>
-                                                        : fill_panel<std::int16_t, Source>;
-  parallel_for(team, ceil_div(columns, kBlock),
-               [&](Index panel) { fill(matrix, weights, columns, panel); });
-}
-
-inline void fill_panels(const Matrix& matrix, Format format, const void* weights, Index columns,
-                        Team& team) {
-  format == Format::float32
-      ? fill_panels_from(matrix, static_cast<const float*>(weights), columns, team)
-      : fill_panels_from(matrix, static_cast<const bfloat16*>(weights), columns, team);
+inline void fill_panels(const Matrix& matrix, Format format, const void* weights,
+                        Index first_column, Index end_column, Team& team) {
+  const auto fill_from = [&]<class Source>(const Source* source) {
+    const auto fill = matrix.format == Format::float32    ? fill_panel<float, Source>
+                      : matrix.format == Format::bfloat16 ? fill_panel<bfloat16, Source>
+                                                          : fill_panel<std::int16_t, Source>;
+    parallel_for(team, ceil_div(end_column - first_column, kBlock), [&](Index panel) {
+      const Index first = first_column + panel * kBlock;
+      fill(matrix, source + panel * kBlock * matrix.depth, first, min(kBlock, end_column - first));
+    });
+  };
+  format == Format::float32 ? fill_from(static_cast<const float*>(weights))
+                            : fill_from(static_cast<const bfloat16*>(weights));
 }
 
 }  // namespace

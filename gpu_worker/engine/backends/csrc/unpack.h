@@ -1,4 +1,5 @@
-// Widens one strip of a quantised matrix to the blocks that the matmul microkernel reads.
+// Widens one strip of a quantised matrix to the blocks that the matmul microkernel reads. This is
+// for FP8 weights, and for float32 arithmetic. grouped.h has a faster way for other weights.
 //
 // The matrix stays packed in memory. Only the strip in hand is widened, into a buffer that the
 // thread reuses, so the wide values seldom leave the core's cache.

@@ -121,12 +121,19 @@ ALWAYS_INLINE float sum_of_squares(const float* values, Index count) {
       [](Floats a, Floats b) { return a + b; }));
 }
 
-// The result is never 0, so that it can be divided by. Magnitudes are compared by their bits, so
-// the result is NaN if any value is.
+// Returns the larger of `peak` and |x|. They are compared by their bits, so a NaN is never lost.
+ALWAYS_INLINE Floats larger_magnitude(Floats peak, Floats x) {
+  const Ints magnitude = Ints(x) & 0x7fffffff;
+  return Floats(magnitude > Ints(peak) ? magnitude : Ints(peak));
+}
+
+constexpr auto kLarger = [](Floats peak, Floats x) { return larger_magnitude(peak, x); };
+
+ALWAYS_INLINE float largest_magnitude(Floats peaks) { return reduce(peaks, kLarger); }
+
+// The result is never 0, so that it can be divided by.
 ALWAYS_INLINE float largest_magnitude(const float* values, Index count) {
-  const auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
-  const auto step = [&](Floats peak, Floats x) { return larger(peak, Floats(Ints(x) & 0x7fffffff)); };
-  return reduce(fold(values, count, broadcast(1e-28f), step, larger), larger);
+  return largest_magnitude(fold(values, count, broadcast(1e-28f), kLarger, kLarger));
 }
 
 // Returns e^x for x <= 0, to about one part in 10^7. The result is exactly 0 below -80, so masked

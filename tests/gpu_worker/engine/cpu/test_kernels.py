@@ -39,6 +39,24 @@ def test_matmul_and_lookup_match_the_reference(backend, columns, depth):
     assert native.rows(indices).equal(reference.rows(indices))
 
 
+@pytest.mark.parametrize("stored", [torch.float16, torch.float32])
+def test_weights_of_any_type_and_size_are_packed_alike(backend, stored):
+    w, x = torch.randint(-99, 99, (2100, 32)) / 64, torch.randn(3, 32)
+    assert backend.matrix(w.to(stored))(x).equal(backend.matrix(w.bfloat16())(x))
+
+
+def test_a_nan_in_an_int8_cache_reaches_only_the_tokens_that_see_it(instruction_set):
+    spec, backend = (
+        spec_with_heads(1, 1, 16),
+        CpuBackend(torch.float32, instruction_set, None, torch.int8),
+    )
+    cache, rotary = one_layer_cache(backend, spec, 2), rotary_table(spec.rope, 16, 32)
+    qkv = torch.randn(20, 48)
+    qkv[9, 40] = torch.nan
+    out = cache.attention(attention_input([20], [20], torch.tensor([[0, 1]])))(0, qkv, rotary)
+    assert out.isnan().any(1).tolist() == [False] * 9 + [True] * 11
+
+
 def test_matmul_stays_correct_when_interleaved_with_torch_matmuls(instruction_set):
     """Torch and the C++ kernels both configure the AMX tile registers, and must not conflict."""
     backend = CpuBackend(torch.bfloat16, instruction_set)

@@ -46,7 +46,8 @@ def test_each_item_runs_exactly_once_however_the_threads_interleave(threads):
 
 
 def test_no_thread_stays_pinned():
-    torch.set_num_threads(9)
+    # Helpers move off their leader's core, and with more threads than cores some must share it.
+    torch.set_num_threads(2 * os.cpu_count() + 1)
     matmul = CpuBackend(torch.float32).matrix(torch.ones(4096, 256))
     for _ in range(20):
         matmul(torch.ones(64, 256))
