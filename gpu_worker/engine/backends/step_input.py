@@ -67,4 +67,6 @@ class StepInput:
 
 def starts_of(lengths: ArrayLike) -> Int32s:
     """Return where each of some runs begins if they lie end to end, followed by their total."""
-    return np.concatenate([[0], np.cumsum(lengths)], dtype=np.int32)
+    lengths = np.asarray(lengths)
+    lengths.cumsum(out=(starts := np.zeros(len(lengths) + 1, np.int32))[1:])
+    return starts

@@ -21,7 +21,7 @@ class StepBuilder:
         ends = np.array([chunk.end for chunk in chunks], np.int32)
         lengths = ends - np.array([chunk.start for chunk in chunks], np.int32)
         # The leading chunks of one token each need no more than that token.
-        longer = np.flatnonzero(lengths > 1)
+        longer = (lengths > 1).nonzero()[0]
         decodes = int(longer[0]) if len(longer) else len(chunks)
         token_ids = [
             tokens[c.start]
@@ -46,11 +46,11 @@ class StepBuilder:
         copied, needed = self._num_copied[slots], -(-ends // self._page_size)
         if (longest := int(needed.max())) > self._tables.shape[2]:
             self._widen(2 * longest)
-        grown = np.flatnonzero(needed > copied)
-        changes = np.column_stack([grown, slots[grown], copied[grown], needed[grown]])
-        for index, slot, first, end in changes.tolist():
-            self._tables[:, slot, first:end] = [table[first:end] for table in pages[index].tables]
-        self._num_copied[slots[grown]] = needed[grown]
+        if len(grown := (needed > copied).nonzero()[0]):
+            changes = np.column_stack([grown, slots[grown], copied[grown], needed[grown]])
+            for index, slot, first, end in changes.tolist():
+                self._tables[:, slot, first:end] = [each[first:end] for each in pages[index].tables]
+            self._num_copied[slots[grown]] = needed[grown]
         # The step's tables are not padded, so one long sequence costs the others nothing.
         (groups, _, width), starts = self._tables.shape, starts_of(needed)
         entries = (slots * width - starts[:-1]).repeat(needed)

@@ -61,15 +61,15 @@ class Sampler:
         for row in new.tolist():
             self._begin(slots[row], sequences[row])
         lengths = np.array([len(sequence.tokens) for sequence in sequences], np.intp)
-        if len(rows := np.flatnonzero(self._is_penalized[slots])):
+        if len(rows := self._is_penalized[slots].nonzero()[0]):
             own = slots[rows]
             self._count_new_tokens([sequences[row] for row in rows.tolist()], own, lengths[rows])
             penalties = np.column_stack([rows, own, self._penalties[own]])
             self._kernels.penalize(logits, self._counts, penalties)
-        if processed := np.flatnonzero(self._is_processed[slots]).tolist():
+        if processed := self._is_processed[slots].nonzero()[0].tolist():
             process(logits, {row: sequences[row] for row in processed})
         filters = self._filters[slots]
-        if len(rows := np.flatnonzero(filters[:, 0])):
+        if len(rows := filters[:, 0].nonzero()[0]):
             filters[rows, -1] = self._draw(slots[rows], lengths[rows])
         return self._kernels.sample(logits, filters)
 

@@ -22,7 +22,7 @@ class SlotTable:
         """Return each key's slot, and the indices of the keys whose slots are new to them."""
         slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(keys))
         self._calls += 1
-        if len(new := np.flatnonzero(slots < 0)):
+        if len(new := (slots < 0).nonzero()[0]):
             self._last_used[slots[slots >= 0]] = self._calls
             slots[new] = self._last_used.argpartition(len(new) - 1)[: len(new)]
             for index, slot in zip(new.tolist(), slots[new].tolist(), strict=True):

@@ -57,23 +57,27 @@ struct Tile {
 // Prefetches the next operands a little with each slice, so that memory reads overlap with the
 // arithmetic. The operands are `count` memory regions of equal length.
 struct Prefetcher {
-  static constexpr Index kRun = 256;  // Fetching a few lines at once saves counting them.
+#ifdef WINOGRAD
+  static constexpr int kLocality = 3;  // Zen 5 streams faster into the L1 cache than into the L2.
+#else
+  static constexpr int kLocality = 2;
+#endif
   const void *const *region, *const *regions_end;
   Index length, step;
   const char *at = nullptr, *end = nullptr;
 
   Prefetcher(const void* const* regions, Index count, Index bytes, Index slices)
       : region(regions), regions_end(regions + count), length(bytes),
-        step(kRun * ceil_div(count * bytes, kRun * slices)) {}
+        step(64 * ceil_div(count * bytes, 64 * slices)) {}
 
   ALWAYS_INLINE void advance() {
     if (at >= end) [[unlikely]] {
       if (region == regions_end) return;
       at = static_cast<const char*>(*region++), end = at + length;
     }
-    const char* stop = at + min(step, end - at);
-    do prefetch(at, kRun);
-    while ((at += kRun) < stop);
+    // Unrolling this loop lowers the bandwidth by a tenth on Zen 5.
+    for (const char* stop = at + min(step, end - at); at < stop; at += 64)
+      __builtin_prefetch(at, 0, kLocality);
   }
 };
 
