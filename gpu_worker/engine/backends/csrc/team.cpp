@@ -1,6 +1,7 @@
 #include "team.h"
 
 #include <linux/futex.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -24,6 +25,35 @@ constexpr std::chrono::microseconds kSpin{200};
 constexpr std::chrono::microseconds kTurn{500};
 // A helper takes items from this many ranges, including its own. The leader looks at all of them.
 constexpr Index kHelperRanges = 4;
+
+// Tells whether a thread has lately had a core to itself, or nearly so.
+class CoreShare {
+ public:
+  bool is_most(clockid_t thread) {
+    timespec spent;
+    if (const auto now = Clock::now(); now > since_ + kWindow && !clock_gettime(thread, &spent)) {
+      const std::chrono::nanoseconds used(spent.tv_sec * 1'000'000'000 + spent.tv_nsec);
+      is_most_ = used - used_ > 0.55 * (now - since_);
+      since_ = now, used_ = used;
+    }
+    return is_most_;
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kWindow{30};  // This spans several time slices.
+  Clock::time_point since_ = {};
+  std::chrono::nanoseconds used_ = {};
+  bool is_most_ = false;
+};
+
+// Forbidding a core for a moment moves the calling thread to another, and leaves it unpinned.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
 
 }  // namespace
 
@@ -81,6 +111,8 @@ void Team::take_items(Index thread, Index ranges, AfterEach after_each) {
 void Team::run(Index items, void (*call)(const void*, Item) noexcept, const void* body) {
   if (items == 1) return call(body, {0, 0, true});
   call_ = call, body_ = body;
+  if (clockid_t clock; !pthread_getcpuclockid(pthread_self(), &clock))
+    leaders_clock_.store(clock, std::memory_order_relaxed);
   leaders_core_.store(sched_getcpu(), std::memory_order_relaxed);
   // The helpers count their finished items in `finished_`, and the leader takes its own off `goal`.
   std::uint32_t goal = finished_.value + items;
@@ -94,9 +126,13 @@ void Team::run(Index items, void (*call)(const void*, Item) noexcept, const void
 }
 
 void Team::help(Index thread) {
+  CoreShare leaders_share;
   auto turn_ends = Clock::now() + kTurn;
   for (std::uint32_t loop; loop = loops_.value, !is_stopping_; loops_.wait_while(loop)) {
-    leave_leaders_core();
+    // When all cores are busy, Linux may wake a helper on its leader's core, where it adds nothing.
+    // It stays if other programs share that core too, since Linux would put another in its place.
+    const int core = sched_getcpu();
+    if (core == leaders_core_ && leaders_share.is_most(leaders_clock_)) leave_core(core);
     std::uint32_t unreported = 0;
     take_items(thread, std::min(size, kHelperRanges), [&] {
       ++unreported;
@@ -107,17 +143,6 @@ void Team::help(Index thread) {
     });
     if (unreported) finished_.add(unreported);
   }
-}
-
-// When all cores are busy, Linux may wake a helper on its leader's core, where it adds nothing.
-// Forbidding that core for a moment moves the helper to another, and leaves it unpinned.
-void Team::leave_leaders_core() const {
-  const int core = sched_getcpu();
-  cpu_set_t allowed;
-  if (core != leaders_core_ || sched_getaffinity(0, sizeof allowed, &allowed)) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 }  // namespace headrace

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <ctime>
 #include <thread>
 #include <type_traits>
 #include <vector>
@@ -53,7 +54,6 @@ class Team {
   template <class AfterEach>
   void take_items(Index thread, Index ranges, AfterEach after_each);
   void help(Index thread);
-  void leave_leaders_core() const;
 
   std::vector<Range> ranges_;
   Counter loops_, finished_;
@@ -61,6 +61,7 @@ class Team {
   alignas(64) void (*call_)(const void*, Item) = nullptr;
   const void* body_ = nullptr;
   std::atomic<int> leaders_core_ = -1;
+  std::atomic<clockid_t> leaders_clock_ = 0;  // This clock counts the leader's CPU time.
   std::atomic<bool> is_stopping_ = false;
   std::vector<std::thread> helpers_;
 };
