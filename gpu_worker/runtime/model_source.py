@@ -126,7 +126,7 @@ class ModelSource:
     def _list_files(self, commit: str) -> None:
         """Record the files that a commit needs, by the Hub's list and never by what is cached."""
         from huggingface_hub import list_repo_files
-        from huggingface_hub.utils import filter_repo_objects
+        from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
         # Without the record, the next start only asks the Hub again.
         with contextlib.suppress(Exception):
