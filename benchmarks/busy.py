@@ -10,13 +10,13 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.service import run, serving
-from benchmarks.workload import WARM_UP, Body, read_bodies
+from benchmarks.service import measure
+from benchmarks.workload import Body, read_bodies
 
 # Each setting is the number of busy processes, and the engine's threads (None for its default).
 SETTINGS = ((0, None), (1, None), (4, None), (4, 1))
@@ -24,18 +24,17 @@ SETTINGS = ((0, None), (1, None), (4, None), (4, 1))
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**6))"
 
 
-def time_beside(bodies: list[Body], options: list[str], busy: int, threads: int | None) -> float:
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if threads:
-            stack.enter_context(patch.dict(os.environ, OMP_NUM_THREADS=str(threads)))
-        client = stack.enter_context(serving(["--model", bodies[0]["model"], *options]))
-        run(client, [WARM_UP])
-        for _ in range(busy):
-            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", SPIN]))
-            stack.callback(process.kill)
-        start = time.perf_counter()
-        run(client, bodies)
-        return time.perf_counter() - start
+        for _ in range(count):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", SPIN])).kill)
+        yield
+
+
+def time_beside(bodies: list[Body], options: list[str], busy: int, threads: int | None) -> float:
+    with patch.dict(os.environ, {"OMP_NUM_THREADS": str(threads)} if threads else {}):
+        return measure(bodies, options, busy_processes(busy))[0]
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import httpx
@@ -92,10 +93,17 @@ def run_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
     return batch
 
 
-def measure(bodies: list[Body], options: list[str]) -> tuple[float, int]:
-    """Run the bodies on a new server, and return the elapsed seconds and the tokens generated."""
-    with serving(["--model", bodies[0]["model"], *options]) as client:
+def measure(
+    bodies: list[Body], options: list[str], beside: AbstractContextManager[object] | None = None
+) -> tuple[float, int]:
+    """Run the bodies on a new server, and return the elapsed seconds and the tokens generated.
+
+    The context `beside` is entered once the server has warmed up.
+    """
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(serving(["--model", bodies[0]["model"], *options]))
         run(client, [WARM_UP])
+        stack.enter_context(beside or contextlib.nullcontext())
         start = time.perf_counter()
         tokens = run(client, bodies)
         return time.perf_counter() - start, tokens

@@ -52,14 +52,14 @@ def pin_to(device: str, root: Path = Path("/")) -> None:
 
 
 def free_memory_on(device: str, root: Path = Path("/")) -> int:
-    node, free = node_of(device, root), machine.free_memory()
+    node, free = node_of(device, root), machine.free_memory(root)
     return min(node.free_memory, free) if node else free
 
 
 def fair_share_of_memory(device: str, root: Path = Path("/")) -> int:
     """Return the free memory of a device, allowing for a container's limit that all nodes share."""
     nodes = len(_node_folders(root)) if node_of(device, root) else 1
-    return min(free_memory_on(device, root), machine.free_memory() // nodes)
+    return min(free_memory_on(device, root), machine.free_memory(root) // nodes)
 
 
 def nodes_for_workers(needed_bytes: int = 0, root: Path = Path("/")) -> list[NumaNode]:
@@ -70,7 +70,7 @@ def nodes_for_workers(needed_bytes: int = 0, root: Path = Path("/")) -> list[Num
     if len(nodes := numa_nodes(root)) < 2:
         return []
     sizes = [len(node.cores) for node in nodes]
-    free = min(machine.free_memory(root) // len(nodes), *(node.free_memory for node in nodes))
+    free = min(fair_share_of_memory(node.device, root) for node in nodes)
     # A worker with few cores would claim as many jobs as the others, and finish them much later.
     is_balanced = 2 * min(sizes) >= max(sizes)
     # Under a container's CPU quota, the workers together would run more threads than it allows.

@@ -78,11 +78,12 @@ class PackedMatrix:
             for rows in row_slices(len(weight)):
                 self._scales[rows] = _int16_scales(weight[rows].float())
         matrix = self._native(self._new_panels(self._depth, dtype, 4 // dtype.itemsize))
-        # The kernel reads bfloat16 as it is. Any other type is widened, a slice at a time.
-        is_read = weight.dtype == torch.bfloat16
-        for rows in [slice(0, None)] if is_read else row_slices(len(weight)):
-            part = as_numpy((weight if is_read else weight[rows].float()).contiguous())
-            self._launcher.kernels.fill_panels(matrix, part, rows.start, torch.get_num_threads())
+        fill, threads = self._launcher.kernels.fill_panels, torch.get_num_threads()
+        if weight.dtype == torch.bfloat16:
+            fill(matrix, as_numpy(weight.contiguous()), 0, threads)
+        else:
+            for rows in row_slices(len(weight)):
+                fill(matrix, weight[rows].float().contiguous().numpy(), rows.start, threads)
         return matrix
 
     def _pack_quantized(self, weight: PackedWeight, dtype: torch.dtype) -> Matrix:

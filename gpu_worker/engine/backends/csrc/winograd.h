@@ -28,8 +28,10 @@ struct WinogradWeights : DenseWeights<T> {
     const Index depth = matrix.depth;
     float scale = int16_scale(x, depth);
     // An activation plus a weight must fit int16. With int8 weights, kRowLength ensures that.
-    if (const float least = largest_magnitude(x, depth) / kMaxInt16Weight; sizeof(T) == 2)
+    if constexpr (sizeof(T) == 2) {
+      const float least = largest_magnitude(x, depth) / kMaxInt16Weight;
       scale = least > scale ? least : scale;
+    }
     auto* values = static_cast<std::int16_t*>(tile);
     __m256i products = {};
     for (Index block = 0; block < depth / kBlock; ++block) {
