@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import Kernels, Layout, Program
+from gpu_worker.engine.backends._cpu_kernels import Kernels, Layout, Program, rest_threads
 from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.backends.host_memory import lazy_zeros
 from gpu_worker.engine.backends.step_input import StepInput
@@ -55,7 +55,9 @@ class Launcher:
         """
         if self._recording is None:
             yield (program := Program(self.kernels)), torch.empty(rows, width)
-            program.run(rows, layout, torch.get_num_threads())
+            program.run(rows, layout, threads := torch.get_num_threads())
+            # The next operation is probably torch's, whose threads need the same cores.
+            rest_threads(threads)
             return
         free = self._free_buffers[rows, width]
         yield self._recording, free.pop() if free else lazy_zeros((rows, width), torch.float32)

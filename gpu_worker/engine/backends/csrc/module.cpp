@@ -315,6 +315,7 @@ NB_MODULE(_cpu_kernels, module) {
   module.attr("COLUMN_LENGTH") = kColumnLength;
   module.attr("MAX_INT16_WEIGHT") = kMaxInt16Weight;
   module.def("instruction_sets", instruction_sets, "The kernels this CPU can run, fastest first.");
+  module.def("rest_threads", [](Index threads) { Team::of_size(threads).rest(); }, "threads"_a);
   nb::enum_<Gate>(module, "Gate")
       .value("none", Gate::none)
       .value("silu", Gate::silu)

@@ -64,7 +64,7 @@ void Team::Counter::add(std::uint32_t amount) {
 
 void Team::Counter::wait_while(std::uint32_t seen) {
   for (const auto deadline = Clock::now() + kSpin; value == seen;) {
-    if (Clock::now() > deadline) {
+    if (!spins || Clock::now() > deadline) {
       ++sleepers;
       syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, seen, nullptr);
       --sleepers;
@@ -120,6 +120,7 @@ void Team::run(Index items, void (*call)(const void*, Item) noexcept, const void
     const std::uint64_t first = items * thread / size, end = items * (thread + 1) / size;
     ranges_[thread].word.store(end << 32 | first, std::memory_order_release);
   }
+  loops_.spins.store(true, std::memory_order_relaxed);
   loops_.add(1);
   take_items(0, size, [&] { --goal; });
   for (std::uint32_t seen; (seen = finished_.value) != goal;) finished_.wait_while(seen);

@@ -37,6 +37,9 @@ class Team {
   // Calls call(body, item) once for each item, and returns when all of the calls have.
   void run(Index items, void (*call)(const void*, Item) noexcept, const void* body);
 
+  // Has the helpers sleep until the next loop without spinning first, to free their cores at once.
+  void rest() { loops_.spins = false; }
+
  private:
   // The low half of the word is the range's next item, and the high half is its end.
   struct alignas(64) Range {
@@ -46,6 +49,7 @@ class Team {
   // A number that threads can wait on. They spin briefly, and then sleep to free their cores.
   struct alignas(64) Counter {
     std::atomic<std::uint32_t> value = 0, sleepers = 0;
+    std::atomic<bool> spins = true;
 
     void add(std::uint32_t amount);
     void wait_while(std::uint32_t seen);
