@@ -102,9 +102,11 @@ struct ByteWeights {
         }
         weights += kBlockArea;
       } while ((slice += kBlock) < end);
-      UNROLLED for (Index row = 0; row < Rows; ++row)
+      UNROLLED for (Index row = 0; row < Rows; ++row) {
+        const Floats scale = broadcast(scales[row].scale);
         UNROLLED for (Index v = 0; v < kVectors; ++v)
-          add_scaled(out + row * kStrip + v * kLanes, sums[row][v], broadcast(scales[row].scale));
+          add_scaled<Rows>(out + row * kStrip + v * kLanes, sums[row][v], scale);
+      }
       x += tile_rows * kGroup, scales += tile_rows;
     }
     shared = ahead;
@@ -125,8 +127,8 @@ struct ByteWeights {
       sums.store(&stored[0][0], &stored[0][1], sizeof stored[0]);
       for (Index row = 0; row < rows; ++row)
         UNROLLED for (Index v = 0; v < 2; ++v)
-          add_scaled(out + row * kStrip + v * kLanes, stored[row][v] + scales[row].bias,
-                     broadcast(scales[row].scale));
+          add_scaled<kRows>(out + row * kStrip + v * kLanes, stored[row][v] + scales[row].bias,
+                            broadcast(scales[row].scale));
       x += rows * kGroup, scales += rows;
     }
   }

@@ -118,7 +118,7 @@ struct GroupedWeights {
         const Floats scale = load_scales(packing, at + offset(v, groups));
         if constexpr (kChains == 2) sums[0][0][v] += sums[1][0][v];
         UNROLLED for (Index row = 0; row < Rows; ++row)
-          add_scaled(out + row * kStrip + v * kLanes, sums[0][row][v], scale);
+          add_scaled<Rows>(out + row * kStrip + v * kLanes, sums[0][row][v], scale);
       }
     }
     shared = ahead;

@@ -218,8 +218,12 @@ ALWAYS_INLINE Ints load_as_ints(const T* from) {
 #endif
 }
 
+// Adds to one of a tile's totals. Those of a large tile must stay in memory: without the empty asm
+// statement, the compiler tries to keep them in registers too, and spills the sums.
+template <Index Rows>
 ALWAYS_INLINE void add_scaled(float* total, Ints sum, Floats scale) {
   store(total, load(total) + as_floats(sum) * scale);
+  if constexpr (Rows > kTileRows / 3) asm volatile("" ::: "memory");
 }
 
 // Loads 2 * kLanes signed bytes and widens each to 16 bits.
