@@ -28,6 +28,9 @@ from gpu_worker.engine.request import Request, Sampling
 # The reference backend's logit for a generated token may be this far below its highest logit, in
 # standard deviations of its logits over the vocabulary. A random token would be about 4 below.
 TOLERANCE = 0.5
+# Correct engines differ by more where they round activations to 8 bits, which the reference does
+# not, and where a near tie in 16 bits sends a token to another expert.
+COARSE_TOLERANCE = 1.0
 SHARED_PREFIX_TOKENS = 300  # The prefix is longer than a KV cache page of any backend.
 CHECKED_LAYERS = 6  # This is enough for every kind of layer, and leaves time for the timings.
 CHECKED_WINDOW = 100  # A model's own window is longer than these requests, and would free no page.
@@ -66,7 +69,8 @@ def check(plan: BenchmarkPlan, spec: ModelSpec, options: EngineOptions) -> str:
         f"{int((shortfall == 0).sum())} of {len(shortfall)} tokens are the reference's choice; "
         f"the worst is {shortfall.max():.2f} deviations below it"
     )
-    if not shortfall.max() < TOLERANCE:
+    is_coarse = options.quantize in ("fp8", "w8a8") or (spec.experts and options.dtype != "float32")
+    if not shortfall.max() < (COARSE_TOLERANCE if is_coarse else TOLERANCE):
         raise CheckFailed(summary)
     return summary
 

@@ -5,6 +5,7 @@ its own process, because a Triton kernel is defined for either the interpreter o
 """
 
 import argparse
+import ast
 import json
 import re
 import subprocess
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 
 from benchmarks.gpu.plan import GEMMA_4B, LLAMA_8B, QWEN3_30B_A3B, QWEN25_7B
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
@@ -94,6 +96,23 @@ def launch_all(capability, is_thorough):
     backend.sample(logits, np.zeros((2, 5), np.float32))
 
 
+def watch_loops(lost):
+    """Note each variable that a loop assigns to, but that the compiler leaves as it was before.
+
+    That happens to `a = b` if both had the same value before the loop. The interpreter is right.
+    """
+    find_carries = CodeGenerator._find_carries
+
+    def watched(generator, loop, before, *arguments, **options):
+        carried, *rest = find_carries(generator, loop, before, *arguments, **options)
+        names = (n for line in loop.body for n in ast.walk(line) if isinstance(n, ast.Name))
+        assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        lost.extend(assigned & set(before) - set(carried))
+        return carried, *rest
+
+    CodeGenerator._find_carries = watched
+
+
 def compile_launches(capability, is_thorough):
     fake_driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -101,19 +120,22 @@ def compile_launches(capability, is_thorough):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(fake_driver)
-    compiled, run = {}, triton.JITFunction.run
+    compiled, lost, run = {}, [], triton.JITFunction.run
+    watch_loops(lost)
 
     def compile_only(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})
         named = zip(function.arg_names, arguments, strict=False)
-        compiled[kernel.hash] = kernel, {name: v for name, v in named if name.isupper()}
+        constants = {name: value for name, value in named if name.isupper()}
+        compiled.setdefault(kernel.hash, (kernel, constants, lost.copy()))
+        lost.clear()
 
     triton.JITFunction.run = compile_only
     launch_all(capability, is_thorough)
     return compiled.values()
 
 
-def facts_of(kernel, constants):
+def facts_of(kernel, constants, lost_assignments):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -123,11 +145,16 @@ def facts_of(kernel, constants):
     return {
         "name": kernel.name,
         "constants": constants,
+        "lost_assignments": lost_assignments,
         "target": re.search(r"\.target (\w+)", ptx)[1],
         "registers": int(usage["REG"]),
         # Spilled registers go on the stack.
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared_bytes": kernel.metadata.shared,
+        "leaves_register_operands_in_flight": bool(
+            re.search(r"wgmma\.mma_async\S+ {[^}]+}, {", ptx)
+            and re.search(r"wgmma\.wait_group\S+ [1-9]", ptx)
+        ),
         "is_pipelined": "cp.async" in ptx,
         "matmuls": sorted(
             set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]+", ptx))

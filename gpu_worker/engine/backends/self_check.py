@@ -28,10 +28,11 @@ STEPS = ((2, 63, 270), (1, 1, 20), (1, 1, 1))
 # A model with a sliding window is checked with this window, in tokens. The model's own is usually
 # longer than the sequences in STEPS, and would mask nothing.
 SHORT_WINDOW = 100
-# These numbers of rows reach every shape of tile in the matmul kernel, alone and for experts.
-MATMUL_ROWS = (3, 24, 70, 300, 1030)
-EXPERT_ROWS = (20, 40, 100, 400)
-WIDTH, SCALED_BLOCK = 256, 128
+# With GPU_COLUMNS, these numbers of rows reach every shape of tile in the matmul kernel on an H100,
+# alone and for experts. Triton's interpreter would take minutes for so many columns.
+MATMUL_ROWS = (3, 24, 50, 100, 300, 600, 1030)
+EXPERT_ROWS = (10, 40, 90, 150, 400)
+GPU_COLUMNS, WIDTH, SCALED_BLOCK = 3072, 256, 128
 # Each row has a temperature, top_k, top_p, min_p and a draw.
 FILTERS = ((0, 0, 1, 0, 1), (1, 0, 1, 0, 0.3), (0.7, 20, 0.8, 0, 0.9), (1.5, 0, 0.9, 0.01, 0.6))
 
@@ -81,11 +82,12 @@ def kernel_results(
     yield "norm", norm(residual, None)
     yield "norm", norm(residual, noise(3, hidden))
     yield "residual", residual
+    columns, depth = (GPU_COLUMNS, 2 * WIDTH) if backend.device.type == "cuda" else (WIDTH, WIDTH)
     for name, form in forms.items():
         prefix = "" if name == "none" else f"{name} "
-        gated = backend.gated(form(noise(2 * WIDTH, WIDTH) / 16), spec.family.activation)
+        gated = backend.gated(form(noise(columns, depth) / depth**0.5), spec.family.activation)
         for rows in MATMUL_ROWS:
-            yield f"{prefix}gated matmul", gated(noise(rows, WIDTH))
+            yield f"{prefix}gated matmul", gated(noise(rows, depth))
         if spec.experts:
             for mixed in _experts_results(backend, spec, spec.experts, form, noise):
                 yield f"{prefix}experts", mixed
@@ -171,4 +173,9 @@ def _sampling_results(backend: Backend) -> Results:
     backend.penalize(logits, counts, np.array([[2, 0, 1.2, 0.3, 0.1]]))
     yield "penalties", logits.clone()
     tokens = backend.sample(logits, np.array(FILTERS, np.float32))
+    yield "sampler", torch.nn.functional.one_hot(tokens, logits.shape[1]).float()
+    # Among equally likely tokens, a draw lands far into the row, past the kernel's first block.
+    tokens = backend.sample(
+        torch.zeros_like(logits[:1]), np.array([[1, 0, 1, 0, 0.7001]], np.float32)
+    )
     yield "sampler", torch.nn.functional.one_hot(tokens, logits.shape[1]).float()

@@ -29,9 +29,13 @@ class Card(NamedTuple):
         return cls((card.major, card.minor), card.multi_processor_count, name)
 
     @property
-    def has_large_shared_memory(self) -> bool:
-        """Return whether a program may use 227 KiB of shared memory, rather than at least 99."""
-        return self.capability[0] in (9, 10)
+    def is_hopper(self) -> bool:
+        return self.capability[0] == 9
+
+    @property
+    def shared_bytes(self) -> int:
+        """Return the shared memory that a program can count on."""
+        return (227 if self.capability[0] in (9, 10) else 99) * 1024
 
 
 def devices_for(options: EngineOptions) -> list[torch.device]:

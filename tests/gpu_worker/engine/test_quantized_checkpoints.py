@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
-from gpu_worker.engine.backends.gpu.matmul import MatrixStack, TileShape
+from gpu_worker.engine.backends.gpu.matmul import MatrixStack
+from gpu_worker.engine.backends.gpu.matmul_tiles import TileShape
 from gpu_worker.engine.backends.host_memory import Arena
 from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.errors import SetupError

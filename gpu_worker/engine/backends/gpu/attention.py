@@ -48,15 +48,21 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-def _tiles_for(head_bytes: int, group: int, card: Card) -> tuple[AttentionTile, AttentionTile]:
+def _tiles_for(
+    head_bytes: int, group: int, is_int8: bool, card: Card
+) -> tuple[AttentionTile, AttentionTile]:
     """Return the wide and the narrow tile. They spill no register, and fit the shared memory."""
     few = _padded_side(group)
     if head_bytes > 512:
         return AttentionTile(few, 16, 8, 1), AttentionTile(few, 16, 8, 1)
     keys = 64 if head_bytes <= 256 else 32
     # Hopper's matmuls read their operands from shared memory, which leaves room for more lanes.
-    lanes = 2 * keys if card.capability[0] == 9 or head_bytes <= 128 else keys
-    return AttentionTile(max(few, lanes), keys, 8, 5), AttentionTile(few, keys, 4, 5)
+    lanes = max(few, 2 * keys if card.is_hopper or head_bytes <= 128 else keys)
+    if not is_int8:
+        return AttentionTile(lanes, keys, 8, 5), AttentionTile(few, keys, 4, 5)
+    # Widening a block of keys and values takes registers, and each warp repeats that work.
+    warps = 1 if few * head_bytes <= 4096 else 4
+    return AttentionTile(lanes, 32, 8, 5), AttentionTile(few, 32, warps, 5)
 
 
 class TiledCache(PagedCache):
@@ -73,12 +79,7 @@ class TiledCache(PagedCache):
         super().__init__(pages, spec, layout)
         group = spec.num_heads // spec.num_kv_heads
         head_bytes = _padded_side(spec.head_dim) * dtype.itemsize
-        self._wide, self._narrow = _tiles_for(head_bytes, group, card)
-        if pages.dtype == torch.int8:
-            # Widening and scaling a block of keys and values takes registers of its own.
-            self._wide, self._narrow = (
-                tile._replace(keys=min(tile.keys, 32)) for tile in (self._wide, self._narrow)
-            )
+        self._wide, self._narrow = _tiles_for(head_bytes, group, pages.dtype == torch.int8, card)
         enough = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, spec.num_kv_heads)
         self._planner = TaskPlanner(self.page_size, self._wide.lanes // group, enough)
         self._windows = set(layout.windows)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Projection
-from gpu_worker.engine.backends.gpu.fused import apply_gates
+from gpu_worker.engine.backends.gpu.fused import add_parts, apply_gates
 from gpu_worker.engine.backends.gpu.matmul import ExpertRows, MatrixStack
 from gpu_worker.engine.config.families import Activation
 from gpu_worker.engine.config.spec import ExpertsSpec
@@ -29,7 +29,7 @@ class FusedExperts:
     downs: MatrixStack
 
     def __call__(self, x: Tensor) -> Tensor:
-        (rows, width), count, per_token = x.shape, self.spec.count, self.spec.per_token
+        rows, count, per_token = len(x), self.spec.count, self.spec.per_token
         if not rows:
             return x
         chosen = x.new_empty(rows * per_token, dtype=torch.int32)
@@ -43,9 +43,7 @@ class FusedExperts:
         by_expert = ExpertRows(torch.empty_like(chosen), chosen.new_empty(count + 1))
         _sort_slots[(count,)](chosen, *by_expert, len(chosen), BLOCK)
         inner = apply_gates(self.gate_ups(x, by_expert), self.activation)
-        results, out = self.downs(inner, by_expert), torch.empty_like(x)
-        _add_slots[(rows, triton.cdiv(width, BLOCK))](results, shares, out, width, per_token, BLOCK)
-        return out
+        return add_parts(self.downs(inner, by_expert), shares, per_token, x.dtype)
 
 
 @triton.jit
@@ -100,21 +98,3 @@ def _sort_slots(
         end += tl.sum(is_own.to(tl.int32))
     if expert == tl.num_programs(0) - 1:
         tl.store(starts + expert + 1, end)
-
-
-@triton.jit
-def _add_slots(
-    results: tl.tensor,
-    shares: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    for rank in tl.static_range(PER_TOKEN):
-        slot = row * PER_TOKEN + rank
-        result = tl.load(results + slot * WIDTH + columns, columns < WIDTH)
-        total += result.to(tl.float32) * tl.load(shares + slot)
-    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)

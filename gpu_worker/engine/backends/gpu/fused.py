@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_worker.engine.backends.quantization import FP8, FP8_MAX
 from gpu_worker.engine.config.families import Activation
 
-GATE_BLOCK = 1024
+BLOCK = 1024
 NORM_BLOCK = 2048  # A program normalises as many of a row's groups as have this many features.
 
 
@@ -83,8 +84,8 @@ def apply_gates(gate_up: Tensor, activation: Activation) -> Tensor:
     """Return `activation(gate) * up`, where each row holds the gate half and then the up half."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    grid = rows, triton.cdiv(width, GATE_BLOCK)
-    _apply_gates[grid](gate_up, out, width, GATE_BLOCK, activation == "gelu")
+    grid = rows, triton.cdiv(width, BLOCK)
+    _apply_gates[grid](gate_up, out, width, BLOCK, activation == "gelu")
     return out
 
 
@@ -100,6 +101,61 @@ def _apply_gates(
     # This is the tanh approximation of GELU, using (1 + tanh(y)) / 2 == sigmoid(2 * y).
     sigmoid_input = 1.59576912 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(sigmoid_input) * up, inside)
+
+
+def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the rows in int8 or FP8, and the scale of each."""
+    rounded, scales = torch.empty_like(x, dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
+    limit, block = FP8_MAX if dtype == FP8 else 127.0, triton.next_power_of_2(x.shape[1])
+    warps = min(max(block // 1024, 4), 16)
+    _round_row[(len(x),)](x, rounded, scales, limit, x.shape[1], block, num_warps=warps)
+    return rounded, scales
+
+
+@triton.jit
+def _round_row(
+    x: tl.tensor,
+    rounded: tl.tensor,
+    scales: tl.tensor,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, other=0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / LIMIT
+    tl.store(scales + row, scale)
+    values /= scale
+    if rounded.dtype.element_ty == tl.int8:
+        values = tl.floor(values + 0.5)
+    tl.store(rounded + row * WIDTH + columns, values.to(rounded.dtype.element_ty), columns < WIDTH)
+
+
+def add_parts(parts: Tensor, shares: Tensor | None, count: int, dtype: torch.dtype) -> Tensor:
+    """Add up each `count` adjacent rows, after multiplying each by its share if those are given."""
+    rows, width = len(parts) // count, parts.shape[1]
+    out = parts.new_empty(rows, width, dtype=dtype)
+    _add_parts[(rows, triton.cdiv(width, BLOCK))](parts, shares, out, width, count, BLOCK)
+    return out
+
+
+@triton.jit
+def _add_parts(
+    parts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for index in tl.static_range(COUNT):
+        part = tl.load(parts + (row * COUNT + index) * WIDTH + columns, columns < WIDTH)
+        total += part.to(tl.float32) * (
+            1 if shares is None else tl.load(shares + row * COUNT + index)
+        )
+    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)
 
 
 def rotate_and_cache(

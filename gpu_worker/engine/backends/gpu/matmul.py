@@ -10,25 +10,20 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_worker.engine.backends.quantization import (
-    FP8,
-    FP8_MAX,
-    PackedWeight,
-    ValueType,
-    Weight,
-    to_dense,
-)
+from gpu_worker.engine.backends.gpu.fused import add_parts, round_rows
+from gpu_worker.engine.backends.gpu.matmul_tiles import MatmulShape, Method, TileShape, choose_tile
+from gpu_worker.engine.backends.quantization import FP8, PackedWeight, ValueType, Weight, to_dense
 from gpu_worker.engine.hardware.devices import Card
 
 # These are the first compute capabilities whose tensor cores the kernel uses for each type.
 TENSOR_CORES: dict[str, tuple[int, int]] = {"int8": (8, 0), "fp8": (8, 9)}
 MIN_BYTE_DEPTH = 32  # An 8-bit matmul instruction sums at least this many products.
 BAND_TILES = 8  # This many tiles of rows pass over the weights together, to share the L2 cache.
-ROUNDING_BLOCK = 2048
 
 
 class ExpertRows(NamedTuple):
@@ -38,21 +33,14 @@ class ExpertRows(NamedTuple):
     starts: Tensor  # This holds each expert's first index in `slots`, followed by their number.
 
 
-class TileShape(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
 @dataclass(frozen=True)
 class MatrixStack:
     """Matrices of one shape and type: a layer's experts, or a single quantised matrix."""
 
     card: Card
     value_type: ValueType | Literal["dense"]
-    values: Tensor  # The shape is [matrix, output, input].
+    values: Tensor  # The shape is [matrix, output, input]. For int4, see `_to_words`.
+    depth: int
     scales: Tensor | None = None  # The shape is [matrix, group, output], as is that of the zeros.
     zeros: Tensor | None = None
     group_size: int = 0  # This is 0 if there is one group.
@@ -71,16 +59,18 @@ class MatrixStack:
             values = torch.empty(len(weights), *weights[0].shape, dtype=dtype, device=device)
             for target, weight in zip(values, weights, strict=True):
                 target.copy_(to_dense(weight))
-            return cls(card, "dense", values)
+            return cls(card, "dense", values, values.shape[2])
         first, order = packed[0], None
         if any(each.order is not None for each in packed):
             plain = torch.arange(first.depth, dtype=torch.int32, device=device)
             order = torch.stack([plain if p.order is None else p.order.to(device) for p in packed])
         zeros = [each.zeros.T for each in packed if each.zeros is not None]
+        values = torch.stack([each.values for each in packed]).to(device)
         return cls(
             card,
             first.value_type,
-            torch.stack([each.values for each in packed]).to(device),
+            _to_words(values) if first.value_type == "int4" else values,
+            first.depth,
             torch.stack([each.scales.T for each in packed]).to(device).contiguous(),
             torch.stack(zeros).to(device).contiguous() if zeros else None,
             first.group_size if first.scales.shape[1] > 1 else 0,
@@ -96,29 +86,31 @@ class MatrixStack:
         """
         count, width, stored_depth = self.values.shape
         rows = len(experts.slots) if experts else len(x)
-        out, order, values, x_scales = x.new_empty(rows, width), self.order, self.values, None
+        dtype, order, values, x_scales = x.dtype, self.order, self.values, None
         if not rows:
-            return out
+            return x.new_empty(rows, width)
         if order is not None and not experts:
             # Gathering once keeps the kernel's loads contiguous.
             x, order = x.index_select(1, order[0]), None
         if self.rounds_activations:
             values = values.view(FP8) if self.value_type == "fp8" else values
-            x, x_scales = _round_rows(x, values.dtype)
+            x, x_scales = round_rows(x, values.dtype)
         tile = self._tile_shape(triton.cdiv(rows, count), x)
+        is_split = tile.splits > 1
+        out = x.new_empty(rows * tile.splits, width, dtype=torch.float32 if is_split else dtype)
         # Each expert that has rows may end in a tile that is partly empty.
         row_tiles = triton.cdiv(rows, tile.rows) + min(count, rows) - 1
-        _multiply[(row_tiles * triton.cdiv(width, tile.columns),)](
+        _multiply[(row_tiles * triton.cdiv(width, tile.columns), tile.splits)](
             *(x, x_scales, values, self.scales, self.zeros, order, out),
             *(experts or (None, None)),
-            *(rows, row_tiles, x.shape[1], width),
-            stored_depth * (2 if self.value_type == "int4" else 1),
+            *(rows, row_tiles, x.shape[1], width, self.depth, stored_depth),
             *(self.value_type, self.group_size, count, triton.next_power_of_2(count)),
             *(rows // len(x), BAND_TILES, tile.rows, tile.columns, tile.depth),
+            self.card.is_hopper,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        return out
+        return add_parts(out, None, tile.splits, dtype) if is_split else out
 
     def rows(self, indices: Tensor) -> Tensor:
         """Look up rows of an embedding that `--quantize int8` has rounded. They are float32."""
@@ -127,27 +119,37 @@ class MatrixStack:
         return self.values[0, indices] * self.scales[0, 0, indices].unsqueeze(1)
 
     def _tile_shape(self, rows: int, x: Tensor) -> TileShape:
-        """Choose tiles for about this many rows per matrix. No GPU has timed these choices."""
-        depth, is_alone = 128 // x.itemsize, len(self.values) == 1
-        is_wide = (
-            self.card.has_large_shared_memory and self.rounds_activations and not self.group_size
-        )
-        if rows <= 32:
-            # With few rows the matmul is bound by memory, and narrow tiles let more programs load
-            # at once.
-            tile = (
-                TileShape(16, 32 if is_alone else 64, 2 * depth, 4, 3)
-                if rows <= 16
-                else TileShape(32, 64, 2 * depth, 4, 3)
-            )
-        elif rows <= 256 or (self.order is not None and not is_alone):
-            tile = TileShape(64, 64, depth, 4, 4) if is_alone else TileShape(64, 128, depth, 8, 4)
-        else:
-            tile = TileShape(128, 256 if is_wide and rows >= 1024 else 128, depth, 8, 3)
+        """Choose tiles for about this many rows per matrix."""
+        method: Method = "bytes" if self.rounds_activations else "widened"
+        method = "dense" if self.value_type == "dense" else method
+        bits = 8 * x.itemsize, 4 if self.value_type == "int4" else 8 * self.values.itemsize
+        count, width, _ = self.values.shape
+        if self.order is not None and count > 1:
+            rows = min(rows, 32)  # Gathering each expert's inputs takes many registers.
+        tile = choose_tile(MatmulShape(rows, width, self.depth, count, method, *bits), self.card)
         if self.rounds_activations and self.group_size:
             # Each product of tiles must lie within one group, because it is scaled as a whole.
-            tile = tile._replace(rows=min(tile.rows, 64), depth=min(tile.depth, self.group_size))
+            tile = tile._replace(
+                rows=min(tile.rows, 64),
+                columns=min(tile.columns, 16 * tile.warps),
+                depth=min(tile.depth, self.group_size),
+            )
         return tile
+
+
+def _to_words(pairs: Tensor) -> Tensor:
+    """Rearrange pairs of 4-bit values, so that each thread loads just those that it multiplies.
+
+    Each 32 values become four int32 words. Value 8k + 2t + h goes to bit 16h + 4k of word t, since
+    the tensor cores take values 8k + 2t and 8k + 2t + 1 from one register of thread t.
+    """
+    blocks = F.pad(pairs, (0, -pairs.shape[-1] % 16)).unflatten(-1, (-1, 4, 4)).transpose(-1, -2)
+    even, odd = blocks[..., 0::2], blocks[..., 1::2]
+    return (
+        torch.cat([even & 15 | odd << 4, even >> 4 & 15 | odd & -16], -1)
+        .flatten(2)
+        .view(torch.int32)
+    )
 
 
 def _can_round_activations(weight: PackedWeight, capability: tuple[int, int]) -> bool:
@@ -176,6 +178,7 @@ def _multiply(
     X_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
+    STORED: tl.constexpr,
     VALUE_TYPE: tl.constexpr,
     GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -185,6 +188,7 @@ def _multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    IS_HOPPER: tl.constexpr,
 ) -> None:
     per_band: tl.constexpr = BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
     first_tile, in_band = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
@@ -204,38 +208,53 @@ def _multiply(
     all_columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     columns = all_columns % WIDTH
     inputs = x + (rows // SLOTS_PER_ROW * X_WIDTH)[:, None]
-    STORED: tl.constexpr = DEPTH // 2 if VALUE_TYPE == "int4" else DEPTH
     weights = values + ((columns.to(tl.int64) + matrix * WIDTH) * STORED)[:, None]
     GROUPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP if GROUP else 1
     first_scales = matrix * GROUPS * WIDTH + columns
     IS_SCALED_LAST: tl.constexpr = scales is not None and GROUP == 0 and zeros is None
     IS_INTEGER: tl.constexpr = x_scales is not None and VALUE_TYPE == "int8"
+    IS_WIDENED: tl.constexpr = scales is not None and x_scales is None
+    # Hopper's tensor cores take only their first operand from registers, where weights are widened.
+    IS_TRANSPOSED: tl.constexpr = IS_WIDENED and IS_HOPPER
 
-    sums = tl.zeros((ROWS, COLUMNS), tl.int32 if IS_INTEGER and IS_SCALED_LAST else tl.float32)
-    for start in range(0, DEPTH, STEP):
+    sums = tl.zeros(
+        (COLUMNS, ROWS) if IS_TRANSPOSED else (ROWS, COLUMNS),
+        tl.int32 if IS_INTEGER and IS_SCALED_LAST else tl.float32,
+    )
+    part, parts, steps = tl.program_id(1), tl.num_programs(1), tl.cdiv(DEPTH, STEP)
+    for step in range(steps * part // parts, steps * (part + 1) // parts):
+        start = step * STEP
         features = start + tl.arange(0, STEP)
         if order is not None:
             features = tl.load(order + matrix * DEPTH + features, features < DEPTH, other=0)
         left = _load_step(inputs + features[None, :], start, DEPTH, STEP)
-        right = _load_values(weights, start, VALUE_TYPE, STORED, STEP)
-        if x_scales is None:
-            right = _widen(right, VALUE_TYPE)
-            if scales is not None and not IS_SCALED_LAST:
+        right = _load_values(weights, start, left.dtype, VALUE_TYPE, STORED, STEP)
+        if IS_WIDENED:
+            if VALUE_TYPE == "fp8":
+                right = _widen_fp8(right)
+            if not IS_SCALED_LAST:
+                if VALUE_TYPE == "int8":
+                    right = right.to(tl.float32)
                 right = _scale(right, scales, zeros, first_scales, start, WIDTH, GROUP, GROUPS)
-            sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
-        elif IS_SCALED_LAST:
-            sums = tl.dot(left, tl.trans(right), sums, out_dtype=sums.dtype)
+            right = right.to(left.dtype)
+        if IS_TRANSPOSED:
+            sums = tl.dot(right, tl.trans(left), sums, "ieee")
+            # This costs nothing, but makes each step wait for its product. Otherwise the next may
+            # widen into registers that the tensor cores still read (Triton's issue 9433).
+            sums = tl.where(part >= 0, sums, 0)
+        elif x_scales is None or IS_SCALED_LAST:
+            sums = tl.dot(left, tl.trans(right), sums, "ieee", out_dtype=sums.dtype)
         else:
             products = tl.dot(left, tl.trans(right)).to(tl.float32)
             sums += products * tl.load(scales + first_scales + start // GROUP * WIDTH)[None, :]
 
-    results = sums.to(tl.float32)
+    results = (tl.trans(sums) if IS_TRANSPOSED else sums).to(tl.float32)
     if IS_SCALED_LAST:
         results *= tl.load(scales + first_scales)[None, :]
     if x_scales is not None:
         results *= tl.load(x_scales + rows // SLOTS_PER_ROW)[:, None]
     inside = (first + tl.arange(0, ROWS) < end)[:, None] & (all_columns < WIDTH)[None, :]
-    tl.store(out + rows[:, None] * WIDTH + all_columns[None, :], results, inside)
+    tl.store(out + (rows * parts + part)[:, None] * WIDTH + all_columns[None, :], results, inside)
 
 
 @triton.jit
@@ -275,26 +294,44 @@ def _load_step(
 def _load_values(
     weights: tl.tensor,
     start: tl.tensor,
+    DTYPE: tl.constexpr,
     VALUE_TYPE: tl.constexpr,
     STORED: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     if VALUE_TYPE == "int4":
-        pointers = weights + (start // 2 + tl.arange(0, STEP // 2))[None, :]
-        pairs = _load_step(pointers, start // 2, STORED, STEP // 2).to(tl.int32)
-        loaded = tl.interleave(pairs << 28 >> 28, pairs >> 4)
+        pointers = weights + (start // 8 + tl.arange(0, STEP // 8))[None, :]
+        loaded = _widen_int4(_load_step(pointers, start // 8, STORED, STEP // 8), DTYPE)
     else:
         loaded = _load_step(weights + (start + tl.arange(0, STEP))[None, :], start, STORED, STEP)
     return loaded
 
 
 @triton.jit
-def _widen(values: tl.tensor, VALUE_TYPE: tl.constexpr) -> tl.tensor:
-    if VALUE_TYPE == "fp8":
-        # Cards before sm_89 have no FP8 type. As a float16, the bits are 1/256 of the value.
-        bits = ((values.to(tl.int32) << 7) & 0xBFFF).to(tl.int16)
-        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    return values
+def _widen_int4(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Undo `_to_words`, two values at a time and with no conversion instruction.
+
+    Flipping the bits of the float 136 (or 1032, in float16) by a signed 4-bit value adds the value.
+    """
+    COLUMNS: tl.constexpr = words.shape[0]
+    STEP: tl.constexpr = 8 * words.shape[1]
+    IS_BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
+    pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
+    pairs ^= 0x43084308 if IS_BFLOAT else 0x64086408
+    bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    if IS_BFLOAT:
+        values = bits.to(tl.bfloat16, bitcast=True) - 136
+    else:
+        values = (bits.to(tl.float16, bitcast=True) - 1032).to(DTYPE)
+    values = tl.permute(tl.reshape(values, (COLUMNS, STEP // 32, 4, 4, 2)), (0, 1, 3, 2, 4))
+    return tl.reshape(values, (COLUMNS, STEP))
+
+
+@triton.jit
+def _widen_fp8(values: tl.tensor) -> tl.tensor:
+    # Cards before sm_89 have no FP8 type. As a float16, the bits are 1/256 of the value.
+    bits = ((values.to(tl.int32) << 7) & 0xBFFF).to(tl.int16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @triton.jit
@@ -315,40 +352,14 @@ def _scale(
     if GROUP:
         groups = tl.minimum(groups + start // GROUP, GROUPS - 1)
     offsets = first_scales[:, None] + groups[None, :] * WIDTH
-    by_group = tl.reshape(values, (values.shape[0], SPANNED, STEP // SPANNED)).to(tl.float32)
     if zeros is not None:
-        by_group -= tl.load(zeros + offsets).to(tl.float32)[:, :, None]
-    by_group *= tl.load(scales + offsets).to(tl.float32)[:, :, None]
-    return tl.reshape(by_group, values.shape)
-
-
-def _round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the rows in int8 or FP8, and the scale of each."""
-    rounded, scales = torch.empty_like(x, dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
-    limit = FP8_MAX if dtype == FP8 else 127.0
-    _round_row[(len(x),)](x, rounded, scales, limit, x.shape[1], ROUNDING_BLOCK)
-    return rounded, scales
+        values -= _spread(tl.load(zeros + offsets).to(values.dtype), STEP)
+    return values * _spread(tl.load(scales + offsets).to(values.dtype), STEP)
 
 
 @triton.jit
-def _round_row(
-    x: tl.tensor,
-    rounded: tl.tensor,
-    scales: tl.tensor,
-    LIMIT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    peaks = tl.full([BLOCK], 1e-20, tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        part = tl.load(x + row * WIDTH + start + columns, start + columns < WIDTH, other=0)
-        peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
-    scale = tl.max(peaks) / LIMIT
-    tl.store(scales + row, scale)
-    for start in range(0, WIDTH, BLOCK):
-        offsets, inside = row * WIDTH + start + columns, start + columns < WIDTH
-        scaled = tl.load(x + offsets, inside).to(tl.float32) / scale
-        if rounded.dtype.element_ty == tl.int8:
-            scaled = tl.floor(scaled + 0.5)
-        tl.store(rounded + offsets, scaled.to(rounded.dtype.element_ty), inside)
+def _spread(by_group: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    COLUMNS: tl.constexpr = by_group.shape[0]
+    GROUPS: tl.constexpr = by_group.shape[1]
+    repeated = tl.broadcast_to(by_group[:, :, None], (COLUMNS, GROUPS, STEP // GROUPS))
+    return tl.reshape(repeated, (COLUMNS, STEP))

@@ -220,7 +220,9 @@ def _draw(
     """Return the first index at which the kept weights add up to the draw's share, or -1."""
     left = _total(logits, length, peak, scale, cutoff, BLOCK) * draw
     # If rounding leaves the sum just short of the draw, the last block with any weight is taken.
-    found, left_in_found = tl.zeros([], tl.int32), left
+    # `left_in_found` must not start as `left` itself. The compiler would then take the assignment
+    # in the loop for one that changes nothing, and drop it.
+    found, left_in_found = tl.zeros([], tl.int32), tl.zeros([], tl.float32)
     for first in range(0, length, BLOCK):
         weights = _weights(logits, first + tl.arange(0, BLOCK), length, peak, scale)
         mass = tl.sum(tl.where(weights >= cutoff, weights, 0))

@@ -9,7 +9,7 @@ import pytest
 SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 KERNELS = {
     *("_add_and_normalize", "_apply_gates", "_normalize_groups", "_rotate_and_cache"),
-    *("_attend", "_merge", "_multiply", "_route", "_sort_slots", "_add_slots"),
+    *("_attend", "_merge", "_multiply", "_route", "_sort_slots", "_add_parts"),
     *("_penalize", "_sample", "_round_row"),
 }
 
@@ -30,10 +30,13 @@ def test_every_kernel_compiles_without_spills(capability, flags, tmp_path, reque
     for kernel in kernels:
         assert kernel["target"].startswith(f"sm_{capability}")
         assert kernel["spilled_bytes"] == 0, kernel
+        assert not kernel["lost_assignments"], kernel
         assert kernel["shared_bytes"] <= SHARED_MEMORY[capability], kernel
         if kernel["name"] in ("_attend", "_multiply"):
             assert kernel["matmuls"], "its matmuls do not use the tensor cores"
             assert kernel["is_pipelined"], kernel
+        if kernel["name"] == "_multiply":
+            assert not kernel["leaves_register_operands_in_flight"], kernel
     head_sizes = {k["constants"]["HEAD_DIM"] for k in kernels if k["name"] == "_attend"}
     assert head_sizes >= ({64, 128, 256} if flags else {128, 256})
     instructions = " ".join(name for kernel in kernels for name in kernel["matmuls"])

@@ -1,4 +1,4 @@
-"""The Triton matmul, where it rounds its activations to 8 bits for the tensor cores."""
+"""The Triton matmul, where it rounds its activations to 8 bits or splits its depth."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
+from gpu_worker.engine.backends.gpu.matmul_tiles import MatmulShape, choose_tile
 from gpu_worker.engine.backends.quantization import quantize
 from gpu_worker.engine.hardware.devices import Card
 from tests.support.quantized import random_weight
@@ -38,3 +39,14 @@ def test_activations_are_rounded_only_where_the_tensor_cores_take_them(
         for each in (rounded, x.float())
     ]
     assert [bool(error < 1.5e-3) for error in errors] == [rounds, not rounds]
+
+
+@pytest.mark.parametrize("value_type", ["int4", "int8"])
+def test_programs_that_share_a_tile_cover_its_depth_once(device, value_type):
+    torch.manual_seed(0)
+    backend, depth = TritonBackend(device, torch.float16), 1168
+    backend.card = Card((9, 0), 132)
+    assert choose_tile(MatmulShape(3, 70, depth, 1, "widened", 16, 4), backend.card).splits == 4
+    weight, x = random_weight(70, depth, value_type, 32, zeros=True), torch.randn(3, depth).half()
+    actual, expected = backend.matrix(weight)(x.to(device)).cpu(), x.float() @ weight.dequantize().T
+    assert (actual - expected).norm() / expected.norm() < 1.5e-3

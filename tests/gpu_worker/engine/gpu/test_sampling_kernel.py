@@ -46,6 +46,21 @@ def test_the_same_draw_gives_the_same_token(device, vocab_size, seed):
     assert sampling.sample(logits, table).equal(torch_kernels.sample(logits, table))
 
 
+@pytest.mark.gpu
+def test_the_same_draws_give_the_same_tokens_from_a_real_vocabulary(device, monkeypatch):
+    monkeypatch.undo()
+    torch.manual_seed(0)
+    table = filters(settings := SETTINGS[1:] * 40, torch.rand(len(settings)))
+    logits = torch.randn(len(table), 151_936, device=device) * 3
+    # The two add up the weights in different orders, so a draw at a boundary may get either side.
+    sums = torch_kernels.distribution(logits, table).double().cumsum(1)
+    drawn, expected = (
+        sums.gather(1, kernels.sample(logits, table).unsqueeze(1))
+        for kernels in (sampling, torch_kernels)
+    )
+    assert (drawn - expected).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize("draw", [2**-24, 1])
 def test_the_extreme_draws_give_the_first_and_last_tokens_that_are_kept(device, draw):
     logits, _ = logits_for(device, 150)

@@ -95,8 +95,11 @@ def test_the_start_up_check_passes_for_each_scheme_with_experts(device, exact_fp
 
 @pytest.mark.long
 @pytest.mark.parametrize("rounds_activations", [False, True])
-def test_the_start_up_check_passes_for_checkpoints(device, exact_fp8, rounds_activations):
-    backend = TritonBackend(device, torch.float16)
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+)
+def test_the_start_up_check_passes_for_checkpoints(device, exact_fp8, rounds_activations, dtype):
+    backend = TritonBackend(device, dtype)
     if device.type == "cpu":
         backend.card = Card((9, 0))
     stored = QuantizationSpec(
@@ -143,7 +146,7 @@ def test_bfloat16_through_the_whole_engine_agrees_with_the_reference(
     if backend == "flash":
         pytest.importorskip("flash_attn")
     options = EngineOptions(
-        backend=backend, cuda_graphs=cuda_graphs, quantize=quantize, gpu_memory_fraction=0.5
+        backend=backend, cuda_graphs=cuda_graphs, quantize=quantize, kv_cache_mb=2000
     )
     assert "the reference's choice" in check(FULL, QWEN3_06B, options)
 
@@ -151,5 +154,11 @@ def test_bfloat16_through_the_whole_engine_agrees_with_the_reference(
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["30B-A3B", "gemma-4B", "8B-int4"])
 def test_experts_windows_and_an_int8_cache_in_bfloat16_agree_with_the_reference(name):
-    options = FULL.models[name].options(EngineOptions(gpu_memory_fraction=0.7))
+    options = FULL.models[name].options(EngineOptions(kv_cache_mb=2000))
     assert "the reference's choice" in check(FULL, FULL.models[name].spec, options)
+
+
+@pytest.mark.gpu
+def test_experts_in_float32_leave_no_room_for_another_choice():
+    options = EngineOptions(dtype="float32", cuda_graphs=False, kv_cache_mb=2000)
+    assert "the worst is 0.00 " in check(replace(FULL, num_checked=24), QWEN3_30B_A3B, options)
