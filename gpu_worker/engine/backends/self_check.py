@@ -28,11 +28,12 @@ STEPS = ((2, 63, 270), (1, 1, 20), (1, 1, 1))
 # A model with a sliding window is checked with this window, in tokens. The model's own is usually
 # longer than the sequences in STEPS, and would mask nothing.
 SHORT_WINDOW = 100
-# With GPU_COLUMNS, these numbers of rows reach every shape of tile in the matmul kernel on an H100,
-# alone and for experts. Triton's interpreter would take minutes for so many columns.
+# With a GPU's shape of matrix, these numbers of rows reach every shape of tile in the matmul kernel
+# on an H100, alone and for experts. Triton's interpreter would take minutes for so large a matrix.
 MATMUL_ROWS = (3, 24, 50, 100, 300, 600, 1030)
 EXPERT_ROWS = (10, 40, 90, 150, 400)
-GPU_COLUMNS, WIDTH, SCALED_BLOCK = 3072, 256, 128
+MATRIX_SHAPES = {"cuda": (3072, 512), "cpu": (512, 256)}
+WIDTH, SCALED_BLOCK = 256, 128
 # Each row has a temperature, top_k, top_p, min_p and a draw.
 FILTERS = ((0, 0, 1, 0, 1), (1, 0, 1, 0, 0.3), (0.7, 20, 0.8, 0, 0.9), (1.5, 0, 0.9, 0.01, 0.6))
 
@@ -82,10 +83,11 @@ def kernel_results(
     yield "norm", norm(residual, None)
     yield "norm", norm(residual, noise(3, hidden))
     yield "residual", residual
-    columns, depth = (GPU_COLUMNS, 2 * WIDTH) if backend.device.type == "cuda" else (WIDTH, WIDTH)
+    columns, depth = MATRIX_SHAPES[backend.device.type]
     for name, form in forms.items():
         prefix = "" if name == "none" else f"{name} "
-        gated = backend.gated(form(noise(columns, depth) / depth**0.5), spec.family.activation)
+        # Dividing by a power of two is exact, so both backends round the same weights.
+        gated = backend.gated(form(noise(columns, depth) / 16), spec.family.activation)
         for rows in MATMUL_ROWS:
             yield f"{prefix}gated matmul", gated(noise(rows, depth))
         if spec.experts:

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.gpu.check import check
 from benchmarks.gpu.plan import FULL, QWEN3_06B, QWEN3_30B_A3B
+from gpu_worker.engine.backends import self_check
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.self_check import require_agreement
@@ -107,6 +108,13 @@ def test_the_start_up_check_passes_for_checkpoints(device, exact_fp8, rounds_act
     )
     spec = replace(spec_with_heads(2, 1, 16), experts=QWEN3_30B_A3B.experts, quantization=stored)
     require_agreement(backend, spec, steps=((2, 3),))
+
+
+def test_the_start_up_check_gives_both_backends_the_same_weights_in_a_gpus_shape(monkeypatch):
+    monkeypatch.setitem(self_check.MATRIX_SHAPES, "cpu", self_check.MATRIX_SHAPES["cuda"])
+    monkeypatch.setattr(self_check, "MATMUL_ROWS", (3,))
+    backend = ReferenceBackend(torch.device("cpu"), torch.float16)
+    require_agreement(backend, spec_with_heads(2, 1, 16), "int4", steps=((2, 3),))
 
 
 def test_an_int8_cache_loses_no_small_weight_beside_an_attention_sink(device):
