@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend
-from gpu_worker.engine.backends.quantization import FP8, QuantizedWeight, Weight, quantize
+from gpu_worker.engine.backends.quantization import (
+    FP8,
+    SENSITIVE_SCHEMES,
+    QuantizedWeight,
+    ValueType,
+    Weight,
+    quantize,
+)
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
@@ -29,10 +36,11 @@ STEPS = ((2, 63, 270), (1, 1, 20), (1, 1, 1))
 # longer than the sequences in STEPS, and would mask nothing.
 SHORT_WINDOW = 100
 # With a GPU's shape of matrix, these numbers of rows reach every shape of tile in the matmul kernel
-# on an H100, alone and for experts. Triton's interpreter would take minutes for so large a matrix.
+# on an H100, alone and for experts. The matrix is so deep that even a split tile takes several
+# steps. Triton's interpreter would take minutes for it.
 MATMUL_ROWS = (3, 24, 50, 100, 300, 600, 1030)
 EXPERT_ROWS = (10, 40, 90, 150, 400)
-MATRIX_SHAPES = {"cuda": (3072, 512), "cpu": (512, 256)}
+MATRIX_SHAPES = {"cuda": (3072, 4096), "cpu": (512, 256)}
 WIDTH, SCALED_BLOCK = 256, 128
 # Each row has a temperature, top_k, top_p, min_p and a draw.
 FILTERS = ((0, 0, 1, 0, 1), (1, 0, 1, 0, 0.3), (0.7, 20, 0.8, 0, 0.9), (1.5, 0, 0.9, 0.01, 0.6))
@@ -86,8 +94,8 @@ def kernel_results(
     columns, depth = MATRIX_SHAPES[backend.device.type]
     for name, form in forms.items():
         prefix = "" if name == "none" else f"{name} "
-        # Dividing by a power of two is exact, so both backends round the same weights.
-        gated = backend.gated(form(noise(columns, depth) / 16), spec.family.activation)
+        # The root of a power of four divides exactly, so both backends round the same weights.
+        gated = backend.gated(form(noise(columns, depth) / depth**0.5), spec.family.activation)
         for rows in MATMUL_ROWS:
             yield f"{prefix}gated matmul", gated(noise(rows, depth))
         if spec.experts:
@@ -105,21 +113,23 @@ def kernel_results(
 def _forms_of(spec: ModelSpec, scheme: Quantization) -> dict[str, Form]:
     """Return forms that take the paths through the kernels that the model's weights may take."""
     if not (stored := spec.quantization):
-        return {scheme: partial(quantize, scheme=scheme)}
-    schemes: list[Quantization] = ["w8a8", "fp8"] if stored.rounds_activations else ["int4", "int8"]
-    forms: dict[str, Form] = {each: partial(quantize, scheme=each) for each in schemes}
-    if not stored.rounds_activations:
-        forms["int4 act-order, with zero points"] = _with_scattered_groups
-    elif stored.blocks:
+        head = SENSITIVE_SCHEMES[scheme]
+        return {each: partial(quantize, scheme=each) for each in (scheme, head)}
+    schemes: list[Quantization] = ["w8a8", "fp8"] if stored.rounds_activations else ["int4"]
+    forms: dict[str, Form] = {each: partial(quantize, scheme=each) for each in (*schemes, "int8")}
+    value_type: ValueType = "int4" if stored.bits == 4 else "int8"
+    forms[f"{value_type} act-order, with zero points"] = partial(_with_scattered_groups, value_type)
+    if stored.rounds_activations and stored.blocks:
         forms["fp8 block-scaled"] = _with_block_scales
     return forms
 
 
-def _with_scattered_groups(weight: Tensor) -> Weight:
+def _with_scattered_groups(value_type: ValueType, weight: Tensor) -> Weight:
     columns = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
     rounded = quantize(weight, "int4")[:, columns]
     assert isinstance(rounded, QuantizedWeight)
-    return replace(rounded, zeros=rounded.values[:, : rounded.scales.shape[1]] // 4)
+    zeros = rounded.values[:, : rounded.scales.shape[1]] // 4
+    return replace(rounded, value_type=value_type, zeros=zeros)
 
 
 def _with_block_scales(weight: Tensor) -> Weight:

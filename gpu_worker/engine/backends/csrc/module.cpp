@@ -286,10 +286,11 @@ nb::dict instruction_sets() {
   const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
   const bool has_amx = __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
   if (has_bf16 && has_amx && may_use_amx()) add_set("amx", amx);
-  const bool has_idle_adders = is_zen_5_or_later();
-  if (has_bf16 && has_idle_adders) add_set("avx512_winograd", avx512_winograd);
-  if (has_bf16) add_set("avx512_bf16", avx512_bf16);
-  if (has_bf16 && !has_idle_adders) add_set("avx512_winograd", avx512_winograd);
+  // A set keeps the place at which it was first added. Outside AMX, Intel's cores multiply int16
+  // much faster than bfloat16.
+  if (has_vnni && __builtin_cpu_is("intel")) add_set("avx512_vnni", avx512_vnni);
+  if (has_bf16 && is_zen_5_or_later()) add_set("avx512_winograd", avx512_winograd);
+  if (has_bf16) add_set("avx512_bf16", avx512_bf16), add_set("avx512_winograd", avx512_winograd);
   if (has_vnni) add_set("avx512_vnni", avx512_vnni);
   if (has_avx512) add_set("avx512", avx512);
   if (has_avx2 && __builtin_cpu_supports("avxvnni")) add_set("avx2_vnni", avx2_vnni);

@@ -6,6 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from gpu_worker.engine.hardware.devices import Card
 
+CACHE_LINE_BITS = 1024  # A step reads at least this much of each row.
 MAX_SPLITS = 8
 MIN_SPLIT_DEPTH = 256
 ENOUGH_PROGRAMS = 0.8  # A tile must give work to this share of the multiprocessors.
@@ -45,12 +46,14 @@ def choose_tile(shape: MatmulShape, card: Card) -> TileShape:
         tile = tile._replace(rows=min(tile.rows, 128), columns=min(tile.columns, 128))
         spare_bits = tile.columns * shape.row_bits * (shape.method == "widened")
     stage_bits = tile.rows * shape.row_bits + tile.columns * shape.weight_bits
-    unbuffered = card.capability < (9, 0)  # Older cards keep the current stage in registers.
+    unbuffered = 1 if card.capability < (9, 0) else 0  # Older cards keep a stage in registers.
     while (
         (tile.stages - unbuffered) * stage_bits + spare_bits
     ) * tile.depth > 8 * card.shared_bytes:
-        is_deep = tile.depth * shape.row_bits > 1024
-        tile = tile._replace(depth=tile.depth // (1 + is_deep), stages=tile.stages - (not is_deep))
+        if tile.depth * shape.row_bits > CACHE_LINE_BITS:
+            tile = tile._replace(depth=tile.depth // 2)
+        else:
+            tile = tile._replace(stages=tile.stages - 1)
     if shape.method != "widened" or shape.matrices > 1:
         return tile
     # Widening needs many threads, and a multiprocessor has room for two programs of few rows.
@@ -69,7 +72,7 @@ def _for_widened(shape: MatmulShape) -> TileShape:
 
 
 def _for_experts(shape: MatmulShape) -> TileShape:
-    depth = 1024 // shape.row_bits
+    depth = CACHE_LINE_BITS // shape.row_bits
     if shape.rows <= 32:
         return TileShape(16 if shape.rows <= 8 else 32, 128, 2 * depth, 4, 3)
     return TileShape(64, 128, depth, 4, 3) if shape.rows <= 64 else TileShape(128, 256, depth, 8, 4)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
-from gpu_worker.engine.backends.gpu.matmul_tiles import MatmulShape, choose_tile
 from gpu_worker.engine.backends.quantization import quantize
 from gpu_worker.engine.hardware.devices import Card
 from tests.support.quantized import random_weight
@@ -46,7 +45,8 @@ def test_programs_that_share_a_tile_cover_its_depth_once(device, value_type):
     torch.manual_seed(0)
     backend, depth = TritonBackend(device, torch.float16), 1168
     backend.card = Card((9, 0), 132)
-    assert choose_tile(MatmulShape(3, 70, depth, 1, "widened", 16, 4), backend.card).splits == 4
     weight, x = random_weight(70, depth, value_type, 32, zeros=True), torch.randn(3, depth).half()
-    actual, expected = backend.matrix(weight)(x.to(device)).cpu(), x.float() @ weight.dequantize().T
+    matrix = backend.matrix(weight)
+    assert matrix.stack._tile_shape(3, x).splits == 4
+    actual, expected = matrix(x.to(device)).cpu(), x.float() @ weight.dequantize().T
     assert (actual - expected).norm() / expected.norm() < 1.5e-3

@@ -16,6 +16,7 @@ from gpu_worker.engine.backends.self_check import require_agreement
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import QuantizationSpec
+from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware.devices import Card
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
@@ -104,7 +105,10 @@ def test_the_start_up_check_passes_for_checkpoints(device, exact_fp8, rounds_act
     if device.type == "cpu":
         backend.card = Card((9, 0))
     stored = QuantizationSpec(
-        packing="gptq", bits=8, blocks={(128, 128)}, rounds_activations=rounds_activations
+        packing="gptq",
+        bits=8 if rounds_activations else 4,
+        blocks={(128, 128)},
+        rounds_activations=rounds_activations,
     )
     spec = replace(spec_with_heads(2, 1, 16), experts=QWEN3_30B_A3B.experts, quantization=stored)
     require_agreement(backend, spec, steps=((2, 3),))
@@ -115,6 +119,19 @@ def test_the_start_up_check_gives_both_backends_the_same_weights_in_a_gpus_shape
     monkeypatch.setattr(self_check, "MATMUL_ROWS", (3,))
     backend = ReferenceBackend(torch.device("cpu"), torch.float16)
     require_agreement(backend, spec_with_heads(2, 1, 16), "int4", steps=((2, 3),))
+
+
+@pytest.mark.parametrize("scheme", ["int4", "w8a8"])
+def test_the_start_up_check_covers_the_int8_head_of_other_schemes(scheme):
+    class WrongInInt8(ReferenceBackend):
+        def gated(self, weight, activation):
+            right = super().gated(weight, activation)
+            is_head = weight.value_type == "int8" and not weight.rounds_activations
+            return lambda x: right(x) * (1.1 if is_head else 1)
+
+    backend = WrongInInt8(torch.device("cpu"), torch.float32)
+    with pytest.raises(SetupError, match="in its int8 gated matmul"):
+        require_agreement(backend, spec_with_heads(2, 1, 16), scheme)
 
 
 def test_an_int8_cache_loses_no_small_weight_beside_an_attention_sink(device):
