@@ -126,7 +126,7 @@ def test_a_model_too_large_for_the_memory_is_refused_from_its_config(
 ):
     shutil.copy(tiny_model / "config.json", tmp_path)
     edit_config(tmp_path, num_hidden_layers=1000)
-    monkeypatch.setattr(machine, "free_memory", lambda: 40 * 2**20)
+    monkeypatch.setattr(machine, "free_memory", lambda *_: 40 * 2**20)
     with pytest.raises(
         SetupError, match=r"40 MiB is free for it\. What would fit: --quantize int4"
     ):
@@ -155,5 +155,5 @@ def test_options_that_cannot_be_met_are_refused(tiny_model, options, message):
 
 
 def test_the_cache_is_sized_from_free_memory(tiny_model, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 30 * 2**20)
+    monkeypatch.setattr(machine, "free_memory", lambda *_: 30 * 2**20)
     assert "KV cache 10 MiB" in load_engine(tiny_model, EngineOptions()).describe()

@@ -145,11 +145,8 @@ def _to_words(pairs: Tensor) -> Tensor:
     """
     blocks = F.pad(pairs, (0, -pairs.shape[-1] % 16)).unflatten(-1, (-1, 4, 4)).transpose(-1, -2)
     even, odd = blocks[..., 0::2], blocks[..., 1::2]
-    return (
-        torch.cat([even & 15 | odd << 4, even >> 4 & 15 | odd & -16], -1)
-        .flatten(2)
-        .view(torch.int32)
-    )
+    word_bytes = torch.cat([even & 15 | odd << 4, even >> 4 & 15 | odd & -16], -1)
+    return word_bytes.flatten(2).view(torch.int32)
 
 
 def _can_round_activations(weight: PackedWeight, capability: tuple[int, int]) -> bool:

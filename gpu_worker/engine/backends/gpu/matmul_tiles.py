@@ -47,9 +47,8 @@ def choose_tile(shape: MatmulShape, card: Card) -> TileShape:
         spare_bits = tile.columns * shape.row_bits * (shape.method == "widened")
     stage_bits = tile.rows * shape.row_bits + tile.columns * shape.weight_bits
     unbuffered = 1 if card.capability < (9, 0) else 0  # Older cards keep a stage in registers.
-    while (
-        (tile.stages - unbuffered) * stage_bits + spare_bits
-    ) * tile.depth > 8 * card.shared_bytes:
+    limit = 8 * card.shared_bytes
+    while ((tile.stages - unbuffered) * stage_bits + spare_bits) * tile.depth > limit:
         if tile.depth * shape.row_bits > CACHE_LINE_BITS:
             tile = tile._replace(depth=tile.depth // 2)
         else:
