@@ -25,6 +25,12 @@ def read(output):
     return [json.loads(text) for text in output.read_bytes().splitlines()]
 
 
+def finished(output):
+    with closing(sqlite3.connect(f"{output}.headrace/headrace.db")) as database:
+        rows = database.execute("SELECT result FROM jobs WHERE status = 'completed'")
+        return [json.loads(result) for (result,) in rows]
+
+
 def test_from_file_to_file_with_no_server(headrace, tiny_model, files):
     source, output = files
     good = numbered(4, model=str(tiny_model), max_tokens=4)
@@ -54,18 +60,12 @@ def test_the_same_command_resumes_and_repeats_no_finished_line(
     faults.hang.write_text("100")
     source.write_bytes(jsonl(lines))
     command = ("run", source, "--output", output, "--model", tiny_model, "--max-batch-size", 2)
-
-    def finished():
-        with closing(sqlite3.connect(f"{output}.headrace/headrace.db")) as database:
-            rows = database.execute("SELECT result FROM jobs WHERE status = 'completed'")
-            return [json.loads(result) for (result,) in rows]
-
     first = headrace(*command, env=faults.env)
     first.wait_for("Serving")
-    eventually(finished)
+    eventually(lambda: finished(output))
     first.process.send_signal(how)
     assert first.wait() == (130 if how == signal.SIGINT else -how)
-    before = finished()
+    before = finished(output)
     assert len(before) < len(lines)
     assert not output.exists()
 
@@ -107,6 +107,7 @@ def test_a_run_whose_disk_fills_ends_and_later_resumes(headrace, tiny_model, fil
         command = "run", files[0], "--output", output, "--model", tiny_model, "--max-batch-size", 2
         first = headrace(*command)
         first.wait_for("Serving")
+        eventually(lambda: finished(output))  # The model may be ready before the file is stored.
         disk.fill()
         assert first.wait() == 2
         assert f"The disk that holds {output}.headrace is full" in first.output.splitlines()[-1]

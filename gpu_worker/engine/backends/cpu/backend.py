@@ -19,7 +19,7 @@ from gpu_worker.engine.backends.cpu.amx import find_crossover_rows
 from gpu_worker.engine.backends.cpu.launcher import Launcher, RecordedForward, layout_of
 from gpu_worker.engine.backends.cpu.matrices import BLOCK, PackedMatrix, as_numpy
 from gpu_worker.engine.backends.host_memory import Arena, lazy_zeros
-from gpu_worker.engine.backends.quantization import Weight
+from gpu_worker.engine.backends.quantization import Weight, to_dense
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
@@ -84,6 +84,9 @@ class CpuBackend:
         gate_ups: Sequence[Weight],
         downs: Sequence[Weight],
     ) -> Projection:
+        if self.dtype == torch.float32:
+            # The int8 kernel rounds its inputs to 16 bits, which could change the chosen experts.
+            router = to_dense(router)
         matrices = ExpertMatrices(
             self.matrix(router).native,
             [self.gated(gate_up, activation).native for gate_up in gate_ups],
