@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from gpu_worker.text.tool_calls import ParsedToolCall, ToolCallFormat, fill_in
+from gpu_worker.text.tool_calls import HARMONY, ParsedToolCall, ToolCallFormat, fill_in
 from jobs.model.job import Json
 
 # Mistral's templates take only ids of this many letters and digits.
@@ -87,13 +87,16 @@ def one_call_per_turn(turns: list[Turn]) -> Iterator[Turn]:
     yield from (Turn("assistant", "", calls=(call,)) for call in later.values())
 
 
-@_on_turns
-def text_apart_from_calls(turns: list[Turn]) -> Iterator[Turn]:
-    for turn in turns:
+def text_apart_from_calls(dialogue: Dialogue) -> Dialogue:
+    turns = []
+    for turn in dialogue.turns:
         if turn.text and turn.calls:
-            yield turn._replace(calls=())
-            turn = Turn(turn.role, "", calls=turn.calls)
-        yield turn
+            turns.append(turn._replace(calls=()))
+            # Harmony shows earlier reasoning only beside a call.
+            reasoning = turn.reasoning if dialogue.call_format is HARMONY else ""
+            turn = Turn(turn.role, "", calls=turn.calls, reasoning=reasoning)
+        turns.append(turn)
+    return dialogue._replace(turns=turns)
 
 
 def calls_as_text(dialogue: Dialogue) -> Dialogue:

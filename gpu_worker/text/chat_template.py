@@ -24,9 +24,10 @@ from gpu_worker.text.adaptations import (
     TurnCall,
     adapt,
     fewest_adaptations,
+    text_apart_from_calls,
     tools_as_text,
 )
-from gpu_worker.text.tool_calls import PLAIN, detect_format
+from gpu_worker.text.tool_calls import GEMMA_4, HARMONY, PLAIN, detect_format
 from jobs.model.bodies.conversation import Conversation
 from jobs.model.bodies.messages import Message, ToolCall
 from jobs.model.bodies.tools import Function
@@ -53,6 +54,7 @@ class ChatTemplate:
         )
         self._date_formats = _take_over_dates(tokenizer)
         self.source = str(tokenizer.chat_template)
+        self.is_harmony = HARMONY.opening in self.source
         self._adaptations_by_shape: dict[bytes, Collection[Adaptation]] = {}
 
         # These probes also compile the template before the first job needs it.
@@ -86,6 +88,9 @@ class ChatTemplate:
         functions = list(map(_describe, tools.offered))
         turns = _with_results_in_order(list(map(_as_turn, messages)))
         dialogue = Dialogue(turns, functions, tools.is_required, self.call_format or PLAIN)
+        if self.call_format is GEMMA_4:
+            # Its templates put such text after the results, and then leave the model no open turn.
+            dialogue = text_apart_from_calls(dialogue)
         adaptations = self._adaptations_for(dialogue, options)
         prompt = self._apply(adapt(dialogue, adaptations), options, now)
         # No probe shows what a template does on a keyword, such as SmolLM3's /system_override.
@@ -142,9 +147,12 @@ class ChatTemplate:
         return prompt
 
     def _as_message(self, turn: Turn) -> Json:
+        if self.is_harmony and turn.calls and turn.text and turn.reasoning:
+            # The template takes one of the two beside a call, and writes either as analysis.
+            turn = turn._replace(text=f"{turn.reasoning}\n\n{turn.text}", reasoning="")
         optional = {
             "name": turn.name,
-            "reasoning_content": turn.reasoning,
+            "thinking" if self.is_harmony else "reasoning_content": turn.reasoning,
             "tool_call_id": turn.call_id,
             "tool_calls": list(map(_as_template_call, turn.calls)),
         }

@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 
 from gpu_worker.engine.request import Output
 from gpu_worker.text.detokenizer import Detokenizer
+from gpu_worker.text.harmony import HarmonyPlan
 from gpu_worker.text.logprobs import ScoredToken, score_prompt
-from gpu_worker.text.reasoning import Reasoning, ReasoningPlan
+from gpu_worker.text.reasoning import AnswerMarkup, ReasoningPlan
 from gpu_worker.text.tokenizer import Tokenizer
-from gpu_worker.text.tool_calls import ParsedToolCall, ToolCallParser, length_before_partial_match
+from gpu_worker.text.tool_calls import (
+    HARMONY,
+    ParsedToolCall,
+    ToolCallParser,
+    length_before_partial_match,
+)
 from jobs.model.attempt import ChoiceProgress
 from jobs.model.bodies.base import GenerationBody
 
@@ -24,7 +30,8 @@ class Prompt(NamedTuple):
     is_continued: bool = False
     # With `echo`, this is the prompt's text, which the response repeats before the answer.
     echo: str | None = None
-    reasoning: ReasoningPlan | None = None
+    reasoning: ReasoningPlan | HarmonyPlan | None = None
+    markup: AnswerMarkup = AnswerMarkup()
 
 
 class ChoiceSpan(NamedTuple):
@@ -51,7 +58,7 @@ class Choice:
         tool_parser: ToolCallParser | None,
     ) -> None:
         self.index, self.prompt = index, prompt
-        self.reasoning = Reasoning(prompt.reasoning) if prompt.reasoning else None
+        self.reasoning = prompt.reasoning.begin() if prompt.reasoning else None
         # These are the tokens of the answer, which follow those of any reasoning.
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
@@ -62,8 +69,11 @@ class Choice:
         self._body, self._tokenizer, self._tool_parser = body, tokenizer, tool_parser
         self._decodes_each_token = bool(body.stop) or body.stream or self._has_logprobs
         decode = tokenizer.decoder(tool_parser.format.tags) if tool_parser else tokenizer.decode
-        self._detokenizer = Detokenizer(decode, prompt.tokens if prompt.is_continued else [])
-        self._text, self._hit_stop_string = "", False
+        context = prompt.tokens if prompt.is_continued else []
+        self._detokenizer = Detokenizer(decode, context, prompt.markup.hidden_between)
+        markup_ends = () if body.ignore_eos else prompt.markup.end_tokens
+        self.stop_tokens = frozenset([*body.stop_token_ids, *markup_ends])
+        self._text, self._has_begun, self._hit_stop_string = "", False, False
         # This holds where each generated token starts in `_text`. An end token has no entry.
         self._offsets: list[int] = []
         # The prompt's logprobs come first, if it is scored, then one for each generated token.
@@ -83,6 +93,16 @@ class Choice:
     def num_used_tokens(self) -> int:
         """Return how many tokens count towards the usage and `max_tokens`."""
         return len(self.tokens) + (self.reasoning.num_counted_tokens if self.reasoning else 0)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """Return how many of the used tokens are reported as reasoning."""
+        return self.reasoning.num_reasoning_tokens if self.reasoning else 0
+
+    @property
+    def callee(self) -> str | None:
+        """Return the function whose arguments the answer is, if a header has named it."""
+        return self.reasoning.answer_start.callee if self.reasoning else None
 
     def add_output(self, output: Output) -> None:
         if self.cached_tokens is None:
@@ -144,9 +164,20 @@ class Choice:
         else:
             self._append(output.token, output.finish_reason)
 
+    def _begin_text(self) -> None:
+        """Start the text with what the model has written of its answer before the first token."""
+        if self._has_begun or not self.reasoning:
+            return
+        self._has_begun, (self._text, callee, is_text) = True, self.reasoning.answer_start
+        if callee:
+            self._text += HARMONY.head(callee)
+        elif is_text and self._tool_parser and self._tool_parser.format is HARMONY:
+            self._tool_parser = None
+
     def _append(self, token: int, reason: str | None) -> None:
+        self._begin_text()
         self.tokens.append(token)
-        reason = "stop" if token in self._body.stop_token_ids else reason
+        reason = "stop" if token in self.stop_tokens else reason
         if reason != "stop":  # An end token counts towards usage, but is not part of the text.
             self._detokenizer.append(token)
             self._offsets.append(len(self._text))
@@ -192,6 +223,7 @@ class Choice:
     def _span(self, reasoning: str, start: int, end: int, *, is_first: bool) -> ChoiceSpan:
         text, calls, reason = self._text[start:end], list[ParsedToolCall](), self.finish_reason
         if reason:
+            self._begin_text()
             content, calls = (
                 self._tool_parser.split(self._text) if self._tool_parser else (self._text, [])
             )

@@ -10,13 +10,22 @@ MAX_TOKENS_PER_CHARACTER = 4
 class Detokenizer:
     """Decodes new tokens after a few earlier ones, since a token's text can depend on context."""
 
-    def __init__(self, decode: Callable[[list[int]], str], continues: list[int]) -> None:
-        self._decode = decode
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        continues: list[int],
+        hidden_between: tuple[int, frozenset[int]] | None = None,
+    ) -> None:
+        self._decode, self._hidden_between, self._is_hiding = decode, hidden_between, False
         self._context = _initial_context(continues, decode)
         self._unread: list[int] = []
 
     def append(self, token: int) -> None:
-        self._unread.append(token)
+        if self._hidden_between:
+            first, following = self._hidden_between
+            self._is_hiding = token not in following if self._is_hiding else token == first
+        if not self._is_hiding:
+            self._unread.append(token)
 
     def read(self, *, final: bool) -> str:
         """Return the new text. Unless `final`, hold back text that ends in a partial character."""

@@ -9,7 +9,7 @@ from gpu_worker.text import logprobs
 from gpu_worker.text.chat_prompt import write_prompt
 from gpu_worker.text.choice import ChoiceSpan, Prompt
 from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.reasoning import AnswerNeeds
+from gpu_worker.text.reasoning import AnswerMarkup, AnswerNeeds
 from gpu_worker.text.structured_output import StructuredCalls, StructuredOutput
 from gpu_worker.text.tool_calls import PLAIN, ToolCallParser
 from jobs.model import responses_api
@@ -100,14 +100,18 @@ class ConversationEndpoint(Endpoint[AnyConversation]):
             self._created_at,
         )
         is_continued = conversation.ending == "in_message" and not reasoning
-        return GenerationInput([Prompt(tokens, is_continued, None, reasoning)], output, parser)
+        form, must_call = self._model.reasoning_format, conversation.tools.is_required
+        markup = form.markup(must_call=must_call) if form else AnswerMarkup()
+        prompt = Prompt(tokens, is_continued, None, reasoning, markup)
+        return GenerationInput([prompt], output, parser)
 
     def _needs_of(self, output: StructuredOutput) -> AnswerNeeds:
         body = self._body
         if output.grammar:
             # An option may be spelt with a token for each byte, and an end token follows it.
             most = max((len(option.encode()) + 1 for option in output.options), default=None)
-            return AnswerNeeds(True, MIN_STRUCTURED_TOKENS, most)
+            has_format = output.grammar_for(None) is not None
+            return AnswerNeeds(True, MIN_STRUCTURED_TOKENS, most, has_format)
         rules = body.logit_bias, body.min_tokens, body.presence_penalty, body.frequency_penalty
         return AnswerNeeds(any(rules), body.min_tokens)
 

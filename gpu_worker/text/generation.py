@@ -97,7 +97,7 @@ class Generation(Answer):
             prompt=sum(len(choice.prompt.tokens) for choice in first_choices),
             cached=sum(choice.cached_tokens or 0 for choice in first_choices),
             answer=sum(choice.num_used_tokens for choice in self._choices),
-            reasoning=sum(choice.num_used_tokens - len(choice.tokens) for choice in self._choices),
+            reasoning=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
         return self._endpoint.response([choice.whole() for choice in self._choices], usage)
 
@@ -245,7 +245,8 @@ class Generation(Answer):
         return min(allowed, self._model.max_length - length)
 
     def _request_for(self, choice: Choice) -> Request:
-        body, grammar = self._body, self._input.output.grammar
+        body, output = self._body, self._input.output
+        grammar = output.grammar if choice.is_reasoning else output.grammar_for(choice.callee)
         ends = frozenset() if body.ignore_eos and not grammar else self._model.tokenizer.end_tokens
         seed = self._seed + choice.index * CHOICE_SEED_STRIDE
         generated = choice.reasoning_tokens + choice.tokens
@@ -259,7 +260,7 @@ class Generation(Answer):
             grammar=grammar,
             answer_start=None if choice.is_reasoning else len(choice.reasoning_tokens),
             min_tokens=body.min_tokens,
-            stop_tokens=frozenset(body.stop_token_ids),
+            stop_tokens=choice.stop_tokens,
             top_logprobs=body.num_top_logprobs,
             scores_prompt=choice.scores_prompt and not choice.tokens,
         )

@@ -10,6 +10,7 @@ from typing import Self
 
 from gpu_worker.engine.config.sentence import SentenceSpec, read_sentence_spec
 from gpu_worker.engine.request import EngineCapacity
+from gpu_worker.text.harmony import HarmonyFormat
 from gpu_worker.text.option_scoring import OptionTree
 from gpu_worker.text.reasoning import KNOWN_TAGS, ReasoningFormat
 from gpu_worker.text.schemas import SchemaCache
@@ -75,8 +76,8 @@ class LoadedModel:
         )
 
     @cached_property
-    def reasoning_format(self) -> ReasoningFormat | None:
-        return ReasoningFormat.of(self.tokenizer)
+    def reasoning_format(self) -> ReasoningFormat | HarmonyFormat | None:
+        return HarmonyFormat.of(self.tokenizer) or ReasoningFormat.of(self.tokenizer)
 
     @cached_property
     def usual_reasoning_format(self) -> ReasoningFormat:

@@ -7,16 +7,17 @@ after the closing tag. That request finds the earlier tokens in the prefix cache
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from gpu_worker.engine.request import Output
 from gpu_worker.text.detokenizer import Detokenizer
 from gpu_worker.text.tokenizer import Tokenizer
-from gpu_worker.text.tool_calls import length_before_partial_match
+from gpu_worker.text.tool_calls import GEMMA_4, length_before_partial_match
 from jobs.model.bodies.conversation import Conversation, Effort, ReasoningOptions
 
 # Each entry has an opening tag, a closing tag, and the usual text between that and the answer.
 KNOWN_TAGS = [("<think>", "</think>", "\n\n"), ("[THINK]", "[/THINK]", "")]
+GEMMA_CHANNEL_TAGS = "<|channel>", "<channel|>"
 BUDGETS: dict[Effort, int] = {
     "none": 0,
     "minimal": 256,
@@ -34,23 +35,49 @@ MAX_OPENING_TOKENS = 8
 LINE_BREAK_TOKENS = 2
 
 
+class AnswerMarkup(NamedTuple):
+    """The tokens with which a model may leave its answer, so that what follows is not content."""
+
+    # These end the answer, whether or not the model's files list them as end tokens.
+    end_tokens: frozenset[int] = frozenset()
+    # The text from the first token until any of the others is left out of the answer.
+    hidden_between: tuple[int, frozenset[int]] | None = None
+
+
+class AnswerStart(NamedTuple):
+    """What the tokens before an answer have already settled about it."""
+
+    preamble: str = ""  # The content begins with this text.
+    callee: str | None = None  # The answer is the arguments of this function.
+    is_text: bool = False  # The answer holds no call, whatever it looks like.
+
+
 class ReasoningFormat:
     """The tags between which one model reasons."""
+
+    # The model ends its reasoning with a line break even if none follows the closing tag.
+    closes_on_new_line = False
 
     def __init__(self, opening: str, closing: str, separator: str, tokenizer: Tokenizer) -> None:
         self.opening, self.closing, self.separator = opening, closing, separator
         self.encode, self.decode = tokenizer.encode_piece, tokenizer.decoder((opening, closing))
         # Only after one of these tokens can a closing tag have been completed.
         self.last_tokens = tokenizer.tokens_containing(closing[-1])
-        self.forced_closing = f"\n{closing}" if separator else closing
+        self.forced_closing = f"\n{closing}" if separator or self.closes_on_new_line else closing
         self.forced_tokens = self.encode(self.forced_closing)
         self.closing_size = len(self.forced_tokens) + LINE_BREAK_TOKENS
         # With fewer tokens than this, the model could not reason at all between its tags.
         self.min_budget = len(self.encode(opening)) + 2 + self.closing_size
+        # These begin the reasoning even without the rest of the opening tag.
+        self.opening_tokens = frozenset[int]()
+        # These begin the answer even without the closing tag.
+        self.answer_tokens = frozenset[int]()
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> Self | None:
+    def of(cls, tokenizer: Tokenizer) -> "ReasoningFormat | None":
         """Return the format that the model's template or vocabulary has, if any."""
+        if len(tokenizer.added_tokens(GEMMA_CHANNEL_TAGS)) == len(GEMMA_CHANNEL_TAGS):
+            return ThoughtChannel(tokenizer)
         for opening, closing, separator in KNOWN_TAGS:
             source = tokenizer.template.source
             if opening in source or closing in source or tokenizer.added_token(closing) is not None:
@@ -67,6 +94,33 @@ class ReasoningFormat:
             return tail.endswith(self.opening)
         return None
 
+    def markup(self, *, must_call: bool) -> AnswerMarkup:
+        return AnswerMarkup()
+
+
+class ThoughtChannel(ReasoningFormat):
+    """Gemma 4's reasoning, whose opening tag is a special token and the channel's name."""
+
+    closes_on_new_line = True
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        opening, closing = GEMMA_CHANNEL_TAGS
+        super().__init__(f"{opening}thought", closing, "", tokenizer)
+        self.decode = tokenizer.decoder(GEMMA_CHANNEL_TAGS)
+        self.opening_tokens = tokenizer.added_tokens([opening])
+        self.answer_tokens = tokenizer.added_tokens([GEMMA_4.opening])
+        hidden_between = min(self.opening_tokens), self.answer_tokens | {*self.encode(closing)}
+        # After its calls, the model would go on to make up their results.
+        ends = tokenizer.added_tokens(["<turn|>", "<|tool_response>"])
+        self._markup = AnswerMarkup(ends, hidden_between)
+
+    def markup(self, *, must_call: bool) -> AnswerMarkup:
+        return self._markup
+
+
+def asked_effort(options: ReasoningOptions, default: Effort | None) -> Effort | None:
+    return options.effort or (None if options.enabled and default == "none" else default)
+
 
 def asked_budget(options: ReasoningOptions, default: Effort | None) -> int | None:
     """Return the most tokens of reasoning that a request allows, or None if nobody has said."""
@@ -74,7 +128,7 @@ def asked_budget(options: ReasoningOptions, default: Effort | None) -> int | Non
         return 0
     if options.max_tokens is not None:
         return options.max_tokens
-    if effort := options.effort or (None if options.enabled and default == "none" else default):
+    if effort := asked_effort(options, default):
         return BUDGETS.get(effort, UNLIMITED)
     return UNLIMITED if options.enabled else None
 
@@ -86,6 +140,8 @@ class AnswerNeeds(NamedTuple):
     has_rules: bool = False
     least_tokens: int = 0
     most_tokens: int | None = None
+    # The content must match a format, so no other text may come before it.
+    has_format: bool = False
 
     def room(self, max_tokens: int) -> int:
         """Return how many of `max_tokens` the reasoning must leave for the answer."""
@@ -100,6 +156,9 @@ class ReasoningPlan:
     budget: int
     answer_has_rules: bool
 
+    def begin(self) -> "Reasoning":
+        return Reasoning(self)
+
 
 class ReasoningState(Enum):
     UNDECIDED = auto()  # The model may yet open its reasoning, or begin its answer.
@@ -110,6 +169,8 @@ class ReasoningState(Enum):
 
 class Reasoning:
     """The reasoning of one choice, which sees the choice's tokens until the answer begins."""
+
+    answer_start = AnswerStart()
 
     def __init__(self, plan: ReasoningPlan) -> None:
         self._plan, self._format = plan, plan.format
@@ -129,6 +190,10 @@ class Reasoning:
         """Return the tokens that count as used. The tags of reasoning that is off do not."""
         return len(self.tokens) if self._plan.budget else 0
 
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self.num_counted_tokens
+
     def text(self, *, is_final: bool) -> str:
         """Return the reasoning without its tags. Unless it is final, it only ever grows."""
         opening, closing = self._format.opening, self._format.closing
@@ -146,6 +211,8 @@ class Reasoning:
                 return self._decide(output)
             case ReasoningState.OPEN if output.finish_reason == "stop":
                 # The model has ended its turn with no answer, so it is made to give one.
+                self._close(self._format.forced_tokens)
+            case ReasoningState.OPEN if output.token in self._format.answer_tokens:
                 self._close(self._format.forced_tokens)
             case ReasoningState.OPEN:
                 self._continue(output.token)
@@ -180,7 +247,12 @@ class Reasoning:
             or len(tokens) >= MAX_OPENING_TOKENS
             or text != opening[: len(text)]
         ):
-            return self._begin_answer(self._undecided)
+            if self._format.opening_tokens.isdisjoint(tokens):
+                return self._begin_answer(self._undecided)
+            self._state, self.needs_restart = ReasoningState.OPEN, True
+            *start, last = self._format.encode(opening)
+            self._append(start)
+            self._continue(last)
         return []
 
     def _continue(self, token: int) -> None:

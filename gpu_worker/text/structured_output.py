@@ -11,7 +11,7 @@ from gpu_worker.engine.grammars.constraint import unenforceable
 from gpu_worker.text.gbnf import gbnf_to_lark, is_gbnf
 from gpu_worker.text.schemas import OutputSchema, SchemaCache, regex_rule
 from gpu_worker.text.tokenizer import Tokenizer
-from gpu_worker.text.tool_calls import ParsedToolCall, ToolCallFormat, fill_in
+from gpu_worker.text.tool_calls import HARMONY, ParsedToolCall, ToolCallFormat, fill_in
 from jobs.model.bodies.output_format import ANY_OBJECT, OutputFormat
 from jobs.model.bodies.tools import ToolUse
 
@@ -34,6 +34,10 @@ class StructuredOutput:
                 self.grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, options))}"
             case OutputFormat("grammar", text, field):
                 self.grammar = _as_lark(text, field)
+
+    def grammar_for(self, callee: str | None) -> str | None:
+        """Return the grammar of an answer whose header has named this function, or none."""
+        return self.grammar
 
     def check(self, text: str, calls: list[ParsedToolCall]) -> None:
         """Raise RequestError if an answer that has ended with `stop` lacks its format.
@@ -64,6 +68,7 @@ class StructuredCalls(StructuredOutput):
     ) -> None:
         super().__init__(None if tools.is_required else wanted, schemas)
         self._tools, self._format, self._tokenizer = tools, call_format, tokenizer
+        self._text_grammar = self.grammar
         self._parameters = {
             function.name: schemas.get(function.parameters or {}, field, is_arguments=True)
             for function, field in tools.allowed
@@ -73,6 +78,14 @@ class StructuredCalls(StructuredOutput):
             any_object = schemas.get(ANY_OBJECT, "tools")
             rules = self._start_rules() | self._call_rules(any_object)
             self.grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+
+    def grammar_for(self, callee: str | None) -> str | None:
+        if self._format is not HARMONY or self._tools.is_required:
+            return self.grammar
+        # The header has already chosen between text and a call, so only the body is left.
+        if callee is None:
+            return self._text_grammar
+        return f"start: {schema.rule}" if (schema := self._parameters.get(callee)) else None
 
     def check(self, text: str, calls: list[ParsedToolCall]) -> None:
         for call in calls:
@@ -94,8 +107,7 @@ class StructuredCalls(StructuredOutput):
             repeat = "*" if self._tools.may_repeat else "?"
             return {"start": f"TEXT? (calls TEXT?){repeat}", "TEXT": "/(?s:.+)/"}
         # Otherwise, only an answer that begins with a call is held to it.
-        head = self._format.around[0] + self._format.call.partition("$arguments")[0]
-        heads = (fill_in(head, function.name) for function, _ in self._tools.allowed)
+        heads = (self._format.head(function.name) for function, _ in self._tools.allowed)
         any_head = regex_to_lark("|".join(map(_escape_regex, heads)), "")
         return {"start": "calls | TEXT?", "TEXT": f"/(?s:.+)/ & ~/({any_head})(?s:.*)/"}
 

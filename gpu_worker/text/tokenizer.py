@@ -94,6 +94,9 @@ class Tokenizer:
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
 
+    def added_tokens(self, texts: Iterable[str]) -> frozenset[int]:
+        return frozenset(self._added[text] for text in texts if text in self._added)
+
     def tokens_containing(self, character: str) -> frozenset[int]:
         """Return every token whose text may contain this ASCII punctuation mark."""
         spellings, vocabulary = (character, f"<0x{ord(character):X}>"), self._tokenizer.get_vocab()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any, NamedTuple
 
+from gpu_worker.text import gemma_arguments
 from jobs.model.job import Json
 
 SEPARATORS = re.compile(r"[\s;]*")
@@ -21,6 +22,9 @@ XML_PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.S
 )
 XML_END = re.compile(r"\s*</function>")
+GEMMA_NAME = re.compile(r"call:([^{\n]{1,128})(?=\{)")
+HARMONY_NAME = re.compile(r"commentary to=functions\.(.+?) <\|constrain\|>json<\|message\|>\s*")
+HARMONY_HEADER = re.compile(r"\A<\|channel\|>.*?(<\|message\|>|\Z)", re.S)
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -46,6 +50,10 @@ class ToolCallFormat:
     @property
     def opening(self) -> str:
         return self.tags[0] if self.tags else ""
+
+    def head(self, name: str) -> str:
+        """Return the text of a first call before its arguments."""
+        return fill_in(self.around[0] + self.call.partition("$arguments")[0], name)
 
     def write(self, calls: Iterable[ParsedToolCall]) -> str:
         each = (fill_in(self.call, call.name, call.arguments) for call in calls)
@@ -74,10 +82,25 @@ MISTRAL_LIST = ToolCallFormat(
 MISTRAL = ToolCallFormat(
     "[TOOL_CALLS]$name[ARGS]$arguments", tags=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"), separator=""
 )
+GEMMA_4 = ToolCallFormat(
+    "<|tool_call>call:$name$arguments<tool_call|>",
+    tags=("<|tool_call>", "<tool_call|>", gemma_arguments.QUOTE),
+    closing="<tool_call|>",
+    separator="",
+)
+# gpt-oss has other ways to write this header. harmony.py reads them, and passes on this one.
+HARMONY = ToolCallFormat(
+    "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
+    tags=("<|channel|>", "<|constrain|>", "<|message|>"),
+)
 
 
 def detect_format(prompt: str) -> ToolCallFormat | None:
     """Return the format of a prompt that has tools and a call, or None if it is not known."""
+    if GEMMA_4.opening in prompt:
+        return GEMMA_4
+    if HARMONY.opening in prompt and "to=functions." in prompt:
+        return HARMONY
     if HERMES.opening in prompt:
         # GLM has the same tags, with another syntax between them.
         return None if "<arg_key>" in prompt else HERMES
@@ -112,7 +135,7 @@ class ToolCallParser:
             piece = text[at : None if end < 0 else end]
             at += len(piece)
             if piece.strip() or not calls:
-                pieces.append(piece)
+                pieces.append(HARMONY_HEADER.sub("", piece) if self.format is HARMONY else piece)
         return "".join(pieces), calls
 
     def _read_at(self, text: str, at: int) -> tuple[list[ParsedToolCall], int] | None:
@@ -135,6 +158,12 @@ class ToolCallParser:
 
     def _read_syntax(self, text: str, at: int) -> tuple[list[Any], int]:
         """Read calls in any syntax, since models stray from their own. Raise ValueError if none."""
+        if self.format is GEMMA_4 and (function := GEMMA_NAME.match(text, at)):
+            arguments, at = gemma_arguments.read_value(text, function.end())
+            return [{"name": function[1].strip(), "arguments": arguments}], at
+        if self.format is HARMONY and (function := HARMONY_NAME.match(text, at)):
+            arguments, at = json.JSONDecoder().raw_decode(text, function.end())
+            return [{"name": function[1], "arguments": arguments}], at
         if function := XML_FUNCTION.match(text, at):
             arguments, at = _read_xml(text, function.end(), self.functions.get(function[1], {}))
             return [{"name": function[1], "arguments": arguments}], at
