@@ -13,9 +13,14 @@ from transformers import AutoTokenizer
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.text import tool_calls
 from gpu_worker.text.chat_template import ChatTemplate
+from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.errors import Refusal
+from tests.support.answers import prompt_of
+from tests.support.scripted_model import answered, parts_of
 from tests.support.servers import missing
+from tests.support.thinking_model import TAGS
+from tests.support.tiny_model import save_tokenizer
 
 REAL_TEMPLATES = Path(__file__).parents[2] / "build/trl/trl/chat_templates"
 CALLS = "{% for c in m.tool_calls %}(CALL){% endfor %}"
@@ -133,6 +138,8 @@ def test_every_piece_is_in_the_prompt_with_each_real_template(load):
         ("qwen3_coder", tool_calls.HERMES),
         ("llama3_1", tool_calls.LLAMA_3),
         ("mistral_medium_3_5", tool_calls.MISTRAL),
+        ("gemma4_v2", tool_calls.GEMMA_4),
+        ("gemma4_v10", tool_calls.GEMMA_4),
         ("gemma3", tool_calls.PLAIN),
         ("phi3", tool_calls.PLAIN),
         ("glm4moe", None),
@@ -236,3 +243,29 @@ def test_a_field_that_the_model_should_see_is_refused_by_name(load, field):
 def test_verbosity_becomes_an_instruction(load):
     prompt = render(load(template()), [say("system", "a"), say("user", "?")], verbosity="low")
     assert prompt == "[system]a[system]Keep your answer brief.[user]?"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_thinking_2507", "qwen3_instruct_2507"]
+)
+def test_a_turn_that_a_real_qwen_template_writes_is_read_back(tmp_path, name):
+    file = REAL_TEMPLATES / f"{name}.jinja"
+    save_tokenizer(tmp_path, file.read_text() if file.exists() else missing("trl"), TAGS)
+    tokenizer = Tokenizer(tmp_path, 5000)
+    arguments = {"string": "7\n", "integer": 7, "boolean": True, "null": None, "array": ["é"]}
+    schema = {"type": "object", "properties": {kind: {"type": kind} for kind in arguments}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    calls = [{"id": n, "function": {"name": "f", "arguments": json.dumps(arguments)}} for n in "ab"]
+    body = {"messages": [say("user", "Hi")], "tools": tools, "reasoning_effort": "low"}
+    turn = say("assistant", "Well.", reasoning_content="Hm.", tool_calls=calls)
+    results = [say("tool", "Snow", tool_call_id=n) for n in "ab"]
+    later = prompt_of(tokenizer, body | {"messages": [*body["messages"], turn, *results]})
+    prompt = prompt_of(tokenizer, body)
+    assert later.startswith(prompt)
+    script = later.removeprefix(prompt).partition("<|im_end|>")[0] + "</s>"
+    reasoning, content, called, _ = parts_of(answered(tokenizer, body, script))
+    assert reasoning == (None if "instruct" in name else "Hm.")
+    assert (content.strip(), called) == ("Well.", 2 * [("f", arguments)])
+    answer = answered(tokenizer, body | {"reasoning_effort": "none"}, "yes</s>")
+    assert parts_of(answer)[:2] == (None, "yes")
