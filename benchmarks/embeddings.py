@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.service import run_batch, serving
+from benchmarks.service import batch_results, serving
 
 TEXTS = 5000
 
@@ -28,10 +28,8 @@ def sample_texts() -> list[str]:
 
 
 def embed(client: httpx.Client, texts: list[str]) -> list[list[float]]:
-    batch = run_batch(client, [{"input": t, "truncate": True} for t in texts], "/v1/embeddings")
-    output = client.get(f"/v1/files/{batch['output_file_id']}/content").raise_for_status()
-    bodies = (json.loads(line)["response"]["body"] for line in output.iter_lines())
-    return [body["data"][0]["embedding"] for body in bodies]
+    bodies = [{"input": text, "truncate": True} for text in texts]
+    return [body["data"][0]["embedding"] for body in batch_results(client, bodies, "/v1/embeddings")]
 
 
 def main() -> None:

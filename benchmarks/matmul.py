@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from gpu_worker.engine.models.decoder import Decoder
 
 from benchmarks.backlog.rates import best_rate
 from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options
@@ -29,6 +30,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
     model = BareEngine(arguments.model, parse_engine_options(arguments)).engine.model
+    assert isinstance(model, Decoder)
     hidden, inner = model.spec.hidden_size, model.spec.intermediate_size
     queries = model.spec.num_heads * model.spec.head_dim
     qkv = queries + 2 * model.spec.num_kv_heads * model.spec.head_dim

@@ -93,6 +93,13 @@ def run_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
     return batch
 
 
+def batch_results(client: httpx.Client, bodies: list[Body], endpoint: str) -> list[Body]:
+    """Run the bodies as one batch, and download each one's result."""
+    batch = run_batch(client, bodies, endpoint)
+    output = client.get(f"/v1/files/{batch['output_file_id']}/content").raise_for_status()
+    return [json.loads(line)["response"]["body"] for line in output.iter_lines()]
+
+
 def measure(
     bodies: list[Body], options: list[str], beside: AbstractContextManager[object] | None = None
 ) -> tuple[float, int]:

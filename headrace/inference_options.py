@@ -12,6 +12,7 @@ from gpu_worker.engine.options import (
     DtypeName,
     EngineOptions,
     KVDtypeName,
+    ModelImpl,
     Quantization,
 )
 from gpu_worker.runtime.upstream.source import UpstreamConfig, keys_by_model
@@ -33,6 +34,10 @@ class InferenceOptions:
     backend: Annotated[
         BackendName, Option(help="The kernels to use. reference is plain torch, and slow.")
     ] = EngineOptions.backend
+    model_impl: Annotated[
+        ModelImpl,
+        Option(help="transformers runs that library's code even where Headrace has its own."),
+    ] = EngineOptions.model_impl
     dtype: Annotated[DtypeName, Option(help="The data type of the weights and the KV cache.")] = (
         EngineOptions.dtype
     )
@@ -115,6 +120,16 @@ class InferenceOptions:
             help="The max_tokens of a job that sets none.",
             show_default="chat: all that fits; text: 16",
         ),
+    ] = None
+    default_truncate: Annotated[
+        bool, Option(help="The truncate of an embedding, rerank or classify job that sets none.")
+    ] = False
+    image_urls: Annotated[
+        bool, Option(help="Fetch the images that jobs name by a public http or https URL.")
+    ] = False
+    image_allow: Annotated[
+        list[str] | None,
+        Option(metavar="CIDR", help="Let --image-urls reach this private range. Repeatable."),
     ] = None
     reasoning_effort: Annotated[
         list[str] | None,

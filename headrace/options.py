@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 PACKAGES = ("api", "gpu_worker", "headrace", "jobs")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 

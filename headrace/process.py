@@ -200,9 +200,16 @@ class Process:
         self.add_upstream_workers([s for s in sources if isinstance(s, UpstreamSource)], inference)
         for engine in engines:
             from gpu_worker.runtime.local import LocalRuntime
+            from gpu_worker.text.image_urls import ImageLoader
 
             effort, stall = inference.effort_of(engine.source.name), self._timing.stall
-            self.add_runtime(LocalRuntime(engine, inference.default_max_tokens, effort, stall))
+            guard = AddressGuard(inference.image_allow or (), option="--image-allow")
+            runtime = LocalRuntime(
+                *(engine, inference.default_max_tokens, effort, stall),
+                default_truncate=inference.default_truncate,
+                image_loader=ImageLoader(guard if inference.image_urls else None),
+            )
+            self.add_runtime(runtime)
 
     def add_upstream_workers(
         self, sources: list[UpstreamSource], inference: InferenceOptions

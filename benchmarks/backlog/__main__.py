@@ -17,6 +17,7 @@ from benchmarks.backlog.report import FLOOR, HEADRACE, Seconds, plot, read_resul
 from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options, serve_arguments
 from benchmarks.workload import read_bodies
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
+from gpu_worker.engine.models.decoder import Decoder
 
 
 def main() -> None:
@@ -47,6 +48,7 @@ def main() -> None:
             continue  # The floor is for CPUs only; benchmarks.gpu measures a GPU's peak rates.
         bench = BareEngine(bodies[0]["model"], options)
         model = bench.engine.model
+        assert isinstance(model, Decoder)
         assert isinstance(model.backend, CpuBackend)
         rates = rates or Rates.measure(model.backend, model.quantize)
         work = count_work(bench.requests(bodies), model)

@@ -11,7 +11,8 @@ from benchmarks.gpu.plan import GEMMA_27B, LLAMA_8B
 from gpu_worker.engine.backends.base import page_bytes
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
+from gpu_worker.engine.core.block_pool import BlockPool
+from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.executor.cuda_graphs import MAX_GRAPH_ROWS
 from gpu_worker.engine.executor.memory_profile import GRAPH_RESERVE

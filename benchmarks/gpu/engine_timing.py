@@ -72,6 +72,7 @@ def _time_steady(engine: Engine, plan: BenchmarkPlan, model: BenchmarkModel) -> 
 
 def _work_of(engine: Engine, lengths: Lengths, steps: int) -> tuple[int, int]:
     model, spec = engine.model, engine.model.spec
+    assert isinstance(spec, ModelSpec)
     itemsize = model.backend.dtype.itemsize
     cached, flops = minimum_work(spec, lengths)
     looked_up = 0 if spec.tied_embeddings else spec.vocab_size * spec.hidden_size * itemsize

@@ -1,24 +1,46 @@
-"""The engine for embedding models. Each step embeds whole texts, which may be from many jobs."""
+"""The engine for embedding models and classifiers. Each step takes whole texts, from many jobs."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from gpu_worker.engine.backends.base import describe
+from gpu_worker.engine.backends.base import Backend, describe
+from gpu_worker.engine.config.spec import AdaptedSpec, EncoderSpec
 from gpu_worker.engine.core.token_budget import TokenBudget
 from gpu_worker.engine.errors import RequestError, require_known_tokens
-from gpu_worker.engine.models.encoder import Encoder
-from gpu_worker.engine.options import StepLimits
+from gpu_worker.engine.models.pooling import Pooler
+from gpu_worker.engine.options import Quantization, StepLimits
 from gpu_worker.engine.request import Activity, EngineCapacity, Request, Vector
 
 
+class TextEncoder(Protocol):
+    backend: Backend
+    path: str  # The start-up line shows this, which says whose code runs the layers.
+
+    @property
+    def spec(self) -> EncoderSpec | AdaptedSpec: ...
+
+    def encode(self, requests: Sequence[Request]) -> Tensor:
+        """Return a row for each token of texts that are sorted by length, or each text's logits."""
+
+
 class Embedder:
-    def __init__(self, model: Encoder, limits: StepLimits, max_context: int) -> None:
-        self.model = model
-        self.capacity = EngineCapacity(
-            max_context, max_context, limits.sequences, model.spec.hidden_size
-        )
+    @torch.inference_mode()
+    def __init__(
+        self,
+        model: TextEncoder,
+        pooler: Pooler | None,
+        limits: StepLimits,
+        max_context: int,
+        quantize: Quantization = "none",
+    ) -> None:
+        """A classifier has no `pooler`."""
+        self.model, self._pooler, self._quantize = model, pooler, quantize
+        dimensions = self._compute([Request("", [model.spec.vocab_size // 2] * 2, 0)]).shape[1]
+        self.capacity = EngineCapacity(max_context, max_context, limits.sequences, dimensions)
         self.activity = Activity()
         self._limits = limits
         self._token_budget = TokenBudget(limits.tokens, limits.urgent_tokens)
@@ -33,9 +55,8 @@ class Embedder:
         requests = (request for queue in self._waiting.values() for request in queue.values())
         return self._limits.should_wait_for_more([(r.priority, len(r.prompt)) for r in requests])
 
-    @torch.inference_mode()
     def warm_up(self) -> None:
-        self.model.embed([[0, 0]])
+        """Do nothing, since the model has already run once, to show its dimensions."""
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise RequestError if the request can never run."""
@@ -58,12 +79,18 @@ class Embedder:
         self.activity = Activity(sequences=len(requests), tokens=self._token_budget.spent.total())
         if not requests:
             return []
-        vectors = self.model.embed([request.prompt for request in requests]).cpu().numpy()
+        vectors = self._compute(requests).cpu().numpy()
         return [Vector(r.id, vector.tobytes()) for r, vector in zip(requests, vectors, strict=True)]
 
     def describe(self) -> str:
-        sizes = f"{self.model.spec.hidden_size} dimensions, context {self.capacity.max_context:,}"
-        return f"{describe(self.model.backend, None, self.model.quantize)}, embeddings of {sizes}"
+        model, size = self.model, self.capacity.dimensions
+        results = f"embeddings of {size} dimensions" if self._pooler else f"labels {size}"
+        facts = describe(model.backend, model.spec.quantization, self._quantize), results
+        return ", ".join([*facts, f"context {self.capacity.max_context:,}", f"run by {model.path}"])
+
+    def _compute(self, requests: Sequence[Request]) -> Tensor:
+        encoded = self.model.encode(requests)
+        return self._pooler(encoded, requests) if self._pooler else encoded.float()
 
     def _schedule(self) -> Iterator[Request]:
         """Take the next step's requests from the queues, which share the token budget by priority.

@@ -3,19 +3,23 @@
 Each step schedules sequences, adds any speculative tokens, runs the model and samples.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from gpu_worker.engine.backends.base import describe, page_bytes
+from gpu_worker.engine.backends.base import describe
+from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.core.scheduler import Scheduler
-from gpu_worker.engine.core.sequence import Sequence
+from gpu_worker.engine.core.sequence import Chunk, Sequence
 from gpu_worker.engine.errors import RequestError, as_request_error, require_known_tokens
+from gpu_worker.engine.executor.images import VisionTower, with_images
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.executor.sampler_output import SamplerOutput
 from gpu_worker.engine.grammars.compiler import GrammarCompiler
 from gpu_worker.engine.grammars.constraint import Constraint
+from gpu_worker.engine.image_queue import ImageQueue
 from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request, Sampling
 from gpu_worker.engine.speculation.speculator import Speculator
 
@@ -29,24 +33,29 @@ class Engine:
         scheduler: Scheduler,
         speculator: Speculator | None = None,
         grammars: GrammarCompiler | None = None,
+        tower: VisionTower | None = None,
     ) -> None:
         self.model = runner.model
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
         self.grammars = grammars or GrammarCompiler(None, self.model.spec.vocab_size)
+        self.images = ImageQueue(tower, scheduler) if tower else None
         self._failures: dict[str, RequestError] = {}
 
     @property
     def capacity(self) -> EngineCapacity:
-        scheduler = self.scheduler
+        scheduler, states = self.scheduler, self.scheduler.allocator.states
+        slots = min(scheduler.limits.sequences, states.pool.num_pages if states else math.inf)
+        image_tokens = self.images.tower.tokens if self.images else None
         return EngineCapacity(
-            scheduler.max_context, scheduler.max_length, scheduler.limits.sequences
+            scheduler.max_context, scheduler.max_length, int(slots), 0, image_tokens
         )
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or self.grammars.has_waiting
+        has_images = self.images is not None and self.images.has_waiting
+        return self.scheduler.has_work or self.grammars.has_waiting or has_images
 
     @property
     def should_wait_for_more(self) -> bool:
@@ -86,10 +95,12 @@ class Engine:
         if request.grammar:
             self.grammars.compile(request)
         else:
-            self.scheduler.add(request)
+            self._enqueue(request, None)
 
     def abort(self, request_id: str) -> None:
         self.grammars.forget(request_id)
+        if self.images:
+            self.images.forget(request_id)
         self.scheduler.remove(request_id)
 
     def take_failures(self) -> dict[str, RequestError]:
@@ -102,21 +113,36 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        self._admit_compiled()
+        self._admit_prepared()
         if not (chunks := self.scheduler.schedule()):
             return []
         if self.speculator:
             chunks = self.speculator.add_speculative_tokens(chunks)
-        logits = self.runner.forward(self.runner.builder.build(chunks, {}))
+        logits = self.runner.forward(self._build_step(chunks, {}))
         return self._collect(SamplerOutput(self.runner, logits, chunks))
 
-    def _admit_compiled(self) -> None:
+    def _build_step(self, chunks: list[Chunk], in_flight: Mapping[Sequence, int]) -> StepInput:
+        step = self.runner.builder.build(chunks, in_flight, self.scheduler.allocator.states)
+        return with_images(step, chunks) if self.images else step
+
+    def _enqueue(self, request: Request, constraint: Constraint | None) -> None:
+        if not request.images:
+            self.scheduler.add(request, constraint)
+        elif self.images:
+            self.images.add(request, constraint)
+        else:
+            raise RequestError("invalid_image", "This model takes no images.")
+
+    def _admit_prepared(self) -> None:
+        """Schedule the requests whose grammars have compiled, and those whose images are due."""
         for request in self.grammars.compiled(wait=not self.scheduler.has_work):
             try:
                 constraint = self.grammars.constraint_for(request)
-                self.scheduler.add(request, None if request.answer_start is None else constraint)
+                self._enqueue(request, None if request.answer_start is None else constraint)
             except Exception as error:
                 self._fail(request.id, error)
+        for request_id, failure in self.images.feed_scheduler() if self.images else ():
+            self._fail(request_id, failure)
 
     def _collect(self, sampled: SamplerOutput) -> list[Output]:
         outputs = self.scheduler.update(sampled.chunks, sampled.read_tokens())
@@ -147,16 +173,19 @@ class Engine:
     def describe(self) -> str:
         model, pool, layout = self.model, self.scheduler.pool, self.runner.layout
         tokens, ranks = pool.num_pages // len(layout.windows) * pool.page_size, model.shard.ranks
-        size = pool.num_pages * page_bytes(
-            model.backend, model.shard.local_spec(model.spec), layout
-        )
+        states = self.scheduler.allocator.states
+        num_states = states.pool.num_pages if states else 0
+        size = pool.num_pages * model.page_bytes + num_states * model.state_bytes
+        held = f"{tokens:,} tokens" + f" and {num_states} recurrent states" * bool(states)
         proposers = self.speculator.proposers if self.speculator else []
         facts = [
             describe(model.backend, model.spec.quantization, model.quantize),
             *([f"tensor parallel over {ranks} ranks"] if ranks > 1 else []),
-            f"KV cache {size / 2**20:,.0f} MiB ({tokens:,} tokens)",
+            f"KV cache {size / 2**20:,.0f} MiB ({held})",
             f"context {self.scheduler.max_context:,}",
             *(["CUDA graphs"] if self.runner.graphs else []),
             *(f"speculative decoding by {proposer.name}" for proposer in proposers),
+            *(["images"] if self.images else []),
+            f"run by {model.path}",
         ]
         return ", ".join(facts)

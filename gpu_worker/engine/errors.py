@@ -11,6 +11,20 @@ class SetupError(Exception):
     """The engine cannot start with this model, these options or this machine."""
 
 
+class UnsupportedModel(SetupError):
+    """The engine cannot run this kind of model, though another server may."""
+
+    def __init__(self, architecture: str, reason: str) -> None:
+        super().__init__(architecture, reason)
+
+    def __str__(self) -> str:
+        architecture, reason = self.args
+        return (
+            f"Headrace's engine cannot serve {architecture}, because {reason}. Run it on another "
+            "server, and give --model NAME=URL (see docs/upstream.md)"
+        )
+
+
 class DraftError(SetupError):
     """The draft model cannot be used, though the main model may be fine."""
 

@@ -6,7 +6,13 @@ import torch
 
 from gpu_worker.engine.backends.quantization import SENSITIVE_SCHEMES
 from gpu_worker.engine.backends.registry import select_dtype
-from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec, QuantizationSpec
+from gpu_worker.engine.config.spec import (
+    AdaptedSpec,
+    AnySpec,
+    ModelSpec,
+    QuantizationSpec,
+    generates,
+)
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor.memory_profile import GRAPH_RESERVE, MIB, GpuMemory
 from gpu_worker.engine.hardware.devices import rank_devices
@@ -22,11 +28,16 @@ USUAL_4_BIT = QuantizationSpec(packing="awq", bits=4, blocks=frozenset([(1, 128)
 SPARE_SHARE = 0.1
 
 
-def require_fit(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> None:
+def require_fit(spec: AnySpec, options: EngineOptions) -> None:
+    if spec.quantization and options.quantize != "none":
+        raise SetupError("The model is quantised already, so leave out --quantize")
     if isinstance(spec, ModelSpec):
-        if spec.quantization and options.quantize != "none":
-            raise SetupError("The model is quantised already, so leave out --quantize")
         _require_divisible(spec, options.tensor_parallel)
+    elif isinstance(spec, AdaptedSpec) and options.tensor_parallel > 1:
+        raise SetupError(
+            f"--tensor-parallel is not supported for {spec.architecture}, which runs as "
+            "transformers' code. To divide it among GPUs, use an upstream server (docs/upstream.md)"
+        )
     devices = rank_devices(options)
     itemsize = select_dtype(devices[0], options).itemsize
     needed = weight_bytes(spec, options.quantize, itemsize)
@@ -48,38 +59,38 @@ def require_fit(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> None:
             f"{detail}. What would fit: {_what_fits(spec, options, itemsize, free)}"
         )
     left = (free - needed) // len(devices) // MIB
-    if isinstance(spec, ModelSpec) and (options.kv_cache_mb or 0) > left:
+    if generates(spec) and (options.kv_cache_mb or 0) > left:
         raise SetupError(
             f"--kv-cache-mb needs {options.kv_cache_mb:,} MiB, and the model leaves at most "
             f"{left:,} MiB; lower it"
         )
 
 
-def weight_bytes(spec: ModelSpec | EncoderSpec, scheme: Quantization, itemsize: int) -> int:
+def weight_bytes(spec: AnySpec, scheme: Quantization, itemsize: int) -> int:
     bits = SCHEME_BITS.get(scheme, 8 * itemsize)
-    if isinstance(spec, ModelSpec) and (stored := spec.quantization):
+    if stored := spec.quantization:
         bits = stored.bits + max((GROUP_BITS / columns for _, columns in stored.blocks), default=0)
     embeddings = spec.num_embedding_parameters
     layers = (spec.num_parameters - embeddings) * bits / 8
     return int(layers) + embeddings * (1 if SENSITIVE_SCHEMES[scheme] == "int8" else itemsize)
 
 
-def host_bytes(spec: ModelSpec | EncoderSpec, options: EngineOptions) -> int:
+def host_bytes(spec: AnySpec, options: EngineOptions) -> int:
     """Return what an engine on a CPU needs for its weights, and for a KV cache of a given size."""
     itemsize = select_dtype(torch.device("cpu"), options).itemsize
     return weight_bytes(spec, options.quantize, itemsize) + (options.kv_cache_mb or 0) * MIB
 
 
-def limits_for_gpu(spec: ModelSpec, options: EngineOptions, card: int) -> StepLimits:
+def limits_for_gpu(spec: AnySpec, options: EngineOptions, card: int) -> StepLimits:
     """Return the limits of a step on GPUs that each have `card` bytes in all."""
     weights = weight_bytes(spec, options.quantize, 4 if options.dtype == "float32" else 2)
     spare = max(0, card * options.gpu_memory_fraction - weights / options.tensor_parallel)
     return options.step_limits(GPU_LIMITS[max(n for n in GPU_LIMITS if n * 2**30 <= spare)])
 
 
-def _least_working_bytes(spec: ModelSpec | EncoderSpec, options: EngineOptions, card: int) -> int:
+def _least_working_bytes(spec: AnySpec, options: EngineOptions, card: int) -> int:
     """Return a lower bound of what a GPU needs besides the weights and the KV cache."""
-    if isinstance(spec, EncoderSpec):
+    if not generates(spec):
         return 0
     limits = limits_for_gpu(spec, options, card)
     # The logits and the counts for penalties each take 4 bytes for each token of the vocabulary.
@@ -95,12 +106,10 @@ def _require_divisible(spec: ModelSpec, ranks: int) -> None:
         )
 
 
-def _what_fits(
-    spec: ModelSpec | EncoderSpec, options: EngineOptions, itemsize: int, free: int
-) -> str:
+def _what_fits(spec: AnySpec, options: EngineOptions, itemsize: int, free: int) -> str:
     usable, ranks = free * (1 - SPARE_SHARE), options.tensor_parallel
     needed, choices = weight_bytes(spec, options.quantize, itemsize), []
-    if not (isinstance(spec, ModelSpec) and spec.quantization):
+    if not spec.quantization:
         schemes: tuple[Quantization, ...] = ("int8", "int4")
         if fitting := [s for s in schemes if weight_bytes(spec, s, itemsize) <= usable]:
             choices.append(f"--quantize {fitting[0]}")

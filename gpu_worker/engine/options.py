@@ -9,6 +9,7 @@ BackendName = Literal["auto", "cpu", "flash", "triton", "reference"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4", "w8a8", "fp8"]
 KVDtypeName = Literal["auto", "int8"]
+ModelImpl = Literal["auto", "transformers"]
 
 MAX_SPECULATIVE_TOKENS = 15  # This limit is for one sequence in one step.
 
@@ -23,6 +24,7 @@ class EngineOptions:
 
     device: str = "auto"
     backend: BackendName = "auto"
+    model_impl: ModelImpl = "auto"
     dtype: DtypeName = "auto"
     quantize: Quantization = "none"
     kv_dtype: KVDtypeName = "auto"

@@ -25,11 +25,11 @@ class OverlappedEngine(Engine):
     def step(self) -> list[Output]:
         """Start a new step, and return the outputs of the previous step."""
         previous, self._in_flight = self._in_flight, None
-        self._admit_compiled()
+        self._admit_prepared()
         if not (chunks := self.scheduler.schedule()):
             return self._collect(previous) if previous else []
         rows = dict(zip(previous.sequences, count())) if previous else {}
-        step_input = self.runner.builder.build(chunks, rows)
+        step_input = self._build_step(chunks, rows)
         logits = self.runner.forward(step_input, previous.tokens if previous else None)
         # Collect the previous step's tokens before sampling, since penalties and grammars depend on
         # those tokens.

@@ -32,6 +32,25 @@ class Sampling:
         return self.temperature < 1e-5
 
 
+class PromptImage(NamedTuple):
+    """An image in a prompt, as the file that the user sent."""
+
+    file: bytes
+    digest: bytes  # This is a cryptographic hash of the file.
+    # The image stands for this span of the prompt's tokens.
+    start: int
+    length: int
+
+
+class ImageTokens(NamedTuple):
+    """How a model's prompts hold images."""
+
+    # The chat template writes this for each image, and the model's processor then expands it.
+    marker: str
+    # In the expanded text, each of the image's features has one of these tokens.
+    placeholder: int
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: str
@@ -67,6 +86,11 @@ class Request:
     # Each with a successor leaves it the partly filled page in which those tokens end.
     shared_length: int = 0
     has_successor: bool = False
+    images: tuple[PromptImage, ...] = ()
+    # For an encoder, this says which of two texts each token belongs to. Empty means the first.
+    token_types: bytes = b""
+    # An encoder leaves this many leading tokens, an instruction, out of its pooling.
+    unpooled_tokens: int = 0
 
 
 class Logprobs(NamedTuple):
@@ -95,7 +119,7 @@ class Output(NamedTuple):
 
 
 class Vector(NamedTuple):
-    """The embedding of a request's prompt."""
+    """The embedding of a request's prompt, or a classifier's logits for it."""
 
     request_id: str
     values: bytes  # The bytes are packed float32 values.
@@ -108,8 +132,9 @@ class EngineCapacity:
     # cache is small.
     max_length: int
     slots: int
-    # This is the length of an embedding, or 0 for a model that generates text.
+    # This is the length of a `Vector`, or 0 for a model that generates text.
     dimensions: int = 0
+    image_tokens: ImageTokens | None = None  # This is None if the model takes no images.
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from gpu_worker.runtime.model_source import ModelSource, PinnedModel, fingerprin
 if TYPE_CHECKING:
     from gpu_worker.engine.embedder import Embedder
     from gpu_worker.engine.engine import Engine
+    from gpu_worker.engine.executor.images import VisionTower
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,13 @@ log = logging.getLogger(__name__)
 OPENMP_SPINS = 2000
 
 
+class EngineGone(Exception):
+    """The engine ended before it could answer, which is no fault of the job that asked."""
+
+
 @dataclass(frozen=True)
 class EngineLoading:
-    """The message that the engine process sends whenever its load has made progress."""
+    """The message that the engine process sends whenever a long task has made progress."""
 
     # This is set once, when the files are there, so that the worker can load the tokenizer.
     folder: Path | None = None
@@ -86,7 +91,16 @@ class EngineProcess:
         pipes = [context.Pipe() for _ in range(options.tensor_parallel)]
         self._pipes, (own, *others) = [pipe for pipe, _ in pipes], [child for _, child in pipes]
         reads, own_reads = context.Pipe()
-        arguments = own, own_reads, source, options, [to_follower for to_follower, _ in links]
+        self._sizes, own_sizes = context.Pipe()
+        self._sizes_lock = threading.Lock()
+        arguments = (
+            own,
+            own_reads,
+            own_sizes,
+            source,
+            options,
+            [to_follower for to_follower, _ in links],
+        )
         self._processes = [context.Process(target=_main, args=arguments, daemon=True)]
         for pipe, (_, to_leader) in zip(others, links, strict=True):
             self._processes.append(
@@ -94,7 +108,7 @@ class EngineProcess:
             )
         for process in self._processes:
             process.start()
-        for end in (own, own_reads, *others, *chain(*links)):
+        for end in (own, own_reads, own_sizes, *others, *chain(*links)):
             end.close()
         threading.Thread(target=serve_reads, args=(reads,), daemon=True).start()
 
@@ -112,6 +126,18 @@ class EngineProcess:
         # Sending fails if the engine has died, which an `EngineExited` event will soon report.
         with contextlib.suppress(OSError):
             self._pipes[0].send((requests, aborts))
+
+    def text_for_image(self, size: tuple[int, int]) -> str:
+        """Ask the model's processor, which needs torch, from any thread."""
+        try:
+            with self._sizes_lock:
+                self._sizes.send(size)
+                reply: str | RequestError = self._sizes.recv()
+        except (EOFError, OSError) as error:
+            raise EngineGone from error
+        if isinstance(reply, RequestError):
+            raise reply
+        return reply
 
     def kill(self) -> None:
         """Kill the engine, from any thread. An `EngineExited` event follows."""
@@ -159,6 +185,7 @@ def init_child_process() -> None:
 def _main(
     pipe: Connection,
     reads: Connection,
+    sizes: Connection,
     source: ModelSource | PinnedModel,
     options: EngineOptions,
     followers: list[Connection],
@@ -170,9 +197,24 @@ def _main(
         pin_to(options.device)
         engine, pinned = _load(pipe, source, options, followers, DelegatedReader(reads))
     with _serving():
+        if images := getattr(engine, "images", None):
+            images.tower.on_progress = partial(pipe.send, EngineLoading())
+            threading.Thread(
+                target=_describe_images, args=(sizes, images.tower), daemon=True
+            ).start()
         pipe.send(EngineReady(pinned, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
+
+
+def _describe_images(sizes: Connection, tower: "VisionTower") -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            size = sizes.recv()
+            try:
+                sizes.send(tower.text_for(size))
+            except Exception as error:
+                sizes.send(as_request_error("for an image's tokens", error))
 
 
 def _follow(pipe: Connection, leader: Connection, device: str) -> None:

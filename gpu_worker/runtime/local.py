@@ -26,6 +26,8 @@ from gpu_worker.runtime.failures import failure_of
 from gpu_worker.runtime.preprocessor import Preprocessor
 from gpu_worker.runtime.throughput_meter import ThroughputMeter
 from gpu_worker.text.answer import Answer
+from gpu_worker.text.image_urls import ImageLoader
+from gpu_worker.text.images import ImageSupport
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.metrics.journal import MetricsBuffer
@@ -53,6 +55,9 @@ class LocalRuntime(Runtime):
         default_max_tokens: int | None = None,
         reasoning_effort: Effort | None = None,
         stall_seconds: float = math.inf,
+        *,
+        default_truncate: bool = False,
+        image_loader: ImageLoader | None = None,
     ) -> None:
         """Take over an engine that has been started, and may still be loading."""
         super().__init__(engine.source.name)
@@ -61,6 +66,7 @@ class LocalRuntime(Runtime):
         self._source = engine.source
         self._stall_seconds = self._load_timeout = stall_seconds
         self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort
+        self._default_truncate, self._image_loader = default_truncate, image_loader or ImageLoader()
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
         self._loaded: LoadedModel | None = None
         self._is_loading = True
@@ -122,6 +128,8 @@ class LocalRuntime(Runtime):
                     self._admit(answer)
                 case Outcome() as failure:
                     self._output.outcomes.append(failure)
+                case Attempt():
+                    self._output.declined.add(claim.attempt)
         self._send_to_engine()
 
     def abort(self, attempts: Collection[Attempt]) -> None:
@@ -191,17 +199,23 @@ class LocalRuntime(Runtime):
             loaded = replace(self._loaded, max_length=ready.capacity.max_length)
         else:
             self._tokenizer.max_context = ready.capacity.max_context
+            tokens = ready.capacity.image_tokens
+            images = tokens and ImageSupport(tokens, self._text_for_image, self._image_loader)
             loaded = LoadedModel.of(
                 *(self.model, pinned.folder, pinned.fingerprint, ready.capacity),
                 *(self._tokenizer, self._default_max_tokens, self._reasoning_effort),
+                *(self._default_truncate, images),
             )
-        self._kind = ModelKind.EMBEDDER if loaded.sentence else ModelKind.GENERATOR
+        self._kind = loaded.kind
         self._loaded, self._revision = loaded, loaded.revision
         self._engine_slots, self._is_loading = ready.capacity.slots, False
         self._load_timeout = self._stall_seconds
         with self._metrics.writing() as totals:
             totals.observe(COLD_START, self.model, value=time.monotonic() - self._engine.started_at)
         log.info("Serving %s: %s", self.model, ready.description)
+
+    def _text_for_image(self, size: tuple[int, int]) -> str:
+        return self._engine.text_for_image(size)
 
     def _restart_engine(self, exit_code: int | None) -> None:
         if self._is_loading and not self._engine.was_killed:
@@ -238,6 +252,8 @@ class LocalRuntime(Runtime):
         for begun in self._preprocessor.take():
             if isinstance(begun, Outcome):
                 self._output.outcomes.append(begun)
+            elif isinstance(begun, Attempt):
+                self._output.declined.add(begun)
             elif self._can_take(begun.tier):
                 self._admit(begun)
             else:

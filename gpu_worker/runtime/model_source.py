@@ -11,12 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from gpu_worker.engine.config.lora import CONFIG_FILE as LORA_CONFIG
+from gpu_worker.engine.config.lora import WEIGHTS_FILE as LORA_WEIGHTS
+from gpu_worker.engine.config.lora import is_laid_over, read_lora_spec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import EngineOptions
+from gpu_worker.runtime.lora_folder import lay_over
 
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
 MAX_NAME_BYTES = 200
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", LORA_WEIGHTS, "[0-9]*/model.safetensors"]
 WEIGHT_FILES = ["model*.safetensors"]
 # Subfolders are not downloaded, since they usually hold the weights in other formats. The exception
 # is a name that starts with a digit, such as sentence-transformers' `1_Pooling`.
@@ -62,16 +66,46 @@ class ModelSource:
         `check_config` runs once every file but the weights is in the folder, and may raise to stop
         the download.
         """
-        if folder := self._complete_folder():
-            check_config(folder)
-            return folder
-        check_config(folder := self.fetch_config())
-        self._download(folder.name, SMALL_FILES + WEIGHT_FILES)
-        self._list_files(folder.name)
-        return folder
+        is_whole = self._complete_folder() is not None
+        if base := self._base_of(folder := self._fetch_small_files()):
+            merged = lay_over(folder, base.fetch(lambda own: check_config(lay_over(folder, own))))
+        else:
+            check_config(merged := folder)
+        if not is_whole:
+            self._download(folder.name, SMALL_FILES + WEIGHT_FILES)
+            self._list_files(folder.name)
+        return merged
 
     def fetch_config(self) -> Path:
         """Return the model folder, with every file but the weights, which may be missing."""
+        base = self._base_of(folder := self._fetch_small_files())
+        return lay_over(folder, base.fetch_config()) if base else folder
+
+    def _base_of(self, folder: Path) -> "ModelSource | None":
+        """Return the base model, if the folder has an adapter and no model of its own."""
+        is_adapter = (folder / LORA_CONFIG).exists() and not self._has_model(folder)
+        if not (is_adapter and (lora := read_lora_spec(folder))):
+            return None
+        if _is_folder(lora.base) and read_lora_spec(Path(lora.base).expanduser()):
+            raise SetupError("The adapter's base model is itself an adapter; merge that with peft")
+        if os.path.isabs(lora.base) and not _is_folder(lora.base):  # noqa: PTH117
+            raise SetupError(
+                f"The adapter's base model is the folder {lora.base}, which is not here. Change "
+                f"base_model_name_or_path in its {LORA_CONFIG}"
+            )
+        return ModelSource(
+            self.name, lora.base, None if _is_folder(lora.base) else lora.base_revision
+        )
+
+    def _has_model(self, folder: Path) -> bool:
+        if (is_there := any(folder.glob("model*.safetensors*"))) or self._complete_folder():
+            return is_there
+        from huggingface_hub import file_exists
+
+        with self._explaining_hub_errors():
+            return file_exists(self.location, "model.safetensors", revision=folder.name)
+
+    def _fetch_small_files(self) -> Path:
         if folder := self._complete_folder():
             return folder
         if self.location.lower().endswith(".gguf"):
@@ -85,9 +119,16 @@ class ModelSource:
 
         # This import is deferred so that processes that only parse model names do not load it.
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
 
         with self._explaining_hub_errors():
-            config = hf_hub_download(self.location, "config.json", revision=self.revision)
+            try:
+                config = hf_hub_download(self.location, "config.json", revision=self.revision)
+            except EntryNotFoundError as missing:
+                try:
+                    config = hf_hub_download(self.location, LORA_CONFIG, revision=self.revision)
+                except EntryNotFoundError:
+                    raise missing from None
         # The snapshot folder is named after its commit. The other files are fetched by that commit,
         # because the branch may move in the meantime.
         self._download((folder := Path(config).parent).name, SMALL_FILES)
@@ -193,6 +234,11 @@ def fingerprint(
     digest.update(b"" if options.kv_dtype == "auto" else f"kv {options.kv_dtype}".encode())
     for file in (folder / name for name in CONFIG_FILES):
         digest.update(file.read_bytes() if file.exists() else b"")
+    if is_laid_over(folder):
+        # Samples could miss what training has changed in an adapter's small matrices.
+        for name in (LORA_CONFIG, LORA_WEIGHTS):
+            with (folder / name).open("rb") as adapter:
+                digest.update(hashlib.file_digest(adapter, "sha256").digest())
     for file in sorted(folder.glob("*.safetensors")):
         with file.open("rb", buffering=0) as weights:
             for offset in range(0, file.stat().st_size, STRIDE_BYTES):

@@ -22,9 +22,9 @@ def find_devices(sources: Sequence[ModelSource], options: EngineOptions) -> list
 
 
 def list_devices(sources: Sequence[ModelSource], options: EngineOptions) -> list[str]:
-    from gpu_worker.engine.config.reader import read_any_spec
     from gpu_worker.engine.fit import host_bytes
     from gpu_worker.engine.hardware.devices import devices_for
+    from gpu_worker.engine.loading import read_model
 
     devices = list(map(str, devices_for(options)))
     if devices != ["cpu"]:
@@ -36,7 +36,7 @@ def list_devices(sources: Sequence[ModelSource], options: EngineOptions) -> list
         drafts = (
             [ModelSource.parse(options.draft_model)] * len(sources) if options.draft_model else []
         )
-        specs = [read_any_spec(source.fetch_config()) for source in (*sources, *drafts)]
+        specs = [read_model(source.fetch_config(), options) for source in (*sources, *drafts)]
     except Exception:
         return [whole]  # The engine will meet the same fault, and explain it.
     needed = sum(host_bytes(spec, options) for spec in specs)

@@ -9,10 +9,12 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
+from itertools import cycle
 from typing import Any, NamedTuple
 
+from gpu_worker.runtime.engine_process import EngineGone
 from gpu_worker.runtime.failures import failure_of
 from gpu_worker.text import begin_answer
 from gpu_worker.text.answer import Answer
@@ -28,14 +30,20 @@ log = logging.getLogger(__name__)
 MAX_INLINE_CHARACTERS, VALUE_CHARACTERS = 16_384, 16
 # These fields may hold a schema or a pattern, which can take seconds even if it is short.
 SCHEMA_FIELDS = (*FORMAT_FIELDS, "structured_outputs", "response_format", "text", "tools")
+# A job that fetches images may wait for seconds, so such jobs have this many threads of their own.
+FETCHING_THREADS = 8
+
+# A job begins as an answer or as a failure. Only its attempt comes back if it must run elsewhere.
+Begun = Answer | Outcome | Attempt
 
 
 class PendingJob(NamedTuple):
     claim: Claim
     model: LoadedModel
-    future: Future[Answer | Outcome]
+    lane: int  # This is 0 for the main thread of the job's tier.
+    future: Future[Begun]
 
-    def finish(self, begun: Answer | Outcome) -> bool:
+    def finish(self, begun: Begun) -> bool:
         """Set the result, and say whether this call was the first to do so."""
         try:
             self.future.set_result(begun)
@@ -96,25 +104,28 @@ class Preprocessor:
 
     def __init__(self, on_done: Callable[[], None], stall_seconds: float) -> None:
         self._on_done, self._stall_seconds = on_done, stall_seconds
-        self._threads: dict[Tier, TierThread] = {}
+        self._threads: dict[tuple[Tier, int], TierThread] = {}
+        self._fetching_lanes = cycle(range(1, FETCHING_THREADS + 1))
         self._pending: dict[Attempt, PendingJob] = {}
 
     @property
     def held(self) -> Counter[Tier]:
         return Counter(job.claim.tier for job in self._pending.values())
 
-    def submit(self, claim: Claim, model: LoadedModel) -> Answer | Outcome | None:
+    def submit(self, claim: Claim, model: LoadedModel) -> Begun | None:
         """Return the job's answer or failure now if that is quick, or else later from `take`."""
-        has_queue = any(job.claim.tier == claim.tier for job in self._pending.values())
-        if not (has_queue or claim.checkpoint) and _is_quick(claim.body):
+        urls = list(_image_urls(claim.body)) if model.images else []
+        lane = next(self._fetching_lanes) if any(url[:4] != "data" for url in urls) else 0
+        has_queue = any((j.claim.tier, j.lane) == (claim.tier, 0) for j in self._pending.values())
+        if not (has_queue or urls or claim.checkpoint) and _is_quick(claim.body):
             return _begin(claim, model)
-        if claim.tier not in self._threads:
-            self._threads[claim.tier] = TierThread(self._on_done)
-        self._pending[claim.attempt] = job = PendingJob(claim, model, Future())
-        self._threads[claim.tier].submit(job)
+        if (claim.tier, lane) not in self._threads:
+            self._threads[claim.tier, lane] = TierThread(self._on_done)
+        self._pending[claim.attempt] = job = PendingJob(claim, model, lane, Future())
+        self._threads[claim.tier, lane].submit(job)
         return None
 
-    def take(self) -> list[Answer | Outcome]:
+    def take(self) -> list[Begun]:
         """Return the new answers and failures. A job fails if it takes over `stall_seconds`."""
         for thread in self._threads.values():
             thread.replace_if_hung(self._stall_seconds)
@@ -138,11 +149,25 @@ class Preprocessor:
             thread.stop()
 
 
-def _begin(claim: Claim, model: LoadedModel) -> Answer | Outcome:
+def _begin(claim: Claim, model: LoadedModel) -> Begun:
     try:
         return begin_answer(claim, model)
+    except EngineGone:
+        return claim.attempt
     except BaseException as error:
         return failure_of(claim.attempt, error)
+
+
+def _image_urls(body: Json) -> Iterator[str]:
+    """Find the images of a body that has yet to be validated."""
+    values: list[Any] = [body.get(name) for name in ("messages", "input", "previous_items")]
+    for value in values:
+        if isinstance(value, list):
+            values += value
+        elif isinstance(value, dict):
+            values += value.get("content"), value.get("output")
+            if url := value.get("image_url"):
+                yield str(url.get("url") if isinstance(url, dict) else url)
 
 
 def _is_quick(body: Json) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 
 from gpu_worker.text import harmony
 from gpu_worker.text.harmony import HarmonyFormat, HarmonyPlan
+from gpu_worker.text.images import ConversationImages
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.reasoning import (
     UNLIMITED,
@@ -20,6 +21,7 @@ from jobs.model.bodies.conversation import Conversation, ReasoningOptions
 def write_prompt(
     model: LoadedModel,
     conversation: Conversation,
+    images: ConversationImages,
     options: ReasoningOptions,
     answer: AnswerNeeds,
     max_tokens_after: Callable[[list[int]], int],
@@ -35,7 +37,8 @@ def write_prompt(
 
     def render(**switch: bool | str) -> str:
         variables = switch | conversation.variables
-        return tokenizer.template.render(conversation._replace(variables=variables), created_at)
+        switched = conversation._replace(variables=variables)
+        return images.expand(tokenizer.template.render(switched, created_at))
 
     if isinstance(known := model.reasoning_format, HarmonyFormat):
         return _write_harmony(

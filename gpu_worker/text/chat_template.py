@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import json
 import re
+import secrets
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from itertools import count, groupby
@@ -37,6 +38,9 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 MARKER = re.compile("probe[0-9]+x")
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 MAX_CACHED_SHAPES = 1024
+# This stands for an image in a turn's text, while adaptations move that text about. It is random,
+# so that no user's text has it.
+IMAGE = f"image{secrets.token_hex(16)}"
 # A longer conversation that needs adapting gets every adaptation, since a search would take long.
 MAX_SEARCHED_TURNS = 1000
 
@@ -156,7 +160,7 @@ class ChatTemplate:
             "tool_call_id": turn.call_id,
             "tool_calls": list(map(_as_template_call, turn.calls)),
         }
-        content = [{"type": "text", "text": turn.text}] if self._wants_parts else turn.text
+        content = _as_parts(turn.text) if self._wants_parts or IMAGE in turn.text else turn.text
         return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
@@ -187,10 +191,15 @@ def _describe(function: Function) -> Json:
     }
 
 
+def _as_parts(text: str) -> list[Json]:
+    pieces = filter(None, re.split(f"({IMAGE})", text)) if text else [""]
+    return [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
+
+
 def _as_turn(message: Message) -> Turn:
     return Turn(
         "system" if message.role == "developer" else message.role,
-        message.text,
+        message.text_with(IMAGE),
         message.name or "",
         tuple(map(_as_turn_call, message.tool_calls)),
         message.tool_call_id or "",
@@ -254,7 +263,7 @@ def _probe_like(dialogue: Dialogue) -> Dialogue:
     turns = [
         Turn(
             turn.role,
-            mark(turn.text),
+            mark(turn.text.replace(IMAGE, "")) + IMAGE * (IMAGE in turn.text),
             mark(turn.name) if turn.text and turn.role != "tool" else turn.name and "name",
             tuple(map(marked_call, turn.calls)),
             long_id(turn.call_id),

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpu_worker.engine.request import Output
+from gpu_worker.engine.request import Output, PromptImage
 from gpu_worker.text.detokenizer import Detokenizer
 from gpu_worker.text.harmony import HarmonyPlan
 from gpu_worker.text.logprobs import ScoredToken, score_prompt
@@ -32,6 +32,7 @@ class Prompt(NamedTuple):
     echo: str | None = None
     reasoning: ReasoningPlan | HarmonyPlan | None = None
     markup: AnswerMarkup = AnswerMarkup()
+    images: tuple[PromptImage, ...] = ()
 
 
 class ChoiceSpan(NamedTuple):

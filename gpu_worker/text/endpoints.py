@@ -94,15 +94,16 @@ class ConversationEndpoint(Endpoint[AnyConversation]):
     def build_input(self) -> GenerationInput:
         conversation = self._body.conversation
         output, parser = self._format_and_parser(conversation.tools)
+        images = self._model.images_of(conversation)
         tokens, reasoning = write_prompt(
-            *(self._model, conversation, self._body.reasoning_options),
+            *(self._model, conversation, images, self._body.reasoning_options),
             *(self._needs_of(output), self.max_tokens_after),
             self._created_at,
         )
         is_continued = conversation.ending == "in_message" and not reasoning
         form, must_call = self._model.reasoning_format, conversation.tools.is_required
         markup = form.markup(must_call=must_call) if form else AnswerMarkup()
-        prompt = Prompt(tokens, is_continued, None, reasoning, markup)
+        prompt = Prompt(tokens, is_continued, None, reasoning, markup, images.place(tokens))
         return GenerationInput([prompt], output, parser)
 
     def _needs_of(self, output: StructuredOutput) -> AnswerNeeds:

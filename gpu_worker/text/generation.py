@@ -38,6 +38,9 @@ class Generation(Answer):
         self._body, self._model, self._claimed_at = body, model, time.monotonic()
         self._endpoint = ENDPOINTS[claim.endpoint](claim, body, model)
         self._input = self._endpoint.build_input()
+        # An answer resumes only with the same weights and images. One on the web may have changed.
+        digests = (image.digest.hex() for prompt in self._input.prompts for image in prompt.images)
+        self._context = " ".join([model.fingerprint, *digests])
         self._choice_cap = self._max_choice_tokens()
         self._check_min_tokens()
         if body.num_top_logprobs is not None:
@@ -54,7 +57,7 @@ class Generation(Answer):
                     "took over has other weights or a shorter context. Send the request again.",
                 )
             seed = random.getrandbits(63) if body.seed is None else body.seed
-            self._resume(Checkpoint(model.fingerprint, seed, []))
+            self._resume(Checkpoint(self._context, seed, []))
         self.requests += [request for c in self._choices for request in self._next_requests(c)]
 
     def add_output(self, output: Output) -> int:
@@ -79,7 +82,7 @@ class Generation(Answer):
         self._num_saved_tokens = self.num_new_tokens
         # A streamed job's tokens are saved with its deltas, so the checkpoint omits them.
         progress = [] if self._body.stream else [choice.progress() for choice in self._choices]
-        return Checkpoint(self._model.fingerprint, self._seed, progress)
+        return Checkpoint(self._context, self._seed, progress)
 
     def take_deltas(self) -> list[Delta]:
         deltas = []
@@ -87,7 +90,7 @@ class Generation(Answer):
             if unsent := self._changed_choices.pop(next(iter(self._changed_choices))).take_unsent():
                 span, progress = unsent
                 self._num_deltas += 1
-                checkpoint = Checkpoint(self._model.fingerprint, self._seed, [progress])
+                checkpoint = Checkpoint(self._context, self._seed, [progress])
                 deltas.append(Delta(self._num_deltas, self._endpoint.delta(span), checkpoint))
         return deltas
 
@@ -139,6 +142,7 @@ class Generation(Answer):
             scores_prompt=True,
             scored_from=len(context) + path.forks[0].depth - 1,
             shared_length=len(context),
+            images=choice.prompt.images,
             has_successor=scoring.num_paths_left > 1,
         )
 
@@ -199,7 +203,7 @@ class Generation(Answer):
 
     def _resume(self, saved: Checkpoint) -> bool:
         """Rebuild the choices from a checkpoint. Return False if this worker cannot continue it."""
-        if saved.weights != self._model.fingerprint:
+        if saved.weights != self._context:
             return False
         counts = [progress.num_reasoning_tokens for progress in saved.progress]
         if not any(prompt.reasoning for prompt in self._input.prompts):
@@ -257,6 +261,7 @@ class Generation(Answer):
             sampling=_sampling(body, self._model.defaults, seed),
             end_tokens=ends,
             generated=generated,
+            images=choice.prompt.images,
             grammar=grammar,
             answer_start=None if choice.is_reasoning else len(choice.reasoning_tokens),
             min_tokens=body.min_tokens,

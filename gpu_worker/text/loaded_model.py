@@ -2,27 +2,34 @@
 
 import json
 import logging
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
 
-from gpu_worker.engine.config.sentence import SentenceSpec, read_sentence_spec
 from gpu_worker.engine.request import EngineCapacity
+from gpu_worker.text.encoder_settings import EncoderSettings
 from gpu_worker.text.harmony import HarmonyFormat
+from gpu_worker.text.images import ConversationImages, ImageSupport
 from gpu_worker.text.option_scoring import OptionTree
 from gpu_worker.text.reasoning import KNOWN_TAGS, ReasoningFormat
 from gpu_worker.text.schemas import SchemaCache
 from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.base import GenerationBody
-from jobs.model.bodies.conversation import Effort
+from jobs.model.bodies.conversation import Conversation, Effort
+from jobs.model.catalog import ModelKind
 from jobs.model.errors import Refusal
 from jobs.model.job import Json
 
 log = logging.getLogger(__name__)
 
 MAX_CACHED_TREES = 16
+SIDE_FILES = (
+    *("*processor_config.json", "chat_template.json", "config_sentence_transformers.json"),
+    *("[0-9]*/config.json", "[0-9]*/model.safetensors"),
+)
 # These settings of generation_config.json are used as defaults. Each maps to its request field.
 BODY_NAMES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
@@ -47,8 +54,11 @@ class LoadedModel:
     default_max_tokens: int | None = None
     # These defaults come from generation_config.json, and are named as in a request body.
     defaults: Json = field(default_factory=dict)
-    # These are an embedding model's sentence-transformers settings, or None if it generates text.
-    sentence: SentenceSpec | None = None
+    encoder: EncoderSettings | None = None  # This is None if the model generates text.
+    default_truncate: bool = False
+    images: ImageSupport | None = None
+    # This is a hash of the files that change answers and that the fingerprint leaves out.
+    side_files: str = ""
     dimensions: int = 0
     # This is the effort of a request that sets none.
     reasoning_effort: Effort | None = None
@@ -65,15 +75,29 @@ class LoadedModel:
         tokenizer: Tokenizer,
         default_max_tokens: int | None,
         reasoning_effort: Effort | None = None,
+        default_truncate: bool = False,
+        images: ImageSupport | None = None,
     ) -> Self:
         return cls(
             *(name, fingerprint, tokenizer, capacity.max_length, default_max_tokens),
             defaults=read_defaults(folder),
-            sentence=read_sentence_spec(folder) if capacity.dimensions else None,
+            encoder=EncoderSettings.of(folder, capacity.dimensions)
+            if capacity.dimensions
+            else None,
+            default_truncate=default_truncate,
+            images=images,
+            side_files=_hash_side_files(folder) if images or capacity.dimensions else "",
             dimensions=capacity.dimensions,
             reasoning_effort=reasoning_effort,
             has_scaled_rope=has_scaled_rope(folder),
         )
+
+    @property
+    def kind(self) -> ModelKind:
+        return self.encoder.kind if self.encoder else ModelKind.GENERATOR
+
+    def images_of(self, conversation: Conversation) -> ConversationImages:
+        return ConversationImages(conversation.image_urls, self.images, self.tokenizer.encode_chat)
 
     @cached_property
     def reasoning_format(self) -> ReasoningFormat | HarmonyFormat | None:
@@ -100,7 +124,13 @@ class LoadedModel:
         # A database may hold answers from a release that misread such a model's files.
         corrected = ["corrected"] if self.tokenizer.is_corrected or self.has_scaled_rope else []
         limits = f"{self.max_length} {self.default_max_tokens}"
-        return " ".join([self.fingerprint, limits, *defaults, *reasoning, *corrected])
+        facts = [self.fingerprint, limits, *defaults, *reasoning, *corrected, self.side_files]
+        return " ".join(filter(None, facts))
+
+
+def _hash_side_files(folder: Path) -> str:
+    files = sorted(file for pattern in SIDE_FILES for file in folder.glob(pattern))
+    return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
 
 
 def has_scaled_rope(folder: Path) -> bool:

@@ -59,6 +59,7 @@ def _tokens_of(body: TokenizeBody, model: LoadedModel, created_at: float) -> lis
     tokens, _ = write_prompt(
         model,
         body.conversation,
+        model.images_of(body.conversation),
         options=ReasoningOptions(),
         answer=AnswerNeeds(),
         max_tokens_after=lambda _: UNLIMITED,

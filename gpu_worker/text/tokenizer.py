@@ -1,13 +1,15 @@
 """A model's tokenizer, chat template and end tokens."""
 
+import copy
 import json
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError, SetupError
@@ -24,6 +26,12 @@ MAX_WORD_LENGTH = 100
 LARGE_TEXT_BYTES = 2**20
 
 
+class TextPair(NamedTuple):
+    tokens: list[int]
+    types: bytes  # This says which text each token is from, if the model needs to be told.
+    is_cut: bool
+
+
 class Tokenizer:
     """Any thread may use this. Encoding releases the GIL, and changes none of the settings."""
 
@@ -33,6 +41,7 @@ class Tokenizer:
     def __init__(self, folder: Path, max_context: int) -> None:
         try:
             self._tokenizer: Any = load_tokenizer(folder)
+            _prefer_processors_template(folder, self._tokenizer)
             self.end_tokens = _end_tokens(folder, self._tokenizer.eos_token_id)
         except Exception as error:  # The libraries raise many unrelated exception types.
             raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
@@ -90,6 +99,19 @@ class Tokenizer:
         before, after = self._num_special_around
         head = before if self._tokenizer.truncation_side == "left" else limit - after
         return tokens[:head] + tokens[len(tokens) - (limit - head) :]
+
+    def count_leading_tokens(self, prompt: str) -> int:
+        """Count the tokens of a sentence's prompt, with any special tokens that come before it."""
+        return len(self._encode(prompt, add_special_tokens=True)) - self._num_special_around[1]
+
+    def encode_pairs(self, first: str, seconds: Iterable[str]) -> Iterator[TextPair]:
+        """Encode a text together with each of some others. The longer of the two is cut to fit."""
+        limit, has_types = self.max_context, "token_type_ids" in self._tokenizer.model_input_names
+        first, texts = first[: self._overflows_at(first, limit)], iter(seconds)
+        # A few pairs at a time keep the memory small, and still release the GIL for long.
+        while pairs := [(first, t[: self._overflows_at(t, limit)]) for t in islice(texts, 32)]:
+            for pair in self._pair_tokenizer.encode_batch_fast(pairs):
+                yield TextPair(pair.ids, bytes(pair.type_ids * has_types), bool(pair.overflowing))
 
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
@@ -193,10 +215,25 @@ class Tokenizer:
         return is_special.index(0), is_special[::-1].index(0)
 
     @cached_property
+    def _pair_tokenizer(self) -> Any:
+        """This copy truncates, which is a setting that other threads' texts must not have."""
+        backend = copy.deepcopy(self._tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.enable_truncation(self.max_context, direction=self._tokenizer.truncation_side)
+        return backend
+
+    @cached_property
     def _byte_vocabulary(self) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
 
         return from_tokenizer(self._tokenizer, eos_token=sorted(self.end_tokens), slices=[])
+
+
+def _prefer_processors_template(folder: Path, tokenizer: Any) -> None:
+    """A vision model may keep its template for images in a file that only its processor reads."""
+    file = folder / "chat_template.json"
+    if file.exists() and not file.with_suffix(".jinja").exists():
+        tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
 
 
 def _end_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
@@ -204,6 +241,9 @@ def _end_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
     found = {tokenizer_eos}
     for file in (folder / "config.json", folder / "generation_config.json"):
         if file.exists():
-            named = json.loads(file.read_bytes()).get("eos_token_id")
+            config = json.loads(file.read_bytes())
+            named = config.get(
+                "eos_token_id", (config.get("text_config") or {}).get("eos_token_id")
+            )
             found.update(named if isinstance(named, list) else [named])
     return frozenset(token for token in found if token is not None)

@@ -2,9 +2,10 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import count, repeat
+from itertools import compress, count, repeat
 from typing import Any
 
+from headrace.map.image_cells import ImageCells
 from headrace.map.prompt_store import PromptEntry, PromptStore, StoredAnswer
 from headrace.map.tasks import RecordTask, RowTask
 from headrace.tables.table import NewColumn, RowBlock, Table, as_text, find_columns
@@ -14,12 +15,15 @@ MAX_LISTED_COLUMNS = 100
 
 
 class MappedTable:
-    def __init__(self, table: Table, task: RowTask, prefix: str, *, is_sampled: bool) -> None:
+    def __init__(
+        self, table: Table, task: RowTask, prefix: str, images: ImageCells, *, is_sampled: bool
+    ) -> None:
         """Raise ConfigurationError if the task needs a missing column, or adds one that exists.
 
         With `is_sampled`, rows with the same prompt each get an answer of their own.
         """
         self.table, self.task, self._is_sampled = table, task, is_sampled
+        self.images = images
         self.used = [_find_column(name, table.columns) for name in task.names]
         added = [*task.columns, NewColumn("error", "string")]
         self.added = [column._replace(name=prefix + column.name) for column in added]
@@ -60,10 +64,19 @@ class MappedTable:
         self, store: PromptStore
     ) -> Iterator[tuple[RowBlock, list[tuple[str, ...]], list[PromptEntry]]]:
         """Yield each block with its rows' cells for the templates, and its entries in the store."""
-        salts = count() if self._is_sampled else repeat(0)
+        salts: Iterator[int] = count() if self._is_sampled else repeat(0)
+        is_image = [name in self.task.images for name in self.task.names]
+        # A path must keep its exact spelling.
+        readers = [as_text if flag else _prompt_text for flag in is_image]
         for block in self.table.blocks():
-            rows = list(zip(*(map(_prompt_text, block.column(n)) for n in self.used), strict=True))
-            yield block, rows, list(map(store.entry, rows, salts))
+            columns = (
+                map(read, block.column(n)) for read, n in zip(readers, self.used, strict=True)
+            )
+            rows, own = list(zip(*columns, strict=True)), salts
+            if any(is_image):
+                versions = (map(self.images.version, compress(row, is_image)) for row in rows)
+                own = (hash((next(salts), *each)) for each in versions)
+            yield block, rows, list(map(store.entry, rows, own))
 
 
 def _prompt_text(cell: Any) -> str:

@@ -42,6 +42,10 @@ class TaskOptions:
     ] = None
     prompt_file: Annotated[Path | None, Option(help="A file that holds the --prompt.")] = None
     system: Annotated[str | None, Option(metavar="TEMPLATE", help="The system message.")] = None
+    image: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Show the model the image whose path is here. Repeatable."),
+    ] = None
     choices: Annotated[
         str | None, Option(metavar="A,B", help="Answer with one of these labels, and a confidence.")
     ] = None
@@ -77,12 +81,14 @@ class TaskOptions:
         if sum(each is not None for each in (self.choices, self.schema, self.embed)) > 1:
             raise ConfigurationError("Give at most one of --choices, --schema and --embed")
         if self.embed is not None:
-            if self.system or self.temperature:
-                raise ConfigurationError("--embed takes no --system or --temperature")
+            if self.system or self.temperature or self.image:
+                raise ConfigurationError("--embed takes no --system, --temperature or --image")
             return EmbeddingTask(self.embed, self.column or "embedding")
         # An editor ends a file with a line break, which is no part of the prompt.
         prompt = _read_text(self.prompt_file).rstrip() if self.prompt_file else self.prompt
-        settings = ChatSettings(prompt or "", self.system, self.temperature, self.max_tokens)
+        settings = ChatSettings(
+            prompt or "", self.system, self.temperature, self.max_tokens, self.image or ()
+        )
         column = self.column or "answer"
         if self.choices is not None:
             return LabelTask(settings, column, _parse_choices(self.choices))

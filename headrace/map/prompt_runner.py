@@ -39,6 +39,7 @@ class PromptRunner:
     limits: Limits
     truncates: bool
     max_tokens: int | None
+    image_url: Callable[[str], str] = str
 
     def __post_init__(self) -> None:
         self._names = self.task.names
@@ -71,26 +72,29 @@ class PromptRunner:
 
     def _write_batch(self, file: IO[bytes], extras: Json) -> tuple[int, int]:
         """Write as many pending prompts as a batch takes. Count its lines, and the rows in them."""
-        limits, oversized, rows, lines = self.limits, [], 0, 0
+        limits, unsent, rows, lines = self.limits, list[ResultLine](), 0, 0
         most = min(limits.max_request_bytes, limits.max_file_bytes)
         for group in self._groups():
             # With these, a result can be stored whatever has happened since, and only once.
             custom_id = " ".join(map(str, [group[0].tries, *(prompt.id for prompt in group)]))
-            body = self.task.body(list(map(self._cells, group))) | extras
-            if len(line := request_line(f'"{custom_id}"', body)) > most:
-                oversized.append(custom_id)
-            elif (
+            try:
+                body = self.task.body(list(map(self._cells, group)), self.image_url) | extras
+                if len(line := request_line(f'"{custom_id}"', body)) > most:
+                    message = f"The request has over {most:,} bytes (--max-request-bytes)."
+                    raise RequestFailure("request_too_large", message)
+            except RequestFailure as failure:
+                unsent.append(ResultLine(custom_id, None, failure.with_traceback(None)))
+                continue
+            if (
                 lines == limits.max_batch_requests
                 or file.tell() + len(line) > limits.max_file_bytes
             ):
                 break
-            else:
-                file.write(line)
-                rows, lines = rows + sum(prompt.rows for prompt in group), lines + 1
-        failure = RequestFailure("request_too_large", f"The request has over {most:,} bytes.")
+            file.write(line)
+            rows, lines = rows + sum(prompt.rows for prompt in group), lines + 1
         with self.store.transaction():
-            for custom_id in oversized:
-                self._store_result(ResultLine(custom_id, None, failure))
+            for result in unsent:
+                self._store_result(result)
         return lines, rows
 
     def _groups(self) -> Iterator[list[StoredPrompt]]:
@@ -107,8 +111,8 @@ class PromptRunner:
             yield group
 
     def _cells(self, prompt: StoredPrompt) -> dict[str, str]:
-        texts = (cell[: prompt.max_characters] for cell in prompt.cells)
-        return dict(zip(self._names, texts, strict=True))
+        cells, images = zip(self._names, prompt.cells, strict=True), self.task.images
+        return {name: c if name in images else c[: prompt.max_characters] for name, c in cells}
 
     def _run_batch(
         self, runner: BatchRunner, file: IO[bytes], show: Callable[[Json], None]
@@ -163,7 +167,8 @@ class PromptRunner:
     def _store_failure(
         self, prompt: StoredPrompt, failure: RequestFailure, usage: Usage, *, is_alone: bool
     ) -> None:
-        shorter = int(KEPT_SHARE * max(map(len, self._cells(prompt).values())))
+        texts = (cell for name, cell in self._cells(prompt).items() if name not in self.task.images)
+        shorter = int(KEPT_SHARE * max(map(len, texts), default=0))
         if not is_alone:
             self.store.try_again(prompt, prompt.max_characters)
         elif self.truncates and shorter >= MIN_CHARACTERS and self._lacks_room(failure, usage):

@@ -14,13 +14,14 @@ from gpu_worker.runtime.upstream.source import parse_model
 from headrace.client import ServiceClient
 from headrace.console import one_line
 from headrace.inference_options import InferenceOptions
+from headrace.map.image_cells import ImageCells
 from headrace.map.mapped_table import MappedTable
 from headrace.map.options import OutputOptions, TableOptions, TaskOptions
 from headrace.map.prompt_runner import PromptRunner
 from headrace.map.prompt_store import FILE_NAME, PromptStore, open_store
 from headrace.map.report import MAX_SHOWN_ROWS, RowSummary, advice_on, print_rows
 from headrace.map.tasks import EmbeddingTask, RowTask
-from headrace.options import DEFAULT_EMBEDDER, DEFAULT_MODEL, RunOptions
+from headrace.options import DEFAULT_EMBEDDER, DEFAULT_MODEL, DEFAULT_VISION_MODEL, RunOptions
 from headrace.run.batch_runner import BatchRunner
 from headrace.run.display import ProgressBar, format_duration, print_status
 from headrace.run.estimate import ItemResult, print_estimate
@@ -33,6 +34,7 @@ from headrace.tables.reading import ReadOptions, open_table
 from headrace.tables.writing import ExtendedBlocks, check_columns, check_format, write_table
 from jobs.model.bodies import BODIES
 from jobs.model.errors import ConfigurationError, Refusal
+from jobs.model.estimate import ATTACHMENT_TOKENS, text_for_attachment
 from jobs.model.limits import Limits
 
 
@@ -58,7 +60,10 @@ def map_table(
         table = opened.enter_context(open_table(file.name, file.expanded(), options, folder))
         for note in table.notes:
             print_status(f"{file.name}: {note}")
-        mapped = MappedTable(table, task, asked.column_prefix, is_sampled=asked.temperature > 0)
+        images = ImageCells(path.resolve().parent)
+        mapped = MappedTable(
+            table, task, asked.column_prefix, images, is_sampled=asked.temperature > 0
+        )
         if output:
             check_output(output, file.origin)
             check_columns(output.name, table)
@@ -81,6 +86,8 @@ def map_table(
 def _default_model(task: RowTask, target: RunOptions) -> str:
     """Name the model, so that answers are not reused after a service has changed its default."""
     if not target.url:
+        if task.images:
+            return DEFAULT_VISION_MODEL
         return DEFAULT_EMBEDDER if isinstance(task, EmbeddingTask) else DEFAULT_MODEL
     catalog = ServiceClient(target.url, target.api_key).catalog()
     if not (model := catalog.default_for(task.endpoint)):
@@ -169,7 +176,9 @@ class TableRun:
 
     def _prompt_runner(self, store: PromptStore) -> PromptRunner:
         task, asked = self.mapped.task, self.asked
-        return PromptRunner(task, store, self.host.limits, asked.truncate, asked.max_tokens)
+        return PromptRunner(
+            task, store, self.host.limits, asked.truncate, asked.max_tokens, self.mapped.images.url
+        )
 
     def _announce(self, counts: dict[str, int], state: RunState) -> None:
         output, done, total = self.wanted.output, counts["completed"], counts["total"]
@@ -209,7 +218,13 @@ class TableWorkload:
     def items(self) -> Iterator[WorkItem]:
         names = self.task.names
         for prompt in self.store.pending():
-            text = self.task.text(dict(zip(names, prompt.cells, strict=True)))
+            cells = dict(zip(names, prompt.cells, strict=True))
+            # An image is far more work than its path, and rows that have the same one share it.
+            images = (
+                text_for_attachment(cells[name].ljust(ATTACHMENT_TOKENS))
+                for name in self.task.images
+            )
+            text = "".join(images) + self.task.text(cells)
             yield WorkItem(text, prompt.cells, prompt.rows)
 
     def run(self, runner: BatchRunner, items: list[WorkItem]) -> list[ItemResult]:

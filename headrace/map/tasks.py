@@ -4,7 +4,7 @@ A task turns a row's cells into a request, and the result into the values of the
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -28,15 +28,18 @@ class RowTask:
     rows_per_request: ClassVar[int] = 1
     templates: list[Template]  # They are in the order in which the model reads them.
     columns: list[NewColumn]
+    images: Sequence[str] = ()  # These columns name images.
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for template in self.templates for name in template.names))
+        in_text = (name for template in self.templates for name in template.names)
+        return list(dict.fromkeys([*in_text, *self.images]))
 
     def text(self, cells: Cells) -> str:
         return "".join(template.render(cells) for template in self.templates)
 
-    def body(self, rows: Sequence[Cells]) -> Json:
+    def body(self, rows: Sequence[Cells], url_of: Callable[[str], str] = str) -> Json:
+        """`url_of` turns the cell of an image into its URL."""
         raise NotImplementedError
 
     def read(self, result: Json) -> list[list[Any]]:
@@ -50,13 +53,14 @@ class ChatSettings:
     system: str | None
     temperature: float
     max_tokens: int | None
+    images: Sequence[str] = ()
 
 
 class TextTask(RowTask):
     endpoint = "/v1/chat/completions"
 
     def __init__(self, settings: ChatSettings, column: str, instruction: str = "") -> None:
-        self.columns = [NewColumn(column, "string")]
+        self.columns, self.images = [NewColumn(column, "string")], settings.images
         self.instruction = instruction and f"{instruction}\n\n"
         self._fields: Json = {"temperature": settings.temperature}
         if settings.max_tokens:
@@ -67,12 +71,17 @@ class TextTask(RowTask):
         prompt.constants[0] = self.instruction + prompt.constants[0]
         self.templates = list(self._messages.values())
 
-    def body(self, rows: Sequence[Cells]) -> Json:
+    def body(self, rows: Sequence[Cells], url_of: Callable[[str], str] = str) -> Json:
         (cells,) = rows
-        messages = [
+        messages: list[Json] = [
             {"role": role, "content": template.render(cells)}
             for role, template in self._messages.items()
         ]
+        if self.images:
+            # Images come first, so that all the questions about one share it in the cache.
+            urls = [{"url": url_of(cells[name])} for name in self.images]
+            parts: list[Json] = [{"type": "image_url", "image_url": url} for url in urls]
+            messages[-1]["content"] = [*parts, {"type": "text", "text": messages[-1]["content"]}]
         return {"messages": messages, **self._fields}
 
     def read(self, result: Json) -> list[list[Any]]:
@@ -148,7 +157,7 @@ class EmbeddingTask(RowTask):
     def __init__(self, template: str, column: str) -> None:
         self.templates, self.columns = [Template(template)], [NewColumn(column, ["float32"])]
 
-    def body(self, rows: Sequence[Cells]) -> Json:
+    def body(self, rows: Sequence[Cells], url_of: Callable[[str], str] = str) -> Json:
         return {"input": list(map(self.text, rows))}
 
     def read(self, result: Json) -> list[list[Any]]:

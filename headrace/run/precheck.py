@@ -80,6 +80,8 @@ def precheck_file(file: InputFile, limits: Limits, models: Models) -> PrecheckRe
 
 
 def _likely_endpoint(line: BatchLine) -> str:
+    if "documents" in line.body and "query" in line.body:
+        return "/v1/rerank"
     if "input" in line.body:
         is_embedding = line.body.keys() <= {
             *EmbeddingBody.model_fields,

@@ -16,10 +16,17 @@ class ModelKind(StrEnum):
 
     GENERATOR = "generator"
     EMBEDDER = "embedder"
+    RERANKER = "reranker"
+    CLASSIFIER = "classifier"
 
     @classmethod
     def needed_by(cls, endpoint: str) -> "ModelKind":
-        return cls.EMBEDDER if endpoint == "/v1/embeddings" else cls.GENERATOR
+        encoders = {
+            "/v1/embeddings": cls.EMBEDDER,
+            "/v1/rerank": cls.RERANKER,
+            "/v1/classify": cls.CLASSIFIER,
+        }
+        return encoders.get(endpoint, cls.GENERATOR)
 
 
 @dataclass(frozen=True, slots=True)

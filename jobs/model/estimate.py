@@ -5,6 +5,9 @@ from typing import NamedTuple, Self
 
 BYTES_PER_TOKEN = 4
 DEFAULT_ANSWER_TOKENS, MAX_ANSWER_TOKENS = 256, 4096
+# An image or other attachment is estimated at up to this many tokens, whatever its size in bytes.
+ATTACHMENT_TOKENS = 512
+MAX_GROWTH = 4
 
 # A prefix key joins short hashes of the prompt's first N bytes, for each length N in this list.
 # Sorting by key brings prompts with a common prefix together, and comparing two keys shows roughly
@@ -30,6 +33,17 @@ class Estimate(NamedTuple):
         limit = DEFAULT_ANSWER_TOKENS if token_limit is None else token_limit
         answer = min(limit, MAX_ANSWER_TOKENS)
         return cls(len(text) // BYTES_PER_TOKEN + max(answer, 1) * choices, "".join(hashes))
+
+
+def text_for_attachment(content: str) -> str:
+    """Return an attachment's repeated checksum, so that equal attachments share a prefix.
+
+    The copies are few for a small one, or a list of tiny parts would take gigabytes.
+    """
+    whole = content.encode()
+    size = min(ATTACHMENT_TOKENS * BYTES_PER_TOKEN, MAX_GROWTH * len(whole))
+    checksum = f"{zlib.crc32(whole):08x}"
+    return checksum * (size // len(checksum))
 
 
 def prefix_keys_of(prefix: str) -> list[str]:

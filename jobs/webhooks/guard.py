@@ -1,4 +1,4 @@
-"""Protects against SSRF: webhooks may reach only public addresses and `--webhook-allow` ranges."""
+"""Protects against SSRF: webhooks and image URLs may reach only public or allowed addresses."""
 
 import re
 import socket
@@ -26,15 +26,21 @@ def resolve(host: str, flags: int = 0) -> list[str]:
 
 
 class AddressGuard:
-    def __init__(self, allowed: Sequence[str] = (), resolver: Resolver = resolve) -> None:
+    def __init__(
+        self,
+        allowed: Sequence[str] = (),
+        resolver: Resolver = resolve,
+        option: str = "--webhook-allow",
+    ) -> None:
+        """`option` is the one that gives the `allowed` ranges, for messages to name."""
         try:
             ranges = [part.strip() for text in allowed for part in text.split(",")]
             self._allowed = [ip_network(text, strict=False) for text in ranges if text]
         except ValueError as error:
             raise ConfigurationError(
-                f"--webhook-allow takes an address or a range such as 10.0.0.0/8: {error}"
+                f"{option} takes an address or a range such as 10.0.0.0/8: {error}"
             ) from None
-        self._resolver = resolver
+        self._resolver, self._option = resolver, option
 
     def check_url(self, text: str, param: str) -> None:
         """Refuse a URL that is invalid, or whose host is a forbidden IP address or localhost name.
@@ -68,7 +74,7 @@ class AddressGuard:
             return permitted
         raise Refusal(
             f"{param} leads to a private, loopback or link-local address. "
-            "The operator can allow it with --webhook-allow CIDR.",
+            f"The operator can allow it with {self._option} CIDR.",
             code="webhook_url_not_allowed",
             param=param,
         )

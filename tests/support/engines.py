@@ -13,7 +13,8 @@ from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.reader import read_spec
 from gpu_worker.engine.config.spec import ModelSpec
-from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
+from gpu_worker.engine.core.block_pool import BlockPool
+from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.executor.model_runner import ModelRunner

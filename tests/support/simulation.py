@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
+from gpu_worker.engine.core.block_pool import BlockPool
+from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.options import StepLimits
 from tests.support.engines import CountingScheduler
 

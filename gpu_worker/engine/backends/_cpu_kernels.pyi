@@ -24,6 +24,7 @@ class ValueType(Enum):
     int4 = 1
     int8 = 2
     fp8 = 3
+    fp4 = 4
 
 class Matrix:
     @staticmethod
@@ -60,6 +61,9 @@ class ExpertMatrices:
         normalizes: bool,
     ) -> None: ...
 
+class MatrixStack:
+    def __init__(self, matrices: list[Matrix]) -> None: ...
+
 class Layout:
     def __init__(
         self,
@@ -68,6 +72,7 @@ class Layout:
         page_tables: _Indices,
         table_starts: _Indices,
         sampled_rows: _Indices,
+        lookahead: _Indices | None = None,
     ) -> None: ...
     @property
     def visits(self) -> int: ...
@@ -93,6 +98,21 @@ class Program:
     def experts(
         self, matrices: ExpertMatrices, x: _Floats, logits: _Floats, out: _Floats
     ) -> None: ...
+    def stacked(
+        self, stack: MatrixStack, x: _Floats, chosen: NDArray[np.int64], out: _Floats
+    ) -> None: ...
+    def gated_delta(
+        self,
+        x: _Floats,
+        weights: _Floats,
+        decays: _Floats,
+        rates: _Floats,
+        histories: _Floats,
+        states: _Floats,
+        query_starts: _Indices,
+        slots: _Indices,
+        out: _Floats,
+    ) -> None: ...
     def norm(
         self,
         residual: _Floats,
@@ -105,11 +125,13 @@ class Program:
     def attention(
         self,
         qkv: _Floats,
-        rotary: _Floats,
+        rotary: _Floats | None,
         cache: NDArray[Any],
         out: _Floats,
         group: int = 0,
         window: int = 0,
+        softcap: float = 0,
+        sinks: _Floats | None = None,
     ) -> None: ...
     def select(self, x: _Floats, out: _Floats) -> None: ...
     def run(self, rows: int, layout: Layout | None, threads: int = 1) -> None: ...

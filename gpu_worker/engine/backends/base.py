@@ -18,7 +18,7 @@ from gpu_worker.engine.backends.quantization import Weight
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec, QuantizationSpec
+from gpu_worker.engine.config.spec import ExpertsSpec, Heads, QuantizationSpec
 from gpu_worker.engine.options import Quantization
 from gpu_worker.engine.sampling.sampler import SamplingKernels
 
@@ -42,8 +42,45 @@ class Norm(Protocol):
         """Add `update`, if any, to `residual` in place, and return the RMS-normalised sum."""
 
 
+class Stack(Protocol):
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """Multiply each row by the matrices that its row of `chosen` names. Each gives a row."""
+
+
+class Scoring(NamedTuple):
+    """How a layer's attention differs from a causal softmax of the scaled dot products."""
+
+    softcap: float = 0  # Unless this is 0, a score becomes softcap * tanh(score / softcap).
+    # Each head's softmax has one more score, which has no value. These scores are float32.
+    sinks: Tensor | None = None
+    # Each row also sees the later rows that the step's `lookahead` gives it.
+    looks_ahead: bool = False
+
+
+PLAIN = Scoring()
+
+
+class DeltaInput(NamedTuple):
+    """A step's rows for a layer with the gated delta rule."""
+
+    mixed: Tensor  # A row has queries, keys and then values, which have yet to be convolved.
+    # These are float32, with a column for each value head. A decay multiplies the state, and a
+    # rate says how much of its error a token corrects.
+    decays: Tensor
+    rates: Tensor
+
+
+class DeltaStates(NamedTuple):
+    """One such layer's float32 states. The backend may order each head's values as it likes."""
+
+    histories: Tensor  # These are the last rows of `mixed`, as [slot, taps - 1, channel].
+    matrices: Tensor  # The shape is [slot, value head, key_dim, value_dim].
+
+
 class Attend(Protocol):
-    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+    def __call__(
+        self, layer: int, qkv: Tensor, rotary: Tensor | None, scoring: Scoring = PLAIN
+    ) -> Tensor:
         """Apply rotary embeddings, cache the keys and values, and compute causal attention.
 
         All of the step's keys and values are cached before any attention is computed, because one
@@ -89,6 +126,7 @@ class CapturableCache(KVCache, Protocol):
 class Backend(SamplingKernels, Protocol):
     device: torch.device
     dtype: torch.dtype
+    activation_dtype: torch.dtype
     weight_dtype: torch.dtype  # This is for the weights that are not quantised.
     kv_dtype: torch.dtype
     page_size: int
@@ -119,6 +157,17 @@ class Backend(SamplingKernels, Protocol):
     ) -> Projection:
         """Return a function that takes each row through the gated MLPs that the router chooses."""
 
+    def stack(self, weights: Sequence[Weight]) -> Stack:
+        """Return matrices of one shape, for experts whose routing and activation are not ours."""
+
+    def gated_delta(
+        self, rows: DeltaInput, taps: Tensor, states: DeltaStates, step: StepInput
+    ) -> Tensor:
+        """Convolve the rows with the float32 `taps`, [tap, channel], and apply the delta rule.
+
+        Each sequence's states, in its slot, are moved past its rows.
+        """
+
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
     def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
@@ -131,7 +180,7 @@ class Backend(SamplingKernels, Protocol):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return `x[rows]`, where `rows` is the step's `sampled_rows`."""
 
-    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache: ...
+    def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache: ...
 
     def record(self, forward: Forward) -> Forward:
         """Return an equivalent of `forward` that may be faster.
@@ -140,7 +189,7 @@ class Backend(SamplingKernels, Protocol):
         """
 
 
-def page_bytes(backend: Backend, spec: ModelSpec, layout: CacheLayout) -> int:
+def page_bytes(backend: Backend, spec: Heads, layout: CacheLayout) -> int:
     head = spec.head_dim * backend.kv_dtype.itemsize
     head += KV_SCALE_BYTES if backend.kv_dtype == torch.int8 else 0
     return 2 * layout.layers_per_page * backend.page_size * spec.num_kv_heads * head

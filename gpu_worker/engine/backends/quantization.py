@@ -33,7 +33,12 @@ SENSITIVE_SCHEMES: dict[Quantization, Quantization] = {
     "fp8": "none",
 }
 
-ValueType = Literal["int4", "int8", "fp8"]
+# An fp4 value is stored as an int4 that names one of these levels, from -8 for the first. They are
+# twice the values of MXFP4, so that they are whole numbers.
+FP4_LEVELS = (-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12)
+FOUR_BIT_TYPES = ("int4", "fp4")
+
+ValueType = Literal["int4", "int8", "fp8", "fp4"]
 Index = slice | Tensor
 
 
@@ -54,7 +59,7 @@ class PackedWeight:
 
     @property
     def depth(self) -> int:
-        return self.values.shape[-1] * (2 if self.value_type == "int4" else 1)
+        return self.values.shape[-1] * (2 if self.value_type in FOUR_BIT_TYPES else 1)
 
     @property
     def has_row_scales(self) -> bool:
@@ -64,9 +69,9 @@ class PackedWeight:
     def dequantize(self, rows: Index = slice(None)) -> Tensor:
         """Return some rows in float32, with their columns as they are stored."""
         values = self.values[rows]
-        if self.value_type == "int4":
+        if self.value_type in FOUR_BIT_TYPES:
             values = torch.stack([values << 4 >> 4, values >> 4], -1).flatten(1)
-        values = (values.view(FP8) if self.value_type == "fp8" else values).float()
+        values = _as_floats(values, self.value_type)
 
         def by_column(by_group: Tensor) -> Tensor:
             return by_group[rows].repeat_interleave(self.group_size, 1)[:, : self.depth]
@@ -117,7 +122,7 @@ class QuantizedWeight:
             return self._pack_padded(order, counts)
         if is_scattered := not groups.equal(self.groups):
             values = values[:, order]
-        if self.value_type == "int4":
+        if self.value_type in FOUR_BIT_TYPES:
             values = values[:, 0::2] & 15 | values[:, 1::2] << 4
         return PackedWeight(
             self.value_type,
@@ -139,7 +144,7 @@ class QuantizedWeight:
         return replace(padded.pack(), order=order.to(self.values.device, torch.int32))
 
     def dequantize(self) -> Tensor:
-        values = (self.values.view(FP8) if self.value_type == "fp8" else self.values).float()
+        values = _as_floats(self.values, self.value_type)
         if self.zeros is not None:
             values -= self.zeros[:, self.groups]
         return values.mul_(self.scales[:, self.groups])
@@ -148,8 +153,20 @@ class QuantizedWeight:
 Weight = Tensor | QuantizedWeight
 
 
+def _as_floats(values: Tensor, value_type: ValueType) -> Tensor:
+    if value_type == "fp4":
+        return torch.tensor(FP4_LEVELS, device=values.device).float()[values.int() + 8]
+    return (values.view(FP8) if value_type == "fp8" else values).float()
+
+
 def to_dense(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+
+def scaled(weight: Weight, factor: float) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight.float() * factor
+    return replace(weight, scales=weight.scales.float() * factor)
 
 
 def made_alike(weights: Sequence[Weight], *, same_groups: bool = False) -> Sequence[Weight]:

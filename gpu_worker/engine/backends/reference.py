@@ -6,17 +6,30 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.engine.backends.base import Attend, Forward, KVCache, Matrix, Norm, Projection
+from gpu_worker.engine.backends.base import (
+    PLAIN,
+    Attend,
+    DeltaInput,
+    DeltaStates,
+    Forward,
+    KVCache,
+    Matrix,
+    Norm,
+    Projection,
+    Scoring,
+    Stack,
+)
 from gpu_worker.engine.backends.host_memory import zeros_on
 from gpu_worker.engine.backends.quantization import PackedWeight, QuantizedWeight, Weight
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
+from gpu_worker.engine.config.spec import ExpertsSpec, Heads
 from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.sampling import torch_kernels
 
@@ -30,7 +43,7 @@ class TorchBackend:
         self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
     ) -> None:
         self.device = device
-        self.dtype = self.weight_dtype = dtype
+        self.dtype = self.activation_dtype = self.weight_dtype = dtype
         self.kv_dtype = kv_dtype or dtype
 
     def matrix(self, weight: Weight) -> Matrix:
@@ -103,13 +116,34 @@ class ReferenceBackend(TorchBackend):
         mlps = list(zip(gated, map(self.matrix, downs), strict=True))
         return partial(_mix_experts, spec, self.matrix(router), mlps)
 
+    def stack(self, weights: Sequence[Weight]) -> Stack:
+        return partial(_multiply_chosen, list(map(self.matrix, weights)), len(weights[0]))
+
+    def gated_delta(
+        self, rows: DeltaInput, taps: Tensor, states: DeltaStates, step: StepInput
+    ) -> Tensor:
+        _, heads, key_dim, value_dim = states.matrices.shape
+        mixed = convolve(rows.mixed, taps, states.histories, step).float()
+        both, values = mixed.tensor_split([-heads * value_dim], 1)
+        both = both.unflatten(1, (2, -1, key_dim))
+        both = both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        queries, keys = both.repeat_interleave(heads // both.shape[2], 2).unsqueeze(-1).unbind(1)
+        values, results = values.unflatten(1, (heads, value_dim)), []
+        for row, sequence in enumerate(step.locate_rows()[0]):
+            state = states.matrices[step.state_slots[sequence]]
+            state *= rows.decays[row, :, None, None]
+            error = values[row] - (state * keys[row]).sum(1)
+            state += keys[row] * (error * rows.rates[row, :, None]).unsqueeze(1)
+            results.append((state * queries[row]).sum(1) / key_dim**0.5)
+        return torch.stack(results).flatten(1).to(self.dtype)
+
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(_add_and_normalize, self._to_device_float32(weight), epsilon)
 
     def grouped_norm(self, weight: Tensor, epsilon: float) -> Projection:
         return partial(_normalize_groups, self._to_device_float32(weight), epsilon)
 
-    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache:
+    def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache:
         heads = (layout.layers_per_page, 2, num_pages * self.page_size, spec.num_kv_heads)
         slots = zeros_on(self.device, (*heads, spec.head_dim), self.kv_dtype)
         is_int8 = self.kv_dtype == torch.int8
@@ -163,6 +197,34 @@ def _mix_experts(
     return torch.sum(results * shares.unsqueeze(-1), 1).to(x.dtype)
 
 
+def _multiply_chosen(matrices: list[Matrix], width: int, x: Tensor, chosen: Tensor) -> Tensor:
+    results = x.new_empty(*chosen.shape, width)
+    for index in chosen.unique().tolist():
+        rows, ranks = torch.where(chosen == index)
+        results[rows, ranks] = matrices[index](x[rows])
+    return results.flatten(0, 1)
+
+
+def convolve(x: Tensor, taps: Tensor, histories: Tensor, step: StepInput) -> Tensor:
+    """Convolve each sequence's rows, after its history, and apply SiLU. The histories move on."""
+    past, count = len(taps) - 1, len(step.context_lengths)
+    # In `joined`, each sequence's rows follow its history.
+    before = np.arange(count) * past
+    own = upload(np.arange(len(x)) + (before + past).repeat(step.query_lengths), x.device)
+    earlier, latest = (
+        upload((before + starts)[:, None] + np.arange(past), x.device)
+        for starts in (step.query_starts[:-1], step.query_starts[1:])
+    )
+    slots = upload(step.state_slots, x.device)
+    joined = histories.new_empty(len(x) + count * past, x.shape[1])
+    joined[own], joined[earlier] = x.float(), histories[slots]
+    histories[slots] = joined[latest]
+    sums = joined[past:] * taps[past]
+    for tap in range(past):
+        sums.addcmul_(joined[tap : tap - past], taps[tap])
+    return F.silu(sums[own - past]).to(x.dtype)
+
+
 def _add_and_normalize(
     weight: Tensor, epsilon: float, residual: Tensor, update: Tensor | None
 ) -> Tensor:
@@ -200,18 +262,24 @@ class SlotCache:
             [slots[:, start - end :] for (start, end), slots in ranges_and_contexts], 1
         )
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+        ahead = positions if step.lookahead is None else positions + upload(step.lookahead, device)
+
+        def attend(
+            layer: int, qkv: Tensor, rotary: Tensor | None, scoring: Scoring = PLAIN
+        ) -> Tensor:
             group, index = self.layout.places[layer]
             kv_heads, head_dim = self.slots.shape[-2:]
             q, k, v = qkv.unflatten(-1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
-            q, k = _rotate(q, rotary[positions]), _rotate(k, rotary[positions])
+            if rotary is not None:
+                q, k = _rotate(q, rotary[positions]), _rotate(k, rotary[positions])
+            window, last = self.layout.windows[group], ahead if scoring.looks_ahead else positions
+            first = positions + 1 - window if window else torch.zeros_like(positions)
             self._write(index, new_slots[group], torch.stack([k, v]))
             attended = [
                 _attend(
                     q[start:end],
                     self._read(index, slots[group]).to(q.dtype),
-                    positions[start:end],
-                    self.layout.windows[group],
+                    *(first[start:end], last[start:end], scoring),
                 )
                 for (start, end), slots in ranges_and_contexts
             ]
@@ -237,11 +305,24 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
-def _attend(queries: Tensor, keys_and_values: Tensor, positions: Tensor, window: int) -> Tensor:
+def _attend(
+    queries: Tensor, keys_and_values: Tensor, first: Tensor, last: Tensor, scoring: Scoring
+) -> Tensor:
+    """Attend from each query to the keys from its `first` position to its `last`."""
     keys, values = keys_and_values
     # torch's `is_causal` aligns the first query with the first key, but these queries may follow a
     # cached prefix. So the mask is built explicitly.
-    distances = positions.unsqueeze(1) - torch.arange(len(keys), device=keys.device)
-    visible = (distances >= 0) & (distances < (window or len(keys)))
+    positions = torch.arange(len(keys), device=keys.device)
+    visible = (first.unsqueeze(1) <= positions) & (positions <= last.unsqueeze(1))
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (queries, keys, values))
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+    if not scoring.softcap and scoring.sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+    k, v = (x[0].float().repeat_interleave(q.shape[1] // x.shape[1], 0) for x in (k, v))
+    scores = q[0].float() @ k.mT / q.shape[-1] ** 0.5
+    if scoring.softcap:
+        scores = scoring.softcap * (scores / scoring.softcap).tanh()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.view(-1, 1, 1).expand(-1, len(queries), 1)], -1)
+    attended: Tensor = scores.softmax(-1)[..., : len(keys)] @ v
+    return attended.transpose(0, 1).to(queries.dtype)

@@ -14,8 +14,8 @@ import torch
 
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.reference import ReferenceBackend
-from gpu_worker.engine.backends.self_check import require_agreement
-from gpu_worker.engine.config.spec import EncoderSpec, ModelSpec
+from gpu_worker.engine.backends.self_check import KernelUses, require_agreement
+from gpu_worker.engine.config.spec import AdaptedSpec, AnySpec, ModelSpec, generates
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.hardware import machine
 from gpu_worker.engine.hardware.devices import why_no_gpu
@@ -47,13 +47,14 @@ def require_compatible(options: EngineOptions) -> None:
 
 
 def select_backend(
-    device: torch.device, options: EngineOptions, spec: ModelSpec | EncoderSpec
+    device: torch.device, options: EngineOptions, spec: AnySpec, uses: KernelUses | None = None
 ) -> Backend:
+    """`uses` is for a model whose layers are not the engine's own, and says what they call."""
     kv_dtype = None
-    if options.kv_dtype == "int8" and isinstance(spec, ModelSpec):
+    if options.kv_dtype == "int8" and generates(spec):
         require_compatible(options)
         kv_dtype = torch.int8
-        if spec.family.has_qkv_bias:
+        if isinstance(spec, ModelSpec) and spec.family.has_qkv_bias:
             log.warning(
                 "Models of this family add large biases to their keys, which an 8-bit KV cache "
                 "rounds badly. Compare some answers with those of --kv-dtype auto."
@@ -69,7 +70,9 @@ def select_backend(
         return ReferenceBackend(*target)
     if options.backend == "cpu" or (options.backend == "auto" and device.type == "cpu"):
         return _build_cpu_backend(target, spec, is_dtype_auto=options.dtype == "auto")
-    if isinstance(spec, EncoderSpec):
+    if isinstance(spec, AdaptedSpec) and uses:
+        return _best_adapter_backend(target, options, spec, uses)
+    if not isinstance(spec, ModelSpec):
         # An encoder uses only a backend's matmuls, and the reference backend runs those in cuBLAS.
         return ReferenceBackend(*target)
     if options.backend in GPU_BACKENDS:
@@ -97,6 +100,21 @@ def best_gpu_backend(target: Target, spec: ModelSpec, scheme: Quantization = "no
     return ReferenceBackend(*target)
 
 
+def _best_adapter_backend(
+    target: Target, options: EngineOptions, spec: AdaptedSpec, uses: KernelUses
+) -> Backend:
+    """flash-attn has no sinks, and the adapter's heads vary, so only Triton's kernels are tried."""
+    if options.backend == "flash":
+        raise SetupError(f"The flash backend cannot run {spec.architecture}; use --backend auto")
+    try:
+        return _build_and_check("triton", target, uses.stand_in(spec), options.quantize, uses)
+    except SetupError as error:
+        if options.backend == "triton" or isinstance(error, DeviceFault):
+            raise
+        log.warning("%s. Taking the reference backend, which is many times slower.", error)
+    return ReferenceBackend(*target)
+
+
 def _is_before_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE
 
@@ -114,10 +132,12 @@ def select_dtype(device: torch.device, options: EngineOptions) -> torch.dtype:
     return default if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
-def _build_and_check(name: str, target: Target, spec: ModelSpec, scheme: Quantization) -> Backend:
+def _build_and_check(
+    name: str, target: Target, spec: ModelSpec, scheme: Quantization, uses: KernelUses | None = None
+) -> Backend:
     try:
         backend = GPU_BACKENDS[name](target, spec)(*target)
-        require_agreement(backend, spec, scheme)
+        require_agreement(backend, spec, scheme, uses=uses)
     except SetupError as error:
         raise SetupError(f"The {name} backend {error}") from error
     except torch.OutOfMemoryError:
@@ -181,9 +201,7 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
         raise SetupError("needs Triton, which comes with torch's CUDA build; install that")
 
 
-def _build_cpu_backend(
-    target: Target, spec: ModelSpec | EncoderSpec, *, is_dtype_auto: bool
-) -> Backend:
+def _build_cpu_backend(target: Target, spec: AnySpec, *, is_dtype_auto: bool) -> Backend:
     device, dtype, kv_dtype = target
     if device.type != "cpu":
         raise SetupError(f"The cpu backend cannot run on {device}; use --backend auto")
@@ -196,7 +214,8 @@ def _build_cpu_backend(
         raise SetupError(
             f"The CPU kernels did not load ({error}); reinstall, or use --backend reference"
         ) from error
-    for name, width in spec.widths.items():
+    # The adapter pads its matrices, and only the engine's own layers have to fit the kernels.
+    for name, width in () if isinstance(spec, AdaptedSpec) else spec.widths.items():
         if width % BLOCK:
             raise SetupError(
                 f"The cpu backend needs a {name} that is a multiple of {BLOCK}; "
@@ -205,7 +224,7 @@ def _build_cpu_backend(
     weight_dtype = fastest_16_bit_dtype() if is_dtype_auto else dtype
     backend = CpuBackend(dtype, weight_dtype=weight_dtype, kv_dtype=kv_dtype)
     if machine.has_amx():
-        backend.use_torch_where_faster(spec.hidden_size)
+        backend.use_torch_where_faster(spec.hidden_size + -spec.hidden_size % BLOCK)
     return backend
 
 

@@ -1,14 +1,15 @@
 """A start-up check of a GPU backend's kernels against the reference backend, on random inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends.base import Backend
+from gpu_worker.engine.backends.base import PLAIN, Backend, DeltaInput, DeltaStates, Scoring
 from gpu_worker.engine.backends.quantization import (
     FP8,
     SENSITIVE_SCHEMES,
@@ -21,7 +22,7 @@ from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.rope import rotary_table
-from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
+from gpu_worker.engine.config.spec import AdaptedSpec, ExpertsSpec, Heads, ModelSpec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import Quantization
 
@@ -52,9 +53,42 @@ Results = Iterator[tuple[str, Tensor]]
 Form = Callable[[Tensor], Weight]
 
 
+class KernelUses(NamedTuple):
+    """The kernels that a model calls through the adapter, beyond norms and plain matmuls."""
+
+    heads: Sequence[Heads]
+    has_scoring: (
+        bool  # Its attention has sinks, a cap on its scores, or images that are seen whole.
+    )
+    has_stacks: bool
+    # Each has the numbers of key heads and value heads of a gated delta rule, and then their sizes.
+    deltas: Sequence[tuple[int, int, int, int]]
+
+    def stand_in(self, spec: AdaptedSpec) -> ModelSpec:
+        """Return a small model for the checks that every model gets."""
+        return ModelSpec(
+            vocab_size=1,
+            hidden_size=spec.hidden_size,
+            intermediate_size=WIDTH,
+            num_layers=1,
+            num_heads=2,
+            num_kv_heads=1,
+            head_dim=16,
+            max_context=spec.max_context,
+            norm_epsilon=1e-6,
+            rope=None,
+            tied_embeddings=True,
+            quantization=spec.quantization,
+        )
+
+
 @torch.inference_mode()
 def require_agreement(
-    backend: Backend, spec: ModelSpec, scheme: Quantization = "none", steps: Steps = STEPS
+    backend: Backend,
+    spec: ModelSpec,
+    scheme: Quantization = "none",
+    steps: Steps = STEPS,
+    uses: KernelUses | None = None,
 ) -> None:
     """Check the kernels that a model uses. `scheme` is that of --quantize."""
     has_int8_cache = backend.kv_dtype == torch.int8
@@ -62,7 +96,9 @@ def require_agreement(
         backend.device, torch.float32, torch.int8 if has_int8_cache else None
     )
     forms = _forms_of(spec, scheme)
-    both = (kernel_results(b, spec, forms, steps, backend.dtype) for b in (backend, reference))
+    both = (
+        kernel_results(b, spec, forms, steps, backend.dtype, uses) for b in (backend, reference)
+    )
     for (kernel, actual), (_, expected) in zip(*both, strict=True):
         error = ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
         rounded = "cache" if has_int8_cache and kernel == "attention" else kernel.split()[0]
@@ -79,6 +115,7 @@ def kernel_results(
     forms: dict[str, Form],
     steps: Steps,
     precision: torch.dtype,
+    uses: KernelUses | None = None,
 ) -> Results:
     generator = torch.Generator().manual_seed(0)
 
@@ -98,15 +135,32 @@ def kernel_results(
         gated = backend.gated(form(noise(columns, depth) / depth**0.5), spec.family.activation)
         for rows in MATMUL_ROWS:
             yield f"{prefix}gated matmul", gated(noise(rows, depth))
+        if uses and uses.has_stacks:
+            stack = backend.stack([form(noise(WIDTH, WIDTH) / 16) for _ in range(3)])
+            for rows in EXPERT_ROWS:
+                chosen = torch.arange(2 * rows, device=backend.device).view(rows, 2).square() % 3
+                yield f"{prefix}experts", stack(noise(rows, WIDTH), chosen)
         if spec.experts:
             for mixed in _experts_results(backend, spec, spec.experts, form, noise):
                 yield f"{prefix}experts", mixed
     if spec.family.has_head_norms:
         head_norm = backend.grouped_norm(noise(spec.num_heads, spec.head_dim), spec.norm_epsilon)
         yield "grouped norm", head_norm(noise(3, (spec.num_heads + 1) * spec.head_dim))
+    rotary = rotary_table(spec.rope, spec.head_dim, sum(map(max, steps))).to(backend.device)
+    sees_images = bool(spec.family.prefix)
     for window in (0, SHORT_WINDOW) if spec.windows else (0,):
-        for attended in _attention_results(backend, spec, window, steps, noise):
-            yield "attention", attended.view(-1, spec.head_dim)
+        for scoring in (PLAIN, Scoring(looks_ahead=True))[: 1 + sees_images]:
+            yield from _attention_results(backend, spec, window, steps, noise, rotary, scoring)
+    if uses:
+        for heads in uses.heads:
+            rich = Scoring(2, noise(heads.num_heads).float(), looks_ahead=True)
+            for window, scoring in (
+                (0, PLAIN),
+                (SHORT_WINDOW, rich if uses.has_scoring else PLAIN),
+            ):
+                yield from _attention_results(backend, heads, window, steps, noise, None, scoring)
+        for sizes in uses.deltas:
+            yield from _delta_results(backend, sizes, noise)
     yield from _sampling_results(backend)
 
 
@@ -115,6 +169,8 @@ def _forms_of(spec: ModelSpec, scheme: Quantization) -> dict[str, Form]:
     if not (stored := spec.quantization):
         head = SENSITIVE_SCHEMES[scheme]
         return {each: partial(quantize, scheme=each) for each in (scheme, head)}
+    if stored.packing == "mxfp4":
+        return {"none": partial(quantize, scheme="none"), "fp4": _as_fp4}
     schemes: list[Quantization] = ["w8a8", "fp8"] if stored.rounds_activations else ["int4"]
     forms: dict[str, Form] = {each: partial(quantize, scheme=each) for each in (*schemes, "int8")}
     value_type: ValueType = "int4" if stored.bits == 4 else "int8"
@@ -130,6 +186,12 @@ def _with_scattered_groups(value_type: ValueType, weight: Tensor) -> Weight:
     assert isinstance(rounded, QuantizedWeight)
     zeros = rounded.values[:, : rounded.scales.shape[1]] // 4
     return replace(rounded, value_type=value_type, zeros=zeros)
+
+
+def _as_fp4(weight: Tensor) -> Weight:
+    rounded = quantize(weight, "int4")
+    assert isinstance(rounded, QuantizedWeight)
+    return replace(rounded, value_type="fp4")
 
 
 def _with_block_scales(weight: Tensor) -> Weight:
@@ -156,18 +218,27 @@ def _experts_results(
 
 
 def _attention_results(
-    backend: Backend, spec: ModelSpec, window: int, steps: Steps, noise: Noise
-) -> Iterator[Tensor]:
+    backend: Backend,
+    spec: Heads,
+    window: int,
+    steps: Steps,
+    noise: Noise,
+    rotary: Tensor | None,
+    scoring: Scoring,
+) -> Results:
     lengths, size = np.cumsum(steps, axis=0), backend.page_size
     count, longest = lengths.shape[1], int(lengths.max())
     num_pages = count * -(-longest // size)
     tables = np.random.default_rng(0).permutation(num_pages).reshape(count, 1, -1)
     cache = backend.allocate_cache(spec, CacheLayout((window,), 1, ((0, 0),)), num_pages)
-    rotary = rotary_table(spec.rope, spec.head_dim, longest).to(backend.device)
 
-    def attend(step: StepInput) -> Tensor:
+    def attend(step: StepInput) -> tuple[str, Tensor]:
         qkv = noise(len(step.token_ids), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        return cache.attention(step)(0, qkv, rotary)
+        if scoring.looks_ahead:
+            # The rows of a prefill form images of up to 40 tokens each.
+            left = step.query_starts[1:].repeat(step.query_lengths) - np.arange(len(qkv)) - 1
+            step = replace(step, lookahead=(left % 40).astype(np.int32))
+        return "attention", cache.attention(step)(0, qkv, rotary, scoring).view(-1, spec.head_dim)
 
     for new_tokens, context_lengths in zip(steps, lengths, strict=True):
         yield attend(StepInput.of([0] * sum(new_tokens), new_tokens, context_lengths, tables))
@@ -175,6 +246,20 @@ def _attention_results(
     if (shared := int(lengths[-1, -1]) // 256 * 256) and count > 1:
         tables[0, :, : shared // size] = tables[-1, :, : shared // size]
         yield attend(StepInput.of([0, 0], [1, 1], [shared + 1] * 2, tables[[0, -1]]))
+
+
+def _delta_results(backend: Backend, sizes: tuple[int, int, int, int], noise: Noise) -> Results:
+    key_heads, heads, key_dim, value_dim = sizes
+    channels, device = 2 * key_heads * key_dim + heads * value_dim, backend.device
+    shapes = (2, 3, channels), (2, heads, key_dim, value_dim)
+    states = DeltaStates(*(torch.zeros(shape, device=device) for shape in shapes))
+    taps = noise(4, channels).float()
+    for lengths in ((2, 9), (1, 1)):
+        rows = sum(lengths)
+        step = StepInput.of([0] * rows, lengths, lengths, np.zeros((2, 1, 1)))
+        decays, rates = (noise(rows, heads).float().sigmoid() for _ in range(2))
+        inputs = DeltaInput(noise(rows, channels), decays, rates)
+        yield "gated delta rule", backend.gated_delta(inputs, taps, states, step)
 
 
 def _sampling_results(backend: Backend) -> Results:

@@ -1,12 +1,23 @@
 """The input of one step (forward pass). Sequences are concatenated, not padded."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 Int32s = NDArray[np.int32]
+
+
+class ImageRows(NamedTuple):
+    """What a step's images put in place of their tokens. The tensors are on the host."""
+
+    rows: Int32s
+    # The shape is [row, depth, feature]. Depth 0 replaces a row's embedding. Some models add
+    # further features after their first layers.
+    features: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +37,15 @@ class StepInput:
     table_starts: Int32s
     # Logits are computed only for these rows.
     sampled_rows: Int32s
+    # For a model with recurrent states, this holds each sequence's slot. Before the step, each
+    # slot in `state_copies` is filled from the slot that it maps to, or with zeros from -1.
+    state_slots: Int32s = field(default_factory=lambda: np.zeros(0, np.int32))
+    state_copies: Mapping[int, int] = field(default_factory=dict)
+    images: ImageRows | None = None
+    # If a model reads each image as a whole, this holds how many later rows each row sees.
+    lookahead: Int32s | None = None
+    # If images have moved them from the tokens' positions, these are RoPE's, as [axis, row].
+    rope_positions: Int32s | None = None
 
     @classmethod
     def of(
@@ -41,7 +61,11 @@ class StepInput:
         tables = np.swapaxes(page_tables, 0, 1).reshape(groups, -1)
         starts, table_starts = starts_of(query_lengths), np.arange(sequences + 1) * width
         arrays = token_ids, starts, context_lengths, tables, table_starts, sampled_rows
-        return cls(*(np.ascontiguousarray(array, np.int32) for array in arrays))
+        ids, starts, lengths, tables, table_starts, sampled = (
+            np.ascontiguousarray(array, np.int32) for array in arrays
+        )
+        slots = np.arange(sequences, dtype=np.int32)
+        return cls(ids, starts, lengths, tables, table_starts, sampled, slots)
 
     @property
     def longest_table(self) -> int:

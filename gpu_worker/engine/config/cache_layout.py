@@ -25,13 +25,20 @@ class CacheLayout:
 
     @classmethod
     def of(cls, spec: ModelSpec, max_context: int) -> Self:
-        given = (spec.windows.get(layer, 0) for layer in range(spec.num_layers))
+        windows = [spec.windows.get(layer, 0) for layer in range(spec.num_layers)]
+        return cls.of_windows(windows, max_context)
+
+    @classmethod
+    def of_windows(cls, given: list[int], max_context: int) -> Self:
+        if not given:
+            # A model without attention still has pages, which take no memory, to name its prefixes.
+            return cls((0,), 0, ())
         by_layer = [window if window < max_context else 0 for window in given]
         counts = Counter(by_layer)
         # Larger groups mean fewer page tables for the scheduler to keep.
         size = max(
             size
-            for size in range(1, spec.num_layers + 1)
+            for size in range(1, len(given) + 1)
             if all(-count % size <= MAX_WASTE * count for count in counts.values())
         )
         windows = tuple(w for w in sorted(counts) for _ in range(-(-counts[w] // size)))

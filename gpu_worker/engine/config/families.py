@@ -40,8 +40,11 @@ GEMMA_3 = Family(
 FAMILIES = {
     "Gemma3ForCausalLM": GEMMA_3,
     "Gemma3ForConditionalGeneration": replace(GEMMA_3, prefix="language_model."),
+    "GraniteForCausalLM": LLAMA,
     "LlamaForCausalLM": LLAMA,
+    "MinistralForCausalLM": Family(),
     "MistralForCausalLM": Family(),
+    "MixtralForCausalLM": Family(),
     "Phi3ForCausalLM": Family(has_fused_weights=True, allows_partial_rope=True),
     "Qwen2ForCausalLM": Family(has_qkv_bias=True),
     "Qwen3ForCausalLM": Family(has_head_norms=True),

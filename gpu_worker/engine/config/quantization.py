@@ -8,6 +8,7 @@ from gpu_worker.engine.config.spec import Packing, QuantizationSpec
 from gpu_worker.engine.errors import SetupError
 
 MIN_GROUP = 16  # The kernels change scale at most once in this many columns.
+MXFP4_GROUP = 32
 COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 STATUSES = ("compressed", "frozen")  # Early versions wrote "frozen" for compressed weights too.
 AUTO_ROUND_PACKINGS: dict[str, Packing] = {
@@ -89,6 +90,10 @@ def _fp8(settings: Settings) -> QuantizationSpec:
     )
 
 
+def _mxfp4(settings: Settings) -> QuantizationSpec:
+    return QuantizationSpec(packing="mxfp4", bits=4, blocks=frozenset([(1, MXFP4_GROUP)]))
+
+
 def _gptq(settings: Settings) -> QuantizationSpec:
     version = settings.get("format") or settings.get("checkpoint_format") or "gptq"
     require("checkpoint_format", version, ("gptq", "gptq_v2"))
@@ -141,4 +146,5 @@ READERS: dict[str, Callable[[Settings], QuantizationSpec]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
+    "mxfp4": _mxfp4,
 }

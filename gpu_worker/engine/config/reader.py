@@ -1,29 +1,33 @@
 """Reads a model's config.json into a spec. A setting known to be unsupported raises SetupError."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from gpu_worker.engine.config.families import FAMILIES, Family
 from gpu_worker.engine.config.quantization import read_quantization
-from gpu_worker.engine.config.settings import read_config, require
-from gpu_worker.engine.config.spec import EncoderSpec, ExpertsSpec, ModelSpec, Rope
+from gpu_worker.engine.config.sentence import is_sentence_model
+from gpu_worker.engine.config.settings import read_architecture, read_config, require
+from gpu_worker.engine.config.spec import EncoderSpec, ExpertsSpec, ModelSpec, Rope, Task
 from gpu_worker.engine.errors import SetupError
 
-ENCODERS = ("BertModel", "RobertaModel", "XLMRobertaModel")
+ENCODERS = [
+    f"{name}{head}"
+    for name in ("Bert", "Roberta", "XLMRoberta")
+    for head in ("Model", "ForSequenceClassification")
+]
 # transformers chooses a model's code by its type, so a known architecture is not enough.
 DECODER_TYPES = (
-    *("gemma3_text", "llama", "ministral", "mistral", "phi3"),
+    *("gemma3_text", "granite", "llama", "ministral", "mistral", "mixtral", "phi3"),
     *("qwen2", "qwen3", "qwen3_moe", "smollm3"),
 )
 # Each value says whether the encoder's position ids start after the padding token's id.
 ENCODER_TYPES = {"bert": False, "camembert": True, "roberta": True, "xlm-roberta": True}
 LAYER_TYPES = ("full_attention", "sliding_attention")
 ACTIVATION_NAMES = {"silu": "silu", "gelu": "gelu_pytorch_tanh"}
-MUST_BE_OFF = (
-    *("attention_bias", "mlp_bias", "use_bidirectional_attention"),
-    *("attn_logit_softcapping", "final_logit_softcapping"),
-)
+EXTENSIONS = ("attention_bias", "mlp_bias", "attn_logit_softcapping", "final_logit_softcapping")
+MUST_BE_OFF = (*EXTENSIONS, "use_bidirectional_attention")
 # Each type of RoPE needs these settings, besides `rope_theta`.
 ROPE_TYPES = {
     "default": (),
@@ -55,28 +59,49 @@ def read_here(read: Callable[[Path], Result], folder: Path) -> Result:
     return read(folder)
 
 
-def read_any_spec(folder: Path) -> ModelSpec | EncoderSpec:
-    architecture, config = read_config(folder, [*FAMILIES, *ENCODERS])
-    if architecture in ENCODERS:
-        return _encoder_spec(config)
-    return _decoder_spec(config, FAMILIES[architecture])
+def read_any_spec(folder: Path) -> ModelSpec | EncoderSpec | Task:
+    """Return the spec of a model that has a family, or else the task that the adapter must do."""
+    architecture, task = read_architecture(folder), read_task(folder)
+    if architecture in ENCODERS and task != "generate":
+        config = read_config(folder)
+        return _encoder_spec(config, task) if _is_plain_encoder(config) else task
+    if architecture in FAMILIES and task == "generate":
+        config, family = read_config(folder), FAMILIES[architecture]
+        return task if _needs_adapter(config, family) else _decoder_spec(config, family)
+    return task
+
+
+def read_task(folder: Path) -> Task:
+    if is_sentence_model(folder):
+        return "embed"
+    is_classifier = read_architecture(folder).endswith("ForSequenceClassification")
+    return "classify" if is_classifier else "generate"
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """Read the spec of a decoder model. An encoder, such as BERT, raises SetupError."""
-    architecture, config = read_config(folder, FAMILIES)
-    return _decoder_spec(config, FAMILIES[architecture])
+    """Read the spec of a decoder that has a family. Any other model raises SetupError."""
+    require("architecture", architecture := read_architecture(folder), FAMILIES)
+    return _decoder_spec(read_config(folder), FAMILIES[architecture])
+
+
+def _needs_adapter(config: Any, family: Family) -> bool:
+    """Say whether a setting is on that transformers has for this model, and the family lacks."""
+    is_extended = any(getattr(config, n, None) and hasattr(type(config), n) for n in EXTENSIONS)
+    return is_extended or _activation_of(config) != ACTIVATION_NAMES[family.activation]
+
+
+def _activation_of(config: Any) -> str:
+    return str(getattr(config, "hidden_activation", None) or config.hidden_act)
 
 
 def _decoder_spec(config: Any, family: Family) -> ModelSpec:
     require("model_type", config.model_type, DECODER_TYPES)
     require("is_causal", getattr(config, "is_causal", True), (True,))
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    require("hidden_act", activation, (ACTIVATION_NAMES[family.activation],))
+    require("hidden_act", _activation_of(config), (ACTIVATION_NAMES[family.activation],))
     for name in MUST_BE_OFF:
         require(name, getattr(config, name, None) or False, (False,))
     layers, heads = range(config.num_hidden_layers), config.num_attention_heads
-    has_window = family.has_sliding_window or config.model_type != "llama"
+    has_window = family.has_sliding_window or config.model_type not in ("llama", "granite")
     window = getattr(config, "sliding_window", None) if has_window else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" for _ in layers]
     for kind in kinds:
@@ -84,10 +109,14 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
     rotates = getattr(config, "no_rope_layers", None) or [True for _ in layers]
     ropes = [_rope(config, family, kinds[i]) if rotates[i] else None for i in layers]
     rotating = [rope for rope in ropes if rope]
-    longest = min(_longest_context(config, rope) for rope in rotating or [{}])
-    limits = _limits_of_unimplemented(config, rotating)
+    longest = min(
+        longest_context(config.max_position_embeddings, rope) for rope in rotating or [{}]
+    )
+    limits = limits_of_unimplemented(config, rotating)
     limited_by = min((n for n in limits if limits[n] < longest), key=limits.__getitem__, default="")
-    return ModelSpec(
+    if (quantization := read_quantization(config)) and quantization.packing == "mxfp4":
+        raise SetupError("The model's quant_method is mxfp4, which is supported only for gpt-oss")
+    spec = ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
@@ -106,7 +135,16 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
         windows={i: window for i in layers if window and kinds[i] == "sliding_attention"},
         query_scalar=getattr(config, "query_pre_attn_scalar", None),
         experts=_experts(config),
-        quantization=read_quantization(config),
+        quantization=quantization,
+    )
+    if config.model_type != "granite":
+        return spec
+    return replace(
+        spec,
+        query_scalar=config.attention_multiplier**-2,
+        embedding_multiplier=config.embedding_multiplier,
+        residual_multiplier=config.residual_multiplier,
+        logits_divisor=config.logits_scaling,
     )
 
 
@@ -134,14 +172,14 @@ def _rope(config: Any, family: Family, layer_type: str) -> Rope:
     return rope
 
 
-def _longest_context(config: Any, rope: Rope) -> int:
+def longest_context(configured: int, rope: Rope) -> int:
     """Return the context that a layer allows. A YaRN block may outgrow max_position_embeddings."""
-    is_yarn = rope.get("rope_type") == "yarn"
-    stretched = rope["factor"] * rope["original_max_position_embeddings"] if is_yarn else 0
-    return int(max(config.max_position_embeddings, stretched))
+    original = rope.get("original_max_position_embeddings", 0)
+    stretched = rope.get("factor", 0) * original if rope.get("rope_type") == "yarn" else 0
+    return int(max(configured, stretched))
 
 
-def _limits_of_unimplemented(config: Any, ropes: list[Rope]) -> dict[str, int]:
+def limits_of_unimplemented(config: Any, ropes: list[Rope]) -> dict[str, int]:
     """Return the settings that we do not implement, each with the context that it leaves alone."""
     limits = {}
     if dual := getattr(config, "dual_chunk_attention_config", None):
@@ -169,6 +207,14 @@ def _limits_of_unimplemented(config: Any, ropes: list[Rope]) -> dict[str, int]:
 
 
 def _experts(config: Any) -> ExpertsSpec | None:
+    if config.model_type == "mixtral":
+        return ExpertsSpec(
+            layers=frozenset(range(config.num_hidden_layers)),
+            count=config.num_local_experts,
+            per_token=config.num_experts_per_tok,
+            intermediate_size=config.intermediate_size,
+            normalizes_router_weights=True,
+        )
     if not getattr(config, "num_experts", 0):
         return None
     sparse = range(
@@ -183,13 +229,13 @@ def _experts(config: Any) -> ExpertsSpec | None:
     )
 
 
-def _encoder_spec(config: Any) -> EncoderSpec:
-    require("model_type", config.model_type, ENCODER_TYPES)
-    if getattr(config, "quantization_config", None):
-        raise SetupError("A quantised encoder is not supported; use its plain weights")
-    require("is_causal", getattr(config, "is_causal", False), (False,))
-    require("hidden_act", config.hidden_act, ("gelu",))
-    require("is_decoder", getattr(config, "is_decoder", False), (False,))
+def _is_plain_encoder(config: Any) -> bool:
+    is_causal = getattr(config, "is_causal", False) or getattr(config, "is_decoder", False)
+    is_plain = config.hidden_act == "gelu" and not getattr(config, "quantization_config", None)
+    return config.model_type in ENCODER_TYPES and is_plain and not is_causal
+
+
+def _encoder_spec(config: Any, task: Task) -> EncoderSpec:
     positions = getattr(config, "position_embedding_type", "absolute")
     require("position_embedding_type", positions, ("absolute",))
     first_position = config.pad_token_id + 1 if ENCODER_TYPES[config.model_type] else 0
@@ -203,4 +249,5 @@ def _encoder_spec(config: Any) -> EncoderSpec:
         first_position=first_position,
         max_context=config.max_position_embeddings - first_position,
         norm_epsilon=config.layer_norm_eps,
+        num_labels=config.num_labels if task == "classify" else 0,
     )

@@ -1,60 +1,130 @@
-"""The settings of a sentence-transformers model: preprocessing, pooling and normalisation."""
+"""The settings of a sentence-transformers model: its prompts, its pooling and what follows that."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.config.settings import require
+from gpu_worker.engine.errors import SetupError, UnsupportedModel
 
-MODULES = ("Transformer", "Pooling", "Normalize")
-POOLINGS = ("cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens")
-OLDER_POOLING_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
+LATER_MODULES = ("Dense", "Dropout", "LayerNorm", "Normalize")
+POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+# Older configs have a flag for each pooling. Several poolings are joined in this order.
+FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens")
+POOLING_FLAGS = dict(zip((*FLAGS, "lasttoken"), POOLINGS, strict=True))
+DENSE_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+
+
+class SentenceModule(NamedTuple):
+    kind: str
+    folder: Path
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSpec:
+    """How texts are prepared. A model without sentence-transformers' files has the defaults."""
+
+    max_length: int | None
+    do_lower_case: bool
+    # One of the prompts is put before each text. The default one has the name None.
+    prompts: dict[str | None, str]
+    is_cross_encoder: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class SentenceSpec:
-    pooling: str
-    normalizes: bool
-    max_length: int | None
-    do_lower_case: bool
-    prompt: str  # The prompt is prepended to every text.
+    poolings: tuple[str, ...]
+    # If this is false, the pooling leaves out the tokens of the prompt.
+    pools_prompt: bool
+    later_modules: tuple[SentenceModule, ...]
+    truncate_dim: int | None
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.later_modules) and self.later_modules[-1].kind == "Normalize"
 
 
-def read_sentence_spec(folder: Path) -> SentenceSpec:
-    def read(name: str) -> Any:
-        return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+def is_sentence_model(folder: Path) -> bool:
+    """Say whether the folder's modules pool tokens. A plain cross-encoder's do not."""
+    kinds = {module.kind for module in _read_modules(folder)}
+    return bool(kinds - {"Transformer", "LogitScore"})
 
-    paths = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json")}
-    if "Pooling" not in paths:
-        raise SetupError(
-            "The encoder has no modules.json that says how to pool its tokens; "
-            "use a sentence-transformers model"
-        )
-    if others := paths.keys() - MODULES:
-        raise SetupError(f"The model has a {min(others)} module; supported: {', '.join(MODULES)}")
-    pooling, text = read(f"{paths['Pooling']}/config.json"), read("sentence_bert_config.json")
-    general = read("config_sentence_transformers.json")
-    for name, settings in (("truncate_dim", general), ("processing_kwargs", text)):
-        if value := settings.get(name):
-            raise SetupError(f"The model's {name} is {value}; supported: None")
-    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
-    if prompt and not pooling.get("include_prompt", True):
-        raise SetupError("The model's include_prompt is False; supported: True")
-    longest = text.get("max_seq_length") or read("tokenizer_config.json").get("model_max_length")
-    return SentenceSpec(
-        pooling=_pooling(pooling),
-        normalizes="Normalize" in paths,
+
+def read_text_spec(folder: Path) -> TextSpec:
+    text = _read(folder, "sentence_bert_config.json")
+    general = _read(folder, "config_sentence_transformers.json")
+    for name in ("processing_kwargs", "query_length", "document_length"):
+        require(name, text.get(name) or None, (None,))
+    if "message" in text.get("modality_config", {}):
+        raise UnsupportedModel("this sentence-transformers model", "it needs a chat template")
+    prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
+    # sentence-transformers gives every model the first two, which are empty unless it sets them.
+    prompts = {"query": "", "document": ""} | prompts
+    longest = text.get("max_seq_length") or _read(folder, "tokenizer_config.json").get(
+        "model_max_length"
+    )
+    return TextSpec(
         max_length=longest,
         do_lower_case=text.get("do_lower_case", False),
-        prompt=prompt,
+        prompts=prompts | {None: prompts.get(general.get("default_prompt_name"), "")},
+        is_cross_encoder=general.get("model_type") == "CrossEncoder",
     )
 
 
-def _pooling(config: dict[str, Any]) -> str:
-    flags = (name.partition("pooling_mode_")[2] for name, is_on in config.items() if is_on)
-    modes = config.get("pooling_mode") or [OLDER_POOLING_NAMES.get(f, f) for f in flags if f]
-    mode = modes if isinstance(modes, str) else " and ".join(modes) or "not given"
-    if mode not in POOLINGS:
-        raise SetupError(f"The model's pooling is {mode}; supported: {', '.join(POOLINGS)}")
-    return mode
+def read_sentence_spec(folder: Path) -> SentenceSpec:
+    modules = _read_modules(folder)
+    for index, (kind, path, _) in enumerate(modules):
+        expected = (("Transformer",), ("Pooling",), LATER_MODULES)[min(index, 2)]
+        if kind not in expected or (index == 0) != (path == folder):
+            reason = f"it has a {kind} module where only {' or '.join(expected)} is supported"
+            raise UnsupportedModel("this sentence-transformers model", reason)
+    _, pooling, *later = modules
+    task = _read(folder, "sentence_bert_config.json").get("transformer_task")
+    require("transformer_task", task, (None, "feature-extraction"))
+    for module in later:
+        if module.kind == "Dense":
+            require("Dense activation", dense_activation(module), DENSE_ACTIVATIONS)
+        source = module.config.get("module_input_name")
+        require(f"{module.kind} input", source, (None, "sentence_embedding"))
+    return SentenceSpec(
+        poolings=_poolings(pooling.config),
+        pools_prompt=pooling.config.get("include_prompt", True),
+        later_modules=tuple(later),
+        truncate_dim=_read(folder, "config_sentence_transformers.json").get("truncate_dim"),
+    )
+
+
+def dense_activation(module: SentenceModule) -> str:
+    name: str = module.config.get("activation_function", "torch.nn.Tanh")
+    return name.rpartition(".")[2] if name.startswith("torch.nn.") else name
+
+
+def _read(folder: Path, name: str) -> Any:
+    try:
+        return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+    except ValueError as error:
+        raise SetupError(f"Cannot read {folder / name}: {error}") from error
+
+
+def _read_modules(folder: Path) -> list[SentenceModule]:
+    modules = []
+    for module in _read(folder, "modules.json"):
+        package, _, kind = module["type"].rpartition(".")
+        # A class from any other package is the model's own code, whatever its name.
+        kind = kind if package.startswith("sentence_transformers") else module["type"]
+        path = folder / module["path"]
+        modules.append(
+            SentenceModule(kind, path, _read(path, "config.json") if module["path"] else {})
+        )
+    return modules
+
+
+def _poolings(config: dict[str, Any]) -> tuple[str, ...]:
+    flagged = [mode for flag, mode in POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
+    modes = config.get("pooling_mode") or flagged or "not given"
+    modes = (modes,) if isinstance(modes, str) else tuple(modes)
+    for mode in modes:
+        require("pooling", mode, POOLINGS)
+    return modes

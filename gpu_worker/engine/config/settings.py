@@ -1,11 +1,12 @@
 """Parses config.json with transformers, after mending what it would reject or misread."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.errors import SetupError, UnsupportedModel
 
 Settings = dict[str, Any]
 
@@ -19,36 +20,76 @@ KEPT_IF_NULL = (
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
-def read_config(folder: Path, architectures: Collection[str]) -> tuple[str, Any]:
-    """Return the model's architecture, and the transformers config of its text model."""
+def read_architecture(folder: Path) -> str:
+    """Return the class that config.json names. Raise SetupError if transformers lacks its type."""
     # This import is deferred so that an engine whose worker reads its config never makes it.
-    from transformers import CONFIG_MAPPING, AutoConfig
+    from transformers import CONFIG_MAPPING
 
-    try:
-        # Check the architecture before transformers reads the file. Otherwise an architecture that
-        # transformers does not know would fail with an error that lists no supported ones.
+    with _explaining_config_errors(folder):
         settings = json.loads((folder / "config.json").read_bytes())
-        architecture = (settings.get("architectures") or [settings.get("model_type")])[0]
-        require("architecture", architecture, architectures)
+        architecture = str((settings.get("architectures") or [settings.get("model_type")])[0])
         if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
-            raise SetupError(f"The model's model_type is {model_type}, which is not supported")
+            reason = f"its model_type is {model_type}, which transformers has no code for"
+            raise UnsupportedModel(architecture, reason)
+        require("transformers_weights", settings.get("transformers_weights"), (None, *WEIGHT_FILES))
+    return architecture
+
+
+def read_plain_config(folder: Path) -> tuple[str, Any]:
+    """Return the architecture, and the config as transformers' own code for it expects it."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    architecture = read_architecture(folder)
+    with _explaining_config_errors(folder):
+        settings = PreTrainedConfig.get_config_dict(folder, local_files_only=True)[0]
+        for level in (settings, settings.get("text_config") or {}):
+            if (scaling := level.get("rope_scaling")) and level.get("rope_parameters"):
+                level["rope_scaling"] = _mend_rope_scaling(scaling, level["rope_parameters"])
+        # The engine reads quantised weights itself, so transformers must not know of them.
+        quantization = _quantization_in(settings) or _quantization_in(settings.get("text_config"))
+        settings.pop("quantization_config", None)
+        config = AutoConfig.for_model(**settings)
+    config.quantization_config = quantization
+    return architecture, config
+
+
+def read_config(folder: Path) -> Any:
+    """Return the transformers config of a family's text model."""
+    from transformers import AutoConfig
+
+    with _explaining_config_errors(folder):
+        settings = json.loads((folder / "config.json").read_bytes())
         config = AutoConfig.for_model(**_mend(settings))
+    text_config = config.get_text_config()
+    # A multimodal model ties its embeddings by its outer config.
+    if getattr(config, "tie_word_embeddings", False):
+        text_config.tie_word_embeddings = True
+    if quantization := _quantization_in(settings):
+        text_config.quantization_config = quantization
+    return text_config
+
+
+def _quantization_in(settings: Settings | None) -> Any:
+    settings = settings or {}
+    # Early versions of compressed-tensors write `compression_config`, and MLX `quantization`.
+    older = settings.get("compression_config") or {}
+    given = settings.get("quantization_config") or settings.get("quantization")
+    return given or (older if "config_groups" in older else None)
+
+
+@contextmanager
+def _explaining_config_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except SetupError:
         raise
     except Exception as error:
         # The validators in transformers raise many unrelated types of error.
         raise SetupError(f"Cannot read {folder / 'config.json'}: {error}") from error
-    text_config = config.get_text_config()
-    # A multimodal model ties its embeddings by its outer config.
-    if getattr(config, "tie_word_embeddings", False):
-        text_config.tie_word_embeddings = True
-    # MLX writes `quantization`.
-    if quantization := settings.get("quantization_config") or settings.get("quantization"):
-        text_config.quantization_config = quantization
-    elif "config_groups" in (older := settings.get("compression_config") or {}):
-        # Early versions of compressed-tensors use this name.
-        text_config.quantization_config = older
-    return architecture, text_config
+
+
+def has_processor(folder: Path) -> bool:
+    return any((folder / f"{name}_config.json").exists() for name in ("preprocessor", "processor"))
 
 
 def require(name: str, value: object, supported: Collection[object]) -> None:
@@ -60,8 +101,6 @@ def require(name: str, value: object, supported: Collection[object]) -> None:
 
 def _mend(given: Settings) -> Settings:
     settings = {k: v for k, v in given.items() if v is not None or k in KEPT_IF_NULL}
-    if "transformers_weights" in settings:
-        require("transformers_weights", settings["transformers_weights"], WEIGHT_FILES)
     if settings.get("per_layer_config"):
         require("per_layer_config", settings["per_layer_config"], (None,))
     if "num_key_value_heads" in given and "num_attention_heads" in given:

@@ -2,12 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from gpu_worker.engine.config.families import LLAMA, Family
 
 Rope = dict[str, Any]  # This is the `rope_parameters` dict of transformers.
-Packing = Literal["awq", "compressed-tensors", "gptq", "gptq_v2"]
+Packing = Literal["awq", "compressed-tensors", "gptq", "gptq_v2", "mxfp4"]
+Task = Literal["generate", "embed", "classify"]
+
+
+class Heads(Protocol):
+    """The shape of a layer's attention, which is all that a KV cache knows of its model."""
+
+    @property
+    def num_heads(self) -> int: ...
+    @property
+    def num_kv_heads(self) -> int: ...
+    @property
+    def head_dim(self) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +65,10 @@ class ModelSpec:
     windows: Mapping[int, int] = field(default_factory=dict)
     # If this is set, attention scores are divided by its square root instead of head_dim's.
     query_scalar: float | None = None
+    # Granite multiplies its embeddings and each layer's outputs by these, and divides its logits.
+    embedding_multiplier: float = 1
+    residual_multiplier: float = 1
+    logits_divisor: float = 1
     experts: ExpertsSpec | None = None
     quantization: QuantizationSpec | None = None
     # This is max_position_embeddings. YaRN can make `max_context` larger.
@@ -108,6 +124,8 @@ class EncoderSpec:
     first_position: int
     max_context: int
     norm_epsilon: float
+    num_labels: int = 0  # A classifier has this many outputs, and an embedding model has none.
+    quantization: None = None
 
     @property
     def widths(self) -> dict[str, int]:
@@ -121,3 +139,30 @@ class EncoderSpec:
     @property
     def num_embedding_parameters(self) -> int:
         return self.hidden_size * self.vocab_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptedSpec:
+    """A model whose layers are transformers' own code."""
+
+    architecture: str
+    task: Task
+    # These are transformers' class of the model, and its config.
+    model_class: Any
+    config: Any
+    vocab_size: int
+    hidden_size: int
+    max_context: int
+    default_context: int
+    context_limited_by: str
+    num_parameters: int
+    num_embedding_parameters: int
+    quantization: QuantizationSpec | None
+
+
+DecoderSpec = ModelSpec | AdaptedSpec
+AnySpec = ModelSpec | EncoderSpec | AdaptedSpec
+
+
+def generates(spec: AnySpec) -> bool:
+    return spec.task == "generate" if isinstance(spec, AdaptedSpec) else isinstance(spec, ModelSpec)

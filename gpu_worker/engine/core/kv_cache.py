@@ -1,15 +1,12 @@
-"""Allocation of KV cache pages, with reference counts, prefix caching and sliding windows."""
+"""Allocation of KV cache pages, with prefix caching and sliding windows."""
 
 from array import array
 from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Iterable
 from hashlib import blake2b
 
+from gpu_worker.engine.core.block_pool import BlockPool, PageKey
 from gpu_worker.engine.core.sequence import HeldPages, Sequence
-
-# A page in the prefix cache is known by the hash of its tokens, and by its group of layers.
-PageKey = tuple[bytes, int]
+from gpu_worker.engine.core.states import StateAllocator
 
 
 def hash_page(previous: bytes, tokens: list[int]) -> bytes:
@@ -20,86 +17,19 @@ def hash_page(previous: bytes, tokens: list[int]) -> bytes:
     return blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
-class BlockPool:
-    """The pool of KV cache pages.
-
-    Each page is in one of three states: held by sequences, evictable (unreferenced but still in the
-    prefix cache), or blank (unreferenced and not cached).
-    """
-
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.num_pages = num_pages
-        self.page_size = page_size
-        self._references = [0] * num_pages
-        # Free, uncached pages form a stack, so memory already touched is reused before new memory.
-        self._blank = list(reversed(range(num_pages)))
-        # Free pages that are still in the prefix cache are ordered least recently used first.
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._page_by_hash: dict[PageKey, int] = {}
-        self._hash_by_page: dict[int, PageKey] = {}
-
-    @property
-    def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable)
-
-    def pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.page_size)
-
-    def count_held(self, pages: Iterable[int]) -> int:
-        return sum(self._references[page] > 0 for page in pages)
-
-    def find(self, page_hash: PageKey) -> int | None:
-        return self._page_by_hash.get(page_hash)
-
-    def allocate(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._evictable.popitem(last=False)
-            del self._page_by_hash[self._hash_by_page.pop(page)]
-        self._references[page] = 1
-        return page
-
-    def take(self, page_hash: PageKey) -> int | None:
-        """Remove a page that nobody holds from the prefix cache, for the caller to write to."""
-        if (page := self._page_by_hash.pop(page_hash, None)) is not None:
-            del self._hash_by_page[page], self._evictable[page]
-            self._references[page] = 1
-        return page
-
-    def share(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._references[page] += 1
-            self._evictable.pop(page, None)
-
-    def cache(self, page: int, page_hash: PageKey) -> None:
-        """Add a page to the prefix cache, unless it or a page with the same hash is there."""
-        if page_hash not in self._page_by_hash and page not in self._hash_by_page:
-            self._page_by_hash[page_hash] = page
-            self._hash_by_page[page] = page_hash
-
-    def release(self, pages: list[int]) -> None:
-        # Release the last page first, so that it is evicted first. A prefix is useful without its
-        # tail, but a tail is useless without its prefix.
-        for page in reversed(pages):
-            self._references[page] -= 1
-            if self._references[page] > 0:
-                continue
-            if page in self._hash_by_page:
-                self._evictable[page] = None
-            else:
-                self._blank.append(page)
-
-
 class PageAllocator:
     """Gives each sequence a page table for each group of layers, from one pool.
 
     `windows` has each group's sliding window, or 0 for a group that keeps every token. A group of
     the second kind gets pages for the whole prompt at once. One with a window gets pages as its
-    tokens are computed, and gives back those that the window has passed.
+    tokens are computed, and gives back those that the window has passed. If the model has
+    recurrent layers, each sequence also gets one of `num_states` slots.
     """
 
-    def __init__(self, pool: BlockPool, windows: tuple[int, ...] = (0,)) -> None:
+    def __init__(
+        self, pool: BlockPool, windows: tuple[int, ...] = (0,), num_states: int = 0
+    ) -> None:
+        self.states = StateAllocator(num_states, pool.page_size) if num_states else None
         self.pool = pool
         self.windows = windows
         self.has_windows = any(windows)
@@ -113,19 +43,24 @@ class PageAllocator:
 
         return bisect_right(range(1, max_context + 1), self.pool.num_pages, key=pages_needed)
 
+    def fits_alone(self, sequence: Sequence) -> bool:
+        """Return whether a sequence whose images must be computed whole can ever be admitted."""
+        needed = sum(self._admitted_length(sequence, window, 0) for window in self.windows)
+        return needed <= self.pool.num_pages
+
     def count_missing(self, sequence: Sequence) -> int:
         """Return how many more pages must be freed before the sequence can be allocated.
 
         The result is zero or negative if the sequence already fits.
         """
-        cached, found = self._cached_prefix(sequence)
+        cached, found, _ = self._cached_prefix(sequence)
         needed = 0
         for window, shared in zip(self.windows, found, strict=True):
-            fresh = (
-                self._table_length(window, cached, sequence.length) - cached // self.pool.page_size
-            )
+            fresh = self._admitted_length(sequence, window, cached) - cached // self.pool.page_size
             needed += fresh + len(shared) - self.pool.count_held(shared)
-        return needed - self.pool.num_free
+        missing = needed - self.pool.num_free
+        # Any sequence that gives up its pages also frees a state.
+        return max(missing, 1) if self.states and not self.states.pool.num_free else missing
 
     def count_pages(self, sequence: Sequence) -> int:
         pages = sequence.pages
@@ -141,7 +76,7 @@ class PageAllocator:
 
     def allocate(self, sequence: Sequence) -> None:
         """Give the sequence its page tables, reusing the longest cached prefix."""
-        pool, (cached, tables) = self.pool, self._cached_prefix(sequence)
+        pool, (cached, tables, branch) = self.pool, self._cached_prefix(sequence)
         for shared in tables:
             pool.share(shared)
         key = self._partial_key(sequence, cached)
@@ -151,10 +86,12 @@ class PageAllocator:
             cached = sequence.request.shared_length
         for window, table in zip(self.windows, tables, strict=True):
             table[:0] = [0] * self._first_page(window, cached)
-            length = self._table_length(window, cached, sequence.length)
+            length = self._admitted_length(sequence, window, cached)
             table += [pool.allocate() for _ in range(length - len(table))]
         sequence.pages = HeldPages(tables, min(map(len, tables)) * pool.page_size, cached)
         sequence.num_computed_tokens = cached
+        if self.states:
+            self.states.allocate(sequence, cached, branch)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(cached, len(sequence.request.prompt))
 
@@ -188,6 +125,8 @@ class PageAllocator:
                 self.pool.cache(pages.tables[0][index], key)
         for window, table in zip(self.windows, pages.tables, strict=True):
             self.pool.release(table[self._first_page(window, pages.window_end) :])
+        if self.states:
+            self.states.release(sequence)
         pages.tables, pages.capacity, sequence.num_computed_tokens = [], 0, 0
 
     def cache_full_pages(self, sequence: Sequence, start: int, end: int) -> None:
@@ -212,9 +151,9 @@ class PageAllocator:
         Such a page is never shared, since each holder writes its own tokens after those.
         """
         size, end = self.pool.page_size, sequence.request.shared_length
-        if self.windows != (0,) or not start < end < start + size:
+        if self.states or self.windows != (0,) or not start < end < start + size:
             return None
-        return hash_page(_previous_hash(sequence, start // size), sequence.tokens[start:end]), 0
+        return _hash_tokens(sequence, start, end, size), 0
 
     def _first_page(self, window: int, position: int) -> int:
         """Return the index of the first page that is kept for the token at `position`."""
@@ -228,9 +167,18 @@ class PageAllocator:
         most = self._first_page(window, cached) + self.pool.pages_for(window + window // 4) + 1
         return min(whole, most) if window else whole
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]]]:
-        """Return the length of the longest cached prefix, and the pages that each group needs."""
-        size, windows, best = self.pool.page_size, self.windows, 0
+    def _admitted_length(self, sequence: Sequence, window: int, cached: int) -> int:
+        # A shortage of pages must not cut a chunk inside an image that is computed whole.
+        images_end = sequence.whole_spans[-1].stop if sequence.whole_spans else 0
+        usual = self._table_length(window, cached, sequence.length)
+        return max(usual, self.pool.pages_for(images_end))
+
+    def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]], int]:
+        """Return the length of the longest cached prefix, and the pages that each group needs.
+
+        The last result is the length that it would have if recurrent states needed no snapshot.
+        """
+        size, windows, best, branch = self.pool.page_size, self.windows, 0, 0
         found: list[list[int]] = [[] for _ in windows]
         last_missing = [-1] * len(windows)
         for index in range(_first_wanted(sequence) // size):
@@ -241,11 +189,13 @@ class PageAllocator:
                 found[group].append(page or 0)
                 is_usable &= last_missing[group] < self._first_page(window, (index + 1) * size)
             if is_usable:
-                best = index + 1
+                branch = index + 1
+                best = branch if not self.states or self.states.has_snapshot(page_hash) else best
             elif not windows[0] and last_missing[0] >= 0:
                 break
         spans = (slice(self._first_page(window, best * size), best) for window in windows)
-        return best * size, [pages[span] for pages, span in zip(found, spans, strict=True)]
+        tables = [pages[span] for pages, span in zip(found, spans, strict=True)]
+        return best * size, tables, branch * size
 
 
 def _first_wanted(sequence: Sequence) -> int:
@@ -259,11 +209,17 @@ def _first_wanted(sequence: Sequence) -> int:
 def _page_hash(sequence: Sequence, index: int, size: int) -> bytes:
     hashes = sequence.page_hashes
     if index == len(hashes):
-        tokens = sequence.tokens[index * size : (index + 1) * size]
-        hashes.append(hash_page(_previous_hash(sequence, index), tokens))
+        hashes.append(_hash_tokens(sequence, index * size, (index + 1) * size, size))
     return hashes[index]
 
 
-def _previous_hash(sequence: Sequence, index: int) -> bytes:
-    salt = sequence.request.cache_salt.encode()
-    return sequence.page_hashes[index - 1] if index else hash_page(salt, [])
+def _hash_tokens(sequence: Sequence, start: int, end: int, size: int) -> bytes:
+    """Hash the tokens of the page at `start`, after those of all earlier pages."""
+    request = sequence.request
+    salt = request.cache_salt.encode()
+    previous = sequence.page_hashes[start // size - 1] if start else hash_page(salt, [])
+    # All images of one size have the same tokens, so an image's content counts where it begins.
+    for image in request.images:
+        if start <= image.start < end:
+            previous = hash_page(previous + image.digest, [image.start])
+    return hash_page(previous, sequence.tokens[start:end])

@@ -6,9 +6,10 @@ it is tested without a model.
 """
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.core.sequence import Chunk, Sequence, sort_decodes_first
@@ -58,7 +59,9 @@ class Scheduler:
     def should_wait_for_more(self) -> bool:
         return self.limits.should_wait_for_more([(s.priority, s.length) for s in self.waiting])
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+    def add(
+        self, request: Request, constraint: Constraint | None = None, images: Iterable[Any] = ()
+    ) -> None:
         """Queue a request, or raise RequestError if its prompt is empty or too long.
 
         The answer is cut short where the prompt and answer would outgrow the context or KV cache.
@@ -71,6 +74,9 @@ class Scheduler:
         # A request that continues an answer goes first, while its pages are still in the cache.
         arrival = next(self._arrivals) - bool(request.generated) * 2**62
         sequence = Sequence(request, arrival, max_length, tokens, constraint=constraint)
+        sequence.attach(images)
+        if sequence.whole_spans and not self.allocator.fits_alone(sequence):
+            raise RequestError("context_length_exceeded", "The KV cache cannot hold these images.")
         self._sequences[request.id] = sequence
         self._enqueue(sequence)
 
@@ -271,7 +277,11 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, budget: int) -> Chunk:
         start = sequence.num_computed_tokens
-        self.allocator.extend(sequence.pages, end := min(sequence.length, start + budget))
+        end = min(sequence.length, start + budget, *sequence.pages.snapshots[:1])
+        end = next(
+            (span.stop for span in sequence.whole_spans if span.start < end < span.stop), end
+        )
+        self.allocator.extend(sequence.pages, end)
         end = sequence.num_computed_tokens = min(end, sequence.pages.capacity)
         self.allocator.cache_full_pages(sequence, start, end)
         if samples := end == sequence.length:
@@ -290,6 +300,9 @@ class Scheduler:
         for s in [s for s in self.running if len(s.tokens) + s.num_pending_tokens >= s.max_length]:
             # The previous step is sampling this sequence's last token.
             self._release(s)
+        if allocator.states:
+            for sequence in self.running:
+                allocator.states.take_snapshot_if_due(sequence)
         if allocator.has_windows:
             for sequence in self.running:
                 allocator.slide_windows(sequence)

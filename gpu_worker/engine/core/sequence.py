@@ -1,6 +1,8 @@
 """Sequences (the state of requests in the scheduler), and the chunks of them that steps compute."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from gpu_worker.engine.grammars.constraint import Constraint
 from gpu_worker.engine.request import Logprobs, Request
@@ -16,6 +18,10 @@ class HeldPages:
     capacity: int = 0
     # The tables hold no page that lies wholly behind the window of the token at this position.
     window_end: int = 0
+    # This is the slot of the sequence's recurrent states, if the model has any.
+    state: int = 0
+    # A snapshot of those states is due after each of these numbers of tokens.
+    snapshots: list[int] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.tables)
@@ -39,6 +45,10 @@ class Sequence:
     pages: HeldPages = field(default_factory=HeldPages)
     page_hashes: list[bytes] = field(default_factory=list)
     constraint: Constraint | None = None
+    # These are the request's images, as the vision tower has encoded them.
+    images: list[Any] = field(default_factory=list)
+    # The tokens of each of these spans all see each other, so no chunk may end inside one.
+    whole_spans: list[range] = field(default_factory=list)
     # If the prompt's logprobs are requested, this many of them have been scheduled so far.
     num_scored_tokens: int = 0
     # The prompt's logprobs wait here until they are sent with the first output.
@@ -80,6 +90,13 @@ class Sequence:
     @property
     def answer(self) -> list[int]:
         return self.tokens[self.answer_position :]
+
+    def attach(self, images: Iterable[Any]) -> None:
+        """Keep the request's encoded images, whose `whole_spans` count from their own start."""
+        for image, encoded in zip(self.request.images, images, strict=True):
+            self.images.append(encoded)
+            for span in encoded.whole_spans:
+                self.whole_spans.append(range(image.start + span.start, image.start + span.stop))
 
     def with_tokens(self, tokens: list[int]) -> "Sequence":
         return replace(self, tokens=tokens, key=object())

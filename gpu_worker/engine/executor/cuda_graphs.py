@@ -57,11 +57,8 @@ class StepGraphs:
         self._replays = {s: self._capture(partial(self._compute, s)) for s in reversed(shapes)}
 
     def run(self, token_ids: Tensor, step: StepInput) -> Tensor | None:
-        """Replay the smallest graph that fits, or return None if none does.
-
-        The result is the hidden states of the sampled rows, which the next run overwrites.
-        """
-        if not self._cache.suits_graph(step):
+        """Replay the smallest graph that fits and return the logits, or None if none does."""
+        if step.images or not self._cache.suits_graph(step):
             return None
         rows, sampled, width = len(step.token_ids), len(step.sampled_rows), step.longest_table
         for shape in self._buffers:
@@ -70,7 +67,7 @@ class StepGraphs:
                 plan = self._cache.plan(step, shape)
                 self._buffers[shape].fill({"sampled_rows": step.sampled_rows} | plan)
                 self._replays[shape]()
-                return self._hidden[:sampled]
+                return self._model.head(self._hidden[:sampled])
         return None
 
     def _compute(self, shape: GraphShape) -> None:

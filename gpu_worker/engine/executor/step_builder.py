@@ -1,11 +1,13 @@
 """Turns scheduled chunks into a step's arrays, copying only the pages that are new to a table."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from gpu_worker.engine.backends.step_input import Int32s, StepInput, starts_of
 from gpu_worker.engine.core.sequence import Chunk, Sequence
+from gpu_worker.engine.core.states import StateAllocator
 from gpu_worker.engine.sampling.slot_table import SlotTable
 
 
@@ -16,7 +18,12 @@ class StepBuilder:
         self._tables = np.zeros((num_groups, max_sequences, 0), np.int32)
         self._num_copied = np.zeros(max_sequences, np.int32)
 
-    def build(self, chunks: list[Chunk], in_flight: Mapping[Sequence, int]) -> StepInput:
+    def build(
+        self,
+        chunks: list[Chunk],
+        in_flight: Mapping[Sequence, int],
+        states: StateAllocator | None = None,
+    ) -> StepInput:
         """`in_flight` gives the row of each sequence whose next token is still being sampled."""
         ends = np.array([chunk.end for chunk in chunks], np.int32)
         lengths = ends - np.array([chunk.start for chunk in chunks], np.int32)
@@ -37,7 +44,11 @@ class StepBuilder:
             token_ids += (~in_flight[chunk.sequence],) if is_pending else chunk.speculative_tokens
             sampled_rows += range(len(token_ids) - chunk.num_samples, len(token_ids))
         ids, sampled = np.array(token_ids, np.int32), np.array(sampled_rows, np.int32)
-        return StepInput(ids, starts_of(lengths), ends, *self._page_tables(chunks, ends), sampled)
+        step = StepInput(ids, starts_of(lengths), ends, *self._page_tables(chunks, ends), sampled)
+        if states:
+            slots = np.array([chunk.sequence.pages.state for chunk in chunks], np.int32)
+            step = replace(step, state_slots=slots, state_copies=states.take_copies())
+        return step
 
     def _page_tables(self, chunks: list[Chunk], ends: Int32s) -> tuple[Int32s, Int32s]:
         pages = [chunk.sequence.pages for chunk in chunks]

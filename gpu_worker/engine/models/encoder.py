@@ -1,6 +1,6 @@
 """The BERT encoder. Texts are concatenated rather than padded, so no work is spent on padding."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
@@ -12,27 +12,12 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Projection
 from gpu_worker.engine.backends.quantization import concatenate
-from gpu_worker.engine.config.sentence import SentenceSpec
 from gpu_worker.engine.config.spec import EncoderSpec
 from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.models.matrices import MatrixReader
 from gpu_worker.engine.models.weights import Weights
 from gpu_worker.engine.options import Quantization
-
-
-def _reduce(how: str, x: Tensor, lengths: Tensor) -> Tensor:
-    # The checks that `unsafe` turns off would make the host wait for a GPU.
-    return torch.segment_reduce(x, how, lengths=lengths, unsafe=True)
-
-
-# Each pooling takes the rows of all texts and the texts' lengths, and returns [text, feature].
-POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda x, lengths: x[lengths.cumsum(0) - lengths],
-    "lasttoken": lambda x, lengths: x[lengths.cumsum(0) - 1],
-    "max": partial(_reduce, "max"),
-    "mean": partial(_reduce, "mean"),
-    "mean_sqrt_len_tokens": lambda x, lengths: _reduce("sum", x, lengths) / lengths.sqrt()[:, None],
-}
+from gpu_worker.engine.request import Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,18 +31,17 @@ class EncoderLayer:
 
 
 class Encoder:
+    path = "Headrace's own encoder"
+
     def __init__(
         self,
         spec: EncoderSpec,
-        sentence: SentenceSpec,
         weights: Weights,
         backend: Backend,
         quantize: Quantization = "none",
     ) -> None:
         self.spec = spec
         self.backend = backend
-        self.quantize = quantize
-        self._sentence = sentence
         self._weights = weights
         self._matrices = MatrixReader(weights, backend.device, None, quantize)
 
@@ -67,27 +51,43 @@ class Encoder:
         name, shape = "embeddings.word_embeddings", (spec.vocab_size, spec.hidden_size)
         self._words = backend.matrix(self._matrices.open(name, *shape, is_sensitive=True).read())
         positions = table("position", spec.first_position + spec.max_context)[spec.first_position :]
-        token_type = table("token_type", spec.num_token_types)[0]
-        self._positions = (positions.float() + token_type).to(backend.device)
+        types = table("token_type", spec.num_token_types).float().unsqueeze(1)
+        # This has a row for each position with each type of token.
+        self._positions = (positions + types).flatten(0, 1).to(backend.device)
         self._norm = self._load_norm("embeddings")
         self._layers = [self._load_layer(f"encoder.layer.{i}") for i in range(spec.num_layers)]
+        self._classify = self._load_classifier() if spec.num_labels else None
 
-    def embed(self, texts: list[list[int]]) -> Tensor:
-        """Return float32 embeddings, shaped [text, feature].
-
-        On a CPU, adjacent texts of equal length share one attention call, so sort them by length.
-        """
-        device, lengths = self.backend.device, list(map(len, texts))
+    def encode(self, requests: Sequence[Request]) -> Tensor:
+        """On a CPU, adjacent texts of equal length share one attention call."""
+        device, lengths = self.backend.device, [len(request.prompt) for request in requests]
         plan = attend_by_length if device.type == "cpu" else attend_packed
         attend = plan(lengths, self.spec.num_heads, device)
-        tokens = upload(np.fromiter(chain(*texts), np.int32), device)
-        positions = upload(np.concatenate(list(map(np.arange, lengths))), device)
-        x = self._norm(self._words.rows(tokens).add_(self._positions[positions]))
+        tokens = upload(np.fromiter(chain(*(r.prompt for r in requests)), np.int32), device)
+        types = b"".join(r.token_types or bytes(len(r.prompt)) for r in requests)
+        places = np.frombuffer(types, np.uint8).astype(np.int64) * self.spec.max_context
+        places += np.concatenate(list(map(np.arange, lengths)))
+        x = self._norm(self._words.rows(tokens).add_(self._positions[upload(places, device)]))
         for layer in self._layers:
-            x = layer.attention_norm(layer.attention_out(attend(layer.qkv(x))).add_(x))
+            attended = attend(layer.qkv(x))
+            if self._classify and layer is self._layers[-1]:
+                # A classifier reads only each text's first token.
+                firsts = upload(np.cumsum(lengths) - lengths, device)
+                attended, x = attended[firsts], x[firsts]
+            x = layer.attention_norm(layer.attention_out(attended).add_(x))
             x = layer.mlp_norm(layer.down(F.gelu(layer.up(x))).add_(x))
-        pooled = POOLINGS[self._sentence.pooling](x.float(), upload(np.array(lengths), device))
-        return F.normalize(pooled) if self._sentence.normalizes else pooled
+        return self._classify(x) if self._classify else x
+
+    def _load_classifier(self) -> Projection:
+        is_roberta, hidden = "classifier.dense.weight" in self._weights, self.spec.hidden_size
+        names = (
+            ["classifier.dense", "classifier.out_proj"]
+            if is_roberta
+            else ["pooler.dense", "classifier"]
+        )
+        dense = self._load_linear(names[:1], hidden, hidden)
+        labels = self._load_linear(names[1:], self.spec.num_labels, hidden, is_sensitive=True)
+        return lambda x: labels(dense(x).tanh_())
 
     def _load_layer(self, prefix: str) -> EncoderLayer:
         hidden, inner = self.spec.hidden_size, self.spec.intermediate_size
@@ -101,8 +101,11 @@ class Encoder:
             mlp_norm=self._load_norm(f"{prefix}.output"),
         )
 
-    def _load_linear(self, names: list[str], width: int, depth: int) -> Projection:
-        weight = concatenate([self._matrices.open(name, width, depth).read() for name in names])
+    def _load_linear(
+        self, names: list[str], width: int, depth: int, *, is_sensitive: bool = False
+    ) -> Projection:
+        stored = (self._matrices.open(n, width, depth, is_sensitive=is_sensitive) for n in names)
+        weight = concatenate([matrix.read() for matrix in stored])
         bias = torch.cat([self._weights.take(f"{name}.bias", width) for name in names])
         return self.backend.biased(weight, bias)
 

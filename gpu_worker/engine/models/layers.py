@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from gpu_worker.engine.backends.base import Backend, Matrix, Norm, Projection
-from gpu_worker.engine.backends.quantization import Weight, concatenate, made_alike, to_dense
+from gpu_worker.engine.backends.quantization import (
+    Weight,
+    concatenate,
+    made_alike,
+    scaled,
+    to_dense,
+)
 from gpu_worker.engine.config.rope import partial_rope_order, rotary_table
 from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec, Rope
 from gpu_worker.engine.models.matrices import MatrixReader, StoredMatrix
@@ -45,8 +51,11 @@ class LayerLoader:
         self._tables: dict[str, Tensor] = {}
         # Some families scale their embeddings up. Only norms read the residual, and a norm ignores
         # scale, so that multiplication is skipped. Instead, everything that is added to the
-        # residual is scaled down by this factor, and the norms' epsilon by its square.
-        self._residual_scale = spec.hidden_size**-0.5 if spec.family.scales_embeddings else 1
+        # residual is scaled down by this factor, and the norms' epsilon by its square. Granite
+        # scales its layers' outputs too, so its embeddings are scaled by the difference.
+        scales_up = spec.hidden_size**0.5 if spec.family.scales_embeddings else 1
+        self.residual_scale = 1 / (scales_up * spec.residual_multiplier)
+        self._table_scale = spec.embedding_multiplier / spec.residual_multiplier
 
     def embeddings(self) -> tuple[Matrix, Matrix]:
         """Return the input embedding and the output head, which are shared if they are equal.
@@ -56,10 +65,11 @@ class LayerLoader:
         """
         spec, names = self._spec, ["model.embed_tokens", "lm_head"]
         if spec.tied_embeddings:
-            parts = ("weight", "qweight", "weight_packed")
-            names = [n for n in names if any(f"{n}.{p}" in self._weights for p in parts)] or names
+            names = list(filter(self._matrices.has, names)) or names
         shape, tokens = (spec.vocab_size, spec.hidden_size), self._shard.vocabulary(spec.vocab_size)
         tables = [self._matrices.open(n, *shape, is_sensitive=True).read(tokens) for n in names]
+        if self._table_scale != 1:
+            tables = [scaled(table, self._table_scale) for table in tables]
         first, last = tables[0], tables[-1]
         is_shared = first is last or _are_equal(first, last)
         # The kernels look up rows in no quantised matrix but that of `--quantize int8`.
@@ -95,12 +105,16 @@ class LayerLoader:
             mlp=mlp,
         )
 
+    def final_norm(self) -> Norm:
+        """Return the last norm, which also undoes any scaling of the output head."""
+        return self.residual_norm("model.norm", 1 / (self._table_scale * self._spec.logits_divisor))
+
     def residual_norm(self, name: str, factors: Tensor | float = 1) -> Norm:
         weight = self._norm_weight(name, self._spec.hidden_size) * factors
-        return self._backend.norm(weight, self._spec.norm_epsilon * self._residual_scale**2)
+        return self._backend.norm(weight, self._spec.norm_epsilon * self.residual_scale**2)
 
     def _output_norm(self, name: str) -> Projection:
-        weight = self._norm_weight(name, self._spec.hidden_size) * self._residual_scale
+        weight = self._norm_weight(name, self._spec.hidden_size) * self.residual_scale
         return self._backend.grouped_norm(weight.unsqueeze(0), self._spec.norm_epsilon)
 
     def _qkv(self, prefix: str, rope: Rope | None) -> tuple[Projection, Tensor | float]:
@@ -187,6 +201,9 @@ class LayerLoader:
     def _rotary(self, rope: Rope | None) -> Tensor:
         if str(rope) not in self._tables:
             table = rotary_table(rope, self._spec.head_dim, self._max_context)
+            if self._spec.query_scalar and not self._family.has_head_norms:
+                # The table multiplies both the queries and the keys.
+                table *= (self._spec.head_dim / self._spec.query_scalar) ** 0.25
             self._tables[str(rope)] = table.to(self._backend.device)
         return self._tables[str(rope)]
 

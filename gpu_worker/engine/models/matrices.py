@@ -6,11 +6,12 @@
 | ... and FP8        | `weight` [out, in], of int8 or FP8    | one for each block of values  |
 | GPTQ               | `qweight` [in / 8, out]               | [group, out], [group, out / 8]|
 | AWQ                | `qweight` [in, out / 8], interleaved  | [group, out], [group, out / 8]|
+| MXFP4 experts      | `_blocks` [expert, out, group, 16]    | [expert, out, group] exponents|
 
 A "/ 8" means that an int32 holds eight unsigned 4-bit values, or else four 8-bit values.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -25,6 +26,7 @@ from gpu_worker.engine.backends.quantization import (
     Weight,
     quantize,
 )
+from gpu_worker.engine.config.quantization import MXFP4_GROUP
 from gpu_worker.engine.config.spec import QuantizationSpec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.models.weights import Weights
@@ -93,6 +95,24 @@ class MatrixReader:
         if self._stored and weight.dtype in (torch.int8, FP8):
             return self._open_bytes(name, weight, self._stored)
         return self.of_tensor(name, weight, is_sensitive=is_sensitive)
+
+    def has(self, name: str) -> bool:
+        return any(f"{name}.{p}" in self._weights for p in ("weight", "qweight", "weight_packed"))
+
+    def read_mxfp4(self, name: str, count: int, width: int, depth: int) -> Iterator[Weight]:
+        """Yield each matrix of a stack of experts, as gpt-oss stores them."""
+        shape, groups = (count, width, depth // MXFP4_GROUP), torch.arange(depth) // MXFP4_GROUP
+        blocks = self._weights.take(f"{name}_blocks", *shape, MXFP4_GROUP // 2)
+        exponents = self._weights.take(f"{name}_scales", *shape)
+        if (blocks.dtype, exponents.dtype) != (torch.uint8, torch.uint8):
+            raise SetupError(f"The MXFP4 weights of {name} are not stored as bytes")
+        for pairs, exponent in zip(blocks, exponents, strict=True):
+            pairs = pairs.to(self._device)
+            codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).view(torch.int8)
+            # A code is a sign and a size. The levels are twice the values, so the scales halve.
+            values = torch.where(codes < 8, codes, 7 - codes)
+            scales = torch.exp2(exponent.to(self._device).float() - 128).bfloat16()
+            yield QuantizedWeight("fp4", values, scales, None, groups)
 
     def of_tensor(self, name: str, weight: Tensor, *, is_sensitive: bool = False) -> StoredMatrix:
         if not weight.is_floating_point() or weight.itemsize == 1:

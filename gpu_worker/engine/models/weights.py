@@ -3,16 +3,19 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.models.lora import read_updates
 
 SINGLE_FILE = "model.safetensors"
 # These weights may go unused: tables that are derived from the config, BERT's pooler, which no
@@ -34,13 +37,17 @@ RENAMINGS = (
     (re.compile(NESTING + r"(?=(embed_tokens|layers|norm)\.)"), "model."),
     (re.compile(NESTING + r"(?=lm_head\.)"), ""),
     (re.compile(r"^(bert|roberta)\."), ""),
+    (re.compile(r"\.block_sparse_moe\."), ".mlp."),
+    (re.compile(r"(?<=\d\.)w1(?=\.)"), "gate_proj"),
+    (re.compile(r"(?<=\d\.)w3(?=\.)"), "up_proj"),
+    (re.compile(r"(?<=\d\.)w2(?=\.)"), "down_proj"),
     (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
 )
 DECODER_PARTS = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
 # A quantised matrix is stored as values under one of the first names, and some of the others.
 PACKED_VALUES = re.compile(r"\.(qweight|weight_packed)$")
-QUANTIZATION_PARTS = re.compile(r"\.(qzeros|scales|g_idx|weight_\w+)$")
+QUANTIZATION_PARTS = re.compile(r"\.(qzeros|scales|g_idx|weight_\w+)$|_proj_scales$")
 
 
 class Weights(Protocol):
@@ -50,52 +57,80 @@ class Weights(Protocol):
         """Return a weight, which must have the shape, if one is given."""
 
 
+class StoredTensor(NamedTuple):
+    name: str
+    # This is None if only the index of the weights has been downloaded.
+    read: Callable[[], Tensor] | None = None
+
+
 class NamedWeights(ABC):
-    """The names of a model's weights, each of which can be taken once.
+    """A model's weights under the names that it asks for, each of which can be taken once."""
 
-    A clean exit from the `with` block raises SetupError if a weight was never taken, unless its
-    name ends with one of IGNORED_WEIGHTS, or it is a quantised model's bias of zeros.
-    """
+    # This maps each weight that may be left out to the weight that it then equals.
+    tied: Mapping[str, str] = MappingProxyType({})
 
-    def __init__(self, stored_names: Iterable[str], prefix: str = "") -> None:
-        """If `prefix` names the decoder's module, leave out the weights of other modules."""
-        self._stored_names: dict[str, str] = {}
-        for stored in stored_names:
-            name = stored
-            for pattern, replacement in RENAMINGS:
-                name = pattern.sub(replacement, name)
-            if name in self._stored_names:
-                raise SetupError(f"The model has both {self._stored_names[name]} and {stored}")
-            if prefix in stored or name.startswith(DECODER_PARTS):
-                self._stored_names[name] = stored
-        self._is_quantized = any(map(PACKED_VALUES.search, self._stored_names))
+    def __init__(self, tensors: dict[str, StoredTensor], on_progress: Callable[[], None]) -> None:
+        self._tensors, self._on_progress = tensors, on_progress
+        self._updates: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._is_quantized = any(map(PACKED_VALUES.search, tensors))
 
     @abstractmethod
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def rename(self, stored: str) -> str:
+        """Return the name under which the model asks for a stored weight."""
+
+    @property
+    def untaken(self) -> list[str]:
+        return list(self._tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored_names
+        return name in self._tensors
 
-    def _take_name(self, name: str) -> str:
-        if name not in self._stored_names:
-            if any(PACKED_VALUES.sub(".weight", each) == name for each in self._stored_names):
+    def merge(self, updates: Mapping[str, Callable[[Tensor], Tensor]]) -> Self:
+        """Apply an adapter's updates to the weights as they are taken."""
+        self._updates = {self.rename(name): update for name, update in updates.items()}
+        for pair in self.tied.items():
+            # An adapter changes one of two tied weights without the other, so they become two.
+            if self._updates.keys() & set(pair) and (both := self._tensors.keys() & set(pair)):
+                self._tensors = dict.fromkeys(pair, self._tensors[min(both)]) | self._tensors
+        if unknown := self._updates.keys() - self._tensors.keys():
+            raise SetupError(f"The adapter changes {min(unknown)}, which its base model lacks")
+        return self
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._tensors:
+            if any(PACKED_VALUES.sub(".weight", each) == name for each in self._tensors):
                 raise SetupError(
                     "The weights are quantised, and config.json has no quantization_config. If "
                     'there is a quantize_config.json, copy it there, with "quant_method": "gptq"'
                 )
             raise SetupError(f"The model folder has no weight named {name}")
-        return self._stored_names.pop(name)
+        stored, read = self._tensors.pop(name)
+        if read is None:
+            return torch.zeros(()).expand(shape)
+        weight = self._updates.pop(name)(read()) if name in self._updates else read()
+        if shape and weight.shape != shape:
+            raise SetupError(
+                f"{stored} is {list(weight.shape)}, and config.json says {list(shape)}"
+            )
+        self._on_progress()
+        return weight
+
+    def close(self) -> None:
+        """Let go of the files. Each stays mapped until all its weights are freed."""
+        self._tensors.clear()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            unused = [s for name, s in [*self._stored_names.items()] if not self._is_spare(name)]
-            if unused:
-                raise SetupError(
-                    f"The model has no use for {len(unused)} weights, such as {unused[0]}"
-                )
+        """Raise SetupError if a weight that matters was never taken."""
+        try:
+            names = {name: tensor.name for name, tensor in self._tensors.items()}
+            unused = [] if error_type else [names[n] for n in names if not self._is_spare(n)]
+        finally:
+            self.close()
+        if unused:
+            raise SetupError(f"The model has no use for {len(unused)} weights, such as {unused[0]}")
 
     def _is_spare(self, name: str) -> bool:
         if self._is_quantized and name.endswith(".bias"):
@@ -104,55 +139,84 @@ class NamedWeights(ABC):
         return name.endswith(IGNORED_WEIGHTS)
 
 
-class PlaceholderWeights(NamedWeights):
+class FamilyWeights(NamedWeights):
+    """The weights of a model whose layers are the engine's own."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, StoredTensor],
+        prefix: str = "",
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """If `prefix` names the decoder's module, leave out the weights of other modules."""
+        self._prefix, named = prefix, dict[str, StoredTensor]()
+        for stored, tensor in tensors.items():
+            if (name := self.rename(stored)) in named:
+                raise SetupError(f"The model has both {named[name].name} and {stored}")
+            if self._is_own(stored):
+                named[name] = tensor
+        super().__init__(named, on_progress)
+
+    def rename(self, stored: str) -> str:
+        for pattern, replacement in RENAMINGS:
+            stored = pattern.sub(replacement, stored)
+        return stored
+
+    def merge(self, updates: Mapping[str, Callable[[Tensor], Tensor]]) -> Self:
+        if "model.embed_tokens.weight" in self or "lm_head.weight" in self:
+            self.tied = {"lm_head.weight": "model.embed_tokens.weight"}
+        return super().merge({name: each for name, each in updates.items() if self._is_own(name)})
+
+    def _is_own(self, stored: str) -> bool:
+        return self._prefix in stored or self.rename(stored).startswith(DECODER_PARTS)
+
+
+class PlaceholderWeights(FamilyWeights):
     """Zeros in place of the weights, to check their names before their files are downloaded."""
 
     def __init__(self, stored_names: Iterable[str], prefix: str, *, is_quantized: bool) -> None:
-        if is_quantized:
-            renamed = (PACKED_VALUES.sub(".weight", name) for name in stored_names)
-            stored_names = (name for name in renamed if not QUANTIZATION_PARTS.search(name))
-        super().__init__(stored_names, prefix)
+        super().__init__(placeholders(stored_names, is_quantized=is_quantized), prefix)
         self._is_quantized = is_quantized
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        self._take_name(name)
-        return torch.zeros(shape)
 
-
-class SafetensorsWeights(NamedWeights):
+class SafetensorsWeights(FamilyWeights):
     def __init__(
         self, folder: Path, prefix: str = "", on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        self._on_progress = on_progress
-        # Each file is opened once. It stays mapped until all its weights are taken and freed.
-        self._files: dict[str, Any] = {}
-        shards = sorted(set(read_index(folder).values())) or [SINGLE_FILE]
-        others = [file.name for file in folder.glob("*.safetensors")]
-        if shards == [SINGLE_FILE] and len(others) == 1 and others != shards:
-            raise SetupError(
-                f"{folder} has no {SINGLE_FILE}. If {others[0]} is the whole model, rename it"
-            )
-        with _explain_unreadable(folder):
-            for shard in shards:
-                file = safe_open(folder / shard, "pt")
-                self._files |= dict.fromkeys(file.keys(), file)
-        super().__init__(self._files, prefix)
+        super().__init__(open_tensors(folder), prefix, on_progress)
+        self.merge(read_updates(folder))
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        try:
-            super().__exit__(error_type)
-        finally:
-            self._files.clear()
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        stored = self._take_name(name)
-        weight: Tensor = self._files.pop(stored).get_tensor(stored)
-        if shape and weight.shape != shape:
-            raise SetupError(
-                f"{stored} is {list(weight.shape)}, and config.json says {list(shape)}"
-            )
-        self._on_progress()
-        return weight
+def placeholders(stored_names: Iterable[str], *, is_quantized: bool) -> dict[str, StoredTensor]:
+    """Return tensors that have only a name. A quantised matrix's parts become one dense weight."""
+    if is_quantized:
+        renamed = (PACKED_VALUES.sub(".weight", n).removesuffix("_blocks") for n in stored_names)
+        stored_names = (name for name in renamed if not QUANTIZATION_PARTS.search(name))
+    return {name: StoredTensor(name) for name in stored_names}
+
+
+def open_tensors(folder: Path) -> dict[str, StoredTensor]:
+    shards = _shards_in(folder)
+    others = [file.name for file in folder.glob("*.safetensors")]
+    if shards == [SINGLE_FILE] and len(others) == 1 and others != shards:
+        raise SetupError(
+            f"{folder} has no {SINGLE_FILE}. If {others[0]} is the whole model, rename it"
+        )
+    tensors: dict[str, StoredTensor] = {}
+    with _explain_unreadable(folder):
+        for shard in shards:
+            file = safe_open(folder / shard, "pt")
+            names = file.keys()
+            tensors |= {name: StoredTensor(name, partial(file.get_tensor, name)) for name in names}
+    return tensors
+
+
+def has_weights(folder: Path) -> bool:
+    return all((folder / shard).exists() for shard in _shards_in(folder))
+
+
+def _shards_in(folder: Path) -> list[str]:
+    return sorted(set(read_index(folder).values())) or [SINGLE_FILE]
 
 
 def read_index(folder: Path) -> dict[str, str]:

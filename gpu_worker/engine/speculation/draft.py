@@ -8,7 +8,8 @@ random draws, so that it agrees with the main model more often.
 from itertools import takewhile
 from operator import eq
 
-from gpu_worker.engine.core.kv_cache import BlockPool, PageAllocator
+from gpu_worker.engine.core.block_pool import BlockPool
+from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.core.sequence import Chunk, HeldPages, Sequence, sequences_to_sample
 from gpu_worker.engine.executor.model_runner import ModelRunner
 

@@ -16,7 +16,7 @@ from gpu_worker.runtime.upstream.errors import (
     ServerFault,
     UpstreamError,
 )
-from gpu_worker.runtime.upstream.replies import CHAT, EMBEDDINGS, check_reply
+from gpu_worker.runtime.upstream.replies import CHAT, CLASSIFY, EMBEDDINGS, RERANK, check_reply
 from gpu_worker.runtime.upstream.source import UpstreamConfig, UpstreamSource
 from jobs.model.clock import Clock
 from jobs.model.job import Json
@@ -36,6 +36,8 @@ TEST_REQUESTS: list[tuple[str, Json]] = [
     (CHAT, _GREETING | {"max_completion_tokens": 16}),
     ("/v1/completions", {"prompt": "OK", "max_tokens": 1}),
     (EMBEDDINGS, {"input": "OK"}),
+    (RERANK, {"query": "OK", "documents": ["OK"]}),
+    (CLASSIFY, {"input": "OK"}),
 ]
 DENIALS = {402: "wants payment (402)", 403: "refuses the key (403); check --upstream-key"}
 

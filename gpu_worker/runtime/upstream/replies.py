@@ -7,6 +7,7 @@ from gpu_worker.runtime.upstream.errors import ServerFault
 from jobs.model.job import Json
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
+RERANK, CLASSIFY = "/v1/rerank", "/v1/classify"
 # vLLM and SGLang give these reasons, with a status of 200, for an answer that they cut off.
 BROKEN_OFF = ("abort", "error")
 MAX_TOOL_CALLS = 1024
@@ -21,6 +22,8 @@ def check_reply(endpoint: str, reply: Json) -> None:
     name, field, kinds = {
         CHAT: ("choices", "message", (dict,)),
         EMBEDDINGS: ("data", "embedding", (list, str)),
+        RERANK: ("results", "relevance_score", (float, int)),
+        CLASSIFY: ("data", "probs", (list,)),
     }.get(endpoint, ("choices", "text", (str,)))
     items = _objects(reply.get(name))
     if not items or not all(isinstance(item.get(field), kinds) for item in items):

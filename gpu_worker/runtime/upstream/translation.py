@@ -11,7 +11,12 @@ from gpu_worker.runtime.upstream.source import UpstreamConfig
 from jobs.model import responses_api
 from jobs.model.attempt import Claim
 from jobs.model.bodies import PASS_THROUGH_BODIES
-from jobs.model.bodies.pass_through import TOKEN_LIMITS, PassThroughBody, PassThroughResponseBody
+from jobs.model.bodies.pass_through import (
+    TOKEN_LIMITS,
+    PassThroughBody,
+    PassThroughEncoderBody,
+    PassThroughResponseBody,
+)
 from jobs.model.bodies.responses_as_chat import chat_request
 from jobs.model.job import Json
 from jobs.model.usage import Usage
@@ -27,6 +32,7 @@ class Translator:
         self.endpoint, self.is_streamed = claim.endpoint, body.is_streamed
         self._job_id, self._given, self._body = claim.attempt.job_id, claim.body, body
         self._model, self.token_limit = model, body.token_limit
+        self._generates = not isinstance(body, PassThroughEncoderBody)
 
     def request(self, remote: str, config: UpstreamConfig) -> Json:
         request = self._fields() | {"model": remote}
@@ -38,7 +44,7 @@ class Translator:
             request |= {"stream": True, "stream_options": options | {"include_usage": True}}
         if (
             config.default_max_tokens
-            and self.endpoint != EMBEDDINGS
+            and self._generates
             and self._body.given.keys().isdisjoint(TOKEN_LIMITS)
         ):
             request["max_tokens"] = config.default_max_tokens
@@ -56,7 +62,7 @@ class Translator:
             is_several = isinstance(inputs, list) and all(isinstance(i, str | list) for i in inputs)
             if is_several and len(reply["data"]) != len(self._given["input"]):
                 raise ServerFault("did not send one embedding for each input")
-        else:
+        elif self._generates:
             prefix = "chatcmpl" if self.endpoint == CHAT else "cmpl"
             reply["id"] = f"{prefix}-{self._job_id.removeprefix('job_')}"
         return reply | {"model": self._model}

@@ -45,6 +45,14 @@ class Conversation(NamedTuple):
     # The prompt ends by opening the assistant's turn, after the last message, or inside it.
     ending: Literal["new_turn", "after_message", "in_message"] = "new_turn"
 
+    @property
+    def image_urls(self) -> list[str]:
+        return [url for message in self.messages for url in message.image_urls]
+
+    @property
+    def has_remote_images(self) -> bool:
+        return any(url[:5].lower() != "data:" for url in self.image_urls)
+
 
 class ConversationBody(GenerationBody):
     ignored_fields = GenerationBody.ignored_fields - {"parallel_tool_calls"}
@@ -75,6 +83,11 @@ class ConversationBody(GenerationBody):
         messages, tools, *_ = self.conversation
         described = "".join([to_json(function.model_dump()) for function in tools.offered])
         return [described + transcript(messages)]
+
+    @property
+    def may_be_cached(self) -> bool:
+        # The image at a web address may change.
+        return super().may_be_cached and not self.conversation.has_remote_images
 
     @property
     def cache_version(self) -> int:

@@ -1,12 +1,15 @@
 """The messages of a chat conversation."""
 
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, FailFast, Field, field_validator, model_validator
 
+from jobs.model.estimate import text_for_attachment
 from jobs.model.schema import Schema
 
 TEXT_TYPES = ("text", "input_text", "output_text")
+IMAGE_TYPES = ("image_url", "input_image")
 # Applications keep their own fields in messages, and those are ignored. These fields are refused
 # instead, because they hold something that the model is meant to see or do.
 UNSUPPORTED_FIELDS = frozenset(
@@ -17,7 +20,7 @@ UNSUPPORTED_FIELDS = frozenset(
 
 def _as_parts(given: Any) -> Any:
     if not isinstance(given, str | list):
-        raise ValueError("Input should be a string or a list of text parts")
+        raise ValueError("Input should be a string or a list of parts")
     return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
 
@@ -29,7 +32,7 @@ class TextPart(Schema):
     @classmethod
     def _require_text(cls, kind: Any) -> Any:
         if kind not in TEXT_TYPES:
-            raise ValueError(f"The models take only text, and this part is {kind!a:.40}")
+            raise ValueError(f"The models take only text and images, and this part is {kind!a:.40}")
         return kind
 
     @model_validator(mode="before")
@@ -43,10 +46,43 @@ class TextPart(Schema):
         return {"type": given.get("type"), "text": given.get("text")}
 
 
+class ImageUrl(Schema):
+    # The model's own processor decides how much detail it sees.
+    ignored_fields = frozenset({"detail"})
+
+    url: str
+
+
+class ImagePart(Schema):
+    """An image as chat completions give it, or as the Responses API does, with a bare URL."""
+
+    type: Literal["image_url", "input_image"]
+    image_url: ImageUrl
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_type_and_url(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("file_id"):
+            raise ValueError("An image cannot be given by its file_id; send a data URL")
+        url = given.get("image_url")
+        return {"type": given["type"], "image_url": {"url": url} if isinstance(url, str) else url}
+
+
+def _validate_part(given: Any) -> Schema:
+    """Validate a part as its own type alone, so that an error names a field of that type."""
+    is_image = isinstance(given, ImagePart) or (
+        isinstance(given, dict) and given.get("type") in IMAGE_TYPES
+    )
+    return (ImagePart if is_image else TextPart).model_validate(given)
+
+
+Part = Annotated[TextPart | ImagePart, BeforeValidator(_validate_part)]
 Content = Annotated[
-    list[TextPart],
+    list[Part],
     FailFast(),
-    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart | ImagePart]),
 ]
 
 
@@ -90,8 +126,24 @@ class Message(Schema):
 
     @property
     def text(self) -> str:
-        return "\n".join([part.text for part in self.content])
+        return self.text_with("")
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [part.image_url.url for part in self.content if isinstance(part, ImagePart)]
+
+    def text_with(self, image: str) -> str:
+        """Return the text with `image` in place of each image. Adjacent texts get a line break."""
+        runs = groupby(self.content, lambda part: isinstance(part, TextPart))
+        return "".join(
+            ("\n" if is_text else "").join(getattr(part, "text", image) for part in run)
+            for is_text, run in runs
+        )
 
 
 def transcript(messages: list[Message]) -> str:
-    return "".join([f"{m.role}: {part.text}" for m in messages for part in m.content])
+    return "".join([f"{m.role}: {_for_estimate(part)}" for m in messages for part in m.content])
+
+
+def _for_estimate(part: TextPart | ImagePart) -> str:
+    return part.text if isinstance(part, TextPart) else text_for_attachment(part.image_url.url)

@@ -4,7 +4,6 @@ The server judges the request, so only the fields that the queue itself acts on 
 Every other field is kept as it was given.
 """
 
-import zlib
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -13,16 +12,13 @@ from jobs.model.bodies.base import Body
 from jobs.model.bodies.inputs import as_list, is_input, text_for_estimate
 from jobs.model.bodies.responses_as_chat import chat_request
 from jobs.model.errors import Refusal
-from jobs.model.estimate import BYTES_PER_TOKEN, Estimate
+from jobs.model.estimate import BYTES_PER_TOKEN, Estimate, text_for_attachment
 from jobs.model.job import Json
 from jobs.model.schema import Metadata
 from jobs.model.strict_json import Path, field_name, to_json
 
 TOKEN_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 MAX_ESTIMATED_CHOICES = 2048
-# An image or other attachment is estimated at up to this many tokens, whatever its size in bytes.
-ATTACHMENT_TOKENS = 512
-MAX_GROWTH = 4
 
 
 class PassThroughBody(Body):
@@ -81,10 +77,11 @@ class PassThroughBody(Body):
         return int(value) if isinstance(value, int | float) and value >= 1 else None
 
 
-class PassThroughEmbeddingBody(PassThroughBody):
+class PassThroughEncoderBody(PassThroughBody):
     @property
     def prompts(self) -> list[str]:
-        return _texts(self.given["input"]) if "input" in self.given else super().prompts
+        inputs = self.given.get("input", self.given.get("documents"))
+        return super().prompts if inputs is None else _texts(inputs)
 
     @property
     def estimate(self) -> Estimate:
@@ -160,9 +157,4 @@ def _text_of(part: Any) -> str:
     text = part.get("text") if isinstance(part, dict) else part
     if isinstance(text, str):
         return text
-    # An attachment is replaced by its repeated checksum, so that equal ones share a prefix. The
-    # copies are few for a small part, or a list of tiny parts would take gigabytes.
-    whole = to_json(part).encode()
-    size = min(ATTACHMENT_TOKENS * BYTES_PER_TOKEN, MAX_GROWTH * len(whole))
-    checksum = f"{zlib.crc32(whole):08x}"
-    return checksum * (size // len(checksum))
+    return text_for_attachment(to_json(part))

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
-from gpu_worker.engine.core.kv_cache import BlockPool
+from gpu_worker.engine.core.block_pool import BlockPool
 from gpu_worker.engine.core.sequence import Sequence
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor.model_runner import ModelRunner

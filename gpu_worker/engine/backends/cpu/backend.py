@@ -6,14 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends._cpu_kernels import ExpertMatrices, Gate, instruction_sets, penalize
+from gpu_worker.engine.backends._cpu_kernels import (
+    ExpertMatrices,
+    Gate,
+    MatrixStack,
+    instruction_sets,
+    penalize,
+)
 from gpu_worker.engine.backends.base import (
     KV_SCALE_BYTES,
+    PLAIN,
     Attend,
+    DeltaInput,
+    DeltaStates,
     Forward,
     KVCache,
     Norm,
     Projection,
+    Scoring,
+    Stack,
 )
 from gpu_worker.engine.backends.cpu.amx import find_crossover_rows
 from gpu_worker.engine.backends.cpu.launcher import Launcher, RecordedForward, layout_of
@@ -23,12 +34,13 @@ from gpu_worker.engine.backends.quantization import Weight, to_dense
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ExpertsSpec, ModelSpec
+from gpu_worker.engine.config.spec import ExpertsSpec, Heads
 from gpu_worker.engine.sampling.sampler import Filters, Penalties
 
 
 class CpuBackend:
     device = torch.device("cpu")
+    activation_dtype = torch.float32
     page_size = BLOCK
     is_asynchronous = False
 
@@ -103,6 +115,28 @@ class CpuBackend:
 
         return mix_experts
 
+    def stack(self, weights: Sequence[Weight]) -> Stack:
+        stack, width = MatrixStack([self.matrix(each).native for each in weights]), len(weights[0])
+
+        def multiply_chosen(x: Tensor, chosen: Tensor) -> Tensor:
+            with self._launcher.launch(chosen.numel(), width) as (program, out):
+                program.stacked(stack, x.numpy(), chosen.flatten().numpy(), out.numpy())
+            return out
+
+        return multiply_chosen
+
+    def gated_delta(
+        self, rows: DeltaInput, taps: Tensor, states: DeltaStates, step: StepInput
+    ) -> Tensor:
+        _, heads, _, value_dim = states.matrices.shape
+        mixed, decays, rates, histories, matrices = (each.numpy() for each in (*rows, *states))
+        with self._launcher.launch(len(mixed), heads * value_dim) as (program, out):
+            program.gated_delta(
+                *(mixed, taps.numpy(), decays, rates, histories, matrices),
+                *(step.query_starts, step.state_slots, out.numpy()),
+            )
+        return out
+
     def norm(self, weight: Tensor, epsilon: float) -> Norm:
         scales = weight.to(torch.float32, copy=True).numpy()
 
@@ -131,7 +165,7 @@ class CpuBackend:
             program.select(x.numpy(), out.numpy())
         return out
 
-    def allocate_cache(self, spec: ModelSpec, layout: CacheLayout, num_pages: int) -> KVCache:
+    def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache:
         return CpuKVCache(self._launcher, spec, layout, num_pages, self.kv_dtype)
 
     def record(self, forward: Forward) -> Forward:
@@ -155,7 +189,7 @@ class CpuKVCache:
     def __init__(
         self,
         launcher: Launcher,
-        spec: ModelSpec,
+        spec: Heads,
         layout: CacheLayout,
         num_pages: int,
         dtype: torch.dtype,
@@ -170,11 +204,19 @@ class CpuKVCache:
     def attention(self, step: StepInput) -> Attend:
         rows = None if self._launcher.is_recording else layout_of(step)
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+        ahead = rows if step.lookahead is None else layout_of(step, step.lookahead)
+
+        def attend(
+            layer: int, qkv: Tensor, rotary: Tensor | None, scoring: Scoring = PLAIN
+        ) -> Tensor:
             group, index = self._layout.places[layer]
             pages, window = self._layers[index], self._layout.windows[group]
-            with self._launcher.launch(len(qkv), self._width, qkv, rows) as (program, out):
-                program.attention(qkv.numpy(), rotary.numpy(), pages, out.numpy(), group, window)
+            angles, sinks = (None if t is None else t.numpy() for t in (rotary, scoring.sinks))
+            layout = ahead if scoring.looks_ahead else rows
+            with self._launcher.launch(len(qkv), self._width, qkv, layout) as (program, out):
+                program.attention(
+                    qkv.numpy(), angles, pages, out.numpy(), group, window, scoring.softcap, sinks
+                )
             return out
 
         return attend

@@ -16,15 +16,15 @@ from torch import Tensor
 from gpu_worker.engine.backends._cpu_kernels import Kernels, Layout, Program, rest_threads
 from gpu_worker.engine.backends.base import Forward
 from gpu_worker.engine.backends.host_memory import lazy_zeros
-from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.backends.step_input import Int32s, StepInput
 
 # A recording has buffers for at least this many rows (tokens). Their memory is allocated lazily.
 MIN_RECORDED_ROWS = 128
 
 
-def layout_of(step: StepInput) -> Layout:
+def layout_of(step: StepInput, lookahead: Int32s | None = None) -> Layout:
     tables = step.page_tables, step.table_starts
-    return Layout(step.query_starts, step.context_lengths, *tables, step.sampled_rows)
+    return Layout(step.query_starts, step.context_lengths, *tables, step.sampled_rows, lookahead)
 
 
 class Launcher:
@@ -83,7 +83,7 @@ class RecordedForward:
     def __call__(self, token_ids: Tensor, step: StepInput) -> Tensor:
         """Run one step and return its logits, in a buffer that the next call may overwrite."""
         rows, sampled = len(step.token_ids), len(step.sampled_rows)
-        if self._launcher.prefers_torch(rows):
+        if step.images or self._launcher.prefers_torch(rows):
             return self._forward(token_ids, step)
         if rows > self._max_rows or sampled > self._max_sampled:
             self._max_rows = _grow_capacity(self._max_rows, rows)

@@ -133,9 +133,8 @@ def as_numpy(tensor: Tensor) -> NDArray[Any]:
 
 def _as_unsigned(weight: PackedWeight) -> Tensor:
     """Add half of their range to integer values, by flipping their sign bits."""
-    return (
-        weight.values.view(torch.uint8) ^ {"int4": 0x88, "int8": 0x80, "fp8": 0}[weight.value_type]
-    )
+    sign_bits = {"int4": 0x88, "fp4": 0x88, "int8": 0x80, "fp8": 0}
+    return weight.values.view(torch.uint8) ^ sign_bits[weight.value_type]
 
 
 def _int16_scales(weight: Tensor) -> Tensor:

@@ -47,7 +47,9 @@ struct KvHead {
     // Half of a head is a multiple of 8 wide.
     using Eight = float __attribute__((vector_size(kLanes < 8 ? 16 : 32)));
     const Index half = head_dim / 2;
-    const float *from = input(token, head), *angles = op.rotary + token.position * head_dim;
+    const float* from = input(token, head);
+    if (!op.rotary) return void(__builtin_memcpy(to, from, head_dim * sizeof(float)));
+    const float* angles = op.rotary + token.position * head_dim;
     for (Index i = 0; i < half; i += sizeof(Eight) / sizeof(float)) {
       const Eight first = load<Eight>(from + i), second = load<Eight>(from + half + i);
       const Eight cos = load<Eight>(angles + i), sin = load<Eight>(angles + half + i);
@@ -125,11 +127,11 @@ struct KvHead {
   Index find_pages(const void** found, const Visit& visit) const {
     const Token* last = plan.tokens + visit.first_token;
     for (const Token* token = last; token < plan.tokens + visit.first_token + visit.tokens; ++token)
-      if (token->position > last->position) last = token;
+      if (token->last_visible > last->last_visible) last = token;
+    const Index first_page = visit.segment * kSegmentPages, last_page = last->last_visible / kBlock;
     for (Index page = 0; page < kSegmentPages; ++page)
-      found[page] =
-          keys(last->pages[min(visit.segment * kSegmentPages + page, last->position / kBlock)]);
-    return min(last->position / kBlock + 1 - visit.segment * kSegmentPages, kSegmentPages);
+      found[page] = keys(last->pages[min(first_page + page, last_page)]);
+    return min(last_page + 1 - first_page, kSegmentPages);
   }
 
   // Computes scores[page][row][16] = queries · keys. Pages are taken in pairs, so an odd `count`
@@ -207,7 +209,7 @@ struct KvHead {
       for (Index row = 0; row < rows; ++row) {
         const Token& token = plan.tokens[visit.first_token + (first + row) / q_per_kv];
         hidden[row] = token.first_visible - visit.segment * kSegment;
-        visible[row] = min(token.position + 1 - visit.segment * kSegment, kSegment);
+        visible[row] = min(token.last_visible + 1 - visit.segment * kSegment, kSegment);
         count = max(count, ceil_div(visible[row], kBlock));
       }
       alignas(64) float scores[kMostRows<T> * kSegment];
@@ -218,6 +220,7 @@ struct KvHead {
       for (Index row = 0; row < rows; ++row) {
         float* own = scores + row * kBlock;
         if constexpr (kIsInt8) scale_scores(own, stride, pages, count, queries.scales[first + row]);
+        if (op.softcap) cap(own, stride, count, op.softcap);
         mask(own, stride, count, hidden[row], visible[row]);
         out[first + row].peak = peak_of(own, stride, count);
       }
@@ -260,9 +263,11 @@ struct KvHead {
     }
     for (Index row = 0; row < group.tokens * q_per_kv; ++row) {
       const Token& token = plan.tokens[group.first_token + row / q_per_kv];
-      float* out = op.out + (token.row * op.heads + kv_head * q_per_kv + row % q_per_kv) * head_dim;
+      const Index head = kv_head * q_per_kv + row % q_per_kv;
+      const float factor = op.sinks ? totals[row].factor(op.sinks[head]) : 1.f / totals[row].total;
+      float* out = op.out + (token.row * op.heads + head) * head_dim;
       for (Index i = 0; i < head_dim; i += kLanes)
-        store(out + i, load(totals[row].mixed + i) * (1.f / totals[row].total));
+        store(out + i, load(totals[row].mixed + i) * factor);
     }
   }
 };

@@ -18,18 +18,25 @@ struct Routing {
   float *shares, *row_scales, *inner, *results;
   std::byte* packed;
 
+  // Takes the arrays from the shared workspace, for experts that have one or two matrices each.
+  Routing(Index experts, Index slots, const Matrix& first, const Matrix& last) {
+    const Index bytes = lay_out(nullptr, experts, slots, first, last);
+    lay_out(workspace(Workspace::common, bytes), experts, slots, first, last);
+  }
+
   // Lays the arrays out in `memory`, which may be null, and returns the bytes that they take.
-  Index lay_out(std::byte* memory, const Experts& op, Index slots) {
+  Index lay_out(std::byte* memory, Index experts, Index slots, const Matrix& first,
+                const Matrix& last) {
     Index used = 0;
     const auto take = [&]<class T>(T*& array, Index size) {
       array = memory ? reinterpret_cast<T*>(memory + used) : nullptr;
       used += 64 * ceil_div(size * sizeof(T), 64);
     };
     take(chosen, slots), take(place, slots), take(sorted, slots);
-    take(starts, op.count + 1), take(active, op.count);
+    take(starts, experts + 1), take(active, experts);
     take(shares, slots), take(row_scales, slots);
-    take(inner, slots * op.gate_ups->width), take(results, slots * op.downs->width);
-    take(packed, slots * max(packed_row_bytes(*op.gate_ups), packed_row_bytes(*op.downs)));
+    take(inner, slots * first.width), take(results, slots * last.width);
+    take(packed, slots * max(packed_row_bytes(first), packed_row_bytes(last)));
     return used;
   }
 
@@ -89,8 +96,7 @@ struct Routing {
 inline void experts(const Experts& op, Index rows, Team& team) {
   linear({op.router, op.x, op.logits}, rows, team);
   const Index slots = rows * op.per_token, width = op.downs->width, inner = op.gate_ups->width;
-  Routing routing;
-  routing.lay_out(workspace(Workspace::common, routing.lay_out(nullptr, op, slots)), op, slots);
+  Routing routing(op.count, slots, *op.gate_ups, *op.downs);
   parallel_for(team, rows, [&](Index row) { routing.choose(op, row); });
   routing.sort(op.count, slots);
 
@@ -112,6 +118,23 @@ inline void experts(const Experts& op, Index rows, Team& team) {
         sum += routing.shares[slot] * load(routing.results + routing.place[slot] * width + i);
       store(op.out + row * width + i, sum);
     }
+  });
+}
+
+inline void stacked(const Stacked& op, Index slots, Team& team) {
+  const Matrix& like = *op.matrices;
+  Routing routing(op.count, slots, like, like);
+  for (Index slot = 0; slot < slots; ++slot) routing.chosen[slot] = op.chosen[slot];
+  routing.sort(op.count, slots);
+  const auto input_of = [&](Index index) {
+    return op.x + routing.sorted[index] / op.slots_per_row * like.inputs;
+  };
+  with_kind(like, [&]<class Weights>() {
+    routing.multiply<Weights>(op.matrices, input_of, routing.results, slots, team);
+  });
+  parallel_for(team, slots, [&](Index slot) {
+    __builtin_memcpy(op.out + slot * like.width, routing.results + routing.place[slot] * like.width,
+                     like.width * sizeof(float));
   });
 }
 

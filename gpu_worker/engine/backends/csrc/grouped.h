@@ -10,7 +10,23 @@
 namespace headrace {
 namespace {
 
-template <int kBits>
+// Replaces each 16-bit index of an fp4 level by that level plus 12, which makes it unsigned.
+ALWAYS_INLINE Words fp4_levels(Words indices) {
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  // The indices' high bytes are 0, and stay so because the first level is.
+  constexpr Bytes kLevels = {0, 4, 6, 8, 9, 10, 11, 12, 12, 13, 14, 15, 16, 18, 20, 24};
+#if defined(__AVX512F__)
+  const __m512i table = _mm512_maskz_broadcast_i32x4(0xffff, __m128i(kLevels));
+  return Words(_mm512_shuffle_epi8(table, __m512i(indices)));
+#elif defined(__AVX2__)
+  const __m256i table = _mm256_broadcastsi128_si256(__m128i(kLevels));
+  return Words(_mm256_shuffle_epi8(table, __m256i(indices)));
+#else
+  return Words(__builtin_shuffle(kLevels, Bytes(indices)));
+#endif
+}
+
+template <int kBits, bool kIsFp4 = false>
 struct GroupedWeights {
   static constexpr Index kRows = kTileRows;
   // A word holds one column's values at kPerWord depths. Shifting and masking it gives a pair of
@@ -88,7 +104,7 @@ struct GroupedWeights {
       constexpr Index kChains = Rows == 1 ? 2 : 1;
       Ints sums[kChains][Rows][kVectors] = {};
       UNROLLED for (Index v = 0; v < kVectors; ++v) {
-        Ints zero = (1 << (kBits - 1)) + Ints{};
+        Ints zero = (kIsFp4 ? 12 : 1 << (kBits - 1)) + Ints{};
         if (packing.zeros) zero += load_as_ints(packing.zeros + at + offset(v, groups));
         UNROLLED for (Index row = 0; row < Rows; ++row)
           sums[0][row][v] = Ints(Words(-zero) * load<std::uint32_t>(group_sums + 2 * row));
@@ -105,6 +121,7 @@ struct GroupedWeights {
             if (shift == 0) loaded[v] = in_register(load<Words>(from));
             const Words word = loaded[v];
             columns[v] = shift == 16 - kBits ? Words(Halves(word) >> shift) : word >> shift & kMask;
+            if constexpr (kIsFp4) columns[v] = fp4_levels(columns[v]);
           }
           UNROLLED for (Index row = 0; row < Rows; ++row) {
             Ints* own = sums[pair % kChains][row];

@@ -30,12 +30,16 @@ constexpr Index kColumnLength = 65536, kRowLength = 32000, kMaxDepth = 1 << 18;
 constexpr Index kMaxInt8Group = 65536;  // Such a group of bytes is no longer than kColumnLength.
 constexpr Index kMaxInt16Weight = 16383;  // This leaves room for the additions of winograd.h.
 
-enum class ValueType { none, int4, int8, fp8 };
+enum class ValueType { none, int4, int8, fp8, fp4 };
+consteval int bits_of(ValueType type) {
+  return type == ValueType::int4 || type == ValueType::fp4 ? 4 : 8;
+}
 enum class ScaleType { float32, bfloat16, float16 };
 
 // Describes a matrix of (value - zero) * scale, where a scale covers `group_size` adjacent depths.
 // Its panels are then 32-bit words of [depth / values per word][column], and an integer value is
-// stored plus 8 or 128, which makes it unsigned. grouped.h and unpack.h read such a matrix.
+// stored plus 8 or 128, which makes it unsigned. An fp4 value is stored as an int4 that names one
+// of its 16 levels, in ascending order. grouped.h and unpack.h read such a matrix.
 struct Packing {
   ValueType value_type = ValueType::none;
   ScaleType scale_type = ScaleType::float32;
@@ -84,6 +88,31 @@ struct Experts {
   float *logits, *out;
 };
 
+// Computes out[slot] = x[slot / slots_per_row] · matrices[chosen[slot]], with a row for each slot.
+struct Stacked {
+  const Matrix* matrices;
+  Index count, slots_per_row;
+  const float* x;
+  const std::int64_t* chosen;
+  float* out;
+};
+
+// Takes each sequence's recurrent state through its rows. delta.h has the arithmetic.
+struct GatedDelta {
+  const float* x;               // The layout is [row][queries, keys, then values].
+  const float* weights;         // The layout of the convolution is [tap][channel].
+  const float *decays, *rates;  // The layout is [row][value head].
+  float* histories;             // These are the last rows of x, as [slot][taps - 1][channel].
+  float* states;                // The layout is [slot][value head][value_dim / 16][key_dim][16].
+  float* out;
+  const std::int32_t *query_starts, *slots;
+  Index sequences, taps, key_heads, value_heads, key_dim, value_dim;
+
+  __attribute__((always_inline)) Index channels() const {
+    return 2 * key_heads * key_dim + value_heads * value_dim;
+  }
+};
+
 // Adds `update` to `residual` unless `update` is null, and then computes out = norm(residual).
 struct Norm {
   float* residual;
@@ -109,7 +138,7 @@ constexpr Index kSegmentPages = 16, kSegment = kSegmentPages * kBlock;
 constexpr Index kGroupTokens = 16;
 
 struct Token {
-  Index row, position, first_visible;
+  Index row, position, first_visible, last_visible;
   const std::int32_t* pages;
 };
 
@@ -138,10 +167,12 @@ struct AttentionPlan {
 struct Attention {
   Format format;
   const float* qkv;     // The layout is [row][heads + 2 * kv_heads][head_dim].
-  const float* rotary;  // The layout is [position][cosines, then sines].
+  const float* rotary;  // The layout is [position][cosines, then sines], or it is null.
   void* cache;          // The layout is [page][kv_head][keys, then values][head_dim / 16 blocks].
   float* out;           // The layout is [row][heads][head_dim].
   Index heads, kv_heads, head_dim;
+  float softcap;       // Unless this is 0, a score becomes softcap * tanh(score / softcap).
+  const float* sinks;  // If this is set, each head's softmax has one more score, with no value.
 };
 
 struct Sampling {
@@ -154,6 +185,8 @@ struct Sampling {
 struct Kernels {
   void (*linear)(const Linear&, Index rows, Team&);
   void (*experts)(const Experts&, Index rows, Team&);
+  void (*stacked)(const Stacked&, Index slots, Team&);
+  void (*gated_delta)(const GatedDelta&, Index rows, Team&);
   void (*norm)(const Norm&, Index rows, Team&);
   void (*grouped_norm)(const GroupedNorm&, Index rows, Team&);
   void (*attention)(const Attention&, const AttentionPlan& appending,

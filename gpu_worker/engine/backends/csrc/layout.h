@@ -39,7 +39,7 @@ class AttentionPlanner {
   }
 
  private:
-  static Index segments(const Token& token) { return token.position / kSegment + 1; }
+  static Index segments(const Token& token) { return token.last_visible / kSegment + 1; }
 
   static bool reads(const Token& token, Index segment) {
     return token.first_visible / kSegment <= segment && segment < segments(token);
@@ -47,7 +47,7 @@ class AttentionPlanner {
 
   static Index shared_segments(const Token& a, const Token& b) {
     if (a.pages == b.pages) return std::min(segments(a), segments(b));
-    const Index pages = std::min(a.position, b.position) / kBlock + 1;
+    const Index pages = std::min(a.last_visible, b.last_visible) / kBlock + 1;
     return (std::mismatch(a.pages, a.pages + pages, b.pages).first - a.pages) / kSegmentPages;
   }
 
@@ -81,7 +81,7 @@ class Layout {
 
   Layout(const Layout&) = delete;  // A copy's tokens would point into the original's `pages`.
   Layout(Indices query_starts, Indices context_lengths, Indices page_tables, Index groups,
-         Indices table_starts, Indices wanted)
+         Indices table_starts, Indices wanted, Indices lookahead)
       : pages(page_tables.begin(), page_tables.end()),
         sampled_rows(wanted.begin(), wanted.end()),
         groups(groups) {
@@ -105,6 +105,7 @@ class Layout {
       rows += tokens;
       longest_context = std::max(longest_context, context);
     }
+    require(lookahead.empty() || std::ssize(lookahead) == rows, "each row must have a lookahead");
     is_sampled_.resize(rows);
     for (const Index row : sampled_rows) {
       require(0 <= row && row < rows, "a sampled row is outside the step");
@@ -120,9 +121,12 @@ class Layout {
     std::ranges::sort(order, std::ranges::lexicographical_compare, table);
     for (const Index sequence : order) {
       const Index end = query_starts[sequence + 1];
-      for (Index row = query_starts[sequence]; row < end; ++row)
-        tokens_.push_back(
-            {row, context_lengths[sequence] - (end - row), 0, table(sequence).data()});
+      for (Index row = query_starts[sequence]; row < end; ++row) {
+        const Index position = context_lengths[sequence] - (end - row);
+        const Index ahead = lookahead.empty() ? 0 : lookahead[row];
+        require(0 <= ahead && row + ahead < end, "a row looks past its sequence");
+        tokens_.push_back({row, position, 0, position + ahead, table(sequence).data()});
+      }
     }
   }
 

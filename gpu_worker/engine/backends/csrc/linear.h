@@ -39,6 +39,7 @@ auto with_kind(const Matrix& matrix, const Body& body) {
       return body.template operator()<DenseWeights<bfloat16>>();
     case Format::int16:
       if (values == ValueType::int4) return body.template operator()<GroupedWeights<4>>();
+      if (values == ValueType::fp4) return body.template operator()<GroupedWeights<4, true>>();
       if (values == ValueType::int8) return body.template operator()<GroupedWeights<8>>();
       return body.template operator()<IntegerWeights<std::int16_t>>();
     case Format::w8a8:

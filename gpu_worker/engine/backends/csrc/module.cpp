@@ -76,7 +76,8 @@ Matrix quantized_matrix(Array<const std::int32_t, 2> words, ValueType type, Stor
                         Array<const std::int8_t, 2> zeros, Index group_size, Indices order,
                         Index inputs, Format format, Array<const float, 1> scales, Index width,
                         Gate gate, Array<const float, 1> biases) {
-  const Index depth = words.shape(1) / kBlock * (type == ValueType::int4 ? 8 : 4);
+  const bool is_4_bit = type == ValueType::int4 || type == ValueType::fp4;
+  const Index depth = words.shape(1) / kBlock * (is_4_bit ? 8 : 4);
   Matrix matrix = checked_matrix(format, words, depth, scales, width, gate, biases);
   require(group_size > 0 && group_size % kBlock == 0, "a group must be a multiple of 16 deep");
   require(format != Format::int16 || type != ValueType::int8 || group_size <= kMaxInt8Group,
@@ -110,18 +111,29 @@ struct ExpertMatrices {
   bool normalizes;
 };
 
+bool are_alike(const std::vector<Matrix>& all, Index inputs, Index width) {
+  return std::ranges::all_of(all, [&](const Matrix& each) {
+    return each.format == all[0].format && each.depth == all[0].depth &&
+           each.packing.value_type == all[0].packing.value_type && each.strips == all[0].strips &&
+           each.inputs == inputs && each.width == width;
+  });
+}
+
+struct MatrixStack {
+  std::vector<Matrix> matrices;
+};
+
+void new_stack(MatrixStack* self, std::vector<Matrix> matrices) {
+  require(!matrices.empty() && are_alike(matrices, matrices[0].inputs, matrices[0].width),
+          "the matrices must have the same shape and format");
+  new (self) MatrixStack{std::move(matrices)};
+}
+
 void new_experts(ExpertMatrices* self, const Matrix& router, std::vector<Matrix> gate_ups,
                  std::vector<Matrix> downs, Index per_token, bool normalizes) {
   require(std::ssize(gate_ups) == router.width && std::ssize(downs) == router.width &&
               0 < per_token && per_token <= router.width && router.gate == Gate::none,
           "the router must have an output for each expert");
-  const auto are_alike = [](const std::vector<Matrix>& all, Index inputs, Index width) {
-    return std::ranges::all_of(all, [&](const Matrix& each) {
-      return each.format == all[0].format && each.depth == all[0].depth &&
-             each.packing.value_type == all[0].packing.value_type &&
-             each.strips == all[0].strips && each.inputs == inputs && each.width == width;
-    });
-  };
   const Index hidden = router.inputs, inner = gate_ups[0].width;
   require(are_alike(gate_ups, hidden, inner) && are_alike(downs, inner, hidden),
           "the experts' matrices must have the same shapes and formats");
@@ -130,10 +142,11 @@ void new_experts(ExpertMatrices* self, const Matrix& router, std::vector<Matrix>
 
 void new_layout(Layout* self, Indices query_starts, Indices context_lengths,
                 Array<const std::int32_t, 2> page_tables, Indices table_starts,
-                Indices sampled_rows) {
+                Indices sampled_rows, Indices lookahead) {
   const auto span = [](const auto& array) { return std::span(array.data(), array.size()); };
   new (self) Layout(span(query_starts), span(context_lengths), span(page_tables),
-                    page_tables.shape(0), span(table_starts), span(sampled_rows));
+                    page_tables.shape(0), span(table_starts), span(sampled_rows),
+                    lookahead.is_valid() ? span(lookahead) : Layout::Indices());
 }
 
 void lookup(Program& program, const Matrix& matrix, Indices ids, Output out) {
@@ -159,6 +172,43 @@ void experts(Program& program, const ExpertMatrices& layer, Input x, Output logi
               rows);
 }
 
+void stacked(Program& program, const MatrixStack& stack, Input x,
+             Array<const std::int64_t, 1> chosen, Output out) {
+  const Index rows = x.shape(0), slots = chosen.size();
+  require(rows > 0 && slots % rows == 0 && Index(x.shape(1)) == stack.matrices[0].inputs &&
+              has_shape(out, slots, stack.matrices[0].width),
+          "x, chosen and out must match the matrices");
+  program.add(Stacked{stack.matrices.data(), std::ssize(stack.matrices), slots / rows, x.data(),
+                      chosen.data(), out.data()},
+              slots);
+}
+
+void gated_delta(Program& program, Input x, Input weights, Input decays, Input rates,
+                 Array<float, 3> histories, Array<float, 4> states, Indices query_starts,
+                 Indices slots, Output out) {
+  const Index rows = x.shape(0), channels = x.shape(1), taps = weights.shape(0);
+  const Index heads = states.shape(1), key_dim = states.shape(2), value_dim = states.shape(3);
+  require(key_dim > 0 && key_dim % kBlock == 0 && value_dim % kBlock == 0,
+          "the heads must be multiples of 16 wide");
+  const Index key_heads = (channels - heads * value_dim) / (2 * key_dim), sequences = slots.size();
+  const GatedDelta op{x.data(), weights.data(), decays.data(), rates.data(), histories.data(),
+                      states.data(), out.data(), query_starts.data(), slots.data(),
+                      sequences, taps, key_heads, heads, key_dim, value_dim};
+  require(key_heads > 0 && heads % key_heads == 0 && op.channels() == channels &&
+              has_shape(weights, taps, channels) && has_shape(decays, rows, heads) &&
+              has_shape(rates, rows, heads) && has_shape(out, rows, heads * value_dim) &&
+              has_shape(histories, states.shape(0), taps - 1) &&
+              Index(histories.shape(2)) == channels,
+          "the inputs must match the states");
+  require(Index(query_starts.size()) == sequences + 1 && query_starts(0) == 0,
+          "each sequence must have a slot");
+  for (Index i = 0; i < sequences; ++i)
+    require(query_starts(i) < query_starts(i + 1) && 0 <= slots(i) &&
+                slots(i) < Index(states.shape(0)),
+            "a sequence has no rows, or its slot is outside the states");
+  program.add(op, rows);
+}
+
 void norm(Program& program, Output residual, Input update, Array<const float, 1> weight,
           float epsilon, Output out) {
   const Index rows = residual.shape(0), width = residual.shape(1);
@@ -180,23 +230,28 @@ void grouped_norm(Program& program, Input x, Input weight, float epsilon, Output
 }
 
 void attention(Program& program, Input qkv, Input rotary, Stored<3> cache, Output out,
-               Index group, Index window) {
+               Index group, Index window, float softcap, Array<const float, 1> sinks) {
   require(group >= 0 && window >= 0, "the group or the window is negative");
-  const Index rows = qkv.shape(0), head_dim = rotary.shape(1), kv_heads = cache.shape(1);
+  const Format format = format_of(cache);
+  const Index rows = qkv.shape(0), kv_heads = cache.shape(1);
+  const Index head = cache.shape(2) / (2 * kBlock);
+  const Index head_dim = head - (format == Format::int8 ? sizeof(float) : 0);
   require(0 < head_dim && head_dim <= kMaxHeadDim && head_dim % kBlock == 0,
           "the head size must be a multiple of 16, up to 512");
   const Index heads = out.shape(1) / head_dim;
-  const Format format = format_of(cache);
   require(format != Format::int16 && format != Format::w8a8, "the cache must hold floats or int8");
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
           "heads must be a multiple of KV heads");
-  const Index head = head_dim + (format == Format::int8 ? sizeof(float) : 0);
-  require(Index(cache.shape(2)) == 2 * head * kBlock, "the cache has the wrong page size");
+  require(Index(cache.shape(2)) == 2 * head * kBlock &&
+              (!rotary.is_valid() || Index(rotary.shape(1)) == head_dim),
+          "the cache has the wrong page size");
+  require(!sinks.is_valid() || Index(sinks.size()) == heads, "each head must have a sink");
   require(has_shape(qkv, rows, (heads + 2 * kv_heads) * head_dim), "qkv has the wrong shape");
   require(has_shape(out, rows, heads * head_dim), "out has the wrong shape");
-  const Attention op{format, qkv.data(), rotary.data(), cache.data(),
-                     out.data(), heads, kv_heads, head_dim};
-  program.add(Attend{op, Index(cache.shape(0)), Index(rotary.shape(0)), group, window}, rows);
+  const Attention op{format, qkv.data(), rotary.data(), cache.data(), out.data(),
+                     heads, kv_heads, head_dim, softcap, sinks.data()};
+  const Index positions = rotary.is_valid() ? rotary.shape(0) : 0;
+  program.add(Attend{op, Index(cache.shape(0)), positions, group, window}, rows);
 }
 
 void select(Program& program, Input x, Output out) {
@@ -328,7 +383,8 @@ NB_MODULE(_cpu_kernels, module) {
   nb::enum_<ValueType>(module, "ValueType")
       .value("int4", ValueType::int4)
       .value("int8", ValueType::int8)
-      .value("fp8", ValueType::fp8);
+      .value("fp8", ValueType::fp8)
+      .value("fp4", ValueType::fp4);
   module.def("penalize", penalize, exact("logits"), exact("counts"), exact("penalties"),
              "threads"_a);
   nb::class_<Matrix>(module, "Matrix")
@@ -342,9 +398,11 @@ NB_MODULE(_cpu_kernels, module) {
   nb::class_<ExpertMatrices>(module, "ExpertMatrices")
       .def("__init__", new_experts, "router"_a, "gate_ups"_a, "downs"_a, "per_token"_a,
            "normalizes"_a, Keeps<1>(), Keeps<2>(), Keeps<3>());
+  nb::class_<MatrixStack>(module, "MatrixStack")
+      .def("__init__", new_stack, "matrices"_a, Keeps<1>());
   nb::class_<Layout>(module, "Layout")
       .def("__init__", new_layout, "query_starts"_a, "context_lengths"_a, "page_tables"_a,
-           "table_starts"_a, "sampled_rows"_a)
+           "table_starts"_a, "sampled_rows"_a, "lookahead"_a.none() = nb::none())
       .def_prop_ro("visits", [](Layout& self) { return self.plan(0, 0, false).visit_count; });
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("prefers_int16",
@@ -362,12 +420,20 @@ NB_MODULE(_cpu_kernels, module) {
            Keeps<3>())
       .def("experts", experts, "matrices"_a, exact("x"), exact("logits"), exact("out"), Keeps<1>(),
            Keeps<2>(), Keeps<3>(), Keeps<4>())
+      .def("stacked", stacked, "stack"_a, exact("x"), exact("chosen"), exact("out"), Keeps<1>(),
+           Keeps<2>(), Keeps<3>(), Keeps<4>())
+      .def("gated_delta", gated_delta, exact("x"), exact("weights"), exact("decays"),
+           exact("rates"), exact("histories"), exact("states"), exact("query_starts"),
+           exact("slots"), exact("out"), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>(), Keeps<5>(),
+           Keeps<6>(), Keeps<7>(), Keeps<8>(), Keeps<9>())
       .def("norm", norm, exact("residual"), exact("update").none(), exact("weight"), "epsilon"_a,
            exact("out"), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<5>())
       .def("grouped_norm", grouped_norm, exact("x"), exact("weight"), "epsilon"_a, exact("out"),
            Keeps<1>(), Keeps<2>(), Keeps<4>())
-      .def("attention", attention, exact("qkv"), exact("rotary"), exact("cache"), exact("out"),
-           "group"_a = 0, "window"_a = 0, Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>())
+      .def("attention", attention, exact("qkv"), exact("rotary").none(), exact("cache"),
+           exact("out"), "group"_a = 0, "window"_a = 0, "softcap"_a = 0,
+           exact("sinks").none() = nb::none(), Keeps<1>(), Keeps<2>(), Keeps<3>(), Keeps<4>(),
+           Keeps<8>())
       .def("select", select, exact("x"), exact("out"), Keeps<1>(), Keeps<2>())
       .def("run", &Program::run, "rows"_a, "layout"_a.none(), "threads"_a = 1);
 }

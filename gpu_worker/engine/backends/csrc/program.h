@@ -47,7 +47,8 @@ struct Attend : Attention {
 
 class Program {
  public:
-  using Operation = std::variant<Lookup, Linear, Experts, Norm, GroupedNorm, Attend, Select>;
+  using Operation =
+      std::variant<Lookup, Linear, Experts, Stacked, GatedDelta, Norm, GroupedNorm, Attend, Select>;
 
   explicit Program(const Kernels& kernels) : kernels_(kernels) {}
 
@@ -125,6 +126,16 @@ class Program {
     check(*op.router), check(*op.gate_ups), check(*op.downs);
   }
 
+  void check(const Stacked& op, Index slots, const Layout*) const {
+    check(*op.matrices);
+    for (const Index expert : std::span(op.chosen, slots))
+      require(0 <= expert && expert < op.count, "a chosen matrix is outside the stack");
+  }
+
+  static void check(const GatedDelta& op, Index rows, const Layout*) {
+    require(op.query_starts[op.sequences] == rows, "x has the wrong shape for the sequences");
+  }
+
   void check(const Matrix& matrix) const {
     require(matrix.format != Format::w8a8 || kernels_.multiplies_bytes,
             "these kernels cannot multiply bytes");
@@ -138,7 +149,7 @@ class Program {
     require(layout && layout->rows == rows, "qkv has the wrong shape for the layout");
     require(op.group < layout->groups, "the layer's group has no page tables");
     require(layout->highest_page < op.pages, "a page index is outside the cache");
-    require(layout->longest_context <= op.positions, "a position is outside rotary");
+    require(!op.rotary || layout->longest_context <= op.positions, "a position is outside rotary");
   }
 
   void compute(const Linear& op, Index rows, const Layout*, Team& team) const {
@@ -147,6 +158,14 @@ class Program {
 
   void compute(const Experts& op, Index rows, const Layout*, Team& team) const {
     kernels_.experts(op, rows, team);
+  }
+
+  void compute(const Stacked& op, Index rows, const Layout*, Team& team) const {
+    kernels_.stacked(op, rows, team);
+  }
+
+  void compute(const GatedDelta& op, Index rows, const Layout*, Team& team) const {
+    kernels_.gated_delta(op, rows, team);
   }
 
   void compute(const Norm& op, Index rows, const Layout*, Team& team) const {

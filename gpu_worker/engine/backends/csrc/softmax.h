@@ -24,6 +24,13 @@ struct Partial {
       store(mixed + i, load(mixed + i) * shrink[0] + load(next.mixed + i) * shrink[1]);
     peak = higher, total = total * shrink[0] + next.total * shrink[1];
   }
+
+  // Returns what `mixed` must be multiplied by, if the softmax also has a sink with this score.
+  float factor(float sink) const {
+    const float higher = peak > sink ? peak : sink;
+    const Floats shrink = exp(Floats{peak - higher, sink - higher});
+    return shrink[0] / (total * shrink[0] + shrink[1]);
+  }
 };
 
 struct Partials {
@@ -42,6 +49,17 @@ inline float peak_of(const float* row, Index stride, Index count) {
     UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes)
       peaks = max(peaks, load(row + at + lane));
   return max_of(peaks);
+}
+
+// Replaces each score by limit * tanh(score / limit).
+inline void cap(float* scores, Index stride, Index count, float limit) {
+  for (Index at = 0; at < count * stride; at += stride) {
+    UNROLLED for (Index lane = 0; lane < kBlock; lane += kLanes) {
+      const Floats x = load(scores + at + lane), small = exp(max(x, -x) * (-2 / limit));
+      const Floats size = limit * (1.f - small) / (1.f + small);
+      store(scores + at + lane, x < 0 ? -size : size);
+    }
+  }
 }
 
 // Gives the tokens before `hidden`, and from `visible` onwards, no weight.

@@ -32,9 +32,14 @@ ALWAYS_INLINE Floats load_scales(const Packing& packing, Index at) {
 // Returns the value at `index` in each lane's word.
 template <ValueType kType>
 ALWAYS_INLINE Floats extract(Words words, int index) {
-  constexpr int kBits = kType == ValueType::int4 ? 4 : 8;
+  constexpr int kBits = bits_of(kType);
   if constexpr (kType == ValueType::fp8) return from_small_floats<7, 3>(words >> 8 * index);
-  return as_floats(Ints(words >> kBits * index & ((1 << kBits) - 1)) - (1 << (kBits - 1)));
+  const Ints value = Ints(words >> kBits * index & ((1 << kBits) - 1)) - (1 << (kBits - 1));
+  if constexpr (kType != ValueType::fp4) return as_floats(value);
+  // The sizes of the levels are 0, 1, 2, 3, 4, 6, 8 and 12.
+  const Floats n = as_floats(value < 0 ? ~value : value);
+  const Floats size = n + max(n - 4, Floats{}) + 2 * max(n - 6, Floats{});
+  return value < 0 ? -size : size;
 }
 
 // Stores the columns' values at two adjacent depths.
@@ -54,7 +59,7 @@ ALWAYS_INLINE void store_depths(T* to, Floats first, Floats second) {
 
 template <class T, ValueType kType>
 void unpack_panel(T* to, const Matrix& matrix, Index panel) {
-  constexpr Index kPerWord = kType == ValueType::int4 ? 8 : 4;
+  constexpr Index kPerWord = 32 / bits_of(kType);
   const Packing& packing = matrix.packing;
   const Index depth = matrix.depth, groups = groups_of(matrix);
   const auto* words = static_cast<const std::uint32_t*>(matrix.panels) +
@@ -88,6 +93,7 @@ const void* widened(Strip strip) {
       const Index bytes = kStrip * matrix.depth * sizeof(T);
       T* panels = reinterpret_cast<T*>(workspace(Workspace::unpacked, bytes));
       const auto unpack = type == ValueType::int4   ? unpack_panel<T, ValueType::int4>
+                          : type == ValueType::fp4  ? unpack_panel<T, ValueType::fp4>
                           : type == ValueType::int8 ? unpack_panel<T, ValueType::int8>
                                                     : unpack_panel<T, ValueType::fp8>;
       unpack(panels, matrix, 2 * strip.index);

@@ -25,7 +25,7 @@ from gpu_worker.engine.backends.gpu.attention_plan import (
 from gpu_worker.engine.backends.gpu.paged_cache import AttentionKernel, LayerPages, PagedCache
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.config.spec import Heads
 from gpu_worker.engine.hardware.devices import Card
 
 # Tensor cores need each side of a matmul to be at least this long.
@@ -38,6 +38,7 @@ MERGED_AT_ONCE = 16
 MAX_GRAPH_TABLE_ENTRIES = 2**22
 # A kernel can read a global only if it is a constexpr.
 TASK_SIZE, MEMBER_SIZE, MERGE_SIZE = map(tl.constexpr, (TASK_FIELDS, MEMBER_FIELDS, MERGE_FIELDS))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class AttentionTile(NamedTuple):
@@ -71,7 +72,7 @@ class TiledCache(PagedCache):
     def __init__(
         self,
         pages: Tensor,
-        spec: ModelSpec,
+        spec: Heads,
         layout: CacheLayout,
         dtype: torch.dtype,
         card: Card,
@@ -119,6 +120,8 @@ class TiledCache(PagedCache):
         def attend(queries: Tensor, qkv: Tensor, pages: LayerPages) -> Tensor:
             # The results replace the queries. That is safe, because a row's only task writes its
             # result, and a row that has several tasks is written by the merge.
+            softcap, sinks, looks_ahead = pages.scoring
+            last_visible = arrays.get("last_visible") if looks_ahead else None
             for name, tile in (("wide", self._wide), ("narrow", self._narrow)):
                 tasks = arrays[f"{name} {pages.window}"]
                 if programs := min(len(tasks) // TASK_FIELDS, most_programs):
@@ -126,6 +129,7 @@ class TiledCache(PagedCache):
                         *(queries, pages.keys, pages.values, pages.key_scales, pages.value_scales),
                         *(partials, log_sums, tasks, arrays[f"members {pages.window}"]),
                         *(arrays["positions"], arrays["sizes"], arrays["page_tables"], pages.group),
+                        *(last_visible, sinks, softcap * math.log2(math.e)),
                         *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim),
                         *(self.page_size, pages.window, _padded_side(head_dim)),
                         *(tile.lanes, tile.keys),
@@ -162,7 +166,10 @@ def _attend(
     sizes: tl.tensor,
     page_tables: tl.tensor,
     group: tl.tensor,
-    SCALE: tl.constexpr,  # The scale includes log2(e), since the kernel uses exp2.
+    last_visible: tl.tensor,  # If this is not given, a row sees no key after its own.
+    sinks: tl.tensor,
+    SOFTCAP: tl.constexpr,  # The cap and the scale include log2(e), since the kernel uses exp2.
+    SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -184,12 +191,19 @@ def _attend(
         member = first_member + MEMBER_SIZE * tl.minimum(lanes // SHARING, num_members - 1)
         rows = tl.load(member)
         position = tl.load(positions + rows)[:, None]
+        last_key = position if last_visible is None else tl.load(last_visible + rows)[:, None]
         own = (rows * HEADS + heads)[:, None] * HEAD_DIM
         q = tl.load(queries + own + dims, dims < HEAD_DIM, other=0)
 
         # The initial maximum is finite to avoid NaNs when a lane sees none of a block's keys.
         running_max = tl.full([LANES], -1e30, tl.float32)
         running_sum = tl.zeros([LANES], tl.float32)
+        if sinks is not None:
+            # Of a row's tasks, the one that has the row's own key also counts its sink.
+            own_key = tl.load(positions + rows)
+            has_sink = (first_key <= own_key) & (own_key < end_key)
+            running_max = tl.where(has_sink, tl.load(sinks + heads) * LOG2_E, running_max)
+            running_sum = has_sink.to(tl.float32)
         acc = tl.zeros([LANES, DIM_BLOCK], tl.float32)
         for start in range(first_key, end_key, KEYS):
             key_positions = start + tl.arange(0, KEYS)
@@ -203,7 +217,9 @@ def _attend(
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
             if key_scales is not None:
                 scores *= tl.load(key_scales + slots)[None, :]
-            visible = key_positions[None, :] <= tl.minimum(position, end_key - 1)
+            if SOFTCAP:
+                scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+            visible = key_positions[None, :] <= tl.minimum(last_key, end_key - 1)
             if WINDOW:
                 visible &= key_positions[None, :] > position - WINDOW
             scores = tl.where(visible, scores, float("-inf"))

@@ -97,7 +97,9 @@ class TaskPlanner:
         sizes = np.minimum(ends[owners] - rows, self.tile_rows)
         positions = rows + (step.context_lengths[first:end] - ends)[owners]
         first_keys = np.maximum(positions + 1 - window, 0) if window else 0
-        return _tasks(rows, sizes, step.table_starts[first + owners], first_keys, positions + sizes)
+        ahead = 0 if step.lookahead is None else step.lookahead[rows + sizes - 1]
+        tables = step.table_starts[first + owners]
+        return _tasks(rows, sizes, tables, first_keys, positions + sizes + ahead)
 
     def _find_shared(self, pages: Ints, tables: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         """Group decodes that begin with the same pages into tiles. `tables` points into `pages`.

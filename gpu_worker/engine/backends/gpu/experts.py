@@ -40,10 +40,15 @@ class FusedExperts:
             self.spec.normalizes_router_weights,
             num_warps=1,
         )
-        by_expert = ExpertRows(torch.empty_like(chosen), chosen.new_empty(count + 1))
-        _sort_slots[(count,)](chosen, *by_expert, len(chosen), BLOCK)
+        by_expert = sort_by_expert(chosen, count)
         inner = apply_gates(self.gate_ups(x, by_expert), self.activation)
         return add_parts(self.downs(inner, by_expert), shares, per_token, x.dtype)
+
+
+def sort_by_expert(chosen: Tensor, count: int) -> ExpertRows:
+    by_expert = ExpertRows(torch.empty_like(chosen), chosen.new_empty(count + 1))
+    _sort_slots[(count,)](chosen, *by_expert, len(chosen), BLOCK)
+    return by_expert
 
 
 @triton.jit

@@ -23,7 +23,7 @@ from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.gpu.paged_cache import AttentionKernel, LayerPages, PagedCache
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.config.spec import Heads
 
 MIN_GRAPH_CONTEXT = 2048
 # In a shorter prefill, attention is too small a part of the step to be worth giving up a graph.
@@ -33,7 +33,7 @@ LONG_PREFILL = 2048
 class FlashPrefillBackend(TritonBackend):
     name = "triton with flash-attn"
 
-    def _wrap_pages(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> PagedCache:
+    def _wrap_pages(self, pages: Tensor, spec: Heads, layout: CacheLayout) -> PagedCache:
         return FlashPrefillCache(pages, spec, layout, self.dtype, self.card)
 
 
@@ -80,7 +80,7 @@ class FlashBackend(TritonBackend):
     name = "flash"
     page_size = 256
 
-    def _wrap_pages(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> PagedCache:
+    def _wrap_pages(self, pages: Tensor, spec: Heads, layout: CacheLayout) -> PagedCache:
         return FlashCache(pages, spec, layout)
 
 
@@ -170,6 +170,8 @@ def _window_size(window: int) -> tuple[int, int]:
 
 def _first_fresh_prefill(step: StepInput) -> int:
     """Return the first of the step's last sequences that are prefills with nothing cached."""
+    if step.lookahead is not None:
+        return len(step.context_lengths)  # flash-attn's mask cannot show a row its whole image.
     lengths = step.query_lengths
     others = np.flatnonzero((lengths != step.context_lengths) | (lengths == 1))
     return int(others[-1]) + 1 if len(others) else 0

@@ -160,7 +160,7 @@ def _add_parts(
 
 def rotate_and_cache(
     qkv: Tensor,
-    rotary: Tensor,
+    rotary: Tensor | None,
     step: Mapping[str, Tensor],
     keys: Tensor,
     values: Tensor,
@@ -208,9 +208,11 @@ def _rotate_and_cache(
 ) -> None:
     row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
     position = tl.load(positions + row)
-    angles = rotary + position * HEAD_DIM + pairs
-    cos = tl.load(angles, pairs < HEAD_DIM // 2)
-    sin = tl.load(angles + HEAD_DIM // 2, pairs < HEAD_DIM // 2)
+    cos, sin = None, None
+    if rotary is not None:
+        angles = rotary + position * HEAD_DIM + pairs
+        cos = tl.load(angles, pairs < HEAD_DIM // 2)
+        sin = tl.load(angles + HEAD_DIM // 2, pairs < HEAD_DIM // 2)
     q = qkv + row * (HEADS + 2 * KV_HEADS) * HEAD_DIM
     k = q + HEADS * HEAD_DIM
     v = k + KV_HEADS * HEAD_DIM

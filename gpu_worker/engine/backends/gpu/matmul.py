@@ -17,7 +17,14 @@ from torch import Tensor
 
 from gpu_worker.engine.backends.gpu.fused import add_parts, round_rows
 from gpu_worker.engine.backends.gpu.matmul_tiles import MatmulShape, Method, TileShape, choose_tile
-from gpu_worker.engine.backends.quantization import FP8, PackedWeight, ValueType, Weight, to_dense
+from gpu_worker.engine.backends.quantization import (
+    FOUR_BIT_TYPES,
+    FP8,
+    PackedWeight,
+    ValueType,
+    Weight,
+    to_dense,
+)
 from gpu_worker.engine.hardware.devices import Card
 
 # These are the first compute capabilities whose tensor cores the kernel uses for each type.
@@ -69,7 +76,7 @@ class MatrixStack:
         return cls(
             card,
             first.value_type,
-            _to_words(values) if first.value_type == "int4" else values,
+            _to_words(values) if first.value_type in FOUR_BIT_TYPES else values,
             first.depth,
             torch.stack([each.scales.T for each in packed]).to(device).contiguous(),
             torch.stack(zeros).to(device).contiguous() if zeros else None,
@@ -122,7 +129,7 @@ class MatrixStack:
         """Choose tiles for about this many rows per matrix."""
         method: Method = "bytes" if self.rounds_activations else "widened"
         method = "dense" if self.value_type == "dense" else method
-        bits = 8 * x.itemsize, 4 if self.value_type == "int4" else 8 * self.values.itemsize
+        bits = 8 * x.itemsize, 4 if self.value_type in FOUR_BIT_TYPES else 8 * self.values.itemsize
         count, width, _ = self.values.shape
         if self.order is not None and count > 1:
             rows = min(rows, 32)  # Gathering each expert's inputs takes many registers.
@@ -229,6 +236,8 @@ def _multiply(
         if IS_WIDENED:
             if VALUE_TYPE == "fp8":
                 right = _widen_fp8(right)
+            if VALUE_TYPE == "fp4":
+                right = _fp4_levels(right)
             if not IS_SCALED_LAST:
                 if VALUE_TYPE == "int8":
                     right = right.to(tl.float32)
@@ -296,7 +305,7 @@ def _load_values(
     STORED: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    if VALUE_TYPE == "int4":
+    if VALUE_TYPE == "int4" or VALUE_TYPE == "fp4":
         pointers = weights + (start // 8 + tl.arange(0, STEP // 8))[None, :]
         loaded = _widen_int4(_load_step(pointers, start // 8, STORED, STEP // 8), DTYPE)
     else:
@@ -322,6 +331,14 @@ def _widen_int4(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         values = (bits.to(tl.float16, bitcast=True) - 1032).to(DTYPE)
     values = tl.permute(tl.reshape(values, (COLUMNS, STEP // 32, 4, 4, 2)), (0, 1, 3, 2, 4))
     return tl.reshape(values, (COLUMNS, STEP))
+
+
+@triton.jit
+def _fp4_levels(indices: tl.tensor) -> tl.tensor:
+    """Return the levels that these indices name. Their sizes are 0, 1, 2, 3, 4, 6, 8 and 12."""
+    n = tl.where(indices < 0, -1 - indices, indices)
+    sizes = tl.where(n > 6, 12, tl.where(n > 4, 2 * n - 4, n))
+    return tl.where(indices < 0, -sizes, sizes).to(indices.dtype)
 
 
 @triton.jit

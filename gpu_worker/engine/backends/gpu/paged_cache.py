@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.engine.backends.base import Attend, GraphShape
+from gpu_worker.engine.backends.base import PLAIN, Attend, GraphShape, Scoring
 from gpu_worker.engine.backends.gpu.attention_plan import Ints
 from gpu_worker.engine.backends.gpu.fused import rotate_and_cache
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.config.spec import Heads
 from gpu_worker.engine.hardware.transfer import ArrayBuffer
 
 
@@ -29,6 +29,7 @@ class LayerPages(NamedTuple):
     value_scales: Tensor | None
     group: int
     window: int
+    scoring: Scoring = PLAIN
 
 
 # An attention kernel takes queries [rows, heads, head_dim], the layer's `qkv` with rotated keys,
@@ -37,7 +38,7 @@ AttentionKernel = Callable[[Tensor, Tensor, LayerPages], Tensor]
 
 
 class PagedCache(ABC):
-    def __init__(self, pages: Tensor, spec: ModelSpec, layout: CacheLayout) -> None:
+    def __init__(self, pages: Tensor, spec: Heads, layout: CacheLayout) -> None:
         """Wrap `pages`, whose shape is [layer, keys or values, page, offset, kv_head, head_dim]."""
         self.spec, self.page_size, self.num_groups = spec, pages.shape[3], len(layout.windows)
         self._device = pages.device
@@ -72,13 +73,17 @@ class PagedCache(ABC):
             "row_tables": step.table_starts[sequences],
             "positions": positions,
         }
+        if step.lookahead is not None:
+            rows["last_visible"] = positions + step.lookahead
         return rows | self._plan_kernel(step, shape) | {"page_tables": step.page_tables}
 
     def _attend(self, arrays: Mapping[str, Tensor], step: StepInput | GraphShape) -> Attend:
         kernel = self._kernel(arrays, step)
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            pages = self._layers[layer]
+        def attend(
+            layer: int, qkv: Tensor, rotary: Tensor | None, scoring: Scoring = PLAIN
+        ) -> Tensor:
+            pages = self._layers[layer]._replace(scoring=scoring)
             queries = rotate_and_cache(qkv, rotary, arrays, *pages[:5])
             return kernel(queries, qkv, pages).flatten(1)
 

@@ -46,8 +46,8 @@ def test_a_recording_gives_the_same_logits_as_eager_calls(any_model, monkeypatch
 
 def test_a_model_is_fused_and_is_recorded_again_only_for_a_larger_step(tiny_model, monkeypatch):
     model = load_model(tiny_model, cpu.CpuBackend(torch.float32))
-    engine, forward, recorded = new_engine(model), model.forward, []
-    monkeypatch.setattr(model, "forward", lambda *a: recorded.append(a[0]) or forward(*a))
+    engine, forward, recorded = new_engine(model), model.compute, []
+    monkeypatch.setattr(model, "compute", lambda *a: recorded.append(a[0]) or forward(*a))
     for prompt in (*PROMPTS, *PROMPTS):
         generate(engine, [Request("a", prompt, 3)])
     assert list(map(len, recorded)) == [128, 256]

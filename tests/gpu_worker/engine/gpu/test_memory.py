@@ -9,6 +9,9 @@ import torch
 from benchmarks.gpu.capacity import CARD_24_GB, CARD_80_GB, simulate
 from benchmarks.gpu.plan import GEMMA_27B, LLAMA_8B
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.backends.base import page_bytes
+from gpu_worker.engine.config.cache_layout import CacheLayout
+from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor import memory_profile
 from gpu_worker.engine.executor.memory_profile import DRIVER_RESERVE, MIB, GpuMemory
@@ -105,12 +108,13 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     monkeypatch.setattr(memory_profile, "run_largest_step", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 20 * GIB)
-    model = SimpleNamespace(backend=BACKEND, spec=LLAMA_8B, max_context=8192, shard=Shard())
+    model, layout = object.__new__(Decoder), CacheLayout.of(LLAMA_8B, 8192)
+    vars(model).update(backend=BACKEND, spec=LLAMA_8B, max_context=8192, shard=Shard())
+    vars(model).update(layout=layout, page_bytes=page_bytes(BACKEND, LLAMA_8B, layout))
 
     def cache_mebibytes(**options):
-        return 8 * memory_profile.count_pages(
-            model, StepLimits(256, 8192), EngineOptions(**options)
-        )
+        size = memory_profile.size_cache(model, StepLimits(256, 8192), EngineOptions(**options))
+        return 8 * size.pages
 
     assert cache_mebibytes(gpu_memory_fraction=0.5) == (40 - 16 - 2 * 4) * 1024 - 256
     assert cache_mebibytes(gpu_memory_fraction=0.5, cuda_graphs=False) == (40 - 16 - 4) * 1024
@@ -126,11 +130,11 @@ def test_the_profiled_step_is_as_large_as_any_that_can_be_scheduled(
     tiny_model, monkeypatch, limits
 ):
     model = load_model(tiny_model, ReferenceBackend(torch.device("cpu"), torch.float32))
-    forward, inputs = model.forward, []
-    monkeypatch.setattr(model, "forward", lambda *each: inputs.append(each) or forward(*each))
+    forward, inputs = model.compute, []
+    monkeypatch.setattr(model, "compute", lambda *each: inputs.append(each) or forward(*each))
     memory_profile.run_largest_step(model, limits)
-    ((token_ids, sampled_rows, _),) = inputs
+    ((token_ids, step, _),) = inputs
     assert len(token_ids) >= limits.tokens
     # A step may sample one token per sequence, or 16 (a token and 15 speculative ones) if that is
     # more, but no more than its token limit. That gives 16 in both cases.
-    assert len(sampled_rows) == 16
+    assert len(step.sampled_rows) == 16

@@ -1,0 +1,64 @@
+"""Reads a PEFT adapter's adapter_config.json, and refuses what cannot be merged."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpu_worker.engine.errors import SetupError
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+MARKER_FILE = "headrace-merges-the-adapter"
+# These make an adapter more than a sum of weights, so merging it would give other answers.
+MUST_BE_UNSET = (
+    *("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters"),
+    *("trainable_token_indices", "use_qalora", "use_bdlora"),
+)
+# Any other way to start an adapter, such as PiSSA, also changes the base model's weights.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSpec:
+    base: str
+    base_revision: str | None
+    alpha: float
+    alpha_pattern: dict[str, float]
+    use_rslora: bool
+    fan_in_fan_out: bool
+
+
+def is_laid_over(folder: Path) -> bool:
+    """Say whether the folder joins an adapter to its base model.
+
+    A folder that was saved with both may have merged them already, so its adapter is ignored.
+    """
+    return (folder / MARKER_FILE).exists()
+
+
+def read_lora_spec(folder: Path) -> LoraSpec | None:
+    if not (file := folder / CONFIG_FILE).exists():
+        return None
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise SetupError(f"Cannot read {file}: {error}") from error
+    unsupported = {name: config[name] for name in MUST_BE_UNSET if config.get(name)}
+    if config.get("peft_type") != "LORA":
+        unsupported = {"peft_type": config.get("peft_type")}
+    elif config.get("init_lora_weights", True) not in PLAIN_STARTS:
+        unsupported = {"init_lora_weights": config["init_lora_weights"]}
+    for name, value in unsupported.items():
+        raise SetupError(
+            f"The adapter's {name} is {value}, which is not supported. Merge the adapter with "
+            "peft's merge_and_unload, and serve the result"
+        )
+    if not config.get("base_model_name_or_path"):
+        raise SetupError(f"{file} has no base_model_name_or_path; add the base model's name to it")
+    return LoraSpec(
+        base=config["base_model_name_or_path"],
+        base_revision=config.get("revision"),
+        alpha=config.get("lora_alpha", 8),
+        alpha_pattern=config.get("alpha_pattern") or {},
+        use_rslora=bool(config.get("use_rslora")),
+        fan_in_fan_out=bool(config.get("fan_in_fan_out")),
+    )

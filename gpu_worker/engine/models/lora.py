@@ -1,0 +1,86 @@
+"""A PEFT LoRA adapter, which is merged into each of its base model's weights as that is read."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gpu_worker.engine.config.lora import WEIGHTS_FILE, LoraSpec, is_laid_over, read_lora_spec
+from gpu_worker.engine.errors import SetupError
+
+# These are the tensors that peft saves for a module, after the module's own name.
+PART = re.compile(
+    r"base_model\.model\.(.+?)\.(?:base_layer\.)?"
+    r"(weight|bias|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
+    r"|lora_magnitude_vector(?:\.weight)?)"
+)
+
+
+@dataclass
+class Update:
+    """What an adapter does to one weight of its base model."""
+
+    module: str
+    spec: LoraSpec
+    parts: dict[str, Tensor] = field(default_factory=dict)
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        parts = self.parts
+        # An adapter may have trained a whole module, which then replaces the base model's.
+        weight = parts.get("weight", parts.get("bias", weight)).to(torch.float32, copy=True)
+        if "lora_B.bias" in parts:
+            return weight + self._scale(len(parts["rank"])) * parts["lora_B.bias"]
+        is_table = "lora_embedding_A" in parts
+        names = (
+            ("lora_embedding_A", "lora_embedding_B")
+            if is_table
+            else ("lora_A.weight", "lora_B.weight")
+        )
+        if names[0] not in parts:
+            return weight
+        down, up = (parts[name].float() for name in names)
+        # A table, and a GPT-2 layer, has a row for each input where others have a column.
+        is_square = weight.shape[0] == weight.shape[1]
+        is_transposed = is_table or (
+            self.spec.fan_in_fan_out if is_square else len(weight) != len(up)
+        )
+        matrix = weight.T if is_transposed else weight
+        if matrix.shape != (len(up), down.shape[1]):
+            raise SetupError(f"The adapter's {self.module} does not fit its base model's")
+        matrix += self._scale(len(down)) * (up @ down)
+        magnitudes = parts.get("lora_magnitude_vector", parts.get("lora_magnitude_vector.weight"))
+        if magnitudes is not None:
+            matrix *= magnitudes.float().view(-1, 1) / matrix.norm(dim=1, keepdim=True)
+        return weight
+
+    def _scale(self, rank: int) -> float:
+        patterns = self.spec.alpha_pattern.items()
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", self.module))
+        return next(alphas, self.spec.alpha) / (math.sqrt(rank) if self.spec.use_rslora else rank)
+
+
+def read_updates(folder: Path) -> Mapping[str, Update]:
+    """Return the update of each weight by its name, or nothing if the folder has no adapter."""
+    if not (is_laid_over(folder) and (spec := read_lora_spec(folder))):
+        return {}
+    modules: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in load_file(folder / WEIGHTS_FILE).items():
+        if not (match := PART.fullmatch(name)):
+            raise SetupError(f"The adapter has {name}, which Headrace cannot merge")
+        modules[match[1]][match[2]] = tensor
+    updates = {}
+    for module, parts in modules.items():
+        if biases := {name: parts.pop(name) for name in ("bias", "lora_B.bias") if name in parts}:
+            rank = {"rank": parts["lora_A.weight"]} if "lora_B.bias" in biases else {}
+            updates[f"{module}.bias"] = Update(module, spec, biases | rank)
+        if parts:
+            updates[f"{module}.weight"] = Update(module, spec, parts)
+    if not updates:
+        raise SetupError("The adapter has no weights")
+    return updates

@@ -1,0 +1,65 @@
+"""Lays a LoRA adapter's folder over its base model's, so that the rest sees one model folder."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from gpu_worker.engine.config.lora import CONFIG_FILE, MARKER_FILE, WEIGHTS_FILE
+from gpu_worker.engine.errors import SetupError
+
+# An adapter may bring a tokenizer, which then replaces all of these files.
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    "chat_template.*",
+)
+TABLES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
+
+
+def lay_over(adapter: Path, base: Path) -> Path:
+    """Return a folder of links in the Hub's cache. The same files always give the same folder."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    files = {file.name: file for file in base.resolve().iterdir()}
+    names = [CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", "chat_template.jinja"]
+    if (adapter / "tokenizer.json").exists():
+        files = {n: f for n, f in files.items() if not any(map(f.match, TOKENIZER_FILES))}
+        names += (file.name for pattern in TOKENIZER_FILES for file in adapter.glob(pattern))
+    files |= {name: adapter.resolve() / name for name in names if (adapter / name).exists()}
+    config = _resized(files.pop("config.json").read_text(), _vocabulary_of(adapter))
+    name = hashlib.sha256(repr((sorted(files.items()), config)).encode()).hexdigest()[:32]
+    if not (folder := Path(HF_ASSETS_CACHE, "headrace", "adapters", name)).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        (draft / "config.json").write_text(config)
+        (draft / MARKER_FILE).touch()
+        for file_name, file in files.items():
+            (draft / file_name).symlink_to(file)
+        try:
+            draft.rename(folder)
+        except OSError:
+            shutil.rmtree(draft)  # Another engine has just made the same folder.
+    return folder
+
+
+def _vocabulary_of(adapter: Path) -> int | None:
+    """Return the size of the embeddings that the adapter has saved, which may have new tokens."""
+    endings = tuple(f"{table}{part}.weight" for table in TABLES for part in ("", ".base_layer"))
+    try:
+        with safe_open(adapter / WEIGHTS_FILE, "numpy") as file:
+            names = file.keys()
+            sizes = (file.get_slice(n).get_shape()[0] for n in names if n.endswith(endings))
+            return next(sizes, None)
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"Cannot read {adapter / WEIGHTS_FILE}: {error}") from error
+
+
+def _resized(config: str, vocab_size: int | None) -> str:
+    if vocab_size is None:
+        return config
+    settings = json.loads(config)
+    (settings.get("text_config") or settings)["vocab_size"] = vocab_size
+    return json.dumps(settings)
