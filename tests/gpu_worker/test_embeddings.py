@@ -10,40 +10,20 @@ from sentence_transformers import SentenceTransformer
 
 from gpu_worker.engine.config.reader import read_any_spec
 from gpu_worker.engine.errors import RequestError, SetupError
-from gpu_worker.engine.loading import load_any_engine
 from gpu_worker.engine.models.encoder import attend_by_length, attend_packed
-from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
 from gpu_worker.runtime.model_source import ModelSource
-from gpu_worker.text import begin_answer
-from gpu_worker.text.loaded_model import LoadedModel
-from gpu_worker.text.tokenizer import Tokenizer
-from jobs.model.attempt import Attempt, Claim
-from jobs.model.job import Tier
 from tests.support.api_client import chat
+from tests.support.served_model import ServedModel
 from tests.support.tiny_encoder import DIMENSIONS, MAX_LENGTH, save_encoder
 
 TEXTS = ["", "a", "b", "The Nile", "日本の川 🙂", "A mill stands by the weir.", "Ünïcode, CAPITALS"]
 LONG = "The water ran down the channel to the wheel. " * 60
 
 
-class EmbeddingModel:
-    def __init__(self, folder, **options):
-        self.engine = load_any_engine(folder, EngineOptions(device="cpu", **options))
-        tokenizer = Tokenizer(folder, self.engine.capacity.max_context)
-        self.loaded = LoadedModel.of(
-            "encoder", folder, "fp_1", self.engine.capacity, tokenizer, None
-        )
-
+class EmbeddingModel(ServedModel):
     def respond(self, body, endpoint="/v1/embeddings"):
-        claim = Claim(Attempt("job_1", 1), "tenant", endpoint, Tier.NORMAL, body)
-        answer = begin_answer(claim, self.loaded)
-        for request in answer.requests:
-            self.engine.add(request)
-        while self.engine.has_work:
-            for output in self.engine.step():
-                answer.add_output(output)
-        return answer.response()
+        return super().respond(body, endpoint)
 
     def embed(self, texts, **body):
         return np.array(
@@ -57,8 +37,11 @@ def tiny(tmp_path_factory):
     return EmbeddingModel(folder, dtype="float32"), reference_model
 
 
-def test_a_real_model_matches_in_float32_and_in_the_default_dtype():
-    folder = ModelSource.parse("sentence-transformers/all-MiniLM-L6-v2").fetch(read_any_spec)
+@pytest.mark.parametrize(
+    "name", ["all-MiniLM-L6-v2", pytest.param("all-mpnet-base-v2", marks=pytest.mark.long)]
+)
+def test_a_real_model_matches_in_float32_and_in_the_default_dtype(name):
+    folder = ModelSource.parse(f"sentence-transformers/{name}").fetch(read_any_spec)
     texts = [*TEXTS, LONG * 9, " " * 60_000 + "The Nile", f"data:{'A' * 8000} The Nile"]
     expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
     for dtype, min_similarity in (("float32", 0.999999), ("auto", 0.9995)):
@@ -75,6 +58,12 @@ def test_a_real_model_matches_in_float32_and_in_the_default_dtype():
         ("bert", "lasttoken", {"prompts": {"query": "q: "}, "default_prompt_name": "query"}),
         ("roberta", "mean", {}),
         ("xlm-roberta", "mean_sqrt_len_tokens", {"normalizes": False}),
+        ("bert", ("cls", "weightedmean"), {"truncate_dim": 40, "normalizes": False}),
+        ("bert", "mean", {"has_dense": True}),
+        ("mpnet", "mean", {}),
+        ("modernbert", "mean", {}),
+        ("qwen3", "lasttoken", {}),
+        ("t5", "mean", {"has_dense": True}),
     ],
 )
 def test_each_architecture_and_pooling_mode_matches(
@@ -84,6 +73,18 @@ def test_each_architecture_and_pooling_mode_matches(
     model = EmbeddingModel(tmp_path, backend=backend, dtype="float32", max_batch_tokens=30)
     actual = model.embed([*TEXTS, LONG], truncate=True)
     np.testing.assert_allclose(actual, reference_model.encode([*TEXTS, LONG]), atol=1e-4)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_named_prompt_goes_before_the_text(tmp_path, include_prompt):
+    oracle = save_encoder(tmp_path, include_prompt=include_prompt, prompts={"query": "Find: "})
+    model = EmbeddingModel(tmp_path)
+    for name, encode in (("query", oracle.encode_query), ("document", oracle.encode_document)):
+        np.testing.assert_allclose(
+            model.embed(TEXTS[1:], prompt_name=name), encode(TEXTS[1:]), atol=1e-4
+        )
+    with pytest.raises(RequestError, match="prompt_name should be one of: query, document"):
+        model.embed("a", prompt_name="passage")
 
 
 def test_a_shortened_embedding_in_base64_matches(tiny):
@@ -133,10 +134,10 @@ def test_urgent_inputs_run_first_and_aborted_inputs_never_run(tiny):
 @pytest.mark.parametrize(
     ("file", "change", "cause"),
     [
-        ("modules.json", lambda _: [], "no modules.json"),
-        ("modules.json", lambda m: [*m, {"type": "x.Dense", "path": "3"}], "a Dense module"),
-        ("1_Pooling/config.json", lambda _: {"pooling_mode": "weightedmean"}, "weightedmean"),
-        ("config.json", lambda c: c | {"architectures": ["MPNetModel"]}, "MPNetModel.*BertModel"),
+        ("modules.json", lambda _: [], "BertModel, because it is not a decoder"),
+        ("modules.json", lambda m: [*m, {"type": "x.Dense", "path": "3"}], "a x.Dense module"),
+        ("1_Pooling/config.json", lambda _: {"pooling_mode": "median"}, "median"),
+        ("config.json", lambda c: c | {"architectures": ["MyBert"]}, "MyBert, because its code"),
     ],
 )
 def test_an_unsupported_module_pooling_or_architecture_is_refused_by_name(

@@ -49,17 +49,22 @@ SIZES = {
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 CONVOLVING = {"layer_types": ["conv", "full_attention"] * 2}
 PERIODIC = {"attn_layer_period": 2, "attn_layer_offset": 1}
+ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "hidden_size": 64}
+ASSISTANT |= {"vocab_size": VOCABULARY, "intermediate_size": 96, "num_hidden_layers": LAYERS}
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # These settings are for the architectures whose sizes depend on each other in ways of their own.
 OWN_SETTINGS = {
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 99},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": ROPE | {"mrope_section": [2, 2, 4]}},
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": {"vision_config": {"pyramid_num_routed": [0] * LAYERS, "adapter_in_dim": 64, "adapter_out_dim": 64}},
+    "dots3_note_text": {"layer_types": ["indexed_attention"] * LAYERS, "index_n_heads": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -69,23 +74,39 @@ OWN_SETTINGS = {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "num_kv_shared_layers": 2,
     },
+    "gemma4_assistant": {
+        "text_config": ASSISTANT | {"model_type": "gemma4_text"},
+        "num_centroids": 7,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": HYBRID,
     "jamba": PERIODIC,
     "kimi_linear": HYBRID,
+    "kolibri1_1": {
+        "index_num_heads": 1,
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+    },
     "lfm2": CONVOLVING,
     "lfm2_moe": CONVOLVING,
     "longcat_flash": {"head_dim": 8, "zero_expert_num": 2, "num_layers": 2},
     "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": _each("indexer_n_heads indexer_kv_heads", 1)
+    | _each("indexer_head_dim indexer_budget", 64)
+    | {"indexer_compress_ratio": 4},
+    "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (32, 32)},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }
+# transformers cannot build these from a config alone, so the sweep has only their configs. Gemma 3n
+# needs timm, and MusicGen's class takes a part of its config.
+UNBUILDABLE = ("gemma3n", "musicgen", "musicgen_melody")
 
 
 def tiny_config(model_type, **overrides):
-    return _shrunk(CONFIG_MAPPING[model_type], OWN_SETTINGS.get(model_type, {}) | overrides)
+    config_class = CONFIG_MAPPING[model_type]
+    return _shrunk(config_class, OWN_SETTINGS.get(model_type, {}) | overrides)
 
 
 def _shrunk(config_class, overrides):
@@ -94,17 +115,15 @@ def _shrunk(config_class, overrides):
     if "kv_lora_rank" in fields:
         settings |= {"num_key_value_heads": 4}
         settings.pop("head_dim", None)
-    if config_class.sub_configs:
-        default = config_class()
-        for name in config_class.sub_configs:
-            if (own := getattr(default, name, None)) is not None:
-                given = overrides.get(name, {})
-                if name == "text_config":
-                    given = OWN_SETTINGS.get(own.model_type, {}) | given
-                settings[name] = _shrunk(type(own), given)
-    return config_class(
-        **settings | {k: v for k, v in overrides.items() if k not in config_class.sub_configs}
-    )
+    # An assistant's default config is not valid.
+    is_assistant = config_class.model_type == "gemma4_assistant"
+    default = config_class() if config_class.sub_configs and not is_assistant else None
+    for name in config_class.sub_configs:
+        given = overrides.get(name, {})
+        if isinstance(given, dict) and (own := getattr(default, name, None)) is not None:
+            inherited = OWN_SETTINGS.get(own.model_type, {}) if name == "text_config" else {}
+            overrides = overrides | {name: _shrunk(type(own), inherited | given)}
+    return config_class(**settings | overrides)
 
 
 def save_tiny(folder, model_type, auto_class=AutoModelForCausalLM, **overrides):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 
 from benchmarks.gpu.plan import GEMMA_4B, LLAMA_8B, QWEN3_30B_A3B, QWEN25_7B
+from gpu_worker.engine.adapter.attention import HeadShape
+from gpu_worker.engine.backends.base import DeltaInput, DeltaStates, Scoring
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.quantization import QuantizedWeight
 from gpu_worker.engine.backends.self_check import MATMUL_ROWS
@@ -71,6 +74,30 @@ def launch_experts(backend, form, all_rows, is_scattered=False):
         layer(empty(rows, 2048))
 
 
+def launch_adapters_kernels(backend):
+    """Launch gpt-oss's attention and experts, Gemma 4's attention, and Qwen3.5's delta rule."""
+    step = StepInput.of([0] * 9, [1, 8], [900, 8], np.zeros((2, 1, 57)))
+    step, floats = (
+        replace(step, lookahead=np.zeros(9, np.int32)),
+        partial(empty, dtype=torch.float32),
+    )
+    for heads, window, scoring in (
+        (HeadShape(64, 8, 64), 128, Scoring(sinks=floats(64))),
+        (HeadShape(32, 16, 256), 1024, Scoring(softcap=50, looks_ahead=True)),
+        (HeadShape(32, 4, 512), 0, Scoring()),
+    ):
+        cache = backend.allocate_cache(heads, CacheLayout((window,), 1, ((0, 0),)), 1)
+        qkv = empty(9, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
+        cache.attention(step)(0, qkv, None, scoring)
+    stack = backend.stack([weight_of(5760, 2880, ("fp4", 32, False, False))] * 32)
+    for rows in (4, 256, 512, 4096):
+        stack(empty(rows, 2880), empty(rows, 4, dtype=torch.int64))
+    states = DeltaStates(floats(2, 3, 8192), floats(2, 32, 128, 128))
+    backend.gated_delta(
+        DeltaInput(empty(9, 8192), floats(9, 32), floats(9, 32)), floats(4, 8192), states, step
+    )
+
+
 def launch_all(capability, is_thorough):
     def backend_with(kv_dtype):
         backend = TritonBackend(META, torch.bfloat16, kv_dtype)
@@ -89,6 +116,8 @@ def launch_all(capability, is_thorough):
         launch_experts(backend, form, (256, 512, 2048, 8192) if is_thorough else (256,))
     if is_thorough:
         launch_experts(backend, FORMS[0], (256, 8192), is_scattered=True)
+    if is_thorough:
+        launch_adapters_kernels(backend)
     backend.norm(empty(4096), 1e-5)(empty(3, 4096), empty(3, 4096))
     backend.grouped_norm(empty(36, 128), 1e-5)(empty(3, 5120))
     logits = empty(2, 151_936, dtype=torch.float32)

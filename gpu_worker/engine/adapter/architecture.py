@@ -21,6 +21,12 @@ GENERATORS = {
     *CAUSAL_CLASSES.values(),
     *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
 }
+# Any other type of layer is refused. Sparse attention, for one, differs from the usual kind only in
+# contexts that are far longer than those of the probe.
+LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "chunked_attention", "linear_attention"),
+    *("hybrid", "hybrid_sliding", "conv", "moe", "mlp"),
+}
 CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # A model that states no context, such as Mamba, gets the first by default and allows the second.
 USUAL_CONTEXT, LONGEST_CONTEXT = 4096, 2**20
@@ -41,6 +47,10 @@ def read_adapted_spec(folder: Path, task: Task) -> AdaptedSpec:
         raise UnsupportedModel(
             architecture, f"transformers cannot build it: {cause:.300}"
         ) from error
+    if task == "generate" and (
+        unknown := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES
+    ):
+        raise UnsupportedModel(architecture, f"it has layers of the type {min(unknown)}")
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     head = model.get_output_embeddings() if task == "generate" else None
     tables |= {head.weight} if head is not None else set()

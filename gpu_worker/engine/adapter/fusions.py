@@ -3,6 +3,7 @@
 A class's name or attributes cannot tell, since models differ in offsets, clamps and the like.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,31 +11,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpu_worker.engine.adapter.layers import MULTIPLE
-from gpu_worker.engine.backends.base import Backend, Norm
+from gpu_worker.engine.adapter.layers import MULTIPLE, mlp_parts, shape_of
+from gpu_worker.engine.backends.base import Backend, Norm, Projection
 from gpu_worker.engine.backends.reference import ACTIVATIONS
 from gpu_worker.engine.config.families import Activation
 
 # Small inputs show a norm's epsilon, and large ones show a clamp.
 SCALES = torch.tensor([1e-4, 1e-2, 1, 1000]).unsqueeze(1)
+# The exact GELU differs from its approximation by more than this.
+TOLERANCE = 1e-5
 FUSED_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu")
 
 
-def find_gated_mlps(model: nn.Module) -> dict[str, Activation]:
-    """Return the activation of each module that is a plain gated MLP. The model is in float32."""
+def find_mlps(model: nn.Module) -> dict[str, Activation]:
+    """Return the activation of each module that is a plain MLP. The model is in float32."""
     found = {}
     for name, module in model.named_modules():
-        parts: list[Any] = [getattr(module, f"{n}_proj", None) for n in ("gate", "up", "down")]
-        if not all(isinstance(part, nn.Linear) for part in parts):
-            continue
-        gate, up, down = parts
-        if gate.bias is not None or up.bias is not None or gate.out_features % MULTIPLE:
-            continue
-        x = _probe_rows(gate.in_features)
-        for activation in FUSED_ACTIVATIONS:
-            if _gives(module, x, lambda: down(ACTIVATIONS[activation](gate(x)) * up(x))):  # noqa: B023
-                found[name] = activation
+        # An MLP that takes anything more, such as a residual, is left alone.
+        if (parts := mlp_parts(module)) and len(inspect.signature(module.forward).parameters) == 1:
+            *firsts, down = (module.get_submodule(part) for part in parts)
+            x = _probe_rows(shape_of(firsts[0])[1])
+            for activation in FUSED_ACTIVATIONS:
+                if _gives(module, x, partial(_plain_mlp, x, activation, down, *firsts)):
+                    found[name] = activation
     return found
+
+
+def _plain_mlp(
+    x: Tensor,
+    activation: Activation,
+    down: Projection,
+    first: Projection,
+    up: Projection | None = None,
+) -> Tensor:
+    inner = ACTIVATIONS[activation](first(x))
+    return down(inner * up(x) if up else inner)
 
 
 def fuse_norms(model: nn.Module, backend: Backend) -> None:
@@ -71,6 +82,6 @@ def _probe_rows(width: int) -> Tensor:
 def _gives(module: nn.Module, x: Tensor, expect: Callable[[], Tensor]) -> bool:
     try:
         actual, expected = module(x), expect()
-        return bool(((actual - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all())
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
+    except Exception:
         return False  # The module takes other inputs, or returns something else.

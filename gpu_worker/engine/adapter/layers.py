@@ -24,6 +24,7 @@ MULTIPLE = 16  # The CPU kernels need a multiple of this many inputs, so matrice
 # `--quantize` rounds these to 8 bits at most, as it does any matrix with few outputs.
 SENSITIVE = re.compile(r"(^|\.)(lm_head|gate|router)$|vis(ion|ual)|projector|connector")
 FEW_OUTPUTS = 64
+GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
 class WeightLoader:
@@ -36,13 +37,15 @@ class WeightLoader:
         self._tables: dict[str, PackedLinear] = {}
         self._loaded: dict[str, Tensor] = {}
 
-    def load(self, model: Any, gated_mlps: Mapping[str, Activation] | None = None) -> None:
-        """Load every weight. Each of `gated_mlps` names a module whose gate is fused."""
+    def load(self, model: Any, mlps: Mapping[str, Activation] | None = None) -> None:
+        """Load every weight. Each of `mlps` names an MLP that is fused."""
         self._ties = _shared_weights(model, self._weights)
-        for name, activation in (gated_mlps or {}).items():
-            self._load_gated_mlp(name, model.get_submodule(name), activation)
+        for name, activation in (mlps or {}).items():
+            self._load_mlp(name, model.get_submodule(name), activation)
         for name, module in model.named_modules():
-            if _is_missing(module, "weight") and (_is_linear(module) or _is_table(module)):
+            if _is_missing(module, "weight") and (
+                _is_linear(module) or isinstance(module, nn.Embedding)
+            ):
                 self._load_matrix(name, module)
             elif is_experts(module):
                 self._load_experts(name, module)
@@ -67,50 +70,61 @@ class WeightLoader:
             setattr(module, name, kept)
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.is_meta:
-                stored = self._ties.get(prefix + name, prefix + name)
-                if stored not in self._loaded:
-                    self._loaded[stored] = self.keep(self._take(stored, parameter))
-                _set_weight(module, name, self._loaded[stored])
+                self._load_parameter(prefix.removesuffix("."), module, name)
+
+    def _load_parameter(self, owner: str, module: nn.Module, name: str) -> Tensor:
+        full_name = f"{owner}.{name}" if owner else name
+        if (stored := self._ties.get(full_name, full_name)) not in self._loaded:
+            self._loaded[stored] = self.keep(self._take(stored, getattr(module, name)))
+        _set_weight(module, name, self._loaded[stored])
+        return self._loaded[stored]
 
     def _take(self, name: str, like: Tensor) -> Tensor:
         return self._weights.take(name, *like.shape)
 
-    def _load_matrix(self, name: str, module: Any) -> None:
+    def _load_matrix(self, name: str, module: Any, activation: Activation | None = None) -> None:
         stored = self._ties.get(f"{name}.weight", f"{name}.weight").removesuffix(".weight")
-        is_transposed, shape = isinstance(module, Conv1D), module.weight.shape
-        is_table = isinstance(module, nn.Embedding) or f"{stored}.weight" in self._ties.values()
-        bias = None
-        if _is_missing(module, "bias"):
-            bias_name = self._ties.get(f"{name}.bias", f"{name}.bias")
-            if bias_name not in self._loaded:
-                self._loaded[bias_name] = self.keep(self._take(bias_name, module.bias))
-            _set_weight(module, "bias", bias := self._loaded[bias_name])
-        if is_table:
-            if stored not in self._tables:
-                weight = self._read(stored, *shape, is_sensitive=True)
-                # The kernels look up rows in no quantised matrix but that of `--quantize int8`.
-                matrix = self._backend.matrix(to_dense(weight) if self._is_quantized else weight)
-                self._tables[stored] = PackedLinear(matrix, shape, self._backend, matrix)
-            linear = self._tables[stored]
+        backend, shape, is_transposed = self._backend, shape_of(module), isinstance(module, Conv1D)
+        bias = self._load_parameter(name, module, "bias") if _is_missing(module, "bias") else None
+        forward: Projection
+        if isinstance(module, nn.Embedding) or f"{stored}.weight" in self._ties.values():
+            linear = self._load_table(stored, shape)
             forward = linear if bias is None else lambda x: linear(x).add_(bias)
         else:
-            weight = self._read(stored, *shape, is_transposed=is_transposed)
-            backend, shape = self._backend, shape[::-1] if is_transposed else shape
-            matmul = backend.matrix(weight) if bias is None else backend.biased(weight, bias)
+            weight = self._read(stored, *module.weight.shape, is_transposed=is_transposed)
+            matmul = (
+                backend.matrix(weight) if bias is None else backend.biased(weight, bias, activation)
+            )
             forward = linear = PackedLinear(matmul, shape, backend)
         _set_weight(module, "weight", PackedView(linear, is_transposed))
         if not isinstance(module, nn.Embedding):
             module.forward = forward
 
-    def _load_gated_mlp(self, name: str, module: Any, activation: Activation) -> None:
-        parts = [f"{name}.{part}" for part in ("gate_proj", "up_proj")]
-        inner, hidden = module.gate_proj.weight.shape
-        weight = concatenate([self._read(part, inner, hidden) for part in parts])
-        gated = PackedLinear(
-            self._backend.gated(weight, activation), (inner, hidden), self._backend
-        )
-        del module.gate_proj, module.up_proj
-        module.forward = lambda x: module.down_proj.forward(gated(x))
+    def _load_table(self, stored: str, shape: tuple[int, ...]) -> "PackedLinear":
+        if stored not in self._tables:
+            weight = self._read(stored, *shape, is_sensitive=True)
+            # The kernels look up rows in no quantised matrix but that of `--quantize int8`.
+            matrix = self._backend.matrix(to_dense(weight) if self._is_quantized else weight)
+            self._tables[stored] = PackedLinear(matrix, shape, self._backend, matrix)
+        return self._tables[stored]
+
+    def _load_mlp(self, name: str, module: Any, activation: Activation) -> None:
+        """Let the first matmul apply the activation and any gate, which saves memory traffic."""
+        *firsts, down = mlp_parts(module)
+        first = module.get_submodule(firsts[0])
+        if len(firsts) == 1:
+            self._load_matrix(f"{name}.{firsts[0]}", first, activation)
+            activated = first.forward
+        else:
+            weight = concatenate(
+                [self._read(f"{name}.{part}", *shape_of(first)) for part in firsts]
+            )
+            gated = self._backend.gated(weight, activation)
+            activated = PackedLinear(gated, shape_of(first), self._backend)
+        for part in firsts:
+            delattr(module, part)
+        last = module.get_submodule(down)
+        module.forward = lambda x: last.forward(activated(x))
 
     def _load_experts(self, name: str, module: Any) -> None:
         first = "gate_up_proj" if module.has_gate else "up_proj"
@@ -215,6 +229,21 @@ class PackedView(Tensor):
         return self.linear.dense.T if self.is_transposed else self.linear.dense
 
 
+def shape_of(linear: Any) -> tuple[int, ...]:
+    """Return a layer's numbers of outputs and inputs. GPT-2's layers store them the other way."""
+    return tuple(linear.weight.shape[:: -1 if isinstance(linear, Conv1D) else 1])
+
+
+def mlp_parts(module: nn.Module) -> list[str]:
+    """Return the names of a module's matrices in their order, if the kernels could fuse them."""
+    linears: dict[str, Any] = {name: m for name, m in module.named_children() if _is_linear(m)}
+    if len(linears) == 2 and next(iter(linears.values())).bias is not None:
+        return list(linears)
+    if linears.keys() != set(GATED_PARTS) or shape_of(linears["up_proj"])[0] % MULTIPLE:
+        return []
+    return [] if any(linears[n].bias is not None for n in GATED_PARTS[:2]) else list(GATED_PARTS)
+
+
 def is_experts(module: nn.Module) -> bool:
     """Say whether the module is a stack of experts in the form that transformers' models share."""
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
@@ -260,10 +289,6 @@ def _shared_weights(model: Any, weights: Weights) -> dict[str, str]:
 def _is_linear(module: nn.Module) -> bool:
     is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
     return is_plain or isinstance(module, Conv1D)
-
-
-def _is_table(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding)
 
 
 def _is_missing(module: nn.Module, name: str) -> bool:

@@ -117,7 +117,7 @@ def _load(
 ) -> Any:
     model = build_skeleton(spec)
     with _open(folder, spec, model, on_progress) as weights:
-        WeightLoader(spec, weights, backend, quantize).load(model, plan.gated_mlps)
+        WeightLoader(spec, weights, backend, quantize).load(model, plan.mlps)
     return model
 
 

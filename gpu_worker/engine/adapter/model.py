@@ -34,7 +34,7 @@ class AdapterPlan:
     own_attention: Sequence[LayerShapes] = ()
     # With its own attention, the model gives the same results for padded sequences.
     pads: bool = False
-    gated_mlps: Mapping[str, Activation] = field(default_factory=dict)
+    mlps: Mapping[str, Activation] = field(default_factory=dict)
     uses: KernelUses | None = None
 
 

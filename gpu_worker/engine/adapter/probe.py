@@ -6,6 +6,7 @@ dtype. A model for which no way agrees is refused, and so no list of architectur
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 from transformers import DynamicCache
+from transformers import logging as transformers_logging
 
 from gpu_worker.engine.adapter.attention import AttentionSwitch, AttentionTracer, attend_plainly
 from gpu_worker.engine.adapter.encoder import AdaptedEncoder
-from gpu_worker.engine.adapter.fusions import find_gated_mlps
+from gpu_worker.engine.adapter.fusions import find_mlps
 from gpu_worker.engine.adapter.hollow import HollowBackend, build_hollow
 from gpu_worker.engine.adapter.layers import is_experts
 from gpu_worker.engine.adapter.model import AdaptedModel, AdapterPlan
@@ -40,13 +42,23 @@ log = logging.getLogger(__name__)
 STEPS = ((2, 5, 9), (1, 1, 9), (1, 1, 1))
 TRACED_TOKENS = 4
 TOLERANCE = 1e-3  # This is the largest error in a row of results, relative to its Euclidean norm.
-# Sparse attention begins only in contexts that are far longer than the probe's.
-SPARSE_MODULES = ("Indexer", "Compressor")
 
 Tracer = Callable[[Any, Tensor], AdapterPlan]
 
 
-@torch.inference_mode()
+@contextmanager
+def _probing() -> Iterator[None]:
+    """Hide transformers' warnings, which would be about inputs and code that are never served."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+@_probing()
 def find_plan(spec: AdaptedSpec, max_context: int) -> AdapterPlan:
     """Return the fastest plan that is right. Raise UnsupportedModel if there is none."""
     backend, faults = HollowBackend(), list[str]()
@@ -55,19 +67,17 @@ def find_plan(spec: AdaptedSpec, max_context: int) -> AdapterPlan:
     for trace, variant in _candidates(max_context):
         try:
             model = build_hollow(spec, backend)
-            if any(type(module).__name__.endswith(SPARSE_MODULES) for module in model.modules()):
-                raise ValueError("its attention is sparse")
             texts = _texts(spec.vocab_size)
             set_eager(model)
             expected = [model(input_ids=text[None], use_cache=False).logits[0] for text in texts]
-            gated_mlps = find_gated_mlps(model)
+            mlps = find_mlps(model)
             plan = replace(trace(model, texts[-1][None, :TRACED_TOKENS]), **variant)
             if plan.is_stepwise and not plan.recurrent:
                 continue
             adapted = AdaptedModel(spec, plan, model, backend, max_context)
             for actual, wanted in zip(_run_in_steps(adapted, texts), expected, strict=True):
                 require_close(actual, wanted[:, : spec.vocab_size])
-            return replace(plan, gated_mlps=gated_mlps, uses=_kernel_uses(model, plan))
+            return replace(plan, mlps=mlps, uses=_kernel_uses(model, plan))
         except Exception as error:  # A model's code may raise anything on inputs that it dislikes.
             log.debug("A way to serve %s does not work", spec.architecture, exc_info=True)
             faults.append(describe_fault(error))
@@ -76,7 +86,7 @@ def find_plan(spec: AdaptedSpec, max_context: int) -> AdapterPlan:
     raise UnsupportedModel(spec.architecture, (named or faults)[0])
 
 
-@torch.inference_mode()
+@_probing()
 def require_right_images(spec: AdaptedSpec, plan: AdapterPlan, processor: Any) -> None:
     """Raise an error unless images that are encoded apart give the whole model's results."""
     if plan.own_attention:
@@ -130,7 +140,7 @@ def _find_encoder_plan(spec: AdaptedSpec, backend: HollowBackend) -> AdapterPlan
     requests = [Request("", text.tolist(), 0) for text in _texts(spec.vocab_size)]
     try:
         model = build_hollow(spec, backend)
-        gated_mlps = find_gated_mlps(model)
+        mlps = find_mlps(model)
         alone = AdaptedEncoder(spec, model, backend, pads=False).encode(requests)
     except Exception as error:
         raise UnsupportedModel(spec.architecture, describe_fault(error)) from error
@@ -138,8 +148,8 @@ def _find_encoder_plan(spec: AdaptedSpec, backend: HollowBackend) -> AdapterPlan
         padded = AdaptedEncoder(spec, model, backend, pads=True).encode(requests)
         require_close(padded.flatten(), alone.flatten())
     except ValueError:
-        return AdapterPlan(gated_mlps=gated_mlps)
-    return AdapterPlan(gated_mlps=gated_mlps, pads=True)
+        return AdapterPlan(mlps=mlps)
+    return AdapterPlan(mlps=mlps, pads=True)
 
 
 def _kernel_uses(model: Any, plan: AdapterPlan) -> KernelUses:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import PROCESSOR_MAPPING, BaseImageProcessor, GradientCheckpointingLayer
 
 from gpu_worker.engine.adapter.attention import Mask
+from gpu_worker.engine.backends.host_memory import reusing_freed_memory
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.executor.images import EncodedImage
 from gpu_worker.engine.image_files import decode
@@ -68,14 +69,15 @@ class TransformersTower:
         self._lock = threading.Lock()  # A tokenizer changes its settings as it is called.
         self._cached_text_for = lru_cache(MAX_CACHED_SIZES)(self._text_for)
         for block in tower_blocks(model):
-            block.register_forward_hook(lambda *_: self.on_progress())
+            block.register_forward_pre_hook(self._before_block)
 
     def text_for(self, size: tuple[int, int]) -> str:
         return self._cached_text_for(size)
 
     def encode(self, file: bytes, name: str) -> EncodedImage:
         try:
-            return self.encode_pixels(decode(file, name))
+            with reusing_freed_memory():
+                return self.encode_pixels(decode(file, name))
         except torch.OutOfMemoryError:
             message = f"{name} is too large for the memory that this worker has to encode it."
             raise RequestError("invalid_image", message) from None
@@ -107,6 +109,14 @@ class TransformersTower:
         except ValueError as error:
             message = f"The model's processor refused an image: {error!s:.300}"
             raise RequestError("invalid_image", message) from error
+
+    def _before_block(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.on_progress()
+        # Patches arrive transposed, and every norm would otherwise have to copy them.
+        return (
+            tuple(each.contiguous() if isinstance(each, Tensor) else each for each in inputs[:1])
+            + inputs[1:]
+        )
 
     def _text_for(self, size: tuple[int, int]) -> str:
         ids = self.process(self.tokens.marker, [Image.new("RGB", size)])["input_ids"][0]

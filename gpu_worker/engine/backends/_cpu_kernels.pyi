@@ -27,6 +27,7 @@ class ValueType(Enum):
     fp4 = 4
 
 class Matrix:
+    activation: Gate
     @staticmethod
     def quantized(
         words: _Indices,

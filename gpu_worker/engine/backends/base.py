@@ -138,8 +138,10 @@ class Backend(SamplingKernels, Protocol):
 
     def matrix(self, weight: Weight) -> Matrix: ...
 
-    def biased(self, weight: Weight, bias: Tensor) -> Projection:
-        """Return a function that computes `x @ weight.T + bias`."""
+    def biased(
+        self, weight: Weight, bias: Tensor, activation: Activation | None = None
+    ) -> Projection:
+        """Return a function that computes `x @ weight.T + bias`, and then any activation."""
 
     def gated(self, gate_up: Weight, activation: Activation = "silu") -> Projection:
         """Return a function that computes `activation(x @ gate.T) * (x @ up.T)`.

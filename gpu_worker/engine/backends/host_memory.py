@@ -4,11 +4,15 @@ import contextlib
 import ctypes
 import math
 import mmap
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 ARENA_BYTES, CACHE_LINE = 256 * 2**20, 64
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+# glibc stops adjusting its thresholds once one is set. These are the values that they grow to.
+USUAL_MALLOC_OPTIONS = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 65536}
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -32,6 +36,24 @@ def return_freed_memory() -> None:
     """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextlib.contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Let tensors of any size reuse each other's memory, and return it all at the end.
+
+    glibc maps each block of over 32 MiB anew, and faulting its pages in takes longer than a norm or
+    an activation does.
+    """
+    set_option = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    set_option(M_TRIM_THRESHOLD, 2**31 - 1)
+    set_option(M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        for option, value in USUAL_MALLOC_OPTIONS.items():
+            set_option(option, value)
+        return_freed_memory()
 
 
 class Arena:

@@ -49,8 +49,12 @@ class TorchBackend:
     def matrix(self, weight: Weight) -> Matrix:
         raise NotImplementedError
 
-    def biased(self, weight: Weight, bias: Tensor) -> Projection:
+    def biased(
+        self, weight: Weight, bias: Tensor, activation: Activation | None = None
+    ) -> Projection:
         matmul, device_bias = self.matrix(weight), self._to_device(bias)
+        if activation:
+            return lambda x: ACTIVATIONS[activation](matmul(x).add_(device_bias))
         return lambda x: matmul(x).add_(device_bias)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:

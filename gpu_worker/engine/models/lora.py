@@ -20,6 +20,8 @@ PART = re.compile(
     r"(weight|bias|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
     r"|lora_magnitude_vector(?:\.weight)?)"
 )
+# peft may save these beside a module that it has trained whole, whose own name has the result.
+COPIES = (".modules_to_save.", ".original_module.")
 
 
 @dataclass
@@ -71,6 +73,8 @@ def read_updates(folder: Path) -> Mapping[str, Update]:
         return {}
     modules: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in load_file(folder / WEIGHTS_FILE).items():
+        if any(part in name for part in COPIES):
+            continue
         if not (match := PART.fullmatch(name)):
             raise SetupError(f"The adapter has {name}, which Headrace cannot merge")
         modules[match[1]][match[2]] = tensor

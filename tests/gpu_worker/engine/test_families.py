@@ -45,6 +45,8 @@ GEMMA |= {
     },
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0}
+GRANITE |= {"attention_multiplier": 0.05, "rms_norm_eps": 0.05, "tie_word_embeddings": True}
 
 CASES = {
     "llama 3": ("llama", {"rope_parameters": LLAMA_3}),
@@ -53,6 +55,12 @@ CASES = {
     "qwen 3 moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen 3 moe, one dense layer": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
     "mistral": ("mistral", {"sliding_window": 5}),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 5, "head_dim": 32, "layer_types": GEMMA["layer_types"]},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 5}),
+    "granite": ("granite", GRANITE),
     "smollm 3": ("smollm3", {"no_rope_layers": [0, 1], "tie_word_embeddings": False}),
     "gemma 3": ("gemma3_text", GEMMA),
     "gemma 3 with images": ("gemma3", GEMMA | {"tie_word_embeddings": True}),

@@ -81,8 +81,12 @@ class CpuBackend:
     def matrix(self, weight: Weight) -> PackedMatrix:
         return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype)
 
-    def biased(self, weight: Weight, bias: Tensor) -> Projection:
-        return PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype, bias=bias)
+    def biased(
+        self, weight: Weight, bias: Tensor, activation: Activation | None = None
+    ) -> Projection:
+        matrix = PackedMatrix(self._launcher, self._arena, weight, self.weight_dtype, bias=bias)
+        matrix.native.activation = Gate[activation or "none"]
+        return matrix
 
     def gated(self, gate_up: Weight, activation: Activation = "silu") -> PackedMatrix:
         gate = Gate[activation]

@@ -19,6 +19,7 @@ from gpu_worker.engine.backends.cpu.amx import multiply_with_torch
 from gpu_worker.engine.backends.cpu.launcher import Launcher
 from gpu_worker.engine.backends.host_memory import Arena
 from gpu_worker.engine.backends.quantization import PackedWeight, Weight, row_slices
+from gpu_worker.engine.backends.reference import ACTIVATIONS
 
 BLOCK = 16
 
@@ -66,6 +67,8 @@ class PackedMatrix:
         out = multiply_with_torch(x, self._panels, self._gate.name)
         if self._bias is not None:
             out += self._bias
+        if (activation := self.native.activation) is not Gate.none:
+            out = ACTIVATIONS[activation.name](out)
         return out[:, : self._width].contiguous()
 
     def rows(self, indices: Tensor) -> Tensor:

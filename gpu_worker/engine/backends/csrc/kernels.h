@@ -61,6 +61,7 @@ struct Matrix {
   Gate gate;
   Index inputs = depth;  // An `order` may repeat some of the inputs.
   Packing packing = {};
+  Gate activation = Gate::none;  // A matrix with no gate may apply this to its outputs.
 };
 
 struct RmsNorm {

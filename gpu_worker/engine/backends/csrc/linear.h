@@ -61,7 +61,7 @@ void finish(const Linear& op, Index strip, Index rows, const float* row_scales,
             float (*sums)[kStrip], float* out) {
   const Matrix& matrix = *op.matrix;
   const Index width = matrix.width, inside = min(kColumns, width - strip * kColumns);
-  const Gate gate = matrix.gate;
+  const Gate gate = matrix.gate, activation = matrix.activation;
   const bool accumulates = op.accumulates;
   Floats scales[kStrip / kLanes], biases[kStrip / kLanes] = {};
   UNROLLED for (Index v = 0; v < kStrip / kLanes; ++v) {
@@ -77,6 +77,7 @@ void finish(const Linear& op, Index strip, Index rows, const float* row_scales,
     UNROLLED for (Index v = 0; v < kColumns / kLanes; ++v) {
       Floats value = result(v);
       if constexpr (kColumns == kBlock) value = activate(gate, value) * result(v + kBlock / kLanes);
+      else if (activation != Gate::none) value = activate(activation, value);
       if (accumulates && v * kLanes < inside) value += load(out + v * kLanes);
       store(to + v * kLanes, value);
     }

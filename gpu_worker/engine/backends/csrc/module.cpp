@@ -388,6 +388,7 @@ NB_MODULE(_cpu_kernels, module) {
   module.def("penalize", penalize, exact("logits"), exact("counts"), exact("penalties"),
              "threads"_a);
   nb::class_<Matrix>(module, "Matrix")
+      .def_rw("activation", &Matrix::activation)
       .def_static("quantized", quantized_matrix, exact("words"), "value_type"_a,
                   exact("group_scales"), exact("zeros").none(), "group_size"_a,
                   exact("order").none(), "inputs"_a, "format"_a, exact("scales"), "width"_a,

@@ -217,7 +217,7 @@ def _attend(
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
             if key_scales is not None:
                 scores *= tl.load(key_scales + slots)[None, :]
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
             visible = key_positions[None, :] <= tl.minimum(last_key, end_key - 1)
             if WINDOW:

@@ -26,7 +26,7 @@ def test_every_kernel_compiles_without_spills(capability, flags, tmp_path, reque
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
     )
     kernels = json.loads(output)
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["name"] for kernel in kernels} == KERNELS | ({"_advance"} if flags else set())
     for kernel in kernels:
         assert kernel["target"].startswith(f"sm_{capability}")
         assert kernel["spilled_bytes"] == 0, kernel
@@ -34,7 +34,8 @@ def test_every_kernel_compiles_without_spills(capability, flags, tmp_path, reque
         assert kernel["shared_bytes"] <= SHARED_MEMORY[capability], kernel
         if kernel["name"] in ("_attend", "_multiply"):
             assert kernel["matmuls"], "its matmuls do not use the tensor cores"
-            assert kernel["is_pipelined"], kernel
+            # Heads of 512 leave no shared memory for a second block of keys.
+            assert kernel["is_pipelined"] or kernel["constants"]["HEAD_DIM"] == 512, kernel
         if kernel["name"] == "_multiply":
             assert not kernel["leaves_register_operands_in_flight"], kernel
     head_sizes = {k["constants"]["HEAD_DIM"] for k in kernels if k["name"] == "_attend"}

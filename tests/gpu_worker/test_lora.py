@@ -1,0 +1,165 @@
+"""An adapter that peft has saved gives peft's answers."""
+
+import json
+
+import pytest
+import torch
+from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.request import Request
+from gpu_worker.runtime.model_source import fingerprint
+from tests.support.architectures import save_tiny
+from tests.support.engines import generate, outputs_of
+from tests.support.served_model import ServedModel
+from tests.support.tiny_model import save_tokenizer
+
+PROMPT = list(range(3, 40))
+EVERY = {"target_modules": "all-linear"}
+TIED = {"tie_word_embeddings": True}
+CASES = {
+    "plain": ("llama", {}, {}),
+    "rsLoRA with patterns": (
+        "llama",
+        {},
+        EVERY
+        | {
+            "use_rslora": True,
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {"1.mlp.up_proj": 3},
+        },
+    ),
+    "DoRA": ("qwen2", {}, EVERY | {"use_dora": True}),
+    "biases": ("qwen2", {}, {"target_modules": ["q_proj"], "bias": "all", "lora_bias": True}),
+    "fused weights": ("phi3", {}, EVERY),
+    "a tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens", "q_proj"]}),
+    "a tied head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "a trained head": ("llama", TIED, {"modules_to_save": ["lm_head"]}),
+    "transposed matrices": (
+        "gpt2",
+        {},
+        {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+    ),
+    "a tied head through the adapter": ("gemma2", TIED, {"target_modules": ["lm_head", "up_proj"]}),
+    "a hybrid": ("qwen3_5_text", {}, EVERY),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+
+
+def train(base, folder, spread=0.1, vocab_size=None, **settings):
+    """Save an adapter whose every weight differs from its start, and return peft's model."""
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype="float32", attn_implementation="eager")
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    tuned = get_peft_model(model, LoraConfig(r=4, lora_alpha=12, **settings)).eval()
+    for weight in tuned.parameters():
+        weight.data += torch.randn_like(weight) * spread * weight.requires_grad
+    tuned.save_pretrained(folder)
+    return tuned
+
+
+@pytest.fixture
+def base(tmp_path):
+    def save(model_type="llama", **settings):
+        save_tiny(tmp_path / "base", model_type, **settings)
+        save_tokenizer(tmp_path / "base")
+        return tmp_path / "base"
+
+    return save
+
+
+@torch.inference_mode()
+def assert_same_as_peft(served, tuned, prompt=PROMPT):
+    ((output,),) = outputs_of(served.engine, [Request("", prompt, 1, top_logprobs=20)])
+    tokens, logprobs = zip(*output.logprobs[0].top, strict=True)
+    expected = tuned(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[list(tokens)]
+    assert list(logprobs) == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_kind_of_adapter_gives_pefts_log_probabilities(base, tmp_path, case):
+    model_type, config, settings = CASES[case]
+    tuned = train(base(model_type, **config), tmp_path / "lora", **settings)
+    assert_same_as_peft(ServedModel(tmp_path / "lora"), tuned)
+
+
+def test_an_adapter_on_a_real_model_gives_pefts_tokens(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tuned, served = train(name, tmp_path / "lora", 0.03, **EVERY), ServedModel(tmp_path / "lora")
+    prompt = served.loaded.tokenizer.encode_text("The longest river in the world is")
+    expected = tuned.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[0]
+    assert prompt + generate(served.engine, [Request("", prompt, 16)])[0][0] == expected.tolist()
+    with tuned.disable_adapter():
+        plain = tuned.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[0]
+    assert plain.tolist() != expected.tolist()
+
+
+def test_an_adapters_own_tokenizer_and_new_tokens_are_used(base, tmp_path):
+    tuned = train(
+        base(), tmp_path / "lora", vocab_size=260, modules_to_save=["embed_tokens", "lm_head"]
+    )
+    save_tokenizer(tmp_path / "lora", "<new>{{ messages[0].content }}", added_tokens=["<new>"])
+    served = ServedModel(tmp_path / "lora")
+    prompt = served.begin({"messages": [{"role": "user", "content": "Hi"}]}).requests[0].prompt
+    assert prompt[0] == 259
+    assert_same_as_peft(served, tuned, prompt)
+
+
+def test_each_training_of_an_adapter_has_its_own_fingerprint(base, tmp_path):
+    train(folder := base(), lora := tmp_path / "lora")
+    first = fingerprint(ServedModel(lora).folder)
+    tensors = load_file(lora / "adapter_model.safetensors")
+    tensors[max(tensors)][-1, -1] += 1
+    save_file(tensors, lora / "adapter_model.safetensors")
+    assert len({fingerprint(folder), first, fingerprint(ServedModel(lora).folder)}) == 3
+
+
+def test_a_model_that_was_saved_beside_its_adapter_is_not_merged_twice(base, tmp_path):
+    merged = train(base(), tmp_path / "lora").merge_and_unload()
+    merged.save_pretrained(tmp_path / "lora")
+    save_tokenizer(tmp_path / "lora")
+    assert_same_as_peft(ServedModel(tmp_path / "lora"), merged)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"peft_type": "IA3"}, "peft_type is IA3.*merge_and_unload"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights is pissa"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"base_model_name_or_path": None}, "no base_model_name_or_path"),
+        (
+            {"base_model_name_or_path": "/trained/elsewhere"},
+            "/trained/elsewhere, which is not here",
+        ),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused_by_name(base, tmp_path, change, cause):
+    train(base(), tmp_path / "lora")
+    file = tmp_path / "lora" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(SetupError, match=cause):
+        ServedModel(tmp_path / "lora")
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"num_hidden_layers": 2}, r"changes model\.layers\.2\..*base model lacks"),
+        ({"num_key_value_heads": 1}, "does not fit its base model"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "cannot be merged into quantised"),
+    ],
+)
+def test_an_adapter_for_another_base_model_is_refused(base, tmp_path, other, cause):
+    train(base(), tmp_path / "lora")
+    base(**other)
+    with pytest.raises(SetupError, match=cause):
+        ServedModel(tmp_path / "lora")
