@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import transformers
 import typer
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
@@ -60,9 +61,14 @@ def test_every_parameter_is_listed_as_supported_ignored_or_refused(column, endpo
     assert listed == actual
 
 
-def test_every_architecture_is_listed():
-    listed = {name for row in rows_of("models.md", "Models") for name in names_in(row[1])}
-    assert listed == {*FAMILIES, *ENCODERS}
+def architectures_by_path(path):
+    rows = rows_of("models.md", "Models")
+    return {name for row in rows if row[2] == path for name in names_in(row[1])}
+
+
+def test_every_family_is_listed_and_the_adapters_classes_exist():
+    assert architectures_by_path("family") == {*FAMILIES, *ENCODERS}
+    assert architectures_by_path("adapter") <= set(dir(transformers)) - {*FAMILIES, *ENCODERS}
 
 
 def test_every_route_is_in_the_reference():
@@ -140,7 +146,7 @@ def test_every_named_class_exists(page):
     sources = (file.read_text() for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
     defined = {name for text in sources for name in re.findall(r"(?m)^(?:class )?(\w+)", text)}
     named = set(re.findall(r"`([A-Z][a-z]\w*)[`.]", (DOCS / page).read_text()))
-    assert named - defined - {*FAMILIES, *ENCODERS} == set()
+    assert named - defined - {*FAMILIES, *ENCODERS, *architectures_by_path("adapter")} == set()
 
 
 def test_the_layers_are_those_that_import_linter_enforces():

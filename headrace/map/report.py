@@ -30,7 +30,7 @@ MAX_SHOWN_ROWS = 50
 def advice_on(mapped: MappedTable) -> Iterator[str]:
     if empty := mapped.num_empty_rows:
         yield f"{empty:,} of the rows have nothing in the template's columns. They still run."
-    if not isinstance(task := mapped.task, TextTask):
+    if not isinstance(task := mapped.task, TextTask) or not any(t.names for t in task.templates):
         return
     first = next(n for n, template in enumerate(task.templates) if template.names)
     constants = [text for template in task.templates[first:] for text in template.constants]

@@ -63,7 +63,14 @@ OWN_SETTINGS = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note": {"vision_config": {"pyramid_num_routed": [0] * LAYERS, "adapter_in_dim": 64, "adapter_out_dim": 64}},
+    "dots3_note": {
+        "vision_config": {
+            "pyramid_num_routed": [0] * LAYERS,
+            "adapter_in_dim": 64,
+            "adapter_out_dim": 64,
+        },
+        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64},
+    },
     "dots3_note_text": {"layer_types": ["indexed_attention"] * LAYERS, "index_n_heads": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {

@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 import shutil
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,7 +68,7 @@ def largest_error(engine, oracle, prompts=PROMPTS, length=4):
 
 @pytest.mark.long
 def test_every_causal_architecture_is_right_or_is_refused_before_its_download(tmp_path):
-    outcomes = Counter()
+    outcomes = defaultdict(set)
     for model_type, architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
         (folder := tmp_path / model_type).mkdir()
         if model_type in UNBUILDABLE:
@@ -79,13 +81,16 @@ def test_every_causal_architecture_is_right_or_is_refused_before_its_download(tm
             (folder / "model.safetensors").unlink(missing_ok=True)
             with pytest.raises(UnsupportedModel, match=rf"{architecture}.*docs/upstream\.md"):
                 check_model(folder, EngineOptions(device="cpu"))
-            outcomes["refused"] += 1
+            outcomes["Refused"].add(model_type)
         else:
             assert largest_error(engine, oracle) < 5e-3, model_type
-            outcomes["own attention" if "own" in engine.describe() else "our attention"] += 1
+            outcomes["Own" if "own attention" in engine.describe() else "Ours"].add(model_type)
         shutil.rmtree(folder)
-    print(outcomes)
-    assert outcomes["refused"] <= 0.2 * outcomes.total()
+    assert len(outcomes["Refused"]) <= 0.2 * len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    page = (Path(__file__).parents[3] / "docs/models.md").read_text()
+    for path in ("Own", "Refused"):
+        row = re.search(rf"(?m)^\| {path}\b.*\| (.*) \|$", page)[1]
+        assert set(re.findall("`(.+?)`", row)) == outcomes[path]
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.long)])

@@ -134,6 +134,8 @@ class MatrixStack:
         if self.order is not None and count > 1:
             rows = min(rows, 32)  # Gathering each expert's inputs takes many registers.
         tile = choose_tile(MatmulShape(rows, width, self.depth, count, method, *bits), self.card)
+        if self.value_type == "fp4":
+            tile = tile._replace(depth=min(tile.depth, 128))  # Decoding it takes many registers.
         if self.rounds_activations and self.group_size:
             # Each product of tiles must lie within one group, because it is scaled as a whole.
             tile = tile._replace(
