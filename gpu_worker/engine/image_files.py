@@ -1,9 +1,11 @@
 """Opens the image files that users send, within limits that bound the time and memory it takes."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from gpu_worker.engine.errors import RequestError
@@ -17,7 +19,7 @@ SIDEWAYS = (5, 6, 7, 8)  # These EXIF orientations swap the width and the height
 def read_size(file: bytes, name: str = "The image") -> tuple[int, int]:
     """Return the width and height that `decode` will give, mostly from the header alone."""
     with _opened(file, name) as image:
-        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
+        is_sideways = _orientation(image) in SIDEWAYS
         return (image.height, image.width) if is_sideways else image.size
 
 
@@ -25,15 +27,26 @@ def decode(file: bytes, name: str = "The image") -> Image.Image:
     """Return the image as a viewer shows it: upright, in RGB, and on white where it is clear."""
     with _opened(file, name) as opened:
         image: Image.Image = opened
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        if _orientation(image):
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "I;16":
             # A plain conversion would clip 16-bit greys, and leave nearly all of them white.
-            image = image.point(lambda value: value / 257 + 0.5).convert("L")
+            greys = np.asarray(image)
+            is_clear = greys == image.info.get("transparency", -1)
+            image = Image.fromarray(np.where(is_clear, 255, greys >> 8).astype(np.uint8))
         if not image.has_transparency_data:
             return image.convert("RGB")
         shown = Image.new("RGB", image.size, "white")
         shown.paste(clear := image.convert("RGBA"), mask=clear)
         return shown
+
+
+def _orientation(image: Image.Image) -> int | None:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):  # A viewer shows an image with broken EXIF data as it is.
+        return None
 
 
 @contextmanager

@@ -11,11 +11,14 @@ from safetensors import SafetensorError, safe_open
 from gpu_worker.engine.config.lora import CONFIG_FILE, MARKER_FILE, WEIGHTS_FILE
 from gpu_worker.engine.errors import SetupError
 
-# An adapter may bring a tokenizer, which then replaces all of these files.
-TOKENIZER_FILES = (
-    *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    "chat_template.*",
-)
+# If an adapter has one of these files, its own replace all the base's files that belong with it.
+FILE_GROUPS = {
+    "tokenizer.json": (
+        *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+        "chat_template.*",
+    ),
+    "modules.json": ("modules.json", "*sentence_*.json", "[0-9]*"),
+}
 TABLES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
 
 
@@ -25,9 +28,9 @@ def lay_over(adapter: Path, base: Path) -> Path:
 
     files = {file.name: file for file in base.resolve().iterdir()}
     names = [CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", "chat_template.jinja"]
-    if (adapter / "tokenizer.json").exists():
-        files = {n: f for n, f in files.items() if not any(map(f.match, TOKENIZER_FILES))}
-        names += (file.name for pattern in TOKENIZER_FILES for file in adapter.glob(pattern))
+    for patterns in (FILE_GROUPS[sign] for sign in FILE_GROUPS if (adapter / sign).exists()):
+        files = {name: file for name, file in files.items() if not any(map(file.match, patterns))}
+        names += (file.name for pattern in patterns for file in adapter.glob(pattern))
     files |= {name: adapter.resolve() / name for name in names if (adapter / name).exists()}
     config = _resized(files.pop("config.json").read_text(), _vocabulary_of(adapter))
     name = hashlib.sha256(repr((sorted(files.items()), config)).encode()).hexdigest()[:32]

@@ -42,7 +42,7 @@ def write_prompt(
 
     if isinstance(known := model.reasoning_format, HarmonyFormat):
         return _write_harmony(
-            *(model, known, conversation, options, answer), *(max_tokens_after, render, encode)
+            model, known, conversation, options, answer, max_tokens_after, render, encode
         )
     # A request that sets the template's own switch has chosen, so the default does not apply.
     has_switched_on = conversation.variables.get("enable_thinking") is True

@@ -11,9 +11,10 @@ import inspect
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import count, groupby
+from operator import itemgetter
 from typing import Any
 
 from gpu_worker.engine.errors import RequestError
@@ -90,7 +91,7 @@ class ChatTemplate:
             **variables,
         }
         functions = list(map(_describe, tools.offered))
-        turns = _with_results_in_order(list(map(_as_turn, messages)))
+        turns = list(map(_as_turn, with_results_in_order(messages)))
         dialogue = Dialogue(turns, functions, tools.is_required, self.call_format or PLAIN)
         if self.call_format is GEMMA_4:
             # Its templates put such text after the results, and then leave the model no open turn.
@@ -223,19 +224,21 @@ def _as_template_call(call: TurnCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
+def with_results_in_order(messages: Iterable[Message]) -> list[Message]:
     """Name each result after its function, and put the results in the order of their calls.
 
     Most templates leave out the ids, so only the order tells the model which result is which.
     """
-    ordered: list[Turn] = []
-    for is_result, group in groupby(turns, lambda turn: turn.role == "tool"):
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
         if is_result and ordered:
-            places = {call.id: (at, call.name) for at, call in enumerate(ordered[-1].calls)}
-            if len(places) == len(ordered[-1].calls) and all(t.call_id in places for t in run):
-                run.sort(key=lambda turn: places[turn.call_id])
-                run = [turn._replace(name=places[turn.call_id][1]) for turn in run]
+            calls = ordered[-1].tool_calls
+            places = {call.id: at for at, call in enumerate(calls)}
+            found = [(places.get(result.tool_call_id or "", -1), result) for result in run]
+            if len(places) == len(calls) and all(at >= 0 for at, _ in found):
+                found.sort(key=itemgetter(0))
+                run = [m.model_copy(update={"name": calls[at].function.name}) for at, m in found]
         ordered += run
     return ordered
 

@@ -1,14 +1,16 @@
 """The images of a conversation: their files, and the tokens that stand for them in its prompt."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import ImageTokens, PromptImage
+from gpu_worker.text.chat_template import with_results_in_order
 from gpu_worker.text.image_urls import ImageLoader
-from jobs.model.limits import MAX_IMAGES
+from jobs.model.bodies.messages import Message
+from jobs.model.limits import MAX_IMAGE_PIXELS, MAX_IMAGES
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,22 @@ class ImageSupport:
 
 class ConversationImages:
     def __init__(
-        self, urls: list[str], support: ImageSupport | None, encode: Callable[[str], list[int]]
+        self,
+        messages: Iterable[Message],
+        support: ImageSupport | None,
+        encode: Callable[[str], list[int]],
     ) -> None:
         self._support, self._encode = support, encode
         self._files, self._texts = list[bytes](), list[str]()
-        if not urls:
+        # Only their order says which image each marker stands for, so it must be the prompt's.
+        showing = [each for each in with_results_in_order(messages) if each.image_urls]
+        if not (urls := [url for each in showing for url in each.image_urls]):
             return
         if not support:
             raise RequestError("images_not_supported", "This model takes only text, and no images.")
+        if any(each.role not in ("user", "tool") for each in showing):
+            # A template may move any other message's text past a user's.
+            raise RequestError("invalid_prompt", "Put images in user messages or tool results.")
         if len(urls) > MAX_IMAGES:
             message = f"The request has {len(urls)} images, and the limit is {MAX_IMAGES}."
             raise RequestError("invalid_image", message)
@@ -39,6 +49,9 @@ class ConversationImages:
 
         self._files = support.loader.load(urls)
         sizes = [read_size(file, f"Image {n}") for n, file in enumerate(self._files, 1)]
+        if sum(width * height for width, height in sizes) > MAX_IMAGE_PIXELS:
+            message = f"The images of a request may have {MAX_IMAGE_PIXELS:,} pixels in all."
+            raise RequestError("invalid_image", message)
         self._texts = list(map(support.text_for, sizes))
 
     def expand(self, prompt: str) -> str:

@@ -97,7 +97,7 @@ class LoadedModel:
         return self.encoder.kind if self.encoder else ModelKind.GENERATOR
 
     def images_of(self, conversation: Conversation) -> ConversationImages:
-        return ConversationImages(conversation.image_urls, self.images, self.tokenizer.encode_chat)
+        return ConversationImages(conversation.messages, self.images, self.tokenizer.encode_chat)
 
     @cached_property
     def reasoning_format(self) -> ReasoningFormat | HarmonyFormat | None:
@@ -125,7 +125,8 @@ class LoadedModel:
         corrected = ["corrected"] if self.tokenizer.is_corrected or self.has_scaled_rope else []
         limits = f"{self.max_length} {self.default_max_tokens}"
         facts = [self.fingerprint, limits, *defaults, *reasoning, *corrected, self.side_files]
-        return " ".join(filter(None, facts))
+        truncating = ["truncating"] if self.encoder and self.default_truncate else []
+        return " ".join(filter(None, facts + truncating))
 
 
 def _hash_side_files(folder: Path) -> str:

@@ -1,13 +1,12 @@
 """A model's tokenizer, chat template and end tokens."""
 
-import copy
 import json
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -105,13 +104,23 @@ class Tokenizer:
         return len(self._encode(prompt, add_special_tokens=True)) - self._num_special_around[1]
 
     def encode_pairs(self, first: str, seconds: Iterable[str]) -> Iterator[TextPair]:
-        """Encode a text together with each of some others. The longer of the two is cut to fit."""
-        limit, has_types = self.max_context, "token_type_ids" in self._tokenizer.model_input_names
-        first, texts = first[: self._overflows_at(first, limit)], iter(seconds)
-        # A few pairs at a time keep the memory small, and still release the GIL for long.
-        while pairs := [(first, t[: self._overflows_at(t, limit)]) for t in islice(texts, 32)]:
-            for pair in self._pair_tokenizer.encode_batch_fast(pairs):
-                yield TextPair(pair.ids, bytes(pair.type_ids * has_types), bool(pair.overflowing))
+        """Encode a text together with each of some others. The longer of the two is cut to fit.
+
+        The library's own truncation would also build every pairing of the parts that it cuts off.
+        """
+        layout, has_types = self._pair_layout, "token_type_ids" in self._tokenizer.model_input_names
+        room = self.max_context - sum(len(tokens) for side, _, tokens in layout if side is None)
+        (query,), texts = self._encode_leading([first]), iter(seconds)
+        # A few texts at a time keep the memory small, and still release the GIL for long.
+        while documents := self._encode_leading(islice(texts, 32)):
+            for document in documents:
+                sides = self._cut_pair(query, document, room)
+                parts = [(kind, ids if side is None else sides[side]) for side, kind, ids in layout]
+                yield TextPair(
+                    [token for _, ids in parts for token in ids],
+                    b"".join(bytes([kind]) * len(ids) for kind, ids in parts) * has_types,
+                    len(query) + len(document) > room,
+                )
 
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
@@ -167,6 +176,20 @@ class Tokenizer:
                 self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
             )
 
+    def _encode_leading(self, texts: Iterable[str]) -> list[list[int]]:
+        """Encode each text without special tokens, and skip what is far beyond the context."""
+        cut = [text[: self._overflows_at(text, self.max_context)] for text in texts]
+        backend = self._tokenizer.backend_tokenizer
+        return [each.ids for each in backend.encode_batch_fast(cut, add_special_tokens=False)]
+
+    def _cut_pair(self, first: list[int], second: list[int], room: int) -> list[list[int]]:
+        """As in transformers, the shorter keeps up to half the room, and the other the rest."""
+        kept = min(len(first), len(second), room // 2)
+        lengths = (kept, room - kept) if len(first) <= len(second) else (room - kept, kept)
+        cuts_left = self._tokenizer.truncation_side == "left"
+        pairs = zip((first, second), lengths, strict=True)
+        return [ids[max(len(ids) - n, 0) :] if cuts_left else ids[:n] for ids, n in pairs]
+
     def _refuse_if_too_long(self, text: str, limit: int) -> None:
         # Tokenizing a megabyte takes half a second and over 100 MiB.
         if len(text) > max(limit, self.max_context) * self._longest_token or (
@@ -215,12 +238,12 @@ class Tokenizer:
         return is_special.index(0), is_special[::-1].index(0)
 
     @cached_property
-    def _pair_tokenizer(self) -> Any:
-        """This copy truncates, which is a setting that other threads' texts must not have."""
-        backend = copy.deepcopy(self._tokenizer.backend_tokenizer)
-        backend.no_padding()
-        backend.enable_truncation(self.max_context, direction=self._tokenizer.truncation_side)
-        return backend
+    def _pair_layout(self) -> list[tuple[int | None, int, list[int]]]:
+        """Each part of a pair has its side (None for special tokens), its type and its tokens."""
+        pair = self._tokenizer.backend_tokenizer.encode("a", "a")
+        tokens = zip(pair.sequence_ids, pair.type_ids, pair.ids, strict=True)
+        parts = groupby(tokens, lambda token: token[:2])
+        return [(side, kind, [token[2] for token in part]) for (side, kind), part in parts]
 
     @cached_property
     def _byte_vocabulary(self) -> "LLTokenizer":

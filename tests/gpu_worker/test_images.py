@@ -181,6 +181,12 @@ def with_clear_left_half(image):
     return clear
 
 
+def with_clear_16_bit_left_half(grey):
+    values = np.asarray(grey).astype("<u2") * 257
+    values[:, :32] = 1000
+    return file_of(Image.fromarray(values), transparency=1000)
+
+
 GREY, WHITE_LEFT = FIRST.convert("L"), FIRST.copy()
 WHITE_LEFT.paste("white", (0, 0, 32, 48))
 
@@ -195,6 +201,10 @@ WHITE_LEFT.paste("white", (0, 0, 32, 48))
         pytest.param(
             file_of(Image.fromarray(np.asarray(GREY).astype("<u2") * 257)), GREY, id="16 bits"
         ),
+        pytest.param(
+            with_clear_16_bit_left_half(GREY), WHITE_LEFT.convert("L"), id="clear 16 bits"
+        ),
+        pytest.param(file_of(FIRST, exif=b"Exif\0\0broken data"), FIRST, id="broken EXIF"),
         pytest.param(file_of(FIRST.convert("CMYK"), "JPEG", quality=100), FIRST, id="CMYK"),
         pytest.param(file_of(FIRST, "WEBP", lossless=True), FIRST, id="WebP"),
     ],
@@ -221,6 +231,7 @@ def png_claiming(width, height):
         ([png_claiming(9000, 9000)], "more than 64,000,000 pixels"),
         ([png_claiming(60_000, 60_000)], "more than 64,000,000 pixels"),
         ([png_claiming(5000, 2)], "over 200 times as long"),
+        ([file_of(Image.new("1", (8000, 8000)))] * 3, "128,000,000 pixels in all"),
         ([FIRST] * 33, "33 images, and the limit is 32"),
         ([file_of(FIRST) + bytes(11 * 2**20)] * 2, "20 MiB in all"),
         ([image_part("data:image/png;base64,abcde")], "not valid base64"),
@@ -234,11 +245,32 @@ def test_a_bad_image_is_refused_before_it_reaches_the_engine(model, parts, cause
         model.begin(asking(*parts))
 
 
-def test_an_image_that_the_template_would_drop_is_refused(model):
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_an_image_that_a_template_might_move_is_refused(model, role):
     body = asking("Hi")
-    body["messages"].insert(0, asking("Rules", FIRST)["messages"][0] | {"role": "system"})
-    with pytest.raises(RequestError, match="leaves out an image"):
+    body["messages"].insert(0, asking("Rules", FIRST)["messages"][0] | {"role": role})
+    with pytest.raises(RequestError, match="Put images in user messages"):
         model.begin(body)
+
+
+def test_an_image_that_the_template_drops_is_refused(model, monkeypatch):
+    monkeypatch.setattr(model.loaded.tokenizer.template, "render", lambda *_: "Hi")
+    with pytest.raises(RequestError, match="leaves out an image"):
+        model.begin(asking("Hi", FIRST))
+
+
+def test_images_stay_with_their_tool_results_when_those_are_put_in_order(model):
+    files = {"cat": file_of(FIRST), "dog": file_of(SECOND)}
+    function = {"name": "photo", "arguments": "{}"}
+    calls = [{"id": name, "type": "function", "function": function} for name in files]
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": calls}]
+    for name in ("dog", "cat"):
+        (message,) = asking(name, files[name])["messages"]
+        messages.append(message | {"role": "tool", "tool_call_id": name})
+    (request,) = model.begin({"messages": messages}).requests
+    decoded = model.loaded.tokenizer.decode_all
+    found = {decoded(request.prompt[i.start - 3 : i.start]): i.file for i in request.images}
+    assert found == files
 
 
 def test_a_text_model_refuses_images(tiny_model):

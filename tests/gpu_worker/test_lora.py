@@ -7,6 +7,7 @@ import torch
 from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM
 
 from gpu_worker.engine.errors import SetupError
@@ -15,7 +16,9 @@ from gpu_worker.runtime.model_source import fingerprint
 from tests.support.architectures import save_tiny
 from tests.support.engines import generate, outputs_of
 from tests.support.served_model import ServedModel
+from tests.support.tiny_encoder import save_encoder
 from tests.support.tiny_model import save_tokenizer
+from tests.support.tiny_vision import save_vision_model
 
 PROMPT = list(range(3, 40))
 EVERY = {"target_modules": "all-linear"}
@@ -42,6 +45,11 @@ CASES = {
         "gpt2",
         {},
         {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+    ),
+    "transposed matrices beside plain ones": (
+        "gpt2",
+        {},
+        {"target_modules": ["c_proj", "lm_head"]},
     ),
     "a tied head through the adapter": ("gemma2", TIED, {"target_modules": ["lm_head", "up_proj"]}),
     "a hybrid": ("qwen3_5_text", {}, EVERY),
@@ -102,6 +110,23 @@ def test_an_adapter_on_a_real_model_gives_pefts_tokens(tmp_path):
     assert plain.tolist() != expected.tolist()
 
 
+def test_an_adapter_for_a_vision_models_text_model_is_merged(tmp_path):
+    save_vision_model(tmp_path / "base", "qwen3_5")
+    tuned = train(tmp_path / "base", tmp_path / "lora", target_modules=["q_proj", "up_proj"])
+    assert_same_as_peft(ServedModel(tmp_path / "lora"), tuned)
+
+
+def test_an_embedding_adapters_own_prompts_and_pooling_are_used(tmp_path):
+    save_encoder(tmp_path / "base")
+    tuned = SentenceTransformer(str(tmp_path / "base"), device="cpu", prompts={"query": "Find: "})
+    tuned.add_adapter(LoraConfig(r=4, target_modules=["query", "value"], init_lora_weights=False))
+    tuned[1].pooling_mode = "cls"
+    tuned.save_pretrained(str(tmp_path / "lora"))
+    body = {"input": "The Nile", "prompt_name": "query"}
+    (item,) = ServedModel(tmp_path / "lora").respond(body, "/v1/embeddings")["data"]
+    assert item["embedding"] == pytest.approx(tuned.encode_query("The Nile").tolist(), abs=1e-4)
+
+
 def test_an_adapters_own_tokenizer_and_new_tokens_are_used(base, tmp_path):
     tuned = train(
         base(), tmp_path / "lora", vocab_size=260, modules_to_save=["embed_tokens", "lm_head"]
@@ -135,6 +160,7 @@ def test_a_model_that_was_saved_beside_its_adapter_is_not_merged_twice(base, tmp
         ({"peft_type": "IA3"}, "peft_type is IA3.*merge_and_unload"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is pissa"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"lora_alpha": "16"}, "the alpha '16', which is not a number"),
         ({"base_model_name_or_path": None}, "no base_model_name_or_path"),
         (
             {"base_model_name_or_path": "/trained/elsewhere"},

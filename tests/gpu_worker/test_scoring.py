@@ -1,5 +1,7 @@
 """Rerankers and classifiers give the scores of sentence-transformers and transformers."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from gpu_worker.engine.errors import RequestError
+from gpu_worker.text.tokenizer import Tokenizer
 from tests.support.architectures import save_tiny
 from tests.support.served_model import ServedModel
 from tests.support.tiny_model import save_tokenizer
@@ -56,9 +59,25 @@ def test_top_n_keeps_the_best_and_documents_come_back_if_asked(reranker):
 def test_a_long_pair_is_refused_unless_the_request_or_the_operator_truncates(reranker):
     lenient = ServedModel(reranker.folder, default_truncate=True)
     assert rerank(lenient) == rerank(reranker, truncate=True)
+    assert lenient.loaded.revision != reranker.loaded.revision
     for model, fields in ((reranker, {}), (lenient, {"truncate": False})):
         with pytest.raises(RequestError, match="The query with document 4 is longer than the 512"):
             rerank(model, **fields)
+
+
+@pytest.mark.parametrize("limit", [20, 21])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_pair_is_cut_as_transformers_cuts_it(reranker, tmp_path, limit, side):
+    oracle = AutoTokenizer.from_pretrained(reranker.folder, truncation_side=side)
+    oracle.save_pretrained(tmp_path)
+    shutil.copy(reranker.folder / "config.json", tmp_path)
+    texts = [" ".join(map(str, range(length))) for length in (1, 7, 8, 9, 10, 17, 30, 31)]
+    for query in texts:
+        pairs = list(Tokenizer(tmp_path, limit).encode_pairs(query, texts))
+        expected = oracle([query] * len(texts), texts, truncation=True, max_length=limit)
+        assert [pair.tokens for pair in pairs] == expected["input_ids"]
+        assert [list(pair.types) for pair in pairs] == expected["token_type_ids"]
+        assert [p.is_cut for p in pairs] == [bool(e.overflowing) for e in expected.encodings]
 
 
 def test_the_sst_2_distilbert_gives_transformers_labels_and_probabilities():

@@ -59,6 +59,12 @@ def read_adapted_spec(folder: Path, task: Task) -> AdaptedSpec:
     ropes = list(_ropes_of(text))
     longest = min(longest_context(stated or LONGEST_CONTEXT, rope) for rope in ropes or [{}])
     limits = limits_of_unimplemented(text, []) | _limits_of_changing_rope(ropes)
+    if getattr(text, "attn_temperature_tuning", False):
+        # Llama 4 takes a token's row for its position here, and changes nothing below this one.
+        limits["attn_temperature_tuning"], text.attn_temperature_tuning = (
+            text.floor_scale - 1,
+            False,
+        )
     limited_by = min((n for n in limits if limits[n] < longest), key=limits.__getitem__, default="")
     return AdaptedSpec(
         architecture=architecture,

@@ -5,14 +5,17 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from gpu_worker.engine.errors import SetupError
+from gpu_worker.engine.models.lora import Update
 from gpu_worker.engine.models.weights import IGNORED_WEIGHTS, NamedWeights, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -62,6 +65,20 @@ class ModuleWeights(NamedWeights):
     def rename(self, stored: str) -> str:
         name, pattern = self._place(stored)
         return name if pattern is None else stored
+
+    def merge(self, updates: Mapping[str, Update]) -> Self:
+        modules, placed = dict(self._model.named_modules()), {}
+        for stored, update in updates.items():
+            if (name := self.rename(stored)) not in self._wanted and stored.startswith("model."):
+                # An adapter may have been trained on a vision model's text model alone.
+                decoder = next(n for n in modules if modules[n] is self._model.get_decoder())
+                name = decoder + stored.removeprefix("model")
+            # peft's `fan_in_fan_out` cannot say this, because it has one value for all modules.
+            is_transposed = isinstance(modules.get(name.rpartition(".")[0]), Conv1D)
+            placed[name if name in self._wanted else stored] = replace(
+                update, is_transposed=is_transposed
+            )
+        return super().merge(placed)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         """Refuse a spare part of a matrix, such as a bias. Other modules may be for training."""

@@ -131,7 +131,7 @@ def require_close(actual: Tensor, expected: Tensor) -> None:
 
 
 def describe_fault(error: Exception) -> str:
-    text = str(error).partition("\n")[0]
+    text = str(error).partition("\n")[0].rstrip(".")
     is_ours = isinstance(error, ValueError) and text.startswith(("it ", "its "))
     return text if is_ours else f"it fails with {type(error).__name__}: {text:.200}"
 

@@ -1,6 +1,7 @@
 """Reads a PEFT adapter's adapter_config.json, and refuses what cannot be merged."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,6 @@ class LoraSpec:
     alpha: float
     alpha_pattern: dict[str, float]
     use_rslora: bool
-    fan_in_fan_out: bool
 
 
 def is_laid_over(folder: Path) -> bool:
@@ -54,11 +54,14 @@ def read_lora_spec(folder: Path) -> LoraSpec | None:
         )
     if not config.get("base_model_name_or_path"):
         raise SetupError(f"{file} has no base_model_name_or_path; add the base model's name to it")
+    alpha, pattern = config.get("lora_alpha", 8), config.get("alpha_pattern") or {}
+    for each in (alpha, *pattern.values()):
+        if not (isinstance(each, int | float) and math.isfinite(each)):
+            raise SetupError(f"{file} has the alpha {each!r}, which is not a number")
     return LoraSpec(
         base=config["base_model_name_or_path"],
         base_revision=config.get("revision"),
-        alpha=config.get("lora_alpha", 8),
-        alpha_pattern=config.get("alpha_pattern") or {},
+        alpha=alpha,
+        alpha_pattern=pattern,
         use_rslora=bool(config.get("use_rslora")),
-        fan_in_fan_out=bool(config.get("fan_in_fan_out")),
     )

@@ -62,13 +62,14 @@ def read_text_spec(folder: Path) -> TextSpec:
     prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
     # sentence-transformers gives every model the first two, which are empty unless it sets them.
     prompts = {"query": "", "document": ""} | prompts
+    require("default_prompt_name", default := general.get("default_prompt_name"), [None, *prompts])
     longest = text.get("max_seq_length") or _read(folder, "tokenizer_config.json").get(
         "model_max_length"
     )
     return TextSpec(
         max_length=longest,
         do_lower_case=text.get("do_lower_case", False),
-        prompts=prompts | {None: prompts.get(general.get("default_prompt_name"), "")},
+        prompts=prompts | {None: prompts.get(default, "")},
         is_cross_encoder=general.get("model_type") == "CrossEncoder",
     )
 

@@ -43,8 +43,10 @@ class StateAllocator:
         held = sequence.pages
         if not held.snapshots or sequence.num_computed_tokens < held.snapshots[0]:
             return
-        # An image that is computed whole can take a chunk past the position.
-        if (position := held.snapshots.pop(0)) == sequence.num_computed_tokens:
+        position, due = sequence.num_computed_tokens, held.snapshots
+        held.snapshots = [later for later in due if later > position]
+        # An image that is computed whole can take a chunk past the positions.
+        if position in due:
             self.pool.cache(held.state, self._key(sequence, position))
             self.pool.release([held.state])
             self._move(sequence, held.state)

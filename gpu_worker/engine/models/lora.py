@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,6 +20,8 @@ PART = re.compile(
     r"(weight|bias|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
     r"|lora_magnitude_vector(?:\.weight)?)"
 )
+FACTORS = "lora_A.weight", "lora_B.weight"
+TABLE_FACTORS = "lora_embedding_A", "lora_embedding_B"
 # peft may save these beside a module that it has trained whole, whose own name has the result.
 COPIES = (".modules_to_save.", ".original_module.")
 
@@ -30,41 +32,36 @@ class Update:
 
     module: str
     spec: LoraSpec
-    parts: dict[str, Tensor] = field(default_factory=dict)
+    parts: dict[str, Tensor]
+    rank: int
+    # A GPT-2 layer has a row for each input, where others have a column.
+    is_transposed: bool = False
 
     def __call__(self, weight: Tensor) -> Tensor:
         parts = self.parts
         # An adapter may have trained a whole module, which then replaces the base model's.
         weight = parts.get("weight", parts.get("bias", weight)).to(torch.float32, copy=True)
         if "lora_B.bias" in parts:
-            return weight + self._scale(len(parts["rank"])) * parts["lora_B.bias"]
-        is_table = "lora_embedding_A" in parts
-        names = (
-            ("lora_embedding_A", "lora_embedding_B")
-            if is_table
-            else ("lora_A.weight", "lora_B.weight")
-        )
+            return weight + self._scale * parts["lora_B.bias"]
+        names = TABLE_FACTORS if (is_table := TABLE_FACTORS[0] in parts) else FACTORS
         if names[0] not in parts:
             return weight
         down, up = (parts[name].float() for name in names)
-        # A table, and a GPT-2 layer, has a row for each input where others have a column.
-        is_square = weight.shape[0] == weight.shape[1]
-        is_transposed = is_table or (
-            self.spec.fan_in_fan_out if is_square else len(weight) != len(up)
-        )
-        matrix = weight.T if is_transposed else weight
+        matrix = weight.T if is_table or self.is_transposed else weight
         if matrix.shape != (len(up), down.shape[1]):
             raise SetupError(f"The adapter's {self.module} does not fit its base model's")
-        matrix += self._scale(len(down)) * (up @ down)
+        matrix += self._scale * (up @ down)
         magnitudes = parts.get("lora_magnitude_vector", parts.get("lora_magnitude_vector.weight"))
         if magnitudes is not None:
             matrix *= magnitudes.float().view(-1, 1) / matrix.norm(dim=1, keepdim=True)
         return weight
 
-    def _scale(self, rank: int) -> float:
+    @property
+    def _scale(self) -> float:
         patterns = self.spec.alpha_pattern.items()
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", self.module))
-        return next(alphas, self.spec.alpha) / (math.sqrt(rank) if self.spec.use_rslora else rank)
+        divisor = math.sqrt(self.rank) if self.spec.use_rslora else self.rank
+        return next(alphas, self.spec.alpha) / divisor
 
 
 def read_updates(folder: Path) -> Mapping[str, Update]:
@@ -80,11 +77,11 @@ def read_updates(folder: Path) -> Mapping[str, Update]:
         modules[match[1]][match[2]] = tensor
     updates = {}
     for module, parts in modules.items():
+        rank = len(parts.get(FACTORS[0], parts.get(TABLE_FACTORS[0], ())))
         if biases := {name: parts.pop(name) for name in ("bias", "lora_B.bias") if name in parts}:
-            rank = {"rank": parts["lora_A.weight"]} if "lora_B.bias" in biases else {}
-            updates[f"{module}.bias"] = Update(module, spec, biases | rank)
+            updates[f"{module}.bias"] = Update(module, spec, biases, rank)
         if parts:
-            updates[f"{module}.weight"] = Update(module, spec, parts)
+            updates[f"{module}.weight"] = Update(module, spec, parts, rank)
     if not updates:
         raise SetupError("The adapter has no weights")
     return updates

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.models.lora import read_updates
+from gpu_worker.engine.models.lora import Update, read_updates
 
 SINGLE_FILE = "model.safetensors"
 # These weights may go unused: tables that are derived from the config, BERT's pooler, which no
@@ -71,7 +71,7 @@ class NamedWeights(ABC):
 
     def __init__(self, tensors: dict[str, StoredTensor], on_progress: Callable[[], None]) -> None:
         self._tensors, self._on_progress = tensors, on_progress
-        self._updates: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._updates: dict[str, Update] = {}
         self._is_quantized = any(map(PACKED_VALUES.search, tensors))
 
     @abstractmethod
@@ -85,7 +85,7 @@ class NamedWeights(ABC):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def merge(self, updates: Mapping[str, Callable[[Tensor], Tensor]]) -> Self:
+    def merge(self, updates: Mapping[str, Update]) -> Self:
         """Apply an adapter's updates to the weights as they are taken."""
         self._updates = {self.rename(name): update for name, update in updates.items()}
         for pair in self.tied.items():
@@ -162,7 +162,7 @@ class FamilyWeights(NamedWeights):
             stored = pattern.sub(replacement, stored)
         return stored
 
-    def merge(self, updates: Mapping[str, Callable[[Tensor], Tensor]]) -> Self:
+    def merge(self, updates: Mapping[str, Update]) -> Self:
         if "model.embed_tokens.weight" in self or "lm_head.weight" in self:
             self.tied = {"lm_head.weight": "model.embed_tokens.weight"}
         return super().merge({name: each for name, each in updates.items() if self._is_own(name)})

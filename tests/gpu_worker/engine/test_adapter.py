@@ -137,6 +137,13 @@ def test_sinks_and_caps_hold_in_a_context_of_several_segments(tmp_path, model_ty
     assert largest_error(load(tmp_path, max_batch_tokens=200), oracle, [long, long[:280]]) < 1e-3
 
 
+def test_llama_4s_answer_does_not_depend_on_its_row_in_the_step(tmp_path):
+    oracle = save_tiny(tmp_path, "llama4_text", floor_scale=64, no_rope_layers=[1, 0, 1, 0])
+    engine = load(tmp_path, max_batch_tokens=512)
+    assert engine.capacity.max_context == 63
+    assert largest_error(engine, oracle, [TOKENS[start:] for start in range(4)]) < 1e-3
+
+
 def test_gpt_2_gives_transformers_greedy_tokens():
     served = ServedModel("openai-community/gpt2", kv_cache_mb=20)
     oracle = AutoModelForCausalLM.from_pretrained(served.folder, dtype="float32")
