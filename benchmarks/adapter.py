@@ -60,7 +60,9 @@ class RandomModuleWeights(HollowWeights):
 def build(model_type: str, real_layers: int, layers: int, settings: dict[str, Any]) -> AdaptedModel:
     vocab_size = AutoConfig.for_model(model_type).vocab_size * layers // real_layers
     sizes = {"num_hidden_layers": layers, "vocab_size": vocab_size}
-    config = AutoConfig.for_model(model_type, architectures=[CAUSAL_CLASSES[model_type]], **sizes | settings)
+    config = AutoConfig.for_model(
+        model_type, architectures=[CAUSAL_CLASSES[model_type]], **sizes | settings
+    )
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         spec = read_adapted_spec(Path(folder), "generate")

@@ -44,7 +44,10 @@ def caption(client: httpx.Client, photos: list[bytes]) -> list[str]:
     bodies = []
     for photo in photos:
         url = f"data:image/jpeg;base64,{base64.b64encode(photo).decode()}"
-        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": PROMPT}]
+        content = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": PROMPT},
+        ]
         messages = [{"role": "user", "content": content}]
         bodies.append({"messages": messages, "max_tokens": MAX_TOKENS, "temperature": 0})
     results = batch_results(client, bodies, "/v1/chat/completions")
@@ -57,10 +60,16 @@ def generate(model: Any, processor: Any, photos: list[bytes], batch_size: int) -
     text, captions = processor.apply_chat_template(messages, add_generation_prompt=True), []
     for first in range(0, len(photos), batch_size):
         images = [[Image.open(io.BytesIO(photo))] for photo in photos[first : first + batch_size]]
-        inputs = processor(text=[text] * len(images), images=images, padding=True, return_tensors="pt")
-        tokens = model.generate(**inputs.to(model.dtype), max_new_tokens=MAX_TOKENS, do_sample=False)
+        inputs = processor(
+            text=[text] * len(images), images=images, padding=True, return_tensors="pt"
+        )
+        tokens = model.generate(
+            **inputs.to(model.dtype), max_new_tokens=MAX_TOKENS, do_sample=False
+        )
         answers = tokens[:, inputs["input_ids"].shape[1] :]
-        captions += [each.strip() for each in processor.batch_decode(answers, skip_special_tokens=True)]
+        captions += [
+            each.strip() for each in processor.batch_decode(answers, skip_special_tokens=True)
+        ]
     return captions
 
 

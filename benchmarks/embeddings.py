@@ -29,7 +29,9 @@ def sample_texts() -> list[str]:
 
 def embed(client: httpx.Client, texts: list[str]) -> list[list[float]]:
     bodies = [{"input": text, "truncate": True} for text in texts]
-    return [body["data"][0]["embedding"] for body in batch_results(client, bodies, "/v1/embeddings")]
+    return [
+        body["data"][0]["embedding"] for body in batch_results(client, bodies, "/v1/embeddings")
+    ]
 
 
 def main() -> None:

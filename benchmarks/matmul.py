@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from gpu_worker.engine.models.decoder import Decoder
 
 from benchmarks.backlog.rates import best_rate
 from benchmarks.engine import ENGINE_OPTIONS, BareEngine, parse_engine_options
@@ -14,6 +13,7 @@ from benchmarks.workload import MODEL
 from gpu_worker.engine.backends.base import Projection
 from gpu_worker.engine.backends.quantization import quantize
 from gpu_worker.engine.backends.reference import DenseMatrix
+from gpu_worker.engine.models.decoder import Decoder
 
 ROWS = (1, 8, 32, 128, 512)
 # Each shape gets enough matrices to hold at least this many weights in total, so that the weights

@@ -120,8 +120,17 @@ def meta_engine(spec: ModelSpec, options: EngineOptions, limits: StepLimits) -> 
         )
     scheme: list[Any] = [options.quantize] if options.quantize != "none" else []
     model = Decoder(spec, RandomWeights(META), backend, spec.max_context, *scheme)
+    pages = 2**22 // backend.page_size
+
+    def size_cache(*_: Any, **__: Any) -> Any:
+        from gpu_worker.engine.executor.memory_profile import CacheSize
+
+        return CacheSize(pages, 0)
+
+    # A checkout that `--against` names may have either of each pair.
     with (
-        patch.object(loading, "count_pages", lambda *_: 2**22 // backend.page_size),
+        patch.object(loading, "size_cache", size_cache, create=True),
+        patch.object(loading, "count_pages", lambda *_: pages, create=True),
         patch.object(loading, "CPU_LIMITS", limits, create=True),
         patch.dict(getattr(loading, "DEFAULT_LIMITS", {}), meta=limits),
     ):

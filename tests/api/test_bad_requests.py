@@ -7,7 +7,7 @@ import pytest
 from tests.support.api_client import chat
 
 TEXT = {"endpoint": "/v1/completions"}
-IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]
+AUDIO = [{"type": "input_audio", "input_audio": {"data": "x", "format": "wav"}}]
 
 
 def error_of(response, status=400):
@@ -30,7 +30,7 @@ def test_a_bad_field_is_named(client):
         ({"messages": ["hi"]}, {}, "body.messages[0]"),
         ({"messages": [{"role": "robot", "content": ""}]}, {}, "body.messages[0].role"),
         (chat(5), {}, "body.messages[0].content"),
-        (chat(IMAGE), {}, "body.messages[0].content[0].type"),
+        (chat(AUDIO), {}, "body.messages[0].content[0].type"),
         (chat(temperature=2.1), {}, "body.temperature"),
         (chat(temperature="1"), {}, "body.temperature"),
         (chat(temperature=float("nan")), {}, "body.temperature"),

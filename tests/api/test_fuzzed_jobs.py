@@ -28,7 +28,7 @@ MAY_REASON = "{% if enable_thinking %}<think>{% endif %}{# </think> #}"
 CLIENT_ERROR_CODES = {
     *("context_length_exceeded", "result_too_large", "unsupported_parameter"),
     *("invalid_grammar", "invalid_input", "invalid_logit_bias", "invalid_prompt", "invalid_value"),
-    *("invalid_stop_token_ids", "schema_mismatch"),
+    *("invalid_stop_token_ids", "schema_mismatch", "images_not_supported"),
 }
 
 

@@ -137,7 +137,6 @@ def test_urgent_inputs_run_first_and_aborted_inputs_never_run(tiny):
         ("modules.json", lambda _: [], "BertModel, because it is not a decoder"),
         ("modules.json", lambda m: [*m, {"type": "x.Dense", "path": "3"}], "a x.Dense module"),
         ("1_Pooling/config.json", lambda _: {"pooling_mode": "median"}, "median"),
-        ("config_sentence_transformers.json", lambda _: {"default_prompt_name": "q"}, "name is q"),
         ("config.json", lambda c: c | {"architectures": ["MyBert"]}, "MyBert, because its code"),
     ],
 )

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpu_worker.engine.config.sentence import SentenceSpec
 from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.text import begin_answer, tokenization
+from gpu_worker.text.encoder_settings import EncoderSettings
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.tokenizer import LARGE_TEXT_BYTES, MAX_WINDOW, Tokenizer
 from jobs.model.attempt import Attempt, Claim
@@ -78,13 +78,9 @@ def test_the_prompts_after_one_that_is_just_too_long_are_not_tokenized(tokenizer
 
 def test_an_input_to_embed_is_tokenized_only_as_far_as_it_is_used(tokenizer, lengths, folder):
     text = "-" * 100_000 + "The Nile " * 100_000
-    body, sentence = (
-        {"input": text, "truncate": True},
-        SentenceSpec(
-            pooling="mean", normalizes=False, max_length=None, do_lower_case=False, prompt=""
-        ),
-    )
-    (request,) = begin(tokenizer, "/v1/embeddings", body, sentence=sentence).requests
+    body = {"input": text, "truncate": True}
+    settings = EncoderSettings(prompts={None: ""}, do_lower_case=False)
+    (request,) = begin(tokenizer, "/v1/embeddings", body, encoder=settings).requests
     assert max(lengths) < 100_000 + 2 * MAX_WINDOW
     expected = load_tokenizer(folder).encode(text[:110_000], truncation=True, max_length=CONTEXT)
     assert request.prompt == expected

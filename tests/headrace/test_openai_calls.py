@@ -17,6 +17,7 @@ from tests.support.tiny_encoder import save_encoder
 from tests.support.waiting import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 CHAT = {"model": "chat", "messages": HELLO, "max_tokens": 12, "temperature": 0}
 RESPONSE = {"model": "chat", "input": "Hi", "max_output_tokens": 3, "temperature": 0}
 
@@ -250,8 +251,8 @@ def chain(length):
         ({"model": "embed"}, "only makes embeddings"),
         ({"messages": [{"role": "user", "content": "refuse"}]}, "not that"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "only text.*image_url",
+            {"messages": [{"role": "user", "content": [IMAGE]}]},
+            "takes only text",
         ),
         ({"min_tokens": 13}, "min_tokens is 13"),
         ({"tool_choice": "required"}, "not in tools"),

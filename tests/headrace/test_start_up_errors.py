@@ -12,9 +12,11 @@ from tests.support.servers import free_port
 
 
 @pytest.fixture
-def failure(headrace, tmp_path):
+def failure(headrace, tmp_path, tiny_model):
     def run(*arguments):
-        command = headrace(*arguments, env={"HEADRACE_DATA_DIR": str(tmp_path / "data")})
+        # The default model might have to be downloaded, which draws progress bars.
+        env = {"HEADRACE_DATA_DIR": str(tmp_path / "data"), "HEADRACE_MODEL": str(tiny_model)}
+        command = headrace(*arguments, env=env)
         assert command.wait() == 1
         (line,) = [line for line in command.output.splitlines() if " INFO " not in line]
         assert line.startswith("headrace: ")
@@ -73,8 +75,8 @@ def test_a_cluster_process_needs_a_broker_and_a_migrated_database(failure, redis
 
 
 def test_an_unsupported_model(failure, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["MambaForCausalLM"]}))
-    assert "architecture is MambaForCausalLM" in failure("serve", "--port", 0, "--model", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["MyForCausalLM"]}))
+    assert "cannot serve MyForCausalLM" in failure("serve", "--port", 0, "--model", tmp_path)
 
 
 @pytest.mark.parametrize(

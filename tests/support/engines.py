@@ -1,6 +1,7 @@
 """Helpers that build an engine and run requests on it directly, with no job queue."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.backends.reference import ReferenceBackend
+from gpu_worker.engine.backends.self_check import KernelUses, require_agreement
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.reader import read_spec
-from gpu_worker.engine.config.spec import ModelSpec
+from gpu_worker.engine.config.spec import ModelSpec, QuantizationSpec
 from gpu_worker.engine.core.block_pool import BlockPool
 from gpu_worker.engine.core.kv_cache import PageAllocator
 from gpu_worker.engine.core.scheduler import Scheduler
@@ -182,3 +184,11 @@ def next_logits(model, prompts, max_batch_tokens=4096):
         rows |= zip((int(c.sequence.request.id) for c in chunks if c.samples), logits, strict=True)
         engine.scheduler.update(chunks, [0] * len(logits))
     return torch.stack([rows[number] for number in range(len(prompts))])
+
+
+def check_the_adapters_kernels(backend, **options):
+    """Run the start-up check of a model that has sinks, caps, images, states and MXFP4 experts."""
+    spec = spec_with_heads(4, 2, 32)
+    uses = KernelUses([spec], has_scoring=True, has_stacks=True, deltas=[(2, 4, 16, 32)])
+    mxfp4 = QuantizationSpec(packing="mxfp4", bits=4, blocks=frozenset())
+    require_agreement(backend, replace(spec, quantization=mxfp4), uses=uses, **options)

@@ -57,9 +57,8 @@ class KernelUses(NamedTuple):
     """The kernels that a model calls through the adapter, beyond norms and plain matmuls."""
 
     heads: Sequence[Heads]
-    has_scoring: (
-        bool  # Its attention has sinks, a cap on its scores, or images that are seen whole.
-    )
+    # Its attention has sinks, a cap on its scores, or images that are seen whole.
+    has_scoring: bool
     has_stacks: bool
     # Each has the numbers of key heads and value heads of a gated delta rule, and then their sizes.
     deltas: Sequence[tuple[int, int, int, int]]
@@ -121,7 +120,7 @@ def kernel_results(
 
     def noise(*shape: int) -> Tensor:
         values = torch.randn(shape, generator=generator).to(precision)
-        return values.to(backend.device, backend.dtype)
+        return values.to(backend.device, backend.activation_dtype)
 
     hidden = spec.hidden_size
     norm, residual = backend.norm(noise(hidden), spec.norm_epsilon), noise(3, hidden)

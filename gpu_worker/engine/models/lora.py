@@ -78,7 +78,7 @@ def read_updates(folder: Path) -> Mapping[str, Update]:
     updates = {}
     for module, parts in modules.items():
         rank = len(parts.get(FACTORS[0], parts.get(TABLE_FACTORS[0], ())))
-        if biases := {name: parts.pop(name) for name in ("bias", "lora_B.bias") if name in parts}:
+        if biases := {name: parts.pop(name) for name in list(parts) if name.endswith("bias")}:
             updates[f"{module}.bias"] = Update(module, spec, biases, rank)
         if parts:
             updates[f"{module}.weight"] = Update(module, spec, parts, rank)

@@ -167,11 +167,12 @@ def test_the_prefix_cache_and_grammars_hold(tmp_path, model_type):
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 160
 
 
-def test_a_setting_that_a_family_lacks_takes_the_model_to_the_adapter(tmp_path):
-    oracle = save_weights(tmp_path, attention_bias=True, mlp_bias=True)
-    assert (
-        "transformers' LlamaForCausalLM" in (engine := load(tmp_path, model_impl="auto")).describe()
-    )
+@pytest.mark.parametrize(
+    "settings", [{"attention_bias": True, "mlp_bias": True}, {"hidden_act": "gelu"}], ids=str
+)
+def test_a_setting_that_a_family_lacks_takes_the_model_to_the_adapter(tmp_path, settings):
+    oracle, engine = save_weights(tmp_path, **settings), load(tmp_path, model_impl="auto")
+    assert "transformers' LlamaForCausalLM" in engine.describe()
     assert largest_error(engine, oracle) < 1e-3
 
 

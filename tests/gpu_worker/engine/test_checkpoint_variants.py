@@ -14,6 +14,7 @@ from gpu_worker.engine.config.reader import read_any_spec, read_spec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.loading import check_draft, check_model, load_any_engine, load_engine
 from gpu_worker.engine.options import EngineOptions
+from gpu_worker.engine.request import Request
 from tests.support.engines import next_logits
 from tests.support.tiny_encoder import save_encoder
 from tests.support.tiny_model import save_weights
@@ -243,7 +244,7 @@ def test_rope_settings_that_change_nothing_are_accepted(variant, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("llama", {"model_type": "granite"}, "model_type is granite"),
+        ("llama", {"model_type": "olmo"}, "model_type is olmo"),
         ("llama", {"model_type": "mine"}, "model_type is mine"),
         ("llama", {"is_causal": False}, "is_causal is False"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
@@ -271,6 +272,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_without_the_weights(
 
 
 def test_an_encoder_counts_positions_by_its_model_type_as_in_transformers(tmp_path):
+    save_encoder(tmp_path)
     AutoConfig.for_model("roberta", architectures=["BertModel"]).save_pretrained(tmp_path)
     assert read_any_spec(tmp_path).first_position == 2
 
@@ -285,7 +287,7 @@ def test_an_encoder_with_berts_older_names_gives_the_same_embedding(tmp_path):
     save_file(older, file)
     model = load_any_engine(tmp_path, EngineOptions(device="cpu", dtype="float32")).model
     expected = oracle.encode(["Nile"], convert_to_tensor=True)
-    embedding = model.embed([oracle.tokenizer.encode("Nile")])
+    embedding = model.encode([Request("", oracle.tokenizer.encode("Nile"), 0)])
     torch.testing.assert_close(embedding, expected, atol=1e-4, rtol=0)
 
 
@@ -293,7 +295,7 @@ def test_an_encoder_with_berts_older_names_gives_the_same_embedding(tmp_path):
 @pytest.mark.parametrize(
     ("file", "name", "value"),
     [
-        ("config_sentence_transformers.json", "truncate_dim", 8),
+        ("config_sentence_transformers.json", "default_prompt_name", "absent"),
         ("sentence_bert_config.json", "processing_kwargs", {"text": {"max_length": 4}}),
     ],
 )

@@ -96,12 +96,11 @@ def test_every_weight_is_accounted_for(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel; supported.*Qwen3"),
+        ({"architectures": ["MyLlamaForCausalLM"]}, "MyLlamaForCausalLM, because its code"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
             "dynamic",
         ),
-        ({"hidden_act": "gelu"}, "hidden_act is gelu"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq; supported.*awq.*--quantize"),
     ],
 )

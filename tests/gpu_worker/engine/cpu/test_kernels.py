@@ -11,6 +11,7 @@ from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.rope import rotary_table
 from tests.support.engines import (
     attention_input,
+    check_the_adapters_kernels,
     next_logits,
     one_layer_cache,
     spec_with_heads,
@@ -37,6 +38,17 @@ def test_matmul_and_lookup_match_the_reference(backend, columns, depth):
         assert_close(backend, native(x), reference(x))
     indices = torch.tensor([columns - 1, 0, 17], dtype=torch.int32)
     assert native.rows(indices).equal(reference.rows(indices))
+
+
+@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
+def test_a_matmul_with_a_bias_and_an_activation_matches_the_reference(backend, activation):
+    w, bias, x = weight(75, 48), torch.randn(75), torch.randn(37, 48)
+    actual, expected = (each.biased(w, bias, activation)(x) for each in (backend, REFERENCE))
+    assert_close(backend, actual, expected)
+
+
+def test_the_adapters_kernels_match_the_reference(backend):
+    check_the_adapters_kernels(backend)
 
 
 @pytest.mark.parametrize("stored", [torch.float16, torch.float32])

@@ -8,14 +8,14 @@ import torch
 
 from benchmarks.gpu.capacity import CARD_24_GB, CARD_80_GB, simulate
 from benchmarks.gpu.plan import GEMMA_27B, LLAMA_8B
-from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.base import page_bytes
+from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.cache_layout import CacheLayout
-from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor import memory_profile
 from gpu_worker.engine.executor.memory_profile import DRIVER_RESERVE, MIB, GpuMemory
 from gpu_worker.engine.fit import limits_for_gpu, require_fit
+from gpu_worker.engine.models.decoder import Decoder
 from gpu_worker.engine.models.sharding import Shard
 from gpu_worker.engine.options import EngineOptions, StepLimits
 from tests.support.engines import load_model

@@ -21,7 +21,14 @@ from gpu_worker.engine.hardware.devices import Card
 from gpu_worker.engine.loading import load_engine
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.engine.request import Request
-from tests.support.engines import generate, load_model, long_except, new_engine, spec_with_heads
+from tests.support.engines import (
+    check_the_adapters_kernels,
+    generate,
+    load_model,
+    long_except,
+    new_engine,
+    spec_with_heads,
+)
 
 # Each tuple is a step, and counts the new tokens of four sequences. The kernel loads 64 keys at a
 # time. In step 1, prompts end before, at and after the end of such a block. In step 2, decodes run
@@ -43,6 +50,11 @@ RAGGED = ((1, 63, 64, 130), (1, 1, 1, 70), (1, 1, 1, 1))
 def test_every_kernel_matches_the_reference(device, head_counts, head_dim, dtype):
     spec = spec_with_heads(*head_counts, head_dim)
     require_agreement(TritonBackend(device, dtype), spec, steps=RAGGED)
+
+
+@pytest.mark.long
+def test_the_adapters_kernels_match_the_reference(device):
+    check_the_adapters_kernels(TritonBackend(device, torch.float16), steps=((1, 110), (1, 1)))
 
 
 @pytest.mark.long
