@@ -30,9 +30,10 @@ from gpu_worker.engine.backends.step_input import StepInput
 CONTEXT = 512
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 # Each model has a type, its real number of layers, the number that is run, and other settings.
+# Qwen3-Next has a quarter of its experts, so that it fits in memory.
 MODELS: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "Qwen3.5-9B": ("qwen3_5_text", 32, 4, {}),
-    "Qwen3-Next-80B-A3B": ("qwen3_next", 48, 4, {}),
+    "Qwen3-Next-80B-A3B": ("qwen3_next", 48, 4, {"num_experts": 128}),
     "gpt-oss-20b": ("gpt_oss", 24, 2, {"num_local_experts": 32, **MXFP4}),
     "Gemma 4 E2B": ("gemma4_text", 30, 6, {}),
 }
