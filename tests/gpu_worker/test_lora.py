@@ -99,6 +99,7 @@ def test_each_kind_of_adapter_gives_pefts_log_probabilities(base, tmp_path, case
     assert_same_as_peft(ServedModel(tmp_path / "lora"), tuned)
 
 
+@pytest.mark.long
 def test_an_adapter_on_a_real_model_gives_pefts_tokens(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tuned, served = train(name, tmp_path / "lora", 0.03, **EVERY), ServedModel(tmp_path / "lora")

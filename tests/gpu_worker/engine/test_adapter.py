@@ -144,6 +144,7 @@ def test_llama_4s_answer_does_not_depend_on_its_row_in_the_step(tmp_path):
     assert largest_error(engine, oracle, [TOKENS[start:] for start in range(4)]) < 1e-3
 
 
+@pytest.mark.long
 def test_gpt_2_gives_transformers_greedy_tokens():
     served = ServedModel("openai-community/gpt2", kv_cache_mb=20)
     oracle = AutoModelForCausalLM.from_pretrained(served.folder, dtype="float32")
