@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.engine.config.reader import read_any_spec, read_spec
 from gpu_worker.engine.errors import SetupError
-from gpu_worker.engine.loading import check_draft, check_model, load_any_engine, load_engine
+from gpu_worker.engine.loading import check_draft, check_model, load_engine
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.engine.request import Request
 from tests.support.engines import next_logits
+from tests.support.served_model import ServedModel
 from tests.support.tiny_encoder import save_encoder
 from tests.support.tiny_model import save_weights
 
@@ -285,10 +285,8 @@ def test_an_encoder_with_berts_older_names_gives_the_same_embedding(tmp_path):
         for name, w in load_file(file).items()
     }
     save_file(older, file)
-    model = load_any_engine(tmp_path, EngineOptions(device="cpu", dtype="float32")).model
-    expected = oracle.encode(["Nile"], convert_to_tensor=True)
-    embedding = model.encode([Request("", oracle.tokenizer.encode("Nile"), 0)])
-    torch.testing.assert_close(embedding, expected, atol=1e-4, rtol=0)
+    (item,) = ServedModel(tmp_path).respond({"input": "Nile"}, "/v1/embeddings")["data"]
+    assert item["embedding"] == pytest.approx(oracle.encode("Nile").tolist(), abs=1e-4)
 
 
 @pytest.mark.long
