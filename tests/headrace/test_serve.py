@@ -158,7 +158,7 @@ def test_int8_with_a_draft_model_answers_as_int8_alone(headrace, client, tiny_mo
     plain = headrace(*serve(tiny_model, tmp_path / "b", "--quantize", "int8", "--no-prompt-lookup"))
     methods = "speculative decoding by prompt lookup, speculative decoding by a draft model"
     speculating.wait_for(f"weights int8.*{methods}")
-    plain.wait_for(r"weights int8.*context [\d,]+\n")
+    plain.wait_for(r"weights int8.*context [\d,]+ run by")
     body = chat("ab" * 20, max_tokens=300, ignore_eos=True)
     clients = speculating.client(), plain.client(), client
     with_draft, without, unquantized = (each.run(body)["result"] for each in clients)
