@@ -1,5 +1,6 @@
 """A table together with its task: the prompt of each row, and the row's new values."""
 
+import hashlib
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, repeat
@@ -75,7 +76,7 @@ class MappedTable:
             rows, own = list(zip(*columns, strict=True)), salts
             if any(is_image):
                 versions = (map(self.images.version, compress(row, is_image)) for row in rows)
-                own = (hash((next(salts), *each)) for each in versions)
+                own = (_join_salts(next(salts), *each) for each in versions)
             yield block, rows, list(map(store.entry, rows, own))
 
 
@@ -91,3 +92,8 @@ def _find_column(name: str, columns: list[str]) -> int:
     problem = "names several columns" if found else "is not a column"
     advice = "" if found else ". For braces that are text, write {{ and }}"
     raise ConfigurationError(f"{{{name[:100]!s}}} {problem}. The columns are {listed}{advice}")
+
+
+def _join_salts(*salts: int) -> int:
+    """The result is stored, so it cannot be `hash`, which differs between versions of Python."""
+    return int.from_bytes(hashlib.blake2b(repr(salts).encode(), digest_size=7).digest())
