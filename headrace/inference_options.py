@@ -156,6 +156,10 @@ class InferenceOptions:
         ),
     ] = UpstreamConfig.timeout_seconds
 
+    def __post_init__(self) -> None:
+        if self.image_allow and not self.image_urls:
+            raise ConfigurationError("--image-allow has no effect without --image-urls")
+
     def check_efforts(self, names: list[str]) -> None:
         given = [text.rpartition("=") for text in self.reasoning_effort or ()]
         owners = {name for name, _, effort in given if effort in EFFORTS and name in ("", *names)}

@@ -202,10 +202,12 @@ class Process:
             from gpu_worker.runtime.local import LocalRuntime
             from gpu_worker.text.image_urls import ImageLoader
 
-            effort, stall = inference.effort_of(engine.source.name), self._timing.stall
             guard = AddressGuard(inference.image_allow or (), option="--image-allow")
             runtime = LocalRuntime(
-                *(engine, inference.default_max_tokens, effort, stall),
+                engine,
+                inference.default_max_tokens,
+                inference.effort_of(engine.source.name),
+                self._timing.stall,
                 default_truncate=inference.default_truncate,
                 image_loader=ImageLoader(guard if inference.image_urls else None),
             )

@@ -131,7 +131,7 @@ class Engine:
         elif self.images:
             self.images.add(request, constraint)
         else:
-            raise RequestError("invalid_image", "This model takes no images.")
+            raise RequestError("images_not_supported", "This model takes only text, and no images.")
 
     def _admit_prepared(self) -> None:
         """Schedule the requests whose grammars have compiled, and those whose images are due."""

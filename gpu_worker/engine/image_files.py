@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from gpu_worker.engine.errors import RequestError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
-MAX_PIXELS = 64_000_000
+MAX_PIXELS_PER_IMAGE = 64_000_000
 MAX_ASPECT_RATIO = 200
 SIDEWAYS = (5, 6, 7, 8)  # These EXIF orientations swap the width and the height.
 
@@ -51,10 +51,10 @@ def _orientation(image: Image.Image) -> int | None:
 
 @contextmanager
 def _opened(file: bytes, name: str) -> Iterator[Image.Image]:
-    too_large = f"{name} has more than {MAX_PIXELS:,} pixels."
+    too_large = f"{name} has more than {MAX_PIXELS_PER_IMAGE:,} pixels."
     try:
         with Image.open(io.BytesIO(file), formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > MAX_PIXELS_PER_IMAGE:
                 raise RequestError("invalid_image", too_large)
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
                 message = f"{name} is over {MAX_ASPECT_RATIO} times as long as it is wide."

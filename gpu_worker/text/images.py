@@ -1,7 +1,7 @@
 """The images of a conversation: their files, and the tokens that stand for them in its prompt."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -10,7 +10,7 @@ from gpu_worker.engine.request import ImageTokens, PromptImage
 from gpu_worker.text.chat_template import with_results_in_order
 from gpu_worker.text.image_urls import ImageLoader
 from jobs.model.bodies.messages import Message
-from jobs.model.limits import MAX_IMAGE_PIXELS, MAX_IMAGES
+from jobs.model.limits import MAX_IMAGES, MAX_PIXELS_PER_REQUEST
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,17 @@ class ImageSupport:
 class ConversationImages:
     def __init__(
         self,
-        messages: Iterable[Message],
+        messages: Sequence[Message],
         support: ImageSupport | None,
         encode: Callable[[str], list[int]],
     ) -> None:
         self._support, self._encode = support, encode
         self._files, self._texts = list[bytes](), list[str]()
+        if not any(message.image_urls for message in messages):
+            return
         # Only their order says which image each marker stands for, so it must be the prompt's.
         showing = [each for each in with_results_in_order(messages) if each.image_urls]
-        if not (urls := [url for each in showing for url in each.image_urls]):
-            return
+        urls = [url for each in showing for url in each.image_urls]
         if not support:
             raise RequestError("images_not_supported", "This model takes only text, and no images.")
         if any(each.role not in ("user", "tool") for each in showing):
@@ -49,8 +50,8 @@ class ConversationImages:
 
         self._files = support.loader.load(urls)
         sizes = [read_size(file, f"Image {n}") for n, file in enumerate(self._files, 1)]
-        if sum(width * height for width, height in sizes) > MAX_IMAGE_PIXELS:
-            message = f"The images of a request may have {MAX_IMAGE_PIXELS:,} pixels in all."
+        if sum(width * height for width, height in sizes) > MAX_PIXELS_PER_REQUEST:
+            message = f"The images of a request may have {MAX_PIXELS_PER_REQUEST:,} pixels in all."
             raise RequestError("invalid_image", message)
         self._texts = list(map(support.text_for, sizes))
 

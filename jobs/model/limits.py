@@ -8,8 +8,9 @@ MAX_LINES_PER_REQUEST = 4
 # Rows are read, written and sent in groups of about this many bytes. A larger row goes alone.
 GROUP_BYTES = 4 * 2**20
 DATABASE_TIMEOUT = 30.0
-# A request may have this many images, whose files have this many bytes and pixels in all.
-MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 32, 20 * 2**20, 128_000_000
+# A request may have this many images, whose files have this many bytes in all.
+MAX_IMAGES, MAX_IMAGE_BYTES = 32, 20 * 2**20
+MAX_PIXELS_PER_REQUEST = 128_000_000
 
 
 @dataclass(frozen=True, kw_only=True)

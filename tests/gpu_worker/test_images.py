@@ -77,6 +77,12 @@ def test_answers_are_those_of_transformers_when_batched_cut_and_cached(saved, mo
     assert_same_as_transformers(served, oracle, [(FIRST, "Who made it?"), (SECOND, "What is it?")])
 
 
+def test_a_window_wider_than_the_context_still_sees_images_whole(tmp_path, monkeypatch):
+    monkeypatch.setitem(CASES["gemma4"]["config"]["text_config"], "sliding_window", 256)
+    oracle = save_vision_model(tmp_path, "gemma4")
+    assert_same_as_transformers(ServedModel(tmp_path, max_context=200), oracle, [(FIRST, "Hi")])
+
+
 @pytest.mark.long
 def test_gemmas_images_are_seen_whole_by_the_triton_kernels(saved):
     folder, oracle = saved("gemma3")

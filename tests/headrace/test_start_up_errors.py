@@ -34,6 +34,10 @@ def test_a_default_effort_is_for_all_models_or_for_one():
             InferenceOptions(reasoning_effort=mistyped).check_efforts(["c"])
 
 
+def test_a_network_for_images_that_are_never_fetched(failure):
+    assert "without --image-urls" in failure("serve", "--port", 0, "--image-allow", "10.0.0.0/8")
+
+
 def test_a_busy_port(failure):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]

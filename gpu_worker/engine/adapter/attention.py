@@ -50,7 +50,8 @@ class HeadShape(NamedTuple):
 @dataclass(frozen=True)
 class AttentionCall:
     shape: HeadShape
-    window: int
+    window: int  # This is 0 if the call has no window, or one that no context can fill.
+    layer_type: str  # This is transformers' name for the kind of layer.
     # This is the call whose keys and values are cached. Some layers reuse an earlier one's.
     owner: int
     has_scoring: bool  # The call has sinks, or a cap on its scores.
@@ -116,7 +117,10 @@ class AttentionTracer:
             if k is key and v is value and (call.shape, call.window) == (shape, window)
         )
         has_scoring = bool(options.get("softcap")) or options.get("s_aux") is not None
-        self.calls.append(AttentionCall(shape, window, next(reused, len(self.calls)), has_scoring))
+        is_sliding = window or options.get("sliding_window")
+        layer_type = "sliding_attention" if is_sliding else "full_attention"
+        owner = next(reused, len(self.calls))
+        self.calls.append(AttentionCall(shape, window, layer_type, owner, has_scoring))
         self._inputs.append((key, value))
         return attend_plainly(query, key, value)
 
@@ -156,18 +160,12 @@ class PagedAttention:
         }
         self.page_bytes = sum(page_bytes(backend, *each) for each in self._layouts.items())
 
-    def allocate(
-        self, num_pages: int
-    ) -> Callable[[StepInput, Collection[bool]], AttentionFunction]:
-        """Return a function that prepares a step's attention.
-
-        Its second argument holds True if the layers with a window see each image whole, and False
-        if those without one do.
-        """
+    def allocate(self, num_pages: int) -> Callable[[StepInput, Collection[str]], AttentionFunction]:
+        """Return a function that prepares a step, given the layer types that see images whole."""
         allocate = self._backend.allocate_cache
         caches = {shape: allocate(shape, own, num_pages) for shape, own in self._layouts.items()}
 
-        def prepare(step: StepInput, looking_ahead: Collection[bool]) -> AttentionFunction:
+        def prepare(step: StepInput, whole_image_layers: Collection[str]) -> AttentionFunction:
             attends = {shape: cache.attention(step) for shape, cache in caches.items()}
             calls = enumerate(self._calls)
 
@@ -177,7 +175,7 @@ class PagedAttention:
                 scoring = Scoring(
                     options.get("softcap") or 0,
                     None if sinks is None else sinks.float().view(-1),
-                    bool(call.window) in looking_ahead,
+                    call.layer_type in whole_image_layers,
                 )
                 qkv = self._join(query, key, value, options.get("scaling"), call.shape.head_dim)
                 attended = attends[call.shape](layer, qkv, None, scoring)

@@ -75,7 +75,7 @@ def load_tower(folder: Path, model: AdaptedModel, plan: AdapterPlan) -> Transfor
     except Exception as error:
         _warn_of_text_only(error)
         return None
-    model.looking_ahead = tower.looking_ahead
+    model.whole_image_layers = tower.whole_image_layers
     return tower
 
 

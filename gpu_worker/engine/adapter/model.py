@@ -60,8 +60,8 @@ class SampledRows:
 
 class AdaptedModel:
     shard = WHOLE_MODEL
-    # This holds True if the layers with a window see each image whole, and False if the others do.
-    looking_ahead: Collection[bool] = ()
+    # In layers of these types, each of an image's tokens sees all the others.
+    whole_image_layers: Collection[str] = ()
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class AdaptedModel:
 
         def forward(token_ids: Tensor, step: StepInput) -> Tensor:
             device, axes = token_ids.device, step.rope_positions
-            self._switch.function = prepare_attention(step, self.looking_ahead)
+            self._switch.function = prepare_attention(step, self.whole_image_layers)
             prepare_states(step)
             self._head.rows, self._images = upload(step.sampled_rows, device), step.images
             positions = step.locate_rows()[1][None] if axes is None else axes[:, None]

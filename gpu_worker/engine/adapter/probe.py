@@ -110,7 +110,8 @@ def require_right_images(spec: AdaptedSpec, plan: AdapterPlan, processor: Any) -
     expected = model(**inputs, use_cache=False, logits_to_keep=2).logits[0, -2:, : spec.vocab_size]
 
     adapted = AdaptedModel(spec, plan, model, backend, spec.max_context)
-    adapted.looking_ahead, encoded = tower.looking_ahead, list(map(tower.encode_pixels, images))
+    encoded = list(map(tower.encode_pixels, images))
+    adapted.whole_image_layers = tower.whole_image_layers
     require_close(_run_with_images(adapted, ids, tower.tokens.placeholder, encoded), expected)
 
 

@@ -63,8 +63,8 @@ class TransformersTower:
         """The model's text model must be one whose masks are `Mask`s."""
         self._model, self._processor, self._device = model, processor, device
         self.tokens = ImageTokens(str(processor.image_token), int(model.config.image_token_id))
-        # This holds True if the layers with a window see each image whole, and False if others do.
-        self.looking_ahead: set[bool] = set()
+        # The masks show which types of layer see an image whole, once one has been encoded.
+        self.whole_image_layers: set[str] = set()
         self.processor_options: dict[str, Any] = {}
         self._lock = threading.Lock()  # A tokenizer changes its settings as it is called.
         self._cached_text_for = lru_cache(MAX_CACHED_SIZES)(self._text_for)
@@ -147,9 +147,9 @@ class TransformersTower:
         raise ValueError("it has no text model of its own")
 
     def _note_masks(self, masks: Any, first: int) -> bool:
-        """Note which kinds of layer let an image's first token see its second. Return if any do."""
+        """Note which types of layer let an image's first token see its second. Return if any do."""
         second = torch.tensor([first + 1], device=self._device)
-        for kind, mask in masks.items() if isinstance(masks, dict) else ():
+        for layer_type, mask in masks.items() if isinstance(masks, dict) else ():
             if isinstance(mask, Mask) and mask.sees(first, second):
-                self.looking_ahead.add(kind == "sliding_attention")
-        return bool(self.looking_ahead)
+                self.whole_image_layers.add(layer_type)
+        return bool(self.whole_image_layers)
