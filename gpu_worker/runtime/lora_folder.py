@@ -11,13 +11,17 @@ from safetensors import SafetensorError, safe_open
 from gpu_worker.engine.config.lora import CONFIG_FILE, MARKER_FILE, WEIGHTS_FILE
 from gpu_worker.engine.errors import SetupError
 
-# If an adapter has one of these files, its own replace all the base's files that belong with it.
+TEMPLATE_FILES = ("chat_template.*",)
+# If an adapter has any file of a key, its own files of the value replace all of the base model's.
 FILE_GROUPS = {
-    "tokenizer.json": (
+    ("tokenizer.json", "tokenizer.model", "vocab.*"): (
         *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-        "chat_template.*",
+        *TEMPLATE_FILES,
     ),
-    "modules.json": ("modules.json", "*sentence_*.json", "[0-9]*"),
+    ("tokenizer_config.json",): ("tokenizer_config.json", *TEMPLATE_FILES),
+    TEMPLATE_FILES: TEMPLATE_FILES,
+    ("*processor_config.json",): ("*processor_config.json",),
+    ("modules.json",): ("modules.json", "*sentence_*.json", "[0-9]*"),
 }
 TABLES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
 
@@ -27,10 +31,12 @@ def lay_over(adapter: Path, base: Path) -> Path:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     files = {file.name: file for file in base.resolve().iterdir()}
-    names = [CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", "chat_template.jinja"]
-    for patterns in (FILE_GROUPS[sign] for sign in FILE_GROUPS if (adapter / sign).exists()):
-        files = {name: file for name, file in files.items() if not any(map(file.match, patterns))}
-        names += (file.name for pattern in patterns for file in adapter.glob(pattern))
+    names = [CONFIG_FILE, WEIGHTS_FILE, "generation_config.json"]
+    for signs, patterns in FILE_GROUPS.items():
+        if _matching(adapter, signs):
+            replaced = _matching(base, patterns)
+            files = {name: file for name, file in files.items() if name not in replaced}
+            names += _matching(adapter, patterns)
     files |= {name: adapter.resolve() / name for name in names if (adapter / name).exists()}
     config = _resized(files.pop("config.json").read_text(), _vocabulary_of(adapter))
     name = hashlib.sha256(repr((sorted(files.items()), config)).encode()).hexdigest()[:32]
@@ -46,6 +52,10 @@ def lay_over(adapter: Path, base: Path) -> Path:
         except OSError:
             shutil.rmtree(draft)  # Another engine has just made the same folder.
     return folder
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> set[str]:
+    return {file.name for pattern in patterns for file in folder.glob(pattern)}
 
 
 def _vocabulary_of(adapter: Path) -> int | None:

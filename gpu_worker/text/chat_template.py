@@ -38,6 +38,8 @@ from jobs.model.job import Json
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 MARKER = re.compile("probe[0-9]+x")
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# Gemma 4's older templates end the model's turn between two of its messages, and open no new one.
+STRAY_TURN_END = re.compile(r"<turn\|>\n(?!<\|turn>|\Z)")
 MAX_CACHED_SHAPES = 1024
 # This stands for an image in a turn's text, while adaptations move that text about. It is random,
 # so that no user's text has it.
@@ -100,7 +102,9 @@ class ChatTemplate:
         prompt = self._apply(adapt(dialogue, adaptations), options, now)
         # No probe shows what a template does on a keyword, such as SmolLM3's /system_override.
         if functions and not any(function["name"] in prompt for function in functions):
-            return self._apply(adapt(dialogue, {*adaptations, tools_as_text}), options, now)
+            prompt = self._apply(adapt(dialogue, {*adaptations, tools_as_text}), options, now)
+        if self.call_format is GEMMA_4 and not any("<turn|>" in turn.text for turn in turns):
+            return STRAY_TURN_END.sub("", prompt)
         return prompt
 
     def _adaptations_for(self, dialogue: Dialogue, options: Json) -> Collection[Adaptation]:

@@ -4,7 +4,7 @@ import json
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import groupby, islice
 from pathlib import Path
@@ -170,8 +170,7 @@ class Tokenizer:
         return lambda tokens: self.decode_all([token for token in tokens if token not in hidden])
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        is_large = len(text.encode(errors="replace")) > LARGE_TEXT_BYTES
-        with self._large_text_lock if is_large else nullcontext():
+        with self._turn_for([text]):
             return list(
                 self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
             )
@@ -180,7 +179,13 @@ class Tokenizer:
         """Encode each text without special tokens, and skip what is far beyond the context."""
         cut = [text[: self._overflows_at(text, self.max_context)] for text in texts]
         backend = self._tokenizer.backend_tokenizer
-        return [each.ids for each in backend.encode_batch_fast(cut, add_special_tokens=False)]
+        with self._turn_for(cut):
+            return [each.ids for each in backend.encode_batch_fast(cut, add_special_tokens=False)]
+
+    def _turn_for(self, texts: list[str]) -> AbstractContextManager[object]:
+        """Let only one thread at a time encode large texts, which takes much memory."""
+        size = sum(len(text.encode(errors="replace")) for text in texts)
+        return self._large_text_lock if size > LARGE_TEXT_BYTES else nullcontext()
 
     def _cut_pair(self, first: list[int], second: list[int], room: int) -> list[list[int]]:
         """As in transformers, the shorter keeps up to half the room, and the other the rest."""

@@ -24,7 +24,8 @@ XML_PARAMETER = re.compile(
 XML_END = re.compile(r"\s*</function>")
 GEMMA_NAME = re.compile(r"call:([^{\n]{1,128})(?=\{)")
 HARMONY_NAME = re.compile(r"commentary to=functions\.(.+?) <\|constrain\|>json<\|message\|>\s*")
-HARMONY_HEADER = re.compile(r"\A<\|channel\|>.*?(<\|message\|>|\Z)", re.S)
+# A malformed call keeps only its recipient, since the template refuses content with these tags.
+HARMONY_HEADER = re.compile(r"\A<\|channel\|>(?:\w+ (to=\S+ ))?.*?(?:<\|message\|>|\Z)", re.S)
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -135,7 +136,7 @@ class ToolCallParser:
             piece = text[at : None if end < 0 else end]
             at += len(piece)
             if piece.strip() or not calls:
-                pieces.append(HARMONY_HEADER.sub("", piece) if self.format is HARMONY else piece)
+                pieces.append(HARMONY_HEADER.sub(r"\1", piece) if self.format is HARMONY else piece)
         return "".join(pieces), calls
 
     def _read_at(self, text: str, at: int) -> tuple[list[ParsedToolCall], int] | None:

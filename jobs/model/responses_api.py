@@ -100,8 +100,9 @@ def output_items(
     job_id: str, status: str, reasoning: str, text: str, calls: list[Json]
 ) -> list[Json]:
     """Return a response's output. It has a message unless it is all tool calls."""
+    reasoning_status = "completed" if text or calls else status
     return [
-        *([reasoning_item(job_id, status, reasoning)] if reasoning else []),
+        *([reasoning_item(job_id, reasoning_status, reasoning)] if reasoning else []),
         *([message_item(job_id, status, text)] if text or not calls else []),
         *(function_call_item(job_id, status, *each) for each in enumerate(calls)),
     ]

@@ -138,11 +138,13 @@ def test_a_real_template_leaves_the_turn_open_after_a_result(tmp_path, name):
     calls = [{"id": "c", "function": {"name": "weather", "arguments": json.dumps(arguments)}}]
     asking = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": calls}
     result = {"role": "tool", "tool_call_id": "c", "content": "Snow"}
-    for text in ("I will look.", None):
-        messages = [{"role": "user", "content": "Hi"}, asking | {"content": text}, result]
+    question, remark = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well."}
+    for earlier, text in (([remark], "I will look."), ([], "I will look."), ([], None)):
+        messages = [question, *earlier, asking | {"content": text}, result]
         body = {"messages": messages, "reasoning_effort": "low", **AUTO}
         prompt = prompt_of(tokenizer, body)
         assert prompt.removesuffix(OPENING).endswith(f"Snow{Q}}}<tool_response|>")
+        assert prompt.rindex("<|turn>model") > prompt.rindex(END)
         # Older revisions show reasoning only in the message that has the calls.
         assert "Hm." in prompt or (text and name not in ("gemma4_v5", "gemma4_v10"))
     turn = prompt.partition("<|turn>model\n")[2].partition(RESULT)[0] + RESULT

@@ -127,9 +127,15 @@ def test_the_grammar_holds_the_answer_alone(tokenizer, body, start, allowed, for
 
 def test_a_strict_call_that_a_stop_string_cuts_is_not_a_call(tokenizer):
     answer = answered(tokenizer, chat(**STRICT, stop="Oslo"), THOUGHT + HEADER + OSLO)
-    assert parts_of(answer)[1:3] == ('{"city": "', [])
+    assert parts_of(answer)[1:3] == ('to=functions.weather {"city": "', [])
     with pytest.raises(RequestError, match="schema_mismatch"):
         answered(tokenizer, chat(**AUTO, **REQUIRED, stop="Oslo"), THOUGHT + HEADER + OSLO)
+
+
+@pytest.mark.parametrize("arguments", ["", '{"city": Oslo}', '{"city": NaN}'])
+def test_a_malformed_call_is_content_that_names_its_function(tokenizer, arguments):
+    answer = answered(tokenizer, chat(**AUTO), f"{THOUGHT}{HEADER}{arguments}<|call|>")
+    assert parts_of(answer)[1:] == (f"to=functions.weather {arguments}", [], "stop")
 
 
 def test_a_header_that_is_only_spelt_out_calls_nothing(tokenizer):
@@ -195,13 +201,13 @@ def test_a_model_may_call_with_reasoning_off(tokenizer):
 
 
 @pytest.mark.parametrize("body", [AUTO, AUTO | REQUIRED], ids=["auto", "required"])
-def test_a_call_that_is_cut_anywhere_ends_with_length_and_shows_no_header(tokenizer, body):
+def test_a_call_that_is_cut_anywhere_ends_with_length_and_shows_no_tag(tokenizer, body):
     script = HEADER + OSLO
     for limit in range(1, len(tokenizer.encode_chat(script)) - 1):
         answer = answered(tokenizer, chat(max_tokens=limit, **body, **OFF), script)
         _, content, calls, reason = parts_of(answer)
         assert (calls, reason, counts_of(answer)[1]) == ([], "length", limit)
-        assert OSLO.startswith(content)
+        assert f"to=functions.weather {OSLO}".startswith(content)
 
 
 def test_stops_and_logprobs_are_for_the_final_text_alone(tokenizer):
@@ -261,6 +267,12 @@ def test_a_response_has_an_item_for_each_part(tokenizer):
     reasoning, message, call = answer.response()["output"]
     texts = [item["content"][0]["text"] for item in (reasoning, message)]
     assert (texts, call["name"]) == (["Hm é.", "I will look."], "weather")
+
+
+def test_reasoning_is_complete_though_the_answer_after_it_is_cut_off(tokenizer):
+    answer = begin(tokenizer, {"input": "Hi", "max_output_tokens": 100})
+    follow(tokenizer, answer, THOUGHT + FINAL + "yes " * 40)
+    assert [item["status"] for item in answer.response()["output"]] == ["completed", "incomplete"]
 
 
 def after_call(**fields):

@@ -1,5 +1,7 @@
 """An over-long prompt is tokenized only as far as the context goes, and others are unchanged."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from gpu_worker.engine.config.tokenizer import load_tokenizer
@@ -109,6 +111,22 @@ def test_only_large_texts_take_turns_with_those_of_other_models(tokenizer, folde
     for text in ("-" * 1000, "-" * (LARGE_TEXT_BYTES + 1), "川" * (LARGE_TEXT_BYTES // 2), "-"):
         tokenizer.encode_text(text, limit=2 * LARGE_TEXT_BYTES)
     assert was_locked == [False, True, True, False]
+
+
+def test_the_large_documents_of_pairs_take_turns_too(tokenizer, monkeypatch):
+    was_locked = []
+
+    def encode(texts, **_):
+        was_locked.append(tokenizer._large_text_lock.locked())
+        return []
+
+    monkeypatch.setattr(tokenizer, "_overflows_at", lambda *_: None)
+    monkeypatch.setattr(
+        tokenizer, "_tokenizer", Mock(backend_tokenizer=Mock(encode_batch_fast=encode))
+    )
+    for count in (1, 4):
+        tokenizer._encode_leading(["-" * (LARGE_TEXT_BYTES // 2)] * count)
+    assert was_locked == [False, True]
 
 
 @pytest.mark.parametrize(

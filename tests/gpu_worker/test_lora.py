@@ -1,6 +1,7 @@
 """An adapter that peft has saved gives peft's answers."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,19 +9,28 @@ from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
-from transformers import AutoModelForCausalLM
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+)
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.request import Request
 from gpu_worker.runtime.model_source import fingerprint
+from tests.gpu_worker.test_images import assert_same_as_transformers
+from tests.support.answers import prompt_of
 from tests.support.architectures import save_tiny
 from tests.support.engines import generate, outputs_of
 from tests.support.served_model import ServedModel
 from tests.support.tiny_encoder import save_encoder
 from tests.support.tiny_model import save_tokenizer
-from tests.support.tiny_vision import save_vision_model
+from tests.support.tiny_vision import asking, greedy_answer, noise_image, save_vision_model
 
 PROMPT = list(range(3, 40))
+TUNED = "Tuned: {{ messages[0].content }}"
 EVERY = {"target_modules": "all-linear"}
 TIED = {"tie_word_embeddings": True}
 CASES = {
@@ -137,6 +147,48 @@ def test_an_adapters_own_tokenizer_and_new_tokens_are_used(base, tmp_path):
     prompt = served.begin({"messages": [{"role": "user", "content": "Hi"}]}).requests[0].prompt
     assert prompt[0] == 259
     assert_same_as_peft(served, tuned, prompt)
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.json"])
+def test_an_adapters_own_template_is_used_without_its_vocabulary(base, tmp_path, file):
+    train(folder := base(), tmp_path / "lora")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (tmp_path / "lora" / file).write_text(json.dumps(settings | {"chat_template": TUNED}))
+    assert prompt_of(ServedModel(tmp_path / "lora").loaded.tokenizer, asking("Hi")) == "Tuned: Hi"
+
+
+def test_an_adapters_own_vocabulary_is_used_in_its_older_files(base, tmp_path):
+    train(base(), lora := tmp_path / "lora")
+    letters = {letter: token for token, letter in enumerate(sorted(ByteLevel.alphabet()))}
+    (lora / "vocab.json").write_text(json.dumps(letters | {"Hi": 256, "<|endoftext|>": 257}))
+    (lora / "merges.txt").write_text("#version: 0.2\nH i\n")
+    (lora / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert ServedModel(lora).loaded.tokenizer.encode_chat("Hi") == [256]
+
+
+def test_an_adapters_own_image_processor_is_used(tmp_path):
+    save_vision_model(tmp_path / "base", "llava")
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "base", dtype="float32")
+    tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    processor = AutoProcessor.from_pretrained(tmp_path / "base")
+    processor.image_processor.image_mean = [3.0, -3.0, 0.0]
+    for part in (tuned, processor):
+        part.save_pretrained(tmp_path / "lora")
+    oracle, prompts = partial(greedy_answer, tuned.eval(), processor), [(noise_image(0), "Hi")]
+    assert_same_as_transformers(ServedModel(tmp_path / "lora"), oracle, prompts)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gemma3"])
+def test_an_adapter_that_makes_a_decoder_a_classifier_is_refused(base, tmp_path, model_type):
+    if model_type == "gemma3":
+        save_vision_model(tmp_path / "base", model_type)
+    else:
+        base(model_type)
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    settings = LoraConfig(task_type="SEQ_CLS", target_modules=["up_proj"])
+    get_peft_model(model, settings).save_pretrained(tmp_path / "lora")
+    with pytest.raises(SetupError, match=r"changes score\.weight"):
+        ServedModel(tmp_path / "lora")
 
 
 def test_each_training_of_an_adapter_has_its_own_fingerprint(base, tmp_path):

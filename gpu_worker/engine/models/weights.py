@@ -165,7 +165,9 @@ class FamilyWeights(NamedWeights):
     def merge(self, updates: Mapping[str, Update]) -> Self:
         if "model.embed_tokens.weight" in self or "lm_head.weight" in self:
             self.tied = {"lm_head.weight": "model.embed_tokens.weight"}
-        return super().merge({name: each for name, each in updates.items() if self._is_own(name)})
+        # A head that an adapter adds, such as `score.weight`, is kept so that it is refused.
+        own = {n: each for n, each in updates.items() if self._is_own(n) or n.count(".") == 1}
+        return super().merge(own)
 
     def _is_own(self, stored: str) -> bool:
         return self._prefix in stored or self.rename(stored).startswith(DECODER_PARTS)

@@ -113,7 +113,12 @@ def test_the_most_used_models_are_right_on_the_triton_kernels(tmp_path, model_ty
 @pytest.mark.parametrize("model_type", SAMPLE)
 @pytest.mark.parametrize(
     "options",
-    [{"dtype": "auto"}, {"dtype": "float16", "backend": "reference"}, {"quantize": "int8"}],
+    [
+        {"dtype": "auto"},
+        {"dtype": "bfloat16"},
+        {"dtype": "float16", "backend": "reference"},
+        {"quantize": "int8"},
+    ],
     ids=str,
 )
 def test_each_kind_of_model_runs_in_fewer_bits(tmp_path, model_type, options):
@@ -126,6 +131,8 @@ def test_each_kind_of_model_runs_in_fewer_bits(tmp_path, model_type, options):
         # This tiny model's answers swing with the rounding of its weights.
         if "quantize" in options and weight.dim() == 2:
             weight.data = quantize(weight.data, "int8").dequantize()
+        elif options.get("dtype") == "bfloat16" and weight.dim() == 2:
+            weight.data = weight.data.bfloat16().float()
     assert largest_error(load(tmp_path, **options), oracle) < 0.7
 
 

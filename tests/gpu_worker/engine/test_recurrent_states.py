@@ -8,6 +8,8 @@ import pytest
 
 from gpu_worker.engine.core.block_pool import BlockPool
 from gpu_worker.engine.core.kv_cache import PageAllocator
+from gpu_worker.engine.core.sequence import Sequence
+from gpu_worker.engine.core.states import StateAllocator
 from gpu_worker.engine.engine import Engine
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.executor.model_runner import ModelRunner
@@ -91,6 +93,18 @@ def test_a_burst_with_one_prefix_is_right_and_mostly_cached(loaded):
     answers, cached = generate(new_engine(model, tokens=128), requests)
     assert answers == [alone(model, request) for request in requests]
     assert cached[2:] == [192] * 10
+
+
+@pytest.mark.parametrize(("computed", "is_taken"), [(192, True), (195, False)])
+def test_an_image_may_take_a_chunk_past_the_places_of_snapshots(computed, is_taken):
+    states, sequence = StateAllocator(4, 16), Sequence(Request("", PREFIX, 1), 0, 201, PREFIX)
+    sequence.page_hashes = [bytes([page]) for page in range(12)]
+    states.allocate(sequence, cached=0, branch=32)
+    assert sequence.pages.snapshots == [32, 192]
+    sequence.num_computed_tokens = computed
+    states.take_snapshot_if_due(sequence)
+    assert sequence.pages.snapshots == []
+    assert [states.has_snapshot(bytes([page])) for page in (1, 11)] == [False, is_taken]
 
 
 def test_a_resumed_answer_goes_on_as_it_would_have(loaded):

@@ -69,6 +69,13 @@ def test_with_amx_large_steps_go_to_torch_if_it_is_faster(tiny_model, monkeypatc
     assert 0 < (next_logits(mixed, PROMPTS) - next_logits(native, PROMPTS)).abs().max() < 0.15
 
 
+@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
+def test_torchs_matmul_applies_the_bias_and_the_activation_too(activation):
+    weight, x = torch.randn(2, 48, 32, generator=torch.Generator().manual_seed(0))
+    matrix = cpu.CpuBackend(torch.bfloat16).biased(weight / 6, weight[:, 0].clone(), activation)
+    assert (matrix.multiply_with_torch(x) - matrix(x)).abs().max() < 0.03
+
+
 @pytest.mark.parametrize(("fixed_cost", "expected"), [(0, 32), (80, 128), (1000, None)])
 def test_the_crossover_is_the_fewest_rows_at_which_torch_is_faster(
     monkeypatch, fixed_cost, expected
