@@ -5,12 +5,17 @@ import threading
 import zlib
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from gpu_worker.engine.adapter.vision import BackendAttention
+from gpu_worker.engine.backends.cpu.backend import CpuBackend
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.image_files import decode, read_size
 from gpu_worker.text import image_urls
@@ -75,6 +80,26 @@ def test_answers_are_those_of_transformers_when_batched_cut_and_cached(saved, mo
     ]
     assert_same_as_transformers(served, oracle, prompts)
     assert_same_as_transformers(served, oracle, [(FIRST, "Who made it?"), (SECOND, "What is it?")])
+
+
+@pytest.mark.parametrize(
+    ("options", "keys", "is_ours"),
+    [
+        ({}, 20, True),
+        ({"scale": 2.0, "attn_mask": None, "is_causal": False}, 20, True),
+        ({"is_causal": True}, 20, False),
+        ({"attn_mask": torch.eye(20, dtype=torch.bool)}, 20, False),
+        ({}, 7, False),
+    ],
+)
+def test_only_unmasked_self_attention_leaves_torch(monkeypatch, options, keys, is_ours):
+    backend, (query, key, value) = CpuBackend(torch.float32), torch.randn(3, 1, 2, 20, 8)
+    monkeypatch.setattr(backend, "attend_unmasked", Mock(wraps=backend.attend_unmasked))
+    inputs = query, key[:, :, :keys], value[:, :, :keys]
+    with BackendAttention(backend):
+        actual = F.scaled_dot_product_attention(*inputs, **options)
+    assert (actual - F.scaled_dot_product_attention(*inputs, **options)).abs().max() < 1e-4
+    assert backend.attend_unmasked.called == is_ours
 
 
 def test_a_window_wider_than_the_context_still_sees_images_whole(tmp_path, monkeypatch):

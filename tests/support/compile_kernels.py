@@ -22,13 +22,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 
 from benchmarks.gpu.plan import GEMMA_4B, LLAMA_8B, QWEN3_30B_A3B, QWEN25_7B
-from gpu_worker.engine.adapter.attention import HeadShape
 from gpu_worker.engine.backends.base import DeltaInput, DeltaStates, Scoring
 from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.quantization import QuantizedWeight
 from gpu_worker.engine.backends.self_check import MATMUL_ROWS
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
+from gpu_worker.engine.config.spec import HeadShape
 from gpu_worker.engine.hardware.devices import Card
 
 META = torch.device("meta")

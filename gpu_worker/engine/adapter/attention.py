@@ -7,7 +7,7 @@ own RoPE, and each of its calls for attention is then one layer of the KV cache.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from gpu_worker.engine.adapter.layers import MULTIPLE
 from gpu_worker.engine.backends.base import Backend, Scoring, page_bytes
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
+from gpu_worker.engine.config.spec import HeadShape
 
 IMPLEMENTATION = "headrace"
 MAX_HEAD_DIM = 512
@@ -41,15 +42,9 @@ class Mask:
         return self.rule(first, first, keys.new_tensor(query), keys).expand(len(keys))
 
 
-class HeadShape(NamedTuple):
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int  # Queries, keys and values are all padded to this size.
-
-
 @dataclass(frozen=True)
 class AttentionCall:
-    shape: HeadShape
+    shape: HeadShape  # Queries, keys and values are all padded to its head_dim.
     window: int  # This is 0 if the call has no window, or one that no context can fill.
     layer_type: str  # This is transformers' name for the kind of layer.
     # This is the call whose keys and values are cached. Some layers reuse an earlier one's.

@@ -71,7 +71,7 @@ def load_tower(folder: Path, model: AdaptedModel, plan: AdapterPlan) -> Transfor
     try:
         processor = load_processor(folder, model.spec.config)
         require_right_images(model.spec, plan, processor)
-        tower = TransformersTower(model.transformer, processor, model.backend.device)
+        tower = TransformersTower(model.transformer, processor, model.backend)
     except Exception as error:
         _warn_of_text_only(error)
         return None
@@ -96,7 +96,7 @@ def load_tower_alone(
         HollowLoader(spec, HollowWeights(decoder, hollow.noise), hollow).load(decoder)
         WeightLoader(spec, weights, backend, quantize).load(model)
         AttentionSwitch(model)
-        return TransformersTower(model, processor, backend.device)
+        return TransformersTower(model, processor, backend)
     except Exception as error:
         _warn_of_text_only(error)
         return None

@@ -96,7 +96,7 @@ def require_right_images(spec: AdaptedSpec, plan: AdapterPlan, processor: Any) -
     for block in tower_blocks(model):
         # What the tower's blocks compute does not matter here, and would take long.
         block.forward = lambda hidden_states, *_, **__: hidden_states
-    tower = TransformersTower(model, processor, backend.device)
+    tower = TransformersTower(model, processor, backend)
     if getattr(processor.image_processor, "do_image_splitting", False):
         tower.processor_options = {"do_image_splitting": False}
     pixels = np.random.default_rng(0).integers(256, size=(84, 140, 3), dtype=np.uint8)

@@ -13,12 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PROCESSOR_MAPPING, BaseImageProcessor, GradientCheckpointingLayer
 
-from gpu_worker.engine.adapter.attention import Mask
+from gpu_worker.engine.adapter.attention import MAX_HEAD_DIM, Mask
+from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import reusing_freed_memory
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.executor.images import EncodedImage
@@ -56,12 +59,39 @@ def tower_blocks(model: Any) -> list[nn.Module]:
     ]
 
 
+class BackendAttention(TorchFunctionMode):
+    """Sends the calls of torch's attention that have no mask to the backend's kernel."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = kwargs or {}
+        if function is F.scaled_dot_product_attention and self._suits(args, options):
+            scale = options.get("scale") or args[0].shape[-1] ** -0.5
+            return self._backend.attend_unmasked(args[0], args[1], args[2], scale)
+        return function(*args, **options)
+
+    def _suits(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        if len(args) != 3 or options.get("attn_mask") is not None or options.get("is_causal"):
+            return False
+        query, key, value = args
+        is_usual = query.dim() == 4 and query.dtype == self._backend.activation_dtype
+        return bool(
+            is_usual and query.shape == key.shape == value.shape and key.shape[-1] <= MAX_HEAD_DIM
+        )
+
+
 class TransformersTower:
     on_progress: Callable[[], None] = staticmethod(lambda: None)
 
-    def __init__(self, model: Any, processor: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, processor: Any, backend: Backend) -> None:
         """The model's text model must be one whose masks are `Mask`s."""
-        self._model, self._processor, self._device = model, processor, device
+        self._model, self._processor, self._device = model, processor, backend.device
+        self._attention = BackendAttention(backend)
         self.tokens = ImageTokens(str(processor.image_token), int(model.config.image_token_id))
         # The masks show which types of layer see an image whole, once one has been encoded.
         self.whole_image_layers: set[str] = set()
@@ -136,7 +166,8 @@ class TransformersTower:
         decoder = self._model.get_decoder()
         with decoder.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):
             try:
-                self._model(**on_device, use_cache=False)
+                with self._attention:
+                    self._model(**on_device, use_cache=False)
             except ReachedTextModel as reached:
                 given: dict[str, Any] = reached.args[0]
                 return given

@@ -182,6 +182,12 @@ class Backend(SamplingKernels, Protocol):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return `x[rows]`, where `rows` is the step's `sampled_rows`."""
 
+    def attend_unmasked(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Let each token see all of its sequence, with no cache, as in a vision tower.
+
+        The inputs and the result all have one shape, [sequence, head, token, feature].
+        """
+
     def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache: ...
 
     def record(self, forward: Forward) -> Forward:

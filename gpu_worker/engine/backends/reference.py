@@ -60,6 +60,9 @@ class TorchBackend:
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
+    def attend_unmasked(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, scale=scale)
+
     def record(self, forward: Forward) -> Forward:
         return forward
 

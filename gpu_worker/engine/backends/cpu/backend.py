@@ -1,9 +1,11 @@
 """The CPU backend. Activations are float32, and `csrc/kernels.h` describes the layouts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.engine.backends._cpu_kernels import (
@@ -34,8 +36,11 @@ from gpu_worker.engine.backends.quantization import Weight, to_dense
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.families import Activation
-from gpu_worker.engine.config.spec import ExpertsSpec, Heads
+from gpu_worker.engine.config.spec import ExpertsSpec, Heads, HeadShape
 from gpu_worker.engine.sampling.sampler import Filters, Penalties
+
+# For shorter sequences, filling a cache costs more than the paged kernel saves over torch's.
+MIN_UNMASKED_TOKENS = 256
 
 
 class CpuBackend:
@@ -168,6 +173,28 @@ class CpuBackend:
         with self._launcher.launch(len(rows), x.shape[1], consumes=x) as (program, out):
             program.select(x.numpy(), out.numpy())
         return out
+
+    def attend_unmasked(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Use the paged kernel, with a cache that lasts for one call."""
+        count, heads, length, width = query.shape
+        if length < MIN_UNMASKED_TOKENS:
+            return F.scaled_dot_product_attention(query, key, value, scale=scale)
+        size, lengths = width + -width % BLOCK, [length] * count
+        qkv = torch.empty(count, length, 3, heads, size)
+        qkv[..., width:] = 0
+        queries, keys, values = qkv[..., :width].permute(2, 0, 3, 1, 4)
+        # The kernel divides each score by the root of `size`.
+        torch.mul(query, scale * size**0.5, out=queries)
+        keys.copy_(key)
+        values.copy_(value)
+
+        tables = np.arange(count * -(-length // BLOCK)).reshape(count, 1, -1)
+        step = StepInput.of(np.zeros(count * length), lengths, lengths, tables)
+        step = replace(step, lookahead=length - 1 - step.locate_rows()[1])
+        shape, layout = HeadShape(heads, heads, size), CacheLayout.of_windows([0], length)
+        attend = CpuKVCache(self._launcher, shape, layout, tables.size, self.dtype).attention(step)
+        attended = attend(0, qkv.view(count * length, -1), None, Scoring(looks_ahead=True))
+        return attended.view(count, length, heads, size)[..., :width].contiguous().transpose(1, 2)
 
     def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache:
         return CpuKVCache(self._launcher, spec, layout, num_pages, self.kv_dtype)

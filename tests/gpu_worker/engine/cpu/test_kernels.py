@@ -51,6 +51,13 @@ def test_the_adapters_kernels_match_the_reference(backend):
     check_the_adapters_kernels(backend)
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 9, 16), (3, 2, 257, 72), (2, 3, 530, 64), (1, 1, 300, 8)])
+def test_unmasked_attention_matches_the_reference(backend, shape):
+    inputs = torch.randn(3, *shape)
+    actual, expected = (each.attend_unmasked(*inputs, 0.2) for each in (backend, REFERENCE))
+    assert_close(backend, actual, expected)
+
+
 @pytest.mark.parametrize("stored", [torch.float16, torch.float32])
 def test_weights_of_any_type_and_size_are_packed_alike(backend, stored):
     w, x = torch.randint(-99, 99, (2100, 32)) / 64, torch.randn(3, 32)
