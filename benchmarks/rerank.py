@@ -30,8 +30,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--peer-dtype", default="float32", choices=["float32", "bfloat16"])
     arguments, options = parser.parse_known_args()
-    texts, peer = sample_texts(), CrossEncoder(arguments.model, activation_fn=torch.nn.Sigmoid())
+    texts, loading = sample_texts(), {"dtype": arguments.peer_dtype}
+    peer = CrossEncoder(arguments.model, activation_fn=torch.nn.Sigmoid(), model_kwargs=loading)
     searches = [
         (" ".join(texts[first].split()[:QUERY_WORDS]), texts[first : first + DOCUMENTS])
         for first in range(0, len(texts), DOCUMENTS)
