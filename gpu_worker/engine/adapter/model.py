@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpu_worker.engine.adapter.attention import AttentionCall, AttentionSwitch, PagedAttention
 from gpu_worker.engine.adapter.fusions import fuse_norms
+from gpu_worker.engine.adapter.layers import PackedView
 from gpu_worker.engine.adapter.own_attention import GatheredCache, LayerShapes
 from gpu_worker.engine.adapter.recurrent import RecurrentCall, RecurrentLayers
 from gpu_worker.engine.backends.base import Backend, Forward
@@ -20,6 +21,8 @@ from gpu_worker.engine.config.spec import AdaptedSpec
 from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.models.sharding import WHOLE_MODEL
 from gpu_worker.engine.options import Quantization
+
+MAX_SMALL_WEIGHT = 2**20  # A router or the experts' biases may have this many values.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,8 @@ class AdaptedModel:
         fuse_norms(model, backend)
         self._paged = PagedAttention(plan.attention, backend, max_context)
         self._states = RecurrentLayers(model, plan.recurrent, backend, is_stepwise=plan.is_stepwise)
+        # In a light model, all the heavy work is in the backend's kernels.
+        self._is_light = not (plan.recurrent or plan.own_attention or _has_torch_matrices(model))
         self.layout: CacheLayout = self._paged.layout
         self.page_bytes, self.state_bytes = self._paged.page_bytes, self._states.state_bytes
         self.path = f"transformers' {spec.architecture}"
@@ -119,7 +124,10 @@ class AdaptedModel:
         return forward
 
     def compute(self, token_ids: Tensor, step: StepInput, cache: Forward) -> Tensor:
-        return cache(token_ids, step)
+        if not self._is_light:
+            return cache(token_ids, step)
+        with self.backend.between_light_operations(len(token_ids), self.spec.hidden_size):
+            return cache(token_ids, step)
 
     def _insert_images(self, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Give the text model what the whole model would have given it for the step's images."""
@@ -133,3 +141,8 @@ class AdaptedModel:
             is_image = embeddings.new_zeros(embeddings.shape[:2], dtype=torch.bool)
             kwargs["visual_pos_masks"] = is_image.index_fill_(1, rows, True)
             kwargs["deepstack_visual_embeds"] = deeper
+
+
+def _has_torch_matrices(model: Any) -> bool:
+    weights = model.get_decoder().parameters()
+    return any(w.numel() > MAX_SMALL_WEIGHT and not isinstance(w, PackedView) for w in weights)

@@ -8,6 +8,7 @@ result only once, because the backend may then reuse that result's buffer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -189,6 +190,12 @@ class Backend(SamplingKernels, Protocol):
         """
 
     def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache: ...
+
+    def between_light_operations(self, rows: int, width: int) -> AbstractContextManager[object]:
+        """Return a context for a step in which torch makes only cheap passes over rows like these.
+
+        The backend may then keep the cores for its own kernels.
+        """
 
     def record(self, forward: Forward) -> Forward:
         """Return an equivalent of `forward` that may be faster.

@@ -1,6 +1,7 @@
 """The reference backend, in plain torch for readability. Other backends are tested against it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -62,6 +63,9 @@ class TorchBackend:
 
     def attend_unmasked(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return F.scaled_dot_product_attention(query, key, value, scale=scale)
+
+    def between_light_operations(self, rows: int, width: int) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def record(self, forward: Forward) -> Forward:
         return forward

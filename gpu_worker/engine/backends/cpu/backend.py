@@ -1,6 +1,7 @@
 """The CPU backend. Activations are float32, and `csrc/kernels.h` describes the layouts."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +42,8 @@ from gpu_worker.engine.sampling.sampler import Filters, Penalties
 
 # For shorter sequences, filling a cache costs more than the paged kernel saves over torch's.
 MIN_UNMASKED_TOKENS = 256
+# Up to this size, one thread passes over a tensor in about the time it takes to wake the others.
+MAX_UNTHREADED_VALUES = 2**19
 
 
 class CpuBackend:
@@ -198,6 +201,10 @@ class CpuBackend:
 
     def allocate_cache(self, spec: Heads, layout: CacheLayout, num_pages: int) -> KVCache:
         return CpuKVCache(self._launcher, spec, layout, num_pages, self.kv_dtype)
+
+    def between_light_operations(self, rows: int, width: int) -> AbstractContextManager[object]:
+        is_small = rows * width <= MAX_UNTHREADED_VALUES and not self._launcher.prefers_torch(rows)
+        return self._launcher.keeping_cores() if is_small else nullcontext()
 
     def record(self, forward: Forward) -> Forward:
         return RecordedForward(self._launcher, forward)

@@ -34,6 +34,7 @@ class Launcher:
         self.torch_min_rows: int | None = None
         self.kernels = kernels
         self._recording: Program | None = None
+        self._kept_threads = 0
         self._free_buffers: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
     @property
@@ -55,14 +56,26 @@ class Launcher:
         """
         if self._recording is None:
             yield (program := Program(self.kernels)), torch.empty(rows, width)
-            program.run(rows, layout, threads := torch.get_num_threads())
-            # The next operation is probably torch's, whose threads need the same cores.
-            rest_threads(threads)
+            program.run(rows, layout, threads := self._kept_threads or torch.get_num_threads())
+            if not self._kept_threads:
+                # The next operation is probably torch's, whose threads need the same cores.
+                rest_threads(threads)
             return
         free = self._free_buffers[rows, width]
         yield self._recording, free.pop() if free else lazy_zeros((rows, width), torch.float32)
         if consumes is not None:
             self._free_buffers[consumes.shape].append(consumes)
+
+    @contextmanager
+    def keeping_cores(self) -> Iterator[None]:
+        """Limit torch to the calling thread, so that the kernels' threads need never sleep."""
+        threads = self._kept_threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            self._kept_threads = 0
 
     @contextmanager
     def recording(self) -> Iterator[Program]:

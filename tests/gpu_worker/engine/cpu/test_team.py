@@ -1,5 +1,6 @@
 """The threads that share a kernel's work never depend on each other's cores."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -57,3 +58,17 @@ def test_no_thread_stays_pinned():
             for thread in psutil.Process().threads()
         )
     )
+
+
+@pytest.mark.parametrize(
+    ("rows", "torch_min_rows", "torchs_threads"), [(64, None, 1), (4096, None, 2), (64, 32, 2)]
+)
+def test_only_a_light_step_takes_torchs_threads_and_it_gives_them_back(
+    rows, torch_min_rows, torchs_threads
+):
+    backend, seen = CpuBackend(torch.bfloat16), []
+    backend._launcher.torch_min_rows = torch_min_rows
+    with contextlib.suppress(MemoryError), backend.between_light_operations(rows, 576):
+        seen.append(torch.get_num_threads())
+        raise MemoryError
+    assert [*seen, torch.get_num_threads()] == [torchs_threads, 2]
