@@ -96,7 +96,7 @@ def time_steps(model: AdaptedModel, runs: int) -> Iterator[dict[str, Any]]:
             step = StepInput.of(ids, [length] * count, [CONTEXT] * count, tables, last_rows)
             in_kernels.clear()
             start = time.perf_counter()
-            forward(ids, step)
+            model.compute(ids, step, forward)
             totals.append(time.perf_counter() - start)
             shares.append(1 - sum(in_kernels) / totals[-1])
         milliseconds, share = 1000 * statistics.median(totals[1:]), statistics.median(shares[1:])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpu_worker.engine.adapter.attention import AttentionCall, AttentionSwitch, PagedAttention
 from gpu_worker.engine.adapter.fusions import fuse_norms
-from gpu_worker.engine.adapter.layers import PackedView
+from gpu_worker.engine.adapter.layers import PackedView, is_experts
 from gpu_worker.engine.adapter.own_attention import GatheredCache, LayerShapes
 from gpu_worker.engine.adapter.recurrent import RecurrentCall, RecurrentLayers
 from gpu_worker.engine.backends.base import Backend, Forward
@@ -22,7 +22,7 @@ from gpu_worker.engine.hardware.transfer import upload
 from gpu_worker.engine.models.sharding import WHOLE_MODEL
 from gpu_worker.engine.options import Quantization
 
-MAX_SMALL_WEIGHT = 2**20  # A router or the experts' biases may have this many values.
+MAX_SMALL_WEIGHT = 2**20  # A larger weight that no backend has packed means a matmul in torch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +84,7 @@ class AdaptedModel:
         fuse_norms(model, backend)
         self._paged = PagedAttention(plan.attention, backend, max_context)
         self._states = RecurrentLayers(model, plan.recurrent, backend, is_stepwise=plan.is_stepwise)
-        # In a light model, all the heavy work is in the backend's kernels.
-        self._is_light = not (plan.recurrent or plan.own_attention or _has_torch_matrices(model))
+        self._is_light = _leaves_torch_light_work(model, plan)
         self.layout: CacheLayout = self._paged.layout
         self.page_bytes, self.state_bytes = self._paged.page_bytes, self._states.state_bytes
         self.path = f"transformers' {spec.architecture}"
@@ -143,6 +142,8 @@ class AdaptedModel:
             kwargs["deepstack_visual_embeds"] = deeper
 
 
-def _has_torch_matrices(model: Any) -> bool:
+def _leaves_torch_light_work(model: Any, plan: AdapterPlan) -> bool:
+    if plan.recurrent or plan.own_attention or any(map(is_experts, model.modules())):
+        return False
     weights = model.get_decoder().parameters()
-    return any(w.numel() > MAX_SMALL_WEIGHT and not isinstance(w, PackedView) for w in weights)
+    return all(isinstance(each, PackedView) or each.numel() <= MAX_SMALL_WEIGHT for each in weights)
