@@ -1,28 +1,30 @@
 """Lays a LoRA adapter's folder over its base model's, so that the rest sees one model folder."""
 
+import filecmp
 import hashlib
 import json
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from gpu_worker.engine.config.lora import CONFIG_FILE, MARKER_FILE, WEIGHTS_FILE
 from gpu_worker.engine.errors import SetupError
 
+VOCABULARY_FILES = ("tokenizer.model", "vocab.*", "merges.txt")
+TOKENIZER_FILES = ("tokenizer*", *VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json")
 TEMPLATE_FILES = ("chat_template.*",)
-# If an adapter has any file of a key, its own files of the value replace all of the base model's.
-FILE_GROUPS = {
-    ("tokenizer.json", "tokenizer.model", "vocab.*"): (
-        *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-        *TEMPLATE_FILES,
-    ),
-    ("tokenizer_config.json",): ("tokenizer_config.json", *TEMPLATE_FILES),
-    TEMPLATE_FILES: TEMPLATE_FILES,
-    ("*processor_config.json",): ("*processor_config.json",),
-    ("modules.json",): ("modules.json", "*sentence_*.json", "[0-9]*"),
-}
+PROCESSOR_FILE, IMAGE_PROCESSOR_FILE = "processor_config.json", "preprocessor_config.json"
+SENTENCE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*")
+# These files of an adapter take the place of its base model's.
+OWN_FILES = (
+    *(CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", PROCESSOR_FILE, IMAGE_PROCESSOR_FILE),
+    *TOKENIZER_FILES,
+    *TEMPLATE_FILES,
+)
 TABLES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
 
 
@@ -30,23 +32,27 @@ def lay_over(adapter: Path, base: Path) -> Path:
     """Return a folder of links in the Hub's cache. The same files always give the same folder."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
-    files = {file.name: file for file in base.resolve().iterdir()}
-    names = [CONFIG_FILE, WEIGHTS_FILE, "generation_config.json"]
-    for signs, patterns in FILE_GROUPS.items():
-        if _matching(adapter, signs):
-            replaced = _matching(base, patterns)
-            files = {name: file for name, file in files.items() if name not in replaced}
-            names += _matching(adapter, patterns)
-    files |= {name: adapter.resolve() / name for name in names if (adapter / name).exists()}
-    config = _resized(files.pop("config.json").read_text(), _vocabulary_of(adapter))
-    name = hashlib.sha256(repr((sorted(files.items()), config)).encode()).hexdigest()[:32]
+    adapter, base = adapter.resolve(), base.resolve()
+    is_sentence_model = (adapter / "modules.json").exists()
+    own = _matching(adapter, OWN_FILES + SENTENCE_FILES * is_sentence_model)
+    kept = _matching(base, ["*"]) - _matching(base, _superseded(adapter, base))
+    files = {name: base / name for name in kept} | {name: adapter / name for name in own}
+    texts = {"config.json": _resized(files["config.json"].read_text(), _vocabulary_of(adapter))}
+    if IMAGE_PROCESSOR_FILE in own and PROCESSOR_FILE in kept:
+        # The base's processor may hold an image processor, which would hide the adapter's.
+        settings = _read(files[PROCESSOR_FILE])
+        settings.pop("image_processor", None)
+        texts[PROCESSOR_FILE] = json.dumps(settings)
+    name = hashlib.sha256(repr((sorted(files.items()), texts)).encode()).hexdigest()[:32]
     if not (folder := Path(HF_ASSETS_CACHE, "headrace", "adapters", name)).exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        (draft / "config.json").write_text(config)
         (draft / MARKER_FILE).touch()
         for file_name, file in files.items():
-            (draft / file_name).symlink_to(file)
+            if file_name in texts:
+                (draft / file_name).write_text(texts[file_name])
+            else:
+                (draft / file_name).symlink_to(file)
         try:
             draft.rename(folder)
         except OSError:
@@ -54,8 +60,29 @@ def lay_over(adapter: Path, base: Path) -> Path:
     return folder
 
 
-def _matching(folder: Path, patterns: tuple[str, ...]) -> set[str]:
+def _superseded(adapter: Path, base: Path) -> Iterator[str]:
+    """Yield the patterns of the base's files that would hide the adapter's, or not fit them."""
+    vocabulary, settings = _matching(adapter, VOCABULARY_FILES), adapter / "tokenizer_config.json"
+    unchanged, *_ = filecmp.cmpfiles(adapter, base, vocabulary, shallow=False)
+    if (adapter / "tokenizer.json").exists() or len(unchanged) < len(vocabulary):
+        yield from TOKENIZER_FILES
+    if _matching(adapter, TEMPLATE_FILES) or _read(settings).get("chat_template"):
+        yield from TEMPLATE_FILES
+    if (adapter / PROCESSOR_FILE).exists():
+        yield from (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE)
+    if (adapter / "modules.json").exists():
+        yield from SENTENCE_FILES
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> set[str]:
     return {file.name for pattern in patterns for file in folder.glob(pattern)}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise SetupError(f"Cannot read {file}: {error}") from error
 
 
 def _vocabulary_of(adapter: Path) -> int | None:

@@ -13,7 +13,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -38,12 +38,14 @@ from jobs.model.job import Json
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 MARKER = re.compile("probe[0-9]+x")
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-# Gemma 4's older templates end the model's turn between two of its messages, and open no new one.
-STRAY_TURN_END = re.compile(r"<turn\|>\n(?!<\|turn>|\Z)")
 MAX_CACHED_SHAPES = 1024
 # This stands for an image in a turn's text, while adaptations move that text about. It is random,
 # so that no user's text has it.
 IMAGE = f"image{secrets.token_hex(16)}"
+# This follows an assistant's text that its next message continues. Gemma 4's older templates end
+# the model's turn there, and open no new one.
+CONTINUED = f"continued{secrets.token_hex(16)}"
+STRAY_TURN_END = re.compile(rf"{CONTINUED}(<turn\|>\n(?!<\|turn>))?")
 # A longer conversation that needs adapting gets every adaptation, since a search would take long.
 MAX_SEARCHED_TURNS = 1000
 
@@ -97,15 +99,13 @@ class ChatTemplate:
         dialogue = Dialogue(turns, functions, tools.is_required, self.call_format or PLAIN)
         if self.call_format is GEMMA_4:
             # Its templates put such text after the results, and then leave the model no open turn.
-            dialogue = text_apart_from_calls(dialogue)
+            dialogue = _marking_continued(text_apart_from_calls(dialogue))
         adaptations = self._adaptations_for(dialogue, options)
         prompt = self._apply(adapt(dialogue, adaptations), options, now)
         # No probe shows what a template does on a keyword, such as SmolLM3's /system_override.
         if functions and not any(function["name"] in prompt for function in functions):
             prompt = self._apply(adapt(dialogue, {*adaptations, tools_as_text}), options, now)
-        if self.call_format is GEMMA_4 and not any("<turn|>" in turn.text for turn in turns):
-            return STRAY_TURN_END.sub("", prompt)
-        return prompt
+        return STRAY_TURN_END.sub("", prompt) if self.call_format is GEMMA_4 else prompt
 
     def _adaptations_for(self, dialogue: Dialogue, options: Json) -> Collection[Adaptation]:
         probe = _probe_like(dialogue)
@@ -186,6 +186,15 @@ def _take_over_dates(tokenizer: Any) -> list[str]:
     elif source:
         tokenizer.chat_template = DATE_CALL.sub(replace, source)
     return formats
+
+
+def _marking_continued(dialogue: Dialogue) -> Dialogue:
+    turns = dialogue.turns.copy()
+    for at, (turn, after) in enumerate(pairwise(dialogue.turns)):
+        if turn.role == after.role == "assistant" and not turn.calls:
+            separator = "\n\n" if turn.text and after.text else ""
+            turns[at] = turn._replace(text=turn.text.rstrip() + separator + CONTINUED)
+    return dialogue._replace(turns=turns)
 
 
 def _describe(function: Function) -> Json:

@@ -78,6 +78,7 @@ class LoadedModel:
         default_truncate: bool = False,
         images: ImageSupport | None = None,
     ) -> Self:
+        has_side_files = images or capacity.dimensions or (folder / "chat_template.json").exists()
         return cls(
             *(name, fingerprint, tokenizer, capacity.max_length, default_max_tokens),
             defaults=read_defaults(folder),
@@ -86,7 +87,7 @@ class LoadedModel:
             else None,
             default_truncate=default_truncate,
             images=images,
-            side_files=_hash_side_files(folder) if images or capacity.dimensions else "",
+            side_files=_hash_side_files(folder) if has_side_files else "",
             dimensions=capacity.dimensions,
             reasoning_effort=reasoning_effort,
             has_scaled_rope=has_scaled_rope(folder),

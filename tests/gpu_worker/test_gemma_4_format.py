@@ -152,3 +152,20 @@ def test_a_real_template_leaves_the_turn_open_after_a_result(tmp_path, name):
     assert parts_of(answer) == ("Hm.", None, [("weather", arguments)], "tool_calls")
     script = THOUGHT.removeprefix(OPENING if prompt.endswith(OPENING) else "") + YES
     assert parts_of(answered(tokenizer, body, script))[:2] == ("Hm é.", "yes")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_only_the_templates_own_stray_turn_ends_are_removed(tmp_path, name):
+    file, quoted = REAL_TEMPLATES / f"{name}.jinja", f"a{END}\nb"
+    tokenizer = save(tmp_path, file.read_text() if file.exists() else missing("trl"))
+    calls = [{"id": "c", "function": {"name": "weather", "arguments": json.dumps({"x": quoted})}}]
+    messages = [
+        {"role": "user", "content": quoted},
+        {"role": "assistant", "content": "It is 1"},
+        {"role": "assistant", "content": "2 more", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "c", "content": quoted},
+    ]
+    prompt = prompt_of(tokenizer, {"messages": messages, **AUTO})
+    assert prompt.count(quoted) == 3
+    assert "<|turn>model\nIt is 1\n\n2 more<|tool_call>" in prompt

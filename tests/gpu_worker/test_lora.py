@@ -1,6 +1,7 @@
 """An adapter that peft has saved gives peft's answers."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -154,7 +155,18 @@ def test_an_adapters_own_template_is_used_without_its_vocabulary(base, tmp_path,
     train(folder := base(), tmp_path / "lora")
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (tmp_path / "lora" / file).write_text(json.dumps(settings | {"chat_template": TUNED}))
-    assert prompt_of(ServedModel(tmp_path / "lora").loaded.tokenizer, asking("Hi")) == "Tuned: Hi"
+    loaded = ServedModel(tmp_path / "lora").loaded
+    assert prompt_of(loaded.tokenizer, asking("Hi")) == "Tuned: Hi"
+    assert bool(loaded.side_files) == (file == "chat_template.json")
+
+
+def test_copies_of_some_of_the_bases_tokenizer_files_change_nothing(base, tmp_path):
+    train(folder := base(), lora := tmp_path / "lora")
+    expected = prompt_of(ServedModel(lora).loaded.tokenizer, asking("Hi"))
+    (folder / "tokenizer.model").write_bytes(b"Only SentencePiece could read this.")
+    for name in ("tokenizer.model", "tokenizer_config.json"):
+        shutil.copy(folder / name, lora)
+    assert prompt_of(ServedModel(lora).loaded.tokenizer, asking("Hi")) == expected
 
 
 def test_an_adapters_own_vocabulary_is_used_in_its_older_files(base, tmp_path):
@@ -166,13 +178,14 @@ def test_an_adapters_own_vocabulary_is_used_in_its_older_files(base, tmp_path):
     assert ServedModel(lora).loaded.tokenizer.encode_chat("Hi") == [256]
 
 
-def test_an_adapters_own_image_processor_is_used(tmp_path):
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_an_adapters_own_image_processor_is_used(tmp_path, is_alone):
     save_vision_model(tmp_path / "base", "llava")
     model = AutoModelForImageTextToText.from_pretrained(tmp_path / "base", dtype="float32")
     tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     processor = AutoProcessor.from_pretrained(tmp_path / "base")
     processor.image_processor.image_mean = [3.0, -3.0, 0.0]
-    for part in (tuned, processor):
+    for part in (tuned, processor.image_processor if is_alone else processor):
         part.save_pretrained(tmp_path / "lora")
     oracle, prompts = partial(greedy_answer, tuned.eval(), processor), [(noise_image(0), "Hi")]
     assert_same_as_transformers(ServedModel(tmp_path / "lora"), oracle, prompts)
