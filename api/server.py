@@ -21,6 +21,7 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
             while not stopping.is_set():
                 await self.on_tick(0)  # This call refreshes the Date header.
                 await asyncio.to_thread(stopping.wait, 1)
+            await _stop_accepting(listener)
 
     config = uvicorn.Config(
         with_lingering(app),
@@ -33,3 +34,14 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
         timeout_graceful_shutdown=10,
     )
     StoppableServer(config).run([listener])
+
+
+async def _stop_accepting(listener: socket.socket) -> None:
+    """Let the connections that have just been accepted reach uvicorn, so that it closes them.
+
+    That takes asyncio two turns of its loop. If the server closed in between, their clients would
+    get neither an answer nor a hang-up.
+    """
+    asyncio.get_running_loop().remove_reader(listener)
+    for _ in range(3):
+        await asyncio.sleep(0)
