@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from jobs.batches import lifecycle
-from jobs.db.database import Database, now
+from jobs.db.database import Database, now, precise_now
 from jobs.db.records import IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches
 from jobs.db.tables.files import FILE, files
@@ -183,7 +183,7 @@ class BatchStore:
             fallback_models=list(dict.fromkeys(fallbacks)),
             fallback_after=request.fallback_after,
             priority=quota.priority(request.priority, Priority.LOW).value,
-            place=now() + size_penalty,
+            place=precise_now() + size_penalty,
             cache=request.cache,
             status=BatchStatus.VALIDATING,
             completion_window=request.completion_window,

@@ -1,6 +1,7 @@
 """The database that all processes share. It hides the differences of SQLite and PostgreSQL."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import unquote
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from jobs.db.postgresql import PostgreSQLBackend, with_hosts_in_query
@@ -44,7 +46,18 @@ class now(FunctionElement[float]):
     inherit_cache = True
 
 
+class precise_now(FunctionElement[float]):
+    """Like `now`, but to the microsecond, so that it can sort rows by their order of arrival."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+    def __init__(self) -> None:
+        super().__init__(sa.bindparam(None, callable_=time.time, type_=sa.Double))
+
+
 @compiles(now, "postgresql")
+@compiles(precise_now, "postgresql")
 def _postgresql_now(*_: Any, **__: Any) -> str:
     return "date_part('epoch', statement_timestamp())"
 
@@ -52,6 +65,12 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 @compiles(now, "sqlite")
 def _sqlite_now(*_: Any, **__: Any) -> str:
     return "round((julianday('now') - 2440587.5) * 86400, 3)"
+
+
+@compiles(precise_now, "sqlite")
+def _sqlite_precise_now(element: precise_now, compiler: SQLCompiler, **options: Any) -> str:
+    # SQLite counts whole milliseconds. It runs in this process, so Python reads the same clock.
+    return compiler.process(element.clauses, **options)
 
 
 class Database:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database, now
+from jobs.db.database import Database, now, precise_now
 from jobs.db.records import IdempotencyKey, Records
 from jobs.db.tables.jobs import (
     HAS_PREFIX,
@@ -37,7 +37,8 @@ from jobs.webhooks.guard import AddressGuard
 # prefix hash. Prompts that start alike sort together in that order.
 _IN_LANE = sa.select(jobs.c.prefix, jobs.c.place).where(WAITING_SINGLE, IN_LANE).limit(1)
 _BY_PREFIX, _PREFIX = _IN_LANE.where(HAS_PREFIX), sa.bindparam("prefix", type_=sa.Text)
-_PREVIOUS = _IN_LANE.where(jobs.c.place <= now() + sa.bindparam("size_penalty")).order_by(
+_OWN_PLACE = precise_now() + sa.bindparam("size_penalty")
+_PREVIOUS = _IN_LANE.where(jobs.c.place <= _OWN_PLACE).order_by(
     jobs.c.place.desc(), jobs.c.id.desc()
 )
 _NEAREST = (
@@ -46,7 +47,7 @@ _NEAREST = (
 )
 NEIGHBOURS = sa.union_all(
     *(
-        sa.select(sa.literal(query is _PREVIOUS), now(), *query.subquery().c)
+        sa.select(sa.literal(query is _PREVIOUS), _OWN_PLACE, *query.subquery().c)
         for query in (_PREVIOUS, *_NEAREST)
     )
 )
@@ -180,7 +181,7 @@ class Submitter:
     def _place(self, new: NewJob) -> float | sa.ColumnElement[float]:
         """Return the job's sort key among the jobs of its tenant, model and priority.
 
-        The key is a time, and the earliest goes first.
+        The key is a time, and the earliest goes first. Jobs that share a key count as a group.
         """
         (tokens, prefix), rows = new.estimate, []
         size_penalty = self._order.size_penalty(tokens)
@@ -189,7 +190,7 @@ class Submitter:
             with self._database.read() as connection:
                 rows = list(connection.execute(NEIGHBOURS, wanted))
         if not rows:
-            return now() + size_penalty
+            return precise_now() + size_penalty
         previous = next((other for is_previous, _, other, _ in rows if is_previous), "")
         neighbours = [Neighbour(*row[2:]) for row in rows]
-        return place_for(prefix, rows[0][1] + size_penalty, previous, neighbours)
+        return place_for(prefix, rows[0][1], previous, neighbours)

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import pytest
+import sqlalchemy as sa
 
 from jobs.dispatch import repair
 from jobs.messaging.broker import Queue
@@ -25,6 +26,19 @@ def take_all(queue, worker, tier=Tier.NORMAL):
     return worker.claim(queue.broker.pull(Queue(MODEL, tier), 1000))
 
 
+@pytest.fixture
+def within_a_millisecond(queue):
+    """Stop SQLite's clock, as if all of the test ran within one of its ticks."""
+    if queue.database.file:
+        with queue.database.read() as connection:
+            day = connection.scalar(sa.select(sa.func.julianday("now")))
+
+        @sa.event.listens_for(connection.engine, "checkout")
+        def stop_clock(sqlite_connection, *_):
+            sqlite_connection.create_function("julianday", 1, lambda _: day)
+
+
+@pytest.mark.usefixtures("within_a_millisecond")
 def test_shuffled_jobs_with_one_prefix_share_a_message(queue):
     texts = [f"{'system ' * 80}{letter * 1500}{n}" for letter in "abcd" for n in range(5)]
     random.Random(0).shuffle(texts)
@@ -32,6 +46,15 @@ def test_shuffled_jobs_with_one_prefix_share_a_message(queue):
         queue.submit(body=chat(text, max_tokens=4))
     letters = [text[-2] for text in prompts(queue.drain(queue.add_worker(slots=8)))]
     assert letters == [letter for letter in dict.fromkeys(t[-2] for t in texts) for _ in range(5)]
+
+
+@pytest.mark.usefixtures("within_a_millisecond")
+def test_batches_and_jobs_keep_their_order_of_arrival(queue):
+    for text in ("first job", "second job"):
+        queue.add_batch(1)
+        queue.submit(body=chat(text), priority="low")
+    claims = queue.drain(queue.add_worker(slots=1), Tier.LOW)
+    assert prompts(claims)[1::2] == ["first job", "second job"]
 
 
 def test_jobs_that_all_share_a_system_prompt_keep_their_order(queue):
