@@ -13,7 +13,12 @@ from gpu_worker.engine.backends.base import describe
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.core.scheduler import Scheduler
 from gpu_worker.engine.core.sequence import Chunk, Sequence
-from gpu_worker.engine.errors import RequestError, as_request_error, require_known_tokens
+from gpu_worker.engine.errors import (
+    RequestError,
+    as_request_error,
+    images_not_supported,
+    require_known_tokens,
+)
 from gpu_worker.engine.executor.images import VisionTower, with_images
 from gpu_worker.engine.executor.model_runner import ModelRunner
 from gpu_worker.engine.executor.sampler_output import SamplerOutput
@@ -131,7 +136,7 @@ class Engine:
         elif self.images:
             self.images.add(request, constraint)
         else:
-            raise RequestError("images_not_supported", "This model takes only text, and no images.")
+            raise images_not_supported()
 
     def _admit_prepared(self) -> None:
         """Schedule the requests whose grammars have compiled, and those whose images are due."""

@@ -56,6 +56,10 @@ def as_request_error(request_id: str, error: Exception) -> RequestError:
     return RequestError("worker_error", "The engine failed on this job; its log has the cause.")
 
 
+def images_not_supported() -> RequestError:
+    return RequestError("images_not_supported", "This model takes only text, and no images.")
+
+
 def require_prompt_fits(length: int, max_context: int, cache_tokens: int) -> None:
     """Raise RequestError unless a prompt of this length leaves room for an answer."""
     for limit, name in ((max_context, "context"), (cache_tokens, "KV cache")):

@@ -7,10 +7,10 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.config.lora import CONFIG_FILE, MARKER_FILE, WEIGHTS_FILE
 from gpu_worker.engine.errors import SetupError
 
@@ -33,14 +33,14 @@ def lay_over(adapter: Path, base: Path) -> Path:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     adapter, base = adapter.resolve(), base.resolve()
-    is_sentence_model = (adapter / "modules.json").exists()
-    own = _matching(adapter, OWN_FILES + SENTENCE_FILES * is_sentence_model)
-    kept = _matching(base, ["*"]) - _matching(base, _superseded(adapter, base))
+    sentence_files = SENTENCE_FILES if (adapter / "modules.json").exists() else ()
+    own = _matching(adapter, OWN_FILES + sentence_files)
+    kept = _matching(base, ["*"]) - _matching(base, [*_superseded(adapter, base), *sentence_files])
     files = {name: base / name for name in kept} | {name: adapter / name for name in own}
     texts = {"config.json": _resized(files["config.json"].read_text(), _vocabulary_of(adapter))}
     if IMAGE_PROCESSOR_FILE in own and PROCESSOR_FILE in kept:
         # The base's processor may hold an image processor, which would hide the adapter's.
-        settings = _read(files[PROCESSOR_FILE])
+        settings = read_json(files[PROCESSOR_FILE])
         settings.pop("image_processor", None)
         texts[PROCESSOR_FILE] = json.dumps(settings)
     name = hashlib.sha256(repr((sorted(files.items()), texts)).encode()).hexdigest()[:32]
@@ -66,23 +66,14 @@ def _superseded(adapter: Path, base: Path) -> Iterator[str]:
     unchanged, *_ = filecmp.cmpfiles(adapter, base, vocabulary, shallow=False)
     if (adapter / "tokenizer.json").exists() or len(unchanged) < len(vocabulary):
         yield from TOKENIZER_FILES
-    if _matching(adapter, TEMPLATE_FILES) or _read(settings).get("chat_template"):
+    if _matching(adapter, TEMPLATE_FILES) or read_json(settings).get("chat_template"):
         yield from TEMPLATE_FILES
     if (adapter / PROCESSOR_FILE).exists():
         yield from (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE)
-    if (adapter / "modules.json").exists():
-        yield from SENTENCE_FILES
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[str]:
     return {file.name for pattern in patterns for file in folder.glob(pattern)}
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except (OSError, TypeError, ValueError) as error:
-        raise SetupError(f"Cannot read {file}: {error}") from error
 
 
 def _vocabulary_of(adapter: Path) -> int | None:

@@ -1,10 +1,10 @@
 """What a worker knows of an embedding model, a reranker or a classifier."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.config.sentence import is_sentence_model, read_sentence_spec, read_text_spec
 from jobs.model.catalog import ModelKind
 
@@ -30,7 +30,7 @@ class EncoderSettings:
                 pools_prompt=sentence.pools_prompt,
                 normalizes=sentence.normalizes,
             )
-        config = json.loads((folder / "config.json").read_bytes())
+        config = read_json(folder / "config.json")
         names = config.get("id2label") or {}
         return cls(
             prompts=text.prompts,

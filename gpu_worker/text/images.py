@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.errors import RequestError, images_not_supported
 from gpu_worker.engine.request import ImageTokens, PromptImage
 from gpu_worker.text.chat_template import with_results_in_order
 from gpu_worker.text.image_urls import ImageLoader
@@ -38,7 +38,7 @@ class ConversationImages:
         showing = [each for each in with_results_in_order(messages) if each.image_urls]
         urls = [url for each in showing for url in each.image_urls]
         if not support:
-            raise RequestError("images_not_supported", "This model takes only text, and no images.")
+            raise images_not_supported()
         if any(each.role not in ("user", "tool") for each in showing):
             # A template may move any other message's text past a user's.
             raise RequestError("invalid_prompt", "Put images in user messages or tool results.")

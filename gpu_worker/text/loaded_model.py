@@ -1,6 +1,5 @@
 """What a worker knows of the model that its engine has loaded."""
 
-import json
 import logging
 import zlib
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
 
+from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.request import EngineCapacity
 from gpu_worker.text.encoder_settings import EncoderSettings
 from gpu_worker.text.harmony import HarmonyFormat
@@ -136,14 +136,13 @@ def _hash_side_files(folder: Path) -> str:
 
 
 def has_scaled_rope(folder: Path) -> bool:
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_json(folder / "config.json")
     config = config.get("text_config") or config
     return bool(config.get("rope_scaling")) or "factor" in str(config.get("rope_parameters"))
 
 
 def read_defaults(folder: Path) -> Json:
-    file, defaults = folder / "generation_config.json", Json()
-    config = json.loads(file.read_bytes()) if file.exists() else {}
+    config, defaults = read_json(folder / "generation_config.json"), Json()
     if config.get("do_sample") is False:
         config["temperature"] = 0
     for name, neutral in IGNORED_SETTINGS.items():

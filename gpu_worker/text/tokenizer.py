@@ -1,6 +1,5 @@
 """A model's tokenizer, chat template and end tokens."""
 
-import json
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.config.tokenizer import load_tokenizer
 from gpu_worker.engine.errors import RequestError, SetupError
 from gpu_worker.text.chat_template import ChatTemplate
@@ -261,17 +261,14 @@ def _prefer_processors_template(folder: Path, tokenizer: Any) -> None:
     """A vision model may keep its template for images in a file that only its processor reads."""
     file = folder / "chat_template.json"
     if file.exists() and not file.with_suffix(".jinja").exists():
-        tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+        tokenizer.chat_template = read_json(file)["chat_template"]
 
 
 def _end_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
     """Return the EOS tokens of the tokenizer and of both config files, which often disagree."""
     found = {tokenizer_eos}
     for file in (folder / "config.json", folder / "generation_config.json"):
-        if file.exists():
-            config = json.loads(file.read_bytes())
-            named = config.get(
-                "eos_token_id", (config.get("text_config") or {}).get("eos_token_id")
-            )
-            found.update(named if isinstance(named, list) else [named])
+        config = read_json(file)
+        named = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+        found.update(named if isinstance(named, list) else [named])
     return frozenset(token for token in found if token is not None)

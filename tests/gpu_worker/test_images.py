@@ -28,6 +28,7 @@ from tests.support.served_model import ServedModel
 from tests.support.tiny_vision import (
     CASES,
     asking,
+    assert_same_as_transformers,
     data_url,
     file_of,
     greedy_answer,
@@ -52,18 +53,6 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def model(saved):
     return ServedModel(saved("llava")[0])
-
-
-def assert_same_as_transformers(served, oracle, prompts, length=6):
-    requests = [
-        served.begin(asking(*p, max_tokens=length, logprobs=True)).requests[0] for p in prompts
-    ]
-    for parts, request, outputs in zip(
-        prompts, requests, outputs_of(served.engine, requests), strict=True
-    ):
-        prompt, tokens, logprobs = oracle(parts, length)
-        assert (request.prompt, [output.token for output in outputs]) == (prompt, tokens)
-        assert [o.logprobs[0].logprob for o in outputs] == pytest.approx(logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,19 @@ from transformers import (
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.request import Request
 from gpu_worker.runtime.model_source import fingerprint
-from tests.gpu_worker.test_images import assert_same_as_transformers
 from tests.support.answers import prompt_of
 from tests.support.architectures import save_tiny
 from tests.support.engines import generate, outputs_of
 from tests.support.served_model import ServedModel
 from tests.support.tiny_encoder import save_encoder
 from tests.support.tiny_model import save_tokenizer
-from tests.support.tiny_vision import asking, greedy_answer, noise_image, save_vision_model
+from tests.support.tiny_vision import (
+    asking,
+    assert_same_as_transformers,
+    greedy_answer,
+    noise_image,
+    save_vision_model,
+)
 
 PROMPT = list(range(3, 40))
 TUNED = "Tuned: {{ messages[0].content }}"
@@ -254,4 +259,16 @@ def test_an_adapter_for_another_base_model_is_refused(base, tmp_path, other, cau
     train(base(), tmp_path / "lora")
     base(**other)
     with pytest.raises(SetupError, match=cause):
+        ServedModel(tmp_path / "lora")
+
+
+@pytest.mark.parametrize("text", ['{"cut": ', "7"])
+@pytest.mark.parametrize(
+    "name",
+    ["adapter_config.json", "generation_config.json", "modules.json", "tokenizer_config.json"],
+)
+def test_a_broken_settings_file_is_refused_by_name(base, tmp_path, name, text):
+    train(base(), tmp_path / "lora")
+    (tmp_path / "lora" / name).write_text(text)
+    with pytest.raises(SetupError, match=f"Cannot read .*/{name}: "):
         ServedModel(tmp_path / "lora")

@@ -4,12 +4,14 @@ import base64
 import io
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer, BaseImageProcessor
 
 from tests.support.architectures import save_tiny
+from tests.support.engines import outputs_of
 from tests.support.tiny_model import save_tokenizer
 
 FIRST = 259  # The special tokens of each model are numbered from here.
@@ -182,3 +184,15 @@ def asking(*parts, **fields):
 
 def image_part(url):
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def assert_same_as_transformers(served, oracle, prompts, length=6):
+    requests = [
+        served.begin(asking(*p, max_tokens=length, logprobs=True)).requests[0] for p in prompts
+    ]
+    for parts, request, outputs in zip(
+        prompts, requests, outputs_of(served.engine, requests), strict=True
+    ):
+        prompt, tokens, logprobs = oracle(parts, length)
+        assert (request.prompt, [output.token for output in outputs]) == (prompt, tokens)
+        assert [o.logprobs[0].logprob for o in outputs] == pytest.approx(logprobs, abs=1e-3)

@@ -1,10 +1,10 @@
 """Reads a PEFT adapter's adapter_config.json, and refuses what cannot be merged."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.errors import SetupError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -38,10 +38,7 @@ def is_laid_over(folder: Path) -> bool:
 def read_lora_spec(folder: Path) -> LoraSpec | None:
     if not (file := folder / CONFIG_FILE).exists():
         return None
-    try:
-        config = dict(json.loads(file.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise SetupError(f"Cannot read {file}: {error}") from error
+    config = read_json(file)
     unsupported = {name: config[name] for name in MUST_BE_UNSET if config.get(name)}
     if config.get("peft_type") != "LORA":
         unsupported = {"peft_type": config.get("peft_type")}

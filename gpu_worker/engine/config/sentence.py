@@ -1,12 +1,12 @@
 """The settings of a sentence-transformers model: its prompts, its pooling and what follows that."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.config.settings import require
-from gpu_worker.engine.errors import SetupError, UnsupportedModel
+from gpu_worker.engine.errors import UnsupportedModel
 
 LATER_MODULES = ("Dense", "Dropout", "LayerNorm", "Normalize")
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -53,8 +53,8 @@ def is_sentence_model(folder: Path) -> bool:
 
 
 def read_text_spec(folder: Path) -> TextSpec:
-    text = _read(folder, "sentence_bert_config.json")
-    general = _read(folder, "config_sentence_transformers.json")
+    text = read_json(folder / "sentence_bert_config.json")
+    general = read_json(folder / "config_sentence_transformers.json")
     for name in ("processing_kwargs", "query_length", "document_length"):
         require(name, text.get(name) or None, (None,))
     if "message" in text.get("modality_config", {}):
@@ -63,7 +63,7 @@ def read_text_spec(folder: Path) -> TextSpec:
     # sentence-transformers gives every model the first two, which are empty unless it sets them.
     prompts = {"query": "", "document": ""} | prompts
     require("default_prompt_name", default := general.get("default_prompt_name"), [None, *prompts])
-    longest = text.get("max_seq_length") or _read(folder, "tokenizer_config.json").get(
+    longest = text.get("max_seq_length") or read_json(folder / "tokenizer_config.json").get(
         "model_max_length"
     )
     return TextSpec(
@@ -82,7 +82,7 @@ def read_sentence_spec(folder: Path) -> SentenceSpec:
             reason = f"it has a {kind} module where only {' or '.join(expected)} is supported"
             raise UnsupportedModel("this sentence-transformers model", reason)
     _, pooling, *later = modules
-    task = _read(folder, "sentence_bert_config.json").get("transformer_task")
+    task = read_json(folder / "sentence_bert_config.json").get("transformer_task")
     require("transformer_task", task, (None, "feature-extraction"))
     for module in later:
         if module.kind == "Dense":
@@ -93,7 +93,7 @@ def read_sentence_spec(folder: Path) -> SentenceSpec:
         poolings=_poolings(pooling.config),
         pools_prompt=pooling.config.get("include_prompt", True),
         later_modules=tuple(later),
-        truncate_dim=_read(folder, "config_sentence_transformers.json").get("truncate_dim"),
+        truncate_dim=read_json(folder / "config_sentence_transformers.json").get("truncate_dim"),
     )
 
 
@@ -102,22 +102,15 @@ def dense_activation(module: SentenceModule) -> str:
     return name.rpartition(".")[2] if name.startswith("torch.nn.") else name
 
 
-def _read(folder: Path, name: str) -> Any:
-    try:
-        return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
-    except ValueError as error:
-        raise SetupError(f"Cannot read {folder / name}: {error}") from error
-
-
 def _read_modules(folder: Path) -> list[SentenceModule]:
     modules = []
-    for module in _read(folder, "modules.json"):
+    for module in read_json(folder / "modules.json", list):
         package, _, kind = module["type"].rpartition(".")
         # A class from any other package is the model's own code, whatever its name.
         kind = kind if package.startswith("sentence_transformers") else module["type"]
         path = folder / module["path"]
         modules.append(
-            SentenceModule(kind, path, _read(path, "config.json") if module["path"] else {})
+            SentenceModule(kind, path, read_json(path / "config.json") if module["path"] else {})
         )
     return modules
 

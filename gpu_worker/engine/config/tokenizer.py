@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from gpu_worker.engine.config.json_files import read_json
+
 # Mistral's Tekken vocabulary was trained with this pattern, which cuts text into words.
 TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
@@ -30,7 +32,7 @@ def load_tokenizer(folder: Path) -> Any:
     # This import is deferred so that a process can hide torch from transformers first.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    requested = _read(folder / "tokenizer_config.json").get("fix_mistral_regex")
+    requested = read_json(folder / "tokenizer_config.json").get("fix_mistral_regex")
     options: dict[str, Any] = {"local_files_only": True, "fix_mistral_regex": bool(requested)}
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     if is_corrected := type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder):
@@ -50,12 +52,8 @@ def serialize_tokenizer(folder: Path) -> tuple[str, int]:
     return tokenizer.backend_tokenizer.to_str(), len(tokenizer)
 
 
-def _read(file: Path) -> Any:
-    return json.loads(file.read_bytes()) if file.exists() else {}
-
-
 def _is_byte_level(folder: Path) -> bool:
-    decoder = _read(folder / "tokenizer.json").get("decoder") or {}
+    decoder = read_json(folder / "tokenizer.json").get("decoder") or {}
     return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
 
 
