@@ -21,8 +21,8 @@ DAY = 86_400
 
 @pytest.fixture
 def lease_due(queue):
-    return lambda: lease_rows(
-        queue.database, deliveries, task_scheduler.due_deliveries(queue.database), 60
+    return lambda seconds=60: lease_rows(
+        queue.database, deliveries, task_scheduler.due_deliveries(queue.database), seconds
     )
 
 
@@ -214,7 +214,8 @@ def test_a_task_that_is_repeated_or_late_sends_nothing(
 ):
     receiver = receivers()
     end_a_job(client, webhook_url=receiver.url)
-    lost = lease_due()
+    # A lease is known by its end, so two that are taken within a millisecond must differ in length.
+    lost = lease_due(seconds=30)
     assert (len(lost), lease_due()) == (1, [])
     queue.let_time_pass("webhook_deliveries", "leased_until", 61)
     second = lease_due()
