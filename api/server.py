@@ -26,6 +26,7 @@ def serve(app: FastAPI, listener: socket.socket, stopping: threading.Event) -> N
     config = uvicorn.Config(
         with_lingering(app),
         http="h11",  # The other parser, httptools, would buffer headers of any size.
+        loop="asyncio",  # uvicorn would prefer uvloop, which `_stop_accepting` has no effect on.
         log_config=None,
         access_log=False,
         # Most clients and proxies drop an idle connection within 60 seconds. Waiting longer than

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import gc
 import socket
+import sys
 import threading
 import time
+from types import ModuleType
 
 import pytest
 from fastapi import FastAPI
@@ -23,7 +25,11 @@ def no_garbage_collection():
 
 
 @pytest.mark.usefixtures("no_garbage_collection")
-def test_every_client_that_connects_around_the_shutdown_is_hung_up_on(tmp_path_factory):
+def test_every_client_that_connects_around_the_shutdown_is_hung_up_on(
+    tmp_path_factory, monkeypatch
+):
+    # uvicorn prefers uvloop wherever that is installed. This one fails if it is used.
+    monkeypatch.setitem(sys.modules, "uvloop", ModuleType("uvloop"))
     path, stopping, clients = str(tmp_path_factory.mktemp("s") / "api"), threading.Event(), []
 
     def connect_on_each_turn_of_the_loop():
