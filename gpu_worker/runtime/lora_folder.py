@@ -16,7 +16,7 @@ from gpu_worker.engine.errors import SetupError
 
 VOCABULARY_FILES = ("tokenizer.model", "vocab.*", "merges.txt")
 TOKENIZER_FILES = ("tokenizer*", *VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json")
-TEMPLATE_FILES = ("chat_template.*",)
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates")
 PROCESSOR_FILE, IMAGE_PROCESSOR_FILE = "processor_config.json", "preprocessor_config.json"
 SENTENCE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*")
 # These files of an adapter take the place of its base model's.
@@ -37,7 +37,10 @@ def lay_over(adapter: Path, base: Path) -> Path:
     own = _matching(adapter, OWN_FILES + sentence_files)
     kept = _matching(base, ["*"]) - _matching(base, [*_superseded(adapter, base), *sentence_files])
     files = {name: base / name for name in kept} | {name: adapter / name for name in own}
-    texts = {"config.json": _resized(files["config.json"].read_text(), _vocabulary_of(adapter))}
+    config, texts = read_json(base / "config.json"), dict[str, str]()
+    if vocab_size := _vocabulary_of(adapter):
+        (config.get("text_config") or config)["vocab_size"] = vocab_size
+        texts["config.json"] = json.dumps(config)
     if IMAGE_PROCESSOR_FILE in own and PROCESSOR_FILE in kept:
         # The base's processor may hold an image processor, which would hide the adapter's.
         settings = read_json(files[PROCESSOR_FILE])
@@ -62,14 +65,22 @@ def lay_over(adapter: Path, base: Path) -> Path:
 
 def _superseded(adapter: Path, base: Path) -> Iterator[str]:
     """Yield the patterns of the base's files that would hide the adapter's, or not fit them."""
-    vocabulary, settings = _matching(adapter, VOCABULARY_FILES), adapter / "tokenizer_config.json"
-    unchanged, *_ = filecmp.cmpfiles(adapter, base, vocabulary, shallow=False)
-    if (adapter / "tokenizer.json").exists() or len(unchanged) < len(vocabulary):
-        yield from TOKENIZER_FILES
+    settings = adapter / "tokenizer_config.json"
+    if (adapter / "tokenizer.json").exists() or _has_changed(adapter, base, VOCABULARY_FILES):
+        # An adapter with no settings of its own still needs the base's, such as the end token.
+        yield from TOKENIZER_FILES if settings.exists() else ("tokenizer.json", *VOCABULARY_FILES)
+    elif _has_changed(adapter, base, [settings.name]):
+        yield "special_tokens_map.json"
     if _matching(adapter, TEMPLATE_FILES) or read_json(settings).get("chat_template"):
         yield from TEMPLATE_FILES
     if (adapter / PROCESSOR_FILE).exists():
         yield from (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE)
+
+
+def _has_changed(adapter: Path, base: Path, patterns: Iterable[str]) -> bool:
+    own = _matching(adapter, patterns)
+    unchanged, *_ = filecmp.cmpfiles(adapter, base, own, shallow=False)
+    return len(unchanged) < len(own)
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[str]:
@@ -86,11 +97,3 @@ def _vocabulary_of(adapter: Path) -> int | None:
             return next(sizes, None)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"Cannot read {adapter / WEIGHTS_FILE}: {error}") from error
-
-
-def _resized(config: str, vocab_size: int | None) -> str:
-    if vocab_size is None:
-        return config
-    settings = json.loads(config)
-    (settings.get("text_config") or settings)["vocab_size"] = vocab_size
-    return json.dumps(settings)

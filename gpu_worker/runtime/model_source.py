@@ -22,9 +22,9 @@ from gpu_worker.runtime.lora_folder import lay_over
 MAX_NAME_BYTES = 200
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", LORA_WEIGHTS, "[0-9]*/model.safetensors"]
 WEIGHT_FILES = ["model*.safetensors"]
-# Subfolders are not downloaded, since they usually hold the weights in other formats. The exception
-# is a name that starts with a digit, such as sentence-transformers' `1_Pooling`.
-IGNORE_PATTERN = "[!0-9]*/*"
+# Subfolders usually hold the model in other formats, so only their chat templates are downloaded.
+# The exception is a name that starts with a digit, such as sentence-transformers' `1_Pooling`.
+IGNORED_FILES = [f"[!0-9]*/*.{suffix}" for suffix in ("json", "model", "txt", "safetensors")]
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class ModelSource:
                 self.location,
                 revision=commit,
                 allow_patterns=patterns,
-                ignore_patterns=IGNORE_PATTERN,
+                ignore_patterns=IGNORED_FILES,
             )
 
     def _list_files(self, commit: str) -> None:
@@ -174,7 +174,7 @@ class ModelSource:
             needed = filter_repo_objects(
                 list_repo_files(self.location, revision=commit),
                 allow_patterns=SMALL_FILES + WEIGHT_FILES,
-                ignore_patterns=IGNORE_PATTERN,
+                ignore_patterns=IGNORED_FILES,
             )
             (record := _file_list(commit)).parent.mkdir(parents=True, exist_ok=True)
             record.write_text(json.dumps(list(needed)))
@@ -205,7 +205,7 @@ def _file_list(commit: str) -> Path:
     """Return the file that lists a snapshot's files. Other patterns would need another list."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
-    patterns = zlib.crc32(repr((SMALL_FILES, WEIGHT_FILES, IGNORE_PATTERN)).encode())
+    patterns = zlib.crc32(repr((SMALL_FILES, WEIGHT_FILES, IGNORED_FILES)).encode())
     return Path(HF_ASSETS_CACHE, "headrace", f"{commit}-{patterns:08x}.json")
 
 
@@ -217,6 +217,7 @@ def _is_folder(text: str) -> bool:
 CONFIG_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
+    "additional_chat_templates/*.jinja",
 )
 # The fingerprint hashes only samples of the weights. That is enough, because training changes
 # nearly every value of any matrix that it touches.
@@ -232,8 +233,8 @@ def fingerprint(
     """Hash the model's config files, quantization and samples of its weights into an id."""
     digest = hashlib.sha256(b"" if options.quantize == "none" else options.quantize.encode())
     digest.update(b"" if options.kv_dtype == "auto" else f"kv {options.kv_dtype}".encode())
-    for file in (folder / name for name in CONFIG_FILES):
-        digest.update(file.read_bytes() if file.exists() else b"")
+    for file in (file for pattern in CONFIG_FILES for file in sorted(folder.glob(pattern))):
+        digest.update(file.read_bytes())
     if is_laid_over(folder):
         # Samples could miss what training has changed in an adapter's small matrices.
         for name in (LORA_CONFIG, LORA_WEIGHTS):

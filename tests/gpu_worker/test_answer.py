@@ -213,6 +213,13 @@ def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tm
     assert fingerprint(copy) != fingerprint(tiny_model)
 
 
+def test_the_fingerprint_follows_the_template_for_tools(tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    (copy / "additional_chat_templates").mkdir()
+    (copy / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert fingerprint(copy) != fingerprint(tiny_model)
+
+
 @given(
     text=st.text("ab🙂é!", min_size=1, max_size=10),
     stored=st.integers(0, 10),

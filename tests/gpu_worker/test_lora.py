@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoProcessor,
+    AutoTokenizer,
 )
 
 from gpu_worker.engine.errors import SetupError
@@ -165,6 +166,32 @@ def test_an_adapters_own_template_is_used_without_its_vocabulary(base, tmp_path,
     assert bool(loaded.side_files) == (file == "chat_template.json")
 
 
+@pytest.mark.parametrize("in_files", [True, False])
+@pytest.mark.parametrize("own", [TUNED, {"default": "Unused", "tool_use": TUNED}])
+def test_an_adapters_templates_replace_all_of_its_bases(base, tmp_path, own, in_files):
+    train(folder := base(), lora := tmp_path / "lora")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = {"default": "Base", "tool_use": "Base with tools"}
+    tokenizer.save_pretrained(folder)
+    tokenizer.chat_template = own
+    tokenizer.save_pretrained(lora, save_jinja_files=in_files)
+    assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).chat_template == own
+
+
+def test_an_adapter_with_only_a_vocabulary_keeps_its_bases_end_token(base, tmp_path):
+    train(folder := base(), lora := tmp_path / "lora")
+    shutil.copy(folder / "tokenizer.json", lora)
+    assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).eos_token == "</s>"
+
+
+def test_an_adapters_end_token_replaces_the_one_in_its_bases_older_file(base, tmp_path):
+    train(folder := base(), lora := tmp_path / "lora")
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (lora / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "<|end|>"}))
+    assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).eos_token == "<|end|>"
+
+
 def test_copies_of_some_of_the_bases_tokenizer_files_change_nothing(base, tmp_path):
     train(folder := base(), lora := tmp_path / "lora")
     expected = prompt_of(ServedModel(lora).loaded.tokenizer, asking("Hi"))
@@ -265,10 +292,16 @@ def test_an_adapter_for_another_base_model_is_refused(base, tmp_path, other, cau
 @pytest.mark.parametrize("text", ['{"cut": ', "7"])
 @pytest.mark.parametrize(
     "name",
-    ["adapter_config.json", "generation_config.json", "modules.json", "tokenizer_config.json"],
+    [
+        "base/config.json",
+        "lora/adapter_config.json",
+        "lora/generation_config.json",
+        "lora/modules.json",
+        "lora/tokenizer_config.json",
+    ],
 )
 def test_a_broken_settings_file_is_refused_by_name(base, tmp_path, name, text):
     train(base(), tmp_path / "lora")
-    (tmp_path / "lora" / name).write_text(text)
-    with pytest.raises(SetupError, match=f"Cannot read .*/{name}: "):
+    (file := tmp_path / name).write_text(text)
+    with pytest.raises(SetupError, match=f"Cannot read .*/{file.name}: "):
         ServedModel(tmp_path / "lora")

@@ -31,8 +31,8 @@ class MovingHub(BaseHTTPRequestHandler):
         if "/revision/" in self.path:
             body = json.dumps({"id": "a/b", "sha": LATER}).encode()
         elif "/tree/" in self.path:
-            tree = [{"type": "file", "path": f, "oid": commit, "size": len(body)} for f in FILES]
-            body = json.dumps(tree).encode()
+            entry = {"type": "file", "oid": commit, "size": len(body)}
+            body = json.dumps([entry | {"path": file} for file in self.server.files]).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body + Path(self.path).name.encode()).hexdigest())
@@ -47,7 +47,7 @@ class MovingHub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), MovingHub) as server:
-        server.calls = 0
+        server.calls, server.files = 0, FILES
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -140,6 +140,17 @@ def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_url, tmp_p
     # Without Headrace's own record, the snapshot might be one that another program left partial.
     shutil.rmtree(tmp_path / "assets")
     assert fetch(LATER) == (LATER, True)
+
+
+def test_only_templates_and_sentence_modules_are_fetched_from_subfolders(hub, hub_url, tmp_path):
+    wanted = {*FILES, "1_Pooling/config.json", "additional_chat_templates/tool_use.jinja"}
+    others = ["onnx/config.json", "onnx/vocab.txt", "original/a.model", "model_8/a.safetensors"]
+    hub.files = [*wanted, *others]
+    script = "from gpu_worker.runtime.model_source import *; ModelSource('', 'a/b').fetch(str)"
+    env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=True)
+    snapshot = tmp_path / "hub/models--a--b/snapshots" / FIRST
+    assert {str(file.relative_to(snapshot)) for file in snapshot.rglob("*.*")} == wanted
 
 
 def test_a_partial_snapshot_that_was_used_offline_is_completed_later(hub_url, tmp_path):
