@@ -25,9 +25,7 @@ def no_garbage_collection():
 
 
 @pytest.mark.usefixtures("no_garbage_collection")
-def test_every_client_that_connects_around_the_shutdown_is_hung_up_on(
-    tmp_path_factory, monkeypatch
-):
+def test_every_client_that_connects_at_the_shutdown_is_hung_up_on(tmp_path_factory, monkeypatch):
     # uvicorn prefers uvloop wherever that is installed. This one fails if it is used.
     monkeypatch.setitem(sys.modules, "uvloop", ModuleType("uvloop"))
     path, stopping, clients = str(tmp_path_factory.mktemp("s") / "api"), threading.Event(), []
