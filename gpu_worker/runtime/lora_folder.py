@@ -14,8 +14,14 @@ from gpu_worker.engine.config.json_files import read_json
 from gpu_worker.engine.config.lora import CONFIG_FILE, MARKER_FILE, WEIGHTS_FILE
 from gpu_worker.engine.errors import SetupError
 
+TOKENIZER_SETTINGS = "tokenizer_config.json"
 VOCABULARY_FILES = ("tokenizer.model", "vocab.*", "merges.txt")
-TOKENIZER_FILES = ("tokenizer*", *VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json")
+TOKENIZER_FILES = (
+    "tokenizer*.*",
+    *VOCABULARY_FILES,
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
 TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates")
 PROCESSOR_FILE, IMAGE_PROCESSOR_FILE = "processor_config.json", "preprocessor_config.json"
 SENTENCE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*")
@@ -33,6 +39,7 @@ def lay_over(adapter: Path, base: Path) -> Path:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     adapter, base = adapter.resolve(), base.resolve()
+    _require_whole(adapter, base)
     sentence_files = SENTENCE_FILES if (adapter / "modules.json").exists() else ()
     own = _matching(adapter, OWN_FILES + sentence_files)
     kept = _matching(base, ["*"]) - _matching(base, [*_superseded(adapter, base), *sentence_files])
@@ -63,24 +70,36 @@ def lay_over(adapter: Path, base: Path) -> Path:
     return folder
 
 
+def _require_whole(adapter: Path, base: Path) -> None:
+    if not (base / "config.json").exists():
+        raise SetupError(f"The adapter's base model, {base}, has no config.json")
+    # The base's settings could silently undo a changed file, and a fragment would lose end tokens.
+    changed = _changed(adapter, base, TOKENIZER_FILES)
+    if changed and "tokenizer_class" not in read_json(adapter / TOKENIZER_SETTINGS):
+        raise SetupError(
+            f"The adapter has its own {min(changed)}, but no {TOKENIZER_SETTINGS} that names a "
+            "tokenizer_class. Save its whole tokenizer with save_pretrained"
+        )
+
+
 def _superseded(adapter: Path, base: Path) -> Iterator[str]:
     """Yield the patterns of the base's files that would hide the adapter's, or not fit them."""
-    settings = adapter / "tokenizer_config.json"
-    if (adapter / "tokenizer.json").exists() or _has_changed(adapter, base, VOCABULARY_FILES):
-        # An adapter with no settings of its own still needs the base's, such as the end token.
-        yield from TOKENIZER_FILES if settings.exists() else ("tokenizer.json", *VOCABULARY_FILES)
-    elif _has_changed(adapter, base, [settings.name]):
+    settings = read_json(adapter / TOKENIZER_SETTINGS)
+    if _changed(adapter, base, ["tokenizer.json", *VOCABULARY_FILES]):
+        yield from TOKENIZER_FILES
+    elif "eos_token" in settings and _changed(adapter, base, [TOKENIZER_SETTINGS]):
         yield "special_tokens_map.json"
-    if _matching(adapter, TEMPLATE_FILES) or read_json(settings).get("chat_template"):
+    if _matching(adapter, TEMPLATE_FILES) or settings.get("chat_template"):
         yield from TEMPLATE_FILES
     if (adapter / PROCESSOR_FILE).exists():
         yield from (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE)
 
 
-def _has_changed(adapter: Path, base: Path, patterns: Iterable[str]) -> bool:
+def _changed(adapter: Path, base: Path, patterns: Iterable[str]) -> set[str]:
+    """Return the adapter's matching files that are not copies of its base's."""
     own = _matching(adapter, patterns)
-    unchanged, *_ = filecmp.cmpfiles(adapter, base, own, shallow=False)
-    return len(unchanged) < len(own)
+    copies, *_ = filecmp.cmpfiles(adapter, base, own, shallow=False)
+    return own - set(copies)
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[str]:

@@ -20,10 +20,14 @@ from gpu_worker.runtime.lora_folder import lay_over
 
 # A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
 MAX_NAME_BYTES = 200
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", LORA_WEIGHTS, "[0-9]*/model.safetensors"]
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+SMALL_FILES = [
+    *("*.json", "*.model", "*.txt", "chat_template.jinja", NAMED_TEMPLATES),
+    *(LORA_WEIGHTS, "[0-9]*/model.safetensors"),
+]
 WEIGHT_FILES = ["model*.safetensors"]
-# Subfolders usually hold the model in other formats, so only their chat templates are downloaded.
-# The exception is a name that starts with a digit, such as sentence-transformers' `1_Pooling`.
+# The patterns above also match in subfolders, which usually hold the model in other formats. Only
+# a subfolder that starts with a digit is needed, such as sentence-transformers' `1_Pooling`.
 IGNORED_FILES = [f"[!0-9]*/*.{suffix}" for suffix in ("json", "model", "txt", "safetensors")]
 
 
@@ -98,7 +102,8 @@ class ModelSource:
         )
 
     def _has_model(self, folder: Path) -> bool:
-        if (is_there := any(folder.glob("model*.safetensors*"))) or self._complete_folder():
+        is_there = any(folder.glob("model*.safetensors*"))
+        if is_there or self._complete_folder() or not (folder / "config.json").exists():
             return is_there
         from huggingface_hub import file_exists
 
@@ -217,7 +222,6 @@ def _is_folder(text: str) -> bool:
 CONFIG_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
-    "additional_chat_templates/*.jinja",
 )
 # The fingerprint hashes only samples of the weights. That is enough, because training changes
 # nearly every value of any matrix that it touches.
@@ -233,8 +237,10 @@ def fingerprint(
     """Hash the model's config files, quantization and samples of its weights into an id."""
     digest = hashlib.sha256(b"" if options.quantize == "none" else options.quantize.encode())
     digest.update(b"" if options.kv_dtype == "auto" else f"kv {options.kv_dtype}".encode())
-    for file in (file for pattern in CONFIG_FILES for file in sorted(folder.glob(pattern))):
-        digest.update(file.read_bytes())
+    for file in (folder / name for name in CONFIG_FILES):
+        digest.update(file.read_bytes() if file.exists() else b"")
+    for file in sorted(folder.glob(NAMED_TEMPLATES)):
+        digest.update(file.name.encode() + file.read_bytes())
     if is_laid_over(folder):
         # Samples could miss what training has changed in an adapter's small matrices.
         for name in (LORA_CONFIG, LORA_WEIGHTS):

@@ -216,8 +216,10 @@ def test_the_fingerprint_follows_the_weights_and_not_their_folder(tiny_model, tm
 def test_the_fingerprint_follows_the_template_for_tools(tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model, tmp_path / "copy")
     (copy / "additional_chat_templates").mkdir()
-    (copy / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
-    assert fingerprint(copy) != fingerprint(tiny_model)
+    (template := copy / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    with_tools = fingerprint(copy)
+    template.rename(template.with_stem("rag"))
+    assert len({with_tools, fingerprint(copy), fingerprint(tiny_model)}) == 3
 
 
 @given(

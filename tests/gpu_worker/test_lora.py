@@ -178,7 +178,7 @@ def test_an_adapters_templates_replace_all_of_its_bases(base, tmp_path, own, in_
     assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).chat_template == own
 
 
-def test_an_adapter_with_only_a_vocabulary_keeps_its_bases_end_token(base, tmp_path):
+def test_an_adapter_with_only_a_copied_vocabulary_keeps_its_bases_end_token(base, tmp_path):
     train(folder := base(), lora := tmp_path / "lora")
     shutil.copy(folder / "tokenizer.json", lora)
     assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).eos_token == "</s>"
@@ -190,6 +190,39 @@ def test_an_adapters_end_token_replaces_the_one_in_its_bases_older_file(base, tm
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (lora / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "<|end|>"}))
     assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).eos_token == "<|end|>"
+
+
+def test_an_end_token_that_only_the_bases_older_file_names_is_kept(base, tmp_path):
+    train(folder := base(), lora := tmp_path / "lora")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "special_tokens_map.json").write_text(
+        json.dumps({"eos_token": settings.pop("eos_token")})
+    )
+    (lora / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert AutoTokenizer.from_pretrained(ServedModel(lora).folder).eos_token == "</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", {"added_tokens": [{"id": 259, "content": "<tool>"}]}),
+        ("added_tokens.json", {"<tool>": 259}),
+        ("special_tokens_map.json", {"eos_token": "<|end|>"}),
+        ("tokenizer_config.json", {"chat_template": TUNED}),
+    ],
+)
+def test_a_fragment_of_a_changed_tokenizer_is_refused(base, tmp_path, name, content):
+    train(base(), lora := tmp_path / "lora")
+    (lora / name).write_text(json.dumps(content))
+    with pytest.raises(SetupError, match=f"its own {name}, but no tokenizer_config.json that"):
+        ServedModel(lora)
+
+
+def test_a_base_with_no_config_is_refused_by_its_own_path(base, tmp_path):
+    train(folder := base(), tmp_path / "lora")
+    (folder / "config.json").unlink()
+    with pytest.raises(SetupError, match=f"{folder}, has no config.json"):
+        ServedModel(tmp_path / "lora")
 
 
 def test_copies_of_some_of_the_bases_tokenizer_files_change_nothing(base, tmp_path):

@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.runtime.model_source import ModelSource
@@ -145,12 +147,28 @@ def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_url, tmp_p
 def test_only_templates_and_sentence_modules_are_fetched_from_subfolders(hub, hub_url, tmp_path):
     wanted = {*FILES, "1_Pooling/config.json", "additional_chat_templates/tool_use.jinja"}
     others = ["onnx/config.json", "onnx/vocab.txt", "original/a.model", "model_8/a.safetensors"]
-    hub.files = [*wanted, *others]
+    hub.files = [*wanted, *others, "checkpoint-5/chat_template.jinja"]
     script = "from gpu_worker.runtime.model_source import *; ModelSource('', 'a/b').fetch(str)"
     env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=True)
     snapshot = tmp_path / "hub/models--a--b/snapshots" / FIRST
     assert {str(file.relative_to(snapshot)) for file in snapshot.rglob("*.*")} == wanted
+
+
+def test_an_adapter_that_another_program_has_downloaded_starts_offline(tiny_model, tmp_path):
+    repository = tmp_path / "hub/models--a--b"
+    (snapshot := repository / "snapshots" / FIRST).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(FIRST)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(snapshot)
+    script = (
+        "from gpu_worker.runtime.model_source import *; print(ModelSource('', 'a/b').fetch(str))"
+    )
+    env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    folder = Path(subprocess.check_output([sys.executable, "-c", script], env=env).decode().strip())
+    assert (folder / "adapter_config.json").samefile(snapshot / "adapter_config.json")
+    assert (folder / "config.json").samefile(tiny_model / "config.json")
 
 
 def test_a_partial_snapshot_that_was_used_offline_is_completed_later(hub_url, tmp_path):
