@@ -93,7 +93,7 @@ def _checked(rows: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRo
                 first_line, first_size = line, len(row)
             if len(row) != size and not width_of(row) <= named <= len(row):
                 raise _wrong_size(line, len(row), size)
-            # Some programs end every row with a delimiter. Rows that alone do so have slipped.
+            # Some programs end every row with a delimiter. If only some rows do, cells have moved.
             if len(row) > max(first_size, size):
                 raise _wrong_size(line, len(row), size)
             if first_size > max(len(row), size):

@@ -37,7 +37,7 @@ def open_table(
             table = _read(name, content, options, scratch)
             if not table.num_rows:
                 raise ConfigurationError("it has no rows")
-            if name.lower().endswith(".json") and table.num_rows == 1 != options.limit:
+            if name.lower().endswith(".json") and table.num_rows == 1 and options.limit != 1:
                 raise ConfigurationError(f"it is a single JSON object. {FORMAT_HINT}")
         except ConfigurationError as error:
             raise ConfigurationError(f"Cannot read {name}: {error}") from None

@@ -67,6 +67,7 @@ def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
 
 
 def _calculated(values: Any, formulas: Any, no_results: list[Any]) -> Iterator[Sequence[Any]]:
+    """Yield the rows of `values`, and refuse a formula whose saved value is in `no_results`."""
     for row, sources in zip(_cells(values), _cells(formulas), strict=True):
         for cell, source in zip(row, sources, strict=True):
             if source.data_type == "f" and cell.data_type == "n" and cell.value in no_results:

@@ -12,6 +12,7 @@ from jobs.model.bodies.conversation import (
     Effort,
     ReasoningOptions,
     Verbosity,
+    prompt_ending,
     with_verbosity,
 )
 from jobs.model.bodies.messages import Message
@@ -100,15 +101,15 @@ class ChatBody(ConversationBody):
 
     @property
     def conversation(self) -> Conversation:
-        conversation = Conversation(
+        return Conversation(
             with_verbosity(self.messages, self.verbosity),
             _tool_use(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
             self.chat_template_kwargs,
-            "new_turn" if self.add_generation_prompt else "after_message",
+            prompt_ending(
+                add_generation_prompt=self.add_generation_prompt,
+                continue_final_message=self.continue_final_message,
+            ),
         )
-        if self.continue_final_message:
-            return conversation._replace(ending="in_message")
-        return conversation
 
     @property
     def reasoning_options(self) -> ReasoningOptions:

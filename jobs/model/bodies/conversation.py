@@ -14,7 +14,8 @@ from jobs.model.strict_json import to_json
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
-
+# A prompt ends by opening the assistant's turn, after the last message, or inside it.
+PromptEnding = Literal["new_turn", "after_message", "in_message"]
 # Open models have no setting for verbosity, so it becomes an instruction.
 VERBOSITY_INSTRUCTIONS = {
     "low": "Keep your answer brief.",
@@ -42,8 +43,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: ToolUse
     variables: Json
-    # The prompt ends by opening the assistant's turn, after the last message, or inside it.
-    ending: Literal["new_turn", "after_message", "in_message"] = "new_turn"
+    ending: PromptEnding = "new_turn"
 
     @property
     def image_urls(self) -> list[str]:
@@ -91,11 +91,17 @@ class ConversationBody(GenerationBody):
 
     @property
     def cache_version(self) -> int:
-        """Every template shows one question whole. It may have dropped a part of anything more."""
+        """Older releases let templates drop parts of any conversation but a single question."""
         messages, tools, *_ = self.conversation
         is_plain = not (tools.offered or any(m.name or len(m.content) > 1 for m in messages))
         is_question = [message.role for message in messages] in (["user"], ["system", "user"])
         return super().cache_version if is_plain and is_question else 1
+
+
+def prompt_ending(*, add_generation_prompt: bool, continue_final_message: bool) -> PromptEnding:
+    if continue_final_message:
+        return "in_message"
+    return "new_turn" if add_generation_prompt else "after_message"
 
 
 def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Message]:

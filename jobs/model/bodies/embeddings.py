@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field
 
 from jobs.model.bodies.base import Body
-from jobs.model.bodies.inputs import Input, Inputs, as_list, text_for_estimate
-from jobs.model.estimate import BYTES_PER_TOKEN, Estimate
+from jobs.model.bodies.inputs import Input, Inputs, as_list, estimate_tokens, text_for_estimate
+from jobs.model.estimate import Estimate
 
 
 class EncoderBody(Body):
@@ -28,8 +28,7 @@ class EncoderBody(Body):
 
     @property
     def estimate(self) -> Estimate:
-        sizes = (len(text_for_estimate(given).encode()) for given in self.inputs)
-        return Estimate(sum(size // BYTES_PER_TOKEN + 1 for size in sizes), prefix="")
+        return Estimate(estimate_tokens(map(text_for_estimate, self.inputs)), prefix="")
 
 
 class EmbeddingBody(EncoderBody):

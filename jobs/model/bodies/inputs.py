@@ -1,5 +1,6 @@
 """The type of a request's `prompt` or `input`: one or more texts, as strings or token ids."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
@@ -44,3 +45,7 @@ def text_for_estimate(given: Input) -> str:
     if isinstance(given, str):
         return given
     return "".join([f"{token:08x}"[-BYTES_PER_TOKEN:] for token in given])
+
+
+def estimate_tokens(texts: Iterable[str]) -> int:
+    return sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in texts)

@@ -9,10 +9,10 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from jobs.model.bodies.base import Body
-from jobs.model.bodies.inputs import as_list, is_input, text_for_estimate
+from jobs.model.bodies.inputs import as_list, estimate_tokens, is_input, text_for_estimate
 from jobs.model.bodies.responses_as_chat import chat_request
 from jobs.model.errors import Refusal
-from jobs.model.estimate import BYTES_PER_TOKEN, Estimate, text_for_attachment
+from jobs.model.estimate import Estimate, text_for_attachment
 from jobs.model.job import Json
 from jobs.model.schema import Metadata
 from jobs.model.strict_json import Path, field_name, to_json
@@ -29,7 +29,7 @@ class PassThroughBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, given: Any) -> Any:
-        """Drop nulls. Unlike the method that it replaces, this keeps every unknown field."""
+        """Drop nulls. Unlike `Schema._normalise`, this keeps every unknown field."""
         if not isinstance(given, dict):
             return given
         return {name: value for name, value in given.items() if value is not None}
@@ -55,7 +55,7 @@ class PassThroughBody(Body):
         first, *others = prompts = self.prompts
         choices = min((self._count("n") or 1) * len(prompts), MAX_ESTIMATED_CHOICES)
         tokens, prefix = Estimate.of(first, self.token_limit, choices)
-        return Estimate(tokens + _tokens_in(others), prefix)
+        return Estimate(tokens + estimate_tokens(others), prefix)
 
     @property
     def is_streamed(self) -> bool:
@@ -85,7 +85,7 @@ class PassThroughEncoderBody(PassThroughBody):
 
     @property
     def estimate(self) -> Estimate:
-        return Estimate(_tokens_in(self.prompts), prefix="")
+        return Estimate(estimate_tokens(self.prompts), prefix="")
 
     @property
     def is_streamed(self) -> bool:
@@ -128,10 +128,6 @@ class PassThroughResponseBody(PassThroughBody):
             "tool_choice": given.get("tool_choice", "auto") if has_tools else "none",
             "tools": given.get("tools", []),
         }
-
-
-def _tokens_in(texts: list[str]) -> int:
-    return sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in texts)
 
 
 def _texts(inputs: Any) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from jobs.model.bodies.base import Body, TokenId
-from jobs.model.bodies.conversation import Conversation
+from jobs.model.bodies.conversation import Conversation, prompt_ending
 from jobs.model.bodies.messages import Message
 from jobs.model.bodies.tools import MAX_TOOLS, Tool, tool_use
 from jobs.model.estimate import Estimate
@@ -37,12 +37,11 @@ class TokenizeBody(TokenizationBody):
     @property
     def conversation(self) -> Conversation:
         tools = tool_use([tool.function for tool in self.tools], "auto", "", parallel=True)
-        conversation = Conversation(self.messages or [], tools, self.chat_template_kwargs)
-        if self.continue_final_message:
-            return conversation._replace(ending="in_message")
-        if not self.add_generation_prompt:
-            return conversation._replace(ending="after_message")
-        return conversation
+        ending = prompt_ending(
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
+        return Conversation(self.messages or [], tools, self.chat_template_kwargs, ending)
 
 
 class DetokenizeBody(TokenizationBody):
