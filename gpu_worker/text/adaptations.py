@@ -5,8 +5,10 @@ After all the adaptations, only plain text is left, and the user and the assista
 
 import hashlib
 import json
+import re
+import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from gpu_worker.text.tool_calls import HARMONY, ParsedToolCall, ToolCallFormat, fill_in
@@ -14,6 +16,10 @@ from jobs.model.job import Json
 
 # Mistral's templates take only ids of this many letters and digits.
 CALL_ID_LENGTH = 9
+# This marks the end of an assistant's text that its next message continues. It is random, so that
+# no user's text has it.
+CONTINUED = f"continued{secrets.token_hex(16)}"
+STRAY_TURN_END = re.compile(rf"{CONTINUED}(<turn\|>\n(?!<\|turn>))?")
 
 
 class TurnCall(NamedTuple):
@@ -222,3 +228,18 @@ def fewest_adaptations(
             if without == adapted or is_whole(without):
                 needed, adapted = needed - dropped, without
     return needed
+
+
+def render_for_gemma_4(dialogue: Dialogue, render: Callable[[Dialogue], str]) -> str:
+    """Avoid two faults of Gemma 4's templates, which drop no text and so pass every probe.
+
+    They write the text beside a call after the call's result, which leaves the model no open turn.
+    The older ones also end the model's turn between two of its messages, and open no new one.
+    """
+    turns = text_apart_from_calls(dialogue).turns
+    marked = turns.copy()
+    for at, (turn, after) in enumerate(pairwise(turns)):
+        if turn.role == after.role == "assistant" and not turn.calls:
+            separator = "\n\n" if turn.text and after.text else ""
+            marked[at] = turn._replace(text=turn.text.rstrip() + separator + CONTINUED)
+    return STRAY_TURN_END.sub("", render(dialogue._replace(turns=marked)))

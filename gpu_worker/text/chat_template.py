@@ -13,7 +13,8 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import count, groupby, pairwise
+from functools import partial
+from itertools import count, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -26,7 +27,7 @@ from gpu_worker.text.adaptations import (
     TurnCall,
     adapt,
     fewest_adaptations,
-    text_apart_from_calls,
+    render_for_gemma_4,
     tools_as_text,
 )
 from gpu_worker.text.tool_calls import GEMMA_4, HARMONY, PLAIN, detect_format
@@ -42,10 +43,6 @@ MAX_CACHED_SHAPES = 1024
 # This stands for an image in a turn's text, while adaptations move that text about. It is random,
 # so that no user's text has it.
 IMAGE = f"image{secrets.token_hex(16)}"
-# This follows an assistant's text that its next message continues. Gemma 4's older templates end
-# the model's turn there, and open no new one.
-CONTINUED = f"continued{secrets.token_hex(16)}"
-STRAY_TURN_END = re.compile(rf"{CONTINUED}(<turn\|>\n(?!<\|turn>))?")
 # A longer conversation that needs adapting gets every adaptation, since a search would take long.
 MAX_SEARCHED_TURNS = 1000
 
@@ -97,15 +94,18 @@ class ChatTemplate:
         functions = list(map(_describe, tools.offered))
         turns = list(map(_as_turn, with_results_in_order(messages)))
         dialogue = Dialogue(turns, functions, tools.is_required, self.call_format or PLAIN)
+        render = partial(self._render_adapted, options=options, now=now)
         if self.call_format is GEMMA_4:
-            # Its templates put such text after the results, and then leave the model no open turn.
-            dialogue = _marking_continued(text_apart_from_calls(dialogue))
+            return render_for_gemma_4(dialogue, render)
+        return render(dialogue)
+
+    def _render_adapted(self, dialogue: Dialogue, options: Json, now: datetime) -> str:
         adaptations = self._adaptations_for(dialogue, options)
         prompt = self._apply(adapt(dialogue, adaptations), options, now)
         # No probe shows what a template does on a keyword, such as SmolLM3's /system_override.
-        if functions and not any(function["name"] in prompt for function in functions):
+        if dialogue.functions and not any(each["name"] in prompt for each in dialogue.functions):
             prompt = self._apply(adapt(dialogue, {*adaptations, tools_as_text}), options, now)
-        return STRAY_TURN_END.sub("", prompt) if self.call_format is GEMMA_4 else prompt
+        return prompt
 
     def _adaptations_for(self, dialogue: Dialogue, options: Json) -> Collection[Adaptation]:
         probe = _probe_like(dialogue)
@@ -186,15 +186,6 @@ def _take_over_dates(tokenizer: Any) -> list[str]:
     elif source:
         tokenizer.chat_template = DATE_CALL.sub(replace, source)
     return formats
-
-
-def _marking_continued(dialogue: Dialogue) -> Dialogue:
-    turns = dialogue.turns.copy()
-    for at, (turn, after) in enumerate(pairwise(dialogue.turns)):
-        if turn.role == after.role == "assistant" and not turn.calls:
-            separator = "\n\n" if turn.text and after.text else ""
-            turns[at] = turn._replace(text=turn.text.rstrip() + separator + CONTINUED)
-    return dialogue._replace(turns=turns)
 
 
 def _describe(function: Function) -> Json:

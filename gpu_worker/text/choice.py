@@ -150,8 +150,11 @@ class Choice:
     def _progress_after(self, reasoning_tokens: int, tokens: int, logprobs: int) -> ChoiceProgress:
         thoughts = self.reasoning_tokens[reasoning_tokens:]
         return ChoiceProgress(
-            *(self.index, thoughts + self.tokens[tokens:], self._logprobs[logprobs:]),
-            *(self.finish_reason, len(thoughts)),
+            choice=self.index,
+            tokens=thoughts + self.tokens[tokens:],
+            logprobs=self._logprobs[logprobs:],
+            finish_reason=self.finish_reason,
+            num_reasoning_tokens=len(thoughts),
         )
 
     def _reasoning_text(self) -> str:
@@ -169,10 +172,11 @@ class Choice:
         """Start the text with what the model has written of its answer before the first token."""
         if self._has_begun or not self.reasoning:
             return
-        self._has_begun, (self._text, callee, is_text) = True, self.reasoning.answer_start
-        if callee:
-            self._text += HARMONY.head(callee)
-        elif is_text and self._tool_parser and self._tool_parser.format is HARMONY:
+        start = self.reasoning.answer_start
+        self._has_begun, self._text = True, start.preamble
+        if start.callee:
+            self._text += HARMONY.head(start.callee)
+        elif start.is_text and self._tool_parser and self._tool_parser.format is HARMONY:
             self._tool_parser = None
 
     def _append(self, token: int, reason: str | None) -> None:
@@ -214,10 +218,8 @@ class Choice:
         return self._tool_parser.content_length(self._text[:end]) if self._tool_parser else end
 
     def _mark_sent(self, reasoning: str, end: int) -> None:
-        self._sent_reasoning_tokens, self._sent_reasoning = (
-            len(self.reasoning_tokens),
-            len(reasoning),
-        )
+        self._sent_reasoning_tokens = len(self.reasoning_tokens)
+        self._sent_reasoning = len(reasoning)
         self._sent_tokens, self._sent_logprobs = len(self.tokens), len(self._logprobs)
         self._sent_text = end
 
@@ -232,13 +234,15 @@ class Choice:
         echo = (self.prompt.echo or "") if is_first else ""
         scored = self._span_logprobs(start, end, is_first=is_first) if self._has_logprobs else None
         reason = "tool_calls" if calls and reason == "stop" else reason
-        ending = calls, reason, self.probabilities if reason else None
-        return ChoiceSpan(self.index, is_first, reasoning, echo + text, scored, *ending)
+        probabilities = self.probabilities if reason else None
+        return ChoiceSpan(
+            self.index, is_first, reasoning, echo + text, scored, calls, reason, probabilities
+        )
 
     def _span_logprobs(self, start: int, end: int, *, is_first: bool) -> list[ScoredToken]:
         """Return the logprobs of the tokens that start in this span, after any echoed prompt's."""
         echo = self.prompt.echo or ""
-        prompt_count = self.scores_prompt * (len(self.prompt.tokens) - 1)
+        prompt_count = len(self.prompt.tokens) - 1 if self.scores_prompt else 0
         echoed: Sequence[ScoredToken] = ()
         if self.scores_prompt and is_first:
             scores = self._logprobs[:prompt_count]

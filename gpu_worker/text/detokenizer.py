@@ -40,10 +40,8 @@ class Detokenizer:
 
         Without this, a long run that never completes a character would be re-decoded per token.
         """
-        start, rest = (
-            self._unread[:-MAX_TOKENS_PER_CHARACTER],
-            self._unread[-MAX_TOKENS_PER_CHARACTER:],
-        )
+        start = self._unread[:-MAX_TOKENS_PER_CHARACTER]
+        rest = self._unread[-MAX_TOKENS_PER_CHARACTER:]
         context = start if (ready := self._decode_after(self._context, start)) else self._context
         if ready + self._decode_after(context, rest) != text:
             return ""

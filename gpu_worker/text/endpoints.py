@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from gpu_worker.engine.errors import RequestError, require_known_tokens, require_prompt_fits
 from gpu_worker.text import logprobs
-from gpu_worker.text.chat_prompt import write_prompt
+from gpu_worker.text.chat_prompt import ChatPromptWriter
 from gpu_worker.text.choice import ChoiceSpan, Prompt
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.reasoning import AnswerMarkup, AnswerNeeds
@@ -47,9 +47,8 @@ class Endpoint(ABC, Generic[AnyBody]):
     def __init__(self, claim: Claim, body: AnyBody, model: LoadedModel) -> None:
         self._job_id, self._created_at = claim.attempt.job_id, claim.created_at
         self._body, self._model, self._tokenizer = body, model, model.tokenizer
-        size_per_token = (
-            1 if (top := body.num_top_logprobs) is None else TOKENS_PER_LOGPROB * (top + 1)
-        )
+        top = body.num_top_logprobs
+        size_per_token = 1 if top is None else TOKENS_PER_LOGPROB * (top + 1)
         self.max_result_tokens = MAX_RESULT_TOKENS // size_per_token
 
     def max_tokens_after(self, prompt: list[int]) -> int:
@@ -95,11 +94,16 @@ class ConversationEndpoint(Endpoint[AnyConversation]):
         conversation = self._body.conversation
         output, parser = self._format_and_parser(conversation.tools)
         images = self._model.images_of(conversation)
-        tokens, reasoning = write_prompt(
-            *(self._model, conversation, images, self._body.reasoning_options),
-            *(self._needs_of(output), self.max_tokens_after),
-            self._created_at,
-        )
+        tokens, reasoning = ChatPromptWriter(
+            model=self._model,
+            conversation=conversation,
+            images=images,
+            options=self._body.reasoning_options,
+            answer=self._needs_of(output),
+            max_tokens_after=self.max_tokens_after,
+            created_at=self._created_at,
+            max_prompt_tokens=self._model.max_length,
+        ).write()
         is_continued = conversation.ending == "in_message" and not reasoning
         form, must_call = self._model.reasoning_format, conversation.tools.is_required
         markup = form.markup(must_call=must_call) if form else AnswerMarkup()
@@ -112,9 +116,14 @@ class ConversationEndpoint(Endpoint[AnyConversation]):
             # An option may be spelt with a token for each byte, and an end token follows it.
             most = max((len(option.encode()) + 1 for option in output.options), default=None)
             has_format = output.grammar_for(None) is not None
-            return AnswerNeeds(True, MIN_STRUCTURED_TOKENS, most, has_format)
+            return AnswerNeeds(
+                has_rules=True,
+                least_tokens=MIN_STRUCTURED_TOKENS,
+                most_tokens=most,
+                has_format=has_format,
+            )
         rules = body.logit_bias, body.min_tokens, body.presence_penalty, body.frequency_penalty
-        return AnswerNeeds(any(rules), body.min_tokens)
+        return AnswerNeeds(has_rules=any(rules), least_tokens=body.min_tokens)
 
     def _format_and_parser(self, tools: ToolUse) -> tuple[StructuredOutput, ToolCallParser | None]:
         wanted, schemas = self._body.output_format, self._model.schemas
@@ -133,11 +142,10 @@ class ConversationEndpoint(Endpoint[AnyConversation]):
 
     def _calls(self, span: ChoiceSpan) -> list[Json]:
         stem = f"call_{self._job_id[-24:]}_{span.choice}"
+        calls = span.calls if self._body.parallel_tool_calls else span.calls[:1]
         return [
             {"id": f"{stem}_{number}", "type": "function", "function": call._asdict()}
-            for number, call in enumerate(
-                span.calls[: None if self._body.parallel_tool_calls else 1]
-            )
+            for number, call in enumerate(calls)
         ]
 
 
@@ -203,7 +211,7 @@ class Responses(ConversationEndpoint[ResponseBody]):
         return super().build_input()
 
     def delta(self, span: ChoiceSpan) -> Json:
-        """A field opens its item in the stream, so it is there only if the result will have it."""
+        """A field starts an output item in the stream, so leave out any that the result lacks."""
         has_message = span.text or (span.finish_reason and not span.calls)
         reasoning = {"reasoning": span.reasoning} if span.reasoning else {}
         return reasoning | ({"text": span.text} if has_message else {})
@@ -211,10 +219,12 @@ class Responses(ConversationEndpoint[ResponseBody]):
     def response(self, choices: list[ChoiceSpan], usage: Usage) -> Json:
         (span,) = choices
         status = "incomplete" if span.finish_reason == "length" else "completed"
-        parts = span.reasoning, span.text, self._calls(span)
+        output = responses_api.output_items(
+            self._job_id, status, span.reasoning, span.text, self._calls(span)
+        )
         return responses_api.response_object(self._job_id, self._model.name, self._body, status) | {
             "created_at": int(time.time()),
-            "output": responses_api.output_items(self._job_id, status, *parts),
+            "output": output,
             "usage": usage.for_responses(),
             **self._probabilities(span),
         }

@@ -38,9 +38,9 @@ class Generation(Answer):
         self._body, self._model, self._claimed_at = body, model, time.monotonic()
         self._endpoint = ENDPOINTS[claim.endpoint](claim, body, model)
         self._input = self._endpoint.build_input()
-        # An answer resumes only with the same weights and images. One on the web may have changed.
+        # An answer resumes only with the same weights and images. A fetched image may have changed.
         digests = (image.digest.hex() for prompt in self._input.prompts for image in prompt.images)
-        self._context = " ".join([model.fingerprint, *digests])
+        self._fingerprint = " ".join([model.fingerprint, *digests])
         self._choice_cap = self._max_choice_tokens()
         self._check_min_tokens()
         if body.num_top_logprobs is not None:
@@ -57,7 +57,7 @@ class Generation(Answer):
                     "took over has other weights or a shorter context. Send the request again.",
                 )
             seed = random.getrandbits(63) if body.seed is None else body.seed
-            self._resume(Checkpoint(self._context, seed, []))
+            self._resume(Checkpoint(self._fingerprint, seed, []))
         self.requests += [request for c in self._choices for request in self._next_requests(c)]
 
     def add_output(self, output: Output) -> int:
@@ -67,9 +67,8 @@ class Generation(Answer):
             self._add_scores(choice, output)
         else:
             self._add_token(choice, output)
-            if (reasoning := choice.reasoning) and (
-                reasoning.needs_restart or output.finish_reason
-            ):
+            reasoning = choice.reasoning
+            if reasoning and (reasoning.needs_restart or output.finish_reason):
                 reasoning.needs_restart = False
                 self._restart(choice, output.request_id)
             if choice.finish_reason:
@@ -82,7 +81,7 @@ class Generation(Answer):
         self._num_saved_tokens = self.num_new_tokens
         # A streamed job's tokens are saved with its deltas, so the checkpoint omits them.
         progress = [] if self._body.stream else [choice.progress() for choice in self._choices]
-        return Checkpoint(self._context, self._seed, progress)
+        return Checkpoint(self._fingerprint, self._seed, progress)
 
     def take_deltas(self) -> list[Delta]:
         deltas = []
@@ -90,7 +89,7 @@ class Generation(Answer):
             if unsent := self._changed_choices.pop(next(iter(self._changed_choices))).take_unsent():
                 span, progress = unsent
                 self._num_deltas += 1
-                checkpoint = Checkpoint(self._context, self._seed, [progress])
+                checkpoint = Checkpoint(self._fingerprint, self._seed, [progress])
                 deltas.append(Delta(self._num_deltas, self._endpoint.delta(span), checkpoint))
         return deltas
 
@@ -203,7 +202,7 @@ class Generation(Answer):
 
     def _resume(self, saved: Checkpoint) -> bool:
         """Rebuild the choices from a checkpoint. Return False if this worker cannot continue it."""
-        if saved.weights != self._context:
+        if saved.weights != self._fingerprint:
             return False
         counts = [progress.num_reasoning_tokens for progress in saved.progress]
         if not any(prompt.reasoning for prompt in self._input.prompts):

@@ -173,7 +173,7 @@ class HarmonyReasoning:
         if output.token == form.message:
             self._judge_header(header)
         elif output.finish_reason == "length" and self._plan.functions:
-            # This may be a call that has no room, so it must not be turned into a text answer.
+            # This may be a call that ran out of tokens, so it must not become a text answer.
             self._accept_held()
         elif output.finish_reason or output.token == form.end or len(header) >= MAX_HEADER_TOKENS:
             self._replace_header()

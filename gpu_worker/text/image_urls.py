@@ -4,6 +4,7 @@ import asyncio
 import base64
 import binascii
 import ssl
+import time
 from urllib.parse import unquote_to_bytes
 
 import httpx
@@ -26,28 +27,29 @@ class ImageLoader:
         self._tls = ssl.create_default_context() if guard else None
 
     def load(self, urls: list[str]) -> list[bytes]:
-        try:
-            return asyncio.run(asyncio.wait_for(self._load_all(urls), FETCH_SECONDS))
-        except TimeoutError:
-            message = f"The images were not fetched in {FETCH_SECONDS:g} seconds."
-            raise RequestError("image_fetch_failed", message) from None
-
-    async def _load_all(self, urls: list[str]) -> list[bytes]:
-        files, room = [], MAX_IMAGE_BYTES
+        files, bytes_left, deadline = [], MAX_IMAGE_BYTES, time.monotonic() + FETCH_SECONDS
         for number, url in enumerate(urls, 1):
             name, scheme = f"Image {number}", url[:10].partition(":")[0].lower()
             if scheme == "data":
                 files.append(_decode(url, name))
             elif scheme in ("http", "https"):
-                files.append(await self._fetch(url, name, room))
+                files.append(self._fetch_before(deadline, url, name, bytes_left))
             else:
                 message = f"{name} should be a data URL, such as data:image/png;base64,…"
                 raise RequestError("invalid_image", message)
-            if (room := room - len(files[-1])) < 0:
+            if (bytes_left := bytes_left - len(files[-1])) < 0:
                 raise RequestError("invalid_image", TOO_LARGE)
         return files
 
-    async def _fetch(self, url: str, name: str, room: int) -> bytes:
+    def _fetch_before(self, deadline: float, url: str, name: str, max_bytes: int) -> bytes:
+        fetching = asyncio.wait_for(self._fetch(url, name, max_bytes), deadline - time.monotonic())
+        try:
+            return asyncio.run(fetching)
+        except TimeoutError:
+            message = f"The images were not fetched in {FETCH_SECONDS:g} seconds."
+            raise RequestError("image_fetch_failed", message) from None
+
+    async def _fetch(self, url: str, name: str, max_bytes: int) -> bytes:
         if not (self._guard and self._tls):
             message = f"{name} is on the web. Send a data URL, or start workers with --image-urls."
             raise RequestError("image_url_not_allowed", message)
@@ -59,7 +61,7 @@ class ImageLoader:
                 async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
                     response = await send_guarded(transport, request, self._guard, FETCH_SECONDS)
                     if response.status_code == 200:
-                        return await _read(response, room)
+                        return await _read(response, max_bytes)
                 if not response.has_redirect_location:
                     break
                 url = str(request.url.join(response.headers["location"]))
@@ -71,11 +73,11 @@ class ImageLoader:
         raise RequestError("image_fetch_failed", f"{name} could not be fetched: {cause}.")
 
 
-async def _read(response: httpx.Response, room: int) -> bytes:
+async def _read(response: httpx.Response, max_bytes: int) -> bytes:
     file = bytearray()
     async for chunk in response.aiter_raw():
         file += chunk
-        if len(file) > room:
+        if len(file) > max_bytes:
             raise RequestError("invalid_image", TOO_LARGE)
     return bytes(file)
 

@@ -27,7 +27,7 @@ BUDGETS: dict[Effort, int] = {
 }
 UNLIMITED = 2**31
 # An answer of unknown length keeps half of `max_tokens`, up to this many.
-MAX_ROOM = 4096
+MAX_RESERVED_TOKENS = 4096
 # A model that has written this many tokens and has not opened its reasoning is answering.
 MAX_OPENING_TOKENS = 8
 # The model writes its own line breaks after the closing tag, since it picks worse answers after
@@ -143,9 +143,10 @@ class AnswerNeeds(NamedTuple):
     # The content must match a format, so no other text may come before it.
     has_format: bool = False
 
-    def room(self, max_tokens: int) -> int:
+    def reserved_tokens(self, max_tokens: int) -> int:
         """Return how many of `max_tokens` the reasoning must leave for the answer."""
-        return self.most_tokens or max(min((max_tokens + 1) // 2, MAX_ROOM), self.least_tokens)
+        half = min((max_tokens + 1) // 2, MAX_RESERVED_TOKENS)
+        return self.most_tokens or max(half, self.least_tokens)
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ class Reasoning:
                 self._continue(output.token)
             case _ if self._is_line_break(output):
                 self._append([output.token])
-                # The engine would count a token that is meant to be free.
+                # With reasoning off, this token must not count, but the engine would count it.
                 self.needs_restart = not self._plan.budget
             case _:
                 return self._begin_answer([output])

@@ -4,7 +4,7 @@ from typing import Any
 
 from gpu_worker.engine.errors import RequestError, require_known_tokens
 from gpu_worker.text.answer import Answer
-from gpu_worker.text.chat_prompt import write_prompt
+from gpu_worker.text.chat_prompt import ChatPromptWriter
 from gpu_worker.text.loaded_model import LoadedModel
 from gpu_worker.text.reasoning import UNLIMITED, AnswerNeeds
 from jobs.model.attempt import Claim
@@ -56,16 +56,16 @@ def _tokens_of(body: TokenizeBody, model: LoadedModel, created_at: float) -> lis
             tokenizer.encode_chat if body.add_special_tokens is False else tokenizer.encode_text
         )
         return encode(body.prompt, limit)
-    tokens, _ = write_prompt(
-        model,
-        body.conversation,
-        model.images_of(body.conversation),
+    tokens, _ = ChatPromptWriter(
+        model=model,
+        conversation=body.conversation,
+        images=model.images_of(body.conversation),
         options=ReasoningOptions(),
         answer=AnswerNeeds(),
         max_tokens_after=lambda _: UNLIMITED,
         created_at=created_at,
-        limit=limit,
-    )
+        max_prompt_tokens=limit,
+    ).write()
     if body.add_special_tokens:
         return tokenizer.encode_text(tokenizer.decode_all(tokens), limit)
     return tokens

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_WINDOW = 32_768
 # WordPiece makes a single unknown token of a word with more characters than this.
 MAX_WORD_LENGTH = 100
-# Encoding takes 60 or more times a text's size in memory, so larger texts than this take turns.
+# Encoding takes 60 or more times a text's size in memory, so larger texts are encoded one by one.
 LARGE_TEXT_BYTES = 2**20
 
 
@@ -109,17 +109,17 @@ class Tokenizer:
         The library's own truncation would also build every pairing of the parts that it cuts off.
         """
         layout, has_types = self._pair_layout, "token_type_ids" in self._tokenizer.model_input_names
-        room = self.max_context - sum(len(tokens) for side, _, tokens in layout if side is None)
+        limit = self.max_context - sum(len(tokens) for side, _, tokens in layout if side is None)
         (query,), texts = self._encode_leading([first]), iter(seconds)
         # A few texts at a time keep the memory small, and still release the GIL for long.
         while documents := self._encode_leading(islice(texts, 32)):
             for document in documents:
-                sides = self._cut_pair(query, document, room)
+                sides = self._cut_pair(query, document, limit)
                 parts = [(kind, ids if side is None else sides[side]) for side, kind, ids in layout]
                 yield TextPair(
                     [token for _, ids in parts for token in ids],
                     b"".join(bytes([kind]) * len(ids) for kind, ids in parts) * has_types,
-                    len(query) + len(document) > room,
+                    len(query) + len(document) > limit,
                 )
 
     def added_token(self, text: str) -> int | None:
@@ -170,7 +170,7 @@ class Tokenizer:
         return lambda tokens: self.decode_all([token for token in tokens if token not in hidden])
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        with self._turn_for([text]):
+        with self._lock_if_large([text]):
             return list(
                 self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
             )
@@ -179,18 +179,18 @@ class Tokenizer:
         """Encode each text without special tokens, and skip what is far beyond the context."""
         cut = [text[: self._overflows_at(text, self.max_context)] for text in texts]
         backend = self._tokenizer.backend_tokenizer
-        with self._turn_for(cut):
+        with self._lock_if_large(cut):
             return [each.ids for each in backend.encode_batch_fast(cut, add_special_tokens=False)]
 
-    def _turn_for(self, texts: list[str]) -> AbstractContextManager[object]:
+    def _lock_if_large(self, texts: list[str]) -> AbstractContextManager[object]:
         """Let only one thread at a time encode large texts, which takes much memory."""
         size = sum(len(text.encode(errors="replace")) for text in texts)
         return self._large_text_lock if size > LARGE_TEXT_BYTES else nullcontext()
 
-    def _cut_pair(self, first: list[int], second: list[int], room: int) -> list[list[int]]:
-        """As in transformers, the shorter keeps up to half the room, and the other the rest."""
-        kept = min(len(first), len(second), room // 2)
-        lengths = (kept, room - kept) if len(first) <= len(second) else (room - kept, kept)
+    def _cut_pair(self, first: list[int], second: list[int], limit: int) -> list[list[int]]:
+        """As in transformers, the shorter keeps up to half of `limit`, and the other the rest."""
+        kept = min(len(first), len(second), limit // 2)
+        lengths = (kept, limit - kept) if len(first) <= len(second) else (limit - kept, kept)
         cuts_left = self._tokenizer.truncation_side == "left"
         pairs = zip((first, second), lengths, strict=True)
         return [ids[max(len(ids) - n, 0) :] if cuts_left else ids[:n] for ids, n in pairs]

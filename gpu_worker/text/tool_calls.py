@@ -180,9 +180,8 @@ class ToolCallParser:
                 # Without this check, arguments under any other key would become a call with none.
                 if rest.keys() & {"arguments", "parameters"} or rest.keys() <= {"id", "type"}:
                     given = rest.get("arguments", rest.get("parameters", {}))
-                    if isinstance(
-                        given := json.loads(given) if type(given) is str else given, dict
-                    ):
+                    given = json.loads(given) if isinstance(given, str) else given
+                    if isinstance(given, dict):
                         arguments = json.dumps(given, ensure_ascii=False, allow_nan=False)
                         arguments.encode()  # This raises ValueError for a lone surrogate.
                         return ParsedToolCall(name, arguments)

@@ -3,7 +3,6 @@
 import json
 import re
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -17,12 +16,11 @@ from gpu_worker.text.tokenizer import Tokenizer
 from jobs.model.bodies.chat import ChatBody
 from jobs.model.errors import Refusal
 from tests.support.answers import prompt_of
+from tests.support.real_templates import real_template, real_template_files
 from tests.support.scripted_model import answered, parts_of
-from tests.support.servers import missing
 from tests.support.thinking_model import TAGS
 from tests.support.tiny_model import save_tokenizer
 
-REAL_TEMPLATES = Path(__file__).parents[2] / "build/trl/trl/chat_templates"
 CALLS = "{% for c in m.tool_calls %}(CALL){% endfor %}"
 WHOLE_CALL = "{{ c.id }} {{ c.function.name }} {{ c.function.arguments | tojson }}"
 TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -121,8 +119,8 @@ def test_every_piece_of_a_conversation_is_in_the_prompt(load, kind):
 
 @pytest.mark.long
 def test_every_piece_is_in_the_prompt_with_each_real_template(load):
-    files = [f for f in REAL_TEMPLATES.glob("*.jinja") if not f.stem.endswith("_training")]
-    assert len(files or missing("trl (`make test-all` installs it)")) > 50
+    files = real_template_files()
+    assert len(files) > 50
     for file in files:
         loaded = load(file.read_text())
         for messages in (WITH_RESULTS, WITH_ANSWER):
@@ -146,8 +144,7 @@ def test_every_piece_is_in_the_prompt_with_each_real_template(load):
     ],
 )
 def test_a_call_that_a_real_template_writes_is_read_back(load, name, call_format):
-    file = REAL_TEMPLATES / f"{name}.jinja"
-    loaded = load(file.read_text() if file.exists() else missing("trl"))
+    loaded = load(real_template(name))
     assert loaded.call_format == call_format
     if call_format:
         messages = [say("user", "Hi"), say("assistant", None, tool_calls=[call(1)])]
@@ -250,8 +247,7 @@ def test_verbosity_becomes_an_instruction(load):
     "name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_thinking_2507", "qwen3_instruct_2507"]
 )
 def test_a_turn_that_a_real_qwen_template_writes_is_read_back(tmp_path, name):
-    file = REAL_TEMPLATES / f"{name}.jinja"
-    save_tokenizer(tmp_path, file.read_text() if file.exists() else missing("trl"), TAGS)
+    save_tokenizer(tmp_path, real_template(name), TAGS)
     tokenizer = Tokenizer(tmp_path, 5000)
     arguments = {"string": "7\n", "integer": 7, "boolean": True, "null": None, "array": ["é"]}
     schema = {"type": "object", "properties": {kind: {"type": kind} for kind in arguments}}

@@ -5,13 +5,12 @@ import json
 import pytest
 
 from gpu_worker.text.tokenizer import Tokenizer
-from tests.gpu_worker.test_chat_template import REAL_TEMPLATES
-from tests.gpu_worker.test_tools import CALLED, REQUIRED, STRICT, TOOLS
 from tests.support import tiny_model
 from tests.support.answers import prompt_of
 from tests.support.api_client import chat
+from tests.support.real_templates import real_template
 from tests.support.scripted_model import answered, counts_of, parts_of, require_resumes_anywhere
-from tests.support.servers import missing
+from tests.support.tool_requests import CALLED, REQUIRED, STRICT, TOOLS
 
 Q, END, RESULT = '<|"|>', "<turn|>", "<|tool_response>"
 SPECIAL = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", Q, END, RESULT]
@@ -132,8 +131,7 @@ def test_an_answer_resumes_anywhere(tokenizer):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["gemma4", *(f"gemma4_v{n}" for n in (3, 4, 5, 7, 8, 9, 10))])
 def test_a_real_template_leaves_the_turn_open_after_a_result(tmp_path, name):
-    file = REAL_TEMPLATES / f"{name}.jinja"
-    tokenizer = save(tmp_path, file.read_text() if file.exists() else missing("trl"))
+    tokenizer = save(tmp_path, real_template(name))
     arguments = {"a": [1.5, None, {"b": True}], "city": 'O"s,l}o'}
     calls = [{"id": "c", "function": {"name": "weather", "arguments": json.dumps(arguments)}}]
     asking = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": calls}
@@ -157,8 +155,8 @@ def test_a_real_template_leaves_the_turn_open_after_a_result(tmp_path, name):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
 def test_only_the_templates_own_stray_turn_ends_are_removed(tmp_path, name):
-    file, quoted = REAL_TEMPLATES / f"{name}.jinja", f"a{END}\nb"
-    tokenizer = save(tmp_path, file.read_text() if file.exists() else missing("trl"))
+    quoted = f"a{END}\nb"
+    tokenizer = save(tmp_path, real_template(name))
     calls = [{"id": "c", "function": {"name": "weather", "arguments": json.dumps({"x": quoted})}}]
     messages = [
         {"role": "user", "content": quoted},

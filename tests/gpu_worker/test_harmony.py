@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from gpu_worker.engine.errors import RequestError
 from gpu_worker.engine.request import Output
 from gpu_worker.text.tokenizer import Tokenizer
-from tests.gpu_worker.test_chat_template import REAL_TEMPLATES
-from tests.gpu_worker.test_tools import CALLED, NAMED, OR_JSON, REQUIRED, STRICT, TOOLS
 from tests.support import tiny_model
 from tests.support.answers import begin, prompt_of
 from tests.support.api_client import chat
+from tests.support.real_templates import real_template
 from tests.support.scripted_model import (
     answered,
     counts_of,
@@ -21,7 +20,7 @@ from tests.support.scripted_model import (
     parts_of,
     require_resumes_anywhere,
 )
-from tests.support.servers import missing
+from tests.support.tool_requests import CALLED, NAMED, OR_JSON, REQUIRED, STRICT, TOOLS
 
 SPECIAL = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|return|>", "<|call|>"]
 TEMPLATE = (
@@ -290,8 +289,7 @@ def test_earlier_reasoning_goes_to_the_template_as_thinking(tokenizer):
 
 @pytest.mark.long
 def test_the_real_template_shows_a_tool_loop_and_its_call_is_read_back(tmp_path):
-    file = REAL_TEMPLATES / "gptoss.jinja"
-    tokenizer = save(tmp_path, file.read_text() if file.exists() else missing("trl"))
+    tokenizer = save(tmp_path, real_template("gptoss"))
     prompt = prompt_of(tokenizer, {"messages": after_call(), "reasoning_effort": "max", **AUTO})
     assert "Reasoning: high" in prompt
     turn = prompt.partition(f"Hi{NEXT}")[2].partition("<|start|>functions")[0]

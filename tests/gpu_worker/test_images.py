@@ -329,8 +329,7 @@ class ImageHost(BaseHTTPRequestHandler):
         if location:
             self.send_header("location", location)
         self.end_headers()
-        if self.path == "/slow":
-            self.server.is_over.wait(30)
+        self.server.is_over.wait({"/slow": 30, "/late": 0.1}.get(self.path, 0))
         self.wfile.write(bytes(3000) if self.path == "/large" else b"a cat")
 
     def log_message(self, *_):
@@ -378,3 +377,9 @@ def test_a_fetch_that_goes_wrong_names_its_cause(host, monkeypatch, path, cause)
         monkeypatch.setattr(image_urls, "FETCH_SECONDS", 0.1)
     with pytest.raises(RequestError, match=cause):
         ImageLoader(AddressGuard(["127.0.0.1"])).load([host.url + path])
+
+
+def test_a_jobs_images_share_one_time_limit(host, monkeypatch):
+    monkeypatch.setattr(image_urls, "FETCH_SECONDS", 0.35)
+    with pytest.raises(RequestError, match="not fetched in"):
+        ImageLoader(AddressGuard(["127.0.0.1"])).load([f"{host.url}/late"] * 4)

@@ -12,16 +12,10 @@ from gpu_worker.text.tokenizer import Tokenizer
 from tests.support import tiny_model
 from tests.support.answers import begin, play, prompt_of
 from tests.support.api_client import chat
+from tests.support.tool_requests import CALLED, NAMED, OR_JSON, PLACE, REQUIRED, STRICT, TOOLS
 
-PLACE = {"type": "object", "properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]}
-PLACE |= {"$defs": {"City": {"enum": ["Oslo", "Lima"]}}, "additionalProperties": False}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
-    {"type": "function", "function": {"name": 'say "now"', "description": "The time."}},
-]
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW = r'{"name": "say \"now\"", "arguments": {}}'
-CALLED = ("weather", {"city": "Oslo"})
 MISTRAL_OSLO = '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}'
 XML_OSLO = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
 
@@ -170,12 +164,6 @@ def test_parallel_calls_can_be_turned_off(tokenizers):
     ]
 
 
-NAMED = {"type": "function", "function": {"name": "weather"}}
-OR_JSON = {"response_format": {"type": "json_object"}}
-REQUIRED = {"tool_choice": "required"}
-STRICT = {
-    "tools": [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
-}
 ROME = OSLO.replace("Oslo", "Rome")
 
 

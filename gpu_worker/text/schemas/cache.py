@@ -17,7 +17,8 @@ from gpu_worker.text.schemas.subschema import Deadline, SchemaError, pointer, ti
 from gpu_worker.text.schemas.validator import SchemaValidator
 from jobs.model.job import Json
 
-# Other jobs wait for both. They are CPU time, and several times what real schemas take.
+# Preparing a schema and checking an answer hold up other jobs, so their CPU time is limited. Real
+# schemas take a fraction of these limits.
 PREPARE_SECONDS, CHECK_SECONDS = 3.0, 1.0
 # Descriptions make up most of a large schema, and the rule leaves them out.
 MAX_SCHEMA_CHARACTERS = 4 * MAX_CHARACTERS

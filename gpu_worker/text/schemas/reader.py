@@ -188,7 +188,7 @@ class SchemaReader:
                 require(is_number, "a number")
                 require(keyword != "multipleOf" or value > 0, "above 0")
             case _ if keyword in TYPE_OF_KEYWORD:
-                require(type(value) in (int, float) and value >= 0 == value % 1, "a count")
+                require(type(value) in (int, float) and value >= 0 and value % 1 == 0, "a count")
                 return {keyword: min(int(value), 2**53)}
             case _:
                 return {}

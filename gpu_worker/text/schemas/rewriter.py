@@ -176,9 +176,9 @@ class SchemaRewriter:
 
     def _name_pattern(self, branches: list[Branch]) -> str | None:
         """Return one pattern for the names that `propertyNames` allows, if it limits them."""
-        if len(branches) > 1 or isinstance(
-            schema := string_schema(branches[0], self._deadline), str
-        ):
+        if len(branches) > 1:
+            return None
+        if isinstance(schema := string_schema(branches[0], self._deadline), str):
             return None
         for part in [schema, *schema.get("allOf", [])]:
             if "pattern" in part:

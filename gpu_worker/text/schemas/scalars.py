@@ -75,9 +75,9 @@ def number_schema(branch: Sequence[Subschema], kind: str, deadline: Deadline) ->
     highs = [(_exact(v), 0) for v in values_of(branch, "maximum")]
     highs += [(_exact(v), -1) for v in values_of(branch, "exclusiveMaximum")]
     low, high = max(lows, default=None), min(highs, default=None)
-    steps = [_exact(v) for v in values_of(branch, "multipleOf")] + [Fraction(1)] * (
-        kind == "integer"
-    )
+    steps = [_exact(v) for v in values_of(branch, "multipleOf")]
+    if kind == "integer":
+        steps.append(Fraction(1))
     step = None
     if steps:
         numerators, denominators = zip(*(each.as_integer_ratio() for each in steps), strict=True)
@@ -85,9 +85,8 @@ def number_schema(branch: Sequence[Subschema], kind: str, deadline: Deadline) ->
         low = low and (step * (low[0] // step + 1 if low[1] else math.ceil(low[0] / step)), 0)
         high = high and (step * (math.ceil(high[0] / step) - 1 if high[1] else high[0] // step), 0)
     if low and high and low > high:
-        return f"no {kind} is within its bounds" + " and fits `multipleOf`" * (
-            step not in (None, 1)
-        )
+        and_step = "" if step in (None, 1) else " and fits `multipleOf`"
+        return f"no {kind} is within its bounds{and_step}"
     if step and step.numerator > MAX_BOUNDED_STEP:
         high = None
     # llguidance would let 0 into a range from an exclusive 0 to a fraction.
@@ -169,7 +168,7 @@ def _coarser(multiple: Json) -> Iterator[Json]:
 def _prefixes(limits: Json) -> Iterator[tuple[Fraction, int]]:
     """Yield each bound cut or padded to some places. Under 99.99, llguidance forbids 99.9."""
     bounds = [_exact(bound) for bound in limits.values()]
-    # A whole bound is spelled rightly, unless it ends the range at 0 or is all of the range.
+    # llguidance has no such fault with integer bounds, unless the maximum is 0 or they are equal.
     if (
         any(b.denominator > 1 for b in bounds)
         or limits.get("maximum") == 0
