@@ -290,7 +290,9 @@ class SlotCache:
                 _attend(
                     q[start:end],
                     self._read(index, slots[group]).to(q.dtype),
-                    *(first[start:end], last[start:end], scoring),
+                    first[start:end],
+                    last[start:end],
+                    scoring,
                 )
                 for (start, end), slots in ranges_and_contexts
             ]

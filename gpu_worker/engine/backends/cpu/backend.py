@@ -144,8 +144,15 @@ class CpuBackend:
         mixed, decays, rates, histories, matrices = (each.numpy() for each in (*rows, *states))
         with self._launcher.launch(len(mixed), heads * value_dim) as (program, out):
             program.gated_delta(
-                *(mixed, taps.numpy(), decays, rates, histories, matrices),
-                *(step.query_starts, step.state_slots, out.numpy()),
+                mixed,
+                taps.numpy(),
+                decays,
+                rates,
+                histories,
+                matrices,
+                step.query_starts,
+                step.state_slots,
+                out.numpy(),
             )
         return out
 

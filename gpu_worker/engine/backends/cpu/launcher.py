@@ -23,8 +23,14 @@ MIN_RECORDED_ROWS = 128
 
 
 def layout_of(step: StepInput, lookahead: Int32s | None = None) -> Layout:
-    tables = step.page_tables, step.table_starts
-    return Layout(step.query_starts, step.context_lengths, *tables, step.sampled_rows, lookahead)
+    return Layout(
+        step.query_starts,
+        step.context_lengths,
+        step.page_tables,
+        step.table_starts,
+        step.sampled_rows,
+        lookahead,
+    )
 
 
 class Launcher:
@@ -58,7 +64,7 @@ class Launcher:
             yield (program := Program(self.kernels)), torch.empty(rows, width)
             program.run(rows, layout, threads := self._kept_threads or torch.get_num_threads())
             if not self._kept_threads:
-                # The next operation is probably torch's, whose threads need the same cores.
+                # The kernels' threads sleep at once, since torch's probably need their cores next.
                 rest_threads(threads)
             return
         free = self._free_buffers[rows, width]

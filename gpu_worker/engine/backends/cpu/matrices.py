@@ -106,7 +106,10 @@ class PackedMatrix:
             None if weight.order is None else weight.order.numpy(),
             self._depth,
             Format[str(dtype).removeprefix("torch.")],
-            *(self._scales.numpy(), self._width, self._gate, self._biases()),
+            self._scales.numpy(),
+            self._width,
+            self._gate,
+            self._biases(),
         )
 
     def _native(self, panels: Tensor) -> Matrix:

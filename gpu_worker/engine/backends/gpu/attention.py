@@ -126,21 +126,45 @@ class TiledCache(PagedCache):
                 tasks = arrays[f"{name} {pages.window}"]
                 if programs := min(len(tasks) // TASK_FIELDS, most_programs):
                     _attend[(kv_heads, programs)](
-                        *(queries, pages.keys, pages.values, pages.key_scales, pages.value_scales),
-                        *(partials, log_sums, tasks, arrays[f"members {pages.window}"]),
-                        *(arrays["positions"], arrays["sizes"], arrays["page_tables"], pages.group),
-                        *(last_visible, sinks, softcap * math.log2(math.e)),
-                        *(math.log2(math.e) / math.sqrt(head_dim), heads, kv_heads, head_dim),
-                        *(self.page_size, pages.window, _padded_side(head_dim)),
-                        *(tile.lanes, tile.keys),
+                        queries,
+                        pages.keys,
+                        pages.values,
+                        pages.key_scales,
+                        pages.value_scales,
+                        partials,
+                        log_sums,
+                        tasks,
+                        arrays[f"members {pages.window}"],
+                        arrays["positions"],
+                        arrays["sizes"],
+                        arrays["page_tables"],
+                        pages.group,
+                        last_visible,
+                        sinks,
+                        softcap * math.log2(math.e),
+                        math.log2(math.e) / math.sqrt(head_dim),
+                        heads,
+                        kv_heads,
+                        head_dim,
+                        self.page_size,
+                        pages.window,
+                        _padded_side(head_dim),
+                        tile.lanes,
+                        tile.keys,
                         num_warps=tile.warps,
                         num_stages=tile.stages,
                     )
             merges = arrays[f"merges {pages.window}"]
             if programs := min(len(merges) // MERGE_FIELDS, most_programs):
                 _merge[(heads, programs)](
-                    *(partials, log_sums, merges, queries),
-                    *(heads, head_dim, _padded_side(head_dim), MERGED_AT_ONCE),
+                    partials,
+                    log_sums,
+                    merges,
+                    queries,
+                    heads,
+                    head_dim,
+                    _padded_side(head_dim),
+                    MERGED_AT_ONCE,
                 )
             return queries
 

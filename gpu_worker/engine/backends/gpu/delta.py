@@ -16,8 +16,20 @@ def apply_delta_rule(
     key_heads = (mixed.shape[1] - heads * value_dim) // (2 * key_dim)
     out = torch.empty(len(mixed), heads * value_dim, dtype=mixed.dtype, device=mixed.device)
     _advance[(len(slots), heads, triton.cdiv(value_dim, COLUMNS))](
-        *(mixed, decays, rates, states, starts, slots, out, key_dim**-0.5),
-        *(key_heads, heads, key_dim, value_dim, triton.next_power_of_2(key_dim), COLUMNS),
+        mixed,
+        decays,
+        rates,
+        states,
+        starts,
+        slots,
+        out,
+        key_dim**-0.5,
+        key_heads,
+        heads,
+        key_dim,
+        value_dim,
+        triton.next_power_of_2(key_dim),
+        COLUMNS,
         num_warps=1 if key_dim <= 64 else 2,
     )
     return out

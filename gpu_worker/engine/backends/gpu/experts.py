@@ -35,7 +35,11 @@ class FusedExperts:
         chosen = x.new_empty(rows * per_token, dtype=torch.int32)
         shares = torch.empty_like(chosen, dtype=torch.float32)
         _route[(rows,)](
-            *(self.router(x), chosen, shares, count, per_token),
+            self.router(x),
+            chosen,
+            shares,
+            count,
+            per_token,
             *map(triton.next_power_of_2, (count, per_token)),
             self.spec.normalizes_router_weights,
             num_warps=1,

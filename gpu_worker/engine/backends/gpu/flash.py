@@ -67,7 +67,13 @@ class FlashPrefillCache(TiledCache):
         def attend(queries: Tensor, qkv: Tensor, pages: LayerPages) -> Tensor:
             k, v = qkv[row:].unflatten(1, (-1, head_dim))[:, -2 * kv_heads :].chunk(2, dim=1)
             queries[row:] = flash_attn_varlen_func(
-                *(queries[row:], k, v, starts, starts, longest, longest),
+                queries[row:],
+                k,
+                v,
+                starts,
+                starts,
+                longest,
+                longest,
                 causal=True,
                 window_size=_window_size(pages.window),
             )
@@ -151,8 +157,12 @@ class FlashCache(PagedCache):
                 parts.append(attended.squeeze(1))
             if decodes < len(queries):
                 attended = flash_attn_varlen_func(
-                    *(queries[decodes:], *cache, arrays["query_starts"], arrays["key_starts"]),
-                    *(longest, width * self.page_size),
+                    queries[decodes:],
+                    *cache,
+                    arrays["query_starts"],
+                    arrays["key_starts"],
+                    longest,
+                    width * self.page_size,
                     causal=True,
                     window_size=window,
                     block_table=own[decodes:],

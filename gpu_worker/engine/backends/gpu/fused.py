@@ -176,9 +176,22 @@ def rotate_and_cache(
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     queries = qkv.new_empty(len(qkv), heads, head_dim)
     _rotate_and_cache[(len(qkv),)](
-        *(qkv, rotary, queries, keys, values, key_scales, value_scales),
-        *(step["sizes"], step["row_tables"], step["positions"], step["page_tables"], group),
-        *(page_size, heads, kv_heads, head_dim),
+        qkv,
+        rotary,
+        queries,
+        keys,
+        values,
+        key_scales,
+        value_scales,
+        step["sizes"],
+        step["row_tables"],
+        step["positions"],
+        step["page_tables"],
+        group,
+        page_size,
+        heads,
+        kv_heads,
+        head_dim,
         *map(triton.next_power_of_2, (heads, kv_heads, head_dim // 2)),
     )
     return queries

@@ -33,8 +33,15 @@ def sample(logits: Tensor, filters: Filters) -> Tensor:
     listed_logits = logits.new_empty(rows, SHORTLIST)
     listed_tokens = logits.new_empty(rows, SHORTLIST, dtype=torch.int32)
     _sample[(rows,)](
-        *(logits, upload(filters, logits.device), listed_logits, listed_tokens, tokens),
-        *(vocab_size, SHORTLIST, BLOCK, WAYS),
+        logits,
+        upload(filters, logits.device),
+        listed_logits,
+        listed_tokens,
+        tokens,
+        vocab_size,
+        SHORTLIST,
+        BLOCK,
+        WAYS,
         num_warps=16,
     )
     return tokens
