@@ -18,7 +18,7 @@ from gpu_worker.engine.request import Activity, EngineCapacity, Request, Vector
 
 class TextEncoder(Protocol):
     backend: Backend
-    path: str  # The start-up line shows this, which says whose code runs the layers.
+    implementation: str  # This says whose code runs the layers, for the start-up log.
 
     @property
     def spec(self) -> EncoderSpec | AdaptedSpec: ...
@@ -35,7 +35,7 @@ class Embedder:
         pooler: Pooler | None,
         limits: StepLimits,
         max_context: int,
-        quantize: Quantization = "none",
+        quantize: Quantization,
     ) -> None:
         """A classifier has no `pooler`."""
         self.model, self._pooler, self._quantize = model, pooler, quantize
@@ -85,8 +85,13 @@ class Embedder:
     def describe(self) -> str:
         model, size = self.model, self.capacity.dimensions
         results = f"embeddings of {size} dimensions" if self._pooler else f"labels {size}"
-        facts = describe(model.backend, model.spec.quantization, self._quantize), results
-        return ", ".join([*facts, f"context {self.capacity.max_context:,}", f"run by {model.path}"])
+        facts = [
+            describe(model.backend, model.spec.quantization, self._quantize),
+            results,
+            f"context {self.capacity.max_context:,}",
+            f"run by {model.implementation}",
+        ]
+        return ", ".join(facts)
 
     def _compute(self, requests: Sequence[Request]) -> Tensor:
         encoded = self.model.encode(requests)

@@ -54,7 +54,7 @@ class Engine:
         slots = min(scheduler.limits.sequences, states.pool.num_pages if states else math.inf)
         image_tokens = self.images.tower.tokens if self.images else None
         return EngineCapacity(
-            scheduler.max_context, scheduler.max_length, int(slots), 0, image_tokens
+            scheduler.max_context, scheduler.max_length, int(slots), image_tokens=image_tokens
         )
 
     @property
@@ -181,7 +181,7 @@ class Engine:
         states = self.scheduler.allocator.states
         num_states = states.pool.num_pages if states else 0
         size = pool.num_pages * model.page_bytes + num_states * model.state_bytes
-        held = f"{tokens:,} tokens" + f" and {num_states} recurrent states" * bool(states)
+        held = f"{tokens:,} tokens" + (f" and {num_states} recurrent states" if states else "")
         proposers = self.speculator.proposers if self.speculator else []
         facts = [
             describe(model.backend, model.spec.quantization, model.quantize),
@@ -191,6 +191,6 @@ class Engine:
             *(["CUDA graphs"] if self.runner.graphs else []),
             *(f"speculative decoding by {proposer.name}" for proposer in proposers),
             *(["images"] if self.images else []),
-            f"run by {model.path}",
+            f"run by {model.implementation}",
         ]
         return ", ".join(facts)

@@ -25,6 +25,10 @@ class UnsupportedModel(SetupError):
         )
 
 
+class ProbeFailure(ValueError):
+    """A model does something that the adapter cannot serve. The message follows a "because"."""
+
+
 class DraftError(SetupError):
     """The draft model cannot be used, though the main model may be fine."""
 

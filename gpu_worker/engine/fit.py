@@ -20,7 +20,7 @@ from gpu_worker.engine.hardware.numa import free_memory_on
 from gpu_worker.engine.models.sharding import can_divide
 from gpu_worker.engine.options import GPU_LIMITS, EngineOptions, Quantization, StepLimits
 
-# These include the scales.
+# These are the bits that a weight takes under each `--quantize`, with its share of the scales.
 SCHEME_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4.5}
 GROUP_BITS = 24  # A group of a checkpoint's weights has a 16-bit scale, and an 8-bit zero point.
 USUAL_4_BIT = QuantizationSpec(packing="awq", bits=4, blocks=frozenset([(1, 128)]))
@@ -123,7 +123,7 @@ def _what_fits(spec: AnySpec, options: EngineOptions, itemsize: int, free: int) 
             for size in (needed, smallest)
         )
         if not choices and fewest_in_4_bits not in (None, fewest):
-            more = f" on {fewest_in_4_bits} such GPUs" * (fewest_in_4_bits != ranks)
+            more = "" if fewest_in_4_bits == ranks else f" on {fewest_in_4_bits} such GPUs"
             choices.append(f"a 4-bit checkpoint of it (such as AWQ){more}")
         if fewest:
             choices.append(f"--tensor-parallel {fewest} on {fewest} such GPUs")

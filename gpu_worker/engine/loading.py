@@ -1,7 +1,7 @@
 """Builds an engine that fits the model, the options and the machine."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -48,12 +48,14 @@ from gpu_worker.engine.models.pooling import Pooler
 from gpu_worker.engine.models.sharding import WHOLE_MODEL, Shard
 from gpu_worker.engine.models.weights import (
     PlaceholderWeights,
+    Progress,
     SafetensorsWeights,
     Weights,
     has_weights,
     read_index,
 )
 from gpu_worker.engine.options import (
+    ADAPTED_ENCODER_LIMITS,
     CPU_LIMITS,
     ENCODER_LIMITS,
     EngineOptions,
@@ -67,11 +69,7 @@ from gpu_worker.engine.speculation.speculator import Proposer, Speculator
 log = logging.getLogger(__name__)
 
 DRAFT_GRAPH_ROWS = 8
-# An encoder that pads its texts takes at least this many in a step, to find some of equal length.
-PADDED_STEP_TOKENS = 4096
 NO_SPECULATION = "the model's recurrent states cannot take back a rejected token"
-
-Progress = Callable[[], None]
 
 
 def read_model(folder: Path, options: EngineOptions, reader: Reader = read_here) -> AnySpec:
@@ -107,7 +105,7 @@ def check_model(folder: Path, options: EngineOptions, reader: Reader = read_here
     if isinstance(spec, ModelSpec):
         _check_weight_names(folder, spec)
     elif isinstance(spec, AdaptedSpec) and not has_weights(folder):
-        # This takes seconds. If there is nothing left to download, the load will do it soon enough.
+        # The probe takes seconds and the load repeats it, so it runs here only before a download.
         from gpu_worker.engine.adapter import loading as adapter
 
         adapter.check_without_weights(folder, spec, context)
@@ -198,22 +196,26 @@ def build_engine(
     elif options.prompt_lookup or (options.prompt_lookup is None and not backend.is_asynchronous):
         proposers.append(PromptLookup())
     if draft:
-        tokens, size = (
-            num_pages // len(allocator.windows) * backend.page_size,
-            draft.backend.page_size,
-        )
-        groups = len(draft.layout.windows)
-        pool = BlockPool(groups * -(-tokens // size), size)
-        cost = draft.spec.num_parameters / model.spec.num_parameters
-        graph_rows = DRAFT_GRAPH_ROWS if runner.graphs else 0
-        draft_runner = ModelRunner(draft, pool.num_pages, limits, graph_rows=graph_rows)
-        proposers.append(DraftModel(draft_runner, pool, limits.tokens, cost))
+        proposers.append(_build_draft_proposer(draft, runner, num_pages, limits))
     if proposers:
         # Speculative decoding needs each step's sampled tokens before it can prepare the next step,
         # so it cannot use OverlappedEngine.
         return Engine(runner, scheduler, Speculator(scheduler, proposers), grammars, tower)
     engine_class = OverlappedEngine if backend.is_asynchronous else Engine
     return engine_class(runner, scheduler, None, grammars, tower)
+
+
+def _build_draft_proposer(
+    draft: Decoder, runner: ModelRunner, num_pages: int, limits: StepLimits
+) -> DraftModel:
+    """Give the draft model a cache for as many tokens as the main runner's `num_pages` hold."""
+    tokens = num_pages // len(runner.layout.windows) * runner.model.backend.page_size
+    groups, page_size = len(draft.layout.windows), draft.backend.page_size
+    pool = BlockPool(groups * -(-tokens // page_size), page_size)
+    cost = draft.spec.num_parameters / runner.model.spec.num_parameters
+    graph_rows = DRAFT_GRAPH_ROWS if runner.graphs else 0
+    draft_runner = ModelRunner(draft, pool.num_pages, limits, graph_rows=graph_rows)
+    return DraftModel(draft_runner, pool, limits.tokens, cost)
 
 
 def _load_family(
@@ -329,24 +331,23 @@ def _load_embedder(
     require_fit(spec, options)
     backend = _prepare_backend(spec, options)
     model: TextEncoder
-    limits = ENCODER_LIMITS[backend.device.type]
     with _explain_out_of_memory():
         if isinstance(spec, EncoderSpec):
             with SafetensorsWeights(folder, on_progress=on_progress) as weights:
                 model = Encoder(spec, weights, backend, options.quantize)
+            limits = ENCODER_LIMITS[backend.device.type]
         else:
             from gpu_worker.engine.adapter import loading as adapter
 
             model = adapter.load_encoder(folder, spec, backend, options.quantize, on_progress)
-            limits = replace(limits, tokens=max(limits.tokens, PADDED_STEP_TOKENS))
+            limits = ADAPTED_ENCODER_LIMITS[backend.device.type]
     return_freed_memory()
     # --max-context may be meant for a chat model on the same worker, so a value above the encoder's
     # own limit is ignored rather than refused.
-    lengths = filter(
-        None, (spec.max_context, read_text_spec(folder).max_length, options.max_context)
-    )
+    lengths = spec.max_context, read_text_spec(folder).max_length, options.max_context
+    max_length = min(filter(None, lengths))
     pooler = Pooler(sentence, backend.device) if sentence else None
-    return Embedder(model, pooler, options.step_limits(limits), min(lengths), options.quantize)
+    return Embedder(model, pooler, options.step_limits(limits), max_length, options.quantize)
 
 
 def _prepare_backend(

@@ -82,3 +82,5 @@ GPU_LIMITS = {
     48: StepLimits(1024, 8192, 128),
 }
 ENCODER_LIMITS = {"cpu": StepLimits(512, 1024), "cuda": StepLimits(2048, 16_384)}
+# The adapter pads an encoder's texts, and a larger step has more texts of nearly equal length.
+ADAPTED_ENCODER_LIMITS = ENCODER_LIMITS | {"cpu": StepLimits(512, 4096)}

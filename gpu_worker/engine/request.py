@@ -82,8 +82,8 @@ class Request:
     # `scored_from`. Only the tokens before that position can come from the prefix cache.
     scores_prompt: bool = False
     scored_from: int = 0
-    # Several requests in turn continue the prompt's first tokens, this many, in different ways.
-    # Each with a successor leaves it the partly filled page in which those tokens end.
+    # The requests that score a choice's options run one after another, and their prompts share this
+    # many tokens. Each passes the partly filled page in which those tokens end to its successor.
     shared_length: int = 0
     has_successor: bool = False
     images: tuple[PromptImage, ...] = ()

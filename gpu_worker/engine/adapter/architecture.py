@@ -11,7 +11,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from gpu_worker.engine.config.quantization import read_quantization
-from gpu_worker.engine.config.reader import limits_of_unimplemented, longest_context
+from gpu_worker.engine.config.reader import limits_of_unimplemented, longest_context, tightest_limit
 from gpu_worker.engine.config.settings import read_plain_config
 from gpu_worker.engine.config.spec import AdaptedSpec, Rope, Task
 from gpu_worker.engine.errors import UnsupportedModel
@@ -47,9 +47,8 @@ def read_adapted_spec(folder: Path, task: Task) -> AdaptedSpec:
         raise UnsupportedModel(
             architecture, f"transformers cannot build it: {cause:.300}"
         ) from error
-    if task == "generate" and (
-        unknown := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES
-    ):
+    unknown = set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES
+    if task == "generate" and unknown:
         raise UnsupportedModel(architecture, f"it has layers of the type {min(unknown)}")
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     head = model.get_output_embeddings() if task == "generate" else None
@@ -60,12 +59,11 @@ def read_adapted_spec(folder: Path, task: Task) -> AdaptedSpec:
     longest = min(longest_context(stated or LONGEST_CONTEXT, rope) for rope in ropes or [{}])
     limits = limits_of_unimplemented(text, []) | _limits_of_changing_rope(ropes)
     if getattr(text, "attn_temperature_tuning", False):
-        # Llama 4 takes a token's row for its position here, and changes nothing below this one.
-        limits["attn_temperature_tuning"], text.attn_temperature_tuning = (
-            text.floor_scale - 1,
-            False,
-        )
-    limited_by = min((n for n in limits if limits[n] < longest), key=limits.__getitem__, default="")
+        # Llama 4 would scale a query by its row in the step, in place of its position. The scale is
+        # 1 below `floor_scale`, so the context ends there and the scaling is turned off.
+        limits["attn_temperature_tuning"] = text.floor_scale - 1
+        text.attn_temperature_tuning = False
+    max_context, limited_by = tightest_limit(longest, limits)
     return AdaptedSpec(
         architecture=architecture,
         task=task,
@@ -73,8 +71,8 @@ def read_adapted_spec(folder: Path, task: Task) -> AdaptedSpec:
         config=config,
         vocab_size=text.vocab_size if head is None else min(text.vocab_size, len(head.weight)),
         hidden_size=model.get_input_embeddings().weight.shape[1],
-        max_context=limits.get(limited_by, longest),
-        default_context=min(limits.get(limited_by, longest), stated or USUAL_CONTEXT),
+        max_context=max_context,
+        default_context=min(max_context, stated or USUAL_CONTEXT),
         context_limited_by=limited_by,
         num_parameters=sum(parameter.numel() for parameter in model.parameters()),
         num_embedding_parameters=sum(table.numel() for table in tables),
@@ -104,7 +102,7 @@ def _on_meta_device(model_class: Any, config: Any) -> Any:
 def _class_for(architecture: str, config: Any, task: Task) -> Any:
     name: Any = architecture
     if not hasattr(transformers, architecture):
-        # Some types of model are another's under a new name. Any other class is the checkpoint's.
+        # Some model types are aliases of another. Any other unknown class is a checkpoint's own.
         name = CAUSAL_CLASSES.get(config.model_type)
         if not name or getattr(transformers, name).config_class.model_type == config.model_type:
             raise UnsupportedModel(architecture, "its code is not in transformers")

@@ -19,6 +19,7 @@ from gpu_worker.engine.backends.base import Backend, Scoring, page_bytes
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.cache_layout import CacheLayout
 from gpu_worker.engine.config.spec import HeadShape
+from gpu_worker.engine.errors import ProbeFailure
 
 IMPLEMENTATION = "headrace"
 MAX_HEAD_DIM = 512
@@ -34,7 +35,7 @@ class Mask:
     rule: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
     def __getitem__(self, _: Any) -> "Mask":
-        """Gemma 4 cuts its mask to the rows that need logits, and the model is asked for all."""
+        """Gemma 4 slices its mask to the rows that need logits, which here are all of them."""
         return self
 
     def sees(self, query: int, keys: Tensor) -> Tensor:
@@ -100,11 +101,11 @@ class AttentionTracer:
         self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, options: dict[str, Any]
     ) -> Tensor:
         if not isinstance(mask, Mask | None) or options.get("position_bias") is not None:
-            raise ValueError("it adds to its attention scores")
+            raise ProbeFailure("it adds to its attention scores")
         size = max(query.shape[-1], value.shape[-1])
         shape = HeadShape(query.shape[1], key.shape[1], size + -size % MULTIPLE)
         if shape.head_dim > MAX_HEAD_DIM:
-            raise ValueError("its heads are too large for the kernels")
+            raise ProbeFailure("its heads are too large for the kernels")
         window = self._window_of(mask) if mask else options.get("sliding_window") or 0
         reused = (
             index
@@ -120,12 +121,12 @@ class AttentionTracer:
         return attend_plainly(query, key, value)
 
     def _window_of(self, mask: Mask) -> int:
-        """Return the mask's sliding window. Raise ValueError if it has any other pattern."""
+        """Return the mask's sliding window. Raise ProbeFailure if it has any other pattern."""
         keys, last = torch.arange(self._max_context), self._max_context - 2
         window = int(mask.sees(last, keys).sum())
         for query in (0, last // 3, last - 1, last):
             if not mask.sees(query, keys).equal((query - window < keys) & (keys <= query)):
-                raise ValueError("its mask is neither causal nor a sliding window")
+                raise ProbeFailure("its mask is neither causal nor a sliding window")
         return window if window <= last else 0
 
 

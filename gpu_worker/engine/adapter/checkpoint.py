@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.models.lora import Update
-from gpu_worker.engine.models.weights import IGNORED_WEIGHTS, NamedWeights, StoredTensor
+from gpu_worker.engine.models.weights import IGNORED_WEIGHTS, NamedWeights, Progress, StoredTensor
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class ModuleWeights(NamedWeights):
         tensors: Mapping[str, StoredTensor],
         *,
         is_quantized: bool,
-        on_progress: Callable[[], None] = lambda: None,
+        on_progress: Progress = lambda: None,
     ) -> None:
         self._model, self._wanted = model, model.state_dict()
         steps = get_model_conversion_mapping(model)
@@ -104,19 +104,17 @@ class ModuleWeights(NamedWeights):
             dense, part = f"{match[1]}weight", match[2]
         elif self._has_parts and (match := STACK_PART.fullmatch(stored)):
             return self._place(match[1])[0] + match[2], None
-        context = self._model.base_model_prefix, self._wanted
+        prefix, wanted = self._model.base_model_prefix, self._wanted
         name, pattern = loading.rename_source_key(
-            dense, self._renamings, self._converters, *context
+            dense, self._renamings, self._converters, prefix, wanted
         )
-        if name not in self._wanted:
-            name, pattern = loading.rename_source_key(dense, [], [], *context)
+        if name not in wanted:
+            name, pattern = loading.rename_source_key(dense, [], [], prefix, wanted)
         if pattern is not None and self._is_expert(name, converter := self._converter_of(pattern)):
             seen = self._experts[name, pattern]
             expert = seen.setdefault(dense.rpartition("experts.")[2], len(seen))
-            name, pattern = (
-                f"{name}.{expert}.{converter.source_patterns.index(pattern)}.weight",
-                None,
-            )
+            name = f"{name}.{expert}.{converter.source_patterns.index(pattern)}.weight"
+            pattern = None
         if part and pattern is not None:
             raise SetupError(f"{stored} is quantised in a layout that transformers must convert")
         return name.removesuffix("weight") + part if part else name, pattern

@@ -18,11 +18,13 @@ PADDING_PER_CALL = {"cpu": 48, "cuda": 4096}
 
 
 class AdaptedEncoder:
-    def __init__(self, spec: AdaptedSpec, model: Any, backend: Backend, *, pads: bool) -> None:
-        """Unless the model `pads` rightly, it gets one text at a time."""
+    def __init__(
+        self, spec: AdaptedSpec, model: Any, backend: Backend, *, allows_padding: bool
+    ) -> None:
+        """Unless the model `allows_padding`, it gets one text at a time."""
         self.spec, self.backend = spec, backend
-        self.path = f"transformers' {spec.model_class.__name__}"
-        self._model, self._pads = model, pads
+        self.implementation = f"transformers' {spec.model_class.__name__}"
+        self._model, self._allows_padding = model, allows_padding
         text_config = model.config.get_text_config()
         text_config.use_cache = False
         self._padding = getattr(text_config, "pad_token_id", None) or 0
@@ -47,10 +49,11 @@ class AdaptedEncoder:
         return result.flatten(0, 1)[upload(np.flatnonzero(is_real), device)]
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[Sequence[Request]]:
-        """Cut requests that are sorted by length into runs."""
-        first, total, most = 0, 0, PADDING_PER_CALL[self.backend.device.type] if self._pads else -1
+        """Cut requests that are sorted by length into batches that need little padding."""
+        max_padding = PADDING_PER_CALL[self.backend.device.type] if self._allows_padding else -1
+        first = total = 0
         for index, request in enumerate(requests):
-            if index > first and (index - first) * len(request.prompt) - total > most:
+            if index > first and (index - first) * len(request.prompt) - total > max_padding:
                 yield requests[first:index]
                 first, total = index, 0
             total += len(request.prompt)

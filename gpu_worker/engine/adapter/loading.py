@@ -1,7 +1,6 @@
 """Checks and loads a model whose layers, or whose vision tower, are transformers' own code."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,16 @@ from gpu_worker.engine.adapter.encoder import AdaptedEncoder
 from gpu_worker.engine.adapter.hollow import HollowBackend, HollowLoader, HollowWeights
 from gpu_worker.engine.adapter.layers import WeightLoader
 from gpu_worker.engine.adapter.model import AdaptedModel, AdapterPlan
-from gpu_worker.engine.adapter.probe import describe_fault, find_plan, require_right_images
+from gpu_worker.engine.adapter.probe import describe_fault, find_plan, probe_images
 from gpu_worker.engine.adapter.vision import TransformersTower, has_vision_tower, load_processor
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.config.settings import has_processor
 from gpu_worker.engine.config.spec import AdaptedSpec
 from gpu_worker.engine.models.lora import read_updates
-from gpu_worker.engine.models.weights import open_tensors, placeholders, read_index
+from gpu_worker.engine.models.weights import Progress, open_tensors, placeholders, read_index
 from gpu_worker.engine.options import Quantization
 
 log = logging.getLogger(__name__)
-
-Progress = Callable[[], None]
 
 
 def check_without_weights(folder: Path, spec: AdaptedSpec, max_context: int) -> None:
@@ -60,7 +57,7 @@ def load_encoder(
 ) -> AdaptedEncoder:
     plan = find_plan(spec, spec.max_context)
     model = _load(folder, spec, plan, backend, quantize, on_progress)
-    return AdaptedEncoder(spec, model, backend, pads=plan.pads)
+    return AdaptedEncoder(spec, model, backend, allows_padding=plan.allows_padding)
 
 
 @torch.inference_mode()
@@ -70,7 +67,7 @@ def load_tower(folder: Path, model: AdaptedModel, plan: AdapterPlan) -> Transfor
         return None
     try:
         processor = load_processor(folder, model.spec.config)
-        require_right_images(model.spec, plan, processor)
+        probe_images(model.spec, plan, processor)
         tower = TransformersTower(model.transformer, processor, model.backend)
     except Exception as error:
         _warn_of_text_only(error)
@@ -85,14 +82,14 @@ def load_tower_alone(
 ) -> TransformersTower | None:
     """Load the vision tower of a model whose text model runs as one of the engine's families."""
     try:
-        processor = load_processor(folder, (spec := read_adapted_spec(folder, "generate")).config)
-        model, hollow = (
-            build_skeleton(spec),
-            HollowBackend(backend.device, backend.activation_dtype),
-        )
+        spec = read_adapted_spec(folder, "generate")
+        processor = load_processor(folder, spec.config)
+        model = build_skeleton(spec)
+        hollow = HollowBackend(backend.device, backend.activation_dtype)
         weights = _open(folder, spec, model, on_progress)
         # The text model is never called, and its embeddings of an image's tokens are replaced.
-        (decoder := model.get_decoder()).layers, model.lm_head = nn.ModuleList(), nn.Identity()
+        decoder = model.get_decoder()
+        decoder.layers, model.lm_head = nn.ModuleList(), nn.Identity()
         HollowLoader(spec, HollowWeights(decoder, hollow.noise), hollow).load(decoder)
         WeightLoader(spec, weights, backend, quantize).load(model)
         AttentionSwitch(model)

@@ -35,8 +35,8 @@ class AdapterPlan:
     is_stepwise: bool = False
     # If this is set, the model keeps its own attention, and caches keys and values of these shapes.
     own_attention: Sequence[LayerShapes] = ()
-    # With its own attention, the model gives the same results for padded sequences.
-    pads: bool = False
+    # Padding changes no result. This matters for an encoder, or a model with its own attention.
+    allows_padding: bool = False
     mlps: Mapping[str, Activation] = field(default_factory=dict)
     uses: KernelUses | None = None
 
@@ -87,11 +87,13 @@ class AdaptedModel:
         self._is_light = _leaves_torch_light_work(model, plan)
         self.layout: CacheLayout = self._paged.layout
         self.page_bytes, self.state_bytes = self._paged.page_bytes, self._states.state_bytes
-        self.path = f"transformers' {spec.architecture}"
+        self.implementation = f"transformers' {spec.architecture}"
         if plan.own_attention:
-            self._gathered = GatheredCache(model, plan.own_attention, backend, pads=plan.pads)
+            self._gathered = GatheredCache(
+                model, plan.own_attention, backend, allows_padding=plan.allows_padding
+            )
             self.page_bytes = self._gathered.page_bytes
-            self.path += " with its own attention"
+            self.implementation += " with its own attention"
         else:
             self._switch = AttentionSwitch(model)
             model.get_decoder().register_forward_pre_hook(self._insert_images, with_kwargs=True)
@@ -143,6 +145,7 @@ class AdaptedModel:
 
 
 def _leaves_torch_light_work(model: Any, plan: AdapterPlan) -> bool:
+    """Say whether the backend runs every matmul and all attention, so that torch does little."""
     if plan.recurrent or plan.own_attention or any(map(is_experts, model.modules())):
         return False
     weights = model.get_decoder().parameters()

@@ -17,6 +17,7 @@ from gpu_worker.engine.adapter.recurrent import cache_parameter
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import zeros_on
 from gpu_worker.engine.backends.step_input import Int32s, StepInput
+from gpu_worker.engine.errors import ProbeFailure
 from gpu_worker.engine.hardware.transfer import upload
 
 # This holds the [head, feature] shapes of one token's keys and of its values.
@@ -27,20 +28,21 @@ MAX_GATHERED_BYTES = 256 * 2**20
 
 def trace_shapes(model: Any, token_ids: Tensor) -> list[LayerShapes]:
     if not (name := cache_parameter(model)):
-        raise ValueError("it takes no cache of keys and values")
+        raise ProbeFailure("it takes no cache of keys and values")
     cache: Any = DynamicCache()
     model(input_ids=token_ids, use_cache=True, **{name: cache})
     if not cache.layers or any(layer.keys.shape[2] != token_ids.shape[1] for layer in cache.layers):
-        raise ValueError("it does not cache a key and a value for each token")
+        raise ProbeFailure("it does not cache a key and a value for each token")
     return [(each.keys.shape[1::2], each.values.shape[1::2]) for each in cache.layers]
 
 
 class GatheredCache:
     def __init__(
-        self, model: Any, shapes: Sequence[LayerShapes], backend: Backend, *, pads: bool
+        self, model: Any, shapes: Sequence[LayerShapes], backend: Backend, *, allows_padding: bool
     ) -> None:
-        """If the model `pads` rightly, decodes of different lengths share a call."""
-        self._model, self._shapes, self._backend, self._pads = model, shapes, backend, pads
+        """If the model `allows_padding`, decodes of different lengths share a call."""
+        self._model, self._shapes, self._backend = model, shapes, backend
+        self._allows_padding = allows_padding
         self._cache_name = cache_parameter(model) or ""
         self._token_bytes = backend.dtype.itemsize * sum(math.prod(s) for kv in shapes for s in kv)
         self.page_bytes = backend.page_size * self._token_bytes
@@ -102,7 +104,8 @@ class GatheredCache:
                 continue
             if batch:
                 first = batch[0]
-                is_alike = ends[first] == ends[sequence] or (self._pads and lengths[first] == 1)
+                may_pad = self._allows_padding and lengths[first] == 1
+                is_alike = may_pad or ends[first] == ends[sequence]
                 size = (len(batch) + 1) * int(ends[sequence]) * self._token_bytes
                 if lengths[first] != lengths[sequence] or not is_alike or size > MAX_GATHERED_BYTES:
                     yield batch

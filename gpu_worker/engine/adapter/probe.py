@@ -31,7 +31,7 @@ from gpu_worker.engine.backends.self_check import KernelUses
 from gpu_worker.engine.backends.step_input import StepInput
 from gpu_worker.engine.config.spec import AdaptedSpec
 from gpu_worker.engine.core.sequence import Chunk, Sequence
-from gpu_worker.engine.errors import UnsupportedModel
+from gpu_worker.engine.errors import ProbeFailure, UnsupportedModel
 from gpu_worker.engine.executor.images import EncodedImage, with_images
 from gpu_worker.engine.request import PromptImage, Request
 
@@ -60,15 +60,16 @@ def _probing() -> Iterator[None]:
 
 @_probing()
 def find_plan(spec: AdaptedSpec, max_context: int) -> AdapterPlan:
-    """Return the fastest plan that is right. Raise UnsupportedModel if there is none."""
-    backend, faults = HollowBackend(), list[str]()
+    """Return the fastest plan that gives transformers' results, or raise UnsupportedModel."""
+    backend = HollowBackend()
     if spec.task != "generate":
         return _find_encoder_plan(spec, backend)
+    failures, crashes = list[str](), list[str]()
     for trace, variant in _candidates(max_context):
         try:
             model = build_hollow(spec, backend)
             texts = _texts(spec.vocab_size)
-            set_eager(model)
+            _set_eager(model)
             expected = [model(input_ids=text[None], use_cache=False).logits[0] for text in texts]
             mlps = find_mlps(model)
             plan = replace(trace(model, texts[-1][None, :TRACED_TOKENS]), **variant)
@@ -76,23 +77,22 @@ def find_plan(spec: AdaptedSpec, max_context: int) -> AdapterPlan:
                 continue
             adapted = AdaptedModel(spec, plan, model, backend, max_context)
             for actual, wanted in zip(_run_in_steps(adapted, texts), expected, strict=True):
-                require_close(actual, wanted[:, : spec.vocab_size])
+                _require_close(actual, wanted[:, : spec.vocab_size])
             return replace(plan, mlps=mlps, uses=_kernel_uses(model, plan))
         except Exception as error:  # A model's code may raise anything on inputs that it dislikes.
             log.debug("A way to serve %s does not work", spec.architecture, exc_info=True)
-            faults.append(describe_fault(error))
-    # A fault that the probe has named says more than an error from inside the model's code.
-    named = [fault for fault in faults if not fault.startswith("it fails")]
-    raise UnsupportedModel(spec.architecture, (named or faults)[0])
+            (failures if isinstance(error, ProbeFailure) else crashes).append(describe_fault(error))
+    # The probe's own finding says more than an error from inside the model's code.
+    raise UnsupportedModel(spec.architecture, (failures or crashes)[0])
 
 
 @_probing()
-def require_right_images(spec: AdaptedSpec, plan: AdapterPlan, processor: Any) -> None:
+def probe_images(spec: AdaptedSpec, plan: AdapterPlan, processor: Any) -> None:
     """Raise an error unless images that are encoded apart give the whole model's results."""
     if plan.own_attention:
-        raise ValueError("it keeps its own attention")
+        raise ProbeFailure("it keeps its own attention")
     model = build_hollow(spec, backend := HollowBackend())
-    set_eager(model)
+    _set_eager(model)
     for block in tower_blocks(model):
         # What the tower's blocks compute does not matter here, and would take long.
         block.forward = lambda hidden_states, *_, **__: hidden_states
@@ -103,24 +103,23 @@ def require_right_images(spec: AdaptedSpec, plan: AdapterPlan, processor: Any) -
     images = [Image.fromarray(pixels), Image.fromarray(pixels[:, :56])]
     inputs = tower.process(f"a{tower.tokens.marker}b\n{tower.tokens.marker}c d e", images)
     text = "a{}b\n{}c d e".format(*(tower.text_for(image.size) for image in images))
-    if (ids := inputs["input_ids"][0].tolist()) != processor.tokenizer.encode(
-        text, add_special_tokens=False
-    ):
-        raise ValueError("its processor writes an image's tokens according to their context")
+    ids = inputs["input_ids"][0].tolist()
+    if ids != processor.tokenizer.encode(text, add_special_tokens=False):
+        raise ProbeFailure("its processor writes an image's tokens according to their context")
     expected = model(**inputs, use_cache=False, logits_to_keep=2).logits[0, -2:, : spec.vocab_size]
 
     adapted = AdaptedModel(spec, plan, model, backend, spec.max_context)
     encoded = list(map(tower.encode_pixels, images))
     adapted.whole_image_layers = tower.whole_image_layers
-    require_close(_run_with_images(adapted, ids, tower.tokens.placeholder, encoded), expected)
+    _require_close(_run_with_images(adapted, ids, tower.tokens.placeholder, encoded), expected)
 
 
-def set_eager(model: Any) -> None:
+def _set_eager(model: Any) -> None:
     """Choose transformers' plainest attention, which is the only one that every model has."""
     model.config._attn_implementation = "eager"
 
 
-def require_close(actual: Tensor, expected: Tensor) -> None:
+def _require_close(actual: Tensor, expected: Tensor) -> None:
     # A model may rule some tokens out with a huge negative logit, which would hide any error.
     actual, expected = actual.clamp(min=-1e4), expected.clamp(min=-1e4)
     size = (expected * (expected > -1e4)).norm(dim=-1)
@@ -128,13 +127,14 @@ def require_close(actual: Tensor, expected: Tensor) -> None:
         actual.shape != expected.shape
         or not ((actual - expected).norm(dim=-1) < TOLERANCE * size).all()
     ):
-        raise ValueError("its results change when its input is batched or cut into chunks")
+        raise ProbeFailure("its results change when its input is batched or cut into chunks")
 
 
 def describe_fault(error: Exception) -> str:
+    if isinstance(error, ProbeFailure):
+        return str(error)
     text = str(error).partition("\n")[0].rstrip(".")
-    is_ours = isinstance(error, ValueError) and text.startswith(("it ", "its "))
-    return text if is_ours else f"it fails with {type(error).__name__}: {text:.200}"
+    return f"it fails with {type(error).__name__}: {text:.200}"
 
 
 def _find_encoder_plan(spec: AdaptedSpec, backend: HollowBackend) -> AdapterPlan:
@@ -142,15 +142,15 @@ def _find_encoder_plan(spec: AdaptedSpec, backend: HollowBackend) -> AdapterPlan
     try:
         model = build_hollow(spec, backend)
         mlps = find_mlps(model)
-        alone = AdaptedEncoder(spec, model, backend, pads=False).encode(requests)
+        alone = AdaptedEncoder(spec, model, backend, allows_padding=False).encode(requests)
     except Exception as error:
         raise UnsupportedModel(spec.architecture, describe_fault(error)) from error
     try:
-        padded = AdaptedEncoder(spec, model, backend, pads=True).encode(requests)
-        require_close(padded.flatten(), alone.flatten())
+        padded = AdaptedEncoder(spec, model, backend, allows_padding=True).encode(requests)
+        _require_close(padded.flatten(), alone.flatten())
     except ValueError:
         return AdapterPlan(mlps=mlps)
-    return AdapterPlan(mlps=mlps, pads=True)
+    return AdapterPlan(mlps=mlps, allows_padding=True)
 
 
 def _kernel_uses(model: Any, plan: AdapterPlan) -> KernelUses:
@@ -166,8 +166,8 @@ def _kernel_uses(model: Any, plan: AdapterPlan) -> KernelUses:
 def _candidates(max_context: int) -> Iterator[tuple[Tracer, dict[str, Any]]]:
     for is_stepwise in (False, True):
         yield partial(_trace_paged, max_context), {"is_stepwise": is_stepwise}
-    for pads in (True, False):
-        yield _trace_own_attention, {"pads": pads}
+    for allows_padding in (True, False):
+        yield _trace_own_attention, {"allows_padding": allows_padding}
 
 
 def _texts(vocab_size: int) -> list[Tensor]:
@@ -183,7 +183,7 @@ def _trace_own_attention(model: Any, token_ids: Tensor) -> AdapterPlan:
 
 def _trace_paged(max_context: int, model: Any, token_ids: Tensor) -> AdapterPlan:
     switch, name = AttentionSwitch(model), cache_parameter(model) or ""
-    # The last positions show a model that takes them from its cache, in place of `position_ids`.
+    # High positions expose a model that takes its positions from its cache, not `position_ids`.
     first = max(max_context - 1 - token_ids.shape[1], 0)
     positions = first + torch.arange(token_ids.shape[1]).unsqueeze(0)
     run = partial(model, input_ids=token_ids, position_ids=positions)
@@ -194,9 +194,9 @@ def _trace_paged(max_context: int, model: Any, token_ids: Tensor) -> AdapterPlan
     cache: Any = DynamicCache(config=model.config)
     cache.get_seq_length, cache.get_mask_sizes = lambda *_, **__: first, lambda *_: (length, 0)
     with tracing_states(model, cache) as recurrent:
-        require_close(uncached, run(use_cache=True, **{name: cache}).logits[0])
+        _require_close(uncached, run(use_cache=True, **{name: cache}).logits[0])
     if not (tracer.calls or recurrent):
-        raise ValueError("it does not use transformers' attention interface")
+        raise ProbeFailure("it does not use transformers' attention interface")
     return AdapterPlan(attention=tracer.calls, recurrent=recurrent)
 
 

@@ -22,6 +22,7 @@ from gpu_worker.engine.adapter.layers import MULTIPLE
 from gpu_worker.engine.backends.base import Backend, DeltaInput, DeltaStates
 from gpu_worker.engine.backends.host_memory import zeros_on
 from gpu_worker.engine.backends.step_input import StepInput
+from gpu_worker.engine.core.states import NO_STATE
 from gpu_worker.engine.hardware.transfer import indices, upload
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values")
@@ -108,7 +109,7 @@ class RecurrentLayers:
 
 
 def _copy_slots(states: list[Tensor], step: StepInput) -> None:
-    copies = {target: source for target, source in step.state_copies.items() if source >= 0}
+    copies = {target: source for target, source in step.state_copies.items() if source != NO_STATE}
     targets, sources = indices(copies, states[0]), indices(copies.values(), states[0])
     fresh = indices(step.state_copies.keys() - copies.keys(), states[0])
     for state in states:
@@ -187,9 +188,8 @@ class CachedLayer:
         """Yield the sequences of each call, and their rows."""
         if decodes := step.num_decodes:
             yield slice(decodes), slice(decodes)
-        for index, (start, end) in enumerate(
-            pairwise(step.query_starts[decodes:].tolist()), decodes
-        ):
+        prefills = pairwise(step.query_starts[decodes:].tolist())
+        for index, (start, end) in enumerate(prefills, decodes):
             is_fresh = step.context_lengths[index] == end - start
             size = 1 if self._is_stepwise and not is_fresh else end - start
             for first in range(start, end, size):

@@ -6,7 +6,7 @@ passes there is all that the image contributes, whatever the tower and the proje
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from transformers import PROCESSOR_MAPPING, BaseImageProcessor, GradientCheckpoi
 from gpu_worker.engine.adapter.attention import MAX_HEAD_DIM, Mask
 from gpu_worker.engine.backends.base import Backend
 from gpu_worker.engine.backends.host_memory import reusing_freed_memory
-from gpu_worker.engine.errors import RequestError
+from gpu_worker.engine.errors import ProbeFailure, RequestError
 from gpu_worker.engine.executor.images import EncodedImage
 from gpu_worker.engine.image_files import decode
 from gpu_worker.engine.request import ImageTokens
@@ -91,7 +91,8 @@ class TransformersTower:
     def __init__(self, model: Any, processor: Any, backend: Backend) -> None:
         """The model's text model must be one whose masks are `Mask`s."""
         self._model, self._processor, self._device = model, processor, backend.device
-        self._attention = BackendAttention(backend)
+        # Only the CPU has a kernel of its own for this attention.
+        self._attention = BackendAttention(backend) if self._device.type == "cpu" else nullcontext()
         self.tokens = ImageTokens(str(processor.image_token), int(model.config.image_token_id))
         # The masks show which types of layer see an image whole, once one has been encoded.
         self.whole_image_layers: set[str] = set()
@@ -143,10 +144,9 @@ class TransformersTower:
     def _before_block(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         self.on_progress()
         # Patches arrive transposed, and every norm would otherwise have to copy them.
-        return (
-            tuple(each.contiguous() if isinstance(each, Tensor) else each for each in inputs[:1])
-            + inputs[1:]
-        )
+        if inputs and isinstance(inputs[0], Tensor):
+            return inputs[0].contiguous(), *inputs[1:]
+        return inputs
 
     def _text_for(self, size: tuple[int, int]) -> str:
         ids = self.process(self.tokens.marker, [Image.new("RGB", size)])["input_ids"][0]
@@ -175,7 +175,7 @@ class TransformersTower:
                 # Qwen's models would otherwise move the positions of whatever they are given next.
                 with suppress(AttributeError):
                     self._model.base_model.rope_deltas = None
-        raise ValueError("it has no text model of its own")
+        raise ProbeFailure("it has no text model of its own")
 
     def _note_masks(self, masks: Any, first: int) -> bool:
         """Note which types of layer let an image's first token see its second. Return if any do."""

@@ -14,8 +14,8 @@ MUST_BE_UNSET = (
     *("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "use_qalora", "use_bdlora"),
 )
-# Any other way to start an adapter, such as PiSSA, also changes the base model's weights.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# Any other initialisation of an adapter, such as PiSSA, also changes the base model's weights.
+PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ def read_lora_spec(folder: Path) -> LoraSpec | None:
     unsupported = {name: config[name] for name in MUST_BE_UNSET if config.get(name)}
     if config.get("peft_type") != "LORA":
         unsupported = {"peft_type": config.get("peft_type")}
-    elif config.get("init_lora_weights", True) not in PLAIN_STARTS:
+    elif config.get("init_lora_weights", True) not in PLAIN_INITIALIZATIONS:
         unsupported = {"init_lora_weights": config["init_lora_weights"]}
     for name, value in unsupported.items():
         raise SetupError(

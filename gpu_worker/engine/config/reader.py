@@ -112,8 +112,7 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
     longest = min(
         longest_context(config.max_position_embeddings, rope) for rope in rotating or [{}]
     )
-    limits = limits_of_unimplemented(config, rotating)
-    limited_by = min((n for n in limits if limits[n] < longest), key=limits.__getitem__, default="")
+    max_context, limited_by = tightest_limit(longest, limits_of_unimplemented(config, rotating))
     if (quantization := read_quantization(config)) and quantization.packing == "mxfp4":
         raise SetupError("The model's quant_method is mxfp4, which is supported only for gpt-oss")
     spec = ModelSpec(
@@ -124,7 +123,7 @@ def _decoder_spec(config: Any, family: Family) -> ModelSpec:
         num_heads=heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        max_context=limits.get(limited_by, longest),
+        max_context=max_context,
         configured_context=config.max_position_embeddings,
         context_limited_by=limited_by,
         norm_epsilon=config.rms_norm_eps,
@@ -180,7 +179,7 @@ def longest_context(configured: int, rope: Rope) -> int:
 
 
 def limits_of_unimplemented(config: Any, ropes: list[Rope]) -> dict[str, int]:
-    """Return the settings that we do not implement, each with the context that it leaves alone."""
+    """Map each setting that is not implemented to the context in which it changes nothing."""
     limits = {}
     if dual := getattr(config, "dual_chunk_attention_config", None):
         if not (size := dual.get("chunk_size")):
@@ -204,6 +203,12 @@ def limits_of_unimplemented(config: Any, ropes: list[Rope]) -> dict[str, int]:
             raise SetupError(f"The model's {name} has no {original}")
         limits[name] = scaling[original]
     return limits
+
+
+def tightest_limit(longest: int, limits: dict[str, int]) -> tuple[int, str]:
+    """Return the context that all limits allow, and the setting that limits it, if any does."""
+    name = min((n for n in limits if limits[n] < longest), key=limits.__getitem__, default="")
+    return limits.get(name, longest), name
 
 
 def _experts(config: Any) -> ExpertsSpec | None:

@@ -18,11 +18,10 @@ def rotary_table(rope: Rope | None, head_dim: int, length: int) -> Tensor:
         _frequencies(rope, _count_rotated(rope, head_dim), length) if rope else torch.zeros(0)
     )
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
-    scale, unrotated = _attention_factor(rope) if rope else 1, (0, head_dim // 2 - len(frequencies))
-    cosines, sines = (
-        F.pad(angles.cos() * scale, unrotated, value=1),
-        F.pad(angles.sin() * scale, unrotated),
-    )
+    scale = _attention_factor(rope) if rope else 1
+    unrotated = (0, head_dim // 2 - len(frequencies))
+    cosines = F.pad(angles.cos() * scale, unrotated, value=1)
+    sines = F.pad(angles.sin() * scale, unrotated)
     return torch.cat([cosines, sines], dim=-1)
 
 

@@ -63,9 +63,8 @@ def read_text_spec(folder: Path) -> TextSpec:
     # sentence-transformers gives every model the first two, which are empty unless it sets them.
     prompts = {"query": "", "document": ""} | prompts
     require("default_prompt_name", default := general.get("default_prompt_name"), [None, *prompts])
-    longest = text.get("max_seq_length") or read_json(folder / "tokenizer_config.json").get(
-        "model_max_length"
-    )
+    if not (longest := text.get("max_seq_length")):
+        longest = read_json(folder / "tokenizer_config.json").get("model_max_length")
     return TextSpec(
         max_length=longest,
         do_lower_case=text.get("do_lower_case", False),

@@ -176,7 +176,7 @@ class PageAllocator:
     def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]], int]:
         """Return the length of the longest cached prefix, and the pages that each group needs.
 
-        The last result is the length that it would have if recurrent states needed no snapshot.
+        The third value is the length that it would have if recurrent states needed no snapshot.
         """
         size, windows, best, branch = self.pool.page_size, self.windows, 0, 0
         found: list[list[int]] = [[] for _ in windows]

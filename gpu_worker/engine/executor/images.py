@@ -57,7 +57,7 @@ def with_images(step: StepInput, chunks: list[Chunk]) -> StepInput:
             if (grid := encoded.grid) is not None:
                 if grids is None:
                     grids = np.tile(step.locate_rows()[1], (len(grid), 1))
-                # An image moves its own tokens, and all later ones as it does its follower.
+                # Every token after an image is shifted by as much as the first such token is.
                 offsets = np.arange(max(chunk.start, image.start), chunk.end) - image.start
                 moves = grid[:, (offsets := offsets.clip(max=image.length))] - offsets
                 grids[:, first_row + chunk.size - len(offsets) : first_row + chunk.size] += moves

@@ -89,11 +89,8 @@ def size_cache(
             f"--kv-cache-mb needs {options.kv_cache_mb:,} MiB, and {available // MIB:,} MiB is "
             "free for it; lower it"
         )
-    memory, groups, size = (
-        (options.kv_cache_mb or 0) * MIB or default,
-        len(model.layout.windows),
-        model.page_bytes,
-    )
+    memory = (options.kv_cache_mb or 0) * MIB or default
+    groups, size = len(model.layout.windows), model.page_bytes
     if draft:
         whole = len(draft.layout.windows) * draft.page_bytes
         size += whole * backend.page_size // (draft.backend.page_size * groups)

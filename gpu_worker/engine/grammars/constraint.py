@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 # The answers under one grammar often begin alike, so they share the first masks that are found.
 NUM_SHARED_MASKS = 16
+MAX_QUOTED_CHARACTERS = 300
 VIOLATION_CAUSE = "it needs text that this model's tokens cannot spell"
 # These are parts of llguidance's errors, each with its meaning to the user.
 CAUSES = {
@@ -47,12 +48,14 @@ def explain(error: str) -> str:
     cause = syntax[1] if syntax else re.sub(r"^at \d+\(\d+\): (failed to compile.*?: )?", "", error)
     if known := next((text for part, text in CAUSES.items() if re.search(part, cause)), None):
         return known
-    return "the regex is not valid: " * bool(syntax) + shorten(" ".join(cause.split()))
+    cause = shorten(" ".join(cause.split()))
+    return f"the regex is not valid: {cause}" if syntax else cause
 
 
-def shorten(text: str, limit: int = 300) -> str:
+def shorten(text: str) -> str:
     """Leave out the middle of a long text, since a message often ends with its cause."""
-    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
+    half = MAX_QUOTED_CHARACTERS // 2
+    return text if len(text) <= MAX_QUOTED_CHARACTERS else f"{text[:half]}…{text[-half:]}"
 
 
 class Constraint:

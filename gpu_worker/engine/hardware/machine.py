@@ -32,9 +32,8 @@ def free_memory(root: Path = Path("/")) -> int:
 def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0))
     for group in _control_groups(root, "cpu"):
-        match _read_numbers(
-            *(group / f"cpu.{n}" for n in ("max", "cfs_quota_us", "cfs_period_us"))
-        ):
+        files = (group / f"cpu.{name}" for name in ("max", "cfs_quota_us", "cfs_period_us"))
+        match _read_numbers(*files):
             case [quota, period]:
                 cores = min(cores, math.ceil(quota / period))
     return cores

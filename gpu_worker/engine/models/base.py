@@ -20,7 +20,7 @@ class Model(Protocol):
     layout: CacheLayout
     page_bytes: int
     state_bytes: int  # This is the size of one sequence's recurrent states, or 0.
-    path: str  # The start-up line shows this, which says whose code runs the layers.
+    implementation: str  # This says whose code runs the layers, for the start-up log.
 
     @property
     def spec(self) -> DecoderSpec: ...

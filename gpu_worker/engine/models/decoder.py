@@ -17,7 +17,7 @@ from gpu_worker.engine.options import Quantization
 
 class Decoder:
     state_bytes = 0
-    path = "Headrace's own decoder"
+    implementation = "Headrace's own decoder"
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class EncoderLayer:
 
 
 class Encoder:
-    path = "Headrace's own encoder"
+    implementation = "Headrace's own encoder"
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ def attend_by_length(lengths: list[int], heads: int, device: torch.device) -> Pr
 def attend_packed(lengths: list[int], heads: int, device: torch.device) -> Projection:
     """Attend in one call, since a GPU would spend longer on many launches than on their work.
 
-    The texts are packed into lines as long as the longest, and a mask keeps them apart.
+    The texts are packed into bins as long as the longest, and a mask keeps them apart.
     """
     # torch's fused kernels need a mask whose rows are a multiple of 16 long.
     width, starts, end = max(lengths) + -max(lengths) % 16, [], 0
@@ -150,13 +150,13 @@ def attend_packed(lengths: list[int], heads: int, device: torch.device) -> Proje
     )
     rows, owners = np.zeros((2, end + -end % width), np.int64)
     rows[places], owners[places] = np.arange(len(places)), np.repeat(starts, lengths) + 1
-    to_lines, to_rows = upload(rows.reshape(-1, width), device), upload(places, device)
+    to_bins, to_rows = upload(rows.reshape(-1, width), device), upload(places, device)
     texts = upload(owners.reshape(-1, 1, width), device)
     mask = texts.unsqueeze(2) == texts.unsqueeze(3)
-    return lambda qkv: _attend(qkv[to_lines], heads, mask)[to_rows]
+    return lambda qkv: _attend(qkv[to_bins], heads, mask)[to_rows]
 
 
 def _attend(qkv: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
-    """Attend within each line of `qkv`, which is [line, token, feature]. Return the rows."""
+    """Attend within each sequence of `qkv`, [sequence, token, feature]. Return the rows."""
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2).flatten(0, 1)

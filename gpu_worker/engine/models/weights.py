@@ -45,9 +45,13 @@ RENAMINGS = (
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
 )
 DECODER_PARTS = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
+HEAD_WEIGHT = re.compile(r"[^.]+\.[^.]+")  # A head, such as `score`, lies in no other module.
 # A quantised matrix is stored as values under one of the first names, and some of the others.
 PACKED_VALUES = re.compile(r"\.(qweight|weight_packed)$")
 QUANTIZATION_PARTS = re.compile(r"\.(qzeros|scales|g_idx|weight_\w+)$|_proj_scales$")
+
+
+Progress = Callable[[], None]  # This is called for each weight that has been read.
 
 
 class Weights(Protocol):
@@ -69,7 +73,7 @@ class NamedWeights(ABC):
     # This maps each weight that may be left out to the weight that it then equals.
     tied: Mapping[str, str] = MappingProxyType({})
 
-    def __init__(self, tensors: dict[str, StoredTensor], on_progress: Callable[[], None]) -> None:
+    def __init__(self, tensors: dict[str, StoredTensor], on_progress: Progress) -> None:
         self._tensors, self._on_progress = tensors, on_progress
         self._updates: dict[str, Update] = {}
         self._is_quantized = any(map(PACKED_VALUES.search, tensors))
@@ -146,7 +150,7 @@ class FamilyWeights(NamedWeights):
         self,
         tensors: Mapping[str, StoredTensor],
         prefix: str = "",
-        on_progress: Callable[[], None] = lambda: None,
+        on_progress: Progress = lambda: None,
     ) -> None:
         """If `prefix` names the decoder's module, leave out the weights of other modules."""
         self._prefix, named = prefix, dict[str, StoredTensor]()
@@ -165,8 +169,10 @@ class FamilyWeights(NamedWeights):
     def merge(self, updates: Mapping[str, Update]) -> Self:
         if "model.embed_tokens.weight" in self or "lm_head.weight" in self:
             self.tied = {"lm_head.weight": "model.embed_tokens.weight"}
-        # A head that an adapter adds, such as `score.weight`, is kept so that it is refused.
-        own = {n: each for n, each in updates.items() if self._is_own(n) or n.count(".") == 1}
+        # Updates to a vision tower are left out. A new head is kept, so that it is refused.
+        own = {
+            n: each for n, each in updates.items() if self._is_own(n) or HEAD_WEIGHT.fullmatch(n)
+        }
         return super().merge(own)
 
     def _is_own(self, stored: str) -> bool:
@@ -183,7 +189,7 @@ class PlaceholderWeights(FamilyWeights):
 
 class SafetensorsWeights(FamilyWeights):
     def __init__(
-        self, folder: Path, prefix: str = "", on_progress: Callable[[], None] = lambda: None
+        self, folder: Path, prefix: str = "", on_progress: Progress = lambda: None
     ) -> None:
         super().__init__(open_tensors(folder), prefix, on_progress)
         self.merge(read_updates(folder))
