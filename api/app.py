@@ -16,18 +16,20 @@ from api.routes import (
     health,
     jobs,
     metrics,
+    model_routes,
     models,
     queues,
     responses,
     uploads,
+    usage,
     webhook_deliveries,
     webhook_endpoints,
     workers,
 )
 
 RESOURCES = (
-    *(jobs, completions, responses, files, uploads, batches),
-    *(webhook_endpoints, webhook_deliveries, models, workers, queues, metrics),
+    *(jobs, completions, responses, files, uploads, batches, webhook_endpoints, webhook_deliveries),
+    *(models, model_routes, workers, queues, usage, metrics),
 )
 
 

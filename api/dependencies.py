@@ -25,6 +25,7 @@ from jobs.queue.admission import Admission
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.queue.fleet import Fleet
 from jobs.queue.forecast import Forecaster
+from jobs.queue.routes import RouteStore
 from jobs.queue.store import JobStore
 from jobs.queue.submit import Submitter
 from jobs.tenants.store import Tenants
@@ -76,6 +77,7 @@ class Service:
         self.endpoints = EndpointStore(database, sender)
         self.deliveries = DeliveryLog(database, signals)
         self.fleet = Fleet(database)
+        self.routes = RouteStore(database)
         self.watcher = Watcher(signals, stopping)
         self._guard = sender.guard
         self._configured_models = configured_models
@@ -101,13 +103,16 @@ def identify(service: ServiceDep, request: Request, bearer: BearerDep) -> Caller
     return service.authenticator.identify(bearer.credentials if bearer else None, request.headers)
 
 
-async def require_admin(caller: Annotated[Caller, Depends(identify)]) -> None:
+CallerDep = Annotated[Caller, Depends(identify)]
+
+
+async def require_admin(caller: CallerDep) -> None:
     if not caller.is_admin:
         message = "This route needs a key made with `headrace keys create --admin`."
         raise Refusal(message, code="admin_key_required", status=403)
 
 
-async def _tenant(caller: Annotated[Caller, Depends(identify)]) -> str:
+async def _tenant(caller: CallerDep) -> str:
     return caller.tenant
 
 

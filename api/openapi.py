@@ -15,6 +15,7 @@ from jobs.model.api_requests import (
     QueueChoice,
     RetryRequest,
     RotationRequest,
+    RouteRequest,
     SampleRequest,
 )
 from jobs.model.bodies import ENGINE_BODIES
@@ -26,7 +27,7 @@ REFERENCE = "#/components/schemas/{model}"
 # The routes parse these bodies themselves, so FastAPI does not know their schemas.
 REQUEST_SCHEMAS: list[type[Schema]] = [
     *ENGINE_BODIES.values(),
-    *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice),
+    *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice, RouteRequest),
     *(MultipartUploadRequest, CompleteUploadRequest),
     *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
 ]

@@ -14,6 +14,8 @@ from jobs.model.strict_json import to_json
 
 Item = TypeVar("Item", bound=BaseModel)
 PageLimit = Annotated[int, Query(ge=1, le=100)]
+# PostgreSQL refuses text that holds a NUL.
+FilterText = Annotated[str | None, Query(max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class Page(BaseModel, Generic[Item]):

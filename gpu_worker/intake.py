@@ -33,24 +33,29 @@ class Intake:
         self._broker = broker
         self._claims = claims
         self._clock = clock
-        self._queues = [Queue(model, tier) for tier in Tier]
+        self._model = model
         self._outage = Outage("Taking jobs")
         self._starvation = StarvationGuard()
         # This is when each queue may next be pulled, so an empty one is not asked at every step.
-        self._pull_at = dict.fromkeys(self._queues, 0.0)
+        self._pull_at: dict[Queue, float] = {}
         self._seen_empty: set[Queue] = set()
         # These job ids came in signals, and this worker claims them without a pull from the broker.
         self._assigned: dict[Queue, list[JobIds]] = {}
+        self.set_fingerprint(None)
+
+    def set_fingerprint(self, fingerprint: str | None) -> None:
+        """Also pull the lines that are pinned to these weights, which other workers may lack."""
+        pins = (fingerprint, "") if fingerprint else ("",)
+        self._queues = [Queue(self._model, tier, pin) for tier in Tier for pin in pins]
+        self._pull_at = dict.fromkeys(self._queues, 0.0)
 
     def on_published(self, signal: Published) -> None:
         if (queue := signal.queue) not in self._pull_at:
             return
         delay = HEAD_START_SECONDS if signal.assignments else 0
         self._pull_at[queue] = min(self._pull_at[queue], self._clock() + delay)
-        if queue in self._seen_empty:
-            self._seen_empty.remove(queue)
-            # The queue was empty, so earlier claims of higher tiers overtook none of its jobs.
-            self._starvation.note(queue.tier, 0)
+        self._note_if_empty(queue.tier)
+        self._seen_empty.discard(queue)
         for worker_id, job_ids in signal.assignments:
             if worker_id == self._claims.worker_id:
                 self._assigned.setdefault(queue, []).append(list(job_ids))
@@ -103,10 +108,15 @@ class Intake:
             if (message := self._broker.pop(queue)) is None:
                 self._pull_at[queue] = self._clock() + POLL_SECONDS
                 self._seen_empty.add(queue)
-                self._starvation.note(queue.tier, 0)
+                self._note_if_empty(queue.tier)
                 break
             pulled, body_bytes = pulled + message.job_ids, body_bytes + message.body_bytes
         return pulled
+
+    def _note_if_empty(self, tier: Tier) -> None:
+        """While a tier has no jobs, the claims of higher tiers overtake none."""
+        if self._seen_empty.issuperset(queue for queue in self._queues if queue.tier == tier):
+            self._starvation.note(tier, 0)
 
     def _claim(self, job_ids: list[str]) -> list[Claim]:
         claims = self._claims.claim(job_ids)

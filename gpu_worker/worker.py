@@ -34,6 +34,7 @@ from jobs.model.ids import new_id
 from jobs.model.job import ENGINE_CRASHED, Tier
 from jobs.queue.claim import Claims
 from jobs.queue.fleet import STILL_LOADING, Fleet
+from jobs.queue.retirement import has_retired
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Worker:
     ) -> None:
         self.id = new_id("worker_")
         self._runtime = runtime
+        self._database = database
         self._signals = signals
         self._timing = timing
         self._clock = clock
@@ -77,12 +79,13 @@ class Worker:
         self._held_bytes: Counter[Tier] = Counter()
         self._waiting_suspect: Claim | None = None
         self._running_suspect: Attempt | None = None
-        self._reported_state: tuple[int, str | None] | None = None
+        self._reported_state: tuple[int, str | None, str | None] | None = None
         self._checkpoint_at = self._reconcile_at = 0.0
+        self._has_retired = False
         # The worker's loop sleeps on this queue. A None wakes the loop to poll the runtime.
         self._inbox: queue.SimpleQueue[Signal | None] = queue.SimpleQueue()
         for kind in (Published, UrgentJob, Ended, Stopping):
-            signals.listen(kind, self._inbox.put)
+            signals.listen(kind, self._on_signal)
 
     @property
     def is_ready(self) -> bool:
@@ -91,14 +94,15 @@ class Worker:
 
     @property
     def unready_reason(self) -> str | None:
-        return None if self.is_ready else self._runtime.unready_reason or STILL_LOADING
+        if self.is_ready or self._has_retired:
+            return None
+        return self._runtime.unready_reason or STILL_LOADING
 
     def run(self, stopping: threading.Event) -> None:
-        log.info("Loading %s", self._runtime.model)
         with self._metrics.flushing():
             self._runtime.start(self._wake, self._heartbeat.note_progress, self._metrics)
             try:
-                while not stopping.is_set():
+                while not (stopping.is_set() or self._has_retired):
                     self._step(timeout=min(self._seconds_until_intake(), IDLE_SECONDS))
                     if self._runtime.is_ready and not stopping.is_set():
                         self._take_jobs()
@@ -110,6 +114,14 @@ class Worker:
                 self._heartbeat.stop()
                 self._intake.close()
                 self._runtime.stop()
+        if self._has_retired:
+            # The process goes on, or else a service manager would start it and its model again.
+            log.info("%s has been retired, and is no longer served", self._runtime.model)
+            stopping.wait()
+
+    def _on_signal(self, signal: Signal) -> None:
+        if not self._has_retired:
+            self._inbox.put(signal)
 
     def _wake(self) -> None:
         self._inbox.put(None)
@@ -128,18 +140,21 @@ class Worker:
             if self._clock() >= self._reconcile_at:
                 self._results.flush()
                 self._reconcile()
+                self._has_retired = has_retired(self._database, self._runtime.model)
             elif not (self._results.may_be_delayed and self._seconds_until_intake() == 0):
                 self._results.flush()
         if self._outage.ongoing:
             time.sleep(IDLE_SECONDS)
 
     def _report_status(self) -> None:
-        """Join the fleet, and tell the dispatcher at once whenever the number of slots changes."""
+        """Join the fleet, and tell the dispatcher at once whenever the slots or weights change."""
         runtime = self._runtime
         if not (runtime.is_ready or runtime.unready_reason or self._heartbeat.has_started):
             return
-        if (state := (runtime.status.slots, runtime.unready_reason)) != self._reported_state:
+        fingerprint = (status := runtime.status).weights.fingerprint
+        if (state := (status.slots, runtime.unready_reason, fingerprint)) != self._reported_state:
             self._heartbeat.beat()
+            self._intake.set_fingerprint(fingerprint)
             self._reported_state = state
             self._signals.send(BacklogChanged())
 

@@ -55,6 +55,7 @@ class ServiceClient:
     def __init__(self, url: str, api_key: str | None = None, socket: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise ConfigurationError("--url should be like http://localhost:8000")
+        self.is_local = socket is not None
         if api_key and not re.fullmatch("[ -~]+", api_key := api_key.strip()):
             raise ConfigurationError("--api-key has a character that no key has")
         try:
@@ -72,6 +73,9 @@ class ServiceClient:
 
     def post(self, path: str, body: Json) -> Json:
         return self._request_json("POST", path, content=json.dumps(body))
+
+    def delete(self, path: str, **parameters: Any) -> Json:
+        return self._request_json("DELETE", path, params=parameters)
 
     def upload(self, name: str, file: IO[bytes], idempotency_key: str | None) -> str:
         headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None

@@ -21,7 +21,10 @@ from headrace.inference_options import InferenceOptions
 def start_engines(
     sources: Sequence[AnySource], inference: InferenceOptions, *, on_every_device: bool = True
 ) -> Iterator[list[EngineProcess]]:
-    """Yield an engine for each local model on each device. The models share a GPU equally."""
+    """Yield an engine for each local model on each device. The models share a GPU equally.
+
+    With `--max-loaded`, only the first models get an engine now.
+    """
     inference.check_efforts([source.name for source in sources])
     local = [source for source in sources if isinstance(source, ModelSource)]
     options, engines = inference.engine_options(), list[EngineProcess]()
@@ -31,10 +34,11 @@ def start_engines(
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         if local:
-            share = options.gpu_memory_fraction / len(local)
+            first = local[: inference.max_loaded]
+            share = options.gpu_memory_fraction / len(first)
             for device in find_devices(local, options) if on_every_device else [options.device]:
                 on_device = replace(options, device=device, gpu_memory_fraction=share)
-                engines += (EngineProcess(source, on_device) for source in local)
+                engines += (EngineProcess(source, on_device) for source in first)
             # The engines soon ask this process to read their configs.
             import_transformers()
         yield engines

@@ -55,6 +55,14 @@ class InferenceOptions:
     tensor_parallel: Annotated[
         int, Option(min=1, max=64, help="Divide each model among this many GPUs, or CPU processes.")
     ] = EngineOptions.tensor_parallel
+    max_loaded: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Hold at most this many of the local models at once, and swap by the backlog.",
+            show_default="all",
+        ),
+    ] = None
     prompt_lookup: Annotated[
         bool | None,
         Option(

@@ -27,6 +27,16 @@ DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DATA_HOME = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 
+def rejoin_model_variable(models: list[str]) -> list[str]:
+    """Undo the split of HEADRACE_MODEL at its spaces, unless each part is like NAME=SOURCE.
+
+    For `worker`, `run` and `map`, the variable may hold one folder that has spaces in its name.
+    """
+    whole = os.environ.get("HEADRACE_MODEL", "")
+    is_one = models and whole.split() == models and not all("=" in part for part in models)
+    return [whole] if is_one else models
+
+
 @dataclass(frozen=True)
 class StorageOptions:
     title: ClassVar[str] = "Database"
@@ -256,8 +266,11 @@ class RunOptions:
     title: ClassVar[str] = "Where it runs"
 
     model: Annotated[
-        str | None,
-        Option(help="The model for every request: as for serve, or a name that --url serves."),
+        list[str] | None,
+        Option(
+            help="The model for every request: as for serve, or a name that --url serves. "
+            "If run gets several, each line chooses one by its name."
+        ),
     ] = None
     url: Annotated[str | None, Option(help="A service to run on, instead of this machine.")] = None
     api_key: Annotated[str | None, Option(help="The API key to send to --url.")] = None
@@ -265,3 +278,14 @@ class RunOptions:
         Path | None,
         Option(help="The folder of the run's database.", show_default="beside the output"),
     ] = None
+
+    @property
+    def models(self) -> list[str]:
+        return rejoin_model_variable(list(filter(None, self.model or ())))
+
+    @property
+    def only_model(self) -> str | None:
+        """The model for every request, if one was given. Only a local `run` takes several."""
+        if len(models := self.models) > 1:
+            raise ConfigurationError("Give --model once. Only `run` without --url takes several")
+        return models[0] if models else None

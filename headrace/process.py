@@ -14,10 +14,13 @@ import socket
 import threading
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby, zip_longest
+from typing import TYPE_CHECKING
 
 import migrations
 from gpu_worker.runtime.base import Runtime
 from gpu_worker.runtime.engine_process import EngineProcess
+from gpu_worker.runtime.model_source import ModelSource
 from gpu_worker.runtime.upstream.source import AnySource, UpstreamSource
 from gpu_worker.worker import Worker
 from headrace.inference_options import InferenceOptions
@@ -43,10 +46,14 @@ from jobs.model.limits import Limits
 from jobs.policies.order import Order
 from jobs.policies.scaling import ScalingConfig
 from jobs.queue.fleet import Fleet
+from jobs.queue.retirement import count_unfinished
 from jobs.tenants.keys import Keys
 from jobs.webhooks.guard import AddressGuard
 from jobs.webhooks.sender import WebhookSender
 from jobs.webhooks.signing import set_tenant_secret
+
+if TYPE_CHECKING:
+    from gpu_worker.runtime.local import LocalRuntime
 
 log = logging.getLogger(__name__)
 
@@ -118,9 +125,15 @@ class Process:
         self._database.space.enable_shrinking(MAX_REWRITE_BYTES)
         self._ping_broker()
         if is_alone:
-            (fleet := Fleet(self._database)).reset(keep_models=model_names)
-            for name in sorted(fleet.models_with_unfinished_jobs() - set(model_names)):
-                log.warning("Jobs wait for the model %r, and will run once it is served", name)
+            Fleet(self._database).reset(keep_models=model_names)
+            with self._database.read() as connection:
+                unserved = count_unfinished(connection).keys() - model_names
+            for name in sorted(unserved):
+                log.warning(
+                    "Jobs wait for the model %r, and will run once it is served. "
+                    "`headrace models retire` can move them to another model, or cancel them.",
+                    name,
+                )
 
     def add_api(
         self,
@@ -195,25 +208,60 @@ class Process:
         sources: Sequence[AnySource],
         inference: InferenceOptions,
         engines: Sequence[EngineProcess],
+        *,
+        is_one_run: bool = False,
     ) -> None:
-        """Add a worker for each upstream model, and one for each engine of the local models."""
-        self.add_upstream_workers([s for s in sources if isinstance(s, UpstreamSource)], inference)
-        for engine in engines:
-            from gpu_worker.runtime.local import LocalRuntime
-            from gpu_worker.text.image_urls import ImageLoader
+        """Add a worker for each upstream model, and one for each local model on each device.
 
-            guard = AddressGuard(inference.image_allow or (), option="--image-allow")
-            runtime = LocalRuntime(
-                engine,
-                inference.default_max_tokens,
-                inference.effort_of(engine.source.name),
-                self._timing.stall,
-                default_truncate=inference.default_truncate,
-                image_loader=ImageLoader(guard if inference.image_urls else None),
-            )
-            self.add_runtime(runtime)
+        With `is_one_run`, a model that fails to load ends the process even under `--max-loaded`,
+        once the other models have done their work.
+        """
+        self._add_upstream_workers([s for s in sources if isinstance(s, UpstreamSource)], inference)
+        if inference.max_loaded:
+            local = [source for source in sources if not isinstance(source, UpstreamSource)]
+            for _, on_device in groupby(engines, key=lambda engine: engine.options.device):
+                self._add_swapping_workers(local, inference, list(on_device), is_one_run)
+        else:
+            for engine in engines:
+                self.add_runtime(self._local_runtime(inference, engine))
 
-    def add_upstream_workers(
+    def _add_swapping_workers(
+        self,
+        sources: list[ModelSource],
+        inference: InferenceOptions,
+        engines: list[EngineProcess],
+        gives_up: bool,
+    ) -> None:
+        from gpu_worker.runtime.swappable import SwappableRuntime
+        from gpu_worker.swapper import Swapper
+
+        new_runtime = partial(self._local_runtime, inference)
+        runtimes = [
+            SwappableRuntime(source, engines[0].options, new_runtime, engine)
+            for source, engine in zip_longest(sources, engines)
+        ]
+        for runtime in runtimes:
+            self.add_runtime(runtime, must_be_ready=False)
+        swapper = Swapper(runtimes, len(engines), self._database, self._signals, gives_up=gives_up)
+        self._components.append(swapper.run)
+
+    def _local_runtime(self, inference: InferenceOptions, engine: EngineProcess) -> "LocalRuntime":
+        from gpu_worker.runtime.local import LocalRuntime
+        from gpu_worker.text.image_urls import ImageLoader
+
+        guard = AddressGuard(inference.image_allow or (), option="--image-allow")
+        return LocalRuntime(
+            engine,
+            inference.default_max_tokens,
+            inference.effort_of(engine.source.name),
+            self._timing.stall,
+            default_truncate=inference.default_truncate,
+            image_loader=ImageLoader(guard if inference.image_urls else None),
+            # Trying again at once would hold up the other models.
+            retries_hung_load=not inference.max_loaded,
+        )
+
+    def _add_upstream_workers(
         self, sources: list[UpstreamSource], inference: InferenceOptions
     ) -> None:
         if not sources:
@@ -228,10 +276,12 @@ class Process:
         for source in sources:
             self.add_runtime(UpstreamRuntime(source, configs[source.name]))
 
-    def add_runtime(self, runtime: Runtime) -> None:
+    def add_runtime(self, runtime: Runtime, *, must_be_ready: bool = True) -> None:
+        Fleet(self._database).revive(runtime.model)
         worker = Worker(runtime, self._database, self._new_broker(), self._signals, self._timing)
         self._components.append(worker.run)
-        self._workers.append(worker)
+        if must_be_ready:
+            self._workers.append(worker)
 
     def run(self, *extra_components: Component) -> None:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)

@@ -1,4 +1,4 @@
-"""The commands that call a running service: `submit`, `status`, `cancel`, `workers`, `queues`."""
+"""The commands that call a running service, except those under `headrace models`."""
 
 import contextlib
 import json
@@ -9,8 +9,16 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 import typer
 
 from gpu_worker.runtime.model_source import ModelSource
-from headrace.console import format_problems, format_table, num_cut_off, print_result
+from headrace.console import (
+    format_counts,
+    format_problems,
+    format_table,
+    format_weights,
+    num_cut_off,
+    print_result,
+)
 from headrace.option_groups import with_option_groups
+from jobs.model.batch import BatchStatus
 from jobs.model.errors import ConfigurationError, Unavailable
 from jobs.model.job import Json, PriorityName
 
@@ -31,6 +39,7 @@ QueuePriority = Annotated[
     PriorityName | None, typer.Option(show_default="all three", help="The priority of the queue.")
 ]
 
+PAGE_SIZE = 100
 UNFINISHED_STATUSES = ("queued", "validating", "in_progress", "finalizing", "cancelling")
 
 
@@ -110,6 +119,76 @@ def cancel(work_id: WorkId, remote: RemoteOptions) -> None:
 
 @commands.command()
 @with_option_groups
+def move(
+    batch_id: Annotated[str, typer.Argument(metavar="BATCH_ID", help="The id of a batch.")],
+    model: Annotated[str, typer.Argument(help="The model that should run its waiting lines.")],
+    remote: RemoteOptions,
+    unpin: Annotated[bool, typer.Option("--unpin", help="Also unpin it from its weights.")] = False,
+) -> None:
+    """Move a batch's waiting lines to another model.
+
+    \b
+    Example:
+      headrace move BATCH_ID chat-v2
+    """
+    if not batch_id.startswith("batch_"):
+        raise ConfigurationError(f"{batch_id!r} is not the id of a batch")
+    changes = {"model": model, "pin_weights": False if unpin else None}
+    batch = remote.client().post(_api_path(batch_id), changes)
+    print_result(batch, _summary(batch), as_json=remote.json)
+
+
+@commands.command()
+@with_option_groups
+def batches(
+    remote: RemoteOptions,
+    status: Annotated[BatchStatus | None, typer.Option(help="Only batches in this status.")] = None,
+    last: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 20,
+) -> None:
+    """List batches, newest first, with their progress and why they wait.
+
+    \b
+    Example:
+      headrace batches --status in_progress
+    """
+    client, wanted = remote.client(), {"status": status.value} if status else {}
+    listing = client.get("/v1/batches", limit=min(last, PAGE_SIZE), **wanted)
+    while listing["has_more"] and (left := last - len(listing["data"])):
+        page = client.get(
+            "/v1/batches", limit=min(left, PAGE_SIZE), after=listing["last_id"], **wanted
+        )
+        listing = page | {"data": listing["data"] + page["data"], "first_id": listing["first_id"]}
+    rows = [
+        with_reason(batch) | {"lines": format_counts(batch), "weights": len(batch["fingerprints"])}
+        for batch in listing["data"]
+    ]
+    table = format_table(rows, ("id", "status", "model", "priority", "lines", "weights", "waiting"))
+    print_result(listing, table or "There is no such batch", as_json=remote.json)
+
+
+@commands.command()
+@with_option_groups
+def usage(
+    remote: RemoteOptions,
+    since: Annotated[str | None, typer.Option(metavar="DAY", help="The first day, in UTC.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DAY", help="The last day, in UTC.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant.")] = None,
+) -> None:
+    """Show the jobs and tokens of each tenant, model and day. Other tenants' need an admin key.
+
+    \b
+    Example:
+      headrace usage --since 2027-01-01
+    """
+    wanted = {"since": since, "until": until, "tenant": tenant}
+    listing = remote.client().get("/v1/usage", **{name: v for name, v in wanted.items() if v})
+    columns = ("day", "tenant", "model", "jobs", "input_tokens", "cached_tokens", "output_tokens")
+    table = format_table(listing["data"], columns)
+    print_result(listing, table or "No job has completed", as_json=remote.json)
+
+
+@commands.command()
+@with_option_groups
 def workers(remote: RemoteOptions) -> None:
     """List the live workers. This command needs an admin key.
 
@@ -118,7 +197,7 @@ def workers(remote: RemoteOptions) -> None:
       headrace workers --url http://localhost:8000
     """
     listing = remote.client().get("/v1/workers")
-    columns = ("id", "model", "slots", "running", "kv_use", "unready_reason")
+    columns = ("id", "model", "slots", "running", "kv_use", "fingerprint", "unready_reason")
     print_result(
         listing, format_table(listing["data"], columns) or "No worker is alive", as_json=remote.json
     )
@@ -172,6 +251,11 @@ def model_name(model: str | None) -> str | None:
     return ModelSource.parse(model).name if model else None
 
 
+def with_reason(row: Json) -> Json:
+    """Add the column `waiting`, with the code of the row's wait reason."""
+    return row | {"waiting": (row.get("wait_reason") or {}).get("code")}
+
+
 def _api_path(work_id: str) -> str:
     kind, _, rest = work_id.partition("_")
     if kind not in ("job", "batch") or not rest.isalnum():
@@ -191,16 +275,18 @@ def _wait_for_end(remote: RemoteOptions, work_id: str) -> Json:
 
 def _summary(work: Json) -> str:
     line = f"{work['id']} is {work['status']}"
+    waiting = [f"Waiting: {reason['message']}"] if (reason := work.get("wait_reason")) else []
     if work["object"] == "batch":
-        counts = "{completed:,} of {total:,} completed, {failed:,} failed"
-        lines = [f"{line}: {counts.format(**work['request_counts'])}", *format_problems(work)]
+        lines = [f"{line}: {format_counts(work)}", *waiting, *format_problems(work)]
+        lines += format_weights(work.get("fingerprints", []))
         if num_cut_off(work) and work["status"] not in UNFINISHED_STATUSES:
             retry = f'POST {{"max_tokens": N}} to /v1/batches/{work["id"]}/retry'
             lines.append(f"To run the cut-off lines again with a larger limit, {retry}")
         return "\n".join(lines)
     if work["queue_position"]:
-        return f"{line}, number {work['queue_position']} in its queue"
-    return f"{line}\n{_answer_text(work)}" if work["result"] or work["error"] else line
+        line += f", number {work['queue_position']} in its queue"
+    answer = [_answer_text(work)] if work["result"] or work["error"] else []
+    return "\n".join([line, *waiting, *answer])
 
 
 def _answer_text(job: Json) -> str:
@@ -221,10 +307,11 @@ def _show_queues(listing: Json, remote: RemoteOptions) -> None:
         "running",
         "oldest_seconds",
         "drain_rate",
+        "waiting",
     )
     model_columns = ("model", "workers", "desired_workers", "tokens_per_second")
     tables = (
-        format_table(listing["data"], queue_columns),
+        format_table(list(map(with_reason, listing["data"])), queue_columns),
         format_table(listing["models"], model_columns),
     )
     text = "\n\n".join(tables).strip()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gpu_worker.runtime.upstream.source import parse_model
+from gpu_worker.runtime.upstream.source import parse_model, parse_models
 from headrace.inference_options import InferenceOptions
 from headrace.option_groups import with_option_groups
 from headrace.options import (
@@ -21,9 +21,9 @@ from headrace.options import (
     ScalingOptions,
     StorageOptions,
     WebhookOptions,
+    rejoin_model_variable,
 )
 from headrace.sockets import listen
-from jobs.model.errors import ConfigurationError
 
 MODEL_HELP = (
     "[NAME=]SOURCE[@REVISION], where SOURCE is a Hugging Face name or a folder; "
@@ -57,16 +57,13 @@ def serve(
     from headrace.engines import start_engines
 
     logging.apply()
-    sources = [parse_model(text) for text in model]
-    names = [source.name for source in sources]
-    if len(set(names)) < len(names):
-        raise ConfigurationError("Two --model options have the same name")
+    sources = parse_models(model)
     listener = listen(http.host, http.port)
     with start_engines(sources, inference) as engines:
         from headrace.process import Process
 
         process = Process(storage, queueing, recovery)
-        process.start_standalone(names)
+        process.start_standalone([source.name for source in sources])
         process.add_api(listener, auth, webhooks, limits, sources, ordering.order)
         process.add_tasks(retention, webhooks, limits, scaling.config())
         process.add_workers(sources, inference, engines)
@@ -113,7 +110,7 @@ def worker(
     recovery: RecoveryOptions,
     probes: ProbeOptions,
     logging: LoggingOptions,
-    model: Annotated[str, typer.Option(help=MODEL_HELP)],
+    model: Annotated[list[str], typer.Option(help=f"{MODEL_HELP} Repeatable.")],
 ) -> None:
     """Run one of a cluster's workers.
 
@@ -124,7 +121,7 @@ def worker(
     from headrace.engines import start_engines
 
     logging.apply()
-    sources = [parse_model(model)]
+    sources = parse_models(rejoin_model_variable(model))
     with start_engines(sources, inference, on_every_device=False) as engines:
         from headrace.process import Process
 

@@ -11,15 +11,17 @@ from pydantic import BaseModel, Field
 
 from api.dependencies import IdempotencyKeyHeader, Service, ServiceDep, TenantDep
 from api.json_body import JsonBody, request_body_docs
-from api.pagination import Page, PageLimit, list_response, page_response, whole_seconds
+from api.pagination import FilterText, Page, PageLimit, list_response, page_response, whole_seconds
 from api.watcher import WaitSeconds
 from jobs.batches.output import read_results
-from jobs.batches.store import Creator
+from jobs.batches.store import BatchFilter, Creator
 from jobs.db.records import IdempotencyKey
 from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest
 from jobs.model.batch import Batch, BatchStatus
 from jobs.model.batch_summary import BatchSummary
 from jobs.model.job import Json
+from jobs.policies.wait_reasons import WaitReason
+from jobs.queue.waits import Waits
 
 router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 
@@ -69,6 +71,11 @@ class FailureCount(BaseModel):
     example: ExampleLine | None
 
 
+class AnsweringWeights(BaseModel):
+    model: str
+    fingerprint: str
+
+
 class BatchObject(BaseModel):
     id: str
     object: Literal["batch"] = "batch"
@@ -76,12 +83,18 @@ class BatchObject(BaseModel):
     model: str | None
     priority: str
     paused: bool
+    wait_reason: WaitReason | None
+    pin_weights: bool
+    fingerprints: list[AnsweringWeights] = Field(
+        description="The weights that have answered lines, in the order of their first answers."
+    )
     cache: bool
     fallback_models: list[str]
     fallback_after: float
     status: BatchStatus
     input_file_id: str
     retry_of: str | None
+    retried_by: str | None = Field(description="The id of the latest retry of this batch.")
     completion_window: str
     output_file_id: str | None
     error_file_id: str | None
@@ -105,7 +118,7 @@ class BatchObject(BaseModel):
     metadata: Json | None
 
     @classmethod
-    def of(cls, batch: Batch, estimated_finish_at: float | None = None) -> Self:
+    def of(cls, batch: Batch, waits: Waits, estimated_finish_at: float | None = None) -> Self:
         values = {name: getattr(batch, name) for name in cls.model_fields if hasattr(batch, name)}
         finalizing_at = {
             BatchStatus.COMPLETED: batch.finished_at,
@@ -124,6 +137,8 @@ class BatchObject(BaseModel):
         values.update(
             {name: whole_seconds(time) for name, time in times.items()},
             priority=batch.priority.label,
+            wait_reason=waits.of_batch(batch),
+            fingerprints=[AnsweringWeights(model=m, fingerprint=fp) for m, fp in batch.answered_by],
             errors={"data": batch.errors} if batch.status == BatchStatus.FAILED else None,
             request_counts=counts if batch.validated_at else RequestCounts(),
             **_summary_fields(batch.whole_summary if batch.validated_at else BatchSummary()),
@@ -166,16 +181,23 @@ def create_batch(
     if (batch := service.batches.replay(tenant, key)) is None:
         service.check_webhook_url(request.webhook_url)
         batch = service.batches.create(_admit(service, tenant, key), request)
-    return BatchObject.of(batch)
+    return _describe(service, batch)
 
 
 @router.get("", response_model=Page[BatchObject])
 def list_batches(
-    service: ServiceDep, tenant: TenantDep, limit: PageLimit = 20, after: str | None = None
+    service: ServiceDep,
+    tenant: TenantDep,
+    limit: PageLimit = 20,
+    after: str | None = None,
+    status: BatchStatus | None = None,
+    model: FilterText = None,
+    search: FilterText = None,
 ) -> Response:
-    """List batches, newest first."""
-    found = service.batches.newest(tenant, limit + 1, after)
-    return page_response(map(BatchObject.of, found), limit)
+    """List batches, newest first. `search` is any part of an id."""
+    found = service.batches.newest(tenant, limit + 1, after, BatchFilter(status, model, search))
+    waits = Waits(service.database)
+    return page_response((BatchObject.of(batch, waits) for batch in found), limit)
 
 
 @router.get("/{batch_id}")
@@ -185,16 +207,18 @@ async def get_batch(
     """Return a batch. With `wait`, first wait up to that many seconds for the batch to end."""
     read = partial(service.batches.get, tenant, batch_id)
     batch = await service.watcher.wait(batch_id, read, wait)
-    return BatchObject.of(batch, await run_in_threadpool(service.forecaster.of_batch, batch))
+    finish_at = await run_in_threadpool(service.forecaster.of_batch, batch)
+    return await run_in_threadpool(_describe, service, batch, finish_at)
 
 
 @router.post("/{batch_id}", openapi_extra=request_body_docs(BatchChanges, {"paused": True}))
 def change_batch(
     service: ServiceDep, tenant: TenantDep, batch_id: str, payload: JsonBody
 ) -> BatchObject:
-    """Pause or resume a batch, or change its priority or completion window."""
+    """Pause, resume, pin or move a batch, or change its priority or completion window."""
     changes, quota = BatchChanges.read(payload), service.tenants.quota(tenant)
-    return BatchObject.of(service.batches.change(tenant, batch_id, changes, quota))
+    batch = service.batches.change(tenant, batch_id, changes, quota, service.catalog())
+    return _describe(service, batch)
 
 
 @router.get("/{batch_id}/results", response_model=Results)
@@ -226,7 +250,7 @@ def get_results(
 @router.post("/{batch_id}/cancel")
 def cancel_batch(service: ServiceDep, tenant: TenantDep, batch_id: str) -> BatchObject:
     """Cancel a batch, and keep its finished results. An ended batch is returned unchanged."""
-    return BatchObject.of(service.batches.cancel(tenant, batch_id))
+    return _describe(service, service.batches.cancel(tenant, batch_id))
 
 
 @router.post("/{batch_id}/retry", openapi_extra=request_body_docs(RetryRequest, {}))
@@ -246,7 +270,11 @@ def retry_batch(
     if (batch := service.batches.replay(tenant, key)) is None:
         service.check_webhook_url(changes.webhook_url)
         batch = service.batches.retry(_admit(service, tenant, key), batch_id, changes)
-    return BatchObject.of(batch)
+    return _describe(service, batch)
+
+
+def _describe(service: Service, batch: Batch, finish_at: float | None = None) -> BatchObject:
+    return BatchObject.of(batch, Waits(service.database), finish_at)
 
 
 def _admit(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:

@@ -11,18 +11,23 @@ from pydantic import BaseModel, Field
 
 from api.dependencies import IdempotencyKeyHeader, ServiceDep, TenantDep
 from api.json_body import JsonBody, request_body_docs
-from api.pagination import Page, PageLimit, page_response
+from api.pagination import FilterText, Page, PageLimit, page_response
 from api.streams import formatter_for
 from api.streams.formatter import ServerSentEvent, StreamFormatter
 from api.streams.sse import EVENT_STREAM_DOCS, EventStream, event_frames
 from api.watcher import WaitSeconds
 from jobs.model.api_requests import JobRequest
+from jobs.model.batch import line_number
+from jobs.model.batch_summary import read_custom_id
 from jobs.model.bodies import read_accepted
 from jobs.model.job import Job, Json, Status
-from jobs.model.strict_json import to_json
+from jobs.model.preview import preview_of
+from jobs.model.strict_json import check, to_json
+from jobs.policies.wait_reasons import WaitReason
 from jobs.queue.forecast import UNKNOWN, JobForecast
-from jobs.queue.store import ListedJob
+from jobs.queue.store import JobFilter, ListedJob
 from jobs.queue.submit import AS_JOB
+from jobs.queue.waits import Waits
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -39,6 +44,8 @@ class JobObject(BaseModel):
     object: Literal["job"] = "job"
     endpoint: str
     model: str
+    route: str | None = Field(description="The route that chose the model, if the job named one.")
+    fingerprint: str | None = Field(description="The weights that run or ran the job.")
     priority: Literal["high", "normal", "low"]
     status: Status
     created_at: float
@@ -46,6 +53,11 @@ class JobObject(BaseModel):
     finished_at: float | None
     attempts: int
     batch_id: str | None
+    line: int | None = Field(description="The number of a batch's line in its file.")
+    custom_id: str | int | None
+    cut_off: bool | None = Field(description="Whether a token limit ended the answer, once known.")
+    preview: str | None = Field(None, description="The start of the prompt, in a list that asks.")
+    wait_reason: WaitReason | None
     metadata: Json
     queue_position: int | None = Field(
         description="The job at position 1 starts next. Null in lists and once the job has started."
@@ -59,7 +71,15 @@ class JobObject(BaseModel):
     @classmethod
     def of(cls, job: Job, forecast: JobForecast = UNKNOWN) -> Self:
         values = {field.name: getattr(job, field.name) for field in fields(job)}
-        values.update(forecast._asdict(), priority=job.priority.label)
+        has_run = job.started_at or job.status == Status.COMPLETED
+        values.update(
+            forecast._asdict(),
+            priority=job.priority.label,
+            fingerprint=job.weights if has_run else None,
+            line=line_number(job.id) if job.batch_id else None,
+            custom_id=read_custom_id(job.custom_id) if job.custom_id else None,
+            cut_off=job.is_cut_off,
+        )
         return cls(**values)
 
 
@@ -91,15 +111,29 @@ def list_jobs(
     after: str | None = None,
     status: Status | None = None,
     batch_id: str | None = None,
+    model: FilterText = None,
+    error_code: FilterText = None,
+    cut_off: bool | None = None,
+    search: FilterText = None,
+    order: Literal["asc", "desc"] = "desc",
+    preview: bool = False,
 ) -> Response:
-    """List jobs, newest first. The jobs of a batch are listed only if `batch_id` is given."""
+    """List jobs, newest first. The jobs of a batch are listed only if `batch_id` is given.
+
+    `search` is any part of an id or a `custom_id`. `order=asc` gives lines in file order.
+    """
     batch = service.batches.get(tenant, batch_id, "batch_id") if batch_id else None
-    found = service.jobs.newest(tenant, limit + 1, after, status, batch)
-    return page_response(found, limit, _dump_listed)
+    wanted = JobFilter(batch, status, model, error_code, cut_off, search)
+    found = service.jobs.page(
+        tenant, limit + 1, after, wanted, oldest_first=order == "asc", with_bodies=preview
+    )
+    return page_response(found, limit, partial(_dump_listed, Waits(service.database)))
 
 
-def _dump_listed(job: ListedJob) -> str:
-    others = JobObject.of(job).model_dump_json(exclude={"result"}).removesuffix("}")
+def _dump_listed(waits: Waits, job: ListedJob) -> str:
+    listed = JobObject.of(job, JobForecast(wait_reason=waits.of_job(job)))
+    listed.preview = None if job.small_body is None else preview_of(job.small_body)
+    others = listed.model_dump_json(exclude={"result"}).removesuffix("}")
     result = job.result_text or "null"
     # A model may produce numbers that JSON lacks. As in a single job, they become null.
     if "NaN" in result or "Infinity" in result:
@@ -159,6 +193,21 @@ def _job_event(job: Job) -> ServerSentEvent:
 def cancel_job(service: ServiceDep, tenant: TenantDep, job_id: str) -> JobObject:
     """Cancel a job. A job that has already ended is returned unchanged."""
     return JobObject.of(service.jobs.cancel(tenant, job_id))
+
+
+@router.post("/{job_id}/retry", status_code=202)
+def retry_job(
+    service: ServiceDep,
+    tenant: TenantDep,
+    job_id: str,
+    response: Response,
+    idempotency_key: IdempotencyKeyHeader = None,
+) -> JobObject:
+    """Queue a new job with this job's request, model and options."""
+    request = service.jobs.as_submitted(service.jobs.get_without_result(tenant, job_id))
+    # A line that was refused is stored as it came, and may hold what no request may.
+    check(request, (), service.limits.max_json_depth)
+    return create_job(service, tenant, request, response, idempotency_key)
 
 
 @router.delete("/{job_id}")

@@ -2,23 +2,51 @@
 
 from typing import Literal
 
-from fastapi import APIRouter
-from pydantic import BaseModel
+from fastapi import APIRouter, Depends
+from pydantic import BaseModel, Field
 
-from api.dependencies import ServiceDep
+from api.dependencies import CallerDep, Service, ServiceDep, require_admin
 from jobs.model.api_requests import ENDPOINTS
 from jobs.model.errors import Refusal
+from jobs.model.job import Priority
+from jobs.policies.wait_reasons import WaitReason, WaitReasons
+from jobs.queue.fleet import LiveWorker
+from jobs.queue.retirement import count_unfinished, retire
+from jobs.queue.waits import Waits
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])
+
+ONLY_ADMINS = "Null without an admin key."
+IF_AGREED = "Null unless the model's live workers agree on one."
 
 
 class ModelObject(BaseModel):
     id: str
     object: Literal["model"] = "model"
-    created: int
+    created: int = 0
     owned_by: str = "headrace"
     upstream: bool = False
-    default_for: list[str]  # A request to these endpoints that names no model gets this one.
+    default_for: list[str] = Field(
+        default=[], description="Requests to these endpoints need no model."
+    )
+    state: Literal["open", "dropped", "retired"] = Field(
+        default="open",
+        description="Only an open model takes new jobs. `serve` has left out a dropped one.",
+    )
+    shares: dict[str, float] | None = Field(
+        default=None, description="Null unless the name is a route."
+    )
+    source: str | None = Field(default=None, description=f"{ONLY_ADMINS} {IF_AGREED}")
+    revision: str | None = Field(default=None, description=IF_AGREED)
+    fingerprint: str | None = Field(default=None, description=IF_AGREED)
+    fingerprints: list[str] = Field(default=[], description="The weights of all its live workers.")
+    workers: int | None = Field(
+        default=None, description=f"The workers that are ready. {ONLY_ADMINS}"
+    )
+    backlog: int | None = Field(
+        default=None, description=f"The unfinished jobs and lines. {ONLY_ADMINS}"
+    )
+    wait_reason: WaitReason | None = None
 
 
 class ModelList(BaseModel):
@@ -26,25 +54,91 @@ class ModelList(BaseModel):
     data: list[ModelObject]
 
 
+class DeletedModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    deleted: Literal[True] = True
+
+
 @router.get("")
-def list_models(service: ServiceDep) -> ModelList:
-    """List the models that jobs may name, whether or not a worker serves them at present."""
+def list_models(service: ServiceDep, caller: CallerDep, include_closed: bool = False) -> ModelList:
+    """List the models and routes that jobs may name, whether or not a worker serves them now.
+
+    With `include_closed`, also list the models that take no new jobs, but still have work.
+    """
+    backlogs = {}
+    if caller.is_admin or include_closed:
+        with service.database.read() as connection:
+            backlogs = {name: work.total for name, work in count_unfinished(connection).items()}
+    found = {name: ModelObject(id=name, state="dropped") for name in backlogs} | _registered(
+        service
+    )
+    listed = [
+        m for m in found.values() if m.state == "open" or (include_closed and m.id in backlogs)
+    ]
+    workers, reasons = service.fleet.workers(), Waits(service.database).reasons
+    for model in listed:
+        own = [worker for worker in workers if worker.model == model.id]
+        _add_weights(model, own)
+        model.wait_reason = _wait_reason(model, reasons)
+        if caller.is_admin:
+            model.source = _only({worker.source for worker in own})
+            model.workers = sum(worker.slots > 0 for worker in own)
+            model.backlog = backlogs.get(model.id, 0)
+    return ModelList(data=sorted(listed, key=lambda model: model.id))
+
+
+@router.get("/{name:path}")
+def get_model(service: ServiceDep, caller: CallerDep, name: str) -> ModelObject:
+    for model in list_models(service, caller).data:
+        if model.id == name:
+            return model
+    raise Refusal("There is no such model.", code="model_not_found", param="model", status=404)
+
+
+@router.delete("/{name:path}", dependencies=[Depends(require_admin)])
+def retire_model(
+    service: ServiceDep, name: str, move_to: str | None = None, cancel: bool = False
+) -> DeletedModel:
+    """Retire a model. If it has work, give `move_to` or `cancel`. This needs an admin key."""
+    retire(service.database, service.signals, name, successor=move_to, cancel=cancel)
+    return DeletedModel(id=name)
+
+
+def _registered(service: Service) -> dict[str, ModelObject]:
     catalog = service.catalog()
-    data = [
-        ModelObject(
+    found = {
+        model.name: ModelObject(
             id=model.name,
             created=int(model.created_at),
             upstream=model.is_upstream,
             default_for=[path for path in ENDPOINTS if catalog.default_for(path) == model.name],
+            state="open" if model.retired_at is None else "retired",
         )
         for model in service.fleet.models()
-    ]
-    return ModelList(data=data)
+    }
+    # A route may have the name of a model, and then takes that model's new jobs.
+    for route in (route for route in service.routes.all() if route.name in catalog.routed):
+        model = found.setdefault(
+            route.name, ModelObject(id=route.name, created=int(route.changed_at))
+        )
+        model.state, model.shares = "open", route.shares
+        model.upstream = route.shares.keys() <= catalog.upstream
+    return found
 
 
-@router.get("/{name:path}")
-def get_model(service: ServiceDep, name: str) -> ModelObject:
-    for model in list_models(service).data:
-        if model.id == name:
-            return model
-    raise Refusal("There is no such model.", code="model_not_found", param="model", status=404)
+def _add_weights(model: ModelObject, workers: list[LiveWorker]) -> None:
+    model.fingerprints = sorted({worker.fingerprint for worker in workers if worker.fingerprint})
+    model.fingerprint = _only({worker.fingerprint for worker in workers})
+    model.revision = _only({worker.revision for worker in workers})
+
+
+def _wait_reason(model: ModelObject, reasons: WaitReasons) -> WaitReason | None:
+    names = model.shares or [model.id]
+    found = (reasons.of_queue(name, priority) for name in names for priority in Priority)
+    return next(filter(None, found), None)
+
+
+def _only(values: set[str | None]) -> str | None:
+    known = values - {None}
+    return known.pop() if len(known) == 1 else None

@@ -1,5 +1,7 @@
 """The routes under /v1/queues."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter, Depends
 
 from api.dependencies import Service, ServiceDep, require_admin
@@ -7,7 +9,8 @@ from api.json_body import JsonBody, request_body_docs
 from jobs.model.api_requests import QueueChoice
 from jobs.model.job import Json, Priority
 from jobs.monitoring.snapshot import Snapshot, read_snapshot
-from jobs.queue.pauses import paused_queues, set_paused
+from jobs.queue.pauses import set_paused
+from jobs.queue.waits import read_wait_reasons
 
 router = APIRouter(prefix="/v1/queues", tags=["Operating"], dependencies=[Depends(require_admin)])
 
@@ -19,9 +22,10 @@ def list_queues(service: ServiceDep) -> Snapshot:
     """Return the latest queue and model statistics. This needs an admin key if any key exists."""
     snapshot = read_snapshot(service.database)
     with service.database.read() as connection:
-        paused = paused_queues(connection)
+        reasons = read_wait_reasons(connection, with_caps=False)
     for queue in snapshot.data:
-        queue.paused = (queue.model, Priority.named(queue.priority)) in paused
+        key = queue.model, Priority.named(queue.priority)
+        queue.paused, queue.wait_reason = key in reasons.paused, reasons.of_queue(*key)
     return snapshot
 
 
@@ -38,6 +42,9 @@ def resume_queues(service: ServiceDep, payload: JsonBody) -> Snapshot:
 
 def _set_paused(service: Service, payload: Json, *, paused: bool) -> Snapshot:
     selection = QueueChoice.read(payload)
-    model = service.catalog().resolve(selection.model, "model")
+    # A route has no queues. A model that takes no new jobs keeps them until they are empty.
+    catalog, listed = service.catalog(), read_snapshot(service.database).models
+    names = sorted({*catalog.names, *(each.model for each in listed)})
+    model = replace(catalog, names=names, routed={}).resolve(selection.model, "model")
     set_paused(service.database, service.signals, model, selection.priorities, paused=paused)
     return list_queues(service)

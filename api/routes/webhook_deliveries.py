@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from api.dependencies import ServiceDep, TenantDep
 from api.pagination import Page, PageLimit, page_response
 from jobs.db.tables.webhooks import Delivery, DeliveryStatus
+from jobs.webhooks.delivery import RETRY_DELAYS
 
 router = APIRouter(prefix="/v1/webhook_deliveries", tags=["Webhooks"])
 
@@ -25,7 +26,7 @@ class DeliveryObject(BaseModel):
     event_id: str = Field(description="The value of the `webhook-id` header.")
     event_type: str
     subject_id: str = Field(
-        description="The id of the job, response or batch that the event is about."
+        description="The id of the job, response, batch or route that the event is about."
     )
     endpoint_id: str | None = Field(description="Null if the delivery goes to a `webhook_url`.")
     url: str
@@ -33,10 +34,13 @@ class DeliveryObject(BaseModel):
     created_at: float
     next_attempt_at: float | None
     attempts: list[DeliveryAttempt]
+    attempts_left: int
 
     @classmethod
     def of(cls, delivery: Delivery) -> Self:
-        return cls.model_validate(asdict(delivery) | {"next_attempt_at": delivery.due_at})
+        left = len(RETRY_DELAYS) + 1 - delivery.failures if delivery.due_at else 0
+        derived = {"next_attempt_at": delivery.due_at, "attempts_left": left}
+        return cls.model_validate(asdict(delivery) | derived)
 
 
 @router.get("", response_model=Page[DeliveryObject])

@@ -18,6 +18,9 @@ class WorkerObject(BaseModel):
     running: int
     kv_use: float
     unready_reason: str | None = None
+    source: str | None = None
+    revision: str | None = None
+    fingerprint: str | None = None
 
 
 class WorkerList(BaseModel):

@@ -10,12 +10,12 @@ from headrace.process import Process
 from headrace.run import host
 
 
-def add_workers(self: Process, sources: Sequence[AnySource], *_: object) -> None:
+def add_workers(self: Process, sources: Sequence[AnySource], *_: object, **__: object) -> None:
     for source in sources:
         self.add_runtime(NoOpRuntime(source.name))
 
 
 if __name__ == "__main__":
-    Process.add_workers = add_workers  # type: ignore[method-assign, assignment]
+    Process.add_workers = add_workers  # type: ignore[method-assign]
     vars(host)["start_engines"] = lambda *_: nullcontext([])
     main()

@@ -28,7 +28,7 @@ from gpu_worker.engine.request import Activity, EngineCapacity, Output, Request,
 from gpu_worker.logs import log_to_stderr
 from gpu_worker.runtime.delegation import DelegatedReader, as_setup_error, serve_reads
 from gpu_worker.runtime.load_progress import LoadProgress
-from gpu_worker.runtime.model_source import ModelSource, PinnedModel, fingerprint
+from gpu_worker.runtime.model_source import FetchedModel, ModelSource, fingerprint
 
 if TYPE_CHECKING:
     from gpu_worker.engine.embedder import Embedder
@@ -56,7 +56,7 @@ class EngineLoading:
 
 @dataclass(frozen=True)
 class EngineReady:
-    pinned: PinnedModel
+    fetched: FetchedModel
     capacity: EngineCapacity
     description: str
 
@@ -80,7 +80,7 @@ EngineEvent = EngineLoading | EngineReady | StepReport | EngineExited | SetupErr
 
 
 class EngineProcess:
-    def __init__(self, source: ModelSource | PinnedModel, options: EngineOptions) -> None:
+    def __init__(self, source: ModelSource | FetchedModel, options: EngineOptions) -> None:
         """Start loading the model. Its events wait until `listen` is called."""
         self.source, self.options = source, options
         self.was_killed = self._has_hung_up = False
@@ -186,23 +186,23 @@ def _main(
     pipe: Connection,
     reads: Connection,
     sizes: Connection,
-    source: ModelSource | PinnedModel,
+    source: ModelSource | FetchedModel,
     options: EngineOptions,
     followers: list[Connection],
 ) -> None:
     init_child_process()
     with _reporting_load_errors(
-        pipe, source.folder if isinstance(source, PinnedModel) else source.location
+        pipe, source.folder if isinstance(source, FetchedModel) else source.location
     ):
         pin_to(options.device)
-        engine, pinned = _load(pipe, source, options, followers, DelegatedReader(reads))
+        engine, fetched = _load(pipe, source, options, followers, DelegatedReader(reads))
     with _serving():
         if images := getattr(engine, "images", None):
             images.tower.on_progress = partial(pipe.send, EngineLoading())
             threading.Thread(
                 target=_describe_images, args=(sizes, images.tower), daemon=True
             ).start()
-        pipe.send(EngineReady(pinned, engine.capacity, engine.describe()))
+        pipe.send(EngineReady(fetched, engine.capacity, engine.describe()))
         while True:
             pipe.send(_step(pipe, engine, options.max_wait_ms / 1000))
 
@@ -264,11 +264,11 @@ def _serving() -> Iterator[None]:
 
 def _load(
     pipe: Connection,
-    source: ModelSource | PinnedModel,
+    source: ModelSource | FetchedModel,
     options: EngineOptions,
     followers: list[Connection],
     reader: Reader,
-) -> tuple["Engine | Embedder", PinnedModel]:
+) -> tuple["Engine | Embedder", FetchedModel]:
     report = partial(pipe.send, EngineLoading())
     with LoadProgress(report):
         # Collecting garbage would take a quarter of the time of torch's import, and find little.
@@ -277,25 +277,27 @@ def _load(
 
         gc.freeze()
         gc.enable()
-    pinned = source if isinstance(source, PinnedModel) else _fetch(source, options, reader, report)
-    pipe.send(EngineLoading(folder := pinned.folder))
+    fetched = (
+        source if isinstance(source, FetchedModel) else _fetch(source, options, reader, report)
+    )
+    pipe.send(EngineLoading(folder := fetched.folder))
     with LoadProgress(report) as progress:
         engine = load_any_engine(
-            folder, options, pinned.draft_folder, progress.note_step, followers, reader
+            folder, options, fetched.draft_folder, progress.note_step, followers, reader
         )
         engine.warm_up()
         # This comes last, so that it also catches files that changed while they were being read.
-        if fingerprint(folder, options, progress.note_step) != pinned.fingerprint:
+        if fingerprint(folder, options, progress.note_step) != fetched.weights.fingerprint:
             raise SetupError(
                 f"The files in {folder} have changed since this worker first read them. "
                 "Start it again to serve the new ones."
             )
-    return engine, pinned
+    return engine, fetched
 
 
 def _fetch(
     source: ModelSource, options: EngineOptions, reader: Reader, report: Callable[[], None]
-) -> PinnedModel:
+) -> FetchedModel:
     with as_draft_error():
         draft = ModelSource.parse(text, option="it") if (text := options.draft_model) else None
     downloads = [folder for each in (source, draft) if each and (folder := each.download_folder)]
@@ -304,12 +306,13 @@ def _fetch(
 
         # Links are followed now, because a deployment may later point them at other weights.
         folder = source.fetch(partial(check_model, options=options, reader=reader)).resolve()
+        weights = source.weights
         with as_draft_error():
             draft_folder = (
                 draft.fetch(partial(check_draft, reader=reader)).resolve() if draft else None
             )
-        weights = fingerprint(folder, options, progress.note_step)
-    return PinnedModel(source.name, folder, draft_folder, weights)
+        weights = weights._replace(fingerprint=fingerprint(folder, options, progress.note_step))
+    return FetchedModel(source.name, folder, draft_folder, weights)
 
 
 def _step(pipe: Connection, engine: "Engine | Embedder", max_wait: float) -> StepReport:

@@ -58,13 +58,15 @@ class LocalRuntime(Runtime):
         *,
         default_truncate: bool = False,
         image_loader: ImageLoader | None = None,
+        retries_hung_load: bool = True,
     ) -> None:
         """Take over an engine that has been started, and may still be loading."""
         super().__init__(engine.source.name)
         self._engine = engine
-        # The model that the first engine pins replaces the source, so the weights never change.
-        self._source = engine.source
+        # The files that the first engine fetches replace the source, so the weights never change.
+        self.source = engine.source
         self._stall_seconds = self._load_timeout = stall_seconds
+        self._retries_hung_load = retries_hung_load
         self._default_max_tokens, self._reasoning_effort = default_max_tokens, reasoning_effort
         self._default_truncate, self._image_loader = default_truncate, image_loader or ImageLoader()
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
@@ -72,7 +74,7 @@ class LocalRuntime(Runtime):
         self._is_loading = True
         self._preprocessor = Preprocessor(lambda: self._wake(), stall_seconds)
         self._kind: ModelKind | None = None
-        self._engine_slots, self._revision, self._activity = 0, "", Activity()
+        self._engine_slots, self._cache_tag, self._activity = 0, "", Activity()
         self._answers: dict[Attempt, Answer] = {}
         self._answer_by_request: dict[str, Answer] = {}
         self._slots_per_job: Counter[Tier] = Counter()
@@ -84,6 +86,7 @@ class LocalRuntime(Runtime):
     def start(
         self, wake: Callable[[], None], note_progress: Callable[[], None], metrics: MetricsBuffer
     ) -> None:
+        log.info("Loading %s", self.model)
         self._wake, self._note_progress, self._metrics = wake, note_progress, metrics
         self._listen_to_engine()
 
@@ -110,11 +113,12 @@ class LocalRuntime(Runtime):
         return WorkerStatus(
             self.model,
             self._slots,
-            self._revision,
+            self._cache_tag,
             self._meter.throughput,
             kv_use=self._activity.kv_use if self._answers else 0,
             unready_reason=self.unready_reason,
             kind=self._kind,
+            weights=self.source.weights,
         )
 
     def submit(self, claims: Sequence[Claim]) -> None:
@@ -189,11 +193,13 @@ class LocalRuntime(Runtime):
                 "Loading has made no progress in %g seconds (--stall-seconds)", self._load_timeout
             )
             self._engine.kill()
+            if not self._retries_hung_load:
+                raise SetupError(f"Loading {self.model} has hung (--stall-seconds)")
             # If the load was only slow in a way that does not show, a later one gets through.
             self._load_timeout *= 2
 
     def _finish_loading(self, ready: EngineReady) -> None:
-        self._source = pinned = ready.pinned
+        self.source = fetched = ready.fetched
         if self._loaded:
             # Only the KV cache can have another size than before.
             loaded = replace(self._loaded, max_length=ready.capacity.max_length)
@@ -202,12 +208,18 @@ class LocalRuntime(Runtime):
             tokens = ready.capacity.image_tokens
             images = tokens and ImageSupport(tokens, self._text_for_image, self._image_loader)
             loaded = LoadedModel.of(
-                *(self.model, pinned.folder, pinned.fingerprint, ready.capacity),
-                *(self._tokenizer, self._default_max_tokens, self._reasoning_effort),
-                *(self._default_truncate, images),
+                self.model,
+                fetched.folder,
+                str(fetched.weights.fingerprint),
+                ready.capacity,
+                self._tokenizer,
+                self._default_max_tokens,
+                self._reasoning_effort,
+                self._default_truncate,
+                images,
             )
         self._kind = loaded.kind
-        self._loaded, self._revision = loaded, loaded.revision
+        self._loaded, self._cache_tag = loaded, loaded.cache_tag
         self._engine_slots, self._is_loading = ready.capacity.slots, False
         self._load_timeout = self._stall_seconds
         with self._metrics.writing() as totals:
@@ -230,7 +242,7 @@ class LocalRuntime(Runtime):
         self._engine.stop()
         self.abort(list(self._answers))
         self._activity, self._is_loading = Activity(), True
-        self._engine = EngineProcess(self._source, self._engine.options)
+        self._engine = EngineProcess(self.source, self._engine.options)
         self._listen_to_engine()
 
     def _can_take(self, tier: Tier) -> bool:

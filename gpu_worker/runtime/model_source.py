@@ -17,9 +17,8 @@ from gpu_worker.engine.config.lora import is_laid_over, read_lora_spec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.runtime.lora_folder import lay_over
+from jobs.model.weights import MAX_NAME_BYTES, Weights, is_valid_name
 
-# A model's name is part of its queues' names, which RabbitMQ limits to 255 bytes.
-MAX_NAME_BYTES = 200
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = [
     *("*.json", "*.model", "*.txt", "chat_template.jinja", NAMED_TEMPLATES),
@@ -48,7 +47,7 @@ class ModelSource:
         if "@" in source and not _is_folder(source):
             location, revision = source.rsplit("@", 1)
         name = name or location
-        if not location or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        if not location or not is_valid_name(name):
             raise SetupError(
                 f"{option} should be [NAME=]SOURCE[@REVISION], with a NAME of at most "
                 f"{MAX_NAME_BYTES} bytes, not {text!r}"
@@ -63,6 +62,16 @@ class ModelSource:
         from huggingface_hub.constants import HF_HUB_CACHE
 
         return Path(HF_HUB_CACHE, "--".join(["models", *self.location.split("/")]), "blobs")
+
+    @property
+    def weights(self) -> Weights:
+        """The source and, once it has been fetched, the commit that its revision stands for."""
+        if not (blobs := self.download_folder):
+            return Weights(os.path.realpath(os.path.expanduser(self.location)))  # noqa: PTH111
+        with contextlib.suppress(OSError, ValueError):
+            ref = blobs.parent / "refs" / (self.revision or "main")
+            return Weights(self.location, ref.read_text())
+        return Weights(self.location, self.revision)
 
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
         """Return the model folder, downloading it unless the Hub's cache has all of it.
@@ -150,8 +159,7 @@ class ModelSource:
                 raise SetupError(f"{self.location} is a folder, so it has no @{self.revision}")
             return Path(self.location).expanduser()
         with contextlib.suppress(OSError, ValueError):
-            ref = blobs.parent / "refs" / (self.revision or "main")
-            folder = blobs.parent / "snapshots" / (ref.read_text() if ref.exists() else ref.name)
+            folder = blobs.parent / "snapshots" / (self.weights.revision or "main")
             if all(
                 (folder / name).exists() for name in json.loads(_file_list(folder.name).read_text())
             ):
@@ -196,14 +204,14 @@ class ModelSource:
 
 
 @dataclass(frozen=True)
-class PinnedModel:
+class FetchedModel:
     """The files that a worker's first engine loaded, and that every later one must load too."""
 
     name: str
     folder: Path
     # A draft model changes no answer, so it needs no fingerprint.
     draft_folder: Path | None
-    fingerprint: str
+    weights: Weights
 
 
 def _file_list(commit: str) -> Path:

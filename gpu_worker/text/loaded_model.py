@@ -80,7 +80,11 @@ class LoadedModel:
     ) -> Self:
         has_side_files = images or capacity.dimensions or (folder / "chat_template.json").exists()
         return cls(
-            *(name, fingerprint, tokenizer, capacity.max_length, default_max_tokens),
+            name,
+            fingerprint,
+            tokenizer,
+            capacity.max_length,
+            default_max_tokens,
             defaults=read_defaults(folder),
             encoder=EncoderSettings.of(folder, capacity.dimensions)
             if capacity.dimensions
@@ -114,10 +118,10 @@ class LoadedModel:
         return lru_cache(MAX_CACHED_TREES)(partial(OptionTree, tokenizer=self.tokenizer))
 
     @property
-    def revision(self) -> str:
+    def cache_tag(self) -> str:
         """The model's fingerprint, length limit and defaults, as one string.
 
-        A cached result is reused only while a worker with the same revision serves the model.
+        A cached result is reused only while a worker with the same tag serves the model.
         """
         defaults = (f"{name}={value}" for name, value in self.defaults.items())
         may_reason = self.reasoning_format or self.reasoning_effort

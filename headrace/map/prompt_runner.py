@@ -125,6 +125,7 @@ class PromptRunner:
             with self.store.transaction():
                 for line in runner.result_lines(batch):
                     self._store_result(ResultLine.parse(line))
+                self.store.add_weights(batch.get("fingerprints", []))
             self.input_tokens += batch["usage"]["input_tokens"]
             self.output_tokens += batch["usage"]["output_tokens"]
 

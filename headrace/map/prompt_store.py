@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.run.lines import RequestFailure, compact_json
+from jobs.model.job import Json
 from jobs.model.usage import Usage
 
 FILE_NAME = "prompts.db"
@@ -34,6 +35,7 @@ CREATE TABLE IF NOT EXISTS prompts (
     cells BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS pending ON prompts (id) WHERE answer IS NULL AND failure IS NULL;
+CREATE TABLE IF NOT EXISTS weights (model TEXT, fingerprint TEXT, UNIQUE (model, fingerprint));
 PRAGMA cache_size = -32768;
 """
 PENDING = "answer IS NULL AND failure IS NULL"
@@ -92,6 +94,18 @@ class PromptStore:
         totals = "total(rows), total(rows * (answer NOT NULL)), total(rows * (failure NOT NULL))"
         found = self._db.execute(f"SELECT {totals} FROM prompts").fetchone()
         self.counts = dict(zip(("total", "completed", "failed"), map(int, found), strict=True))
+        if not self.counts["completed"]:
+            with self._db:
+                self._db.execute("DELETE FROM weights")
+
+    def add_weights(self, fingerprints: list[Json]) -> None:
+        """Record what has answered a batch, since a table may take several batches and runs."""
+        insert = "INSERT OR IGNORE INTO weights VALUES (:model, :fingerprint)"
+        self._db.executemany(insert, fingerprints)
+
+    def weights(self) -> list[Json]:
+        rows = self._db.execute("SELECT model, fingerprint FROM weights ORDER BY rowid")
+        return [{"model": model, "fingerprint": fingerprint} for model, fingerprint in rows]
 
     def pending(self) -> Iterator[StoredPrompt]:
         """Yield the prompts that have yet to run, in the table's order."""

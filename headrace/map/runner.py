@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpu_worker.runtime.upstream.source import parse_model
 from headrace.client import ServiceClient
-from headrace.console import one_line
+from headrace.console import format_weights, one_line
 from headrace.inference_options import InferenceOptions
 from headrace.map.image_cells import ImageCells
 from headrace.map.mapped_table import MappedTable
@@ -67,9 +67,9 @@ def map_table(
         if output:
             check_output(output, file.origin)
             check_columns(output.name, table)
-        target = replace(target, model=target.model or _default_model(task, target))
-        source = None if target.url else parse_model(str(target.model))
-        run = TableRun(mapped, wanted, asked, RunHost(target, source, inference, limits), started)
+        target = replace(target, model=[model := target.only_model or _default_model(task, target)])
+        sources = [] if target.url else [parse_model(model)]
+        run = TableRun(mapped, wanted, asked, RunHost(target, sources, inference, limits), started)
         if wanted.estimate:
             return run.estimate()
         if not output:
@@ -133,7 +133,7 @@ class TableRun:
             if next(store.pending(), None):
                 with ProgressBar("rows") as bar:
                     self.host.execute(state, partial(prompts.run, show=bar.show))
-            summary = self._write(store, state.folder)
+            summary, weights = self._write(store, state.folder), store.weights()
             if limit:
                 print_rows(self.mapped, store, MAX_SHOWN_ROWS if output else None)
         failed, total = summary.num_failed, summary.num_rows
@@ -148,7 +148,7 @@ class TableRun:
             f"{format_duration(time.monotonic() - self.started)}."
             + (f" Wrote {output}" if output else "")
         )
-        for line in summary.details():
+        for line in (*summary.details(), *format_weights(weights)):
             print_status(line)
         if failed and output:
             print_status(
@@ -167,7 +167,7 @@ class TableRun:
 
     @contextlib.contextmanager
     def _loaded_store(self, path: Path, *, is_resumed: bool) -> Iterator[PromptStore]:
-        recipe = json.dumps([self.question, self.host.target.model, self.host.target.url])
+        recipe = json.dumps([self.question, self.host.target.only_model, self.host.target.url])
         with open_store(path, recipe) as store:
             self.mapped.load_into(store, is_resumed=is_resumed)
             for line in advice_on(self.mapped):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from headrace.client import NotFoundError, ServiceClient
+from headrace.console import one_line
+from headrace.run.display import print_status
 from headrace.run.exit_status import Stopped
 from headrace.run.state import RunState
 from jobs.model.api_requests import NO_DEADLINE
@@ -46,6 +48,7 @@ class BatchRunner:
     model: str | None
     disk_wait_seconds: float  # The run waits this long for room on the service's full disk.
     num_batches: int = 0
+    told_reason: str | None = None
 
     def run(
         self, lines: BatchInput, show: Callable[[Json], None], collect: Callable[[Json], None]
@@ -117,7 +120,14 @@ class BatchRunner:
 
     def _wait_for_news(self, batch: Json) -> Json:
         latest = self.client.batch(batch["id"], wait=POLL_SECONDS)
-        # Workers claim nothing while the disk is full, and the batch does not say why it stalls.
         if all(latest[key] == batch[key] for key in ("status", "request_counts")):
+            # Workers claim nothing while the disk is full, which is not among a batch's reasons.
             self.client.check_disk()
+            self._tell_reason(latest.get("wait_reason"))
         return latest
+
+    def _tell_reason(self, reason: Json | None) -> None:
+        # A local service's own log says what it is loading.
+        if reason and reason["message"] != self.told_reason and not self.client.is_local:
+            self.told_reason = reason["message"]
+            print_status(one_line(f"Waiting: {reason['message']}"))

@@ -10,7 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from headrace.console import format_problems, num_cut_off, one_line
+from headrace.console import format_counts, format_problems, format_weights, num_cut_off, one_line
 from jobs.model.job import Json
 
 # While no progress bar is drawn, as without a terminal, a line of progress is printed this often.
@@ -84,13 +84,18 @@ def print_errors(file: str, errors: Iterable[Json]) -> None:
 def print_summary(batch: Json, output: Path, seconds: float, *, is_retry: bool) -> None:
     counts, usage, cut_off = batch["request_counts"], batch["usage"], num_cut_off(batch)
     caveat = f", with {cut_off:,} of the answers cut off" if cut_off else ""
+    lines = f"{counts['completed']:,} of {counts['total']:,} lines succeeded"
+    lines += f" and {counts['failed']:,} failed"
+    if batch["status"] != "completed":
+        lines = f"The batch is {batch['status']}: {format_counts(batch)}"
     print_status(
-        f"{counts['completed']:,} of {counts['total']:,} lines succeeded and "
-        f"{counts['failed']:,} failed{caveat}; {usage['input_tokens']:,} tokens in, "
+        f"{lines}{caveat}; {usage['input_tokens']:,} tokens in, "
         f"{usage['output_tokens']:,} out; {format_duration(seconds)}. Wrote {output}"
     )
     for line in format_problems(batch):
         print_status(f"  {line}")
+    for line in format_weights(batch.get("fingerprints", [])):
+        print_status(line)
     if counts["failed"]:
         kept = ", unless it had a cut-off answer, which it keeps" if is_retry else ""
         print_status(f'Each line that failed has its cause under "error"{kept}.')

@@ -46,7 +46,7 @@ REMOTE_DISK_WAIT_SECONDS = 300
 @dataclass(frozen=True)
 class RunHost:
     target: RunOptions
-    source: AnySource | None  # This is the model to load, or None for the service at --url.
+    sources: list[AnySource]  # These are the models to load. There are none with --url.
     inference: InferenceOptions
     limits: Limits
 
@@ -55,7 +55,7 @@ class RunHost:
         """Return the options that must be the same for an unfinished run to be resumed."""
         target = self.target
         location = target.url or (str(target.data_dir.resolve()) if target.data_dir else None)
-        return {"--model": target.model, "--url or --data-dir": location}
+        return {"--model": " ".join(target.models) or None, "--url or --data-dir": location}
 
     def execute(self, state: RunState, work: Callable[[BatchRunner], Result]) -> Result:
         """Return the result of the work. Raise Stopped if a signal interrupts it."""
@@ -68,18 +68,21 @@ class RunHost:
             if not (state.file_id or state.batch_id or state.has_results):
                 state.remove()
             local = f"The disk that holds {self._data_dir(state)} is full, or nearly so"
-            raise _no_room(local if self.source else str(error)) from error
+            raise _no_room(local if self.sources else str(error)) from error
         except (ConfigurationError, SetupError, Unavailable):
             # Remove the state of a new run that has nothing to resume. Otherwise a retry with a
             # corrected file, model or URL would be refused as conflicting with an unfinished run.
-            if not (state.is_resumed or state.has_results or (state.batch_id and not self.source)):
+            if not (state.is_resumed or state.has_results or (state.batch_id and not self.sources)):
                 state.remove()
             raise
 
     def _run_until_stopped(self, state: RunState, work: Callable[[BatchRunner], Result]) -> Result:
-        source, results = self.source, list[Result]()
-        model = source.name if source else self.target.model
-        disk_wait = LOCAL_DISK_WAIT_SECONDS if source else REMOTE_DISK_WAIT_SECONDS
+        sources, results = self.sources, list[Result]()
+        # Among several models, each line chooses its own.
+        model = (
+            sources[0].name if len(sources) == 1 else None if sources else self.target.only_model
+        )
+        disk_wait = LOCAL_DISK_WAIT_SECONDS if sources else REMOTE_DISK_WAIT_SECONDS
 
         def component(client: ServiceClient, stopping: threading.Event) -> None:
             try:
@@ -91,8 +94,8 @@ class RunHost:
 
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         try:
-            if source:
-                self._run_locally(source, self._data_dir(state), component)
+            if sources:
+                self._run_locally(self._data_dir(state), component)
             else:
                 client = ServiceClient(str(self.target.url), self.target.api_key)
                 run_components([partial(component, client)], threading.Event())
@@ -102,7 +105,7 @@ class RunHost:
                 signal.signal(number, handler)
         if not results:
             goes_on = f"The service goes on, unless you POST /v1/batches/{state.batch_id}/cancel"
-            raise Stopped(goes_on if state.batch_id and not source else "")
+            raise Stopped(goes_on if state.batch_id and not sources else "")
         return results[0]
 
     def _data_dir(self, state: RunState) -> Path:
@@ -110,7 +113,6 @@ class RunHost:
 
     def _run_locally(
         self,
-        source: AnySource,
         data_dir: Path,
         component: Callable[[ServiceClient, threading.Event], None],
     ) -> None:
@@ -119,19 +121,19 @@ class RunHost:
         The database may be one that `headrace serve` also uses, so retention and webhooks are off.
         """
         with (
-            start_engines([source], self.inference) as engines,
+            start_engines(self.sources, self.inference) as engines,
             tempfile.TemporaryDirectory() as folder,
         ):
             from headrace.process import Process
 
             recovery, limits = RecoveryOptions(stall_seconds=math.inf, grace_seconds=0), self.limits
             process = Process(StorageOptions(data_dir), QueueOptions(), recovery)
-            process.start_standalone([source.name])
+            process.start_standalone([source.name for source in self.sources])
             retention, webhooks = RetentionOptions(retention_days=math.inf), WebhookOptions()
             process.add_tasks(retention, webhooks, limits, ScalingConfig(), sends_webhooks=False)
-            process.add_workers([source], self.inference, engines)
+            process.add_workers(self.sources, self.inference, engines, is_one_run=True)
             path = f"{folder}/api"
-            process.add_api(listen_on_file(path), AuthOptions(), webhooks, limits, [source])
+            process.add_api(listen_on_file(path), AuthOptions(), webhooks, limits, self.sources)
             process.run(partial(component, ServiceClient("http://localhost", socket=path)))
 
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from gpu_worker.runtime.upstream.source import AnySource, UpstreamSource
 from headrace.run.input_file import InputFile
 from jobs.files.compression import check_gzip
 from jobs.ingest.parser import (
@@ -23,7 +24,7 @@ from jobs.model.catalog import Catalog
 from jobs.model.errors import Refusal
 from jobs.model.limits import Limits
 
-MAX_MODELS_RECORDED = 10
+MAX_MODELS_RECORDED = 100
 MAX_NAME_LENGTH = 4096  # No longer name can be loaded, and a line may hold megabytes.
 
 
@@ -38,6 +39,12 @@ class Models(NamedTuple):
         """Check every line for one model, whose name does not matter."""
         name = "model"
         return cls(Catalog([name], name, frozenset([name] if is_upstream else [])), name)
+
+    @classmethod
+    def among(cls, sources: list[AnySource]) -> Self:
+        """Check each line for the one of these models that it names."""
+        upstream = frozenset(s.name for s in sources if isinstance(s, UpstreamSource))
+        return cls(Catalog([source.name for source in sources], None, upstream), None)
 
 
 @dataclass

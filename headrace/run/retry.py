@@ -61,6 +61,15 @@ def merge_results(output: Path, retried: Iterable[bytes]) -> Iterator[bytes]:
         raise ConfigurationError(f"{output} has changed since the retry began")
 
 
+def fingerprints_in(output: Path) -> list[Json]:
+    """List the weights behind an output's answers as a batch does, whichever runs wrote them."""
+    results = (line.result for line in _read_output(output) if line.result)
+    found = {
+        (str(r.get("model")), str(fp)): None for r in results if (fp := r.get("system_fingerprint"))
+    }
+    return [{"model": model, "fingerprint": fingerprint} for model, fingerprint in found]
+
+
 def _read_output(output: Path) -> Iterator[OutputLine]:
     with output.open("rb") as file:
         for number, text in enumerate(file, 1):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_worker.engine.errors import DraftError, SetupError
 from gpu_worker.runtime.model_source import ModelSource
-from gpu_worker.runtime.upstream.source import AnySource, UpstreamSource, parse_model
+from gpu_worker.runtime.upstream.source import AnySource, UpstreamSource, parse_models
 from headrace.client import ServiceClient
 from headrace.inference_options import InferenceOptions
 from headrace.options import DEFAULT_MODEL, RunOptions
@@ -21,7 +21,7 @@ from headrace.run.exit_status import ExitStatus
 from headrace.run.host import RunHost, naming_a_full_disk
 from headrace.run.input_file import InputFile, open_input
 from headrace.run.precheck import Models, PrecheckReport, precheck_file
-from headrace.run.retry import merge_results, write_retry_input
+from headrace.run.retry import fingerprints_in, merge_results, write_retry_input
 from headrace.run.state import atomic_write, check_output, open_state
 from headrace.tables.formats import TableFormat
 from jobs.ingest.parser import EMPTY, ValidationFailure
@@ -52,7 +52,7 @@ def estimate_file(
     with naming_a_full_disk(Path(tempfile.gettempdir())), open_input(path, limits) as file:
         if not (report := _precheck(file, target, limits)):
             return ExitStatus.DID_NOT_RUN
-        host = RunHost(target, _choose_model(report, target), inference, limits)
+        host = RunHost(target, _choose_models(report, target, inference), inference, limits)
         with _blaming_the_lines(report, target):
             return print_estimate(FileWorkload(file, report.endpoint, limits), host, started)
 
@@ -71,7 +71,7 @@ def run_file(
         if not (report := _precheck(file, target, limits)):
             return ExitStatus.DID_NOT_RUN
         check_output(output, file.origin)
-        host = RunHost(target, _choose_model(report, target), inference, limits)
+        host = RunHost(target, _choose_models(report, target, inference), inference, limits)
         task = {"input": file.digest(), **host.identity}
         task["--retry-max-tokens"] = str(retry_max_tokens) if retry_max_tokens else None
         if retry_max_tokens:
@@ -95,6 +95,8 @@ def run_file(
     if batch["errors"]:
         print_errors(file.name, batch["errors"]["data"])
         return ExitStatus.DID_NOT_RUN
+    if is_retry:
+        batch |= {"fingerprints": fingerprints_in(output)}
     print_summary(batch, output, time.monotonic() - started, is_retry=is_retry)
     return ExitStatus.SOME_FAILED if batch["request_counts"]["failed"] else ExitStatus.ALL_SUCCEEDED
 
@@ -140,31 +142,37 @@ def _blaming_the_lines(report: PrecheckReport, target: RunOptions) -> Iterator[N
     try:
         yield
     except SetupError as error:
-        if isinstance(error, DraftError) or target.model or not report.models:
+        if isinstance(error, DraftError) or target.models or not report.models:
             raise
         raise SetupError(f"{error} (the lines name it; --model runs them on another)") from error
 
 
 def _assume(target: RunOptions) -> Models:
-    source = parse_model(target.model) if target.model else None
-    return Models.any_one(is_upstream=isinstance(source, UpstreamSource))
+    if len(sources := parse_models(target.models)) > 1:
+        return Models.among(sources)
+    return Models.any_one(is_upstream=any(isinstance(s, UpstreamSource) for s in sources))
 
 
 def _ask_service(target: RunOptions) -> Models:
     catalog = ServiceClient(str(target.url), target.api_key).catalog()
-    require_model(target.model, catalog.names)
-    return Models(catalog, target.model)
+    require_model(target.only_model, catalog.names)
+    return Models(catalog, target.only_model)
 
 
-def _choose_model(report: PrecheckReport, target: RunOptions) -> AnySource | None:
+def _choose_models(
+    report: PrecheckReport, target: RunOptions, inference: InferenceOptions
+) -> list[AnySource]:
     if target.url:
-        return None
-    if target.model:
-        return parse_model(target.model)
-    if len(report.models) > 1:
-        names = ", ".join(f"{name!r:.100}" for name in sorted(report.models))
-        raise ConfigurationError(
-            f"The lines name several models ({names}); choose one with --model"
-        )
+        return []
+    if target.models:
+        return parse_models(target.models)
     # Only the operator chooses URLs, so a model that the lines name is never an upstream one.
-    return ModelSource.parse(min(report.models, default=DEFAULT_MODEL))
+    if len(named := sorted(report.models)) <= 1:
+        return [ModelSource.parse(min(named, default=DEFAULT_MODEL))]
+    if not inference.max_loaded:
+        names = ", ".join(f"{name!r:.100}" for name in named[:10])
+        raise ConfigurationError(
+            f"The lines name several models ({names}); choose one with --model, "
+            "or run them all with --max-loaded 1"
+        )
+    return [replace(ModelSource.parse(name), name=name) for name in named]

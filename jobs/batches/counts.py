@@ -18,9 +18,10 @@ ADD_TO_BATCH = (
     batches.update()
     .where(batches.c.id == sa.bindparam("batch_id"))
     .values({name: batches.c[name] + sa.bindparam(f"more_{name}") for name in COUNTERS})
-    .returning(batches.c.completed + batches.c.failed, *batches.c["total", "summary", "priority"])
+    .returning(batches.c.completed + batches.c.failed, *batches.c["total", "priority"])
+    .returning(*batches.c["summary", "answered_by"])
 )
-STORE_SUMMARY = batches.update().where(batches.c.id == sa.bindparam("batch_id"))
+UPDATE_BATCH = batches.update().where(batches.c.id == sa.bindparam("batch_id"))
 ADD_TO_SUB_BATCH = (
     sub_batches.update()
     .where(sub_batches.c.batch_id == sa.bindparam("batch"))
@@ -52,6 +53,7 @@ class EndedLine(NamedTuple):
     job_id: str
     custom_id: str
     model: str
+    fingerprint: str | None
     estimated_tokens: int
     size: int  # This is the line's size in its output or error file, in bytes.
     usage: Usage
@@ -68,7 +70,8 @@ class LineCounts:
         self._job_ids: list[str] = []
         self._counts: Counter[str] = Counter()
         self._estimates: dict[str, list[int]] = defaultdict(list)
-        self._answered_by: set[str] = set()
+        # The keys are pairs of a model and a fingerprint, in the order of their first answers.
+        self._answered_by: dict[tuple[str, str | None], None] = {}
         self._failed_or_cut_off: list[EndedLine] = []
 
     def add(self, line: EndedLine) -> None:
@@ -76,7 +79,7 @@ class LineCounts:
         self._estimates[line.model].append(line.estimated_tokens)
         counts, usage, succeeded = self._counts, line.usage, line.error is None
         if succeeded:
-            self._answered_by.add(line.model)
+            self._answered_by[line.model, line.fingerprint] = None
         if line.is_cut_off or not succeeded:
             self._failed_or_cut_off.append(line)
         counts["lines_summarised"] += 1
@@ -91,12 +94,16 @@ class LineCounts:
         """Update the batch's counters. Return each job's position among the batch's ended lines."""
         more = {f"more_{name}": self._counts[name] for name in COUNTERS}
         row = connection.execute(ADD_TO_BATCH, {"batch_id": batch_id, **more}).one()
-        ended, total, summary, self.priority = row
+        ended, total, self.priority, summary, answered_by = row
         if self._failed_or_cut_off:
             summary = self._added_to(BatchSummary.read(summary)).as_json()
-            connection.execute(STORE_SUMMARY, {"batch_id": batch_id, "summary": summary})
+            connection.execute(UPDATE_BATCH, {"batch_id": batch_id, "summary": summary})
+        if new := [[m, fp] for m, fp in self._answered_by if fp and [m, fp] not in answered_by]:
+            answered_by += new
+            connection.execute(UPDATE_BATCH, {"batch_id": batch_id, "answered_by": answered_by})
+        answering = {model for model, _ in self._answered_by}
         for model, estimates in self._estimates.items():
-            change, has_answered = (-len(estimates), -sum(estimates)), model in self._answered_by
+            change, has_answered = (-len(estimates), -sum(estimates)), model in answering
             add_to_sub_batch(connection, batch_id, model, *change, has_answered=has_answered)
         self.includes_last_line = ended == total
         first = ended - len(self._job_ids) + 1
@@ -118,4 +125,4 @@ def erase_examples(connection: sa.Connection, batch_id: str, is_errors: bool) ->
         summary = BatchSummary.read(stored)
         for tally in summary.failures.values() if is_errors else [summary.cut_off]:
             tally.example = None
-        connection.execute(STORE_SUMMARY, {"batch_id": batch_id, "summary": summary.as_json()})
+        connection.execute(UPDATE_BATCH, {"batch_id": batch_id, "summary": summary.as_json()})

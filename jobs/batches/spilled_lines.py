@@ -18,11 +18,11 @@ from jobs.model.job import Transition
 
 Line = sa.Row[*tuple[Any, ...]]
 
-# A spilled line that returns with this many crashes is pinned before a worker would fail it.
-CRASHES_TO_PIN = 2
+# A spilled line that returns with this many crashes is kept back before a worker would fail it.
+CRASHES_TO_KEEP_BACK = 2
 
 LINES = sa.select(
-    *jobs.c["id", "batch_id", "model", "tokens", "crashes", "is_pinned"],
+    *jobs.c["id", "batch_id", "model", "tokens", "crashes"],
     jobs.c.fallback.label("own_model"),
 )
 _CHOSEN = in_list(jobs.c.id, "ids")
@@ -32,15 +32,15 @@ MOVE = (
     jobs.update()
     .where(_CHOSEN)
     .values(model=sa.bindparam("target"), fallback=sa.bindparam("own_model"))
-    # The response cache would take an earlier attempt's `revision` for that of the result.
-    .values(dispatched_at=None, tier=None, revision=None)
+    # The response cache would take an earlier attempt's `cache_tag` for that of the result.
+    .values(dispatched_at=None, tier=None, cache_tag=None)
 )
 # The attempt's number is not reused, because its worker may still be running it.
 REQUEUE = (
     transition_update(Transition.REQUEUE).where(_CHOSEN).values(worker_id=None, started_at=None)
 )
 # Crashes on a fallback model must not make the line fail on its own model.
-PIN = jobs.update().where(_CHOSEN).values(is_pinned=True, crashes=0)
+KEEP_BACK = jobs.update().where(_CHOSEN).values(was_taken_back=True, crashes=0)
 ADD_FAILURES = (
     sub_batches.update()
     .filter_by(batch_id=sa.bindparam("batch"), model=sa.bindparam("name"))
@@ -48,8 +48,13 @@ ADD_FAILURES = (
 )
 
 
-def move_lines(connection: sa.Connection, lines: Sequence[Line], target: str | None) -> None:
-    """Make locked, queued lines wait for `target`, or each for its own model if that is None."""
+def move_lines(
+    connection: sa.Connection, lines: Sequence[Line], target: str | None, *, for_good: bool = False
+) -> None:
+    """Make locked, queued lines wait for `target`, or each for its own model if that is None.
+
+    With `for_good`, the target becomes their own model. Otherwise they have only spilled to it.
+    """
     for batch_id in sorted({line.batch_id for line in lines}):
         connection.execute(LOCK_BATCH, {"id": batch_id})
     by_origin = defaultdict(list)
@@ -57,24 +62,25 @@ def move_lines(connection: sa.Connection, lines: Sequence[Line], target: str | N
         by_origin[line.batch_id, line.model, line.own_model or line.model].append(line)
     for (batch_id, model, own_model), group in by_origin.items():
         new_model = target or own_model
-        values = {"target": new_model, "own_model": None if new_model == own_model else own_model}
+        has_spilled = new_model != own_model and not for_good
+        values = {"target": new_model, "own_model": own_model if has_spilled else None}
         connection.execute(MOVE, {"ids": [line.id for line in group], **values})
         tokens = sum(line.tokens for line in group)
         add_to_sub_batch(connection, batch_id, model, -len(group), -tokens)
         add_to_sub_batch(connection, batch_id, new_model, len(group), tokens)
-        crashing = [line.id for line in group if line.crashes >= CRASHES_TO_PIN]
+        crashing = [line.id for line in group if line.crashes >= CRASHES_TO_KEEP_BACK]
         if crashing and model != own_model == new_model:
-            connection.execute(PIN, {"ids": crashing})
+            connection.execute(KEEP_BACK, {"ids": crashing})
 
 
 def take_back(connection: sa.Connection, job_ids: Collection[str], *, has_failed: bool) -> int:
-    """Requeue the running spilled lines among these jobs, and pin them to their own model.
+    """Requeue the running spilled lines among these jobs, for their own model and for good.
 
     If `has_failed`, they count against the fallback models that ran them. Return their number.
     """
     if not (lines := connection.execute(LOCK_RUNNING, {"ids": list(job_ids)}).all()):
         return 0
-    for update in (REQUEUE, PIN):
+    for update in (REQUEUE, KEEP_BACK):
         connection.execute(update, {"ids": [line.id for line in lines]})
     move_lines(connection, lines, target=None)
     if has_failed:

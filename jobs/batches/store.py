@@ -1,5 +1,7 @@
 """Creates, retries, changes and cancels batches for a client."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -7,12 +9,12 @@ import sqlalchemy as sa
 from jobs.batches import lifecycle
 from jobs.db.database import Database, now, precise_now
 from jobs.db.records import IdempotencyKey, Records
-from jobs.db.tables.batches import BATCH, batches
+from jobs.db.tables.batches import BATCH, batches, sub_batches
 from jobs.db.tables.files import FILE, files
 from jobs.messaging.signals import BacklogChanged, SignalBus, TasksDue
 from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest, window_seconds
 from jobs.model.batch import Batch, BatchStatus
-from jobs.model.catalog import Catalog
+from jobs.model.catalog import Catalog, ModelKind
 from jobs.model.errors import Refusal
 from jobs.model.estimate import BYTES_PER_TOKEN
 from jobs.model.job import Priority
@@ -36,6 +38,12 @@ class Creator(NamedTuple):
     key: IdempotencyKey | None
 
 
+class BatchFilter(NamedTuple):
+    status: BatchStatus | None = None
+    model: str | None = None
+    search: str | None = None  # This is any part of an id.
+
+
 class BatchStore:
     def __init__(
         self, database: Database, signals: SignalBus, order: Order = Order.ARRIVAL
@@ -46,8 +54,17 @@ class BatchStore:
         self._files = Records(database, FILE)
         self._records = Records(database, BATCH)
         self.get = self._records.get
-        self.newest = self._records.page
         self.replay = self._records.replay
+
+    def newest(
+        self, tenant: str, limit: int, after: str | None, wanted: BatchFilter
+    ) -> Iterator[Batch]:
+        conditions = [
+            *([batches.c.status == wanted.status] if wanted.status else []),
+            *([batches.c.model == wanted.model] if wanted.model else []),
+            *([batches.c.id.contains(wanted.search, autoescape=True)] if wanted.search else []),
+        ]
+        return self._records.page(tenant, limit, after, *conditions)
 
     def create(self, creator: Creator, request: BatchRequest) -> Batch:
         file = self._files.get(creator.tenant, request.input_file_id, "input_file_id")
@@ -84,6 +101,7 @@ class BatchStore:
             "priority": creator.quota.priority(None, original.priority).label,
             "cache": original.cache,
             "model": original.model_override,
+            "pin_weights": original.pin_weights,
             "fallback_models": original.fallback_models,
             "fallback_after": original.fallback_after,
             "webhook_url": original.webhook_url,
@@ -92,6 +110,10 @@ class BatchStore:
         given = changes.model_dump(exclude_none=True, exclude={"max_tokens"})
         request = BatchRequest.read(inherited | given)
         size_penalty = (original.place - original.created_at) * share
+        if request.pin_weights:
+            # Its weights belong to the models that the routes chose then.
+            routed = {**creator.catalog.routed, **original.routed}
+            creator = creator._replace(catalog=replace(creator.catalog, routed=routed))
         return self._insert(
             creator,
             request,
@@ -102,14 +124,24 @@ class BatchStore:
         )
 
     def change(
-        self, tenant: str, batch_id: str, changes: BatchChanges, quota: TenantQuota
+        self,
+        tenant: str,
+        batch_id: str,
+        changes: BatchChanges,
+        quota: TenantQuota,
+        catalog: Catalog,
     ) -> Batch:
-        """Change a batch's priority or deadline, or pause or resume the batch.
+        """Change a batch's priority, deadline, model or pin, or pause or resume the batch.
 
-        Only the batch's row is updated. The dispatcher later recalls the lines on the broker that a
-        pause or a new priority affects.
+        No line is updated here. The dispatcher later recalls the lines on the broker that the
+        change affects, and moves the lines to a new model.
         """
+        before = self.get(tenant, batch_id)
         values: dict[str, Any] = changes.model_dump(exclude_none=True)
+        if changes.pin_weights:
+            _refuse_pin_with_fallback(before.fallback_models)
+        if changes.model is not None:
+            values["model"] = values["model_override"] = _new_model(before, changes.model, catalog)
         if changes.priority:
             values["priority"] = quota.priority(changes.priority, Priority.LOW).value
         if changes.paused:
@@ -127,6 +159,8 @@ class BatchStore:
             update = update if seconds is None else update.where(_has_not_passed(deadline))
         with self._database.write() as connection:
             has_changed = not values or connection.execute(update.values(values)).rowcount
+            if has_changed:
+                _change_sub_batches(connection, batch_id, values)
             is_open = connection.scalar(
                 sa.select(may_change).where(BATCH.with_id(tenant, batch_id))
             )
@@ -171,14 +205,19 @@ class BatchStore:
     ) -> Batch:
         tenant, quota, catalog, key = creator
         seconds = window_seconds(request.completion_window)
-        override = None if request.model is None else catalog.resolve(request.model, "model")
+        if request.model is not None:
+            catalog.resolve(request.model, "model")
+        if request.pin_weights:
+            _refuse_pin_with_fallback(request.fallback_models)
         fallbacks = [catalog.resolve(name, "fallback_models") for name in request.fallback_models]
         batch = self._records.create(
             tenant,
             key,
             endpoint=request.endpoint,
             input_file_id=request.input_file_id,
-            model_override=override,
+            model_override=request.model,
+            routed=catalog.routed,
+            pin_weights=request.pin_weights,
             default_model=catalog.default_for(request.endpoint),
             fallback_models=list(dict.fromkeys(fallbacks)),
             fallback_after=request.fallback_after,
@@ -196,6 +235,32 @@ class BatchStore:
         )
         self._signals.send(TasksDue())
         return batch
+
+
+def _new_model(batch: Batch, requested: str, catalog: Catalog) -> str:
+    """Return the model to which a batch may move, or raise Refusal."""
+    model = catalog.resolve(requested, "model")
+    if batch.status == BatchStatus.VALIDATING:
+        message = "The batch is still being validated. Move it once that has finished."
+        raise Refusal(message, code="batch_not_changeable", param="model", status=409)
+    if (kind := catalog.kinds.get(model)) not in (None, ModelKind.needed_by(batch.endpoint)):
+        message = f"{model} is a model of the kind {kind}, and cannot answer {batch.endpoint}."
+        raise Refusal(message, code="invalid_value", param="model")
+    return model
+
+
+def _change_sub_batches(connection: sa.Connection, batch_id: str, values: dict[str, Any]) -> None:
+    update = sub_batches.update().filter_by(batch_id=batch_id)
+    if model := values.get("model"):
+        connection.execute(update.values(moving_to=sa.func.nullif(model, sub_batches.c.model)))
+    if values.get("pin_weights") is False:
+        connection.execute(update.values(pin=None))
+
+
+def _refuse_pin_with_fallback(fallback_models: list[str]) -> None:
+    if fallback_models:
+        message = "A batch with fallback_models cannot be pinned to one model's weights."
+        raise Refusal(message, code="invalid_value", param="pin_weights")
 
 
 def _has_not_passed(deadline: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from jobs.db.database import now
 from jobs.db.tables.batches import batches, sub_batches
+from jobs.db.tables.fleet import ALIVE, workers
 from jobs.model.batch import BatchStatus
 from jobs.model.job import Lane, Priority
 from jobs.policies.fallback import MAX_SPILL_FAILURES, BatchFallback
@@ -22,13 +23,22 @@ MAY_RUN = (
 )
 # A batch that an earlier release has validated has no `waiting_since`.
 _WAITING_SINCE = sa.func.coalesce(batches.c.waiting_since, batches.c.validated_at)
+_LOADED = sa.exists().where(
+    ALIVE, workers.c.model == sub_batches.c.model, workers.c.fingerprint.is_not(None)
+)
+# While a model has no worker, its pinned lines still count as demand, so that one gets started.
+_HAS_ITS_WEIGHTS = (
+    sub_batches.c.pin.is_(None)
+    | _LOADED.where(workers.c.fingerprint == sub_batches.c.pin)
+    | ~_LOADED
+)
 RUNNABLE = (
-    sa.select(*sub_batches.c["batch_id", "model", "lines", "tokens", "spill_failures"])
+    sa.select(*sub_batches.c["batch_id", "model", "lines", "tokens", "spill_failures", "pin"])
     .add_columns(*batches.c["priority", "tenant", "place", "created_at", "expires_at"])
-    .add_columns(*batches.c["fallback_models", "fallback_after"])
+    .add_columns(*batches.c["fallback_models", "fallback_after", "pin_weights"])
     .add_columns((now() - _WAITING_SINCE).label("waited"))
     .join(batches, batches.c.id == sub_batches.c.batch_id)
-    .where(MAY_RUN)
+    .where(MAY_RUN, sub_batches.c.moving_to.is_(None), _HAS_ITS_WEIGHTS)
 )
 
 
@@ -40,6 +50,8 @@ class SubBatch(NamedTuple):
     expires_at: float | None
     unfinished: Load
     fallback: BatchFallback | None
+    pin: str | None
+    needs_pin: bool  # The batch is pinned, and the dispatcher has yet to say to which weights.
 
     @property
     def span(self) -> BacklogSpan:
@@ -70,6 +82,8 @@ def runnable_sub_batches(
             )
             if row.fallback_models
             else None,
+            row.pin,
+            needs_pin=row.pin_weights and row.pin is None,
         )
         for row in rows
     ]

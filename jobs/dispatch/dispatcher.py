@@ -29,8 +29,10 @@ from jobs.dispatch.affinity import PrefixAffinity
 from jobs.dispatch.dead_rows import Epochs, ScanThrottle
 from jobs.dispatch.deduplication import Deduplication
 from jobs.dispatch.lanes import Bookmarks
+from jobs.dispatch.moving import Mover
+from jobs.dispatch.pinning import settle_pins
 from jobs.dispatch.repair import TICK_SECONDS, Repair
-from jobs.dispatch.round import Group, InFlight, Round
+from jobs.dispatch.round import Group, InFlight, Round, WorkerPool
 from jobs.dispatch.selection import Selector
 from jobs.dispatch.spilling import Spilling
 from jobs.messaging.broker import Broker, JobIds, JobMessage, Queue
@@ -60,7 +62,7 @@ log = logging.getLogger(__name__)
 REPAIR_SECONDS = 0.5
 
 # The queries are built once, because building one takes longer than running it.
-_GROUP_KEY = jobs.c["tier", "model", "tenant", "batch_id"]
+_GROUP_KEY = jobs.c["tier", "model", "tenant", "batch_id", "weights"]
 COUNT_DISPATCHED, COUNT_RUNNING = (
     sa.select(
         *_GROUP_KEY, sa.literal(state is ALL_RUNNING), sa.func.count(), sa.func.sum(BODY_BYTES)
@@ -72,7 +74,7 @@ COUNT_DISPATCHED, COUNT_RUNNING = (
 # One statement counts dispatched and running jobs, so a job claimed meanwhile is counted once.
 COUNT_BOTH = sa.union_all(COUNT_DISPATCHED, COUNT_RUNNING)
 MARK_DISPATCHED = BulkUpdate(
-    jobs.update().values(dispatched_at=now(), epoch=CURRENT_EPOCH), "tier", "message_id"
+    jobs.update().values(dispatched_at=now(), epoch=CURRENT_EPOCH), "tier", "message_id", "weights"
 )
 
 
@@ -97,6 +99,7 @@ class Dispatcher:
         self._selector = Selector(stats, signals, Bookmarks(database, signals, clock))
         self._spilling = Spilling(database, broker, stats, throttle)
         self._repair = Repair(database, broker, signals, lease_seconds, clock)
+        self._mover = Mover(database, signals)
         self._cache = ResponseCache(database, signals)
         self._deduplication = Deduplication(database, throttle)
         self._affinity = PrefixAffinity(database, signals)
@@ -137,7 +140,8 @@ class Dispatcher:
         if self._repair.run():
             self._selector.rewind()
         self._deduplication.release()
-        if self._spilling.rebalance():
+        settle_pins(self._database)
+        if self._spilling.rebalance() | self._mover.run():
             self._selector.rewind()
 
     def top_up(self) -> float:
@@ -148,21 +152,46 @@ class Dispatcher:
         in_flight = self._count_in_flight(quotas)
         with self._database.read() as connection:
             paused = paused_queues(connection)
-            runnable = runnable_sub_batches(connection)
+        runnable = self._runnable_sub_batches()
         sub_batches = [s for s in runnable if s.lane[:2] not in paused]
         unfinished = (s for s in runnable if s.unfinished.jobs)
         overflows = list(self._spilling.overflows(unfinished, models, paused))
         in_flight = list(self._recall_stale(in_flight, sub_batches, models, quotas))
-        round_ = Round(self._clock(), quotas, paused, sub_batches, overflows, in_flight)
+        pools = {(p.model, p.fingerprint): p for p in self._pools(models.values(), sub_batches)}
+        round_ = Round(
+            self._clock(), quotas, paused, sub_batches, overflows, in_flight, list(pools.values())
+        )
         with self._database.read() as connection:
-            selected = self._selector.select(connection, list(models.values()), round_)
+            selected = self._selector.select(connection, round_)
         self._has_full_window, pause_seconds = round_.has_full_window, []
         for queue in sorted(selected):
-            model = models[queue.model]
-            groups = self._spilling.spill(model.name, selected[queue])
-            self._publish(queue, groups, round_.allows_affinity(model, queue.tier))
-            pause_seconds.append(self._selector.window(model, queue.tier, round_.now).pause_seconds)
+            pool = pools[queue.model, queue.fingerprint]
+            groups = self._spilling.spill(pool.model, selected[queue])
+            self._publish(queue, groups, round_.allows_affinity(pool, queue.tier))
+            pause_seconds.append(self._selector.window(pool, queue.tier, round_.now).pause_seconds)
         return min(pause_seconds, default=0)
+
+    def _runnable_sub_batches(self) -> list[SubBatch]:
+        with self._database.read() as connection:
+            runnable = runnable_sub_batches(connection)
+        if any(each.needs_pin for each in runnable):
+            settle_pins(self._database)
+            with self._database.read() as connection:
+                runnable = runnable_sub_batches(connection)
+        return [each for each in runnable if not each.needs_pin]
+
+    def _pools(
+        self, models: Iterable[KnownModel], runnable: list[SubBatch]
+    ) -> Iterator[WorkerPool]:
+        """Yield each model's pool, and one for each pin that only some of those workers have."""
+        yield from (WorkerPool(model.name, model.slots, model.workers) for model in models)
+        if pins := {(each.lane.model, each.pin) for each in runnable if each.pin}:
+            ready = [worker for worker in Fleet(self._database).workers() if worker.slots]
+            for model, pin in sorted(pins):
+                own = [worker for worker in ready if worker.model == model]
+                slots = [worker.slots for worker in own if worker.fingerprint == pin]
+                if len(slots) < len(own):
+                    yield WorkerPool(model, sum(slots), len(slots), pin)
 
     def _could_dispatch_more(self, received: set[type[Signal]]) -> bool:
         """Say whether the received signals could let more jobs be dispatched.
@@ -192,15 +221,18 @@ class Dispatcher:
     ) -> Iterator[InFlight]:
         """Undo the dispatch of jobs that should not start, and yield the rest of `in_flight`.
 
-        This recalls the lines of a batch that has stopped or changed its priority. It also recalls
-        jobs whose model has no worker, if they would use up their tenant's `max_running` quota or
-        are lines that another model could take.
+        This recalls the lines of a batch that has stopped, or changed its priority, model or pin.
+        It also recalls jobs whose model has no worker, if they would use up their tenant's
+        `max_running` quota or are lines that another model could take.
         """
         tiers = {(s.batch_id, s.lane.model): s.lane.priority.tier for s in sub_batches}
+        pins = {(s.batch_id, s.lane.model): s.pin for s in sub_batches}
         with_fallback = {s.batch_id for s in sub_batches if s.fallback}
         for group in in_flight:
             tier = tiers.get((group.batch_id, group.model)) if group.batch_id else group.tier
             is_current = tier is not None and group.tier in (tier, min(tier, Tier.RESERVED))
+            if group.batch_id and group.weights:
+                is_current &= group.weights == pins.get((group.batch_id, group.model))
             is_capped = quotas.get(group.tenant, DEFAULT_QUOTA).max_running
             needs_worker = is_capped or group.batch_id in with_fallback
             is_stranded = needs_worker and group.model not in served_models
@@ -218,7 +250,7 @@ class Dispatcher:
         """Send each group as one message, without the jobs that can reuse another job's result."""
         selected, reusing = {job.id: job for group in groups for job in group}, set[str]()
         if digests := {job.id: job.digest for job in selected.values() if job.digest}:
-            reusing.update(self._cache.answer(queue.model, digests))
+            reusing.update(self._cache.answer(queue.model, digests, queue.fingerprint or None))
             others = [job for job in selected.values() if job.id not in reusing]
             reusing.update(self._deduplication.hold_back(others))
         if reusing:
@@ -226,7 +258,7 @@ class Dispatcher:
             # others in their place.
             self._signals.send(BacklogChanged())
         remaining = [[job.id for job in group if job.id not in reusing] for group in groups]
-        if messages := self._mark_dispatched(queue.tier, remaining):
+        if messages := self._mark_dispatched(queue, remaining):
             # If the process dies before it publishes, `Repair` notices the missing messages, and
             # the jobs are dispatched again.
             sizes = [total_bytes(selected[job_id] for job_id in ids) for ids in messages]
@@ -236,13 +268,14 @@ class Dispatcher:
             assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()
             self._signals.send(Published(queue, assignments))
 
-    def _mark_dispatched(self, tier: Tier, messages: list[JobIds]) -> list[JobIds]:
+    def _mark_dispatched(self, queue: Queue, messages: list[JobIds]) -> list[JobIds]:
         """Mark the waiting jobs as dispatched, and return the messages with only those jobs."""
         with self._database.write() as connection:
             job_ids = [job_id for message in messages for job_id in message]
             waiting = set(connection.scalars(LOCK_WAITING, {"ids": job_ids}))
             kept = [ids for message in messages if (ids := [i for i in message if i in waiting])]
-            if rows := [(job_id, tier.value, ids[0]) for ids in kept for job_id in ids]:
+            tier, weights = queue.tier.value, queue.fingerprint or None
+            if rows := [(job_id, tier, ids[0], weights) for ids in kept for job_id in ids]:
                 MARK_DISPATCHED.run(connection, rows)
         return kept
 

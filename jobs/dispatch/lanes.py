@@ -135,17 +135,25 @@ class LaneReader:
             return self._connection.scalar(SOONEST_DEADLINE, lane.as_parameters()) is not None
 
     def read(
-        self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float | None, fetch_size: int
+        self,
+        lane: Lane,
+        sub_batches: Sequence[SubBatch],
+        horizon: float | None,
+        fetch_size: int,
+        *,
+        only_lines: bool = False,
     ) -> Iterator[Candidate]:
         """Yield the lane's jobs in queue order, but those that expire before `horizon` first."""
-        singles = self._singles(lane, fetch_size)
+        singles = () if only_lines else self._singles(lane, fetch_size)
         batches = ((s.place, self._lines_for(lane, s, fetch_size)) for s in sub_batches)
         by_place = heapq.merge(
             ((row.key, [_candidate(row)]) for row in singles),
             sorted(batches, key=itemgetter(0)),
             key=itemgetter(0),
         )
-        at_risk = self._by_deadline(lane, sub_batches, horizon, fetch_size) if horizon else ()
+        at_risk = (
+            self._by_deadline(lane, sub_batches, horizon, fetch_size, only_lines) if horizon else ()
+        )
         seen: set[str] = set()
         for candidate in chain.from_iterable(work for _, work in chain(at_risk, by_place)):
             if candidate.id not in seen:
@@ -153,9 +161,15 @@ class LaneReader:
                 yield candidate
 
     def _by_deadline(
-        self, lane: Lane, sub_batches: Sequence[SubBatch], horizon: float, fetch_size: int
+        self,
+        lane: Lane,
+        sub_batches: Sequence[SubBatch],
+        horizon: float,
+        fetch_size: int,
+        only_lines: bool,
     ) -> Iterator[tuple[float, Iterator[Candidate]]]:
-        singles = self._rows(BY_DEADLINE, lane.as_parameters() | {"horizon": horizon}, fetch_size)
+        wanted = lane.as_parameters() | {"horizon": horizon}
+        singles = () if only_lines else self._rows(BY_DEADLINE, wanted, fetch_size)
         batches = (
             (s.expires_at or math.inf, self._lines_for(lane, s, fetch_size)) for s in sub_batches
         )

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from jobs.db.database import Database, now
 from jobs.db.groups import first_keys, split_by_bytes
-from jobs.db.tables.fleet import workers
+from jobs.db.tables.fleet import ALIVE, workers
 from jobs.db.tables.jobs import (
     ALL_DISPATCHED,
     ALL_RUNNING,
@@ -31,7 +31,7 @@ from jobs.model.job import Tier, Transition
 from jobs.policies.fallback import Fallback
 from jobs.queue.claim import requeue_update
 from jobs.queue.finish import Ending, finish_transaction
-from jobs.queue.fleet import ALIVE, BEATS_PER_LEASE, Fleet
+from jobs.queue.fleet import BEATS_PER_LEASE, Fleet
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ DUE_TO_FALL_BACK = (
     .limit(JOBS_AT_ONCE)
 )
 ON_THE_BROKER = (
-    sa.select(*jobs.c["model", "tier", "message_id", "id"])
+    sa.select(*jobs.c["model", "tier", "weights", "message_id", "id"])
     .where(ALL_DISPATCHED)
     .order_by(jobs.c.dispatched_at, jobs.c.id)
 )
@@ -181,6 +181,6 @@ class Repair:
         """Return the messages that SQL says are on the broker, the oldest first."""
         found: dict[Queue, dict[str, JobIds]] = defaultdict(lambda: defaultdict(list))
         with self._database.read() as connection:
-            for model, tier, message_id, job_id in connection.execute(ON_THE_BROKER):
-                found[Queue(model, Tier(tier))][message_id].append(job_id)
+            for model, tier, weights, message_id, job_id in connection.execute(ON_THE_BROKER):
+                found[Queue(model, Tier(tier), weights or "")][message_id].append(job_id)
         return {queue: list(messages.values()) for queue, messages in found.items()}

@@ -9,19 +9,34 @@ from jobs.messaging.broker import Queue
 from jobs.model.job import Lane, Priority, Tier
 from jobs.policies.grouping import Candidate
 from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota
-from jobs.queue.fleet import KnownModel
 
 # The jobs of a group travel in one broker message, and so reach the same worker.
 Group = list[Candidate]
 
 
+class WorkerPool(NamedTuple):
+    """The workers that pull from the same broker queues.
+
+    That is all the workers of a model or, given a fingerprint, those that have these weights.
+    """
+
+    model: str
+    slots: int
+    workers: int
+    fingerprint: str = ""
+
+    def queue(self, tier: Tier) -> Queue:
+        return Queue(self.model, tier, self.fingerprint)
+
+
 class InFlight(NamedTuple):
-    """A count of the dispatched or running jobs that share a tier, model, tenant and batch."""
+    """A count of the dispatched or running jobs that share a queue, tenant and batch."""
 
     tier: Tier
     model: str
     tenant: str
     batch_id: str | None
+    weights: str | None
     is_running: bool
     jobs: int
     body_bytes: int
@@ -45,9 +60,12 @@ class Round:
         sub_batches: list[SubBatch],
         overflows: list[Overflow],
         in_flight: list[InFlight],
+        pools: list[WorkerPool],
     ) -> None:
+        self.pools = pools
         self.now, self.quotas, self.paused = now, quotas, paused
-        self.sub_batches: dict[Lane, list[SubBatch]] = {}
+        # The key is a lane, and the fingerprint of the pool that gets the lines.
+        self.sub_batches: dict[tuple[Lane, str], list[SubBatch]] = {}
         self.on_broker: Counter[Queue] = Counter()
         self.bytes_on_broker: Counter[Queue] = Counter()
         self.in_flight_by_tenant: Counter[str] = Counter()
@@ -59,15 +77,18 @@ class Round:
         # A model has the first pick of its own lines. Until its turn in this round has come,
         # fallback models leave it this many. The key is (model, priority).
         self.first_pick: dict[tuple[str, Priority], int] = {}
-        for sub_batch in sub_batches:
-            self.sub_batches.setdefault(sub_batch.lane, []).append(sub_batch)
+        separate = {(pool.model, pool.fingerprint) for pool in pools}
+        for each in sub_batches:
+            pin = each.pin if each.pin and (each.lane.model, each.pin) in separate else ""
+            self.sub_batches.setdefault((each.lane, pin), []).append(each)
         for source, model in overflows:
-            self.sub_batches.setdefault(source.lane._replace(model=model), []).append(source)
+            self.sub_batches.setdefault((source.lane._replace(model=model), ""), []).append(source)
         for count in in_flight:
             self.in_flight_by_tenant[count.tenant] += count.jobs
             if not count.is_running:
-                self.on_broker[Queue(count.model, count.tier)] += count.jobs
-                self.bytes_on_broker[Queue(count.model, count.tier)] += count.body_bytes
+                queue = Queue(count.model, count.tier, count.weights or "")
+                self.on_broker[queue] += count.jobs
+                self.bytes_on_broker[queue] += count.body_bytes
             if count.tier <= Tier.RESERVED:
                 self.reserved_slots_used[count.model, count.tenant] += count.jobs
 
@@ -83,10 +104,10 @@ class Round:
         self.in_flight_by_tenant[tenant] += len(group)
         self.taken.update(job.id for job in group)
 
-    def allows_affinity(self, model: KnownModel, tier: Tier) -> bool:
+    def allows_affinity(self, pool: WorkerPool, tier: Tier) -> bool:
         """Say whether jobs may be assigned to the workers that have their prompt prefix cached."""
         # A worker claims an assigned job without pulling its message, so the queue has to be empty.
         # Otherwise the job would overtake others, and its leftover message would pad the queue's
         # length, from which `Repair` detects lost messages.
-        is_empty = not self.on_broker[Queue(model.name, tier)]
-        return is_empty and model.workers > 1 and tier != Tier.HIGH
+        is_empty = not self.on_broker[pool.queue(tier)]
+        return is_empty and pool.workers > 1 and tier != Tier.HIGH and not pool.fingerprint

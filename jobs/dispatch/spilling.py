@@ -44,7 +44,7 @@ RETURNED_AT_ONCE = 1000
 
 UNDISPATCHED = LINES.where(WAITING, SPILLED).order_by(jobs.c.batch_id).limit(RETURNED_AT_ONCE)
 STALLED = LINES.where(
-    ALL_DISPATCHED, jobs.c.dispatched_at < now() - STALLED_SECONDS, ~SINGLE, ~jobs.c.is_pinned
+    ALL_DISPATCHED, jobs.c.dispatched_at < now() - STALLED_SECONDS, ~SINGLE, ~jobs.c.was_taken_back
 )
 LONG_RUNNING = LINES.add_columns((now() - jobs.c.started_at).label("seconds")).where(
     ALL_RUNNING, SPILLED, jobs.c.started_at < now() - STALLED_SECONDS
@@ -56,7 +56,7 @@ ANY_WAITING = (
     .order_by(jobs.c.prefix)
     .limit(1)
 )
-LOCK_LINES = LINES.where(QUEUED, ~jobs.c.is_pinned, in_list(jobs.c.id, "ids")).with_for_update(
+LOCK_LINES = LINES.where(QUEUED, ~jobs.c.was_taken_back, in_list(jobs.c.id, "ids")).with_for_update(
     skip_locked=True
 )
 RUNNABLE_WITH_FALLBACK = RUNNABLE.where(UNFINISHED_WITH_FALLBACK)

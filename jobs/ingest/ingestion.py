@@ -37,7 +37,7 @@ from jobs.queue.response_history import ResponseHistory
 
 GROUP_LINES = 4000
 COLUMNS = (
-    *("id", "custom_id", "model", "tokens", "prefix", "digest"),
+    *("id", "custom_id", "model", "tokens", "prefix", "digest", "route"),
     *("status", "tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
     *("body", "body_bytes"),
 )
@@ -55,6 +55,7 @@ class LineRow(NamedTuple):
     tokens: int = 0
     prefix: str = ""
     digest: str | None = None
+    route: str | None = None
 
 
 @dataclass
@@ -82,9 +83,14 @@ class Ingestion:
         self._batch = batch
         self._readers = readers
         self._history = ResponseHistory(database, limits.max_request_bytes)
-        # The default was chosen when the batch was created, so that it is the same for every line.
-        catalog = Fleet(database).catalog(())
-        self._catalog = replace(catalog, default=batch.default_model, default_by_kind={})
+        # The default and the routes' models were chosen when the batch was created, so that they
+        # are the same for every line.
+        self._catalog = replace(
+            Fleet(database).catalog((), as_of=batch.created_at),
+            default=batch.default_model,
+            default_by_kind={},
+            routed=batch.routed,
+        )
         self._total = batch.total
         self._errors = list(batch.errors)
 
@@ -155,14 +161,20 @@ class Ingestion:
                 line, text = line._replace(body=given), to_json(given)
                 group.history_bytes += len(text)
             body = line.read_body(batch.endpoint, self._limits, catalog, batch.model_override)
-            model = batch.model_override or catalog.resolve(body.model, endpoint=batch.endpoint)
+            if name := batch.model_override:
+                model = catalog.routed.get(name, name)
+            else:
+                model = catalog.resolve(name := body.model, endpoint=batch.endpoint)
         except Refusal as refusal:
             error = {"code": refusal.code, "message": refusal.message, "param": refusal.param}
             group.rows.append(LineRow(text, job_id, line.custom_id, ""))
             group.refusals[job_id] = error
         else:
             digest = digest_of(batch.tenant, batch.endpoint, body) if batch.cache else None
-            group.rows.append(LineRow(text, job_id, line.custom_id, model, *body.estimate, digest))
+            route = catalog.route_of(name, batch.endpoint)
+            group.rows.append(
+                LineRow(text, job_id, line.custom_id, model, *body.estimate, digest, route)
+            )
 
     def _store(self, group: LineGroup) -> bool:
         """Commit the lines and the read position.

@@ -38,10 +38,14 @@ class JobMessage(NamedTuple):
 class Queue(NamedTuple):
     model: str
     tier: Tier
+    # While a model's workers differ in their weights, pinned lines go through a queue that only
+    # the workers with this fingerprint pull from.
+    fingerprint: str = ""
 
     @property
     def name(self) -> str:
-        return f"jobs.{self.tier.name.lower()}.{self.model}"
+        pin = f"@{self.fingerprint}" if self.fingerprint else ""
+        return f"jobs.{self.tier.name.lower()}{pin}.{self.model}"
 
 
 class Broker:

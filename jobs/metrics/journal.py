@@ -5,19 +5,22 @@ Processes append rows instead of updating shared counters, so they never wait fo
 
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database
+from jobs.db.database import Database, now
 from jobs.db.tables.monitoring import journal
 from jobs.metrics.series import Totals
 from jobs.model.errors import Unavailable
+from jobs.model.job import Status
+from jobs.model.usage import Usage
 
 FLUSH_SECONDS = 1.0
-APPEND = journal.insert()
+APPEND = journal.insert().values(at=now())
 
 
 class EndedJob(NamedTuple):
@@ -35,12 +38,25 @@ class EndedJob(NamedTuple):
     seconds: float = 0
     usage: Sequence[int] = ()
     token_times: Sequence[float | None] | None = None
+    tenant: str = ""
+    route: str | None = None
+    is_cut_off: bool = False
 
 
 def append_ended(connection: sa.Connection, ended: Sequence[EndedJob]) -> None:
     """Record ended jobs. Call this in the transaction that ends them, to keep counts exact."""
     if ended:
-        connection.execute(APPEND, {"ended": ended, "totals": []})
+        connection.execute(APPEND, {"ended": ended, "totals": [], "usage": _usage_rows(ended)})
+
+
+def _usage_rows(ended: Sequence[EndedJob]) -> list[list[object]]:
+    """Sum up the results' usage, so that a reader of the journal need not parse every job."""
+    usages = defaultdict(list)
+    for job in ended:
+        if job.status == Status.COMPLETED:
+            usages[job.tenant, job.model].append(job.usage)
+    totals = {key: Usage.sum_of(each) for key, each in usages.items()}
+    return [[*key, len(usages[key]), t.prompt, t.cached, t.answer] for key, t in totals.items()]
 
 
 def append_totals(connection: sa.Connection, totals: Totals) -> None:

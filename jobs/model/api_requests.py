@@ -1,4 +1,4 @@
-"""The request schemas of the job, file, batch, webhook and queue routes.
+"""The request schemas of the job, file, batch, webhook and operating routes.
 
 The request bodies of the inference endpoints are in `bodies/`.
 """
@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from jobs.model.bodies import EndpointName
 from jobs.model.job import Json, Priority, PriorityName
 from jobs.model.schema import Metadata, Schema
+from jobs.model.weights import MAX_NAME_BYTES, is_valid_name
 
 YEAR = 365 * 86_400
 NO_DEADLINE = "none"
@@ -105,6 +106,7 @@ class BatchRequest(Schema):
     priority: PriorityName = "low"
     cache: bool = Field(False, description="Reuse the results of identical requests.")
     model: str | None = None
+    pin_weights: bool = Field(False, description="Run only on the weights that begin the batch.")
     fallback_models: FallbackModels = Field(default_factory=list)
     fallback_after: FallbackAfter = 60
     webhook_url: str | None = None
@@ -119,6 +121,7 @@ class RetryRequest(Schema):
     priority: PriorityName | None = None
     cache: bool | None = None
     model: str | None = None
+    pin_weights: bool | None = None
     fallback_models: FallbackModels | None = None
     fallback_after: FallbackAfter | None = None
     webhook_url: str | None = None
@@ -136,6 +139,8 @@ class BatchChanges(Schema):
     )
     priority: PriorityName | None = None
     paused: bool | None = None
+    pin_weights: bool | None = None
+    model: str | None = Field(None, description="Moves the lines that have not started.")
 
 
 EventType = Literal[
@@ -151,6 +156,7 @@ EventType = Literal[
     "response.failed",
     "response.cancelled",
     "response.incomplete",
+    "route.rolled_back",
 ]
 Name = Annotated[str, Field(max_length=256)]
 SubscribedEvents = Annotated[list[EventType], Field(min_length=1, max_length=64)]
@@ -184,3 +190,22 @@ class QueueChoice(Schema):
     @property
     def priorities(self) -> list[Priority]:
         return [Priority.named(self.priority)] if self.priority else list(Priority)
+
+
+def _validate_name(name: str) -> str:
+    if not is_valid_name(name):
+        raise ValueError(f"Input should be printable text of 1 to {MAX_NAME_BYTES} bytes")
+    return name
+
+
+class RouteRequest(Schema):
+    """`guard` and `webhook_url` keep their current values if they are left out."""
+
+    name: Annotated[str, AfterValidator(_validate_name)]
+    shares: dict[str, Annotated[float, Field(gt=0, le=10**9)]] = Field(
+        min_length=1, max_length=8, description="Each model's share. The first is the baseline."
+    )
+    guard: bool | None = Field(None, description="Take back a canary that is clearly worse.")
+    webhook_url: str | None = Field(
+        None, description="Receives an event when the guard acts. An empty string removes it."
+    )

@@ -68,6 +68,10 @@ class Batch:
     lines_summarised: int
     summary: Json | None
     retry_max_tokens: int | None
+    pin_weights: bool
+    answered_by: list[list[str]]
+    routed: dict[str, str]
+    retried_by: str | None  # This is the id of the batch's latest retry.
 
     @property
     def whole_summary(self) -> BatchSummary | None:

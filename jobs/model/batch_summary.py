@@ -27,10 +27,9 @@ class Tally:
         """Count a line. `custom_id` is JSON text."""
         self.count += 1
         if self.example is None or job_id < self.example["job_id"]:
-            given_id = json.loads(custom_id)
             self.example = {
                 "job_id": job_id,
-                "custom_id": _encodable(given_id) if isinstance(given_id, str) else given_id,
+                "custom_id": read_custom_id(custom_id),
                 "message": message and _encodable(message[:MAX_MESSAGE_LENGTH]),
             }
 
@@ -55,6 +54,11 @@ class BatchSummary:
         if code not in self.failures and len(self.failures) >= MAX_CODES:
             code = OTHER_CODES
         self.failures.setdefault(code, Tally()).add(job_id, custom_id, error["message"])
+
+
+def read_custom_id(stored: str) -> str | int:
+    given: str | int = json.loads(stored)
+    return _encodable(given) if isinstance(given, str) else given
 
 
 def _encodable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The models that requests may name."""
+"""The models and routes that requests may name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -38,6 +38,9 @@ class Catalog:
     default_by_kind: Mapping[ModelKind, str] = field(default_factory=dict)
     # These models are served, but no worker has loaded them yet, so their kind is not known.
     loading: tuple[str, ...] = ()
+    kinds: Mapping[str, ModelKind] = field(default_factory=dict)  # It lacks the unknown kinds.
+    # This maps each route to the model that was drawn for the job or batch at hand.
+    routed: Mapping[str, str] = field(default_factory=dict)
 
     def default_for(self, endpoint: str) -> str | None:
         """Return the model for a request that names none, or None if that is ambiguous."""
@@ -46,7 +49,7 @@ class Catalog:
     def read_body(self, endpoint: str, given: Json, at: Path, model: str | None = None) -> Body:
         """Check a body as closely as its model needs. `model` overrides the one that it names."""
         name = model or given.get("model") or self.default_for(endpoint)
-        if isinstance(name, str) and name in self.upstream:
+        if isinstance(name, str) and self.routed.get(name, name) in self.upstream:
             if endpoint not in PASS_THROUGH_BODIES:
                 message = f"{name!r} runs on an upstream server, so send {endpoint} to that server."
                 raise Refusal(message, code="unsupported_endpoint", param="model")
@@ -56,12 +59,14 @@ class Catalog:
     def resolve(
         self, requested: str | None, param: str = "body.model", endpoint: str | None = None
     ) -> str:
-        """Return the model that was requested, or the default if the request names none."""
-        default = self.default_for(endpoint) if endpoint else self.default
-        name = default if requested is None else requested
+        """Return the model that runs a request. One that names none gets the default."""
+        name = self._name_for(requested, endpoint)
+        if name is not None and name in self.routed:
+            return self.routed[name]
         if name in self.names:
             return name
-        known = f"Known models: {', '.join(self.names) or 'none, since no worker has started yet'}."
+        names = ", ".join(dict.fromkeys([*self.names, *self.routed]))
+        known = f"Known models: {names or 'none, since no worker has started yet'}."
         if name is None:
             condition = "can answer this endpoint" if endpoint else "is served"
             if endpoint and self.loading:
@@ -77,3 +82,12 @@ class Catalog:
             param=param,
             status=404,
         )
+
+    def route_of(self, requested: str | None, endpoint: str) -> str | None:
+        """Return the route through which `resolve` sends a request, if there is one."""
+        return name if (name := self._name_for(requested, endpoint)) in self.routed else None
+
+    def _name_for(self, requested: str | None, endpoint: str | None) -> str | None:
+        if requested is not None:
+            return requested
+        return self.default_for(endpoint) if endpoint else self.default

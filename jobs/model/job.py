@@ -123,3 +123,7 @@ class Job:
     place: float | None
     tier: int | None
     dispatched_at: float | None
+    custom_id: str | None
+    is_cut_off: bool | None
+    weights: str | None
+    route: str | None

@@ -1,5 +1,7 @@
 """A job's token counts, and the different field names under which each endpoint reports them."""
 
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from jobs.model.job import Json
@@ -24,6 +26,11 @@ class Usage(NamedTuple):
             _field(answer_details, "reasoning_tokens"),
         )
         return cls(*(n if type(n) is int and 0 <= n < 2**31 else 0 for n in counts))
+
+    @classmethod
+    def sum_of(cls, usages: Iterable[Sequence[int]]) -> Self:
+        """Add up stored usages. One from an earlier release may lack the last fields."""
+        return cls(*map(sum, zip_longest(*usages, fillvalue=0)))
 
     @property
     def total(self) -> int:

@@ -1,8 +1,9 @@
-"""Counts each queue's work and when it is due, for the snapshot and the autoscaler.
+"""Counts each queue's work and when it is due, for the snapshot, the autoscaler and `--max-loaded`.
 
 The cost grows with the number of waiting jobs outside batches, because each is read.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,14 @@ import sqlalchemy as sa
 
 from jobs.batches.sub_batches import SubBatch, runnable_sub_batches
 from jobs.db.bulk import in_list
+from jobs.db.database import Database, now
 from jobs.db.tables.batches import batches
+from jobs.db.tables.fleet import ALIVE, workers
 from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, IN_LANE, LOAD, WAITING_SINGLE, jobs
 from jobs.model.job import Priority
-from jobs.policies.scaling import Demand
+from jobs.policies.scaling import TARGETS, Demand
+from jobs.policies.swapping import QueuedWork
+from jobs.queue.pauses import paused_queues
 
 # For autoscaling, a batch without a deadline is given one this many seconds from now.
 NO_DEADLINE_SECONDS = 86_400
@@ -46,6 +51,9 @@ _RUNNING, _DISPATCHED = (
 IN_FLIGHT = sa.union_all(_RUNNING, _DISPATCHED)
 BATCH_PRIORITIES = sa.select(batches.c.id, batches.c.priority).where(in_list(batches.c.id, "ids"))
 CREATED_AT = sa.select(jobs.c.created_at).where(jobs.c.id == sa.bindparam("id"))
+RATES = (
+    sa.select(workers.c.model, sa.func.max(workers.c.rate)).where(ALIVE).group_by(workers.c.model)
+)
 NEXT_BEHIND = (
     sa.select(jobs.c.created_at)
     .where(WAITING_SINGLE, IN_LANE, jobs.c.place > sa.bindparam("place"))
@@ -60,6 +68,7 @@ class QueueDemand:
     waiting_tokens: float = 0
     running: int = 0
     oldest_seconds: float = 0  # This is the age of the oldest waiting job.
+    deadline: float = math.inf  # The soonest job or batch expires in this many seconds.
     single_tokens: float = 0  # These are the tokens of waiting and running jobs outside batches.
     demands: list[Demand] = field(default_factory=list)
 
@@ -81,6 +90,7 @@ def count_demand(
         due = [targets[priority] - age for age in ages]
         if (model, priority) in expiring:
             expiring_tokens, *deadlines = expiring[model, priority]
+            backlog.deadline = deadlines[0] - now
             sooner = (min(each, at - now) for each, at in zip(due, deadlines, strict=True))
             backlog.demands.append(Demand(expiring_tokens, *sooner))
             tokens = max(0, tokens - expiring_tokens)
@@ -92,6 +102,7 @@ def count_demand(
             due_at = sub_batch.expires_at or now + NO_DEADLINE_SECONDS
             if backlog.single_tokens and (since := _blocking_since(connection, sub_batch)):
                 due_at = min(due_at, since + targets[sub_batch.lane.priority])
+            backlog.deadline = min(backlog.deadline, (sub_batch.expires_at or math.inf) - now)
             backlog.add_waiting(left.jobs, left.tokens, now - sub_batch.created_at)
             backlog.demands.append(Demand(left.tokens, due_at - now, due_at - now))
 
@@ -113,6 +124,21 @@ def count_demand(
         elif is_running:
             # A running line was counted above as waiting, among its batch's unfinished lines.
             backlog.add_waiting(-count, -tokens, 0)
+    return found
+
+
+def read_waiting_work(database: Database) -> dict[str, dict[Priority, QueuedWork]]:
+    """Return each model's work that could start if the model were loaded, as a `defaultdict`."""
+    with database.read() as connection:
+        demand = count_demand(
+            connection, connection.execute(sa.select(now())).scalar_one(), TARGETS
+        )
+        paused, rates = paused_queues(connection), dict(connection.execute(RATES).all())
+    found: dict[str, dict[Priority, QueuedWork]] = defaultdict(dict)
+    for (model, priority), queue in demand.items():
+        if queue.waiting >= 1 and (model, priority) not in paused:
+            seconds = queue.waiting_tokens / rates[model] if rates.get(model) else 0
+            found[model][priority] = QueuedWork(queue.oldest_seconds, queue.deadline, seconds)
     return found
 
 

@@ -1,6 +1,7 @@
 """The monitor adds up the metrics journal and stores a snapshot of the queues and models.
 
-It also runs the autoscaler, whose recommended worker counts are part of the snapshot.
+From the same journal, it keeps the usage, the history and the comparisons of routes' models. It
+also guards canaries, and runs the autoscaler, whose worker counts are part of the snapshot.
 
 A lease lets one monitor act at a time. If two ever overlap, the lock on the snapshot's row keeps
 the totals right.
@@ -9,12 +10,13 @@ the totals right.
 import contextlib
 import statistics
 import threading
+from collections import Counter
 from dataclasses import asdict
 from time import monotonic
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database, now
+from jobs.db.database import Database, Row, now
 from jobs.db.groups import GroupQuery, size_of
 from jobs.db.leases import LeaderLease
 from jobs.db.tables.monitoring import journal, snapshot
@@ -22,18 +24,23 @@ from jobs.metrics.journal import EndedJob
 from jobs.metrics.series import COMPUTED, Totals
 from jobs.model.errors import Outage, Unavailable
 from jobs.model.job import Priority
+from jobs.monitoring.canaries import STRANDED_SECONDS, add_to_routes, guard_routes
 from jobs.monitoring.demand import QueueDemand, count_demand
+from jobs.monitoring.history import HistoryWriter
 from jobs.monitoring.recent import Interval, RecentActivity, add_to_totals
 from jobs.monitoring.snapshot import ModelSnapshot, QueueSnapshot, Snapshot
+from jobs.monitoring.usage import add_usage
 from jobs.policies.scaling import Autoscaler, ScalingConfig, ScalingInput
+from jobs.policies.wait_reasons import WaitReasons
 from jobs.queue.backlog_stats import MAX_DUTY_CYCLE
 from jobs.queue.fleet import Fleet, LiveWorker
-from jobs.queue.pauses import paused_queues
+from jobs.queue.waits import read_wait_reasons
 
 SNAPSHOT_SECONDS, MAX_SNAPSHOT_SECONDS = 2.0, 30.0
 ENTRIES_AT_ONCE = 500
 
 OLDEST_ENTRIES = sa.select(journal).order_by(journal.c.id)
+LOCK_TOTALS = sa.select(snapshot.c.totals).with_for_update()
 
 
 class Monitor:
@@ -62,20 +69,22 @@ class Monitor:
         fleet, targets = Fleet(self._database), self._config.targets
         with self._database.read() as connection:
             time = connection.execute(sa.select(now())).scalar_one()
-            backlogs, paused = count_demand(connection, time, targets), paused_queues(connection)
+            backlogs, waits = count_demand(connection, time, targets), read_wait_reasons(connection)
             stored = connection.execute(sa.select(snapshot.c.scalers)).scalar_one()
         self._recent.record(time, ended)
 
         # A worker whose upstream server is down counts as missing, like one that is still loading.
         workers = [worker for worker in fleet.workers() if not worker.unready_reason]
         latest, scalers = Snapshot(as_of=time), {}
-        for model in (model.name for model in fleet.models()):
+        # A model that is retired, or no longer served, is shown for as long as it has work.
+        names = {model.name for model in fleet.models() if model.retired_at is None}
+        for model in sorted(names | {model for model, _ in backlogs}):
             model_workers = [worker for worker in workers if worker.model == model]
             queues = {
                 priority: backlogs.get((model, priority), QueueDemand()) for priority in Priority
             }
             latest.data += (self._queue_snapshot(model, *queue) for queue in queues.items())
-            active = {p: backlog for p, backlog in queues.items() if (model, p) not in paused}
+            active = {p: backlog for p, backlog in queues.items() if (model, p) not in waits.paused}
             state = ScalingInput(
                 now=time,
                 workers=len(model_workers),
@@ -89,10 +98,16 @@ class Monitor:
             scaler = Autoscaler(**stored.get(model, {}))
             latest.models.append(self._model_snapshot(model, model_workers, scaler, state, totals))
             scalers[model] = asdict(scaler)
+        depths: Counter[str] = Counter()
+        for queue in latest.data:
+            depths[queue.model] += queue.depth
         with self._database.write() as connection:
             connection.execute(
                 snapshot.update(), {"findings": latest.model_dump(), "scalers": scalers}
             )
+            (history := HistoryWriter(self._database, connection)).add_depths(time, depths)
+            history.store()
+            guard_routes(connection, _stranded_models(latest, waits))
 
     def _add_up_journal(self, ended: Interval) -> Totals | None:
         """Move the oldest journal entries into the totals, and add their jobs to `ended`.
@@ -100,12 +115,12 @@ class Monitor:
         Return the totals if that emptied the journal, or None if more entries may remain.
         """
         with self._database.write() as connection:
-            totals = Totals(
-                connection.execute(sa.select(snapshot.c.totals).with_for_update()).scalar_one()
-            )
+            totals = Totals(connection.execute(LOCK_TOTALS).scalar_one())
             oldest = GroupQuery(OLDEST_ENTRIES, size_of(journal.c), ENTRIES_AT_ONCE)
             entries, is_full = oldest.read(connection)
-            new = [EndedJob(*job) for entry in entries for job in entry.ended]
+            jobs_by_entry = [[EndedJob(*job) for job in entry.ended] for entry in entries]
+            new = [job for jobs in jobs_by_entry for job in jobs]
+            self._keep_records(connection, entries, jobs_by_entry)
             add_to_totals(totals, new, self._config.targets)
             totals.merge(row for entry in entries for row in entry.totals)
             if entries:
@@ -114,6 +129,18 @@ class Monitor:
         for job in new:
             ended.add(job)
         return None if is_full else totals
+
+    def _keep_records(
+        self, connection: sa.Connection, entries: list[Row], jobs_by_entry: list[list[EndedJob]]
+    ) -> None:
+        # An entry from an earlier release has no time, and counts only towards the totals.
+        timed = [pair for pair in zip(entries, jobs_by_entry, strict=True) if pair[0].at]
+        history = HistoryWriter(self._database, connection)
+        for entry, jobs in timed:
+            history.add_entry(entry.at, jobs, Totals(entry.totals))
+        history.store()
+        add_usage(self._database, connection, entries)
+        add_to_routes(connection, ((entry.at, job) for entry, jobs in timed for job in jobs))
 
     def _queue_snapshot(
         self, model: str, priority: Priority, backlog: QueueDemand
@@ -147,6 +174,11 @@ class Monitor:
             tokens_per_second=self._recent.tokens_per_second(model, state.now, computed),
             worker_rate=scaler.rate,
         )
+
+
+def _stranded_models(latest: Snapshot, waits: WaitReasons) -> set[str]:
+    overdue = {queue.model for queue in latest.data if queue.oldest_seconds > STRANDED_SECONDS}
+    return overdue - waits.served - waits.on_standby
 
 
 def _mean(values: list[float]) -> float:

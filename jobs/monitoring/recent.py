@@ -4,7 +4,6 @@ import random
 import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
 
 from jobs.metrics import series
 from jobs.metrics.journal import EndedJob
@@ -39,7 +38,7 @@ def add_to_totals(
 
 
 def _add_completed(totals: Totals, queue: tuple[str, str], jobs: list[EndedJob]) -> None:
-    usage = Usage(*map(sum, zip_longest(*(job.usage for job in jobs), fillvalue=0)))
+    usage = Usage.sum_of(job.usage for job in jobs)
     totals.count(series.PROMPT, queue[0], by=usage.prompt)
     totals.count(series.CACHED, queue[0], by=usage.cached)
     totals.count(series.OUTPUT, queue[0], by=usage.answer)

@@ -8,12 +8,14 @@ from pydantic import BaseModel, Field
 from jobs.db.database import Database
 from jobs.db.tables.monitoring import snapshot
 from jobs.metrics.series import Totals
+from jobs.policies.wait_reasons import WaitReason
 
 
 class QueueSnapshot(BaseModel):
     model: str
     priority: str
     paused: bool = False
+    wait_reason: WaitReason | None = Field(None, description="Why no job of the queue can start.")
     depth: int = Field(0, description="Jobs and batch lines that wait.")
     tokens: int = Field(0, description="The estimated tokens of the waiting work.")
     running: int = 0

@@ -22,7 +22,8 @@ class Fallback(NamedTuple):
         If neither `current` nor a later model has a worker, return the first earlier model that has
         one. Going back in any other case could make a job cycle through the models for ever.
         """
-        later = self.models[self.models.index(current) + 1 :]
+        # A job whose own model was retired has moved to a model that may not be in the list.
+        later = self.models[(self.models.index(current) if current in self.models else 0) + 1 :]
         return next((m for m in (*later, current, *self.models) if m in served), current)
 
 

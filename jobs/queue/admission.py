@@ -53,6 +53,7 @@ class NewJob(NamedTuple):
     estimate: Estimate
     expires_in: float | None
     fallback: Fallback | None
+    route: str | None = None
 
 
 @dataclass

@@ -13,14 +13,14 @@ import sqlalchemy as sa
 
 from jobs.batches.sub_batches import runnable_sub_batches
 from jobs.db.database import Database, now
-from jobs.db.tables.fleet import workers
+from jobs.db.tables.fleet import ALIVE, workers
 from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, LANE, LOAD, WAITING_SINGLE, jobs
 from jobs.model.clock import Clock
 from jobs.model.errors import Unavailable
 from jobs.model.job import Lane, Priority, Tier
 from jobs.policies.wait_estimator import BacklogSpan, Load, WaitEstimator
-from jobs.queue.fleet import ALIVE
-from jobs.queue.pauses import paused_queues
+from jobs.policies.wait_reasons import WaitReasons
+from jobs.queue.waits import read_wait_reasons
 from jobs.tenants.store import Tenants
 
 # A count of the backlog is reused for at least this long.
@@ -48,6 +48,7 @@ class BacklogStats:
         self._database = database
         self._clock = clock
         self._estimators: dict[str, WaitEstimator] = {}
+        self.wait_reasons = WaitReasons()  # These are as old as the latest count.
         self._counted_at, self._count_seconds = -math.inf, 0.0
         self._database_clock_offset = 0.0
         self._counting = threading.Lock()
@@ -100,7 +101,8 @@ class BacklogStats:
                 found[model].on_broker[Tier(tier)] = Load(count, tokens)
             for model, tier, count, _ in connection.execute(IN_WORKERS):
                 found[model].running[Tier(tier)] = count
-            for model, priority in paused_queues(connection):
+            self.wait_reasons = read_wait_reasons(connection)
+            for model, priority in self.wait_reasons.paused:
                 found[model].paused.add(priority)
             fleet = connection.execute(WORKERS).all()
         for model in {worker.model for worker in fleet}:

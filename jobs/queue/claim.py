@@ -16,7 +16,7 @@ from jobs.batches.sub_batches import MAY_RUN
 from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now
 from jobs.db.groups import split_by_bytes
-from jobs.db.tables.batches import batches
+from jobs.db.tables.batches import batches, sub_batches
 from jobs.db.tables.fleet import workers
 from jobs.db.tables.jobs import (
     ALL_RUNNING,
@@ -71,15 +71,22 @@ class ClaimedRow(NamedTuple):
     body_bytes: int
 
 
-_WORKER_MODEL, _WORKER_REVISION = (
+_WORKER_MODEL, _WORKER_CACHE_TAG, _WORKER_WEIGHTS = (
     sa.select(column).filter_by(id=sa.bindparam("worker")).scalar_subquery()
-    for column in workers.c["model", "revision"]
+    for column in workers.c["model", "cache_tag", "fingerprint"]
 )
 # Each batch is looked up once, and not for each of its lines, because its row changes so often that
 # PostgreSQL may have many versions of it to pass over.
 _THEIR_BATCHES = sa.select(jobs.c.batch_id).where(in_list(jobs.c.id, "ids")).distinct()
+_IS_PINNED_TO_WORKER = sa.exists().where(
+    sub_batches.c.batch_id == batches.c.id,
+    sub_batches.c.model == _WORKER_MODEL,
+    sub_batches.c.pin == _WORKER_WEIGHTS,
+)
 _BATCH_MAY_RUN = jobs.c.batch_id.in_(
-    sa.select(batches.c.id).where(batches.c.id.in_(_THEIR_BATCHES.correlate(None)), MAY_RUN)
+    sa.select(batches.c.id)
+    .where(batches.c.id.in_(_THEIR_BATCHES.correlate(None)), MAY_RUN)
+    .where(~batches.c.pin_weights | _IS_PINNED_TO_WORKER)
 )
 _IS_WORKERS = jobs.c.worker_id == sa.bindparam("worker")
 CLAIM = (
@@ -88,7 +95,8 @@ CLAIM = (
     .where(jobs.c.model == _WORKER_MODEL, jobs.c.tier.is_not(None))
     .where(SINGLE & ~IS_PAUSED | _BATCH_MAY_RUN)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)
-    .values(started_at=now(), dispatched_at=None, revision=_WORKER_REVISION)
+    .values(started_at=now(), dispatched_at=None)
+    .values(cache_tag=_WORKER_CACHE_TAG, weights=_WORKER_WEIGHTS)
     # A job that skips the dispatcher counts as its own message. See `CACHE_SOURCE`.
     .values(message_id=sa.func.coalesce(jobs.c.message_id, jobs.c.id))
     .values(epoch=sa.case((jobs.c.dispatched_at.is_(None), CURRENT_EPOCH), else_=jobs.c.epoch))
@@ -118,8 +126,9 @@ class Claims:
     def claim(self, job_ids: list[str]) -> list[Claim]:
         """Start a new attempt at each of these jobs that this worker may run, in the given order.
 
-        A job is skipped if, for example, it has ended, expired, been paused, moved to another model
-        or been claimed already. Every job is skipped if this worker has been removed as dead.
+        A job is skipped if, for example, it has ended, expired, been paused, moved to another
+        model, been pinned to other weights or been claimed already. Every job is skipped if this
+        worker has been removed as dead.
         """
         with self._database.write_one() as connection:
             wanted = {"ids": job_ids, "worker": self.worker_id}

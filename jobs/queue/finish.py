@@ -64,6 +64,8 @@ class LockedJob(NamedTuple):
     endpoint: str
     model: str
     priority: int | None  # A line has the priority of its batch.
+    weights: str | None
+    route: str | None
     seconds_queued: float | None
     seconds: float
 
@@ -85,9 +87,10 @@ class FinishTransaction:
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
         self.ended_jobs: list[tuple[LockedJob, Ending]] = []
-        self.batch_priorities: dict[str | None, int] = {}
         self.ended_batch_ids: list[str] = []
         self.has_deliveries = False
+        self._batch_priorities: dict[str | None, int] = {}
+        self._cut_off_ids: set[str] = set()
 
     def end_matching(self, which: Condition, ending: Ending) -> int:
         """End the matching jobs whose status allows the transition, and return their number."""
@@ -100,22 +103,21 @@ class FinishTransaction:
         """End jobs that this transaction has locked, and any batch that they complete."""
         counts: dict[str, LineCounts] = defaultdict(LineCounts)
         values, events = dict[str, tuple[object, ...]](), list[WebhookEvent]()
-        cut_off_ids = self._find_cut_off_lines(endings)
+        self._cut_off_ids |= self._find_cut_off(endings)
         for job, ending in endings:
-            status = ending.transition.target
+            status, is_cut_off = ending.transition.target, job.id in self._cut_off_ids
             result, error = ending.result_text, ending.error_text
             if job.batch_id:
                 size = len(render(job.id, job.custom_id, status, result, error))
-                line = _ended_line(job, ending, size, is_cut_off=job.id in cut_off_ids)
-                counts[job.batch_id].add(line)
-                values[job.id] = result, error, size, line.is_cut_off
+                counts[job.batch_id].add(_ended_line(job, ending, size, is_cut_off=is_cut_off))
+                values[job.id] = result, error, size, is_cut_off
             else:
-                values[job.id] = result, error, None, None
+                values[job.id] = result, error, None, is_cut_off
                 events += self._events_of(job, ending)
         end_numbers: dict[str, int] = {}
         for batch_id in sorted(counts):
             end_numbers |= counts[batch_id].apply(self.connection, batch_id)
-            self.batch_priorities[batch_id] = counts[batch_id].priority
+            self._batch_priorities[batch_id] = counts[batch_id].priority
         rows = defaultdict(list)
         for job, ending in endings:
             rows[ending.transition].append((job.id, end_numbers.get(job.id), *values[job.id]))
@@ -144,8 +146,25 @@ class FinishTransaction:
     def enqueue_webhooks(self, events: Sequence[WebhookEvent]) -> None:
         self.has_deliveries |= enqueue(self.connection, events)
 
-    def _find_cut_off_lines(self, endings: Sequence[tuple[LockedJob, Ending]]) -> set[str]:
-        at_limit = [job for job, ending in endings if job.batch_id and reached_limit(ending.result)]
+    def journal_entries(self) -> Iterator[EndedJob]:
+        for job, ending in self.ended_jobs:
+            yield EndedJob(
+                job.model,
+                self._batch_priorities[job.batch_id] if job.priority is None else job.priority,
+                ending.transition.target,
+                is_single=job.batch_id is None,
+                estimated_tokens=job.tokens,
+                seconds_queued=job.seconds_queued,
+                seconds=job.seconds,
+                usage=ending.usage,
+                token_times=ending.token_times,
+                tenant=job.tenant,
+                route=job.route,
+                is_cut_off=job.id in self._cut_off_ids,
+            )
+
+    def _find_cut_off(self, endings: Sequence[tuple[LockedJob, Ending]]) -> set[str]:
+        at_limit = [job for job, ending in endings if reached_limit(ending.result)]
         ids = {job.id for job in at_limit}
         # Only the request tells that a completion just scores: servers differ in what they count.
         unread = {job.id for job in at_limit if job.endpoint == COMPLETIONS}
@@ -178,8 +197,7 @@ def finish_transaction(database: Database, signals: SignalBus) -> Iterator[Finis
     """Open a transaction for ending jobs. Their metrics commit with it; signals and logs follow."""
     with database.write() as connection:
         yield (transaction := FinishTransaction(connection))
-        ended, priorities = transaction.ended_jobs, transaction.batch_priorities
-        append_ended(connection, [_journal_entry(*pair, priorities) for pair in ended])
+        append_ended(connection, list(transaction.journal_entries()))
     if transaction.has_deliveries:
         signals.send(TasksDue())
     if ids := (*(job.id for job, _ in transaction.ended_jobs), *transaction.ended_batch_ids):
@@ -191,15 +209,15 @@ def finish_transaction(database: Database, signals: SignalBus) -> Iterator[Finis
 def _ended_line(job: LockedJob, ending: Ending, size: int, *, is_cut_off: bool) -> EndedLine:
     error = None if ending.transition.target == Status.COMPLETED else ending.error or CANCELLED
     return EndedLine(
-        job.id, job.custom_id, job.model, job.tokens, size, ending.usage, error, is_cut_off
-    )
-
-
-def _journal_entry(job: LockedJob, ending: Ending, of_batch: dict[str | None, int]) -> EndedJob:
-    priority = of_batch[job.batch_id] if job.priority is None else job.priority
-    return EndedJob(
-        *(job.model, priority, ending.transition.target, job.batch_id is None, job.tokens),
-        *(job.seconds_queued, job.seconds, ending.usage, ending.token_times),
+        job.id,
+        job.custom_id,
+        job.model,
+        job.weights,
+        job.tokens,
+        size,
+        ending.usage,
+        error,
+        is_cut_off,
     )
 
 

@@ -1,5 +1,6 @@
 """The registry of live workers and of known models."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,15 +8,16 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.db.database import Database, now
-from jobs.db.tables.batches import sub_batches
-from jobs.db.tables.fleet import leases, models, workers
-from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, WAITING_SINGLE, jobs
+from jobs.db.tables.fleet import ALIVE, leases, models, routes, workers
+from jobs.db.tables.jobs import ALL_RUNNING, jobs
 from jobs.model.catalog import Catalog, ModelKind
+from jobs.model.weights import Weights
+from jobs.policies.canary import draw
 
 BEATS_PER_LEASE = 5
 STILL_LOADING = "A model is still loading."
+NOT_LOADED = "The model is not loaded now (--max-loaded)."
 RELOADING = "A model is loading again, because its engine crashed or hung."
-ALIVE = workers.c.expires_at > now()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class KnownModel:
     workers: int
     is_upstream: bool = False
     kind: str | None = None
+    retired_at: float | None = None
 
 
 class Throughput(NamedTuple):
@@ -40,12 +43,14 @@ class WorkerStatus(NamedTuple):
 
     model: str
     slots: int
-    revision: str = ""
+    cache_tag: str = ""
     throughput: Throughput | None = None
     kv_use: float = 0
     is_upstream: bool = False
     unready_reason: str | None = None
     kind: ModelKind | None = None  # An upstream worker does not know its model's kind.
+    weights: Weights = Weights()
+    is_standby: bool = False  # The worker has no slots now, but loads its model when it is needed.
 
 
 class LiveWorker(NamedTuple):
@@ -55,6 +60,10 @@ class LiveWorker(NamedTuple):
     rate: float
     kv_use: float
     unready_reason: str | None
+    is_standby: bool
+    source: str | None
+    revision: str | None
+    fingerprint: str | None
     running: int
 
 
@@ -66,12 +75,19 @@ class Fleet:
         """Accept jobs for a model that may have no worker yet."""
         with self._database.write() as connection:
             self._announce(connection, model)
+            connection.execute(REVIVE, {"model": model})
             if is_upstream:
                 connection.execute(UPDATE_IS_UPSTREAM, {"model": model})
+
+    def revive(self, model: str) -> None:
+        """Undo the retirement of a model, because a new process has been told to serve it."""
+        with self._database.write() as connection:
+            connection.execute(REVIVE, {"model": model})
 
     def heartbeat(self, worker_id: str, status: WorkerStatus, lease_seconds: float) -> None:
         model, lease = status.model, status._asdict() | {"expires_at": now() + lease_seconds}
         kind = lease.pop("kind")
+        lease.update(lease.pop("weights")._asdict())
         if throughput := lease.pop("throughput"):
             lease.update(rate=throughput.while_busy, recent_rates=throughput.recent)
         insert = self._database.insert(workers).values(id=worker_id, **lease)
@@ -89,7 +105,7 @@ class Fleet:
             connection.execute(workers.delete().where(workers.c.id == worker_id))
 
     def reset(self, keep_models: Collection[str]) -> None:
-        """Forget all workers and leases, and all models but `keep_models`.
+        """Forget all workers and leases, and all models but `keep_models` and retired ones.
 
         Call this only at the start of a process that runs the whole service alone. Any stored
         worker or lease then belongs to a process that has exited.
@@ -97,11 +113,16 @@ class Fleet:
         with self._database.write() as connection:
             connection.execute(workers.delete())
             connection.execute(leases.delete())
-            connection.execute(models.delete().where(models.c.name.not_in(keep_models)))
+            connection.execute(
+                models.delete().where(
+                    models.c.name.not_in(keep_models), models.c.retired_at.is_(None)
+                )
+            )
             # A name may now stand for another model, so what was known of it is forgotten.
             connection.execute(models.update().values(is_upstream=False, kind=None))
 
     def models(self) -> list[KnownModel]:
+        """Return every registered model, including those that are being retired."""
         with self._database.read() as connection:
             return [KnownModel(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
 
@@ -109,22 +130,16 @@ class Fleet:
         with self._database.read() as connection:
             return list(map(LiveWorker._make, connection.execute(LIVE_WORKERS)))
 
-    def models_with_unfinished_jobs(self) -> set[str]:
-        """Return the models that have waiting or running jobs.
-
-        This reads an index of the whole backlog, so it is only called at start-up.
-        """
-        states = WAITING_SINGLE, ALL_DISPATCHED, ALL_RUNNING
-        of_jobs = (sa.select(jobs.c.model).where(state) for state in states)
-        with self._database.read() as connection:
-            return set(connection.scalars(sa.union(*of_jobs, sa.select(sub_batches.c.model))))
-
-    def catalog(self, configured: Collection[str]) -> Catalog:
-        """Return the known models, with the defaults for requests that name none.
+    def catalog(self, configured: Collection[str], as_of: float = math.inf) -> Catalog:
+        """Return the models and defaults for one job or batch, and draw a model for each route.
 
         A model counts as served if it has a worker or is `configured`. If none does, all count.
+        One that was retired after the time `as_of` is still included.
         """
-        known = self.models()
+        with self._database.read() as connection:
+            every = (KnownModel(*row) for row in connection.execute(MODELS_WITH_SLOTS))
+            known = [m for m in every if m.retired_at is None or m.retired_at > as_of]
+            shares = connection.execute(SHARES).all()
         names = [model.name for model in known]
         served = [model for model in known if model.workers or model.name in configured] or known
         upstream = frozenset(model.name for model in known if model.is_upstream)
@@ -138,7 +153,9 @@ class Fleet:
                 default_by_kind[kind] = able[0].name
         default = served[0].name if len(served) == 1 else None
         loading = tuple(m.name for m in served if not (m.kind or m.workers or m.is_upstream))
-        return Catalog(names, default, upstream, default_by_kind, loading)
+        kinds = {model.name: ModelKind(model.kind) for model in known if model.kind}
+        routed = {route: model for route, each in shares if (model := draw(each, names))}
+        return Catalog(names, default, upstream, default_by_kind, loading, kinds, routed)
 
     def _announce(self, connection: sa.Connection, model: str) -> None:
         insert = self._database.insert(models).values(name=model, created_at=now())
@@ -159,10 +176,16 @@ LIVE_WORKERS = (
 )
 MODELS_WITH_SLOTS = (
     sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
-    .add_columns(sa.func.count(workers.c.id), models.c.is_upstream, models.c.kind)
+    .add_columns(sa.func.count(workers.c.id), *models.c["is_upstream", "kind", "retired_at"])
     .outerjoin(workers, (workers.c.model == models.c.name) & ALIVE)
     .group_by(models.c.name)
     .order_by(models.c.name)
+)
+SHARES = sa.select(routes.c.name, routes.c.shares)
+REVIVE = (
+    models.update()
+    .where(models.c.name == sa.bindparam("model"), models.c.retired_at.is_not(None))
+    .values(retired_at=None, successor=None, cancels_work=False)
 )
 # While any of a model's workers runs the local engine, bodies are checked for that engine, so that
 # whichever worker claims a job can run it.

@@ -12,7 +12,9 @@ from jobs.db.tables.jobs import ALL_DISPATCHED, IN_LANE, WAITING_SINGLE, jobs
 from jobs.model.batch import Batch, BatchStatus
 from jobs.model.job import Job, Lane
 from jobs.policies.wait_estimator import NO_LOAD, Load, SoloRun, WaitEstimator, seconds_together
+from jobs.policies.wait_reasons import WaitReason
 from jobs.queue.backlog_stats import BacklogStats
+from jobs.queue.waits import Waits
 
 # A reported queue position is capped at this number. Counting further would slow down polls as the
 # backlog grows.
@@ -44,6 +46,7 @@ AHEAD = sa.select(
 class JobForecast(NamedTuple):
     queue_position: int | None = None  # The job that starts next has position 1.
     estimated_finish_at: float | None = None
+    wait_reason: WaitReason | None = None
 
 
 UNKNOWN = JobForecast()
@@ -55,16 +58,19 @@ class Forecaster:
         self._stats = stats
 
     def of_job(self, job: Job) -> JobForecast:
-        if job.status.has_ended or (job.batch_id and not job.started_at):
+        if job.status.has_ended:
             return UNKNOWN
+        if job.batch_id and not job.started_at:
+            return JobForecast(wait_reason=Waits(self._database).of_job(job))
         estimator = self._stats.estimator(job.model)
+        reason = Waits(self._database, self._stats.wait_reasons).of_job(job)
         position, start = (
             (None, job.started_at) if job.started_at else self._position_and_start(job, estimator)
         )
         duration = estimator.duration(job.tokens)
         if start is None or duration is None:
-            return JobForecast(position)
-        return JobForecast(position, max(start + duration, estimator.now))
+            return JobForecast(position, wait_reason=reason)
+        return JobForecast(position, max(start + duration, estimator.now), reason)
 
     def of_batch(self, batch: Batch) -> float | None:
         """Estimate when the batch's last line will end, or return None if that is unknown."""

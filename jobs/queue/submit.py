@@ -126,7 +126,8 @@ class Submitter:
         models = list(dict.fromkeys([model, *others]))
         fallback = Fallback(models, request.fallback_after) if len(models) > 1 else None
         lane = Lane(model, priority, tenant)
-        return NewJob(lane, quota, body.estimate, request.expires_in, fallback)
+        route = catalog.route_of(body.model, request.endpoint)
+        return NewJob(lane, quota, body.estimate, request.expires_in, fallback, route)
 
     def _refuse_loop(self, model: str, earlier_ids: list[str]) -> None:
         """Refuse a request that one of this service's own jobs for the same model has led to."""
@@ -153,6 +154,7 @@ class Submitter:
             lambda connection, job_id: insert_large_bodies(connection, {job_id: text}),
             endpoint=request.endpoint,
             model=model,
+            route=new.route,
             priority=priority.value,
             tier=priority.tier.value,
             place=self._place(new),

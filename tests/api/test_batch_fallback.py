@@ -41,7 +41,7 @@ class ModelWorker:
 
     def __init__(self, queue, model, **options):
         self.queue, self.model = queue, model
-        self.claims = queue.add_worker(slots=SLOTS, model=model, revision=model, **options)
+        self.claims = queue.add_worker(slots=SLOTS, model=model, cache_tag=model, **options)
 
     def claim(self, count=WINDOW):
         return self.claims.claim(self.queue.broker.pull(Queue(self.model, Tier.LOW), count))

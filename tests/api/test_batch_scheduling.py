@@ -118,7 +118,8 @@ def test_a_change_with_one_invalid_field_changes_nothing(start, change, batches,
         ({"completion_window": "1m"}, 400, "invalid_value"),
         ({"completion_window": "-1h"}, 400, "invalid_value"),
         ({"priority": "high"}, 403, "priority_not_allowed"),
-        ({"model": "other"}, 400, "unsupported_parameter"),
+        ({"model": "other"}, 404, "model_not_found"),
+        ({"cache": True}, 400, "unsupported_parameter"),
     ):
         response = change(batch, paused=True, **changes)
         assert (response.status_code, response.json()["error"]["code"]) == (status, code)

@@ -8,6 +8,7 @@ import pytest
 
 from api.streams import sse
 from jobs.model.attempt import Checkpoint, Delta, Outcome
+from jobs.queue.store import JobFilter
 from tests.support.api_client import chat
 from tests.support.waiting import eventually
 
@@ -35,7 +36,7 @@ def open_stream(openai_client, path):
 
 def claim_next(queue):
     worker = queue.add_worker()
-    (job,) = eventually(lambda: list(queue.store.newest("default", 1)))
+    (job,) = eventually(lambda: list(queue.store.page("default", 1, None, JobFilter())))
     (claim,) = worker.claim([job.id])
     return worker, claim.attempt
 

@@ -22,6 +22,7 @@ from jobs.model.errors import DatabaseUnavailable
 from jobs.model.job import Tier
 from jobs.model.limits import GROUP_BYTES
 from jobs.queue.cache import ResponseCache
+from jobs.queue.store import JobFilter
 from tests.support.api_client import chat
 from tests.support.batches import ids_of, line, numbered
 from tests.support.events import events_of, text_in
@@ -175,7 +176,9 @@ def test_large_requests_are_read_in_groups_to_find_the_cut_off_lines(batches, qu
     worker, claims = queue.add_worker(slots=64), []
     for _ in range(COUNT):
         queue.dispatcher.top_up()
-        claims += worker.claim([job.id for job in queue.store.newest("default", 9, batch=batch)])
+        claims += worker.claim(
+            [job.id for job in queue.store.page("default", 9, None, JobFilter(batch))]
+        )
     with traffic_of(queue.database) as traffic:
         worker.finish(
             [Outcome(c.attempt, {"choices": [{"finish_reason": "length"}]}) for c in claims]

@@ -45,7 +45,7 @@ def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
     client.delete(f"/v1/jobs/{first['id']}")
     assert not hits(chat("a"))
     queue.fleet.leave(worker.worker_id)
-    queue.add_worker(revision="2")
+    queue.add_worker(cache_tag="2")
     assert not hits(sampled | {"seed": 1})
 
 

@@ -321,4 +321,4 @@ def test_a_prefilled_message_continues_its_reasoning_or_its_answer(ask, begun, e
 
 def test_a_cached_answer_is_not_reused_under_another_default_effort(tokenizers):
     models = (begin(tokenizers["open"], chat(), reasoning_effort=e)._model for e in (None, "none"))
-    assert len({model.revision for model in models}) == 2
+    assert len({model.cache_tag for model in models}) == 2

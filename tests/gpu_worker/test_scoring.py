@@ -59,7 +59,7 @@ def test_top_n_keeps_the_best_and_documents_come_back_if_asked(reranker):
 def test_a_long_pair_is_refused_unless_the_request_or_the_operator_truncates(reranker):
     lenient = ServedModel(reranker.folder, default_truncate=True)
     assert rerank(lenient) == rerank(reranker, truncate=True)
-    assert lenient.loaded.revision != reranker.loaded.revision
+    assert lenient.loaded.cache_tag != reranker.loaded.cache_tag
     for model, fields in ((reranker, {}), (lenient, {"truncate": False})):
         with pytest.raises(RequestError, match="The query with document 4 is longer than the 512"):
             rerank(model, **fields)

@@ -8,6 +8,7 @@ from jobs.model.attempt import Checkpoint, ChoiceProgress, Delta, Outcome
 from jobs.model.errors import Refusal
 from jobs.model.job import DEFAULT_TENANT
 from jobs.queue.fleet import WorkerStatus
+from jobs.queue.store import JobFilter
 
 pytestmark = pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
 
@@ -65,7 +66,7 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(queue, same_worker)
 
 def test_tenants_share_neither_jobs_nor_keys(queue):
     mine, theirs = queue.submit(key="k"), queue.submit(tenant="other", key="k")
-    assert [job.id for job in queue.store.newest(DEFAULT_TENANT, 10, None, None)] == [mine]
+    assert [job.id for job in queue.store.page(DEFAULT_TENANT, 10, None, JobFilter())] == [mine]
     for action in (queue.store.get, queue.store.cancel, queue.store.delete):
         with pytest.raises(Refusal, match="no job"):
             action(DEFAULT_TENANT, theirs)

@@ -17,6 +17,7 @@ from jobs.model.catalog import Catalog
 from jobs.model.ids import new_id
 from jobs.model.job import DEFAULT_TENANT, Tier
 from jobs.model.limits import Limits
+from jobs.model.weights import Weights
 from jobs.monitoring.monitor import Monitor
 from jobs.policies.order import Order
 from jobs.policies.quota import DEFAULT_QUOTA
@@ -155,10 +156,13 @@ class ManualQueue:
     def job(self, job_id):
         return self.store.get(DEFAULT_TENANT, job_id)
 
-    def add_worker(self, slots=4, lease_seconds=600, model=MODEL, revision="1", rate=None):
+    def add_worker(self, slots=4, lease_seconds=600, model=MODEL, cache_tag="1", rate=None):
+        """Register a worker whose fingerprint is `fp_` followed by its cache tag."""
         worker_id = new_id("worker_")
         rates = rate and Throughput(rate, [0] * len(Tier))
-        self.fleet.heartbeat(worker_id, WorkerStatus(model, slots, revision, rates), lease_seconds)
+        weights = Weights(f"org/{model}", "c0ffee", f"fp_{cache_tag}")
+        status = WorkerStatus(model, slots, cache_tag, rates, weights=weights)
+        self.fleet.heartbeat(worker_id, status, lease_seconds)
         return Claims(self.database, self.signals, worker_id)
 
     def let_time_pass(self, table, columns, seconds):

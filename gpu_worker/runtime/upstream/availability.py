@@ -21,6 +21,7 @@ from gpu_worker.runtime.upstream.source import UpstreamConfig, UpstreamSource
 from jobs.model.clock import Clock
 from jobs.model.job import Json
 from jobs.model.strict_json import to_json
+from jobs.model.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Availability:
         # Once known, the name never changes. Otherwise a server that was restarted with another
         # model would answer in the first model's name.
         self.remote = source.remote
-        self.revision = ""
+        self.cache_tag, self.weights = "", Weights(source.url)
         self.reported_slots: int | None = None
         self.is_headrace = False
         self.heard_at = -math.inf
@@ -160,11 +161,13 @@ class Availability:
         self.is_headrace = entry.get("owned_by") == "headrace"
         if entry.get("owned_by") == "llamacpp":
             self.reported_slots = await self._llama_cpp_slots()
-        weights = self._source.url, wanted, entry.get("root"), entry.get("meta")
+        # The fingerprint leaves out the URL, so that replicas of one model share it.
+        listed_as = [wanted, entry.get("root"), entry.get("meta")]
+        listed_as += filter(None, [entry.get("fingerprint")])
         defaults = self._config.default_max_tokens, self._config.reasoning_effort
-        identity = to_json([*weights, *defaults])
         self.remote = wanted
-        self.revision = f"upstream_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        self.cache_tag = _identifier([self._source.url, *listed_as, *defaults])
+        self.weights = Weights(self._source.url, None, _identifier(listed_as))
 
     async def _llama_cpp_slots(self) -> int | None:
         with contextlib.suppress(RequestRejected, ServerFault):
@@ -209,3 +212,7 @@ class Availability:
                 return await self._client.fetch(endpoint, body)
         except TimeoutError:
             raise ServerFault(f"has not answered in {seconds:g} seconds") from None
+
+
+def _identifier(facts: list[object]) -> str:
+    return f"upstream_{hashlib.sha256(to_json(facts).encode()).hexdigest()[:16]}"

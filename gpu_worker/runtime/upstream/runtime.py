@@ -77,9 +77,13 @@ class UpstreamRuntime(Runtime):
     def status(self) -> WorkerStatus:
         availability = self._sender.availability
         return WorkerStatus(
-            *(self.model, self._slots, availability.revision, self._meter.throughput),
+            self.model,
+            self._slots,
+            availability.cache_tag,
+            self._meter.throughput,
             is_upstream=True,
             unready_reason=availability.reason,
+            weights=availability.weights,
         )
 
     def submit(self, claims: Sequence[Claim]) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
-from gpu_worker.runtime.model_source import MAX_NAME_BYTES, ModelSource
+from gpu_worker.runtime.model_source import ModelSource
 from jobs.model.errors import ConfigurationError
+from jobs.model.weights import MAX_NAME_BYTES, is_valid_name
 
 NAME_AND_URL = re.compile(r"(?:(?P<name>[^=]*)=)??\s*(?P<url>https?://.*)", re.I | re.S)
 EXAMPLE = "such as big=http://gpu1:8000/v1"
@@ -25,7 +26,7 @@ class UpstreamSource:
     @classmethod
     def of(cls, name: str, text: str) -> Self:
         # No message repeats the URL, because a faulty one may hold a password.
-        if not name or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        if not is_valid_name(name):
             raise ConfigurationError(
                 f"A URL in --model needs a NAME of at most {MAX_NAME_BYTES} bytes, {EXAMPLE}"
             )
@@ -65,6 +66,13 @@ def parse_model(text: str) -> AnySource:
     if match := NAME_AND_URL.fullmatch(text):
         return UpstreamSource.of((match["name"] or "").strip(), match["url"].strip())
     return ModelSource.parse(text)
+
+
+def parse_models(texts: Sequence[str]) -> list[AnySource]:
+    sources = [parse_model(text) for text in texts]
+    if len({source.name for source in sources}) < len(sources):
+        raise ConfigurationError("Two --model options have the same name")
+    return sources
 
 
 def keys_by_model(options: Sequence[str], names: Collection[str]) -> dict[str, str | None]:

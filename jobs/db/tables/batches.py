@@ -67,10 +67,16 @@ batches = owned_table(
     sa.Column("summary", JsonText),
     # If this is set, a retry also reads the cut-off lines, and raises their token limit to it.
     sa.Column("retry_max_tokens", sa.Integer),
+    column_with_default("pin_weights", sa.Boolean, sa.false()),
+    # This lists each pair of a model and a fingerprint that has answered a line, the first first.
+    column_with_default("answered_by", JsonText, "[]"),
+    # This maps each route to the one model that it chose for the batch, when the batch was created.
+    column_with_default("routed", JsonText, "{}"),
 )
 sa.Index("batches_by_tenant", batches.c.tenant, batches.c.id)
 partial_index("batches_due", batches.c.due_at.is_not(None), batches.c.due_at)
 partial_index("batches_ended", batches.c.finished_at.is_not(None), batches.c.finished_at)
+partial_index("batches_retrying", batches.c.retry_of.is_not(None), batches.c.retry_of, batches.c.id)
 UNFINISHED_WITH_FALLBACK = batches.c.finished_at.is_(None) & (
     batches.c.fallback_models != sa.literal_column("'[]'")
 )
@@ -86,9 +92,17 @@ sub_batches = sa.Table(
     sa.Column("tokens", sa.BigInteger, nullable=False),
     # This counts the spilled lines that the model has failed since it last answered a line.
     column_with_default("spill_failures", sa.Integer, "0"),
+    # In a batch with `pin_weights`, only weights with this fingerprint may run the lines.
+    sa.Column("pin", sa.Text),
+    # While this is set, no line is dispatched, and the waiting lines are moved to this model.
+    sa.Column("moving_to", sa.Text),
 )
 
-BATCH = RecordType("batch", "batch_", batches, Batch)
+# This is literal SQL, because SQLAlchemy drops the names of tables in SQLite's RETURNING.
+_LATEST_RETRY = sa.literal_column(
+    "(SELECT max(retries.id) FROM batches AS retries WHERE retries.retry_of = batches.id)", sa.Text
+)
+BATCH = RecordType("batch", "batch_", batches, Batch, computed={"retried_by": _LATEST_RETRY})
 UNVALIDATED = batches.c.validated_at.is_(None) & batches.c.finished_at.is_(None)
 
 # `jobs.batch_id` is literal SQL so that this also works in the RETURNING clause of an INSERT into

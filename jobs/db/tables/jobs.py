@@ -62,22 +62,26 @@ jobs = owned_table(
     sa.Column("fallback", JsonText),
     # The digest is a hash of the request. It is set only if the job uses the response cache.
     sa.Column("digest", Id),
-    # The revision identifies the weights and generation defaults of the worker that ran the job.
-    sa.Column("revision", sa.Text),
+    # The cache tag identifies the weights and generation defaults of the worker that ran the job.
+    sa.Column("cache_tag", sa.Text),
     # A duplicate line waits for the result of the identical line with this id.
     sa.Column("twin_id", Id),
     # If another Headrace sent this job, `via` holds the ids from its `Headrace-Via` header.
     sa.Column("via", sa.Text),
-    # A pinned line has been taken back from a fallback model, and never spills again.
-    column_with_default("is_pinned", sa.Boolean, sa.false()),
-    # When a line ends, these get its size in its output or error file, and whether a token limit
-    # cut off its answer. They stay null for a line that an earlier release has ended.
+    # A line that has been taken back from a fallback model never spills again.
+    column_with_default("was_taken_back", sa.Boolean, sa.false()),
+    # These are set when a job ends, unless an earlier release has ended it: a line's size in its
+    # output or error file, and whether a token limit cut off the job's answer.
     sa.Column("line_bytes", sa.Integer),
     sa.Column("is_cut_off", sa.Boolean),
     # This is null for a job that an earlier release has stored. `BODY_BYTES` covers those too.
     sa.Column("body_bytes", sa.Integer),
     # A dispatched or running job always has a recent epoch. See `jobs/dispatch/dead_rows.py`.
     sa.Column("epoch", sa.BigInteger),
+    # From its claim on, this is the fingerprint of the weights that run the job. While the job is
+    # dispatched, it is the `fingerprint` of its broker queue.
+    sa.Column("weights", sa.Text),
+    sa.Column("route", sa.Text),  # The job asked for this route, which chose its `model`.
 )
 
 # SQLite rewrites a whole row to change any column, and other writers wait meanwhile. So a body of
@@ -165,7 +169,7 @@ WAITING = QUEUED & jobs.c.dispatched_at.is_(None)
 WAITING_SINGLE = WAITING & SINGLE
 WAITING_LINE = WAITING & jobs.c.batch_id.is_not(None) & jobs.c.twin_id.is_(None)
 SPILLED = ~SINGLE & jobs.c.fallback.is_not(None)
-MAY_SPILL = jobs.c.fallback.is_(None) & ~jobs.c.is_pinned
+MAY_SPILL = jobs.c.fallback.is_(None) & ~jobs.c.was_taken_back
 HAS_PREFIX = jobs.c.prefix != sa.literal_column("''")
 DUPLICATE = QUEUED & jobs.c.twin_id.is_not(None)
 FALLING_BACK = QUEUED & jobs.c.fallback_at.is_not(None)
@@ -204,7 +208,7 @@ partial_index("lines_waiting", WAITING_LINE, *jobs.c["batch_id", "model", "prefi
 partial_index("lines_spilled", WAITING & SPILLED, jobs.c.batch_id)
 partial_index("lines_parked", DUPLICATE, jobs.c.twin_id)
 partial_index("jobs_falling_back", FALLING_BACK, jobs.c.fallback_at)
-partial_index("jobs_by_digest", CACHE_SOURCE, jobs.c.digest, jobs.c.revision)
+partial_index("jobs_by_digest", CACHE_SOURCE, jobs.c.digest, jobs.c.cache_tag)
 partial_index("jobs_dispatched", DISPATCHED & jobs.c.epoch.is_not(None), jobs.c.epoch)
 partial_index("jobs_expiring", EXPIRING, jobs.c.expires_at)
 partial_index("jobs_running", RUNNING & jobs.c.epoch.is_not(None), jobs.c.epoch, jobs.c.worker_id)

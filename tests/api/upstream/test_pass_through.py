@@ -98,7 +98,7 @@ def test_the_default_effort_applies_only_if_the_request_sets_none(client, server
 
 def test_another_default_max_tokens_is_another_revision_for_the_cache(start_worker):
     workers = [start_worker(default_max_tokens=limit) for limit in (5, 5, 500)]
-    first, same, other = (worker._runtime.status.revision for worker in workers)
+    first, same, other = (worker._runtime.status.cache_tag for worker in workers)
     assert first == same != other
 
 

@@ -77,7 +77,7 @@ def test_a_corrected_model_reuses_no_answer_from_before_the_correction(
     save(tmp_path, **options)
     capacity = SimpleNamespace(max_length=64, dimensions=0)
     model = LoadedModel.of("m", tmp_path, "fp_1", capacity, text.Tokenizer(tmp_path, 64), None)
-    assert (model.revision != "fp_1 64 None") == is_corrected
+    assert (model.cache_tag != "fp_1 64 None") == is_corrected
 
 
 @pytest.mark.long
