@@ -1,5 +1,6 @@
 """Webhook endpoints and deliveries. The tests act as the task scheduler."""
 
+import ssl
 import time
 
 import openai
@@ -12,9 +13,11 @@ from jobs.db.tables.webhooks import deliveries
 from jobs.model.job import Tier
 from jobs.queue.finish import FinishTransaction
 from jobs.webhooks import delivery
+from jobs.webhooks.sender import WebhookSender
 from jobs.webhooks.signing import tenant_secret
 from tests.support.api_client import chat
 from tests.support.batches import numbered
+from tests.support.secure_brokers import new_certificate
 
 DAY = 86_400
 
@@ -47,6 +50,12 @@ def register(openai_client, receiver, *event_types):
 
 def end_a_job(client, **fields):
     return client.cancel(client.submit(chat(), **fields))
+
+
+def server_context(certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate.file, certificate.key)
+    return context
 
 
 @pytest.mark.stacks("embedded", "redis", long=["rabbitmq"])
@@ -158,16 +167,19 @@ def test_after_a_rotation_both_secrets_sign_for_a_day(openai_client, queue, rece
 def test_a_delivery_is_tried_ten_times_over_three_days_and_can_then_be_replayed(
     client, queue, receivers, deliver
 ):
-    receiver, waits = receivers(status=500), []
+    receiver, waits, tries_left = receivers(status=500), [], []
     end_a_job(client, webhook_url=receiver.url)
     deliver()
     while (delivery := delivery_log(client)[0])["status"] == "pending":
         waits.append(delivery["next_attempt_at"] - delivery["attempts"][-1]["at"])
+        tries_left.append(delivery["attempts_left"])
         queue.let_time_pass("webhook_deliveries", "due_at", 2 * DAY)
         deliver()
     assert [attempt["status_code"] for attempt in delivery["attempts"]] == [500] * 10
     assert 2.3 * DAY < sum(waits) < 3.6 * DAY
+    assert [*tries_left, delivery["attempts_left"]] == list(range(9, -1, -1))
     assert delivery_log(client, status="failed") == [delivery]
+    assert delivery["next_attempt_at"] is None
 
     receiver.status = 200
     client.post(f"/v1/webhook_deliveries/{delivery['id']}/replay").raise_for_status()
@@ -175,6 +187,30 @@ def test_a_delivery_is_tried_ten_times_over_three_days_and_can_then_be_replayed(
     assert delivery_log(client)[0]["status"] == "delivered"
     sent = [(request.headers["webhook-id"], request.body) for request in receiver.received]
     assert sent == [(delivery["event_id"], sent[0][1])] * 11
+
+
+def test_an_https_receiver_gets_its_event_only_if_its_certificate_is_trusted(
+    client, queue, sender, receivers, lease_due, tmp_path, monkeypatch
+):
+    authority = new_certificate(tmp_path, "authority", "DNS:authority.invalid")
+    certificates = [
+        new_certificate(tmp_path, "trusted", signer=authority),
+        new_certificate(tmp_path, "untrusted"),
+    ]
+    trusted, untrusted = (receivers(tls=server_context(each)) for each in certificates)
+    for receiver in (trusted, untrusted):
+        end_a_job(client, webhook_url=receiver.url)
+    # A sender reads the trusted certificates when it is made.
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
+    deliverer = delivery.Deliverer(queue.database, WebhookSender(sender.guard, sender.timeout))
+    for lease in lease_due():
+        deliverer.deliver(lease)
+
+    refused, delivered = delivery_log(client)
+    assert (delivered["status"], refused["status"]) == ("delivered", "pending")
+    assert "CERTIFICATE_VERIFY_FAILED" in refused["attempts"][0]["error"]
+    assert [request.event["type"] for request in trusted.received] == ["job.cancelled"]
+    assert untrusted.received == []
 
 
 def test_retry_after_is_honoured(client, receivers, deliver, lease_due):

@@ -1,107 +1,181 @@
 // The views of the batch list and of a single batch with its lines.
 
-import { actions, button, card, duration, facts, hint, json, link, node, number, pager, status, table, time } from "./dom.js";
-import { JOBS } from "./jobs.js";
-import { get } from "./service.js";
+import { addressOf } from "./address.js";
+import {
+  actions, anchor, button, card, digest, facts, hint, json, link, node, oneLine, pager, status, table, toggle,
+  waitReason, warning,
+} from "./dom.js";
+import { duration, number, time } from "./format.js";
+import { checkbox, choiceFilter, field, filterForm, form, input, searchFilter, select, statusFilter } from "./forms.js";
+import { fetchLines, linesCard } from "./jobs.js";
+import { modelNames } from "./models.js";
+import { path } from "./session.js";
+import { uploadForm } from "./upload.js";
 
-const CAN_BE_CANCELLED = ["validating", "in_progress"];
-const CAN_BE_RETRIED = ["completed", "cancelled", "expired"];
+const OPEN = ["validating", "in_progress"];
+const RETRYABLE = ["completed", "cancelled", "expired"];
+const STATUSES = [...OPEN, "cancelling", "finalizing", ...RETRYABLE, "failed"];
+// The API counts the lines with these codes as failed, although nothing went wrong with them.
+const NOT_RUN = new Map([["batch_cancelled", "cancelled"], ["batch_expired", "expired"]]);
 
-const fileNames = new Map();
+const isOpen = (batch) => OPEN.includes(batch.status);
+const canRetry = (batch) => RETRYABLE.includes(batch.status) && !batch.retried_by;
 
-export async function batches(id, after) {
-  if (id) return batchDetails(await get(`v1/batches/${id}`), after);
-  const page = await get("v1/batches", { after });
+export async function batchList(session, address) {
+  const { filters } = address, { status, model, after } = filters;
+  const search = filters.search?.trim().replace(/^batch_…/, "");
+  const [list, models] = await Promise.all([
+    session.get("v1/batches", { search, status, model, after }),
+    modelNames(session),
+  ]);
   // The list route omits the estimated finish time, so each running batch is fetched separately.
-  const rows = await Promise.all(page.data.map((batch) =>
-    (batch.status === "in_progress" ? get(`v1/batches/${batch.id}`) : batch)));
-  await loadFileNames(rows);
-  const ifEmpty = "No batches yet. Upload a file with one request a line, in OpenAI's batch format.";
-  return [card("Batches", table(rows, BATCHES, ifEmpty), pager(page, "batches", after))];
+  const batches = await Promise.all(list.data.map((batch) =>
+    (batch.status === "in_progress" ? session.get(path`v1/batches/${batch.id}`) : batch)));
+  await loadFileNames(session, batches);
+  const columns = {
+    Batch: (batch) => link(batch.id),
+    File: (batch) => oneLine(session.fileNames.get(batch.input_file_id)),
+    Status: (batch) => [statusOf(batch), !batch.paused && waitReason(batch)],
+    Progress: progress,
+    "Time left": (batch) => timeLeft(batch, session.now),
+    Created: (batch) => time(batch.created_at),
+    "": (batch) => actions(batch.retried_by && anchor("Its retry", addressOf("batches", batch.retried_by)),
+      buttonsOf(batch)),
+  };
+  const ifEmpty = Object.keys(filters).length
+    ? "No batch matches."
+    : "No batches yet. Upload a file with one request a line, in OpenAI's batch format.";
+  return [
+    uploadForm(models.open),
+    card("Batches",
+      filterForm(
+        searchFilter(filters, "Part of an id"),
+        statusFilter(filters, STATUSES),
+        choiceFilter(filters, "Model", "model", models.all)),
+      table(batches, columns, ifEmpty),
+      pager(list, address)),
+  ];
 }
 
-const BATCHES = {
-  Batch: (batch) => link(batch.id),
-  File: (batch) => fileNames.get(batch.input_file_id),
-  Status: statusOf,
-  Progress: progress,
-  "Time left": timeLeft,
-  Created: (batch) => time(batch.created_at),
-  "": actionsOf,
-};
-
-const ERRORS = { Line: (error) => error.line, Error: (error) => error.message };
-
-const PROBLEMS = {
-  Cause: (row) => row.code ?? "cut off by a token limit",
-  Lines: (row) => number(row.count),
-  Example: (row) => row.example && link(row.example.job_id),
-  "Custom id": (row) => row.example?.custom_id,
-  Message: (row) => row.example?.message,
-};
-
-async function batchDetails(batch, after) {
-  const [lines] = await Promise.all([get("v1/jobs", { batch_id: batch.id, after }), loadFileNames([batch])]);
+export async function batchDetails(session, address) {
+  const [batch, lines, models] = await Promise.all([
+    session.get(path`v1/batches/${address.id}`),
+    fetchLines(session, address),
+    modelNames(session),
+  ]);
+  await loadFileNames(session, [batch]);
+  const pinButton = toggle("pin", batch.pin_weights ? "Unpin weights" : "Pin weights",
+    "changeBatch", batch.id, { pin_weights: !batch.pin_weights });
   return [
     card(batch.id,
       facts({
         Status: statusOf(batch),
-        File: fileNames.get(batch.input_file_id),
+        "Waits because": waitReason(batch),
+        File: session.fileNames.get(batch.input_file_id),
         Progress: progress(batch),
-        "Time left": timeLeft(batch),
-        Model: batch.model,
+        "Time left": timeLeft(batch, session.now),
+        Model: batch.model && anchor(batch.model, addressOf("models", batch.model)),
+        Weights: weightsOf(batch),
         Priority: batch.priority,
         "Retry of": batch.retry_of && link(batch.retry_of),
+        "Retried by": batch.retried_by && link(batch.retried_by),
         Created: time(batch.created_at),
         Tokens: `${number(batch.usage.input_tokens)} in, ${number(batch.usage.output_tokens)} out`,
         Metadata: batch.metadata && json(batch.metadata),
       }),
-      actionsOf(batch)),
-    ...problems(batch),
+      actions(buttonsOf(batch), isOpen(batch) && pinButton),
+      batch.status === "in_progress" && moveForm(batch, models.open)),
+    batch.fingerprints.length > 1
+      && warning(`${batch.fingerprints.length} different sets of weights answered this batch's lines.`),
+    causesCard(batch),
     batch.errors
-      ? card("Why the file was refused", table(batch.errors.data, ERRORS, ""))
-      : card("Lines", table(lines.data, JOBS, "None yet, or they have been erased."), pager(lines, `batches/${batch.id}`, after)),
+      ? card("Why the file was refused", table(batch.errors.data, FILE_ERRORS, ""))
+      : linesCard(lines, address, (batch.failures ?? []).map(({ code }) => [code, NOT_RUN.get(code) ?? code])),
   ];
 }
 
-function problems({ id, cut_off: cutOff, failures }) {
-  const title = "Cut-off answers and failures";
-  if (!cutOff) return [card(title, hint("They were not counted, because an earlier release ran this batch."))];
-  const rows = cutOff.count ? [cutOff, ...failures] : failures;
-  const howToRetry = cutOff.count > 0 && hint("To run the cut-off lines again with a larger limit, POST ",
-    node("code", {}, '{"max_tokens": N}'), " to ", node("code", {}, `/v1/batches/${id}/retry`), " once the batch has ended.");
-  return rows.length ? [card(title, table(rows, PROBLEMS, ""), howToRetry)] : [];
+const FILE_ERRORS = { Line: (error) => error.line, Error: (error) => error.message };
+
+// The names come from the file list, because a file may have been deleted, and fetching it by id would then fail.
+async function loadFileNames(session, batches) {
+  const unknown = batches.map((batch) => batch.input_file_id).filter((id) => !session.fileNames.has(id));
+  if (unknown.length === 0) return;
+  const files = await session.get("v1/files", { purpose: "batch", limit: 1000 });
+  for (const id of unknown) session.fileNames.set(id, files.data.find((file) => file.id === id)?.filename);
 }
 
-// Cache the names of the batches' input files. The names come from the file list, because a file
-// may have been deleted, and fetching it by id would then fail.
-async function loadFileNames(rows) {
-  const unknown = rows.map((batch) => batch.input_file_id).filter((id) => !fileNames.has(id));
-  if (unknown.length === 0) return;
-  const files = await get("v1/files", { purpose: "batch", limit: 1000 });
-  for (const id of unknown) fileNames.set(id, files.data.find((file) => file.id === id)?.filename);
+// Split the API's count of failed lines into pairs of a label and a count. A batch that an earlier release ran has no
+// counts by cause.
+function unsuccessfulCounts({ request_counts: { failed }, failures }) {
+  if (!failures) return failed ? [["without an answer", failed]] : [];
+  const notRun = failures.filter(({ code }) => NOT_RUN.has(code)).map(({ code, count }) => [NOT_RUN.get(code), count]);
+  const trulyFailed = notRun.reduce((rest, [, count]) => rest - count, failed);
+  return trulyFailed ? [["failed", trulyFailed], ...notRun] : notRun;
 }
 
 function statusOf(batch) {
-  return status(batch.paused && batch.status === "in_progress" ? "paused" : batch.status);
+  if (batch.paused && isOpen(batch)) return status("paused");
+  if (batch.status !== "completed" || batch.request_counts.failed === 0) return status(batch.status);
+  const { failed } = Object.fromEntries(unsuccessfulCounts(batch));
+  if (failed === batch.request_counts.total) return status("every line failed", "bad");
+  return status(failed ? "completed with failures" : "completed in part", "warn");
 }
 
-function progress({ request_counts: { total, completed, failed }, cut_off: cutOff }) {
-  const caveat = cutOff?.count ? ` (${number(cutOff.count)} cut off)` : "";
+function progress(batch) {
+  const { total, completed, failed } = batch.request_counts;
+  const cutOff = batch.cut_off?.count ? ` (${number(batch.cut_off.count)} cut off)` : "";
+  const others = unsuccessfulCounts(batch).map(([label, count]) => `, ${number(count)} ${label}`).join("");
   return total > 0 && node("div", {},
-    `${number(completed)} of ${number(total)}${caveat}${failed ? `, ${number(failed)} failed` : ""}`,
-    node("progress", { max: total, value: completed + failed }));
+    `${number(completed)} of ${number(total)}${cutOff}${others}`,
+    node("progress", { max: total, value: isOpen(batch) ? completed + failed : completed }));
 }
 
-function timeLeft(batch) {
-  return batch.estimated_finish_at && duration(Math.round(batch.estimated_finish_at - Date.now() / 1000));
+function timeLeft(batch, now) {
+  return batch.estimated_finish_at && duration(Math.round(batch.estimated_finish_at - now));
 }
 
-function actionsOf(batch) {
-  const canRetry = CAN_BE_RETRIED.includes(batch.status) && batch.request_counts.failed > 0;
-  return actions(
+function weightsOf({ fingerprints, pin_weights: isPinned }) {
+  const rows = fingerprints.map(({ model, fingerprint }) => node("div", {}, digest(fingerprint), ` of ${model}`));
+  return (rows.length > 0 || isPinned) && [rows, isPinned && hint("Pinned: only the weights that began it answer.")];
+}
+
+function buttonsOf(batch) {
+  const { id, paused } = batch;
+  return [
     batch.output_file_id && button("Results", "download", batch.output_file_id),
     batch.error_file_id && button("Errors", "download", batch.error_file_id),
-    canRetry && button("Retry", "retryBatch", batch.id),
-    CAN_BE_CANCELLED.includes(batch.status) && button("Cancel", "post", `v1/batches/${batch.id}/cancel`));
+    canRetry(batch) && batch.request_counts.failed > 0 && button("Retry", "retryBatch", id),
+    isOpen(batch) && toggle("pause", paused ? "Resume" : "Pause", "changeBatch", id, { paused: !paused }),
+    isOpen(batch) && button("Cancel", "cancelBatch", id),
+  ];
+}
+
+function moveForm(batch, models) {
+  const others = models.filter((name) => name !== batch.model);
+  // A batch that stayed pinned would wait for its old weights, which the other model does not have.
+  return others.length > 0 && form("Move", ["moveBatch", batch.id],
+    field("Move the waiting lines to", select("model", others)),
+    batch.pin_weights && checkbox("and unpin its weights", "unpin", true));
+}
+
+function causesCard(batch) {
+  const { id, cut_off: cutOff, failures } = batch, title = "Lines without a full answer";
+  if (!cutOff) return card(title, hint("They were not counted, because an earlier release ran this batch."));
+  const causes = failures.map((cause) => ({
+    ...cause,
+    label: NOT_RUN.get(cause.code) ?? cause.code,
+    // The service counts rare codes together as "other", which is not the code of any line.
+    filters: cause.code === "other" ? { status: "failed" } : { error_code: cause.code },
+  }));
+  if (cutOff.count) causes.push({ ...cutOff, label: "cut off by a token limit", filters: { cut_off: true } });
+  const columns = {
+    Cause: (cause) => anchor(cause.label, addressOf("batches", id, cause.filters)),
+    Lines: (cause) => number(cause.count),
+    First: ({ example }) => example && anchor(String(example.custom_id), addressOf("jobs", example.job_id)),
+    Message: ({ example }) => example?.message,
+  };
+  return causes.length > 0 && card(title,
+    table(causes, columns, "", (cause) => cause.label),
+    cutOff.count > 0 && canRetry(batch) && form("Retry with this limit", ["retryBatch", id],
+      field("Max tokens", input("limit", { type: "number", min: 1, required: true }))));
 }
