@@ -23,7 +23,7 @@ IF_AGREED = "Null unless the model's live workers agree on one."
 class ModelObject(BaseModel):
     id: str
     object: Literal["model"] = "model"
-    created: int = 0
+    created: int
     owned_by: str = "headrace"
     upstream: bool = False
     default_for: list[str] = Field(
@@ -70,9 +70,9 @@ def list_models(service: ServiceDep, caller: CallerDep, include_closed: bool = F
     if caller.is_admin or include_closed:
         with service.database.read() as connection:
             backlogs = {name: work.total for name, work in count_unfinished(connection).items()}
-    found = {name: ModelObject(id=name, state="dropped") for name in backlogs} | _registered(
-        service
-    )
+    found = {
+        name: ModelObject(id=name, created=0, state="dropped") for name in backlogs
+    } | _registered(service)
     listed = [
         m for m in found.values() if m.state == "open" or (include_closed and m.id in backlogs)
     ]

@@ -153,11 +153,16 @@ class Dispatcher:
         with self._database.read() as connection:
             paused = paused_queues(connection)
         runnable = self._runnable_sub_batches()
-        sub_batches = [s for s in runnable if s.lane[:2] not in paused]
+        pools = {(p.model, p.fingerprint): p for p in self._pools(models.values(), runnable)}
+        # A pin that all of a model's workers have needs no queue of its own.
+        sub_batches = [
+            s if (s.lane.model, s.pin) in pools else s._replace(pin=None)
+            for s in runnable
+            if s.lane[:2] not in paused
+        ]
         unfinished = (s for s in runnable if s.unfinished.jobs)
         overflows = list(self._spilling.overflows(unfinished, models, paused))
         in_flight = list(self._recall_stale(in_flight, sub_batches, models, quotas))
-        pools = {(p.model, p.fingerprint): p for p in self._pools(models.values(), sub_batches)}
         round_ = Round(
             self._clock(), quotas, paused, sub_batches, overflows, in_flight, list(pools.values())
         )
@@ -231,7 +236,7 @@ class Dispatcher:
         for group in in_flight:
             tier = tiers.get((group.batch_id, group.model)) if group.batch_id else group.tier
             is_current = tier is not None and group.tier in (tier, min(tier, Tier.RESERVED))
-            if group.batch_id and group.weights:
+            if group.batch_id:
                 is_current &= group.weights == pins.get((group.batch_id, group.model))
             is_capped = quotas.get(group.tenant, DEFAULT_QUOTA).max_running
             needs_worker = is_capped or group.batch_id in with_fallback

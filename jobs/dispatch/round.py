@@ -77,10 +77,8 @@ class Round:
         # A model has the first pick of its own lines. Until its turn in this round has come,
         # fallback models leave it this many. The key is (model, priority).
         self.first_pick: dict[tuple[str, Priority], int] = {}
-        separate = {(pool.model, pool.fingerprint) for pool in pools}
         for each in sub_batches:
-            pin = each.pin if each.pin and (each.lane.model, each.pin) in separate else ""
-            self.sub_batches.setdefault((each.lane, pin), []).append(each)
+            self.sub_batches.setdefault((each.lane, each.pin or ""), []).append(each)
         for source, model in overflows:
             self.sub_batches.setdefault((source.lane._replace(model=model), ""), []).append(source)
         for count in in_flight:

@@ -74,6 +74,10 @@ class Challenger(NamedTuple):
     def waited(self) -> float:
         return min(self.unloaded_for, max(each.oldest_seconds for each in self.work.values()))
 
+    @property
+    def is_starving(self) -> bool:
+        return self.waited > STARVING_SECONDS
+
 
 class Swap(NamedTuple):
     load: Challenger
@@ -92,7 +96,7 @@ def choose_swap(
 
 
 def _rank(challenger: Challenger) -> tuple[bool, float, Urgency, float]:
-    starved_for = challenger.waited if challenger.waited > STARVING_SECONDS else 0
+    starved_for = challenger.waited if challenger.is_starving else 0
     urgency = Urgency.of(challenger.work)
     return challenger.is_served_elsewhere, -starved_for, urgency, -challenger.waited
 
@@ -103,7 +107,8 @@ def _gives_way(resident: Resident, challenger: Challenger) -> bool:
     theirs = Urgency.of(challenger.work)
     if resident.idle_for is not None and (not resident.work or resident.is_blocked):
         # Urgent requests tend to follow each other, so their model lingers for as long as a load.
-        return resident.priority >= theirs.priority or resident.idle_for > resident.load_seconds
+        may_linger = resident.priority < theirs.priority and not challenger.is_starving
+        return not may_linger or resident.idle_for > resident.load_seconds
     if challenger.is_served_elsewhere or resident.loaded_for < resident.load_seconds:
         return False
     running = [Urgency(resident.priority)] if resident.idle_for is None else []
@@ -111,7 +116,8 @@ def _gives_way(resident: Resident, challenger: Challenger) -> bool:
     if theirs < own:
         return True
     patience = max(PATIENCE_SECONDS, PATIENCE_LOADS * resident.load_seconds)
-    patience *= LOWER_PRIORITY_PATIENCE if theirs.priority > own.priority else 1
+    if theirs.priority > own.priority and not challenger.is_starving:
+        patience *= LOWER_PRIORITY_PATIENCE
     ages = (
         w.oldest_seconds for priority, w in resident.work.items() if priority <= theirs.priority
     )

@@ -1,12 +1,15 @@
+import json
 import threading
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 from api.app import create_app
 from api.auth import Authenticator
 from api.dependencies import Service
 from api.server import serve
+from headrace import cli as headrace_cli
 from headrace.sockets import listen
 from jobs.model.limits import Limits
 from jobs.queue.backlog_stats import BacklogStats
@@ -78,3 +81,16 @@ def openai_client(client):
 @pytest.fixture
 def batches(openai_client):
     return Batches(openai_client)
+
+
+@pytest.fixture
+def command(client):
+    """Give the test a function that runs a client command on the API, and returns its output."""
+
+    def run(*arguments):
+        env = {"HEADRACE_URL": str(client.base_url)}
+        result = CliRunner().invoke(headrace_cli.app, arguments, env=env, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    return run

@@ -116,10 +116,28 @@ def test_tenants_have_their_own_idempotency_keys(client_of):
 def test_operators_routes_need_an_admin_key(client, client_of):
     assert client.get("/v1/workers").status_code == 200  # No key exists yet, so none is needed.
     user, admin = client_of("acme"), client_of("acme", is_admin=True)
-    reading = [("GET", path) for path in ("/v1/workers", "/v1/queues", "/metrics")]
+    reading = [("GET", path) for path in ("/v1/workers", "/v1/queues", "/v1/history", "/metrics")]
     for route in (*reading, ("POST", "/v1/queues/pause"), ("POST", "/v1/queues/resume")):
         assert user.request(*route).json()["error"]["code"] == "admin_key_required"
         assert admin.request(*route).status_code == 200
+
+
+def test_routing_and_retiring_need_an_admin_key_as_do_a_models_source_and_backlog(client_of, queue):
+    user, admin = client_of("acme"), client_of("acme", is_admin=True)
+    queue.add_worker()
+    for caller, expected in ((user, [None, None, "fp_1"]), (admin, ["org/tiny", 0, "fp_1"])):
+        model = caller.get("/v1/models/tiny").json()
+        assert [model[key] for key in ("source", "backlog", "fingerprint")] == expected
+    body = {"name": "chat", "shares": {"tiny": 1}}
+    for route in (
+        ("POST", "/v1/routes"),
+        ("GET", "/v1/routes"),
+        ("GET", "/v1/routes/chat"),
+        ("DELETE", "/v1/routes/chat"),
+        ("DELETE", "/v1/models/tiny"),
+    ):
+        assert user.request(*route, json=body).json()["error"]["code"] == "admin_key_required"
+        assert admin.request(*route, json=body).status_code == 200
 
 
 def test_revoking_the_last_key_does_not_open_the_service(client, keys):

@@ -11,6 +11,7 @@ EFFECTS = {
     "supersede worker": "superseded workers that had a rival",
 }
 ENOUGH_TRIES = 4
+USAGE_COUNTS = ("jobs", "input_tokens", "cached_tokens", "output_tokens")
 
 
 class Checker:
@@ -19,6 +20,7 @@ class Checker:
         self._texts = {}
         self.problems = defaultdict(list)
         self.counts = Counter()
+        self._usage = Counter()
 
     def check(self, events):
         user = self._user
@@ -39,7 +41,17 @@ class Checker:
                         kinds == [f"{item['object']}.{item['status']}"], "webhook", item_id
                     )
                     check_one(item, accepted[item_id])
+        self._check_usage()
         return self
+
+    def _check_usage(self):
+        reported = Counter()
+        for row in self._user.get("/v1/usage")["data"]:
+            reported.update({(row["model"], name): row[name] for name in USAGE_COUNTS})
+        self.counts["tokens in usage"] = sum(
+            n for (_, name), n in reported.items() if "put_" in name
+        )
+        self._expect(reported == self._usage, "daily usage", (reported, self._usage))
 
     def check_totals(self, schedule, submitted, hits, effective):
         """Check that every job was checked, and that the faults put the service to the test."""
@@ -62,6 +74,12 @@ class Checker:
             is_fine = job["status"] == "cancelled" and may_be_cancelled
             return self._expect(is_fine, "did not complete", (job["id"], job["error"]))
         result, text = job["result"], text_of(job)
+        usage = result["usage"]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        counts = 1, usage["prompt_tokens"], cached, usage["completion_tokens"]
+        self._usage.update(
+            {(job["model"], n): c for n, c in zip(USAGE_COUNTS, counts, strict=True)}
+        )
         if result.get("is_upstream"):
             self.counts["answered upstream"] += 1
         self._expect(result["attempt"] == job["attempts"], "from a stale attempt", job["id"])

@@ -29,9 +29,16 @@ def test_a_batch_that_lists_too_few_or_too_many_lines_is_a_problem(num_listed):
         first_seen={item["id"]: item for item in [batch, *errors]},
         each=lambda path, batch_id=None: jobs if batch_id else [batch] * (path == "/v1/batches"),
         lines_of=lambda file_id: errors if file_id else [],
+        get=lambda _: {"data": []},
     )
     checker = Checker(user).check(defaultdict(lambda: [{"type": "batch.cancelled"}]))
     assert list(checker.problems) == ([] if num_listed == 2 else ["counts"])
+
+
+def test_usage_that_no_result_explains_is_a_problem():
+    row = {"model": "tiny", "jobs": 1, "input_tokens": 3, "cached_tokens": 0, "output_tokens": 2}
+    user = SimpleNamespace(jobs={}, batches={}, each=lambda _: [], get=lambda _: {"data": [row]})
+    assert list(Checker(user).check({}).problems) == ["daily usage"]
 
 
 def problems_of(schedule, submitted=0, misses=0, effective=()):

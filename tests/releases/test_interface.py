@@ -42,11 +42,19 @@ def test_requests_and_responses_keep_their_names_and_fields(recording, current_a
 
 @for_each_release
 def test_commands_keep_their_options_defaults_and_variables(recording, current_commands):
-    released, current = (
-        {"properties": recording.read("commands.json")},
-        {"properties": current_commands},
-    )
-    assert list(broken_schema(released, current, "commands")) == []
+    released, current = recording.read("commands.json"), copy.deepcopy(current_commands)
+    for name in released.keys() & current.keys():
+        for option in current[name]["properties"]:
+            if not any(each.get("type") == "array" for each in forms_of(released[name], option)):
+                # An option that has become repeatable can still be given once.
+                for form in forms_of(current[name], option):
+                    form.update(form.pop("items", {}))
+    assert list(broken_schema({"properties": released}, {"properties": current}, "commands")) == []
+
+
+def forms_of(command, option):
+    schema = command["properties"].get(option, {})
+    return schema.get("anyOf", [schema])
 
 
 SCHEMA = {

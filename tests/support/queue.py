@@ -83,8 +83,8 @@ class ManualQueue:
         self.monitor = Monitor(database, ScalingConfig(), lease_seconds=60)
         self.fleet.announce(MODEL)
         # The in-memory broker keeps messages from earlier tests, so its queues are emptied.
-        for model, tier in product((MODEL, SPARE), Tier):
-            self.broker.pull(Queue(model, tier), 10**6)
+        for queue in product((MODEL, SPARE), Tier, ("", "fp_1")):
+            self.broker.pull(Queue(*queue), 10**6)
 
     def submit(self, tenant=DEFAULT_TENANT, key=None, **fields):
         """Queue a job without admission control, so that a test can build any backlog."""
@@ -99,6 +99,13 @@ class ManualQueue:
         request = JobRequest(**{"body": chat()} | fields)
         job, _ = submitter.submit(tenant, request, idempotency_key=key)
         return job.id
+
+    def settle(self):
+        """Let the dispatcher make the moves and recalls that are due, and fill the broker."""
+        for _ in range(2):
+            self.dispatcher.top_up()
+            self.dispatcher.repair()
+        self.dispatcher.top_up()
 
     def add_batch(self, count):
         """Create a low-priority batch of `count` short lines, and validate it."""
@@ -127,12 +134,12 @@ class ManualQueue:
         self.dispatcher.top_up()
         return worker, worker.claim(self.broker.pull(Queue(MODEL, tier), count))
 
-    def drain(self, worker, tier=Tier.NORMAL, model=MODEL, limit=10**6):
+    def drain(self, worker, tier=Tier.NORMAL, model=MODEL, limit=10**6, pin=""):
         """Dispatch and complete jobs one message at a time, and return their claims in order."""
         done = []
         while len(done) < limit:
             self.dispatcher.top_up()
-            if not (job_ids := self.broker.pull(Queue(model, tier), 1)):
+            if not (job_ids := self.broker.pull(Queue(model, tier, pin), 1)):
                 break
             done += (claims := worker.claim(job_ids))
             worker.finish([Outcome(claim.attempt, result=echo(claim.body)) for claim in claims])
