@@ -79,6 +79,7 @@ def test_lines_are_in_file_order_with_numbers_and_each_cause_links_to_its_lines(
     expect(tab.column("Line")).to_have_text(["42"])
 
 
+@pytest.mark.long
 def test_a_refused_file_says_why(tab, queue):
     upload(tab, b"[1]")
     queue.step_batches()

@@ -101,7 +101,7 @@ def test_the_second_click_of_a_double_click_does_not_undo_the_first(tab, client)
     assert [job["status"] for job in listed(client)] == ["queued", "cancelled"]
 
 
-@pytest.mark.parametrize("arrivals", [3, 25])
+@pytest.mark.parametrize("arrivals", [3, pytest.param(25, marks=pytest.mark.long)])
 def test_cancel_stops_the_job_that_was_pointed_at_while_others_arrive(tab, client, queue, arrivals):
     meant = [queue.submit() for _ in range(5)][2]
     tab.open("#jobs")
@@ -130,7 +130,7 @@ def test_a_button_that_takes_the_place_of_another_ignores_the_first_click(tab, b
     assert batches.now(batch).retried_by
 
 
-@pytest.mark.parametrize("arrivals", [3, 25])
+@pytest.mark.parametrize("arrivals", [3, pytest.param(25, marks=pytest.mark.long)])
 def test_the_keyboard_focus_stays_on_its_job_while_others_arrive(tab, client, queue, arrivals):
     meant = [queue.submit() for _ in range(5)][2]
     tab.open("#jobs")

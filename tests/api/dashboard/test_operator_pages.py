@@ -41,7 +41,7 @@ def test_the_charts_show_what_happened_before_the_page_opened_with_gaps_as_gaps(
     expect(waiting.locator(".legend")).to_contain_text(f"{MODEL}: no data since")
 
 
-@pytest.mark.parametrize("clock_error", [180, -180])
+@pytest.mark.parametrize("clock_error", [180, pytest.param(-180, marks=pytest.mark.long)])
 def test_a_wrong_browser_clock_changes_nothing(new_tab, batches, queue, clock_error):
     tab = new_tab(clock_error=clock_error)
     tab.open("#fleet")
@@ -154,6 +154,7 @@ def test_a_route_can_be_made_compared_changed_and_removed(tab, client, queue):
     expect(tab.column("Model")).to_have_text(["2", MODEL])
 
 
+@pytest.mark.long
 def test_a_rollback_is_shown_with_its_reason_and_its_delivery_links_to_the_route(
     tab, client, queue
 ):
@@ -172,7 +173,10 @@ def test_a_rollback_is_shown_with_its_reason_and_its_delivery_links_to_the_route
 
 @pytest.mark.parametrize(
     ("choice", "outcome"),
-    [(f"Move it to {MODEL}", (MODEL, "queued")), ("Cancel it", (ODD_NAME, "cancelled"))],
+    [
+        (f"Move it to {MODEL}", (MODEL, "queued")),
+        pytest.param("Cancel it", (ODD_NAME, "cancelled"), marks=pytest.mark.long),
+    ],
 )
 def test_a_model_is_retired_once_its_work_is_moved_or_cancelled(
     tab, client, queue, choice, outcome

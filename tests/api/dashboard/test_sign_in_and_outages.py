@@ -119,6 +119,7 @@ def test_a_frozen_service_is_shown_as_such_until_it_answers_again(new_tab, clien
         expect(alerts).to_have_count(0)
 
 
+@pytest.mark.long
 def test_a_request_that_is_never_answered_is_given_up(tab, queue):
     tab.open("#jobs")
     tab.page.route("**/v1/jobs?*", lambda _: None, times=1)
