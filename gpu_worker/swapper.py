@@ -11,7 +11,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpu_worker.runtime.swappable import SwappableRuntime, Turn
+from gpu_worker.runtime.swappable import DeviceTurn, SwappableRuntime
 from jobs.db.database import Database
 from jobs.messaging.signals import SignalBus, Stopping
 from jobs.model.errors import Outage
@@ -119,7 +119,7 @@ class Swapper:
             self._bad_turns[leaving.model] += leaving.is_blocked
             self._turns[leaving.model].leaves_for = Urgency.of(swap.load.work).priority.tier
             self._runtimes[leaving.model].wake()
-        arriving.turn = self._turns[arriving.model] = Turn()
+        arriving.turn = self._turns[arriving.model] = DeviceTurn()
         arriving.wake()
 
     def _raise_if_only_failures_wait(self, work: Mapping[str, ModelWork]) -> None:
@@ -129,7 +129,7 @@ class Swapper:
             raise errors[0]
 
 
-def _resident(model: str, turn: Turn, work: ModelWork) -> Resident:
+def _resident(model: str, turn: DeviceTurn, work: ModelWork) -> Resident:
     now, loaded_at, idle_since = time.monotonic(), turn.loaded_at, turn.idle_since
     if loaded_at is None:
         return Resident(model, work, load_seconds=None)

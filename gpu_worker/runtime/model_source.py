@@ -17,7 +17,7 @@ from gpu_worker.engine.config.lora import is_laid_over, read_lora_spec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import EngineOptions
 from gpu_worker.runtime.lora_folder import lay_over
-from jobs.model.weights import MAX_NAME_BYTES, Weights, is_valid_name
+from jobs.model.weights import MAX_NAME_BYTES, ServedWeights, is_valid_name
 
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = [
@@ -64,14 +64,14 @@ class ModelSource:
         return Path(HF_HUB_CACHE, "--".join(["models", *self.location.split("/")]), "blobs")
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> ServedWeights:
         """The source and, once it has been fetched, the commit that its revision stands for."""
         if not (blobs := self.download_folder):
-            return Weights(os.path.realpath(os.path.expanduser(self.location)))  # noqa: PTH111
+            return ServedWeights(os.path.realpath(os.path.expanduser(self.location)))  # noqa: PTH111
         with contextlib.suppress(OSError, ValueError):
             ref = blobs.parent / "refs" / (self.revision or "main")
-            return Weights(self.location, ref.read_text())
-        return Weights(self.location, self.revision)
+            return ServedWeights(self.location, ref.read_text())
+        return ServedWeights(self.location, self.revision)
 
     def fetch(self, check_config: Callable[[Path], object]) -> Path:
         """Return the model folder, downloading it unless the Hub's cache has all of it.
@@ -211,7 +211,7 @@ class FetchedModel:
     folder: Path
     # A draft model changes no answer, so it needs no fingerprint.
     draft_folder: Path | None
-    weights: Weights
+    weights: ServedWeights
 
 
 def _file_list(commit: str) -> Path:

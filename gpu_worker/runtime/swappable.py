@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Turn:
+class DeviceTurn:
     """One stay of a model on a device. The swapper's thread and the worker's share it.
 
     Times are on the monotonic clock.
@@ -62,7 +62,7 @@ class SwappableRuntime(Runtime):
         self._held: dict[Attempt, Tier] = {}
         self._is_leaving = self.has_stopped = False
         self._last_status = WorkerStatus(self.model, 0, weights=source.weights)
-        self.turn = Turn(may_load=True) if first_engine else None
+        self.turn = DeviceTurn(may_load=True) if first_engine else None
         self.wake: Callable[[], None] = lambda: None
         # The swapper sets this, to hear when the model has fallen idle or has left.
         self.on_change: Callable[[], None] = lambda: None
@@ -135,14 +135,16 @@ class SwappableRuntime(Runtime):
         self.has_stopped = True
         self._end_turn()
 
-    def _load(self, turn: Turn) -> LocalRuntime:
+    def _load(self, turn: DeviceTurn) -> LocalRuntime:
         engine = self._first_engine or EngineProcess(self._source, self._options)
         self._first_engine, turn.began_at = None, engine.started_at
         (inner := self._new_runtime(engine)).start(self.wake, self._note_progress, self._metrics)
         self._inner = inner
         return inner
 
-    def _poll_inner(self, inner: LocalRuntime, turn: Turn, with_checkpoints: bool) -> RuntimeOutput:
+    def _poll_inner(
+        self, inner: LocalRuntime, turn: DeviceTurn, with_checkpoints: bool
+    ) -> RuntimeOutput:
         leaves_for = turn.leaves_for
         self._is_leaving = leaves_for is not None
         # Without progress in each turn, a job that is always interrupted would never end.

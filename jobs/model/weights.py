@@ -6,7 +6,7 @@ from typing import NamedTuple
 MAX_NAME_BYTES = 200
 
 
-class Weights(NamedTuple):
+class ServedWeights(NamedTuple):
     """What a worker serves under a model's name."""
 
     source: str | None = None  # This is a folder, a repository on the Hub, or a server's URL.

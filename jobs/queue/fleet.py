@@ -11,7 +11,7 @@ from jobs.db.database import Database, now
 from jobs.db.tables.fleet import ALIVE, leases, models, routes, workers
 from jobs.db.tables.jobs import ALL_RUNNING, jobs
 from jobs.model.catalog import Catalog, ModelKind
-from jobs.model.weights import Weights
+from jobs.model.weights import ServedWeights
 from jobs.policies.canary import draw
 
 BEATS_PER_LEASE = 5
@@ -49,7 +49,7 @@ class WorkerStatus(NamedTuple):
     is_upstream: bool = False
     unready_reason: str | None = None
     kind: ModelKind | None = None  # An upstream worker does not know its model's kind.
-    weights: Weights = Weights()
+    weights: ServedWeights = ServedWeights()
     is_standby: bool = False  # The worker has no slots now, but loads its model when it is needed.
 
 

@@ -17,7 +17,7 @@ from jobs.model.catalog import Catalog
 from jobs.model.ids import new_id
 from jobs.model.job import DEFAULT_TENANT, Tier
 from jobs.model.limits import Limits
-from jobs.model.weights import Weights
+from jobs.model.weights import ServedWeights
 from jobs.monitoring.monitor import Monitor
 from jobs.policies.order import Order
 from jobs.policies.quota import DEFAULT_QUOTA
@@ -167,7 +167,7 @@ class ManualQueue:
         """Register a worker whose fingerprint is `fp_` followed by its cache tag."""
         worker_id = new_id("worker_")
         rates = rate and Throughput(rate, [0] * len(Tier))
-        weights = Weights(f"org/{model}", "c0ffee", f"fp_{cache_tag}")
+        weights = ServedWeights(f"org/{model}", "c0ffee", f"fp_{cache_tag}")
         status = WorkerStatus(model, slots, cache_tag, rates, weights=weights)
         self.fleet.heartbeat(worker_id, status, lease_seconds)
         return Claims(self.database, self.signals, worker_id)

@@ -21,7 +21,7 @@ from gpu_worker.runtime.upstream.source import UpstreamConfig, UpstreamSource
 from jobs.model.clock import Clock
 from jobs.model.job import Json
 from jobs.model.strict_json import to_json
-from jobs.model.weights import Weights
+from jobs.model.weights import ServedWeights
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Availability:
         # Once known, the name never changes. Otherwise a server that was restarted with another
         # model would answer in the first model's name.
         self.remote = source.remote
-        self.cache_tag, self.weights = "", Weights(source.url)
+        self.cache_tag, self.weights = "", ServedWeights(source.url)
         self.reported_slots: int | None = None
         self.is_headrace = False
         self.heard_at = -math.inf
@@ -167,7 +167,7 @@ class Availability:
         defaults = self._config.default_max_tokens, self._config.reasoning_effort
         self.remote = wanted
         self.cache_tag = _identifier([self._source.url, *listed_as, *defaults])
-        self.weights = Weights(self._source.url, None, _identifier(listed_as))
+        self.weights = ServedWeights(self._source.url, None, _identifier(listed_as))
 
     async def _llama_cpp_slots(self) -> int | None:
         with contextlib.suppress(RequestRejected, ServerFault):
