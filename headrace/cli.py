@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gpu_worker.logs import log_to_stderr
-from headrace import admin, model_commands, remote, service_commands
+from headrace import admin, model_commands, queue_commands, remote, service_commands
 from headrace.bench.command import bench
 from headrace.console import EXPECTED_ERRORS, format_error
 from headrace.map.command import map_command
@@ -37,7 +37,7 @@ for command in (
     app.command()(command)
 app.add_typer(remote.commands)
 app.add_typer(model_commands.commands, name="models")
-app.add_typer(remote.queues, name="queues")
+app.add_typer(queue_commands.commands, name="queues")
 app.add_typer(admin.keys, name="keys")
 app.add_typer(admin.tenants, name="tenants")
 for group in (app, *(added.typer_instance or app for added in app.registered_groups)):

@@ -1,4 +1,4 @@
-"""The commands that call a running service, except those under `headrace models`."""
+"""The commands that call a running service, except those under `models` and `queues`."""
 
 import contextlib
 import json
@@ -26,17 +26,11 @@ if TYPE_CHECKING:
     from headrace.client import ServiceClient
 
 commands = typer.Typer()
-queues = typer.Typer(
-    no_args_is_help=True, rich_markup_mode=None, help="List, pause and resume queues."
-)
 
 WorkId = Annotated[str, typer.Argument(metavar="ID", help="The id of a job or a batch.")]
 ModelOption = Annotated[str | None, typer.Option(help="The model. Needed if several are served.")]
 WaitFlag = Annotated[
     bool, typer.Option("--wait", help="Wait for the end. The exit status is 1 unless it completes.")
-]
-QueuePriority = Annotated[
-    PriorityName | None, typer.Option(show_default="all three", help="The priority of the queue.")
 ]
 
 PAGE_SIZE = 100
@@ -203,46 +197,6 @@ def workers(remote: RemoteOptions) -> None:
     )
 
 
-@queues.command("list")
-@with_option_groups
-def list_queues(remote: RemoteOptions) -> None:
-    """Show each queue, and the workers that each model needs. This command needs an admin key.
-
-    \b
-    Example:
-      headrace queues list
-    """
-    _show_queues(remote.client().get("/v1/queues"), remote)
-
-
-@queues.command()
-@with_option_groups
-def pause(remote: RemoteOptions, model: ModelOption = None, priority: QueuePriority = None) -> None:
-    """Stop starting a queue's jobs. New jobs are still accepted, and running jobs finish.
-
-    \b
-    Example:
-      headrace queues pause --priority low
-    """
-    selection = {"model": model_name(model), "priority": priority}
-    _show_queues(remote.client().post("/v1/queues/pause", selection), remote)
-
-
-@queues.command()
-@with_option_groups
-def resume(
-    remote: RemoteOptions, model: ModelOption = None, priority: QueuePriority = None
-) -> None:
-    """Let a paused queue start jobs again.
-
-    \b
-    Example:
-      headrace queues resume --priority low
-    """
-    selection = {"model": model_name(model), "priority": priority}
-    _show_queues(remote.client().post("/v1/queues/resume", selection), remote)
-
-
 def model_name(model: str | None) -> str | None:
     """Return the name under which a model given as `[NAME=]SOURCE[@REVISION]` is served.
 
@@ -296,27 +250,3 @@ def _answer_text(job: Json) -> str:
         (choice,) = result["choices"]
         return "".join(choice["text"] if "text" in choice else choice["message"]["content"])
     return json.dumps(result, ensure_ascii=False)
-
-
-def _show_queues(listing: Json, remote: RemoteOptions) -> None:
-    queue_columns = (
-        "model",
-        "priority",
-        "paused",
-        "depth",
-        "running",
-        "oldest_seconds",
-        "drain_rate",
-        "waiting",
-    )
-    model_columns = ("model", "workers", "desired_workers", "tokens_per_second")
-    tables = (
-        format_table(list(map(with_reason, listing["data"])), queue_columns),
-        format_table(listing["models"], model_columns),
-    )
-    text = "\n\n".join(tables).strip()
-    print_result(
-        listing,
-        text or "No model is known yet, or `headrace tasks` has not run",
-        as_json=remote.json,
-    )

@@ -19,6 +19,7 @@ from headrace.cli import app
 from jobs.metrics.series import Totals
 from jobs.model.bodies import BODIES
 from jobs.monitoring.snapshot import Snapshot
+from tests.support.commands import commands_under
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -75,14 +76,6 @@ def test_every_route_is_in_the_reference():
     paths = create_app(None).openapi()["paths"]
     actual = {f"{m.upper()} {re.sub('{.+?}', '{id}', p)}" for p in paths for m in paths[p]}
     assert {name for row in rows_of("api.md", "Routes") for name in names_in(row[0])} == actual
-
-
-def commands_under(group, path=()):
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from commands_under(command, (*path, name))
-        else:
-            yield " ".join((*path, name)), command
 
 
 def test_every_command_and_option_is_in_the_reference():

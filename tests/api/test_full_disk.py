@@ -5,17 +5,14 @@ import gzip
 import http.client
 import json
 import os
-import shutil
 
 import openai
-import psycopg
 import pytest
 
 from gpu_worker.intake import Intake
 from gpu_worker.runtime.base import Capacity
 from jobs.background.task_scheduler import BATCHES_AT_ONCE, due_batches
 from jobs.background.tasks import Tasks
-from jobs.db import postgresql_space
 from jobs.db.database import Database
 from jobs.db.leases import lease_rows
 from jobs.db.sqlite_disk import Disk
@@ -24,41 +21,19 @@ from jobs.model.attempt import Outcome
 from jobs.model.errors import DiskFull
 from jobs.model.job import Tier
 from jobs.model.limits import Limits
+from tests.support import disk_fixtures
 from tests.support.api_client import chat
 from tests.support.batches import jsonl, line
 from tests.support.queue import MODEL
 from tests.support.scraping import scrape
-from tests.support.small_disk import MB, small_disk
+from tests.support.small_disk import MB
 from tests.support.waiting import eventually
+
+disk, database_url = disk_fixtures.disk, disk_fixtures.database_url
 
 on_sqlite = pytest.mark.stacks("embedded")
 on_postgresql = pytest.mark.stacks(long=["redis"])
 on_both = pytest.mark.stacks("embedded", long=["redis"])
-
-
-@pytest.fixture
-def disk(request):
-    with small_disk(getattr(request, "param", 80 * MB)) as disk:
-        yield disk
-
-
-@pytest.fixture
-def database_url(request, stack, disk, monkeypatch):
-    if stack == "embedded":
-        yield f"sqlite:///{shutil.copy(request.getfixturevalue('migrated_sqlite'), disk.path)}"
-        return
-    monkeypatch.setattr(postgresql_space, "RECHECK_SECONDS", 0)
-    server, template = map(request.getfixturevalue, ("postgresql", "migrated_postgresql"))
-    (folder := disk.path / "tablespace").mkdir()
-    if server.user:
-        shutil.chown(folder, server.user)
-    with psycopg.connect(server.url(), autocommit=True) as connection:
-        connection.execute(f"CREATE TABLESPACE small LOCATION '{folder}'")
-        url = server.new_database(f"{template} TABLESPACE small")
-        yield url
-        disk.release()
-        server.drop_database(url)
-        connection.execute("DROP TABLESPACE small")
 
 
 @pytest.fixture(autouse=True)

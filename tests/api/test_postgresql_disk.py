@@ -10,7 +10,7 @@ from jobs.db import postgresql_space
 from jobs.db.database import Database
 from jobs.db.space import BALLAST_BYTES
 from jobs.model.errors import DiskFull
-from tests.api import test_full_disk
+from tests.support import disk_fixtures
 from tests.support.clock import ManualClock
 from tests.support.postgresql import PgBouncer, url_of
 from tests.support.small_disk import MB
@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.stacks("redis")
 
-disk, database_url = test_full_disk.disk, test_full_disk.database_url
+disk, database_url = disk_fixtures.disk, disk_fixtures.database_url
 
 INSERT_SMALL_JOBS = """
     INSERT INTO jobs (id, tenant, created_at, endpoint, model, status, attempts, metadata, body,

@@ -169,9 +169,8 @@ def test_the_guard_takes_back_a_slow_canary_and_sends_one_webhook(client, queue,
     assert [version["share"] for version in route["versions"]] == [1, 0]
     assert "took back spare. Its jobs ran 2.0 times as long" in command("models", "compare", ROUTE)
     (delivery,) = client.get("/v1/webhook_deliveries").json()["data"]
-    assert [delivery[key] for key in ("event_type", "subject_id", "url")] == [
-        *("route.rolled_back", ROUTE, HOOK)
-    ]
+    event = [delivery[key] for key in ("event_type", "subject_id", "url")]
+    assert event == ["route.rolled_back", ROUTE, HOOK]
     assert {client.submit(chat(model=ROUTE))["model"] for _ in range(10)} == {MODEL}
 
 

@@ -181,9 +181,8 @@ def test_a_model_that_a_restart_left_out_is_shown_with_its_reason_and_its_batch_
     assert "tiny   low       no      7" in command("queues", "list")
     (low,) = [q for q in client.get("/v1/queues").json()["data"] if q["depth"]]
     assert low["wait_reason"]["code"] == reason_of(client, batch) == "no_worker"
-    assert command("models", "list").splitlines()[2].split() == [
-        *("tiny", "dropped", "-", "-", "-", "0", "7", "no_worker")
-    ]
+    row = command("models", "list").splitlines()[2]
+    assert row.split() == ["tiny", "dropped", "-", "-", "-", "0", "7", "no_worker"]
     assert "no_worker" in command("batches")
     assert [model["id"] for model in client.get("/v1/models").json()["data"]] == [SPARE]
     assert client.post_job(chat(model=MODEL)).status_code == 404

@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from headrace.cli import app
-from tests.test_docs import commands_under
+from tests.support.commands import commands_under
 
 COMMANDS = dict(commands_under(typer.main.get_command(app)))
 

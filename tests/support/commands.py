@@ -1,4 +1,4 @@
-"""Runs `headrace` as real processes."""
+"""Lists the commands of `headrace`, and runs them as real processes."""
 
 import os
 import re
@@ -18,6 +18,15 @@ DEFAULTS = {
     "HEADRACE_DEVICE": "cpu",
     "HEADRACE_GRACE_SECONDS": "0",
 }
+
+
+def commands_under(group, path=()):
+    """Yield the full name of each command under a click group, with the command."""
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_under(command, (*path, name))
+        else:
+            yield " ".join((*path, name)), command
 
 
 class Command:
