@@ -28,8 +28,20 @@ from api.routes import (
 )
 
 RESOURCES = (
-    *(jobs, completions, responses, files, uploads, batches, webhook_endpoints, webhook_deliveries),
-    *(models, model_routes, workers, queues, usage, metrics),
+    jobs,
+    completions,
+    responses,
+    files,
+    uploads,
+    batches,
+    webhook_endpoints,
+    webhook_deliveries,
+    models,
+    model_routes,
+    workers,
+    queues,
+    usage,
+    metrics,
 )
 
 

@@ -27,9 +27,18 @@ REFERENCE = "#/components/schemas/{model}"
 # The routes parse these bodies themselves, so FastAPI does not know their schemas.
 REQUEST_SCHEMAS: list[type[Schema]] = [
     *ENGINE_BODIES.values(),
-    *(JobRequest, BatchRequest, BatchChanges, RetryRequest, QueueChoice, RouteRequest),
-    *(MultipartUploadRequest, CompleteUploadRequest),
-    *(EndpointRequest, EndpointChanges, RotationRequest, SampleRequest),
+    JobRequest,
+    BatchRequest,
+    BatchChanges,
+    RetryRequest,
+    QueueChoice,
+    RouteRequest,
+    MultipartUploadRequest,
+    CompleteUploadRequest,
+    EndpointRequest,
+    EndpointChanges,
+    RotationRequest,
+    SampleRequest,
 ]
 
 # Generated clients name their classes after the document's components, so a component's name is

@@ -24,7 +24,7 @@ from jobs.queue.fleet import STILL_LOADING, Fleet
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
-# A model rests after a turn that failed or ran nothing, and twice as long after each further one.
+# A model backs off after a turn that failed or ran nothing, twice as long after each further one.
 MIN_REST_SECONDS, MAX_REST_SECONDS = 30, 900
 PRIORITY_OF_TIER = {priority.tier: priority for priority in Priority} | {
     Tier.RESERVED: Priority.NORMAL

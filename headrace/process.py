@@ -93,7 +93,7 @@ class Process:
         self._database = storage.open_database()
         self._stopping = threading.Event()
         self._components: list[Component] = [self._signals.announce_stop]
-        self._workers: list[Worker] = []
+        self._required_workers: list[Worker] = []  # The process is unready while any of these is.
         if self._new_broker().is_shared:
             self._components += [self._signals.run_sender, self._signals.run_receiver]
 
@@ -281,7 +281,7 @@ class Process:
         worker = Worker(runtime, self._database, self._new_broker(), self._signals, self._timing)
         self._components.append(worker.run)
         if must_be_ready:
-            self._workers.append(worker)
+            self._required_workers.append(worker)
 
     def run(self, *extra_components: Component) -> None:
         log.info("Jobs are stored in %s", self._database.file or self._database.name)
@@ -312,7 +312,8 @@ class Process:
         return self._unready_reason()
 
     def _unready_reason(self) -> str | None:
-        return next(filter(None, (worker.unready_reason for worker in self._workers)), None)
+        reasons = (worker.unready_reason for worker in self._required_workers)
+        return next(filter(None, reasons), None)
 
     def _new_broker(self) -> Broker:
         return Broker(self._queueing.broker_url)

@@ -27,8 +27,21 @@ from jobs.model.strict_json import to_json
 
 ENDPOINT = "/v1/chat/completions"
 COLUMNS = (
-    *("id", "tenant", "model", "priority", "tier", "created_at", "place", "expires_at"),
-    *("body", "tokens", "prefix", "endpoint", "status", "attempts", "metadata"),
+    "id",
+    "tenant",
+    "model",
+    "priority",
+    "tier",
+    "created_at",
+    "place",
+    "expires_at",
+    "body",
+    "tokens",
+    "prefix",
+    "endpoint",
+    "status",
+    "attempts",
+    "metadata",
 )
 
 

@@ -15,7 +15,7 @@ from gpu_worker.engine.backends.host_memory import return_freed_memory
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.backends.registry import require_compatible, select_backend
 from gpu_worker.engine.backends.self_check import KernelUses
-from gpu_worker.engine.config.lora import is_laid_over
+from gpu_worker.engine.config.lora import is_lora_overlay
 from gpu_worker.engine.config.reader import Reader, read_any_spec, read_here, read_spec, read_task
 from gpu_worker.engine.config.sentence import is_sentence_model, read_sentence_spec, read_text_spec
 from gpu_worker.engine.config.settings import has_processor
@@ -83,7 +83,7 @@ def read_model(folder: Path, options: EngineOptions, reader: Reader = read_here)
         spec = read_adapted_spec(folder, found)
     else:
         spec = found
-    if spec.quantization and is_laid_over(folder):
+    if spec.quantization and is_lora_overlay(folder):
         raise SetupError(
             "An adapter cannot be merged into quantised weights. Name the 16-bit model as "
             "base_model_name_or_path in adapter_config.json, and use --quantize"

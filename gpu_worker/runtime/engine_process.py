@@ -220,7 +220,7 @@ def _describe_images(sizes: Connection, tower: "VisionTower") -> None:
 def _follow(pipe: Connection, leader: Connection, device: str) -> None:
     """Run a rank after the first. It sends the worker nothing once it has loaded."""
     init_child_process()
-    # No invitation comes for an encoder, so torch is imported only after one has.
+    # Wait for the leader's `Invitation` before importing torch, since an encoder sends none.
     leader.poll(None)
     with (
         _reporting_load_errors(pipe, "a shard of the model"),

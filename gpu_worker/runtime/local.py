@@ -195,13 +195,13 @@ class LocalRuntime(Runtime):
             self._engine.kill()
             if not self._retries_hung_load:
                 raise SetupError(f"Loading {self.model} has hung (--stall-seconds)")
-            # If the load was only slow in a way that does not show, a later one gets through.
+            # The load may only have been slow without reporting progress, so allow the next longer.
             self._load_timeout *= 2
 
     def _finish_loading(self, ready: EngineReady) -> None:
         self.source = fetched = ready.fetched
         if self._loaded:
-            # Only the KV cache can have another size than before.
+            # After a restart the model is the same, but its KV cache may have another size.
             loaded = replace(self._loaded, max_length=ready.capacity.max_length)
         else:
             self._tokenizer.max_context = ready.capacity.max_context

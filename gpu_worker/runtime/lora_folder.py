@@ -1,4 +1,4 @@
-"""Lays a LoRA adapter's folder over its base model's, so that the rest sees one model folder."""
+"""Builds an overlay: one model folder with a base model's files, and a LoRA adapter's on top."""
 
 import filecmp
 import hashlib
@@ -27,14 +27,18 @@ PROCESSOR_FILE, IMAGE_PROCESSOR_FILE = "processor_config.json", "preprocessor_co
 SENTENCE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*")
 # These files of an adapter take the place of its base model's.
 OWN_FILES = (
-    *(CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", PROCESSOR_FILE, IMAGE_PROCESSOR_FILE),
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    "generation_config.json",
+    PROCESSOR_FILE,
+    IMAGE_PROCESSOR_FILE,
     *TOKENIZER_FILES,
     *TEMPLATE_FILES,
 )
 TABLES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
 
 
-def lay_over(adapter: Path, base: Path) -> Path:
+def build_overlay(adapter: Path, base: Path) -> Path:
     """Return a folder of links in the Hub's cache. The same files always give the same folder."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 

@@ -13,16 +13,21 @@ from typing import Self
 
 from gpu_worker.engine.config.lora import CONFIG_FILE as LORA_CONFIG
 from gpu_worker.engine.config.lora import WEIGHTS_FILE as LORA_WEIGHTS
-from gpu_worker.engine.config.lora import is_laid_over, read_lora_spec
+from gpu_worker.engine.config.lora import is_lora_overlay, read_lora_spec
 from gpu_worker.engine.errors import SetupError
 from gpu_worker.engine.options import EngineOptions
-from gpu_worker.runtime.lora_folder import lay_over
+from gpu_worker.runtime.lora_folder import build_overlay
 from jobs.model.weights import MAX_NAME_BYTES, ServedWeights, is_valid_name
 
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = [
-    *("*.json", "*.model", "*.txt", "chat_template.jinja", NAMED_TEMPLATES),
-    *(LORA_WEIGHTS, "[0-9]*/model.safetensors"),
+    "*.json",
+    "*.model",
+    "*.txt",
+    "chat_template.jinja",
+    NAMED_TEMPLATES,
+    LORA_WEIGHTS,
+    "[0-9]*/model.safetensors",
 ]
 WEIGHT_FILES = ["model*.safetensors"]
 # The patterns above also match in subfolders, which usually hold the model in other formats. Only
@@ -81,7 +86,8 @@ class ModelSource:
         """
         is_whole = self._complete_folder() is not None
         if base := self._base_of(folder := self._fetch_small_files()):
-            merged = lay_over(folder, base.fetch(lambda own: check_config(lay_over(folder, own))))
+            base_folder = base.fetch(lambda partial: check_config(build_overlay(folder, partial)))
+            merged = build_overlay(folder, base_folder)
         else:
             check_config(merged := folder)
         if not is_whole:
@@ -92,7 +98,7 @@ class ModelSource:
     def fetch_config(self) -> Path:
         """Return the model folder, with every file but the weights, which may be missing."""
         base = self._base_of(folder := self._fetch_small_files())
-        return lay_over(folder, base.fetch_config()) if base else folder
+        return build_overlay(folder, base.fetch_config()) if base else folder
 
     def _base_of(self, folder: Path) -> "ModelSource | None":
         """Return the base model, if the folder has an adapter and no model of its own."""
@@ -182,7 +188,7 @@ class ModelSource:
         from huggingface_hub import list_repo_files
         from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-        # Without the record, the next start only asks the Hub again.
+        # A failure is harmless: without the record, the next start asks the Hub again.
         with contextlib.suppress(Exception):
             needed = filter_repo_objects(
                 list_repo_files(self.location, revision=commit),
@@ -228,8 +234,13 @@ def _is_folder(text: str) -> bool:
 
 
 CONFIG_FILES = (
-    *("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
 )
 # The fingerprint hashes only samples of the weights. That is enough, because training changes
 # nearly every value of any matrix that it touches.
@@ -249,7 +260,7 @@ def fingerprint(
         digest.update(file.read_bytes() if file.exists() else b"")
     for file in sorted(folder.glob(NAMED_TEMPLATES)):
         digest.update(file.name.encode() + file.read_bytes())
-    if is_laid_over(folder):
+    if is_lora_overlay(folder):
         # Samples could miss what training has changed in an adapter's small matrices.
         for name in (LORA_CONFIG, LORA_WEIGHTS):
             with (folder / name).open("rb") as adapter:

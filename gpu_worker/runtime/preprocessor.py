@@ -129,7 +129,7 @@ class Preprocessor:
         """Return the new answers and failures. A job fails if it takes over `stall_seconds`."""
         for thread in self._threads.values():
             thread.replace_if_hung(self._stall_seconds)
-        # Going backwards, a job that is seen to be done has all those before it done too.
+        # Check the newest first, so a thread that finishes jobs meanwhile cannot reorder them.
         done = [attempt for attempt, job in reversed(self._pending.items()) if job.future.done()]
         return [self._pending.pop(attempt).future.result() for attempt in reversed(done)]
 

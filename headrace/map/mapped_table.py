@@ -67,7 +67,7 @@ class MappedTable:
         """Yield each block with its rows' cells for the templates, and its entries in the store."""
         salts: Iterator[int] = count() if self._is_sampled else repeat(0)
         is_image = [name in self.task.images for name in self.task.names]
-        # A path must keep its exact spelling.
+        # An image's path is not normalised, because it must match the file's name exactly.
         readers = [as_text if flag else _prompt_text for flag in is_image]
         for block in self.table.blocks():
             columns = (

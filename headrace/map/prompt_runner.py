@@ -75,7 +75,7 @@ class PromptRunner:
         limits, unsent, rows, lines = self.limits, list[ResultLine](), 0, 0
         most = min(limits.max_request_bytes, limits.max_file_bytes)
         for group in self._groups():
-            # With these, a result can be stored whatever has happened since, and only once.
+            # The id names the try and the prompts, so a resumed run stores each result just once.
             custom_id = " ".join(map(str, [group[0].tries, *(prompt.id for prompt in group)]))
             try:
                 body = self.task.body(list(map(self._cells, group)), self.image_url) | extras

@@ -36,7 +36,7 @@ def advice_on(mapped: MappedTable) -> Iterator[str]:
     constants = [text for template in task.templates[first:] for text in template.constants]
     movable = sum(map(len, constants[1:]))
     if first < len(task.templates) - 1:
-        movable -= len(task.instruction)  # The user did not write this, and cannot move it.
+        movable -= len(task.instruction)  # `map` adds this, so the user cannot move it.
     own = mapped.num_characters / mapped.table.num_rows + OVERHEAD_CHARACTERS
     if movable >= MIN_MOVABLE_CHARACTERS and (speed_up := 1 + movable / own) >= MIN_SPEED_UP:
         part = "the run" if isinstance(task, LabelTask) else "reading the prompts"

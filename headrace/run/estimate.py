@@ -32,7 +32,7 @@ from jobs.model.usage import Usage
 ROUGH_SAMPLE = 40
 # Only an admin can see a service's slots. Without them, it is taken to have as many as a CPU has.
 ASSUMED_SLOTS = 128
-# However slow the probe happens to be, this share of the sample's time is taken to grow with it.
+# However slow the probe was, at least this share of the sample's time is put down to its tokens.
 MIN_GROWING_SHARE = 0.2
 
 

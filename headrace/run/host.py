@@ -64,7 +64,7 @@ class RunHost:
         try:
             return self._run_until_stopped(state, work)
         except DiskFull as error:
-            # With nothing stored, the state would only keep a smaller file from being tried.
+            # There is nothing to resume, and a leftover state would refuse a smaller input file.
             if not (state.file_id or state.batch_id or state.has_results):
                 state.remove()
             local = f"The disk that holds {self._data_dir(state)} is full, or nearly so"

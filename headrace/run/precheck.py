@@ -25,7 +25,8 @@ from jobs.model.errors import Refusal
 from jobs.model.limits import Limits
 
 MAX_MODELS_RECORDED = 100
-MAX_NAME_LENGTH = 4096  # No longer name can be loaded, and a line may hold megabytes.
+# A line may name a model with megabytes of text, but a name longer than this cannot be loaded.
+MAX_NAME_LENGTH = 4096
 
 
 class Models(NamedTuple):

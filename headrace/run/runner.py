@@ -129,7 +129,7 @@ def _print_failures(
     file: InputFile, report: PrecheckReport, failures: list[ValidationFailure]
 ) -> None:
     may_be_table = not report.num_requests and failures != [EMPTY]
-    # Every line of a table is wrong in the same way.
+    # If the file is a table, all its lines have the same error, so show only the first.
     if may_be_table and TableFormat.of(file.name) not in (None, TableFormat.JSONL):
         failures = failures[:1]
     print_errors(file.name, (failure.as_json() for failure in failures))

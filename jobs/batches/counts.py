@@ -11,8 +11,15 @@ from jobs.model.job import Json
 from jobs.model.usage import Usage
 
 COUNTERS = (
-    *("completed", "failed", "output_bytes", "error_bytes", "lines_summarised"),
-    *("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens"),
+    "completed",
+    "failed",
+    "output_bytes",
+    "error_bytes",
+    "lines_summarised",
+    "input_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "reasoning_tokens",
 )
 ADD_TO_BATCH = (
     batches.update()

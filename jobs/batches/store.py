@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from jobs.batches import lifecycle
 from jobs.db.database import Database, now, precise_now
-from jobs.db.records import IdempotencyKey, Records
+from jobs.db.records import Condition, IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches, sub_batches
 from jobs.db.tables.files import FILE, files
 from jobs.messaging.signals import BacklogChanged, SignalBus, TasksDue
@@ -43,6 +43,14 @@ class BatchFilter(NamedTuple):
     model: str | None = None
     search: str | None = None  # This is any part of an id.
 
+    def conditions(self) -> Iterator[Condition]:
+        if self.status:
+            yield batches.c.status == self.status
+        if self.model:
+            yield batches.c.model == self.model
+        if self.search:
+            yield batches.c.id.contains(self.search, autoescape=True)
+
 
 class BatchStore:
     def __init__(
@@ -59,12 +67,7 @@ class BatchStore:
     def newest(
         self, tenant: str, limit: int, after: str | None, wanted: BatchFilter
     ) -> Iterator[Batch]:
-        conditions = [
-            *([batches.c.status == wanted.status] if wanted.status else []),
-            *([batches.c.model == wanted.model] if wanted.model else []),
-            *([batches.c.id.contains(wanted.search, autoescape=True)] if wanted.search else []),
-        ]
-        return self._records.page(tenant, limit, after, *conditions)
+        return self._records.page(tenant, limit, after, *wanted.conditions())
 
     def create(self, creator: Creator, request: BatchRequest) -> Batch:
         file = self._files.get(creator.tenant, request.input_file_id, "input_file_id")
@@ -111,7 +114,7 @@ class BatchStore:
         request = BatchRequest.read(inherited | given)
         size_penalty = (original.place - original.created_at) * share
         if request.pin_weights:
-            # Its weights belong to the models that the routes chose then.
+            # The pinned weights belong to the models that the original drew, so keep its draws.
             routed = {**creator.catalog.routed, **original.routed}
             creator = creator._replace(catalog=replace(creator.catalog, routed=routed))
         return self._insert(

@@ -73,7 +73,7 @@ class DiskSpace(ABC):
                             return
                     self.require_room()
             except QueryFailed as error:
-                # Jobs can run without this care, so the process goes on. A repeat is not logged.
+                # Jobs can run without maintenance, so go on. Log a repeated error only once.
                 if str(error) != refusal:
                     log.warning("Cannot look after the database's disk. %s", error)
                 refusal = str(error)

@@ -15,8 +15,11 @@ from jobs.model.errors import ConfigurationError, DatabaseUnavailable, DiskFull,
 
 # These codes mean that the statement is at fault. The others are about the file or its locks.
 FAULTY_QUERY_CODES = (
-    *(sqlite3.SQLITE_ERROR, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_MISUSE),
-    *(sqlite3.SQLITE_RANGE, sqlite3.SQLITE_TOOBIG),
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_MISMATCH,
+    sqlite3.SQLITE_MISUSE,
+    sqlite3.SQLITE_RANGE,
+    sqlite3.SQLITE_TOOBIG,
 )
 # A full quota, or no room for the WAL's index, is reported with these codes and not as SQLITE_FULL.
 FILE_ERROR_CODES = sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN

@@ -198,7 +198,7 @@ class LaneReader:
         own_lines = self._lines(BY_PREFIX, sub_batch, first_pick)
         left = {line.id for line in islice(own_lines, first_pick)}
         lines = self._lines(SPILLABLE_BY_PREFIX, sub_batch, first_pick + fetch_size)
-        # The own model also has the first use of the tenant's `max_running`.
+        # The lines left for their own model come out of the tenant's `max_running` first.
         limit = None if allowance is None else max(0, allowance - len(left))
         overflow = (line for line in lines if line.id not in left)
         yield from islice((line for line in overflow if line.id not in self._round.taken), limit)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from jobs.batches import lifecycle
-from jobs.batches.spilled_lines import LINES, LOCK_BATCH, move_lines
+from jobs.batches.line_moves import LINES, LOCK_BATCH, move_lines
 from jobs.db.database import Database, Row
 from jobs.db.groups import first_keys
 from jobs.db.records import Condition

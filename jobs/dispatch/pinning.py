@@ -24,7 +24,7 @@ _IS_SERVED = sa.exists().where(_OF_MODEL, workers.c.fingerprint == sub_batches.c
 _IS_RUNNING = sa.exists().where(
     ALL_RUNNING, jobs.c.batch_id == sub_batches.c.batch_id, jobs.c.weights == sub_batches.c.pin
 )
-# A worker may die before it has answered a line. Its weights have then begun nothing.
+# A pin that no worker serves is chosen again, since its worker may have died before any answer.
 OPEN_PINS = (
     sa.select(*sub_batches.c["batch_id", "model", "pin"])
     .add_columns(_NEWEST_WEIGHTS.scalar_subquery().label("newest"))
@@ -56,7 +56,7 @@ def _choose(connection: sa.Connection, row: Row) -> str | None:
 
 
 def _answers(connection: sa.Connection, batch_id: str | None) -> Iterator[list[str]]:
-    """Yield what has answered the batch, and then the pinned batches of which it is a retry."""
+    """Yield each model and fingerprint that answered the batch, or a pinned batch it retries."""
     while batch_id and (batch := connection.execute(ANSWERS, {"id": batch_id}).first()):
         yield from batch.answered_by
         batch_id = batch.retry_of

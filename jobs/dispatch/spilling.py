@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from jobs.batches.spilled_lines import LINES, Line, move_lines, take_back
+from jobs.batches.line_moves import LINES, Line, move_lines, take_back
 from jobs.batches.sub_batches import RUNNABLE, SubBatch, runnable_sub_batches
 from jobs.db.bulk import in_list
 from jobs.db.database import Database, now

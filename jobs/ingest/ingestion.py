@@ -37,9 +37,22 @@ from jobs.queue.response_history import ResponseHistory
 
 GROUP_LINES = 4000
 COLUMNS = (
-    *("id", "custom_id", "model", "tokens", "prefix", "digest", "route"),
-    *("status", "tenant", "batch_id", "endpoint", "created_at", "attempts", "metadata"),
-    *("body", "body_bytes"),
+    "id",
+    "custom_id",
+    "model",
+    "tokens",
+    "prefix",
+    "digest",
+    "route",
+    "status",
+    "tenant",
+    "batch_id",
+    "endpoint",
+    "created_at",
+    "attempts",
+    "metadata",
+    "body",
+    "body_bytes",
 )
 LOCK_REFUSED = lock_jobs(in_list(jobs.c.id, "ids"))
 NO_ROOM = ValidationFailure(

@@ -20,8 +20,17 @@ TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 AMQP_TLS_OPTIONS = {*TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname", "ssl_ciphers"}
 SENTINEL_OPTIONS = {"master_name", "sentinel_username", "sentinel_password"}
 KOMBU_OPTIONS = {
-    *("transport", "hostname", "port", "userid", "password", "virtual_host", "ssl"),
-    *("heartbeat", "login_method", "insist", "credential_provider"),
+    "transport",
+    "hostname",
+    "port",
+    "userid",
+    "password",
+    "virtual_host",
+    "ssl",
+    "heartbeat",
+    "login_method",
+    "insist",
+    "credential_provider",
 }
 SENTINEL_PORT = 26379
 

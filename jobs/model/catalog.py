@@ -38,7 +38,8 @@ class Catalog:
     default_by_kind: Mapping[ModelKind, str] = field(default_factory=dict)
     # These models are served, but no worker has loaded them yet, so their kind is not known.
     loading: tuple[str, ...] = ()
-    kinds: Mapping[str, ModelKind] = field(default_factory=dict)  # It lacks the unknown kinds.
+    # This maps each model whose kind is known to that kind.
+    kinds: Mapping[str, ModelKind] = field(default_factory=dict)
     # This maps each route to the model that was drawn for the job or batch at hand.
     routed: Mapping[str, str] = field(default_factory=dict)
 

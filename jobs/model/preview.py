@@ -5,7 +5,7 @@ from typing import Any
 from jobs.model.job import Json
 
 MAX_LENGTH = 120
-# The first of these fields that has any text gives the glimpse.
+# The first of these fields that has any text gives the preview.
 TEXT_FIELDS = ("messages", "prompt", "query", "input", "content", "text")
 
 

@@ -15,7 +15,7 @@ from jobs.webhooks.outbox import WebhookEvent, enqueue
 
 log = logging.getLogger(__name__)
 
-# A canary with no worker ends no jobs to compare. It is taken back once one has waited this long.
+# A canary with no worker has no results to compare. It is taken back once a job waits this long.
 STRANDED_SECONDS = 120
 STRANDED = f"It has no worker, and its jobs have waited for over {STRANDED_SECONDS} seconds."
 LOCK_ROUTES = ALL_ROUTES.with_for_update()

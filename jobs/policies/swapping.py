@@ -14,7 +14,7 @@ from jobs.model.job import Priority
 # A model also runs the work that arrives up to this long after another began to wait, or up to
 # this many times as long as it took to load. That bounds the share of time that is spent loading.
 PATIENCE_SECONDS, PATIENCE_LOADS = 20, 10
-LOWER_PRIORITY_PATIENCE = 10  # Less urgent work is this many times as patient.
+LOWER_PRIORITY_PATIENCE = 10  # Work of a lower priority waits this many times as long.
 # A model that has waited this long is loaded next, whatever its priority.
 STARVING_SECONDS = 600
 # If a loaded model starts none of its waiting work in this long, something else holds that work up.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.batches.spilled_lines import take_back
+from jobs.batches.line_moves import take_back
 from jobs.batches.sub_batches import MAY_RUN
 from jobs.db.bulk import BulkUpdate, in_list
 from jobs.db.database import Database, now

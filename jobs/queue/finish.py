@@ -166,7 +166,7 @@ class FinishTransaction:
     def _find_cut_off(self, endings: Sequence[tuple[LockedJob, Ending]]) -> set[str]:
         at_limit = [job for job, ending in endings if reached_limit(ending.result)]
         ids = {job.id for job in at_limit}
-        # Only the request tells that a completion just scores: servers differ in what they count.
+        # A completion that only scores is not cut off. Only its request shows that reliably.
         unread = {job.id for job in at_limit if job.endpoint == COMPLETIONS}
         while unread:
             rows, _ = READ_BODIES.read(self.connection, {"ids": list(unread)})

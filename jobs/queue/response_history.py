@@ -33,7 +33,7 @@ class ResponseHistory:
             responses_api.job_id_of(str(named)),
         )
         previous = None
-        if job_id.isascii() and job_id.isprintable():  # PostgreSQL refuses some other characters.
+        if job_id.isascii() and job_id.isprintable():  # PostgreSQL would refuse a NUL, for one.
             with self._database.read() as connection:
                 previous = connection.execute(PREVIOUS, {"id": job_id, "tenant": tenant}).first()
         if previous is None:

@@ -50,7 +50,7 @@ class JobFilter(NamedTuple):
         if self.error_code == output.CANCELLED["code"]:
             yield has_status(Status.CANCELLED)  # A cancelled job has no stored error.
         elif self.error_code:
-            # Inside a message, the quotes would be escaped.
+            # This cannot match inside the error's message, where the quotes are escaped.
             code = f'"code":{to_json(self.error_code)}'
             yield sa.type_coerce(jobs.c.error, sa.Text).contains(code, autoescape=True)
         if self.cut_off is not None:
@@ -122,7 +122,7 @@ class JobStore:
         with_bodies: bool = False,
     ) -> Iterator[ListedJob]:
         batch, conditions = wanted.batch, list(wanted.conditions())
-        # No index filters a batch's lines.
+        # No index serves these filters, so the query may scan all of the batch's lines.
         timeout = scan_timeout(self._database, batch.total) if batch and conditions else None
         conditions.append(lines_of(batch.id) if batch else SINGLE)
         records = Records(self._database, LISTED_WITH_BODY if with_bodies else LISTED_JOB)
@@ -145,7 +145,7 @@ class JobStore:
         }
         own_model = job.model
         if job.batch_id:
-            # A line that was refused has no model, and one that has spilled names its own.
+            # A refused line has no model. A spilled line keeps its own model in `fallback`.
             named = row.model_override or row.body.get("model") or row.default_model
             own_model = row.fallback or job.model or named
         elif row.fallback:

@@ -71,7 +71,7 @@ class Waits:
             reason = next(map(self._of_part, parts), None)
         else:
             reason = self.reasons.of_lane(Lane(job.model, job.priority, job.tenant))
-        # A dispatched job is one of those that the cap has let through.
+        # A dispatched job already counts towards the cap, so the cap does not hold it up.
         return None if reason and reason.code == "capped" and job.dispatched_at else reason
 
     def of_batch(self, batch: Batch) -> WaitReason | None:

@@ -27,8 +27,8 @@ class LoraSpec:
     use_rslora: bool
 
 
-def is_laid_over(folder: Path) -> bool:
-    """Say whether the folder joins an adapter to its base model.
+def is_lora_overlay(folder: Path) -> bool:
+    """Say whether the folder is an overlay, which links to an adapter and to its base model.
 
     A folder that was saved with both may have merged them already, so its adapter is ignored.
     """

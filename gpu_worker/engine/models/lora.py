@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gpu_worker.engine.config.lora import WEIGHTS_FILE, LoraSpec, is_laid_over, read_lora_spec
+from gpu_worker.engine.config.lora import WEIGHTS_FILE, LoraSpec, is_lora_overlay, read_lora_spec
 from gpu_worker.engine.errors import SetupError
 
 # These are the tensors that peft saves for a module, after the module's own name.
@@ -66,7 +66,7 @@ class Update:
 
 def read_updates(folder: Path) -> Mapping[str, Update]:
     """Return the update of each weight by its name, or nothing if the folder has no adapter."""
-    if not (is_laid_over(folder) and (spec := read_lora_spec(folder))):
+    if not (is_lora_overlay(folder) and (spec := read_lora_spec(folder))):
         return {}
     modules: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in load_file(folder / WEIGHTS_FILE).items():

@@ -68,7 +68,7 @@ batches = owned_table(
     # If this is set, a retry also reads the cut-off lines, and raises their token limit to it.
     sa.Column("retry_max_tokens", sa.Integer),
     column_with_default("pin_weights", sa.Boolean, sa.false()),
-    # This lists each pair of a model and a fingerprint that has answered a line, the first first.
+    # This lists each pair of a model and a fingerprint that has answered a line, oldest first.
     column_with_default("answered_by", JsonText, "[]"),
     # This maps each route to the one model that it chose for the batch, when the batch was created.
     column_with_default("routed", JsonText, "{}"),

@@ -23,9 +23,8 @@ workers = sa.Table(
     sa.Column("is_upstream", sa.Boolean, nullable=False, server_default=sa.false()),
     # A worker whose upstream server is down stays in the fleet, with no slots and with this reason.
     sa.Column("unready_reason", sa.Text),
-    *(
-        sa.Column(name, sa.Text) for name in ("source", "revision", "fingerprint")
-    ),  # See `ServedWeights`.
+    # These three are the fields of `ServedWeights`.
+    *(sa.Column(name, sa.Text) for name in ("source", "revision", "fingerprint")),
     # A worker on standby has no slots now, but loads its model when the backlog needs it.
     column_with_default("is_standby", sa.Boolean, sa.false()),
 )

@@ -1,5 +1,8 @@
 """Moves a batch's lines between models, and keeps the counts of its sub-batches right.
 
+A line either spills to a fallback model, from which it may return, or moves for good, because its
+batch was moved or its model was retired.
+
 The caller locks the lines. Like a transaction that ends lines, these functions then lock the
 batches in id order, and their counts last.
 """
@@ -18,7 +21,7 @@ from jobs.model.job import Transition
 
 Line = sa.Row[*tuple[Any, ...]]
 
-# A spilled line that returns with this many crashes is kept back before a worker would fail it.
+# A line that returns with this many crashes never spills again, so crashes there cannot fail it.
 CRASHES_TO_KEEP_BACK = 2
 
 LINES = sa.select(
