@@ -57,11 +57,9 @@ def test_killed_three_times_it_has_every_row_once_and_repeats_none(
 ):
     texts, output = [f"row {number}" for number in range(2000)], tmp_path / "out.jsonl"
     (schema := tmp_path / "schema.json").write_text('{"type": "string", "pattern": "^[a-z]{30}$"}')
-    command = (
-        *("map", table(texts), "--prompt", "{text}", "--schema", schema, "--output", output),
-        *("--model", tiny_model, "--temperature", 2, "--max-batch-requests", 800),
-        *("--max-batch-size", 16),
-    )
+    command = ["map", table(texts), "--prompt", "{text}", "--schema", schema, "--output", output]
+    command += ["--model", tiny_model, "--temperature", 2]
+    command += ["--max-batch-requests", 800, "--max-batch-size", 16]
 
     def finished():
         """Return the answers in the service's database, by their rows' texts."""

@@ -157,11 +157,9 @@ def test_a_slow_download_goes_on_and_a_restarted_engine_ignores_a_moved_branch(
         hub.head = "a" * 40
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
-        server = headrace(
-            *("serve", "--port", 0, "--data-dir", tmp_path / "data", "--stall-seconds", 6),
-            *("--model", "a/model", "--draft-model", "a/draft"),
-            env=env | {"HF_HOME": str(tmp_path / "hub")},
-        )
+        options = ("--port", 0, "--data-dir", tmp_path / "data", "--stall-seconds", 6)
+        models = ("--model", "a/model", "--draft-model", "a/draft")
+        server = headrace("serve", *options, *models, env=env | {"HF_HOME": str(tmp_path / "hub")})
         client = server.client()
         before = client.run(chat(max_tokens=4))
         hub.head = "b" * 40

@@ -27,11 +27,9 @@ def llama():
 def front(llama, shared_server, tmp_path_factory):
     """Start a service with two upstream models, and no engine of its own."""
     second = shared_server.client()
-    options = (
-        *("--port", 0, "--data-dir", tmp_path_factory.mktemp("front")),
-        *("--model", f"llama={llama.url}", "--upstream-key", f"llama={KEY}"),
-        *("--model", f"headrace={second.base_url}"),
-    )
+    options = ["--port", 0, "--data-dir", tmp_path_factory.mktemp("front")]
+    options += ["--model", f"llama={llama.url}", "--upstream-key", f"llama={KEY}"]
+    options += ["--model", f"headrace={second.base_url}"]
     with Command("serve", *options) as command, (client := command.client()).openai() as stock:
         yield SimpleNamespace(command=command, client=client, stock=stock, second=second)
 
