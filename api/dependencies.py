@@ -108,7 +108,7 @@ CallerDep = Annotated[Caller, Depends(identify)]
 
 async def require_admin(caller: CallerDep) -> None:
     if not caller.is_admin:
-        message = "This route needs a key made with `headrace keys create --admin`."
+        message = "This needs an admin key, made with `headrace keys create --admin`."
         raise Refusal(message, code="admin_key_required", status=403)
 
 

@@ -8,12 +8,13 @@ import logging
 import math
 import threading
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from gpu_worker.runtime.swappable import DeviceTurn, SwappableRuntime
 from jobs.db.database import Database
 from jobs.messaging.signals import SignalBus, Stopping
+from jobs.model.clock import Clock
 from jobs.model.errors import Outage
 from jobs.model.job import Priority, Tier
 from jobs.monitoring.demand import read_waiting_work
@@ -24,11 +25,21 @@ from jobs.queue.fleet import STILL_LOADING, Fleet
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
-# A model backs off after a turn that failed or ran nothing, twice as long after each further one.
-MIN_REST_SECONDS, MAX_REST_SECONDS = 30, 900
-PRIORITY_OF_TIER = {priority.tier: priority for priority in Priority} | {
-    Tier.RESERVED: Priority.NORMAL
-}
+# After a failed load, a model waits this long for its next. Each further failure doubles the wait.
+MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 30, 900
+# If a model had to leave because its work could not start, such work is ignored for this long.
+IGNORED_SECONDS = 30
+
+
+@dataclass
+class TurnHistory:
+    """What the swapper remembers of one model."""
+
+    left_at: float = -math.inf
+    retry_seconds: float = 0  # This is 0 unless the latest load failed.
+    # Since this time, the model has been loaded and idle although it had waiting work.
+    stuck_since: float | None = None
+    blocked_priorities: frozenset[Priority] = frozenset()
 
 
 class Swapper:
@@ -40,15 +51,16 @@ class Swapper:
         signals: SignalBus,
         *,
         gives_up: bool = False,
+        clock: Clock = time.monotonic,
     ) -> None:
         """With `gives_up`, a failed load is raised once no other model has any work left."""
         self._runtimes = {runtime.model: runtime for runtime in runtimes}
         self._max_loaded = max_loaded
         self._database = database
         self._gives_up = gives_up
+        self._clock = clock
         self._turns = {runtime.model: runtime.turn for runtime in runtimes if runtime.turn}
-        self._left_at: dict[str, float] = defaultdict(lambda: -math.inf)
-        self._bad_turns: Counter[str] = Counter()
+        self._history = {runtime.model: TurnHistory() for runtime in runtimes}
         self._wake = threading.Event()
         signals.listen(Stopping, lambda _: self._wake.set())
         for runtime in runtimes:
@@ -58,11 +70,11 @@ class Swapper:
         outage = Outage("Swapping models")
         while not stopping.is_set():
             self._wake.clear()
-            began_at = time.monotonic()
+            began_at = self._clock()
             with outage:
                 self.step()
             # Counting a long backlog must not take the engine's CPU time.
-            stopping.wait(min((time.monotonic() - began_at) / MAX_DUTY_CYCLE, 10 * TICK_SECONDS))
+            stopping.wait(min((self._clock() - began_at) / MAX_DUTY_CYCLE, 10 * TICK_SECONDS))
             self._wake.wait(TICK_SECONDS)
 
     def step(self) -> None:
@@ -71,7 +83,7 @@ class Swapper:
         if any(t.leaves_for is not None or not t.may_load for t in self._turns.values()):
             return  # The last swap is still under way.
         work = read_waiting_work(self._database)
-        residents = [_resident(model, turn, work[model]) for model, turn in self._turns.items()]
+        residents = [self._resident(model, work[model]) for model in self._turns]
         if self._gives_up and all(not r.work and r.idle_for is not None for r in residents):
             self._raise_if_only_failures_wait(work)
         has_room = len(self._turns) < self._max_loaded
@@ -83,10 +95,9 @@ class Swapper:
         for model, turn in list(self._turns.items()):
             if turn.is_over or self._runtimes[model].has_stopped:
                 del self._turns[model]
-                self._left_at[model] = time.monotonic()
-                self._bad_turns[model] += turn.error is not None
-                if turn.has_progressed:
-                    del self._bad_turns[model]
+                history = self._history[model]
+                longer = min(max(2 * history.retry_seconds, MIN_RETRY_SECONDS), MAX_RETRY_SECONDS)
+                history.left_at, history.retry_seconds = self._clock(), longer if turn.error else 0
 
     def _start_loads(self) -> None:
         for model, turn in self._turns.items():
@@ -95,28 +106,45 @@ class Swapper:
                 turn.may_load = True
                 self._runtimes[model].wake()
 
+    def _resident(self, model: str, work: ModelWork) -> Resident:
+        turn, history, now = self._turns[model], self._history[model], self._clock()
+        loaded_at, idle_since = turn.loaded_at, turn.idle_since
+        if loaded_at is None:
+            return Resident(model, work, load_seconds=None)
+        is_stuck = bool(work) and idle_since is not None
+        history.stuck_since = max(history.stuck_since or now, idle_since or 0) if is_stuck else None
+        return Resident(
+            model,
+            work,
+            load_seconds=loaded_at - turn.began_at,
+            loaded_for=now - loaded_at,
+            idle_for=None if idle_since is None else now - idle_since,
+            priority=Priority.NORMAL if turn.tier == Tier.RESERVED else Priority[turn.tier.name],
+            stuck_for=now - (history.stuck_since or now),
+        )
+
     def _challengers(self, work: Mapping[str, ModelWork]) -> Iterator[Challenger]:
-        waiting = [model for model in self._runtimes if work[model] and self._may_have_turn(model)]
+        waiting = {}
+        for model, history in self._history.items():
+            unloaded_for = self._clock() - history.left_at
+            ignored = history.blocked_priorities if unloaded_for < IGNORED_SECONDS else frozenset()
+            own = {
+                priority: each for priority, each in work[model].items() if priority not in ignored
+            }
+            is_out = model not in self._turns and not self._runtimes[model].has_stopped
+            if own and is_out and unloaded_for >= history.retry_seconds:
+                waiting[model] = own, unloaded_for
         workers = Fleet(self._database).workers() if waiting else []
         served = {w.model for w in workers if w.slots or w.unready_reason == STILL_LOADING}
-        for model in waiting:
-            yield Challenger(model, work[model], self._unloaded_for(model), model in served)
-
-    def _may_have_turn(self, model: str) -> bool:
-        if model in self._turns or self._runtimes[model].has_stopped:
-            return False
-        bad_turns = min(self._bad_turns[model], 10)
-        rest = bad_turns and min(MIN_REST_SECONDS * 2 ** (bad_turns - 1), MAX_REST_SECONDS)
-        return self._unloaded_for(model) >= rest
-
-    def _unloaded_for(self, model: str) -> float:
-        return time.monotonic() - self._left_at[model]
+        for model, (own, unloaded_for) in waiting.items():
+            yield Challenger(model, own, unloaded_for, model in served)
 
     def _begin(self, swap: Swap) -> None:
         arriving = self._runtimes[swap.load.model]
         if leaving := swap.unload:
             log.info("Unloading %s, to make room for %s", leaving.model, arriving.model)
-            self._bad_turns[leaving.model] += leaving.is_blocked
+            blocked = leaving.work if leaving.is_blocked else ()
+            self._history[leaving.model].blocked_priorities = frozenset(blocked)
             self._turns[leaving.model].leaves_for = Urgency.of(swap.load.work).priority.tier
             self._runtimes[leaving.model].wake()
         arriving.turn = self._turns[arriving.model] = DeviceTurn()
@@ -127,17 +155,3 @@ class Swapper:
         errors = [turn.error for turn in turns if turn and turn.error]
         if errors and len(errors) == len(turns):
             raise errors[0]
-
-
-def _resident(model: str, turn: DeviceTurn, work: ModelWork) -> Resident:
-    now, loaded_at, idle_since = time.monotonic(), turn.loaded_at, turn.idle_since
-    if loaded_at is None:
-        return Resident(model, work, load_seconds=None)
-    return Resident(
-        model,
-        work,
-        load_seconds=loaded_at - turn.began_at,
-        loaded_for=now - loaded_at,
-        idle_for=None if idle_since is None else now - idle_since,
-        priority=PRIORITY_OF_TIER[turn.tier],
-    )

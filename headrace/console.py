@@ -46,7 +46,7 @@ def _lines_by_code(batch: Json) -> dict[str, int]:
 
 def format_weights(fingerprints: list[Json]) -> list[str]:
     """Return a line if several sets of weights have answered. It warns if they share a name."""
-    if len(fingerprints) < 2:
+    if len({each["fingerprint"] for each in fingerprints}) < 2:
         return []
     listed = ", ".join(f"{each['model']} ({each['fingerprint']})" for each in fingerprints)
     if len({each["model"] for each in fingerprints}) == len(fingerprints):

@@ -1,6 +1,7 @@
 """The commands under `headrace models`, which call a running service."""
 
 import math
+import re
 from typing import Annotated
 from urllib.parse import quote
 
@@ -68,6 +69,8 @@ def route(
     Example:
       headrace models route chat chat-v1=95 chat-v2=5 --guard
     """
+    if re.fullmatch(r".+=[0-9.]+%?", name) and not remove:
+        raise ConfigurationError(f"The route's NAME comes before the shares, as in: chat {name}")
     if remove == bool(shares):
         raise ConfigurationError("Give either the shares, such as old=95 new=5, or --remove")
     if remove:
@@ -116,6 +119,8 @@ def retire(
     wanted = {"cancel": cancel} | ({"move_to": move_to} if move_to else {})
     retired = remote.client().delete(_path("models", name), **wanted)
     text = f"{name} takes no new jobs. Its workers unload it once its work has gone."
+    if pinned := retired["pinned_batches"]:
+        text += f"\nWarning: pinned batches that will wait until they are unpinned: {pinned}"
     print_result(retired, text, as_json=remote.json)
 
 

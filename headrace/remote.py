@@ -129,7 +129,8 @@ def move(
         raise ConfigurationError(f"{batch_id!r} is not the id of a batch")
     changes = {"model": model, "pin_weights": False if unpin else None}
     batch = remote.client().post(_api_path(batch_id), changes)
-    print_result(batch, _summary(batch), as_json=remote.json)
+    text = f"The waiting lines now go to {batch['model']}.\n{_summary(batch)}"
+    print_result(batch, text, as_json=remote.json)
 
 
 @commands.command()
@@ -153,11 +154,15 @@ def batches(
         )
         listing = page | {"data": listing["data"] + page["data"], "first_id": listing["first_id"]}
     rows = [
-        with_reason(batch) | {"lines": format_counts(batch), "weights": len(batch["fingerprints"])}
+        with_reason(batch)
+        | {
+            "lines": format_counts(batch),
+            "weights": len({each["fingerprint"] for each in batch["fingerprints"]}),
+        }
         for batch in listing["data"]
     ]
     table = format_table(rows, ("id", "status", "model", "priority", "lines", "weights", "waiting"))
-    print_result(listing, table or "There is no such batch", as_json=remote.json)
+    print_result(listing, table or "No batch was found", as_json=remote.json)
 
 
 @commands.command()
@@ -178,7 +183,7 @@ def usage(
     listing = remote.client().get("/v1/usage", **{name: v for name, v in wanted.items() if v})
     columns = ("day", "tenant", "model", "jobs", "input_tokens", "cached_tokens", "output_tokens")
     table = format_table(listing["data"], columns)
-    print_result(listing, table or "No job has completed", as_json=remote.json)
+    print_result(listing, table or "No usage was found", as_json=remote.json)
 
 
 @commands.command()

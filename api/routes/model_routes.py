@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from api.dependencies import ServiceDep, TenantDep, require_admin
 from api.json_body import JsonBody, request_body_docs
 from jobs.model.api_requests import RouteRequest
+from jobs.model.catalog import Catalog
 from jobs.policies.canary import VersionStats
 from jobs.queue.routes import Route
 
@@ -30,11 +31,11 @@ class RouteVersion(BaseModel):
     tokens_per_second: float | None = Field(description="Output tokens per second of running time.")
 
     @classmethod
-    def of(cls, route: Route, model: str) -> Self:
+    def of(cls, route: Route, model: str, shares: dict[str, float]) -> Self:
         sample = route.stats.get(model, VersionStats()).all_jobs
         return cls(
             model=model,
-            share=route.shares.get(model, 0) / sum(route.shares.values()),
+            share=shares[model] / sum(shares.values()) if model in shares else 0,
             completed=sample.completed,
             failed=sample.failed,
             cut_off=sample.cut_off,
@@ -65,7 +66,8 @@ class RouteObject(BaseModel):
     versions: list[RouteVersion]
 
     @classmethod
-    def of(cls, route: Route) -> Self:
+    def of(cls, route: Route, catalog: Catalog) -> Self:
+        shares = route.shares_among(catalog.names)
         rollbacks = [Rollback(**each) for each in route.rollbacks]
         models = [*route.shares, *(rollback.model for rollback in rollbacks)]
         return cls(
@@ -76,7 +78,7 @@ class RouteObject(BaseModel):
             webhook_url=route.webhook_url,
             changed_at=route.changed_at,
             rollbacks=rollbacks,
-            versions=[RouteVersion.of(route, model) for model in models],
+            versions=[RouteVersion.of(route, model, shares) for model in models],
         )
 
 
@@ -96,18 +98,19 @@ def put_route(service: ServiceDep, tenant: TenantDep, payload: JsonBody) -> Rout
     """Create a route, or change the route that has this name. Waiting jobs keep their models."""
     request = RouteRequest.read(payload)
     service.check_webhook_url(request.webhook_url or None)
-    return RouteObject.of(service.routes.put(tenant, request))
+    return RouteObject.of(service.routes.put(tenant, request), service.catalog())
 
 
 @router.get("")
 def list_routes(service: ServiceDep) -> RouteList:
-    return RouteList(data=[RouteObject.of(route) for route in service.routes.all()])
+    catalog = service.catalog()
+    return RouteList(data=[RouteObject.of(route, catalog) for route in service.routes.all()])
 
 
 @router.get("/{name:path}")
 def get_route(service: ServiceDep, name: str) -> RouteObject:
     """Return a route, with its models side by side."""
-    return RouteObject.of(service.routes.get(name))
+    return RouteObject.of(service.routes.get(name), service.catalog())
 
 
 @router.delete("/{name:path}")

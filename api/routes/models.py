@@ -44,7 +44,7 @@ class ModelObject(BaseModel):
         default=None, description=f"The workers that are ready. {ONLY_ADMINS}"
     )
     backlog: int | None = Field(
-        default=None, description=f"The unfinished jobs and lines. {ONLY_ADMINS}"
+        default=None, description="The unfinished jobs and lines. Null without `include_closed`."
     )
     wait_reason: WaitReason | None = None
 
@@ -58,33 +58,34 @@ class DeletedModel(BaseModel):
     id: str
     object: Literal["model"] = "model"
     deleted: Literal[True] = True
+    pinned_batches: int = Field(description="These will wait, as `move_to` has other weights.")
 
 
 @router.get("")
 def list_models(service: ServiceDep, caller: CallerDep, include_closed: bool = False) -> ModelList:
     """List the models and routes that jobs may name, whether or not a worker serves them now.
 
-    With `include_closed`, also list the models that take no new jobs, but still have work.
+    With `include_closed` and an admin key, count each model's backlog, and also list the models
+    that take no new jobs but still have work.
     """
-    backlogs = {}
-    if caller.is_admin or include_closed:
+    waits, backlogs, of_batches = Waits(service.database), {}, {}
+    if counts_work := caller.is_admin and include_closed:
+        of_batches = waits.of_batches_by_model()
         with service.database.read() as connection:
             backlogs = {name: work.total for name, work in count_unfinished(connection).items()}
     found = {
         name: ModelObject(id=name, created=0, state="dropped") for name in backlogs
     } | _registered(service)
-    listed = [
-        m for m in found.values() if m.state == "open" or (include_closed and m.id in backlogs)
-    ]
-    workers, reasons = service.fleet.workers(), Waits(service.database).reasons
+    listed = [m for m in found.values() if m.state == "open" or m.id in backlogs]
+    workers = service.fleet.workers()
     for model in listed:
         own = [worker for worker in workers if worker.model == model.id]
         _add_weights(model, own)
-        model.wait_reason = _wait_reason(model, reasons)
         if caller.is_admin:
             model.source = _only({worker.source for worker in own})
             model.workers = sum(worker.slots > 0 for worker in own)
-            model.backlog = backlogs.get(model.id, 0)
+            model.backlog = backlogs.get(model.id, 0) if counts_work else None
+        model.wait_reason = _wait_reason(model, waits.reasons) or of_batches.get(model.id)
     return ModelList(data=sorted(listed, key=lambda model: model.id))
 
 
@@ -101,8 +102,8 @@ def retire_model(
     service: ServiceDep, name: str, move_to: str | None = None, cancel: bool = False
 ) -> DeletedModel:
     """Retire a model. If it has work, give `move_to` or `cancel`. This needs an admin key."""
-    retire(service.database, service.signals, name, successor=move_to, cancel=cancel)
-    return DeletedModel(id=name)
+    pinned = retire(service.database, service.signals, name, successor=move_to, cancel=cancel)
+    return DeletedModel(id=name, pinned_batches=pinned)
 
 
 def _registered(service: Service) -> dict[str, ModelObject]:
@@ -122,8 +123,8 @@ def _registered(service: Service) -> dict[str, ModelObject]:
         model = found.setdefault(
             route.name, ModelObject(id=route.name, created=int(route.changed_at))
         )
-        model.state, model.shares = "open", route.shares
-        model.upstream = route.shares.keys() <= catalog.upstream
+        model.state, model.shares = "open", route.shares_among(catalog.names)
+        model.upstream = model.shares.keys() <= catalog.upstream
     return found
 
 
@@ -136,7 +137,8 @@ def _add_weights(model: ModelObject, workers: list[LiveWorker]) -> None:
 def _wait_reason(model: ModelObject, reasons: WaitReasons) -> WaitReason | None:
     names = model.shares or [model.id]
     found = (reasons.of_queue(name, priority) for name in names for priority in Priority)
-    return next(filter(None, found), None)
+    # A model that is swapped out holds nothing up while it has no work.
+    return next((r for r in found if r and (r.code, model.backlog) != ("not_loaded", 0)), None)
 
 
 def _only(values: set[str | None]) -> str | None:

@@ -26,6 +26,8 @@ def list_queues(service: ServiceDep) -> Snapshot:
     for queue in snapshot.data:
         key = queue.model, Priority.named(queue.priority)
         queue.paused, queue.wait_reason = key in reasons.paused, reasons.of_queue(*key)
+        if queue.wait_reason and queue.wait_reason.code == "not_loaded" and not queue.depth:
+            queue.wait_reason = None
     return snapshot
 
 

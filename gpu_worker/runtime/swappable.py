@@ -97,15 +97,15 @@ class SwappableRuntime(Runtime):
             self._last_status = inner.status
         if (reason := self.unready_reason) is None:
             return self._last_status
-        is_standby = reason in (STILL_LOADING, NOT_LOADED)
+        is_standby = not (self.turn and self.turn.error)
         return self._last_status._replace(
             slots=0, kv_use=0, unready_reason=reason, is_standby=is_standby
         )
 
     def submit(self, claims: Sequence[Claim]) -> None:
-        assert self._inner, "The worker submits jobs only while the runtime is ready."
         self._held |= {claim.attempt: claim.tier for claim in claims}
-        self._inner.submit(claims)
+        if self._inner:
+            self._inner.submit(claims)
 
     def abort(self, attempts: Collection[Attempt]) -> None:
         self._forget(attempts)
@@ -114,15 +114,15 @@ class SwappableRuntime(Runtime):
 
     def poll(self, *, with_checkpoints: bool = False) -> RuntimeOutput:
         if not (turn := self.turn) or turn.is_over or not turn.may_load:
-            return RuntimeOutput()
+            # The worker may have submitted a job just as the turn ended.
+            return self._decline_all()
         try:
             output = self._poll_inner(self._inner or self._load(turn), turn, with_checkpoints)
         except Exception as error:
             if self._inner and self._inner.is_ready:
                 raise
             log.error("%s failed to load, and will be tried again: %s", self.model, error)
-            turn.error, output = error, RuntimeOutput(declined=set(self._held))
-            self._held.clear()
+            turn.error, output = error, self._decline_all()
         if turn.error or (self._is_leaving and not self._held):
             self._end_turn()
         return output
@@ -134,6 +134,10 @@ class SwappableRuntime(Runtime):
     def stop(self) -> None:
         self.has_stopped = True
         self._end_turn()
+
+    def _decline_all(self) -> RuntimeOutput:
+        held, self._held = self._held, {}
+        return RuntimeOutput(declined=set(held))
 
     def _load(self, turn: DeviceTurn) -> LocalRuntime:
         engine = self._first_engine or EngineProcess(self._source, self._options)

@@ -57,7 +57,7 @@ def run(
 
     with exiting_on_errors(can_resume=not (check or estimate)):
         if check:
-            raise typer.Exit(check_file(file, target, limits))
+            raise typer.Exit(check_file(file, target, inference, limits))
         if estimate:
             raise typer.Exit(estimate_file(file, target, inference, limits))
         if output is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -42,7 +43,7 @@ class Models(NamedTuple):
         return cls(Catalog([name], name, frozenset([name] if is_upstream else [])), name)
 
     @classmethod
-    def among(cls, sources: list[AnySource]) -> Self:
+    def among(cls, sources: Sequence[AnySource]) -> Self:
         """Check each line for the one of these models that it names."""
         upstream = frozenset(s.name for s in sources if isinstance(s, UpstreamSource))
         return cls(Catalog([source.name for source in sources], None, upstream), None)

@@ -30,11 +30,15 @@ from jobs.model.job import Json
 from jobs.model.limits import Limits
 
 
-def check_file(path: Path, target: RunOptions, limits: Limits) -> ExitStatus:
+def check_file(
+    path: Path, target: RunOptions, inference: InferenceOptions, limits: Limits
+) -> ExitStatus:
     with naming_a_full_disk(Path(tempfile.gettempdir())), open_input(path, limits) as file:
         report = precheck_file(
             file, limits, _ask_service(target) if target.url else _assume(target)
         )
+        if inference.max_loaded and len(report.models) > 1 and not (target.url or target.models):
+            report = precheck_file(file, limits, Models.among(_named_by_lines(report)))
     _print_failures(
         file, report, sorted(report.file_errors + report.line_errors, key=lambda e: e.line or 0)
     )
@@ -175,4 +179,13 @@ def _choose_models(
             f"The lines name several models ({names}); choose one with --model, "
             "or run them all with --max-loaded 1"
         )
-    return [replace(ModelSource.parse(name), name=name) for name in named]
+    sources = _named_by_lines(report)
+    # A misspelt name is found before any line runs, since mending the file begins a new run.
+    with _blaming_the_lines(report, target):
+        for source in sources:
+            source.fetch_config()
+    return [*sources]
+
+
+def _named_by_lines(report: PrecheckReport) -> list[ModelSource]:
+    return [replace(ModelSource.parse(name), name=name) for name in sorted(report.models)]

@@ -10,7 +10,7 @@ from jobs.batches.output import in_file, search_timeout
 from jobs.db.bulk import delete_in_groups
 from jobs.db.database import Database, Row, now
 from jobs.db.records import Condition
-from jobs.db.tables.batches import UNVALIDATED, batches, lines_of
+from jobs.db.tables.batches import INGESTING, batches, lines_of
 from jobs.db.tables.files import files, uploads
 from jobs.db.tables.jobs import SINGLE_ENDED, jobs
 from jobs.db.tables.webhooks import deliveries
@@ -18,8 +18,6 @@ from jobs.files.upload import erase_upload
 from jobs.queue.store import erase_jobs
 
 ROWS_AT_ONCE = 500
-# Testing `due_at` lets the query use the partial index `batches_due`.
-INGESTING = batches.c.due_at.is_not(None) & UNVALIDATED
 
 
 class Retention:

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 
 from jobs.batches.counts import add_to_sub_batch
 from jobs.db.bulk import in_list
+from jobs.db.records import Condition
 from jobs.db.tables.batches import batches, sub_batches
 from jobs.db.tables.jobs import RUNNING, SPILLED, jobs, transition_update
 from jobs.model.job import Transition
@@ -49,6 +50,15 @@ ADD_FAILURES = (
     .filter_by(batch_id=sa.bindparam("batch"), model=sa.bindparam("name"))
     .values(spill_failures=sub_batches.c.spill_failures + sa.bindparam("more"))
 )
+
+
+def begin_move(connection: sa.Connection, batch_id: str, which: Condition, target: str) -> None:
+    """Have the dispatcher move the lines of these sub-batches to `target`. The batch is locked."""
+    update = sub_batches.update().filter_by(batch_id=batch_id)
+    connection.execute(update.where(which).values(moving_to=target))
+    # The batch may have left the target earlier, and its lines must not go round in a circle.
+    connection.execute(update.filter_by(model=target).values(moving_to=None))
+    connection.execute(update.values(pin=None))  # `jobs/dispatch/pinning.py` sets them again.
 
 
 def move_lines(

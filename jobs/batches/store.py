@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from jobs.batches import lifecycle
+from jobs.batches.line_moves import begin_move
 from jobs.db.database import Database, now, precise_now
 from jobs.db.records import Condition, IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches, sub_batches
@@ -112,11 +113,14 @@ class BatchStore:
         }
         given = changes.model_dump(exclude_none=True, exclude={"max_tokens"})
         request = BatchRequest.read(inherited | given)
+        if request.model is None:
+            _refuse_if_model_has_gone(original, creator.catalog)
         size_penalty = (original.place - original.created_at) * share
         if request.pin_weights:
             # The pinned weights belong to the models that the original drew, so keep its draws.
-            routed = {**creator.catalog.routed, **original.routed}
-            creator = creator._replace(catalog=replace(creator.catalog, routed=routed))
+            catalog = creator.catalog
+            kept = {name: m for name, m in original.routed.items() if m in catalog.names}
+            creator = creator._replace(catalog=replace(catalog, routed={**catalog.routed, **kept}))
         return self._insert(
             creator,
             request,
@@ -163,7 +167,7 @@ class BatchStore:
         with self._database.write() as connection:
             has_changed = not values or connection.execute(update.values(values)).rowcount
             if has_changed:
-                _change_sub_batches(connection, batch_id, values)
+                _change_sub_batches(connection, before, values)
             is_open = connection.scalar(
                 sa.select(may_change).where(BATCH.with_id(tenant, batch_id))
             )
@@ -252,12 +256,21 @@ def _new_model(batch: Batch, requested: str, catalog: Catalog) -> str:
     return model
 
 
-def _change_sub_batches(connection: sa.Connection, batch_id: str, values: dict[str, Any]) -> None:
-    update = sub_batches.update().filter_by(batch_id=batch_id)
+def _change_sub_batches(connection: sa.Connection, batch: Batch, values: dict[str, Any]) -> None:
     if model := values.get("model"):
-        connection.execute(update.values(moving_to=sa.func.nullif(model, sub_batches.c.model)))
+        # A model that is only a fallback stays one.
+        fallbacks = set(batch.fallback_models) - {batch.model} if batch.model else set()
+        begin_move(connection, batch.id, sub_batches.c.model.not_in(fallbacks), model)
     if values.get("pin_weights") is False:
-        connection.execute(update.values(pin=None))
+        connection.execute(sub_batches.update().filter_by(batch_id=batch.id).values(pin=None))
+
+
+def _refuse_if_model_has_gone(original: Batch, catalog: Catalog) -> None:
+    """Refuse a retry whose lines would all fail. A default or a route may lead them elsewhere."""
+    indirect = original.default_model, *original.routed.values()
+    if original.model not in (None, *indirect, *catalog.names, *catalog.routed):
+        message = f"The batch's model {original.model} is no longer served. Give the retry a model."
+        raise Refusal(message, code="model_not_found", param="model", status=404)
 
 
 def _refuse_pin_with_fallback(fallback_models: list[str]) -> None:

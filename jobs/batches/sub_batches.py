@@ -4,13 +4,14 @@ A line has no priority or deadline of its own. The dispatcher finds it through i
 change to the batch's row can reprioritize or pause a million lines.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from jobs.db.database import now
 from jobs.db.tables.batches import batches, sub_batches
-from jobs.db.tables.fleet import ALIVE, workers
+from jobs.db.tables.fleet import ALIVE, models, workers
 from jobs.model.batch import BatchStatus
 from jobs.model.job import Lane, Priority
 from jobs.policies.fallback import MAX_SPILL_FAILURES, BatchFallback
@@ -33,13 +34,15 @@ _HAS_ITS_WEIGHTS = (
     | ~_LOADED
 )
 RUNNABLE = (
-    sa.select(*sub_batches.c["batch_id", "model", "lines", "tokens", "spill_failures", "pin"])
+    sa.select(*sub_batches.c["batch_id", "model", "lines", "tokens", "spill_failures"])
+    .add_columns(*sub_batches.c["pin", "moving_to"])
     .add_columns(*batches.c["priority", "tenant", "place", "created_at", "expires_at"])
     .add_columns(*batches.c["fallback_models", "fallback_after", "pin_weights"])
     .add_columns((now() - _WAITING_SINCE).label("waited"))
     .join(batches, batches.c.id == sub_batches.c.batch_id)
-    .where(MAY_RUN, sub_batches.c.moving_to.is_(None), _HAS_ITS_WEIGHTS)
+    .where(MAY_RUN, _HAS_ITS_WEIGHTS)
 )
+RETIRED_MODELS = sa.select(models.c.name).where(models.c.retired_at.is_not(None))
 
 
 class SubBatch(NamedTuple):
@@ -63,10 +66,17 @@ def runnable_sub_batches(
 ) -> list[SubBatch]:
     """Return the sub-batches whose lines may start. `query` may select only some batches.
 
-    A model that keeps failing a batch's spilled lines is left out of that batch's fallback models.
+    A batch's fallback models leave out any that is retired, that the batch has been moved from, or
+    that keeps failing its spilled lines.
     """
     rows = connection.execute(query).all()
-    failing = {(r.batch_id, r.model) for r in rows if r.spill_failures >= MAX_SPILL_FAILURES}
+    unusable = {
+        (row.batch_id, row.model)
+        for row in rows
+        if row.moving_to or row.spill_failures >= MAX_SPILL_FAILURES
+    }
+    if with_fallback := {row.batch_id for row in rows if row.fallback_models}:
+        unusable.update(product(with_fallback, connection.scalars(RETIRED_MODELS)))
     return [
         SubBatch(
             row.batch_id,
@@ -76,7 +86,7 @@ def runnable_sub_batches(
             row.expires_at,
             Load(row.lines, row.tokens),
             BatchFallback(
-                [model for model in row.fallback_models if (row.batch_id, model) not in failing],
+                [model for model in row.fallback_models if (row.batch_id, model) not in unusable],
                 row.fallback_after,
                 row.waited,
             )
@@ -86,4 +96,5 @@ def runnable_sub_batches(
             needs_pin=row.pin_weights and row.pin is None,
         )
         for row in rows
+        if not row.moving_to
     ]

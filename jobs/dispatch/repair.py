@@ -140,7 +140,8 @@ class Repair:
         with self._database.read() as connection:
             if not (rows := self._throttle.rows(connection, DUE_TO_FALL_BACK)):
                 return
-        served = {model.name for model in Fleet(self._database).models() if model.slots}
+        known = Fleet(self._database).models()
+        served = {model.name for model in known if model.slots and model.retired_at is None}
         moves: dict[tuple[str | None, float], list[str]] = defaultdict(list)
         sizes: dict[str, int] = {}
         for job_id, current, stored, size in rows:

@@ -67,7 +67,7 @@ class Catalog:
         if name in self.names:
             return name
         names = ", ".join(dict.fromkeys([*self.names, *self.routed]))
-        known = f"Known models: {names or 'none, since no worker has started yet'}."
+        known = f"Known models: {names or 'none, until a worker starts'}."
         if name is None:
             condition = "can answer this endpoint" if endpoint else "is served"
             if endpoint and self.loading:

@@ -56,10 +56,11 @@ class Resident(NamedTuple):
     idle_for: float | None = None  # This is None while the model runs jobs.
     # This is the most urgent of its running jobs or, if it is idle, of those that it ran last.
     priority: Priority = Priority.LOW
+    stuck_for: float = 0  # It has been idle for this long although it had waiting work.
 
     @property
     def is_blocked(self) -> bool:
-        return bool(self.work) and (self.idle_for or 0) > BLOCKED_SECONDS
+        return self.stuck_for > BLOCKED_SECONDS
 
 
 class Challenger(NamedTuple):

@@ -22,6 +22,7 @@ class WaitReasons:
 
     served: set[str] = field(default_factory=set)  # These models have slots.
     on_standby: set[str] = field(default_factory=set)
+    failing: set[str] = field(default_factory=set)  # These have a worker that cannot run them.
     fingerprints: dict[str, set[str]] = field(default_factory=dict)  # The key is a model.
     paused: set[tuple[str, Priority]] = field(default_factory=set)
     # This has each tenant that runs as many jobs as its `max_running` allows, with that limit.
@@ -33,7 +34,10 @@ class WaitReasons:
         if model in self.on_standby:
             message = f"{model} is not loaded, and waits for its turn on a worker (--max-loaded)."
             return WaitReason(code="not_loaded", message=message)
-        return WaitReason(code="no_worker", message=f"No worker is ready to run {model}.")
+        message = f"No worker is ready to run {model}."
+        if model in self.failing:
+            message += " One has failed to load or reach it, and `headrace workers` says why."
+        return WaitReason(code="no_worker", message=message)
 
     def of_queue(self, model: str, priority: Priority) -> WaitReason | None:
         if (model, priority) in self.paused:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.db.database import Database, now
-from jobs.db.tables.fleet import ALIVE, leases, models, routes, workers
+from jobs.db.tables.fleet import ALIVE, leases, models, pauses, routes, workers
 from jobs.db.tables.jobs import ALL_RUNNING, jobs
 from jobs.model.catalog import Catalog, ModelKind
 from jobs.model.weights import ServedWeights
@@ -75,14 +75,14 @@ class Fleet:
         """Accept jobs for a model that may have no worker yet."""
         with self._database.write() as connection:
             self._announce(connection, model)
-            connection.execute(REVIVE, {"model": model})
+            _revive(connection, model)
             if is_upstream:
                 connection.execute(UPDATE_IS_UPSTREAM, {"model": model})
 
     def revive(self, model: str) -> None:
         """Undo the retirement of a model, because a new process has been told to serve it."""
         with self._database.write() as connection:
-            connection.execute(REVIVE, {"model": model})
+            _revive(connection, model)
 
     def heartbeat(self, worker_id: str, status: WorkerStatus, lease_seconds: float) -> None:
         model, lease = status.model, status._asdict() | {"expires_at": now() + lease_seconds}
@@ -122,7 +122,7 @@ class Fleet:
             connection.execute(models.update().values(is_upstream=False, kind=None))
 
     def models(self) -> list[KnownModel]:
-        """Return every registered model, including those that are being retired."""
+        """Return every registered model, including those that were lately retired."""
         with self._database.read() as connection:
             return [KnownModel(*row) for row in connection.execute(MODELS_WITH_SLOTS)]
 
@@ -160,6 +160,11 @@ class Fleet:
     def _announce(self, connection: sa.Connection, model: str) -> None:
         insert = self._database.insert(models).values(name=model, created_at=now())
         connection.execute(insert.on_conflict_do_nothing())
+
+
+def _revive(connection: sa.Connection, model: str) -> None:
+    if connection.execute(REVIVE, {"model": model}).rowcount:
+        connection.execute(pauses.delete().filter_by(model=model))
 
 
 _HELD = (

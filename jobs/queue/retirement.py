@@ -10,14 +10,18 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from jobs.db.database import Database, now
-from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
-from jobs.db.tables.fleet import models, routes
-from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, SINGLE, WAITING_SINGLE, jobs
+from jobs.db.tables.batches import INGESTING, batches, sub_batches
+from jobs.db.tables.fleet import models, pauses, routes, workers
+from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, SINGLE, SPILLED, WAITING_SINGLE, jobs
 from jobs.messaging.signals import BacklogChanged, SignalBus
+from jobs.model.catalog import ModelKind
 from jobs.model.errors import Refusal
 
 # This is ample time for a submission that found the model in the catalog to commit its job.
 SETTLE_SECONDS = 5
+# A worker that is loading, or cut off from the database, has this long to learn of a retirement.
+# The model's row is deleted by the first retirement after that.
+REMEMBERED_SECONDS = 7 * 86_400
 
 # Every change to the routes and every retirement takes this lock, so that they happen one by one.
 LOCK_MODELS = sa.select(models).order_by(models.c.name).with_for_update()
@@ -35,18 +39,40 @@ COUNT_UNFINISHED = sa.union_all(
         for state in _SINGLES
     ),
 )
-_MAY_HAVE_WORK = sa.or_(
+_HAS_WORK = sa.or_(
     sa.exists().where(sub_batches.c.model == models.c.name, sub_batches.c.lines > 0),
     *(sa.exists().where(state, jobs.c.model == models.c.name) for state in _SINGLES),
-    # A file that is still being read may name the model. `due_at` lets the query use an index.
+)
+_IS_RETIRED = models.c.retired_at.is_not(None)
+# A model whose work is to be cancelled has no successor.
+TO_CLEAR = sa.select(models.c.name, models.c.successor).where(
+    _IS_RETIRED, models.c.successor.is_not(None) | models.c.cancels_work, _HAS_WORK
+)
+# A file that is still being read may name the model.
+_IS_FINISHED = ~_HAS_WORK & ~sa.exists().where(
+    INGESTING, batches.c.created_at <= models.c.retired_at
+)
+HAS_RETIRED = sa.select(
     sa.exists().where(
-        batches.c.due_at.is_not(None), UNVALIDATED, batches.c.created_at <= models.c.retired_at
-    ),
+        models.c.name == sa.bindparam("name"),
+        models.c.retired_at < now() - SETTLE_SECONDS,
+        _IS_FINISHED,
+    )
 )
-RETIRED = sa.select(*models.c["name", "successor", "cancels_work"]).where(
-    models.c.retired_at.is_not(None)
+_OTHERS_WEIGHTS = sa.exists().where(
+    workers.c.model == sa.bindparam("other"), workers.c.fingerprint == sub_batches.c.pin
 )
-IS_FINISHED = (models.c.retired_at < now() - SETTLE_SECONDS) & ~_MAY_HAVE_WORK
+COUNT_PINNED = (
+    sa.select(sa.func.count())
+    .join_from(sub_batches, batches, batches.c.id == sub_batches.c.batch_id)
+    .where(sub_batches.c.model == sa.bindparam("name"), sub_batches.c.lines > 0)
+    .where(batches.c.pin_weights, batches.c.completed > 0, ~_OTHERS_WEIGHTS)
+)
+FORGET = (
+    models.delete()
+    .where(models.c.retired_at < now() - REMEMBERED_SECONDS, _IS_FINISHED)
+    .returning(models.c.name)
+)
 
 
 @dataclass
@@ -75,36 +101,63 @@ def count_unfinished(connection: sa.Connection) -> dict[str, UnfinishedWork]:
 def has_retired(database: Database, model: str) -> bool:
     """Say whether the model is retired and has no work left, so that its workers may unload it."""
     with database.read() as connection:
-        if model not in connection.scalars(RETIRED).all():
-            return False
-        return bool(connection.scalar(sa.select(IS_FINISHED).where(models.c.name == model)))
+        return bool(connection.scalar(HAS_RETIRED, {"name": model}))
 
 
 def retire(
     database: Database, signals: SignalBus, name: str, *, successor: str | None, cancel: bool
-) -> None:
-    """Retire a model, or raise Refusal. Its waiting work moves to `successor`, or is cancelled."""
+) -> int:
+    """Retire a model, or raise Refusal. Its waiting work moves to `successor`, or is cancelled.
+
+    Return the number of batches that will wait, because they are pinned to weights that the
+    successor lacks.
+    """
     if successor is not None and cancel:
         raise Refusal("Give move_to or cancel, not both.", code="invalid_value", param="cancel")
     with database.write() as connection:
         known = {row.name: row for row in connection.execute(LOCK_MODELS)}
-        work = count_unfinished(connection).get(name)
-        _refuse_if_routed(connection, name, is_model=name in known or work is not None)
+        unfinished = count_unfinished(connection)
+        _refuse_if_routed(connection, name, is_model=name in known or name in unfinished)
         if successor is not None:
             others = {n: row.kind for n, row in known.items() if n != name and not row.retired_at}
-            _check_successor(successor, others, known[name].kind if name in known else None)
-        elif work and not cancel:
-            raise _has_work(name, work)
-        state = {"retired_at": now(), "successor": successor, "cancels_work": cancel}
+            kind = (name in known and known[name].kind) or _kind_needed(connection, name)
+            _check_successor(successor, others, kind)
+        elif not cancel:
+            # The work of a model that was retired earlier may still be on its way to this one.
+            names = [name, *(each for each, row in known.items() if row.successor == name)]
+            _refuse_if_it_has_work(
+                connection, name, [unfinished[n] for n in names if n in unfinished]
+            )
+        outcome = {"successor": successor, "cancels_work": cancel}
+        connection.execute(models.update().filter_by(successor=name).values(outcome))
+        state = outcome | {"retired_at": now()}
         insert = database.insert(models).values(name=name, created_at=now(), **state)
         connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=state))
+        forgotten = connection.scalars(FORGET).all()
+        connection.execute(pauses.delete().where(pauses.c.model.in_(forgotten)))
+        pinned = successor and connection.scalar(COUNT_PINNED, {"name": name, "other": successor})
     signals.send(BacklogChanged())
+    return pinned or 0
+
+
+def _kind_needed(connection: sa.Connection, name: str) -> str | None:
+    """Tell a model's kind from its work, for a model that no worker has loaded."""
+    of_lines = sa.select(batches.c.endpoint).join(
+        sub_batches, batches.c.id == sub_batches.c.batch_id
+    )
+    for query in (
+        of_lines.where(sub_batches.c.model == name, sub_batches.c.lines > 0),
+        sa.select(jobs.c.endpoint).where(WAITING_SINGLE, jobs.c.model == name),
+    ):
+        if endpoint := connection.scalar(query.limit(1)):
+            return ModelKind.needed_by(endpoint)
+    return None
 
 
 def _refuse_if_routed(connection: sa.Connection, name: str, *, is_model: bool) -> None:
     shares_by_route = dict(connection.execute(sa.select(routes.c.name, routes.c.shares)).all())
     if not is_model:
-        message = "There is no such model."
+        message = f"There is no model {name[:200]!r}."
         if name in shares_by_route:
             message = (
                 f"{name} is a route, not a model. Remove it with `headrace models route --remove`."
@@ -125,18 +178,33 @@ def _check_successor(successor: str, kinds: dict[str, str | None], needed: str |
         raise Refusal(message, code="invalid_value", param="move_to")
 
 
-def _has_work(name: str, work: UnfinishedWork) -> Refusal:
-    counts = [_counted(work.jobs, "job", "jobs")] if work.jobs else []
-    if work.lines:
-        lines = _counted(work.lines, "line", "lines")
-        counts.append(f"{lines} in {_counted(work.batches, 'batch', 'batches')}")
-    return Refusal(
-        f"{name} still has {' and '.join(counts)} to finish. Wait for that work, move it to "
-        "another model (--move-to, or move_to in the API), or cancel it (--cancel, or cancel).",
-        code="model_has_work",
-        status=409,
+def _refuse_if_it_has_work(connection: sa.Connection, name: str, own: list[UnfinishedWork]) -> None:
+    # A line that has spilled to a fallback model may yet return.
+    spilled = sa.select(sa.func.count()).where(SPILLED, jobs.c.fallback == name)
+    num_spilled = sum(
+        connection.scalar(spilled.where(s)) or 0 for s in (ALL_DISPATCHED, ALL_RUNNING)
     )
+    chosen = sa.func.coalesce(batches.c.model_override, batches.c.default_model)
+    unread = connection.execute(sa.select(chosen, batches.c.routed).where(INGESTING))
+    lines = _counted(sum(work.lines for work in own), "line", "lines")
+    counts = [
+        _counted(sum(work.jobs for work in own), "job", "jobs"),
+        lines and f"{lines} in {_counted(sum(work.batches for work in own), 'batch', 'batches')}",
+        _counted(num_spilled, "line on a fallback model", "lines on fallback models"),
+        _counted(
+            sum(routed.get(model, model) == name for model, routed in unread),
+            "batch that is being validated",
+            "batches that are being validated",
+        ),
+    ]
+    if any(counts):
+        raise Refusal(
+            f"{name} still has {' and '.join(filter(None, counts))}. Wait for that work, "
+            "move it to another model (--move-to, or move_to in the API), or cancel it (--cancel).",
+            code="model_has_work",
+            status=409,
+        )
 
 
 def _counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"
+    return f"{count:,} {one if count == 1 else many}" if count else ""

@@ -1,6 +1,6 @@
 """Stores routes. A route is a name whose jobs are divided among several models, as for a canary."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -43,6 +43,10 @@ class Route:
     def baseline(self) -> str:
         return next(iter(self.shares))
 
+    def shares_among(self, models: Container[str]) -> dict[str, float]:
+        """Return the shares in effect. A model that is no longer known gets no jobs."""
+        return {model: share for model, share in self.shares.items() if model in models}
+
 
 class RouteStore:
     def __init__(self, database: Database) -> None:
@@ -53,17 +57,19 @@ class RouteStore:
             return list(map(Route.read, connection.execute(ALL_ROUTES)))
 
     def get(self, name: str) -> Route:
-        for route in self.all():
-            if route.name == name:
-                return route
-        raise Refusal("There is no such route.", code="route_not_found", param="name", status=404)
+        if name in (found := {route.name: route for route in self.all()}):
+            return found[name]
+        message = f"There is no route {name[:200]!r}. Routes: {', '.join(found) or 'none'}."
+        raise Refusal(message, code="route_not_found", param="name", status=404)
 
     def put(self, tenant: str, request: RouteRequest) -> Route:
         """Create or change a route. New shares begin a new comparison of its models."""
         with self._database.write() as connection:
             rows = connection.execute(LOCK_MODELS)
             kinds = {row.name: row.kind for row in rows if row.retired_at is None}
-            query = sa.select(routes.c.name, routes.c.shares).with_for_update()
+            query = (
+                sa.select(routes.c.name, routes.c.shares).order_by(routes.c.name).with_for_update()
+            )
             others: dict[str, Json] = dict(connection.execute(query).all())
             earlier = others.pop(request.name, {})
             _check(request, kinds, others)

@@ -16,7 +16,9 @@ from jobs.model.job import Job, Lane, Priority, Status
 from jobs.policies.wait_reasons import BATCH_IS_PAUSED, WaitReason, WaitReasons
 from jobs.queue.pauses import paused_queues
 
-WORKERS = sa.select(*workers.c["model", "slots", "is_standby", "fingerprint"]).where(ALIVE)
+WORKERS = sa.select(
+    *workers.c["model", "slots", "is_standby", "unready_reason", "fingerprint"]
+).where(ALIVE)
 _DISPATCHED, _RUNNING = (
     sa.select(sa.func.count()).where(state, jobs.c.tenant == tenants.c.name).scalar_subquery()
     for state in (ALL_DISPATCHED, ALL_RUNNING)
@@ -24,13 +26,15 @@ _DISPATCHED, _RUNNING = (
 WITH_CAP = sa.select(tenants.c.name, tenants.c.max_running, _DISPATCHED + _RUNNING).where(
     tenants.c.max_running.is_not(None)
 )
-PARTS_OF_BATCH = (
+_PARTS = (
     sa.select(*sub_batches.c["model", "moving_to", "pin"])
     .add_columns(*batches.c["priority", "tenant", "paused"])
     .join(batches, batches.c.id == sub_batches.c.batch_id)
-    .where(batches.c.id == sa.bindparam("id"), sub_batches.c.lines > 0)
+    .where(sub_batches.c.lines > 0)
     .order_by(sub_batches.c.model)
 )
+PARTS_OF_BATCH = _PARTS.where(batches.c.id == sa.bindparam("id"))
+PAUSED_OR_PINNED = _PARTS.where(batches.c.paused | batches.c.pin_weights)
 
 
 def read_wait_reasons(connection: sa.Connection, *, with_caps: bool = True) -> WaitReasons:
@@ -43,6 +47,7 @@ def read_wait_reasons(connection: sa.Connection, *, with_caps: bool = True) -> W
     return WaitReasons(
         served={worker.model for worker in fleet if worker.slots},
         on_standby={worker.model for worker in fleet if worker.is_standby},
+        failing={w.model for w in fleet if w.unready_reason and not w.is_standby},
         fingerprints=dict(fingerprints),
         paused=paused_queues(connection),
         capped={name: cap for name, cap, held in caps if held >= cap},
@@ -78,12 +83,13 @@ class Waits:
         """Return what holds up the lines of any of the batch's models."""
         if batch.status != BatchStatus.IN_PROGRESS:
             return None
-        reason = next(filter(None, map(self._of_part, self._parts_of(batch.id))), None)
-        if reason and not batch.paused:
-            lanes = (Lane(model, batch.priority, batch.tenant) for model in batch.fallback_models)
-            if not all(map(self.reasons.of_lane, lanes)):
-                return None
-        return reason
+        return next(filter(None, map(self._of_part, self._parts_of(batch.id))), None)
+
+    def of_batches_by_model(self) -> dict[str, WaitReason]:
+        """Return a reason for each model that has a paused or pinned batch which cannot run."""
+        with self._database.read() as connection:
+            parts = connection.execute(PAUSED_OR_PINNED).all()
+        return {part.model: reason for part in parts if (reason := self._of_part(part))}
 
     def _parts_of(self, batch_id: str) -> Iterable[Row]:
         if batch_id not in self._parts:

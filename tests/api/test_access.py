@@ -126,7 +126,7 @@ def test_routing_and_retiring_need_an_admin_key_as_do_a_models_source_and_backlo
     user, admin = client_of("acme"), client_of("acme", is_admin=True)
     queue.add_worker()
     for caller, expected in ((user, [None, None, "fp_1"]), (admin, ["org/tiny", 0, "fp_1"])):
-        model = caller.get("/v1/models/tiny").json()
+        model = caller.get("/v1/models?include_closed=true").json()["data"][0]
         assert [model[key] for key in ("source", "backlog", "fingerprint")] == expected
     body = {"name": "chat", "shares": {"tiny": 1}}
     for route in (

@@ -1,4 +1,4 @@
-"""Routes, the comparison and guard of a canary, and retiring a model."""
+"""Routes, and the comparison and guard of a canary."""
 
 import random
 from collections import Counter
@@ -11,9 +11,8 @@ from jobs.model.catalog import ModelKind
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Tier
 from jobs.queue.fleet import WorkerStatus
-from jobs.queue.retirement import has_retired
 from tests.support.api_client import chat
-from tests.support.batches import line, numbered
+from tests.support.batches import numbered
 from tests.support.queue import MODEL, SPARE, echo
 
 pytestmark = pytest.mark.stacks("embedded", long=["redis"])
@@ -87,6 +86,8 @@ def test_a_route_may_take_over_a_models_name_and_skips_a_model_that_has_gone(cli
     put_route(client, {MODEL: 1, SPARE: 1000})
     queue.fleet.reset(keep_models=[MODEL])
     assert client.submit(chat(model=ROUTE))["model"] == MODEL
+    assert [version["share"] for version in client.get(PATH).json()["versions"]] == [1, 0]
+    assert client.get(PATH.replace("routes", "models")).json()["shares"] == {MODEL: 1}
 
 
 def test_each_body_is_checked_for_the_model_that_it_goes_to(client, queue):
@@ -126,6 +127,11 @@ def test_a_bad_route_is_refused_and_changes_nothing(client, queue, name, shares,
 def test_the_command_names_a_share_that_it_cannot_read(command, shares):
     with pytest.raises(ConfigurationError, match="share"):
         command("models", "route", "chat", *shares)
+
+
+def test_the_command_notices_a_missing_name(command):
+    with pytest.raises(ConfigurationError, match="NAME comes before"):
+        command("models", "route", f"{MODEL}=95", f"{SPARE}=5")
 
 
 @on_both
@@ -183,97 +189,3 @@ def test_the_guard_takes_back_a_canary_whose_worker_has_gone(client, queue, work
     queue.fleet.leave(workers[SPARE].worker_id)
     queue.monitor.take_snapshot()
     assert "no worker" in client.get(PATH).json()["rollbacks"][0]["reason"]
-
-
-@pytest.fixture
-def backlog(client, queue, batches):
-    """Give `tiny` two jobs, a batch of its own, and one line of a batch that it shares."""
-    jobs = [client.submit(chat(model=MODEL), fallback_models=[SPARE]) for _ in range(2)]
-    own = batches.create(numbered(3, model=MODEL))
-    shared = batches.create([line("a", model=MODEL), line("b", model=SPARE)])
-    queue.step_batches()
-    queue.dispatcher.top_up()
-    return jobs, own, shared
-
-
-@on_both
-def test_retiring_a_model_with_work_says_how_much_and_what_to_do(client, backlog, command):
-    with pytest.raises(ConfigurationError, match="2 jobs and 4 lines in 2 batches") as refusal:
-        command("models", "retire", MODEL)
-    assert "--move-to" in str(refusal.value)
-    assert "--cancel" in str(refusal.value)
-    for wrong in ({"move_to": "unknown"}, {"move_to": MODEL}, {"move_to": SPARE, "cancel": True}):
-        assert client.delete(f"/v1/models/{MODEL}", params=wrong).is_client_error
-    assert client.delete("/v1/models/unknown").status_code == 404
-    put_route(client, {SPARE: 1})
-    assert f"The route {ROUTE} sends" in client.delete(f"/v1/models/{SPARE}?cancel=true").text
-    assert "is a route" in client.delete(PATH.replace("routes", "models")).text
-    assert client.post_job(chat(model=MODEL)).status_code == 202
-
-
-@on_both
-def test_a_retired_models_work_moves_and_the_model_is_then_forgotten(
-    client, queue, batches, workers, backlog, command
-):
-    jobs, own, shared = backlog
-    unread = batches.create(numbered(2, model=MODEL))
-    client.post("/v1/queues/pause", json={"model": MODEL, "priority": "high"})
-    command("models", "retire", MODEL, "--move-to", SPARE)
-    assert client.post_job(chat(model=MODEL)).status_code == 404
-    # This job was accepted at the moment of the retirement.
-    jobs.append({"id": queue.submit()})
-    queue.let_time_pass("models", "retired_at", 60)
-    queue.let_time_pass("batches", "created_at", 60)
-    queue.settle()
-    assert not has_retired(queue.database, MODEL)
-    queue.step_batches()
-    queue.settle()
-    assert has_retired(queue.database, MODEL)
-    assert workers[MODEL].claim(queue.pull_all()) == []
-    for tier in (Tier.NORMAL, Tier.LOW):
-        queue.drain(workers[SPARE], tier, SPARE)
-    assert {(job["status"], job["model"]) for job in map(client.job, jobs)} == {
-        ("completed", SPARE)
-    }
-    assert [batches.now(each).request_counts.completed for each in (own, shared, unread)] == [
-        3,
-        2,
-        2,
-    ]
-    queue.fleet.leave(workers[MODEL].worker_id)
-    queue.settle()
-    queue.monitor.take_snapshot()
-    assert queue.count_rows("models", "pauses") == [1, 0]
-    assert [model["model"] for model in client.get("/v1/queues").json()["models"]] == [SPARE]
-
-
-@on_both
-def test_a_retired_models_work_can_be_cancelled(client, queue, batches, workers, backlog):
-    jobs, own, shared = backlog
-    assert client.delete(f"/v1/models/{MODEL}", params={"cancel": True}).is_success
-    queue.settle()
-    queue.step_batches()
-    queue.drain(workers[SPARE], Tier.LOW, SPARE)
-    assert {client.job(job)["status"] for job in jobs} == {"cancelled"}
-    assert batches.now(own).status == "cancelled"
-    assert [len(lines) for lines in batches.files(shared)] == [1, 1]
-
-
-def test_a_retired_model_stays_so_until_a_new_process_serves_it(client, queue, openai_client):
-    assert openai_client.models.delete(SPARE).deleted
-    queue.add_worker(model=SPARE)
-    assert [model.id for model in openai_client.models.list()] == [MODEL]
-    assert client.submit(chat())["model"] == MODEL
-    queue.fleet.revive(SPARE)
-    assert client.submit(chat(model=SPARE))["model"] == SPARE
-
-
-def test_a_moved_job_still_falls_back(client, queue, workers):
-    queue.fleet.announce("third")
-    job = client.submit(chat(model=MODEL), fallback_models=[SPARE])
-    client.delete(f"/v1/models/{MODEL}", params={"move_to": "third"})
-    queue.settle()
-    assert client.job(job)["model"] == "third"
-    queue.let_time_pass("jobs", "fallback_at", 100)
-    queue.settle()
-    assert client.job(job)["model"] == SPARE

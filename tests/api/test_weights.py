@@ -244,6 +244,8 @@ def test_every_wait_shows_its_reason(client, queue, start, command):
 
     assert reasons() == ("no_worker", "no_worker")
     assert "Waiting: No worker is ready to run tiny." in command("status", job_id)
+    queue.fleet.heartbeat("worker_1", WorkerStatus(MODEL, 0, unready_reason="No file"), 600)
+    assert "has failed to load" in command("status", job_id)
     queue.fleet.heartbeat("worker_1", WorkerStatus(MODEL, 0, is_standby=True), 600)
     assert reasons() == ("not_loaded", "not_loaded")
     queue.add_worker(slots=8)
@@ -258,3 +260,48 @@ def test_every_wait_shows_its_reason(client, queue, start, command):
     assert reasons() == (None, None)
     queue.dispatcher.top_up()
     assert reasons() == ("capped", "capped")
+
+
+@embedded_only
+def test_a_pin_follows_the_weights_that_began_a_batch_through_a_move_and_back(client, queue, start):
+    batch, own = start(numbered(8), pin_weights=True), queue.add_worker()
+    spare = queue.add_worker(model=SPARE, cache_tag="2")
+    for model, worker, expected in ((SPARE, spare, 2), (MODEL, own, 0)):
+        queue.settle()
+        client.post(batch, json={"model": model})
+        queue.settle()
+        assert drain(queue, worker, model=model, limit=2) == expected
+    assert reason_of(client, batch) == "pinned"
+    client.post(f"{batch}/cancel")
+    queue.step_batches()
+    retry = client.post(f"{batch}/retry").json()
+    queue.step_batches()
+    assert (drain(queue, own), reason_of(client, f"/v1/batches/{retry['id']}")) == (0, "pinned")
+
+
+def test_a_late_pin_goes_to_the_weights_that_are_running_the_batch(client, queue, start):
+    batch = start(numbered(8))
+    old, (running,) = queue.take(1)
+    queue.add_worker(cache_tag="2")
+    client.post(batch, json={"pin_weights": True})
+    queue.settle()
+    old.finish([Outcome(running.attempt, echo(running.body))])
+    assert drain(queue, old, pin="fp_1") == 7
+
+
+@embedded_only
+def test_a_moved_batch_keeps_its_fallback_and_a_spilled_line_follows_it(client, queue, start):
+    spare, third = queue.add_worker(model=SPARE), queue.add_worker(model="third")
+    batch = start(numbered(30, model=MODEL), fallback_models=[SPARE], fallback_after=0)
+    queue.dispatcher.top_up()
+    spilled = spare.claim(queue.broker.pull(Queue(SPARE, Tier.LOW), 1))
+    client.post(batch, json={"model": "third"})
+    queue.settle()
+    assert drain(queue, spare, model=SPARE, limit=5) >= 5
+    spare.finish(
+        [Outcome(c.attempt, error={"code": "worker_error", "message": "No."}) for c in spilled]
+    )
+    queue.fleet.leave(spare.worker_id)
+    queue.settle()
+    drain(queue, third, model="third")
+    assert client.get(batch).json()["request_counts"]["completed"] == 30

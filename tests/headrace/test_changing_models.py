@@ -197,3 +197,14 @@ def test_run_and_map_warn_when_they_resume_with_other_weights(
 def test_the_model_variable_may_still_be_one_folder_with_spaces(monkeypatch, variable, models):
     monkeypatch.setenv("HEADRACE_MODEL", variable)
     assert RunOptions(model=variable.split()).models == models
+
+
+@pytest.mark.long
+def test_run_finds_a_misspelt_or_missing_model_before_any_line_runs(headrace, tiny_model, tmp_path):
+    lines = [line("a", model=str(tiny_model)), line("b", model=f"{tiny_model}x"), line("c")]
+    (file := tmp_path / "in.jsonl").write_bytes(jsonl(lines))
+    check = headrace("run", file, "--check", "--max-loaded", 1)
+    assert (check.wait(), "in.jsonl:3: body.model is required" in check.output) == (1, True)
+    run = headrace("run", file, "--output", tmp_path / "out.jsonl", "--max-loaded", 1)
+    assert (run.wait(), loads_of(run), list(tmp_path.iterdir())) == (2, [], [file])
+    assert f"{tiny_model}x is not a folder" in run.output

@@ -83,7 +83,7 @@ class ManualQueue:
         self.monitor = Monitor(database, ScalingConfig(), lease_seconds=60)
         self.fleet.announce(MODEL)
         # The in-memory broker keeps messages from earlier tests, so its queues are emptied.
-        for queue in product((MODEL, SPARE), Tier, ("", "fp_1")):
+        for queue in product((MODEL, SPARE, "third"), Tier, ("", "fp_1")):
             self.broker.pull(Queue(*queue), 10**6)
 
     def submit(self, tenant=DEFAULT_TENANT, key=None, **fields):

@@ -77,7 +77,9 @@ export const ACTIONS = {
 
   // `work` is the JSON text of the parameters that say what happens to the model's unfinished work.
   async retireModel({ session, values: { work } }, name) {
-    await session.delete(path`v1/models/${name}`, JSON.parse(work ?? "{}"));
-    return { goTo: addressOf("models"), notice: `Retired ${name}.` };
+    const { pinned_batches: pinned } = await session.delete(path`v1/models/${name}`, JSON.parse(work ?? "{}"));
+    const caveat = pinned ? ` Batches that will wait for its weights until their owners unpin them: ${pinned}.` : "";
+    session.lastModels = null;
+    return { goTo: addressOf("models"), notice: `Retired ${name}.${caveat}` };
   },
 };

@@ -85,8 +85,7 @@ export async function batchDetails(session, address) {
       }),
       actions(buttonsOf(batch), isOpen(batch) && pinButton),
       batch.status === "in_progress" && moveForm(batch, models.open)),
-    batch.fingerprints.length > 1
-      && warning(`${batch.fingerprints.length} different sets of weights answered this batch's lines.`),
+    mixedWeightsWarning(batch),
     causesCard(batch),
     batch.errors
       ? card("Why the file was refused", table(batch.errors.data, FILE_ERRORS, ""))
@@ -132,6 +131,13 @@ function progress(batch) {
 
 function timeLeft(batch, now) {
   return batch.estimated_finish_at && duration(Math.round(batch.estimated_finish_at - now));
+}
+
+// Several models answer a batch only if someone asked for that, so only other weights under one name get a warning.
+function mixedWeightsWarning({ fingerprints }) {
+  const count = (key) => new Set(fingerprints.map((each) => each[key])).size;
+  return count("model") < fingerprints.length
+    && warning(`${count("fingerprint")} different sets of weights answered this batch's lines.`);
 }
 
 function weightsOf({ fingerprints, pin_weights: isPinned }) {

@@ -26,7 +26,7 @@ export async function fleet(session, { filters }) {
       node("a", { href: addressOf("fleet", null, { span: name }), "aria-current": name === span }, `Last ${name}`))),
     charts(history, SPAN_SECONDS[span]),
     card("Queues",
-      table(queues.data, QUEUES, "No model is known yet. Start a worker.", (each) => `${each.priority} ${each.model}`)),
+      table(queues.data, QUEUES, "No model is known. Start a worker.", (each) => `${each.priority} ${each.model}`)),
     card("Workers",
       table(workers.data, WORKERS, "No worker is alive. Jobs wait until one starts."),
       queues.models.map((each) => hint(`${each.model}: ${each.workers} alive, ${each.desired_workers} desired`))),

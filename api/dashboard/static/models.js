@@ -3,7 +3,7 @@
 import { addressOf } from "./address.js";
 import { anchor, card, digest, facts, hint, node, status, table, waitReason, warning } from "./dom.js";
 import { number } from "./format.js";
-import { field, form, select } from "./forms.js";
+import { checkbox, field, form, select } from "./forms.js";
 import { routeCard, routeForm, sharesText } from "./routes.js";
 
 // Listing the models counts their backlogs, so the menus of other pages reuse the list for this long.
@@ -45,7 +45,7 @@ export async function modelList(session) {
     }),
   };
   return [
-    card("Models", table(models, columns, "No model is known yet. Start a worker.")),
+    card("Models", table(models, columns, "No model is known. Start a worker.")),
     isAdmin && [routes.data.map(routeCard), card("New route", routeForm(models))],
   ];
 }
@@ -80,12 +80,14 @@ function weightsOf({ fingerprint, fingerprints }) {
 function retireCard({ id, backlog }, models) {
   const others = models.filter((other) => other.id !== id && other.state === "open" && !other.shares);
   const choices = [
-    [{}, "Leave it, and do not retire yet"],
     ...others.map((other) => [{ move_to: other.id }, `Move it to ${other.id}`]),
     [{ cancel: true }, "Cancel it"],
   ].map(([parameters, label]) => [JSON.stringify(parameters), label]);
+  const work = select("work", [["", "Choose, or wait for it to finish"], ...choices]);
+  const consent = checkbox("Only a new process can serve it again", "consent", false);
+  for (const control of [work, consent.querySelector("input")]) control.required = true;
   return card("Retire",
     hint("A retired model takes no new jobs. Its results and its usage are kept."),
     form("Retire this model", ["retireModel", id],
-      backlog > 0 && field(`Its unfinished work (${number(backlog)})`, select("work", choices))));
+      backlog > 0 && field(`Its unfinished work (${number(backlog)})`, work), consent));
 }

@@ -73,6 +73,9 @@ export async function saveRoute({ session, values }, existingName) {
     .filter(([fieldName, share]) => fieldName.startsWith(SHARE) && Number(share) > 0)
     .map(([fieldName, share]) => [fieldName.slice(SHARE.length), Number(share)])
     .sort(([a], [b]) => (b === values.baseline) - (a === values.baseline));
+  if (!existingName && (await session.get("v1/routes")).data.some(({ id }) => id === name)) {
+    throw new Error(`The route ${name} exists already. Open it to change its shares.`);
+  }
   if (shares.length === 0) throw new Error("Give at least one model a share.");
   if (shares.length > 1 && shares[0][0] !== values.baseline) throw new Error("Give the baseline a share.");
   // The first share is the baseline's. The text is built by hand, because an object puts keys like "2" first.

@@ -94,7 +94,7 @@ sub_batches = sa.Table(
     column_with_default("spill_failures", sa.Integer, "0"),
     # In a batch with `pin_weights`, only weights with this fingerprint may run the lines.
     sa.Column("pin", sa.Text),
-    # While this is set, no line is dispatched, and the waiting lines are moved to this model.
+    # Once this is set, no line is dispatched, and each line that waits is moved to this model.
     sa.Column("moving_to", sa.Text),
 )
 
@@ -104,6 +104,8 @@ _LATEST_RETRY = sa.literal_column(
 )
 BATCH = RecordType("batch", "batch_", batches, Batch, computed={"retried_by": _LATEST_RETRY})
 UNVALIDATED = batches.c.validated_at.is_(None) & batches.c.finished_at.is_(None)
+# Testing `due_at` lets a query use the partial index `batches_due`.
+INGESTING = batches.c.due_at.is_not(None) & UNVALIDATED
 
 # `jobs.batch_id` is literal SQL so that this also works in the RETURNING clause of an INSERT into
 # `jobs`, where SQLAlchemy cannot correlate a subquery.

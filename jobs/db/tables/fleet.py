@@ -40,7 +40,7 @@ models = sa.Table(
     sa.Column("is_upstream", sa.Boolean, nullable=False, server_default=sa.false()),
     # This `ModelKind` is null until a worker has loaded the model, and for an upstream model.
     sa.Column("kind", sa.Text),
-    # A retired model takes no new jobs. Its row stays until its work and its workers have gone.
+    # A retired model takes no new jobs. Its row stays for a while, so no heartbeat brings it back.
     # Its waiting work moves to `successor`, is cancelled, or else still runs on the model itself.
     sa.Column("retired_at", sa.Double),
     sa.Column("successor", sa.Text),

@@ -137,6 +137,13 @@ def test_a_route_can_be_made_compared_changed_and_removed(tab, client, queue):
     route = route_of(client)
     assert (route["id"], route["baseline"], route["guard"]) == (ODD_NAME, MODEL, True)
 
+    tab.open("#models")
+    tab.field("Name").fill(ODD_NAME)
+    tab.field("Share of 2").fill("1")
+    tab.click("Create route")
+    expect(tab.page.get_by_role("alert")).to_contain_text("exists already")
+    tab.follow("Change or remove")
+    expect(tab.view).to_contain_text("Remove this route")
     tab.field("Share of 2").fill("")
     tab.page.get_by_label("Guard").uncheck()
     tab.click("Save")
@@ -181,7 +188,6 @@ def test_a_rollback_is_shown_with_its_reason_and_its_delivery_links_to_the_route
 def test_a_model_is_retired_once_its_work_is_moved_or_cancelled(
     tab, client, queue, choice, outcome
 ):
-    tab.tolerate("409")
     for tag in ("aaaa", "bbbb"):
         queue.add_worker(model=ODD_NAME, cache_tag=tag)
     job = client.submit(chat(model=ODD_NAME))
@@ -189,9 +195,9 @@ def test_a_model_is_retired_once_its_work_is_moved_or_cancelled(
     tab.follow(ODD_NAME)
     expect(tab.fact("Weights")).to_have_text("mixed: fp_aaaa fp_bbbb")
     expect(tab.fact("Workers")).to_have_text("2")
-    tab.click("Retire this model")
-    expect(tab.page.get_by_role("alert")).to_contain_text("still has 1 job to finish")
+    expect(tab.view.locator("form :invalid")).to_have_count(2)
     tab.field("Its unfinished work (1)").select_option(choice)
+    tab.page.get_by_label("Only a new process").check()
     tab.click("Retire this model")
     expect(tab.column("State").first).to_contain_text("retired")
     queue.dispatcher.repair()

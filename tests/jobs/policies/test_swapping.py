@@ -121,7 +121,11 @@ def test_a_model_that_another_worker_serves_takes_only_an_idle_device():
 def test_a_model_whose_work_cannot_start_gives_way():
     challengers = [Challenger("b", {LOW: QueuedWork(1)})]
     swaps = [
-        choose_swap([Resident("a", WORK, 1, 50, idle_for=seconds)], challengers, has_room=False)
+        choose_swap(
+            [Resident("a", WORK, 1, 50, idle_for=40, stuck_for=seconds)],
+            challengers,
+            has_room=False,
+        )
         for seconds in (1, 10)
     ]
     assert [swap is not None for swap in swaps] == [False, True]
