@@ -73,6 +73,7 @@ def test_after_a_restart_with_other_weights_a_batch_says_so_or_waits(serve, tiny
     assert (len(output), answered_by) == (30, {old["fingerprint"]})
 
 
+@pytest.mark.long
 def test_a_canary_goes_to_100_percent_and_the_old_model_is_retired_under_load(
     serve, tiny_model, fine_tune
 ):

@@ -60,6 +60,7 @@ class Availability:
         # model would answer in the first model's name.
         self.remote = source.remote
         self.cache_tag, self.weights = "", ServedWeights(source.url)
+        self._listed_fingerprint: object = None
         self.reported_slots: int | None = None
         self.is_headrace = False
         self.heard_at = -math.inf
@@ -163,7 +164,9 @@ class Availability:
             self.reported_slots = await self._llama_cpp_slots()
         # The fingerprint leaves out the URL, so that replicas of one model share it.
         listed_as = [wanted, entry.get("root"), entry.get("meta")]
-        listed_as += filter(None, [entry.get("fingerprint")])
+        # Another Headrace lists its weights only while it has a worker for them.
+        self._listed_fingerprint = entry.get("fingerprint") or self._listed_fingerprint
+        listed_as += filter(None, [self._listed_fingerprint])
         defaults = self._config.default_max_tokens, self._config.reasoning_effort
         self.remote = wanted
         self.cache_tag = _identifier([self._source.url, *listed_as, *defaults])

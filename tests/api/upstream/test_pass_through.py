@@ -9,7 +9,8 @@ from jobs.model.errors import Refusal
 from tests.support.api_client import chat, text_of
 from tests.support.batches import line, numbered
 from tests.support.queue import MODEL, SPARE
-from tests.support.upstream import END, REMOTE, USAGE, always, chunk, completion
+from tests.support.upstream import END, REMOTE, USAGE, ScriptedServer, always, chunk, completion
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.stacks("embedded")
 
@@ -96,10 +97,22 @@ def test_the_default_effort_applies_only_if_the_request_sets_none(client, server
     assert [call.body.get("reasoning_effort") for call in server.calls] == ["low", "high", None]
 
 
-def test_another_default_max_tokens_is_another_revision_for_the_cache(start_worker):
+def test_another_default_max_tokens_is_another_cache_tag(start_worker):
     workers = [start_worker(default_max_tokens=limit) for limit in (5, 5, 500)]
     first, same, other = (worker._runtime.status.cache_tag for worker in workers)
     assert first == same != other
+
+
+def test_replicas_share_a_fingerprint_which_follows_the_servers_list(client, server, start_worker):
+    def fingerprints():
+        return client.get("/v1/models/tiny").json()["fingerprints"]
+
+    start_worker()
+    with ScriptedServer() as replica:
+        start_worker(replica.url)
+        assert len(fingerprints()) == 1
+        replica.models = [{"id": REMOTE, "root": "org/fine-tune"}]
+        eventually(lambda: len(fingerprints()) == 2)
 
 
 def test_a_stream_is_passed_on_and_stored_whole(openai_client, client, server, worker):
