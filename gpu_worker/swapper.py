@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpu_worker.runtime.swappable import DeviceTurn, SwappableRuntime
+from jobs.batches.sub_batches import runnable_sub_batches
 from jobs.db.database import Database
 from jobs.messaging.signals import SignalBus, Stopping
 from jobs.model.clock import Clock
@@ -134,10 +135,23 @@ class Swapper:
             is_out = model not in self._turns and not self._runtimes[model].has_stopped
             if own and is_out and unloaded_for >= history.retry_seconds:
                 waiting[model] = own, unloaded_for
-        workers = Fleet(self._database).workers() if waiting else []
-        served = {w.model for w in workers if w.slots or w.unready_reason == STILL_LOADING}
+        served = self._served_models() if waiting else ()
         for model, (own, unloaded_for) in waiting.items():
             yield Challenger(model, own, unloaded_for, model in served)
+
+    def _served_models(self) -> set[str]:
+        """Return the models whose work can all run on workers that are ready or loading."""
+        loaded = {
+            (worker.model, worker.fingerprint)
+            for worker in Fleet(self._database).workers()
+            if worker.slots or worker.unready_reason == STILL_LOADING
+        }
+        with self._database.read() as connection:
+            parts = runnable_sub_batches(connection)
+        pinned = {
+            (part.lane.model, part.pin) for part in parts if part.pin and part.unfinished.jobs
+        }
+        return {model for model, _ in loaded} - {model for model, _ in pinned - loaded}
 
     def _begin(self, swap: Swap) -> None:
         arriving = self._runtimes[swap.load.model]

@@ -132,8 +132,8 @@ class SwappableRuntime(Runtime):
             inner.interrupt()
 
     def stop(self) -> None:
-        self.has_stopped = True
         self._end_turn()
+        self.has_stopped = True  # The swapper may now give the memory to another model.
 
     def _decline_all(self) -> RuntimeOutput:
         held, self._held = self._held, {}

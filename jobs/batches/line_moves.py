@@ -36,8 +36,7 @@ MOVE = (
     jobs.update()
     .where(_CHOSEN)
     .values(model=sa.bindparam("target"), fallback=sa.bindparam("own_model"))
-    # The response cache would take an earlier attempt's `cache_tag` for that of the result.
-    .values(dispatched_at=None, tier=None, cache_tag=None)
+    .values(dispatched_at=None, tier=None)
 )
 # The attempt's number is not reused, because its worker may still be running it.
 REQUEUE = (
@@ -58,7 +57,7 @@ def begin_move(connection: sa.Connection, batch_id: str, which: Condition, targe
     connection.execute(update.where(which).values(moving_to=target))
     # The batch may have left the target earlier, and its lines must not go round in a circle.
     connection.execute(update.filter_by(model=target).values(moving_to=None))
-    connection.execute(update.values(pin=None))  # `jobs/dispatch/pinning.py` sets them again.
+    connection.execute(update.values(pin=None))  # `jobs/batches/pins.py` sets them again.
 
 
 def move_lines(

@@ -1,6 +1,6 @@
 """Creates, retries, changes and cancels batches for a client."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,10 +8,12 @@ import sqlalchemy as sa
 
 from jobs.batches import lifecycle
 from jobs.batches.line_moves import begin_move
+from jobs.batches.pins import pins_for_retry
 from jobs.db.database import Database, now, precise_now
 from jobs.db.records import Condition, IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches, sub_batches
 from jobs.db.tables.files import FILE, files
+from jobs.db.tables.fleet import models
 from jobs.messaging.signals import BacklogChanged, SignalBus, TasksDue
 from jobs.model.api_requests import BatchChanges, BatchRequest, RetryRequest, window_seconds
 from jobs.model.batch import Batch, BatchStatus
@@ -28,6 +30,7 @@ SIZE_AS_JOBS = sa.select(
     sa.func.coalesce(files.c.expanded_size, files.c.size)
     + sa.func.coalesce(files.c.min_lines, 0) * JOB_OVERHEAD_BYTES
 ).where(files.c.id == sa.bindparam("id"))
+WITH_SUCCESSOR = sa.select(models.c.name).where(models.c.successor.is_not(None))
 
 
 class Creator(NamedTuple):
@@ -98,6 +101,7 @@ class BatchStore:
         share = original.lines_to_retry(changes.max_tokens) / original.total
         size = original.bytes_read + original.total * JOB_OVERHEAD_BYTES
         self._database.space.require_room(round(share * size))
+        served = creator.catalog.names
         inherited = {
             "input_file_id": original.input_file_id,
             "endpoint": original.endpoint,
@@ -106,25 +110,25 @@ class BatchStore:
             "cache": original.cache,
             "model": original.model_override,
             "pin_weights": original.pin_weights,
-            "fallback_models": original.fallback_models,
+            "fallback_models": [model for model in original.fallback_models if model in served],
             "fallback_after": original.fallback_after,
             "webhook_url": original.webhook_url,
             "metadata": original.metadata,
         }
         given = changes.model_dump(exclude_none=True, exclude={"max_tokens"})
         request = BatchRequest.read(inherited | given)
-        if request.model is None:
-            _refuse_if_model_has_gone(original, creator.catalog)
-        size_penalty = (original.place - original.created_at) * share
+        pins = {}
         if request.pin_weights:
-            # The pinned weights belong to the models that the original drew, so keep its draws.
-            catalog = creator.catalog
-            kept = {name: m for name, m in original.routed.items() if m in catalog.names}
-            creator = creator._replace(catalog=replace(catalog, routed={**catalog.routed, **kept}))
+            with self._database.read() as connection:
+                pins = pins_for_retry(connection, original.id, changes.model or original.model)
+        catalog = self._catalog_for_retry(creator.catalog, original, request, pins)
+        if request.model is None:
+            _refuse_if_model_has_gone(original, catalog)
         return self._insert(
-            creator,
+            creator._replace(catalog=catalog),
             request,
-            size_penalty,
+            (original.place - original.created_at) * share,
+            carried_pins=pins,
             retry_of=original.id,
             retry_max_tokens=changes.max_tokens,
             output_seconds=original.output_seconds,
@@ -147,6 +151,8 @@ class BatchStore:
         values: dict[str, Any] = changes.model_dump(exclude_none=True)
         if changes.pin_weights:
             _refuse_pin_with_fallback(before.fallback_models)
+        elif changes.pin_weights is False:
+            values["carried_pins"] = {}
         if changes.model is not None:
             values["model"] = values["model_override"] = _new_model(before, changes.model, catalog)
         if changes.priority:
@@ -187,6 +193,21 @@ class BatchStore:
         batch = self.get(tenant, batch_id)
         self._signals.send(TasksDue())
         return batch
+
+    def _catalog_for_retry(
+        self, current: Catalog, original: Batch, request: BatchRequest, pinned: Container[str]
+    ) -> Catalog:
+        """Let a retry's lines go where the original's did, even by way of a retired model."""
+        with self._database.read() as connection:
+            names = [*current.names, *connection.scalars(WITH_SUCCESSOR)]
+        routed = dict(current.routed)
+        if request.pin_weights:
+            # The pinned weights belong to the models that the original drew, so keep its draws.
+            routed |= {r: m for r, m in original.routed.items() if m in names or m in pinned}
+        default = current.default_for(original.endpoint)
+        if default is None and original.default_model in names:
+            default = original.default_model
+        return replace(current, names=names, routed=routed, default=default, default_by_kind={})
 
     def _why_not_retryable(self, batch: Batch, max_tokens: int | None) -> str | None:
         if not batch.status.has_ended:
@@ -260,7 +281,8 @@ def _change_sub_batches(connection: sa.Connection, batch: Batch, values: dict[st
     if model := values.get("model"):
         # A model that is only a fallback stays one.
         fallbacks = set(batch.fallback_models) - {batch.model} if batch.model else set()
-        begin_move(connection, batch.id, sub_batches.c.model.not_in(fallbacks), model)
+        is_leaving = sub_batches.c.model.not_in(fallbacks) | sub_batches.c.moving_to.is_not(None)
+        begin_move(connection, batch.id, is_leaving, model)
     if values.get("pin_weights") is False:
         connection.execute(sub_batches.update().filter_by(batch_id=batch.id).values(pin=None))
 

@@ -24,14 +24,13 @@ MAY_RUN = (
 )
 # A batch that an earlier release has validated has no `waiting_since`.
 _WAITING_SINCE = sa.func.coalesce(batches.c.waiting_since, batches.c.validated_at)
-_LOADED = sa.exists().where(
-    ALIVE, workers.c.model == sub_batches.c.model, workers.c.fingerprint.is_not(None)
-)
-# While a model has no worker, its pinned lines still count as demand, so that one gets started.
+_WORKER = sa.exists().where(ALIVE, workers.c.model == sub_batches.c.model)
+# Pinned lines also count as demand while their model has no worker, so that one gets started, and
+# while a worker has yet to load it for the first time.
 _HAS_ITS_WEIGHTS = (
     sub_batches.c.pin.is_(None)
-    | _LOADED.where(workers.c.fingerprint == sub_batches.c.pin)
-    | ~_LOADED
+    | _WORKER.where(sa.func.coalesce(workers.c.fingerprint, sub_batches.c.pin) == sub_batches.c.pin)
+    | ~_WORKER
 )
 RUNNABLE = (
     sa.select(*sub_batches.c["batch_id", "model", "lines", "tokens", "spill_failures"])

@@ -28,7 +28,7 @@ from jobs.policies.grouping import Candidate
 
 RELEASED_AT_ONCE = 5000
 
-IN_FLIGHT = sa.select(jobs.c.batch_id, jobs.c.digest, jobs.c.id).where(
+IN_FLIGHT = sa.select(*jobs.c["id", "batch_id", "model", "fallback", "digest"]).where(
     CACHE_SOURCE, in_list(jobs.c.digest, "digests"), DISPATCHED | RUNNING
 )
 HOLD_BACK = BulkUpdate(jobs.update(), "twin_id")
@@ -62,8 +62,11 @@ class Deduplication:
             return ()
         with self._database.read() as connection:
             rows = connection.execute(IN_FLIGHT, {"digests": [line.digest for line in lines]})
-            firsts = {(batch_id, digest): job_id for batch_id, digest, job_id in rows}
-        pairs = ((job.id, firsts.setdefault((job.batch_id, job.digest), job.id)) for job in lines)
+            # Lines for different models are no duplicates. A spilled line's own is in `fallback`.
+            firsts = {
+                (r.batch_id, r.fallback or r.model, r.digest): r.id for r in rows if r.batch_id
+            }
+        pairs = ((n.id, firsts.setdefault((n.batch_id, n.model, n.digest), n.id)) for n in lines)
         if originals := {job_id: first for job_id, first in pairs if job_id != first}:
             with self._database.write() as connection:
                 if waiting := connection.scalars(LOCK_WAITING, {"ids": list(originals)}).all():

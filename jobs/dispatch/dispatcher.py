@@ -8,10 +8,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 
 import sqlalchemy as sa
 
+from jobs.batches.pins import settle_pins
 from jobs.batches.sub_batches import SubBatch, runnable_sub_batches
 from jobs.db.bulk import BulkUpdate
 from jobs.db.database import Database, now
@@ -30,7 +32,6 @@ from jobs.dispatch.dead_rows import Epochs, ScanThrottle
 from jobs.dispatch.deduplication import Deduplication
 from jobs.dispatch.lanes import Bookmarks
 from jobs.dispatch.moving import Mover
-from jobs.dispatch.pinning import settle_pins
 from jobs.dispatch.repair import TICK_SECONDS, Repair
 from jobs.dispatch.round import Group, InFlight, Round, WorkerPool
 from jobs.dispatch.selection import Selector
@@ -49,7 +50,7 @@ from jobs.model.clock import Clock
 from jobs.model.errors import Outage, Unavailable
 from jobs.model.job import Tier
 from jobs.model.limits import GROUP_BYTES
-from jobs.policies.grouping import total_bytes
+from jobs.policies.grouping import Candidate, total_bytes
 from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota, overbooking
 from jobs.queue.backlog_stats import BacklogStats
 from jobs.queue.cache import ResponseCache
@@ -146,7 +147,8 @@ class Dispatcher:
 
     def top_up(self) -> float:
         """Fill the broker queues towards their target lengths. Return the seconds to pause next."""
-        models = {model.name: model for model in Fleet(self._database).models() if model.slots}
+        # The work of a model that has a successor is about to move there.
+        models = {m.name: m for m in Fleet(self._database).models() if m.slots and not m.successor}
         quotas = Tenants(self._database).custom_quotas()
         self._warn_of_overbooking(models.values(), quotas)
         in_flight = self._count_in_flight(quotas)
@@ -172,7 +174,8 @@ class Dispatcher:
         for queue in sorted(selected):
             pool = pools[queue.model, queue.fingerprint]
             groups = self._spilling.spill(pool.model, selected[queue])
-            self._publish(queue, groups, round_.allows_affinity(pool, queue.tier))
+            pins = {s.batch_id: s.pin for s in runnable if s.pin and s.lane.model == queue.model}
+            self._publish(queue, groups, pins, round_.allows_affinity(pool, queue.tier))
             pause_seconds.append(self._selector.window(pool, queue.tier, round_.now).pause_seconds)
         return min(pause_seconds, default=0)
 
@@ -251,14 +254,12 @@ class Dispatcher:
                 connection.execute(recall)
             self._selector.rewind()
 
-    def _publish(self, queue: Queue, groups: list[Group], with_affinity: bool) -> None:
+    def _publish(
+        self, queue: Queue, groups: list[Group], pins: Mapping[str, str], with_affinity: bool
+    ) -> None:
         """Send each group as one message, without the jobs that can reuse another job's result."""
-        selected, reusing = {job.id: job for group in groups for job in group}, set[str]()
-        if digests := {job.id: job.digest for job in selected.values() if job.digest}:
-            reusing.update(self._cache.answer(queue.model, digests, queue.fingerprint or None))
-            others = [job for job in selected.values() if job.id not in reusing]
-            reusing.update(self._deduplication.hold_back(others))
-        if reusing:
+        selected = {job.id: job for group in groups for job in group}
+        if reusing := self._reuse_results(queue.model, selected.values(), pins):
             # Jobs that reuse a result are not published, so the dispatcher is woken to publish
             # others in their place.
             self._signals.send(BacklogChanged())
@@ -272,6 +273,20 @@ class Dispatcher:
             with_affinity = with_affinity and sum(sizes) <= GROUP_BYTES
             assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()
             self._signals.send(Published(queue, assignments))
+
+    def _reuse_results(
+        self, model: str, selected: Collection[Candidate], pins: Mapping[str, str]
+    ) -> set[str]:
+        """Return the jobs that need not run. `pins` has the pin of each batch that has one."""
+        digests_by_pin: dict[str | None, dict[str, str]] = defaultdict(dict)
+        for job in selected:
+            if job.digest:
+                digests_by_pin[pins.get(job.batch_id or "")][job.id] = job.digest
+        answered = set[str]()
+        for pin, digests in digests_by_pin.items():
+            answered.update(self._cache.answer(model, digests, pin))
+        others = (job for job in selected if job.id not in answered)
+        return answered.union(self._deduplication.hold_back(others))
 
     def _mark_dispatched(self, queue: Queue, messages: list[JobIds]) -> list[JobIds]:
         """Mark the waiting jobs as dispatched, and return the messages with only those jobs."""

@@ -7,18 +7,20 @@ only fallen back to such a model belongs to another, and returns there instead.
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import sqlalchemy as sa
 
 from jobs.batches import lifecycle
 from jobs.batches.line_moves import LINES, LOCK_BATCH, begin_move, move_lines
+from jobs.batches.pins import carry_pin
 from jobs.db.database import Database, Row
 from jobs.db.groups import first_keys
 from jobs.db.records import Condition
 from jobs.db.tables.batches import batches, sub_batches
 from jobs.db.tables.jobs import (
     ALL_DISPATCHED,
+    DUPLICATE,
     QUEUED,
     SINGLE,
     SPILLED,
@@ -30,7 +32,7 @@ from jobs.db.tables.jobs import (
 from jobs.messaging.signals import BacklogChanged, SignalBus, TasksDue
 from jobs.policies.fallback import Fallback
 from jobs.queue.finish import finish_transaction
-from jobs.queue.fleet import Fleet
+from jobs.queue.fleet import Fleet, heirs_of
 from jobs.queue.retirement import TO_CLEAR
 from jobs.queue.store import CANCELLED
 
@@ -85,7 +87,7 @@ class Mover:
         with self._database.read() as connection:
             affected = connection.execute(VALIDATED_ON_MODEL, {"name": name}).all()
         for batch_id, only_model in affected:
-            if successor:
+            if successor or only_model not in (None, name):
                 self._hand_over(batch_id, name, successor)
             elif only_model == name:
                 with self._database.write() as connection:
@@ -96,18 +98,21 @@ class Mover:
                     while self._cancel(self._first_ids(state & _own_lines(batch_id, name))):
                         yield
 
-    def _hand_over(self, batch_id: str, name: str, successor: str) -> None:
-        # A retry of the batch goes to the successor too, whichever model its lines name.
-        update = batches.update().filter_by(id=batch_id, model=name)
+    def _hand_over(self, batch_id: str, name: str, successor: str | None) -> None:
+        lock = LOCK_BATCH.with_only_columns(batches.c.model)
         with self._database.write() as connection:
-            connection.execute(LOCK_BATCH, {"id": batch_id})
-            connection.execute(update.values(model=successor, model_override=successor))
-            is_leaving = (sub_batches.c.model == name) & sub_batches.c.moving_to.is_(None)
-            begin_move(connection, batch_id, is_leaving, successor)
+            only_model = connection.scalar(lock, {"id": batch_id})
+            # The lines of a batch that belongs to another model have only spilled to this one.
+            if target := successor if only_model in (None, name) else only_model:
+                update = batches.update().filter_by(id=batch_id, model=name)
+                connection.execute(update.values(model=target))
+                is_leaving = (sub_batches.c.model == name) & sub_batches.c.moving_to.is_(None)
+                begin_move(connection, batch_id, is_leaving, target)
 
     def _move_lines(self, part: Row) -> bool:
         """Move one group of a sub-batch's waiting lines. The dispatcher recalls the others."""
-        if not (job_ids := self._first_ids(WAITING_LINE & _own_lines(part.batch_id, part.model))):
+        own = _own_lines(part.batch_id, part.model)
+        if not (job_ids := self._first_ids(WAITING_LINE & own) or self._first_ids(DUPLICATE & own)):
             return False
         locked = LINES.where(jobs.c.id.in_(job_ids), QUEUED).with_for_update(skip_locked=True)
         with self._database.write() as connection:
@@ -117,13 +122,14 @@ class Mover:
             query = MOVING.filter_by(batch_id=part.batch_id, model=part.model)
             if latest := connection.execute(query).first():
                 move_lines(connection, lines, latest.moving_to, for_good=True)
+                carry_pin(connection, part.batch_id, part.model, latest.moving_to)
         return bool(lines and latest)
 
     def _clear_single_jobs(self, name: str, successor: str | None) -> Iterator[None]:
-        open_models = Fleet(self._database).catalog(()).names
+        heirs = heirs_of(Fleet(self._database).models())
         for state in (WAITING_SINGLE, ALL_DISPATCHED & SINGLE):
             while job_ids := self._first_ids(state & (jobs.c.model == name)):
-                by_target = self._by_target(job_ids, successor, open_models)
+                by_target = self._by_target(job_ids, successor, heirs)
                 cancelled = self._cancel(by_target.pop(None, []))
                 if not cancelled + sum(
                     self._move_jobs(ids, str(m)) for m, ids in by_target.items()
@@ -132,14 +138,14 @@ class Mover:
                 yield
 
     def _by_target(
-        self, job_ids: list[str], successor: str | None, open_models: list[str]
+        self, job_ids: list[str], successor: str | None, heirs: Mapping[str, str]
     ) -> dict[str | None, list[str]]:
         by_target = defaultdict(list)
         query = sa.select(jobs.c.id, jobs.c.fallback).where(jobs.c.id.in_(job_ids))
         with self._database.read() as connection:
             for job_id, fallback in connection.execute(query):
                 own_model = fallback and Fallback(*fallback).models[0]
-                by_target[own_model if own_model in open_models else successor].append(job_id)
+                by_target[heirs.get(own_model, successor)].append(job_id)
         return by_target
 
     def _first_ids(self, which: Condition) -> list[str]:

@@ -31,7 +31,7 @@ from jobs.model.job import Tier, Transition
 from jobs.policies.fallback import Fallback
 from jobs.queue.claim import requeue_update
 from jobs.queue.finish import Ending, finish_transaction
-from jobs.queue.fleet import BEATS_PER_LEASE, Fleet
+from jobs.queue.fleet import BEATS_PER_LEASE, Fleet, heirs_of
 
 log = logging.getLogger(__name__)
 
@@ -142,10 +142,11 @@ class Repair:
                 return
         known = Fleet(self._database).models()
         served = {model.name for model in known if model.slots and model.retired_at is None}
+        heirs = heirs_of(known)
         moves: dict[tuple[str | None, float], list[str]] = defaultdict(list)
         sizes: dict[str, int] = {}
         for job_id, current, stored, size in rows:
-            fallback, sizes[job_id] = Fallback(*stored), size
+            fallback, sizes[job_id] = Fallback(*stored).after_retirements(heirs), size
             model = fallback.next_model(current, served)
             if model == current:
                 is_last = current == fallback.models[-1] and current in served

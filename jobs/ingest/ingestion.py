@@ -99,7 +99,7 @@ class Ingestion:
         # The default and the routes' models were chosen when the batch was created, so that they
         # are the same for every line.
         self._catalog = replace(
-            Fleet(database).catalog((), as_of=batch.created_at),
+            Fleet(database).catalog((), as_of=batch.created_at, is_for_retry=bool(batch.retry_of)),
             default=batch.default_model,
             default_by_kind={},
             routed=batch.routed,

@@ -68,6 +68,7 @@ class QueueDemand:
     waiting_tokens: float = 0
     running: int = 0
     oldest_seconds: float = 0  # This is the age of the oldest waiting job.
+    oldest_in_flight: float = 0  # This is the age of the oldest dispatched or running job.
     deadline: float = math.inf  # The soonest job or batch expires in this many seconds.
     single_tokens: float = 0  # These are the tokens of waiting and running jobs outside batches.
     demands: list[Demand] = field(default_factory=list)
@@ -116,6 +117,7 @@ def count_demand(
         priority = of_batch.get(batch_id, Priority.LOW) if batch_id else priority
         backlog = found[model, Priority(priority)]
         backlog.running += count * is_running
+        backlog.oldest_in_flight = max(backlog.oldest_in_flight, now - times[0])
         if not batch_id:
             backlog.single_tokens += tokens
             backlog.demands.append(Demand(tokens, *(at + targets[priority] - now for at in times)))
@@ -138,7 +140,9 @@ def read_waiting_work(database: Database) -> dict[str, dict[Priority, QueuedWork
     for (model, priority), queue in demand.items():
         if queue.waiting >= 1 and (model, priority) not in paused:
             seconds = queue.waiting_tokens / rates[model] if rates.get(model) else 0
-            found[model][priority] = QueuedWork(queue.oldest_seconds, queue.deadline, seconds)
+            found[model][priority] = QueuedWork(
+                queue.oldest_seconds, queue.deadline, seconds, queue.oldest_in_flight
+            )
     return found
 
 

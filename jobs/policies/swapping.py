@@ -29,6 +29,7 @@ class QueuedWork(NamedTuple):
     oldest_seconds: float
     deadline: float = math.inf  # The soonest deadline is this many seconds away.
     seconds_needed: float = 0
+    oldest_in_flight: float = math.inf  # This is the age of the oldest dispatched or running job.
 
 
 ModelWork = Mapping[Priority, QueuedWork]
@@ -42,8 +43,9 @@ class Urgency(NamedTuple):
 
     @classmethod
     def of(cls, work: ModelWork) -> "Urgency":
-        _, deadline, seconds_needed = work[priority := min(work)]
-        return cls(priority, deadline if deadline < RISK_SECONDS + 2 * seconds_needed else math.inf)
+        first = work[priority := min(work)]
+        is_at_risk = first.deadline < RISK_SECONDS + 2 * first.seconds_needed
+        return cls(priority, first.deadline if is_at_risk else math.inf)
 
 
 class Resident(NamedTuple):
@@ -119,7 +121,10 @@ def _gives_way(resident: Resident, challenger: Challenger) -> bool:
     patience = max(PATIENCE_SECONDS, PATIENCE_LOADS * resident.load_seconds)
     if theirs.priority > own.priority and not challenger.is_starving:
         patience *= LOWER_PRIORITY_PATIENCE
+    # Old work that never starts, as that of a capped tenant, must not hold the device for ever.
     ages = (
-        w.oldest_seconds for priority, w in resident.work.items() if priority <= theirs.priority
+        min(work.oldest_seconds, work.oldest_in_flight if challenger.is_starving else math.inf)
+        for priority, work in resident.work.items()
+        if priority <= theirs.priority
     )
     return min(challenger.waited, resident.loaded_for) - max(ages, default=0) > patience

@@ -23,7 +23,9 @@ class WaitReasons:
     served: set[str] = field(default_factory=set)  # These models have slots.
     on_standby: set[str] = field(default_factory=set)
     failing: set[str] = field(default_factory=set)  # These have a worker that cannot run them.
-    fingerprints: dict[str, set[str]] = field(default_factory=dict)  # The key is a model.
+    # These are each model's weights that are ready or on standby. `loaded` has the ready ones.
+    fingerprints: dict[str, set[str]] = field(default_factory=dict)
+    loaded: set[tuple[str, str]] = field(default_factory=set)
     paused: set[tuple[str, Priority]] = field(default_factory=set)
     # This has each tenant that runs as many jobs as its `max_running` allows, with that limit.
     capped: dict[str, int] = field(default_factory=dict)
@@ -32,8 +34,7 @@ class WaitReasons:
         if model in self.served:
             return None
         if model in self.on_standby:
-            message = f"{model} is not loaded, and waits for its turn on a worker (--max-loaded)."
-            return WaitReason(code="not_loaded", message=message)
+            return _not_loaded(model)
         message = f"No worker is ready to run {model}."
         if model in self.failing:
             message += " One has failed to load or reach it, and `headrace workers` says why."
@@ -56,7 +57,14 @@ class WaitReasons:
             return WaitReason(code="pinned", message=message)
         if reason := self.of_queue(lane.model, lane.priority):
             return reason
+        if pin and served and (lane.model, pin) not in self.loaded:
+            return _not_loaded(f"{lane.model} ({pin})")
         if cap := self.capped.get(lane.tenant):
             message = f"The tenant is at its cap of {cap:,} running jobs (--max-running)."
             return WaitReason(code="capped", message=message)
         return None
+
+
+def _not_loaded(model: str) -> WaitReason:
+    message = f"{model} is not loaded, and waits for its turn on a worker (--max-loaded)."
+    return WaitReason(code="not_loaded", message=message)

@@ -32,7 +32,8 @@ SOURCE = (
 _RESULT_TEXT = sa.type_coerce(jobs.c.result, sa.Text).label("result")
 RESULTS = sa.select(jobs.c.id, _RESULT_TEXT).where(in_list(jobs.c.id, "ids"))
 LOCK_QUEUED = lock_jobs(QUEUED & in_list(jobs.c.id, "ids"))
-SET_WEIGHTS = BulkUpdate(jobs.update(), "weights")
+# If an earlier attempt's `cache_tag` stayed, the copy could pass for an answer from those weights.
+SET_WEIGHTS = BulkUpdate(jobs.update().values(cache_tag=sa.null()), "weights")
 
 
 class CacheHit(NamedTuple):

@@ -1,7 +1,7 @@
 """The registry of live workers and of known models."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +29,12 @@ class KnownModel:
     is_upstream: bool = False
     kind: str | None = None
     retired_at: float | None = None
+    successor: str | None = None
+
+
+def heirs_of(known: Iterable[KnownModel]) -> dict[str, str]:
+    """Map each model to the one that does its work: itself or, once retired, any successor."""
+    return {m.name: m.successor or m.name for m in known if m.successor or m.retired_at is None}
 
 
 class Throughput(NamedTuple):
@@ -130,15 +136,22 @@ class Fleet:
         with self._database.read() as connection:
             return list(map(LiveWorker._make, connection.execute(LIVE_WORKERS)))
 
-    def catalog(self, configured: Collection[str], as_of: float = math.inf) -> Catalog:
+    def catalog(
+        self, configured: Collection[str], as_of: float = math.inf, *, is_for_retry: bool = False
+    ) -> Catalog:
         """Return the models and defaults for one job or batch, and draw a model for each route.
 
         A model counts as served if it has a worker or is `configured`. If none does, all count.
-        One that was retired after the time `as_of` is still included.
+        One that was retired after the time `as_of` is still included. For a retry, so is any that
+        has a successor, to which the lines then move.
         """
         with self._database.read() as connection:
             every = (KnownModel(*row) for row in connection.execute(MODELS_WITH_SLOTS))
-            known = [m for m in every if m.retired_at is None or m.retired_at > as_of]
+            known = [
+                m
+                for m in every
+                if m.retired_at is None or m.retired_at > as_of or (is_for_retry and m.successor)
+            ]
             shares = connection.execute(SHARES).all()
         names = [model.name for model in known]
         served = [model for model in known if model.workers or model.name in configured] or known
@@ -181,7 +194,8 @@ LIVE_WORKERS = (
 )
 MODELS_WITH_SLOTS = (
     sa.select(models.c.name, models.c.created_at, sa.func.coalesce(sa.func.sum(workers.c.slots), 0))
-    .add_columns(sa.func.count(workers.c.id), *models.c["is_upstream", "kind", "retired_at"])
+    .add_columns(sa.func.count(workers.c.id))
+    .add_columns(*models.c["is_upstream", "kind", "retired_at", "successor"])
     .outerjoin(workers, (workers.c.model == models.c.name) & ALIVE)
     .group_by(models.c.name)
     .order_by(models.c.name)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from jobs.batches.pins import count_stranded
 from jobs.db.database import Database, now
 from jobs.db.tables.batches import INGESTING, batches, sub_batches
-from jobs.db.tables.fleet import models, pauses, routes, workers
+from jobs.db.tables.fleet import models, pauses, routes
 from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, SINGLE, SPILLED, WAITING_SINGLE, jobs
 from jobs.messaging.signals import BacklogChanged, SignalBus
 from jobs.model.catalog import ModelKind
@@ -41,6 +42,7 @@ COUNT_UNFINISHED = sa.union_all(
 )
 _HAS_WORK = sa.or_(
     sa.exists().where(sub_batches.c.model == models.c.name, sub_batches.c.lines > 0),
+    sa.exists().where(sub_batches.c.moving_to == models.c.name, sub_batches.c.lines > 0),
     *(sa.exists().where(state, jobs.c.model == models.c.name) for state in _SINGLES),
 )
 _IS_RETIRED = models.c.retired_at.is_not(None)
@@ -58,15 +60,6 @@ HAS_RETIRED = sa.select(
         models.c.retired_at < now() - SETTLE_SECONDS,
         _IS_FINISHED,
     )
-)
-_OTHERS_WEIGHTS = sa.exists().where(
-    workers.c.model == sa.bindparam("other"), workers.c.fingerprint == sub_batches.c.pin
-)
-COUNT_PINNED = (
-    sa.select(sa.func.count())
-    .join_from(sub_batches, batches, batches.c.id == sub_batches.c.batch_id)
-    .where(sub_batches.c.model == sa.bindparam("name"), sub_batches.c.lines > 0)
-    .where(batches.c.pin_weights, batches.c.completed > 0, ~_OTHERS_WEIGHTS)
 )
 FORGET = (
     models.delete()
@@ -125,9 +118,7 @@ def retire(
         elif not cancel:
             # The work of a model that was retired earlier may still be on its way to this one.
             names = [name, *(each for each, row in known.items() if row.successor == name)]
-            _refuse_if_it_has_work(
-                connection, name, [unfinished[n] for n in names if n in unfinished]
-            )
+            _refuse_if_it_has_work(connection, names, unfinished)
         outcome = {"successor": successor, "cancels_work": cancel}
         connection.execute(models.update().filter_by(successor=name).values(outcome))
         state = outcome | {"retired_at": now()}
@@ -135,9 +126,9 @@ def retire(
         connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=state))
         forgotten = connection.scalars(FORGET).all()
         connection.execute(pauses.delete().where(pauses.c.model.in_(forgotten)))
-        pinned = successor and connection.scalar(COUNT_PINNED, {"name": name, "other": successor})
+        pinned = count_stranded(connection, name, successor) if successor else 0
     signals.send(BacklogChanged())
-    return pinned or 0
+    return pinned
 
 
 def _kind_needed(connection: sa.Connection, name: str) -> str | None:
@@ -178,7 +169,14 @@ def _check_successor(successor: str, kinds: dict[str, str | None], needed: str |
         raise Refusal(message, code="invalid_value", param="move_to")
 
 
-def _refuse_if_it_has_work(connection: sa.Connection, name: str, own: list[UnfinishedWork]) -> None:
+def _refuse_if_it_has_work(
+    connection: sa.Connection, names: list[str], unfinished: dict[str, UnfinishedWork]
+) -> None:
+    """`names` has the model, and then the retired ones whose successor it is."""
+    name, own = names[0], [unfinished[each] for each in names if each in unfinished]
+    arriving = sa.select(sa.func.sum(sub_batches.c.lines)).where(
+        sub_batches.c.moving_to == name, sub_batches.c.model.not_in(names)
+    )
     # A line that has spilled to a fallback model may yet return.
     spilled = sa.select(sa.func.count()).where(SPILLED, jobs.c.fallback == name)
     num_spilled = sum(
@@ -190,6 +188,7 @@ def _refuse_if_it_has_work(connection: sa.Connection, name: str, own: list[Unfin
     counts = [
         _counted(sum(work.jobs for work in own), "job", "jobs"),
         lines and f"{lines} in {_counted(sum(work.batches for work in own), 'batch', 'batches')}",
+        _counted(int(connection.scalar(arriving) or 0), "line on its way", "lines on their way"),
         _counted(num_spilled, "line on a fallback model", "lines on fallback models"),
         _counted(
             sum(routed.get(model, model) == name for model, routed in unread),

@@ -42,13 +42,14 @@ def read_wait_reasons(connection: sa.Connection, *, with_caps: bool = True) -> W
     caps = connection.execute(WITH_CAP).all() if with_caps else []
     fleet, fingerprints = connection.execute(WORKERS).all(), defaultdict(set)
     for worker in fleet:
-        if worker.fingerprint:
+        if worker.fingerprint and (worker.slots or worker.is_standby):
             fingerprints[worker.model].add(worker.fingerprint)
     return WaitReasons(
         served={worker.model for worker in fleet if worker.slots},
         on_standby={worker.model for worker in fleet if worker.is_standby},
         failing={w.model for w in fleet if w.unready_reason and not w.is_standby},
         fingerprints=dict(fingerprints),
+        loaded={(worker.model, worker.fingerprint) for worker in fleet if worker.slots},
         paused=paused_queues(connection),
         capped={name: cap for name, cap, held in caps if held >= cap},
     )

@@ -32,7 +32,7 @@ def upgrade() -> None:
         op.add_column(table, sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false()))
     op.add_column("models", sa.Column("retired_at", sa.Double))
     op.add_column("journal", sa.Column("at", sa.Double))
-    for name, empty in (("answered_by", "[]"), ("routed", "{}")):
+    for name, empty in (("answered_by", "[]"), ("routed", "{}"), ("carried_pins", "{}")):
         op.add_column("batches", sa.Column(name, sa.Text, nullable=False, server_default=empty))
     op.execute("CREATE INDEX batches_retrying ON batches (retry_of, id) WHERE retry_of IS NOT NULL")
     op.create_table(

@@ -226,6 +226,8 @@ def test_the_retry_of_a_batch_does_not_go_to_a_retired_model(
     queue.step_batches()
     client.post(f"/v1/batches/{batch.id}/retry").raise_for_status()
     queue.step_batches()
+    assert queue.drain(workers[MODEL], Tier.LOW) == []
+    queue.settle()
     assert len(queue.drain(workers[SPARE], Tier.LOW, SPARE)) == 3
 
 
@@ -252,3 +254,88 @@ def test_a_retry_whose_model_has_been_retired_asks_for_another(client, queue, ba
     retire(client, MODEL).raise_for_status()
     assert "Give the retry a model" in client.post(f"{path}/retry").text
     assert client.post(f"{path}/retry", json={"model": SPARE}).is_success
+
+
+def retried_lines(client, queue, batch):
+    """Cancel the batch, and return the lines of its retry."""
+    client.post(f"/v1/batches/{batch.id}/cancel")
+    queue.step_batches()
+    retry = client.post(f"/v1/batches/{batch.id}/retry").raise_for_status().json()
+    queue.step_batches()
+    queue.settle()
+    return client.get("/v1/jobs", params={"batch_id": retry["id"], "order": "asc"}).json()["data"]
+
+
+def test_each_line_of_a_retry_follows_the_model_that_it_names(client, queue, batches):
+    queue.fleet.announce("third")
+    batch = batches.create([line(name, model=name) for name in (MODEL, SPARE, "unknown")])
+    queue.step_batches()
+    retire(client, MODEL, move_to="third")
+    queue.settle()
+    moved, kept, refused = retried_lines(client, queue, batch)
+    assert (moved["model"], kept["model"], refused["status"]) == ("third", SPARE, "failed")
+
+
+@pytest.mark.parametrize("named", [{}, {"model": MODEL}])
+def test_a_retry_follows_a_default_model_that_was_retired(client, queue, batches, workers, named):
+    queue.fleet.leave(workers[SPARE].worker_id)
+    batch = batches.create([line("a", **named), line("b", model="unknown")])
+    queue.step_batches()
+    for model in (SPARE, "third"):
+        queue.add_worker(model=model)
+    retire(client, MODEL, move_to=SPARE)
+    queue.settle()
+    moved, refused = retried_lines(client, queue, batch)
+    assert (moved["status"], moved["model"], refused["status"]) == ("queued", SPARE, "failed")
+
+
+def test_a_retry_leaves_out_a_fallback_model_that_was_retired(client, queue, batches):
+    batch = batches.create(numbered(1, model=MODEL), fallback_models=[SPARE])
+    retire(client, SPARE).raise_for_status()
+    assert [job["model"] for job in retried_lines(client, queue, batch)] == [MODEL]
+
+
+@pytest.mark.parametrize("is_retired", [False, True])
+def test_a_job_returns_from_a_lost_fallback_to_its_models_successor(
+    client, queue, workers, is_retired
+):
+    queue.add_worker(model="third")
+    job = client.submit(chat(model=MODEL), fallback_models=[SPARE], fallback_after=0)
+    queue.settle()
+    retire(client, MODEL, move_to="third")
+    queue.settle()
+    assert client.job(job)["model"] == SPARE
+    if is_retired:
+        retire(client, SPARE, cancel=True)
+    else:
+        queue.fleet.leave(workers[SPARE].worker_id)
+        queue.let_time_pass("jobs", "fallback_at", 1000)
+    queue.settle()
+    assert (client.job(job)["status"], client.job(job)["model"]) == ("queued", "third")
+
+
+@on_both
+def test_retiring_a_fallback_model_does_not_undo_a_move(client, queue, batches, workers):
+    third = queue.add_worker(model="third")
+    batch = batches.create(numbered(100, model=MODEL), fallback_models=[SPARE], fallback_after=0)
+    queue.step_batches()
+    queue.settle()
+    running = workers[SPARE].claim(queue.broker.pull(Queue(SPARE, Tier.LOW), 1))
+    assert running
+    client.post(f"/v1/batches/{batch.id}", json={"model": "third"})
+    retire(client, SPARE, move_to=MODEL).raise_for_status()
+    for _ in range(2):
+        queue.settle()
+    assert len(queue.drain(third, Tier.LOW, "third")) == 100 - len(running)
+
+
+@on_both
+def test_lines_on_their_way_to_a_model_count_as_its_work(client, queue, batches):
+    batch = batches.create(numbered(1, model=MODEL))
+    queue.step_batches()
+    queue.take(1)  # The line moves only if it is requeued.
+    client.post(f"/v1/batches/{batch.id}", json={"model": SPARE})
+    assert "still has 1 line on its way" in retire(client, SPARE).text
+    retire(client, SPARE, cancel=True).raise_for_status()
+    queue.let_time_pass("models", "retired_at", 60)
+    assert not has_retired(queue.database, SPARE)

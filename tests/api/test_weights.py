@@ -6,6 +6,7 @@ from jobs.messaging.broker import Queue
 from jobs.model.attempt import Outcome
 from jobs.model.catalog import ModelKind
 from jobs.model.job import Tier
+from jobs.model.weights import ServedWeights
 from jobs.queue.fleet import WorkerStatus
 from tests.support.api_client import chat
 from tests.support.batches import CHAT, line, numbered
@@ -43,6 +44,24 @@ def replace_worker(queue, old, cache_tag):
     new = queue.add_worker(cache_tag=cache_tag)
     queue.settle()
     return new
+
+
+def unload(queue, worker, cache_tag, **state):
+    weights = ServedWeights(fingerprint=f"fp_{cache_tag}")
+    status = WorkerStatus(MODEL, 0, cache_tag, weights=weights, **state)
+    queue.fleet.heartbeat(worker.worker_id, status, 600)
+
+
+def cancel_and_retry(client, queue, batch):
+    client.post(f"{batch}/cancel")
+    queue.step_batches()
+    retry = client.post(f"{batch}/retry").raise_for_status().json()
+    queue.step_batches()
+    return f"/v1/batches/{retry['id']}"
+
+
+def lines_for_both(count):
+    return [line(f"{model}{n}", model=model) for model in (MODEL, SPARE) for n in range(count)]
 
 
 def drain(queue, worker, **options):
@@ -305,3 +324,135 @@ def test_a_moved_batch_keeps_its_fallback_and_a_spilled_line_follows_it(client, 
     queue.settle()
     drain(queue, third, model="third")
     assert client.get(batch).json()["request_counts"]["completed"] == 30
+
+
+@embedded_only
+def test_the_retry_of_a_batch_for_several_models_keeps_each_models_own_pin(client, queue, start):
+    old, spare = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
+    batch = start(lines_for_both(3), pin_weights=True)
+    drain(queue, old, limit=1)
+    new = replace_worker(queue, old, "3")
+    retry = cancel_and_retry(client, queue, batch)
+    assert (drain(queue, spare, model=SPARE), drain(queue, new)) == (3, 0)
+    assert "weights fp_1, and tiny is now fp_3" in client.get(retry).text
+
+
+@embedded_only
+def test_a_retry_is_not_pinned_to_the_weights_of_a_model_that_has_no_lines_left(
+    client, queue, start
+):
+    own, spare = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
+    batch = start(lines_for_both(3), pin_weights=True)
+    assert drain(queue, own) == 3
+    cancel_and_retry(client, queue, batch)
+    assert drain(queue, spare, model=SPARE) == 3
+
+
+@embedded_only
+def test_a_retry_keeps_its_pin_when_the_original_is_erased(client, queue, start):
+    batch, old = start(numbered(5), pin_weights=True), queue.add_worker()
+    drain(queue, old, limit=1)
+    retry = cancel_and_retry(client, queue, batch)
+    queue.let_time_pass("batches", "finished_at", 10**6)
+    queue.erase_expired()
+    assert client.get(batch).status_code == 404
+    assert drain(queue, replace_worker(queue, old, "2")) == 0
+    assert reason_of(client, retry) == "pinned"
+
+
+@pytest.mark.parametrize("successor", [SPARE, "third"])
+def test_lines_for_one_of_several_models_keep_their_pin_through_a_retirement(
+    client, queue, start, successor
+):
+    workers = {m: queue.add_worker(model=m, cache_tag=m) for m in (MODEL, SPARE, "third")}
+    batch = start(lines_for_both(10), pin_weights=True)
+    for model in (MODEL, SPARE):
+        drain(queue, workers[model], model=model, limit=1)
+    retired = client.delete(f"/v1/models/{MODEL}", params={"move_to": successor})
+    assert retired.json()["pinned_batches"] == 1
+    queue.settle()
+    assert drain(queue, workers[successor], model=successor) == 0
+    assert reason_of(client, batch) == "pinned"
+    # Once unpinned, the batch can be pinned again to the weights that it now runs on.
+    for is_pinned in (False, True):
+        client.post(batch, json={"pin_weights": is_pinned})
+    for model in (SPARE, "third"):
+        drain(queue, workers[model], model=model)
+    assert client.get(batch).json()["request_counts"]["completed"] == 20
+
+
+@embedded_only
+def test_the_admin_learns_of_a_pinned_retry_that_a_move_leaves_waiting(client, queue, start):
+    batch, own = start(numbered(5, model=MODEL), pin_weights=True), queue.add_worker()
+    queue.add_worker(model=SPARE, cache_tag="2")
+    drain(queue, own, limit=1)
+    cancel_and_retry(client, queue, batch)
+    assert client.delete(f"/v1/models/{MODEL}?move_to={SPARE}").json()["pinned_batches"] == 1
+
+
+@embedded_only
+def test_the_cache_gives_a_pinned_batch_no_answer_from_weights_on_standby(client, queue, start):
+    other = queue.add_worker(cache_tag="2")
+    start([line("a", "Same")], cache=True)
+    drain(queue, other)
+    unload(queue, other, "2", is_standby=True)
+    own, batch = queue.add_worker(), start([line("b", "Same")], cache=True, pin_weights=True)
+    assert drain(queue, own) == 1
+    assert answered_by(client, batch) == [(MODEL, "fp_1")]
+
+
+@embedded_only
+def test_a_copied_answer_is_not_taken_for_that_of_an_earlier_attempt(client, queue):
+    old, spare = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
+    copy = client.submit(chat("Same", model=MODEL), cache=True)
+    queue.dispatcher.top_up()
+    old.requeue([claim.attempt for claim in old.claim([copy["id"]])], has_crashed=False)
+    client.submit(chat("Same", model=SPARE), cache=True)
+    queue.drain(spare, Tier.NORMAL, SPARE)
+    client.delete(f"/v1/models/{MODEL}", params={"move_to": SPARE})
+    queue.settle()
+    assert client.job(copy)["fingerprint"] == "fp_2"
+    queue.add_worker(model="third", cache_tag="1")
+    assert client.job(client.submit(chat("Same", model="third"), cache=True))["status"] == "queued"
+
+
+@embedded_only
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [({"unready_reason": "No file"}, "pinned"), ({"is_standby": True}, "not_loaded")],
+)
+def test_a_batch_whose_weights_are_not_ready_beside_others_says_so(
+    client, queue, start, state, reason
+):
+    batch, old = start(numbered(5), pin_weights=True), queue.add_worker()
+    drain(queue, old, limit=1)
+    unload(queue, old, "1", **state)
+    assert drain(queue, queue.add_worker(cache_tag="2")) == 0
+    assert reason_of(client, batch) == reason
+
+
+@embedded_only
+def test_the_latest_move_takes_the_lines_that_were_leaving_a_fallback_model(client, queue, start):
+    workers = {model: queue.add_worker(model=model) for model in (MODEL, SPARE, "third", "fourth")}
+    batch = start(numbered(20, model=MODEL), fallback_models=[SPARE], fallback_after=3600)
+    client.post(batch, json={"model": SPARE})
+    queue.settle()
+    for model in ("third", "fourth"):
+        client.post(batch, json={"model": model})
+    queue.settle()
+    assert drain(queue, workers["fourth"], model="fourth") == 20
+
+
+@embedded_only
+def test_a_duplicate_line_waits_only_for_its_own_model_and_moves_with_its_batch(
+    client, queue, start
+):
+    spare, _ = queue.add_worker(model=SPARE, cache_tag="2"), queue.add_worker()
+    lines = [line(name, "Same", model=MODEL) for name in "ab"] + [line("c", "Same", model=SPARE)]
+    batch = start(lines, cache=True)
+    assert drain(queue, spare, model=SPARE) == 1
+    assert [job["status"] for job in lines_of(client, batch)] == ["queued", "queued", "completed"]
+    queue.fleet.announce("third")
+    client.post(batch, json={"model": "third"})
+    queue.settle()
+    assert [job["model"] for job in lines_of(client, batch)] == ["third", "third", SPARE]

@@ -6,6 +6,10 @@ import pytest
 
 from gpu_worker import swapper
 from gpu_worker.runtime.swappable import DeviceTurn
+from jobs.model.job import Priority, Tier
+from jobs.model.weights import ServedWeights
+from jobs.monitoring.demand import read_waiting_work
+from jobs.queue.fleet import WorkerStatus
 from tests.support.api_client import chat
 from tests.support.queue import MODEL, SPARE
 
@@ -83,3 +87,35 @@ def test_a_failed_load_is_tried_again_ever_later(device, queue):
     device.broken.add(SPARE)
     queue.submit(body=chat(model=SPARE))
     assert [len(device.run(seconds)) for seconds in (25, 15, 50, 15)] == [1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("fingerprint", [None, "fp_1"])
+def test_a_model_is_loaded_for_a_pinned_batch_although_other_weights_serve_it(
+    device, queue, fingerprint
+):
+    old = queue.add_worker(model=SPARE)
+    queue.add_batch(5, model=SPARE, pin_weights=True, priority="high")
+    queue.drain(old, Tier.HIGH, SPARE, limit=1)
+    queue.add_worker(model=SPARE, cache_tag="2")
+    standby = WorkerStatus(
+        SPARE, 0, weights=ServedWeights(None, None, fingerprint), is_standby=True
+    )
+    queue.fleet.heartbeat(old.worker_id, standby, 600)
+    queue.submit(body=chat(model=MODEL), priority="low")
+    device.runtimes[0].turn.idle_since = None
+    assert device.run(3) == [SPARE]
+
+
+def test_the_age_of_work_in_flight_leaves_out_work_that_waits(queue):
+    queue.submit("held")
+    queue.let_time_pass("jobs", "created_at", 5000)
+    running = queue.submit()
+    queue.let_time_pass("jobs", "created_at", 1000)
+    worker = queue.add_worker()
+    queue.dispatcher.top_up()
+    assert worker.claim([running])
+    queue.fleet.leave(worker.worker_id)
+    queue.tenants.change("held", max_running=1)
+    queue.dispatcher.top_up()  # This recalls the capped tenant's job.
+    work = read_waiting_work(queue.database)[MODEL][Priority.NORMAL]
+    assert (work.oldest_seconds // 1000, work.oldest_in_flight // 1000) == (6, 1)

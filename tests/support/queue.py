@@ -107,13 +107,13 @@ class ManualQueue:
             self.dispatcher.repair()
         self.dispatcher.top_up()
 
-    def add_batch(self, count):
-        """Create a low-priority batch of `count` short lines, and validate it."""
+    def add_batch(self, count, model=MODEL, **options):
+        """Create a batch of `count` short lines, and validate it."""
         upload = FileStore(self.database).begin_upload(DEFAULT_TENANT)
         upload.append(jsonl(numbered(count)))
         file = upload.finish("in.jsonl", UploadRequest(purpose="batch"), Limits(), None)
-        creator = Creator(DEFAULT_TENANT, DEFAULT_QUOTA, Catalog([MODEL], default=MODEL), None)
-        request = BatchRequest(input_file_id=file.id, endpoint=CHAT)
+        creator = Creator(DEFAULT_TENANT, DEFAULT_QUOTA, Catalog([model], default=model), None)
+        request = BatchRequest(input_file_id=file.id, endpoint=CHAT, **options)
         BatchStore(self.database, self.signals).create(creator, request)
         self.step_batches()
 

@@ -164,8 +164,9 @@ class Availability:
             self.reported_slots = await self._llama_cpp_slots()
         # The fingerprint leaves out the URL, so that replicas of one model share it.
         listed_as = [wanted, entry.get("root"), entry.get("meta")]
-        # Another Headrace lists its weights only while it has a worker for them.
-        self._listed_fingerprint = entry.get("fingerprint") or self._listed_fingerprint
+        # Another Headrace lists several weights if its workers differ, and none if it has none.
+        weights = entry.get("fingerprint") or entry.get("fingerprints")
+        self._listed_fingerprint = weights or self._listed_fingerprint
         listed_as += filter(None, [self._listed_fingerprint])
         defaults = self._config.default_max_tokens, self._config.reasoning_effort
         self.remote = wanted

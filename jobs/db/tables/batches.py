@@ -72,6 +72,8 @@ batches = owned_table(
     column_with_default("answered_by", JsonText, "[]"),
     # This maps each route to the one model that it chose for the batch, when the batch was created.
     column_with_default("routed", JsonText, "{}"),
+    # This maps a model to the fingerprints that pinned lines brought to it, in a move or a retry.
+    column_with_default("carried_pins", JsonText, "{}"),
 )
 sa.Index("batches_by_tenant", batches.c.tenant, batches.c.id)
 partial_index("batches_due", batches.c.due_at.is_not(None), batches.c.due_at)

@@ -115,6 +115,24 @@ def test_replicas_share_a_fingerprint_which_follows_the_servers_list(client, ser
         eventually(lambda: len(fingerprints()) == 2)
 
 
+def test_an_upstream_headrace_keeps_its_fingerprint_until_it_lists_other_weights(
+    client, server, worker
+):
+    def fingerprint():
+        return client.get("/v1/models/tiny").json()["fingerprint"]
+
+    def after_listing(root, *weights):
+        before, only = fingerprint(), weights[0] if len(weights) == 1 else None
+        server.models = [{"id": REMOTE, "root": root, "fingerprint": only, "fingerprints": weights}]
+        eventually(lambda: fingerprint() != before)
+        return fingerprint()
+
+    first = after_listing("a", "fp_old")
+    after_listing("b")  # Changing the root shows when the next list has been read.
+    assert after_listing("a") == first
+    assert after_listing("a", "fp_old", "fp_new") != first
+
+
 def test_a_stream_is_passed_on_and_stored_whole(openai_client, client, server, worker):
     def calling(index, **fields):
         return chunk({"tool_calls": [{"index": index, **fields}], "content": None})

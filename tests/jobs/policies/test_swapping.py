@@ -28,7 +28,7 @@ def simulate(jobs, seconds):
     def work_of(model):
         work = {}
         for job in (job for job in waiting if job.model == model):
-            oldest, deadline, needed = work.get(job.priority, (now - job.arrival, math.inf, 0))
+            oldest, deadline, needed, _ = work.get(job.priority, QueuedWork(now - job.arrival))
             work[job.priority] = QueuedWork(oldest, min(deadline, job.deadline - now), needed + 1)
         return work
 
@@ -116,6 +116,13 @@ def test_a_model_that_another_worker_serves_takes_only_an_idle_device():
     busy, idle = Resident("a", WORK, 1, 500), Resident("a", {}, 1, 500, idle_for=0)
     assert choose_swap([busy], [urgent], has_room=False) is None
     assert choose_swap([busy, idle], [urgent], has_room=False).unload == idle
+
+
+@pytest.mark.parametrize(("oldest_in_flight", "gives_way"), [(5000, False), (1, True)])
+def test_only_old_work_that_runs_keeps_a_starving_model_out(oldest_in_flight, gives_way):
+    busy = Resident("a", {NORMAL: QueuedWork(5000, oldest_in_flight=oldest_in_flight)}, 1, 5000)
+    starving = Challenger("b", {NORMAL: QueuedWork(1000)})
+    assert bool(choose_swap([busy], [starving], has_room=False)) == gives_way
 
 
 def test_a_model_whose_work_cannot_start_gives_way():
