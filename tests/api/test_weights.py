@@ -447,12 +447,12 @@ def test_the_latest_move_takes_the_lines_that_were_leaving_a_fallback_model(clie
 def test_a_duplicate_line_waits_only_for_its_own_model_and_moves_with_its_batch(
     client, queue, start
 ):
-    spare, _ = queue.add_worker(model=SPARE, cache_tag="2"), queue.add_worker()
-    lines = [line(name, "Same", model=MODEL) for name in "ab"] + [line("c", "Same", model=SPARE)]
+    own, _ = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
+    lines = [line(name, "Same", model=SPARE) for name in "ab"] + [line("c", "Same", model=MODEL)]
     batch = start(lines, cache=True)
-    assert drain(queue, spare, model=SPARE) == 1
+    assert drain(queue, own) == 1
     assert [job["status"] for job in lines_of(client, batch)] == ["queued", "queued", "completed"]
     queue.fleet.announce("third")
     client.post(batch, json={"model": "third"})
     queue.settle()
-    assert [job["model"] for job in lines_of(client, batch)] == ["third", "third", SPARE]
+    assert [job["model"] for job in lines_of(client, batch)] == ["third", "third", MODEL]
