@@ -62,6 +62,8 @@ log = logging.getLogger(__name__)
 
 REPAIR_SECONDS = 0.5
 
+Pins = Mapping[tuple[str, str], str]  # The key is a batch's id and a model.
+
 # The queries are built once, because building one takes longer than running it.
 _GROUP_KEY = jobs.c["tier", "model", "tenant", "batch_id", "weights"]
 COUNT_DISPATCHED, COUNT_RUNNING = (
@@ -171,10 +173,10 @@ class Dispatcher:
         with self._database.read() as connection:
             selected = self._selector.select(connection, round_)
         self._has_full_window, pause_seconds = round_.has_full_window, []
+        pins = {(s.batch_id, s.lane.model): s.pin for s in runnable if s.pin}
         for queue in sorted(selected):
             pool = pools[queue.model, queue.fingerprint]
             groups = self._spilling.spill(pool.model, selected[queue])
-            pins = {s.batch_id: s.pin for s in runnable if s.pin and s.lane.model == queue.model}
             self._publish(queue, groups, pins, round_.allows_affinity(pool, queue.tier))
             pause_seconds.append(self._selector.window(pool, queue.tier, round_.now).pause_seconds)
         return min(pause_seconds, default=0)
@@ -254,9 +256,7 @@ class Dispatcher:
                 connection.execute(recall)
             self._selector.rewind()
 
-    def _publish(
-        self, queue: Queue, groups: list[Group], pins: Mapping[str, str], with_affinity: bool
-    ) -> None:
+    def _publish(self, queue: Queue, groups: list[Group], pins: Pins, with_affinity: bool) -> None:
         """Send each group as one message, without the jobs that can reuse another job's result."""
         selected = {job.id: job for group in groups for job in group}
         if reusing := self._reuse_results(queue.model, selected.values(), pins):
@@ -274,14 +274,12 @@ class Dispatcher:
             assignments = self._affinity.assign(queue, messages, selected) if with_affinity else ()
             self._signals.send(Published(queue, assignments))
 
-    def _reuse_results(
-        self, model: str, selected: Collection[Candidate], pins: Mapping[str, str]
-    ) -> set[str]:
-        """Return the jobs that need not run. `pins` has the pin of each batch that has one."""
+    def _reuse_results(self, model: str, selected: Collection[Candidate], pins: Pins) -> set[str]:
+        """Return the jobs that need not run, because another job's result will do."""
         digests_by_pin: dict[str | None, dict[str, str]] = defaultdict(dict)
         for job in selected:
             if job.digest:
-                digests_by_pin[pins.get(job.batch_id or "")][job.id] = job.digest
+                digests_by_pin[pins.get((job.batch_id or "", model))][job.id] = job.digest
         answered = set[str]()
         for pin, digests in digests_by_pin.items():
             answered.update(self._cache.answer(model, digests, pin))

@@ -116,9 +116,8 @@ def retire(
             kind = (name in known and known[name].kind) or _kind_needed(connection, name)
             _check_successor(successor, others, kind)
         elif not cancel:
-            # The work of a model that was retired earlier may still be on its way to this one.
-            names = [name, *(each for each, row in known.items() if row.successor == name)]
-            _refuse_if_it_has_work(connection, names, unfinished)
+            predecessors = [each for each, row in known.items() if row.successor == name]
+            _refuse_if_it_has_work(connection, name, predecessors, unfinished)
         outcome = {"successor": successor, "cancels_work": cancel}
         connection.execute(models.update().filter_by(successor=name).values(outcome))
         state = outcome | {"retired_at": now()}
@@ -170,10 +169,14 @@ def _check_successor(successor: str, kinds: dict[str, str | None], needed: str |
 
 
 def _refuse_if_it_has_work(
-    connection: sa.Connection, names: list[str], unfinished: dict[str, UnfinishedWork]
+    connection: sa.Connection,
+    name: str,
+    predecessors: list[str],
+    unfinished: dict[str, UnfinishedWork],
 ) -> None:
-    """`names` has the model, and then the retired ones whose successor it is."""
-    name, own = names[0], [unfinished[each] for each in names if each in unfinished]
+    # The work of a model that was retired earlier may still be on its way to this one.
+    names = [name, *predecessors]
+    own = [unfinished[each] for each in names if each in unfinished]
     arriving = sa.select(sa.func.sum(sub_batches.c.lines)).where(
         sub_batches.c.moving_to == name, sub_batches.c.model.not_in(names)
     )
