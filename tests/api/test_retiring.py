@@ -10,6 +10,7 @@ from jobs.model.job import Tier
 from jobs.queue.fleet import WorkerStatus
 from jobs.queue.retirement import REMEMBERED_SECONDS, has_retired
 from tests.support.api_client import chat
+from tests.support.batch_paths import cancel_and_retry, lines_of
 from tests.support.batches import line, numbered
 from tests.support.queue import MODEL, SPARE
 
@@ -258,12 +259,9 @@ def test_a_retry_whose_model_has_been_retired_asks_for_another(client, queue, ba
 
 def retried_lines(client, queue, batch):
     """Cancel the batch, and return the lines of its retry."""
-    client.post(f"/v1/batches/{batch.id}/cancel")
-    queue.step_batches()
-    retry = client.post(f"/v1/batches/{batch.id}/retry").raise_for_status().json()
-    queue.step_batches()
+    retry = cancel_and_retry(client, queue, f"/v1/batches/{batch.id}")
     queue.settle()
-    return client.get("/v1/jobs", params={"batch_id": retry["id"], "order": "asc"}).json()["data"]
+    return lines_of(client, retry)
 
 
 def test_each_line_of_a_retry_follows_the_model_that_it_names(client, queue, batches):
