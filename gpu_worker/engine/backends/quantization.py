@@ -221,8 +221,8 @@ def quantize(weight: Tensor, scheme: Quantization) -> Weight:
 def _to_8_bits(weight: Tensor, scheme: Quantization) -> QuantizedWeight:
     is_fp8 = scheme == "fp8"
     scales = (weight.abs().amax(1, keepdim=True) / (FP8_MAX if is_fp8 else 127)).clamp_(min=1e-30)
-    scaled = weight / scales
-    values = scaled.to(FP8).view(torch.int8) if is_fp8 else scaled.round_().to(torch.int8)
+    ratios = weight / scales
+    values = ratios.to(FP8).view(torch.int8) if is_fp8 else ratios.round_().to(torch.int8)
     groups = torch.zeros(weight.shape[1], dtype=torch.int64)
     return QuantizedWeight(
         "fp8" if is_fp8 else "int8", values, scales, None, groups, scheme != "int8"

@@ -247,9 +247,9 @@ class CpuKVCache:
         self._width = spec.num_heads * spec.head_dim
 
     def attention(self, step: StepInput) -> Attend:
-        rows = None if self._launcher.is_recording else layout_of(step)
-
-        ahead = rows if step.lookahead is None else layout_of(step, step.lookahead)
+        # A recorded program is given its step's layout each time that it runs.
+        causal = None if self._launcher.is_recording else layout_of(step)
+        ahead = causal if step.lookahead is None else layout_of(step, step.lookahead)
 
         def attend(
             layer: int, qkv: Tensor, rotary: Tensor | None, scoring: Scoring = PLAIN
@@ -257,7 +257,7 @@ class CpuKVCache:
             group, index = self._layout.places[layer]
             pages, window = self._layers[index], self._layout.windows[group]
             angles, sinks = (None if t is None else t.numpy() for t in (rotary, scoring.sinks))
-            layout = ahead if scoring.looks_ahead else rows
+            layout = ahead if scoring.looks_ahead else causal
             with self._launcher.launch(len(qkv), self._width, qkv, layout) as (program, out):
                 program.attention(
                     qkv.numpy(), angles, pages, out.numpy(), group, window, scoring.softcap, sinks

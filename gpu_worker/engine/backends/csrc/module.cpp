@@ -286,6 +286,7 @@ void penalize(Output logits, Array<const std::int32_t, 2> counts, Array<const do
     for (Index token = 0; token < count; ++token) {
       if (!seen[token]) continue;
       row[token] = row[token] > 0 ? row[token] / repetition : row[token] * repetition;
+      // Each occurrence in the answer adds 2 to a count, which is IN_ANSWER in sampler.py.
       if (const int times = seen[token] / 2) row[token] -= float(table(i, 3) + times * table(i, 4));
     }
   });

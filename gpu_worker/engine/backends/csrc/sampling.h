@@ -1,4 +1,4 @@
-// Samples a token from one row of logits, as sampler.py does, but without sorting the vocabulary.
+// Samples a token from one row of logits, as torch_kernels.py does, but with no sort.
 #pragma once
 
 #include "vec.h"

@@ -119,7 +119,7 @@ class TaskPlanner:
         rows = rows[np.isin(marks, repeated)]
         order, common = _sort_by_prefix(pages, tables[rows], whole[rows])
         rows = rows[order]
-        tiles = list(self._cut_into_tiles(common.tolist(), needed))
+        tiles = self._cut_into_tiles(common.tolist(), needed)
         if not tiles:
             return shared, none, none
         sharers = np.concatenate([rows[first:end] for first, end, _ in tiles])

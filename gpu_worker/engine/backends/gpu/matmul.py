@@ -291,7 +291,7 @@ def _find_expert(
     EXPERTS_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return a tile's expert, its first index in the sorted slots, and where the expert's end."""
+    """Return a tile's expert, the tile's first sorted slot, and the end of the expert's slots."""
     experts = tl.arange(0, EXPERTS_BLOCK)
     begins = tl.load(starts + experts, experts < EXPERTS, other=0)
     ends = tl.load(starts + experts + 1, experts < EXPERTS, other=0)
