@@ -93,10 +93,6 @@ def format_table(rows: Sequence[Json], columns: Sequence[str]) -> str:
 def _format_cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return (
-        f"{value:.2f}"
-        if isinstance(value, float)
-        else "-"
-        if value is None
-        else one_line(str(value))
-    )
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "-" if value is None else one_line(str(value))

@@ -92,20 +92,17 @@ def bench(options: BenchOptions, remote: RemoteOptions, model: ModelOption = Non
     client, name = remote.client(), model_name(model)
     workers = options.workers or (_count_workers(client, name) if options.target_rate else 1)
     timeout = max(MIN_TIMEOUT_SECONDS, 3 * options.slo)
-    load, points = (
-        LoadGenerator(client, name, options.prompt_words, options.max_tokens, timeout),
-        [],
-    )
+    load = LoadGenerator(client, name, options.prompt_words, options.max_tokens, timeout)
     idle_latency = load.time_one_job()
     rising = (RATE_GROWTH_FACTOR**step / idle_latency for step in count())
     rates: Iterable[float] = sorted(options.rate) if options.rate else rising
+    points: list[Point] = []
     try:
         for rate in rates:
             print(f"Sending {rate:.3g} jobs a second for {options.seconds:g} s", file=sys.stderr)
             points.append(point := load.measure(rate, options.seconds))
-            if not options.rate and (
-                not point.meets(options.slo) or point.sent * RATE_GROWTH_FACTOR > MAX_JOBS_PER_RATE
-            ):
+            is_next_too_large = point.sent * RATE_GROWTH_FACTOR > MAX_JOBS_PER_RATE
+            if not options.rate and (is_next_too_large or not point.meets(options.slo)):
                 break
     finally:
         # Report the rates measured so far, even if the last rate brought the service down.

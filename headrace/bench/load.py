@@ -27,12 +27,11 @@ class LoadGenerator:
     def time_one_job(self) -> float:
         """Send one job alone and return its latency. Raise ConfigurationError if it fails."""
         job, _ = self._send(time.monotonic())
-        if (
-            job is None
-            or (job := self._wait_for_end(job, time.monotonic() + self.timeout))["error"]
-        ):
-            cause = job["error"]["message"] if job else "The service is too busy."
-            raise ConfigurationError(f"The first job failed. {cause}")
+        if job is None:
+            raise ConfigurationError("The first job failed. The service is too busy.")
+        job = self._wait_for_end(job, time.monotonic() + self.timeout)
+        if job["error"]:
+            raise ConfigurationError(f"The first job failed. {job['error']['message']}")
         if job["status"] != "completed":
             raise ConfigurationError(
                 f"The first job did not end in {self.timeout:g} s; is there a worker?"

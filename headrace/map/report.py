@@ -79,10 +79,9 @@ class RowSummary:
         for code, count in self.counts.most_common():
             yield one_line(f"  {count:,} failed with {code}, such as {self.examples[code]}")
         if self.truncated:
-            rows = ", ".join(map(str, self.truncated)) + ", …" * (
-                self.num_truncated > MAX_SHOWN_ROWS
-            )
-            yield f"  {self.num_truncated:,} truncated to fit: row {rows}"
+            rows = ", ".join(map(str, self.truncated))
+            more = ", …" if self.num_truncated > MAX_SHOWN_ROWS else ""
+            yield f"  {self.num_truncated:,} truncated to fit: row {rows}{more}"
 
     def remedies(self) -> str:
         options = ["a larger --max-tokens"] * (CUT_OFF in self.counts)

@@ -67,7 +67,8 @@ def map_table(
         if output:
             check_output(output, file.origin)
             check_columns(output.name, table)
-        target = replace(target, model=[model := target.only_model or _default_model(task, target)])
+        model = target.only_model or _default_model(task, target)
+        target = replace(target, model=[model])
         sources = [] if target.url else [parse_model(model)]
         run = TableRun(mapped, wanted, asked, RunHost(target, sources, inference, limits), started)
         if wanted.estimate:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from gpu_worker.engine.errors import RequestError
 from headrace.map.schema_columns import conform, properties_of, type_of
 from headrace.map.template import Template
-from headrace.run.lines import RequestFailure
+from headrace.run.lines import MISMATCH, RequestFailure
 from headrace.tables.table import NewColumn
 from jobs.model.errors import ConfigurationError
 from jobs.model.job import Json
@@ -19,8 +19,6 @@ from jobs.model.usage import Usage
 
 # This maps each name in the templates to the text of a row's cell.
 Cells = dict[str, str]
-
-MISMATCH = "schema_mismatch"
 
 
 class RowTask:

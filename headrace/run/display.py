@@ -49,8 +49,10 @@ class ProgressBar:
             return
         text = f"{ended:,} of {total:,} {self._unit}, {counts['failed']:,} failed"
         # The rate starts at the first new result, so model loading and resuming do not skew it.
-        if self._baseline is None or (not self._has_advanced and ended != self._baseline[1]):
-            self._baseline, self._has_advanced = (now, ended), self._baseline is not None
+        if self._baseline is None:
+            self._baseline = (now, ended)
+        elif not self._has_advanced and ended != self._baseline[1]:
+            self._baseline, self._has_advanced = (now, ended), True
         elif ended > self._baseline[1]:
             rate = (ended - self._baseline[1]) / (now - self._baseline[0])
             text += f", {rate:,.1f}/s, {format_duration((total - ended) / rate)} left"

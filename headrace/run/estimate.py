@@ -200,12 +200,12 @@ def _describe(estimate: WorkEstimate, unit: str) -> Iterator[str]:
     yield f"  Time:     {format_duration(estimate.seconds)}, of which {start} is to start"
     yield f"  Tokens:   {usage.prompt:,} in, {usage.answer:,} out"
     failed = [(item.rows, result.failure) for item, result in tried if result.failure]
-    others = [(rows, f) for rows, f in failed if not (f.is_too_long or f.is_cut_off)]
-    for label, failures in (
-        ("Too long:", [(rows, failure) for rows, failure in failed if failure.is_too_long]),
-        ("Cut off:", [(rows, failure) for rows, failure in failed if failure.is_cut_off]),
-        *([("Failed:", others)] if others else []),
-    ):
-        share = sum(rows for rows, _ in failures) / sum(item.rows for item, _ in tried)
-        example = f", such as with {one_line(str(others[0][1]))}" if failures is others else ""
-        yield f"  {label:<9} {share:.1%} of the {unit}{example}"
+
+    def share(row_counts: Iterable[int]) -> str:
+        return f"{sum(row_counts) / sum(item.rows for item, _ in tried):.1%} of the {unit}"
+
+    yield f"  Too long: {share(rows for rows, failure in failed if failure.is_too_long)}"
+    yield f"  Cut off:  {share(rows for rows, failure in failed if failure.is_cut_off)}"
+    if others := [(rows, f) for rows, f in failed if not (f.is_too_long or f.is_cut_off)]:
+        example = one_line(str(others[0][1]))
+        yield f"  Failed:   {share(rows for rows, _ in others)}, such as with {example}"

@@ -78,10 +78,11 @@ class RunHost:
 
     def _run_until_stopped(self, state: RunState, work: Callable[[BatchRunner], Result]) -> Result:
         sources, results = self.sources, list[Result]()
-        # Among several models, each line chooses its own.
-        model = (
-            sources[0].name if len(sources) == 1 else None if sources else self.target.only_model
-        )
+        if sources:
+            # Among several models, each line chooses its own.
+            model = sources[0].name if len(sources) == 1 else None
+        else:
+            model = self.target.only_model
         disk_wait = LOCAL_DISK_WAIT_SECONDS if sources else REMOTE_DISK_WAIT_SECONDS
 
         def component(client: ServiceClient, stopping: threading.Event) -> None:

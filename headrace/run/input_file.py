@@ -50,7 +50,8 @@ class InputFile:
 @contextlib.contextmanager
 def open_input(path: Path, limits: Limits, scratch: Path | None = None) -> Iterator[InputFile]:
     """Open a file, or copy a pipe into a nameless file in `scratch`, which no crash can leave."""
-    name, is_stdin = ("stdin", True) if path == STANDARD_INPUT else (str(path), False)
+    is_stdin = path == STANDARD_INPUT
+    name = "stdin" if is_stdin else str(path)
     with contextlib.ExitStack() as opened:
         try:
             file = opened.enter_context(open(0 if is_stdin else path, "rb", closefd=not is_stdin))

@@ -9,6 +9,7 @@ from jobs.model.job import Json
 
 COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 CUT_OFF = "cut_off"
+MISMATCH = "schema_mismatch"
 # Upstream servers have no common code for a prompt that does not fit, so their words are matched.
 TOO_LONG = re.compile(
     r"context.(length|size|window)|maximum model length|(request|input)\D{0,4}too.(large|long)"
@@ -35,7 +36,7 @@ class RequestFailure(Exception):
 
     @property
     def is_too_long(self) -> bool:
-        return self.code != "schema_mismatch" and bool(TOO_LONG.search(str(self)))
+        return self.code != MISMATCH and bool(TOO_LONG.search(str(self)))
 
 
 class ResultLine(NamedTuple):

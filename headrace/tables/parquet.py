@@ -60,12 +60,14 @@ def read_parquet(file: IO[bytes], limit: int | None) -> Table:
         start = 0
         with _reading():
             for batch in parquet.iter_batches(block_rows, use_threads=False):
-                rows = slice(start, start := min(start + batch.num_rows, num_rows))
-                arrays = batch.slice(0, rows.stop - rows.start).columns
-                arrays += [pa.array(index[rows], pa.int64())] if index else []
+                end = min(start + batch.num_rows, num_rows)
+                arrays = batch.slice(0, end - start).columns
+                if index:
+                    arrays.append(pa.array(index[start:end], pa.int64()))
                 yield ArrowBlock(pa.record_batch(arrays, schema=schema))
-                if start == num_rows:
+                if end == num_rows:
                     return
+                start = end
 
     return Table(schema.names, num_rows, blocks, schema)
 
