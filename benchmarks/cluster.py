@@ -39,7 +39,7 @@ class Cluster:
         self._stack.callback(process.terminate)
 
     def peak_mib(self) -> dict[str, int]:
-        return {name: _peak_mib(process.pid) for name, process in self.processes.items()}
+        return {name: status_mib(process.pid, "VmHWM") for name, process in self.processes.items()}
 
 
 @contextlib.contextmanager
@@ -59,6 +59,7 @@ def running(server_url: str, broker_url: str, model: str) -> Iterator[Cluster]:
         yield Cluster(stack, url, broker_url, model)
 
 
-def _peak_mib(pid: int) -> int:
-    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+def status_mib(pid: int, field: str) -> int:
+    """Return a running process's resident memory, VmRSS, or its peak, VmHWM."""
+    (kib,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(kib) // 1024

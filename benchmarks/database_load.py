@@ -7,7 +7,8 @@ import argparse
 import contextlib
 import json
 import time
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import psutil
 import psycopg
@@ -17,6 +18,16 @@ from benchmarks.batches.round_trip import ENDPOINT, lines
 from benchmarks.cluster import Cluster, running
 
 IDLE_SECONDS = 10
+
+
+class DatabaseCounters(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    commits: float
+    wal_bytes: float
+
+    def since(self, earlier: "DatabaseCounters") -> "DatabaseCounters":
+        return DatabaseCounters(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 def cpu_seconds(connection: psycopg.Connection[Any]) -> float:
@@ -29,10 +40,10 @@ def cpu_seconds(connection: psycopg.Connection[Any]) -> float:
     return total
 
 
-def counters(connection: psycopg.Connection[Any]) -> list[float]:
+def counters(connection: psycopg.Connection[Any]) -> DatabaseCounters:
     query = "SELECT txid_current(), pg_current_wal_lsn() - '0/0'"
     commits, wal_bytes = connection.execute(query).fetchall()[0]
-    return [time.perf_counter(), cpu_seconds(connection), commits, float(wal_bytes)]
+    return DatabaseCounters(time.perf_counter(), cpu_seconds(connection), commits, float(wal_bytes))
 
 
 def measure(cluster: Cluster, workers: int, count: int) -> dict[str, float]:
@@ -62,18 +73,16 @@ def measure(cluster: Cluster, workers: int, count: int) -> dict[str, float]:
         (connections,) = connection.execute(
             "SELECT sum(numbackends) FROM pg_stat_database"
         ).fetchall()[0]
-    idle, ingest, drain = (
-        [b - a for a, b in zip(*marks[n : n + 2], strict=True)] for n in range(3)
-    )
+    idle, ingest, drain = (end.since(start) for start, end in pairwise(marks))
     return {
         "workers": workers,
-        "jobs_per_s": round(batch["request_counts"]["completed"] / drain[0]),
-        "database_cores": round(drain[1] / drain[0], 2),
-        "cpu_us_a_job": round(drain[1] / count * 1e6),
-        "ingest_cpu_us_a_job": round(ingest[1] / count * 1e6),
-        "commits_per_s": round(drain[2] / drain[0]),
-        "wal_bytes_a_job": round((ingest[3] + drain[3]) / count),
-        "idle_database_cores": round(idle[1] / idle[0], 3),
+        "jobs_per_s": round(batch["request_counts"]["completed"] / drain.seconds),
+        "database_cores": round(drain.cpu_seconds / drain.seconds, 2),
+        "cpu_us_a_job": round(drain.cpu_seconds / count * 1e6),
+        "ingest_cpu_us_a_job": round(ingest.cpu_seconds / count * 1e6),
+        "commits_per_s": round(drain.commits / drain.seconds),
+        "wal_bytes_a_job": round((ingest.wal_bytes + drain.wal_bytes) / count),
+        "idle_database_cores": round(idle.cpu_seconds / idle.seconds, 3),
         "connections": int(connections),
     }
 

@@ -19,6 +19,8 @@ import httpx
 
 from benchmarks.workload import WARM_UP, Body, figures, read_bodies
 
+SERVE = [sys.executable, "-m", "headrace", "serve"]
+
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -39,18 +41,26 @@ def connect(
 
 
 @contextlib.contextmanager
-def serving(options: list[str]) -> Iterator[httpx.Client]:
+def started(
+    command: list[str], probe: str = "/readyz", stderr: int | None = None
+) -> Iterator[tuple[httpx.Client, int]]:
+    """Run a server's command on a free port, and yield a client for it and its process id."""
     port = free_port()
-    command = [sys.executable, "-m", "headrace", "serve", "--port", str(port), *options]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([*command, "--data-dir", folder]) as server,
-    ):
+    with subprocess.Popen([*command, "--port", str(port)], stderr=stderr) as server:
         try:
-            with connect(port, server) as client:
-                yield client
+            with connect(port, server, probe) as client:
+                yield client, server.pid
         finally:
             server.terminate()
+
+
+@contextlib.contextmanager
+def serving(options: list[str]) -> Iterator[httpx.Client]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        started([*SERVE, *options, "--data-dir", folder]) as (client, _),
+    ):
+        yield client
 
 
 def _is_ready(client: httpx.Client, probe: str) -> bool:
@@ -67,12 +77,25 @@ def run(client: httpx.Client, bodies: list[Body]) -> int:
 
 def results(client: httpx.Client, bodies: list[Body]) -> Iterator[Body]:
     jobs = [client.post("/v1/jobs", json={"body": b}).raise_for_status().json() for b in bodies]
-    for job in jobs:
-        while job["finished_at"] is None:
-            job = client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
+    for submitted in jobs:
+        job = wait_for_job(client, submitted)
         if job["status"] != "completed":
             sys.exit(f"A job is {job['status']}: {job['error']}")
         yield job["result"]
+
+
+def wait_for_job(client: httpx.Client, job: Body) -> Body:
+    """Return the job once it has ended."""
+    while job["finished_at"] is None:
+        job = client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
+    return job
+
+
+def wait_for_batch(client: httpx.Client, batch: Body) -> Body:
+    """Return the batch once it is neither validating nor in progress."""
+    while batch["status"] in ("validating", "in_progress"):
+        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").raise_for_status().json()
+    return batch
 
 
 def start_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
@@ -85,9 +108,7 @@ def start_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body
 
 def run_batch(client: httpx.Client, bodies: list[Body], endpoint: str) -> Body:
     """Run the bodies as one batch and return it. Raise an error unless every line completes."""
-    batch = start_batch(client, bodies, endpoint)
-    while batch["status"] in ("validating", "in_progress"):
-        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").raise_for_status().json()
+    batch = wait_for_batch(client, start_batch(client, bodies, endpoint))
     if batch["request_counts"]["completed"] != len(bodies):
         raise RuntimeError(f"The batch went wrong: {batch}")
     return batch

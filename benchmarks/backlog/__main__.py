@@ -41,9 +41,8 @@ def main() -> None:
     for file in arguments.workloads:
         bodies = read_bodies(file)
         runs = (service.measure(bodies, flags)[0] for _ in range(arguments.runs))
-        seconds[HEADRACE][file.stem] = known.get(HEADRACE, {}).get(file.stem) or statistics.median(
-            runs
-        )
+        recorded = known.get(HEADRACE, {}).get(file.stem)
+        seconds[HEADRACE][file.stem] = recorded or statistics.median(runs)
         if torch.cuda.is_available():
             continue  # The floor is for CPUs only; benchmarks.gpu measures a GPU's peak rates.
         bench = BareEngine(bodies[0]["model"], options)

@@ -7,8 +7,6 @@ Meanwhile it submits jobs, to show how long other writes wait.
 import argparse
 import contextlib
 import json
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.service import connect, free_port, run_batch
+from benchmarks.service import SERVE, run_batch, started
 from benchmarks.workload import Body
 
 MODEL, MB = "simulated", 10**6
@@ -116,23 +114,18 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=1000, help="The size of each deletion")
     parser.add_argument("--answer-bytes", type=int, default=10_000, help="The size of an answer")
     arguments = parser.parse_args()
-    size, port = arguments.megabytes * MB, free_port()
+    size = arguments.megabytes * MB
     with upstream(arguments.answer_bytes) as url, tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "headrace", "serve", "--port", str(port)]
-        command += ["--data-dir", name, "--model", f"{MODEL}={url}", "--log-level", "warning"]
-        with subprocess.Popen(command) as server:
-            try:
-                with connect(port, server) as client:
-                    time.sleep(2)  # The service makes its ballast after it has started.
-                    for deleted, store, amount in (
-                        ("input file", store_input, size),
-                        ("batch output", store_batch, size // arguments.answer_bytes),
-                    ):
-                        before = size_of(folder := Path(name))
-                        figures = time_deletion(client, folder, before, store(client, amount))
-                        print(json.dumps({"deleted": deleted, **figures}), flush=True)
-            finally:
-                server.terminate()
+        options = ["--data-dir", name, "--model", f"{MODEL}={url}", "--log-level", "warning"]
+        with started([*SERVE, *options]) as (client, _):
+            time.sleep(2)  # The service makes its ballast after it has started.
+            for deleted, store, amount in (
+                ("input file", store_input, size),
+                ("batch output", store_batch, size // arguments.answer_bytes),
+            ):
+                before = size_of(folder := Path(name))
+                figures = time_deletion(client, folder, before, store(client, amount))
+                print(json.dumps({"deleted": deleted, **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,31 +15,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
 
 from benchmarks.cluster import scratch_database
-from benchmarks.service import connect, free_port
+from benchmarks.service import started
 from benchmarks.workload import Body
 
-WHOLE_SERVICE = ["benchmarks.reliability.large_results"]
+WHOLE_SERVICE = [sys.executable, "-m", "benchmarks.reliability.large_results"]
+API_ALONE = [sys.executable, "-m", "headrace", "api"]
 INPUTS_PER_LINE, LINE_BYTES = 500, 2_300_000
 # The fields that follow a list's items fit in this many bytes.
 TAIL_BYTES = 200
-
-
-@contextlib.contextmanager
-def started(command: list[str]) -> Iterator[tuple[httpx.Client, int]]:
-    """Start a server, and yield a client for it and its process id."""
-    port = free_port()
-    with subprocess.Popen([sys.executable, "-m", *command, "--port", str(port)]) as server:
-        try:
-            with connect(port, server) as client:
-                yield client, server.pid
-        finally:
-            server.terminate()
 
 
 def memory_mib(pid: int, field: str) -> float:
@@ -128,7 +117,7 @@ def main() -> None:
             options += ["--database-url", stack.enter_context(scratch_database(server_url))]
         if arguments.broker_url:
             options += ["--broker-url", arguments.broker_url]
-        reader = ["headrace", "api"] if arguments.broker_url else WHOLE_SERVICE
+        reader = API_ALONE if arguments.broker_url else WHOLE_SERVICE
         num_lines = math.ceil(arguments.gib * 2**30 / LINE_BYTES)
         figures = measure(WHOLE_SERVICE + options, reader + options, Path(folder), num_lines)
     print(json.dumps(figures))

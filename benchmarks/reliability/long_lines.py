@@ -7,7 +7,6 @@ The model is a copy whose config allows a context of 131,072 tokens. Any other o
 import argparse
 import contextlib
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -21,7 +20,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.service import connect, free_port
+from benchmarks.cluster import status_mib
+from benchmarks.service import SERVE, connect, free_port, wait_for_batch, wait_for_job
 from benchmarks.workload import MODEL, Body
 from gpu_worker.runtime.model_source import ModelSource
 
@@ -63,7 +63,7 @@ def write_lines(file: Path, lines: int, line_bytes: int) -> None:
 @contextlib.contextmanager
 def serving(folder: Path, options: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     port = free_port()
-    command = [sys.executable, "-m", "headrace", "serve", "--port", str(port)]
+    command = [*SERVE, "--port", str(port)]
     command += ["--model", f"long={folder / 'model'}", "--data-dir", str(folder / "data")]
     command += ["--max-context", str(CONTEXT), "--kv-cache-mb", str(KV_CACHE_MB), *options]
     with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log) as server:
@@ -80,9 +80,7 @@ def time_high_job(client: httpx.Client) -> tuple[float, float]:
     time.sleep(PAUSE_SECONDS)
     sent_at = time.time()
     request = {"body": chat("Name a river."), "priority": "high"}
-    job = client.post("/v1/jobs", json=request).raise_for_status().json()
-    while job["finished_at"] is None:
-        job = client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
+    job = wait_for_job(client, client.post("/v1/jobs", json=request).raise_for_status().json())
     if job["status"] != "completed":
         raise RuntimeError(f"A high job is {job['status']}: {job['error']}")
     return job["started_at"] - sent_at, time.time() - sent_at
@@ -102,8 +100,7 @@ def run_batch(client: httpx.Client, file: Path) -> Body:
     uploaded = time.perf_counter()
     request = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": ENDPOINT}
     batch = client.post("/v1/batches", json=request | {"priority": "low"}).raise_for_status().json()
-    while batch["status"] in ("validating", "in_progress"):
-        batch = client.get(f"/v1/batches/{batch['id']}?wait=60").raise_for_status().json()
+    batch = wait_for_batch(client, batch)
     seconds = time.perf_counter() - uploaded
     if batch["status"] != "completed" or not batch["error_file_id"]:
         raise RuntimeError(f"The batch went wrong: {batch}")
@@ -117,11 +114,7 @@ def run_batch(client: httpx.Client, file: Path) -> Body:
 
 def memory_mib(server: psutil.Process, field: str) -> dict[str, int]:
     (engine,) = (child for child in server.children() if "spawn_main" in " ".join(child.cmdline()))
-    return {
-        name: int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
-        // 1024
-        for name, pid in (("serve", server.pid), ("engine", engine.pid))
-    }
+    return {"serve": status_mib(server.pid, field), "engine": status_mib(engine.pid, field)}
 
 
 def measure(folder: Path, options: list[str]) -> Body:

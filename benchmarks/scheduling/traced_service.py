@@ -3,13 +3,12 @@
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, cycle
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,9 +88,9 @@ def traced_service(*options: str, **env: str) -> Iterator[TracedService]:
         yield TracedService(stack, options, **env)
 
 
-def unique_bodies(bodies: list[Body], first: int = 0) -> Iterator[Body]:
+def unique_bodies(bodies: list[Body]) -> Iterator[Body]:
     """Cycle through the bodies forever, numbering each prompt to defeat the prefix cache."""
-    for number, body in zip(count(first), cycle(bodies)):
+    for number, body in enumerate(cycle(bodies)):
         opening, *rest = body["messages"]
         yield body | {"messages": [opening | {"content": f"{number} {opening['content']}"}, *rest]}
 
@@ -113,7 +112,3 @@ def load_backlog(
         rows.append((new_id("job_"), *lane, *times, *rest))
     with database.write() as connection:
         bulk_insert(connection, jobs, COLUMNS, rows)
-
-
-def p95(values: Iterable[float]) -> float:
-    return statistics.quantiles(values, n=20, method="inclusive")[-1]

@@ -3,13 +3,13 @@
 import random
 import statistics
 import time
+from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
 from benchmarks.scheduling.traced_service import (
     TracedService,
     load_backlog,
-    p95,
     traced_service,
     unique_bodies,
 )
@@ -26,6 +26,10 @@ class JobTiming(NamedTuple):
     job_id: str
     sent_at: float
     seconds: float
+
+
+def p95(values: Iterable[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
 
 
 def measure(bodies: list[Body]) -> Body:
@@ -54,6 +58,7 @@ def measure(bodies: list[Body]) -> Body:
     full = [
         s.seconds for s in steps if s.ended_at > start and s.computed_tokens == CPU_LIMITS.tokens
     ]
+    # These are the backlog's tokens in the periods with a high-priority job, and in those without.
     tokens = [-PAIRS * (PROMPT_TOKENS + ANSWER_TOKENS), 0]
     for step in steps:
         if 0 <= (period := int((step.ended_at - start) // PERIOD_SECONDS)) < 2 * PAIRS:
@@ -72,10 +77,8 @@ def measure(bodies: list[Body]) -> Body:
 
 def _run_high_job(service: TracedService, prompt: str) -> JobTiming:
     body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True}
-    request, sent_at = (
-        {"endpoint": "/v1/completions", "body": body, "priority": "high"},
-        time.time(),
-    )
+    request = {"endpoint": "/v1/completions", "body": body, "priority": "high"}
+    sent_at = time.time()
     job = service.client.post("/v1/jobs", json=request).raise_for_status().json()
     job = service.client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
     if job["result"]["usage"]["total_tokens"] != PROMPT_TOKENS + ANSWER_TOKENS:

@@ -15,7 +15,7 @@ from collections import Counter
 import httpx
 from pydantic import ValidationError
 
-from benchmarks.service import results, serving
+from benchmarks.service import results, run, serving
 from benchmarks.structured.schemas import SCHEMAS
 from benchmarks.workload import MODEL, Body
 
@@ -29,7 +29,7 @@ def with_schema(body: Body, schema: Body) -> Body:
 
 def tokens_per_second(client: httpx.Client, bodies: list[Body]) -> float:
     start = time.perf_counter()
-    tokens = sum(int(result["usage"]["completion_tokens"]) for result in results(client, bodies))
+    tokens = run(client, bodies)
     return tokens / (time.perf_counter() - start)
 
 
@@ -49,6 +49,7 @@ def main() -> None:
     with serving(["--model", arguments.model, *options]) as client:
         unended, invalid = Counter[str](), []
         for kind, body, result in zip(kinds, plain, results(client, constrained), strict=True):
+            # The plain request is timed later, with an answer as long as the constrained one.
             body |= {"max_tokens": result["usage"]["completion_tokens"], "ignore_eos": True}
             (choice,) = result["choices"]
             if choice["finish_reason"] != "stop":

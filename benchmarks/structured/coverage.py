@@ -16,7 +16,7 @@ from llguidance import LLTokenizer
 from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
-from benchmarks.service import serving
+from benchmarks.service import serving, wait_for_job
 from benchmarks.structured.generated import generated_schemas
 from benchmarks.structured.walks import compile_rule, is_valid, walk
 from benchmarks.workload import MODEL, Body
@@ -77,9 +77,8 @@ def model_outcomes(schemas: list[Body], options: list[str]) -> Iterator[tuple[st
                 "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
             } | {"seed": seed, "temperature": 1, "max_tokens": MAX_TOKENS}
             jobs.append(client.post("/v1/jobs", json={"body": body}).raise_for_status().json())
-        for schema, job in zip(schemas, jobs, strict=True):
-            while job["finished_at"] is None:
-                job = client.get(f"/v1/jobs/{job['id']}?wait=60").raise_for_status().json()
+        for schema, submitted in zip(schemas, jobs, strict=True):
+            job = wait_for_job(client, submitted)
             if job["error"]:
                 yield job["error"]["code"], job["error"]["message"]
             elif (choice := job["result"]["choices"][0])["finish_reason"] == "stop":

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.service import connect, free_port, run_batch, serving
+from benchmarks.service import run_batch, serving, started
 from benchmarks.workload import WARM_UP, Body, read_bodies
 
 CHAT = "/v1/chat/completions"
@@ -23,15 +23,10 @@ CHAT = "/v1/chat/completions"
 
 @contextlib.contextmanager
 def llama_server(command: list[str]) -> Iterator[httpx.Client]:
-    port = free_port()
-    with subprocess.Popen([*command, "--port", str(port)], stderr=subprocess.DEVNULL) as server:
-        try:
-            with connect(port, server, "/health") as client:
-                client.timeout = httpx.Timeout(900)
-                client.post(CHAT, json=WARM_UP).raise_for_status()
-                yield client
-        finally:
-            server.terminate()
+    with started(command, "/health", stderr=subprocess.DEVNULL) as (client, _):
+        client.timeout = httpx.Timeout(900)
+        client.post(CHAT, json=WARM_UP).raise_for_status()
+        yield client
 
 
 def time_straight(server: httpx.Client, bodies: list[Body], concurrency: int) -> tuple[float, int]:
