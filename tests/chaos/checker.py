@@ -32,15 +32,15 @@ class Checker:
             for item_id in found.keys() | accepted.keys():
                 self._expect(item_id in found, "lost", item_id)
                 self._expect(item_id in accepted, "created twice", item_id)
-                if item_id in found and item_id in accepted:
-                    self._expect(item_id in user.first_seen, "stuck", item_id)
-                if item_id in found and item_id in accepted and item_id in user.first_seen:
-                    item, kinds = found[item_id], [event["type"] for event in events[item_id]]
-                    self._expect(item == user.first_seen[item_id], "changed", item_id)
-                    self._expect(
-                        kinds == [f"{item['object']}.{item['status']}"], "webhook", item_id
-                    )
-                    check_one(item, accepted[item_id])
+                if item_id not in found or item_id not in accepted:
+                    continue
+                if item_id not in user.first_seen:
+                    self.problems["stuck"].append(item_id)
+                    continue
+                item, kinds = found[item_id], [event["type"] for event in events[item_id]]
+                self._expect(item == user.first_seen[item_id], "changed", item_id)
+                self._expect(kinds == [f"{item['object']}.{item['status']}"], "webhook", item_id)
+                check_one(item, accepted[item_id])
         self._check_usage()
         return self
 
@@ -49,7 +49,7 @@ class Checker:
         for row in self._user.get("/v1/usage")["data"]:
             reported.update({(row["model"], name): row[name] for name in USAGE_COUNTS})
         self.counts["tokens in usage"] = sum(
-            n for (_, name), n in reported.items() if "put_" in name
+            n for (_, name), n in reported.items() if name in ("input_tokens", "output_tokens")
         )
         self._expect(reported == self._usage, "daily usage", (reported, self._usage))
 
@@ -72,7 +72,8 @@ class Checker:
         self.counts["run again"] += job["attempts"] > 1
         if job["status"] != "completed":
             is_fine = job["status"] == "cancelled" and may_be_cancelled
-            return self._expect(is_fine, "did not complete", (job["id"], job["error"]))
+            self._expect(is_fine, "did not complete", (job["id"], job["error"]))
+            return
         result, text = job["result"], text_of(job)
         usage = result["usage"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
@@ -84,8 +85,8 @@ class Checker:
             self.counts["answered upstream"] += 1
         self._expect(result["attempt"] == job["attempts"], "from a stale attempt", job["id"])
         self._expect(self._texts.setdefault(number, text) == text, "another text", job["id"])
-        is_counted_once = result["usage"]["completion_tokens"] == BODIES[number]["max_tokens"]
-        return self._expect(is_counted_once, "usage", job["id"])
+        is_counted_once = usage["completion_tokens"] == BODIES[number]["max_tokens"]
+        self._expect(is_counted_once, "usage", job["id"])
 
     def _check_batch(self, batch, numbers):
         user, batch_id = self._user, batch["id"]

@@ -99,6 +99,8 @@ def resume(process):
 
 
 class Faults:
+    """Inflicts faults. A fault is named "action target", and each action is a method here."""
+
     def __init__(self, deployment, random):
         self._deployment, self._random, self._thaws = deployment, random, []
         self._snapshots, self._ending = [], threading.Event()
@@ -193,8 +195,10 @@ class Faults:
     def restart(self, target):
         if target == "broker":
             server = self._deployment.broker
+        elif target == "pooler":
+            server = self._deployment.database.pooler
         else:
-            server = getattr(self._deployment.database, target.replace("database", "primary"))
+            server = self._deployment.database.primary
         server.kill()
         time.sleep(self._random.choice([0, OUTAGE_SECONDS]))
         server.start()

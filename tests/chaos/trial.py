@@ -34,12 +34,10 @@ def run_trial(stack, schedule, seed, jobs_per_fault=JOBS_PER_FAULT, without="", 
     Unfinished jobs count as stuck once nothing has ended for `patience` seconds. If the trial finds
     a problem or breaks off, its logs are kept in `LOGS`.
     """
-    settings, logs = (
-        SHORTENED | {"WITHOUT": without},
-        LOGS / f"{stack}-{time.strftime('%FT%H%M%S')}",
-    )
-    disk_bytes = 200 * MB + 10_000 * jobs_per_fault * len(schedule)
-    disk_bytes *= "fill disk" in schedule
+    settings = SHORTENED | {"WITHOUT": without}
+    logs = LOGS / f"{stack}-{time.strftime('%FT%H%M%S')}"
+    needs_small_disk = "fill disk" in schedule
+    disk_bytes = 200 * MB + 10_000 * jobs_per_fault * len(schedule) if needs_small_disk else 0
     with (
         Deployment(stack, settings, disk_bytes, **parts_needed_by(schedule)) as deployment,
         Receiver() as receiver,
