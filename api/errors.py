@@ -16,8 +16,6 @@ from jobs.model.schema import refusal_for
 
 log = logging.getLogger(__name__)
 
-ERROR_TYPE_BY_STATUS = {429: "rate_limit_error"}
-
 
 class Error(BaseModel):
     message: str
@@ -31,14 +29,14 @@ class ErrorEnvelope(BaseModel):
 
 
 def envelope(status: int, code: str, message: str, param: str | None = None) -> Json:
-    kind = (
-        "server_error"
-        if status >= 500
-        else ERROR_TYPE_BY_STATUS.get(status, "invalid_request_error")
-    )
-    return ErrorEnvelope(
-        error=Error(message=message, type=kind, param=param, code=code)
-    ).model_dump()
+    error = Error(message=message, type=_error_type(status), param=param, code=code)
+    return ErrorEnvelope(error=error).model_dump()
+
+
+def _error_type(status: int) -> str:
+    if status >= 500:
+        return "server_error"
+    return "rate_limit_error" if status == 429 else "invalid_request_error"
 
 
 def error_response(

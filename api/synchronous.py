@@ -39,8 +39,8 @@ class SynchronousRequest:
 
     async def submit(self, endpoint: str, mode: SubmitMode = SYNCHRONOUS) -> tuple[Job, Body]:
         job_request = JobRequest.model_construct(endpoint=endpoint, body=self.payload)
-        route = self.request.headers.get(via.HEADER)
-        arguments = self.tenant, job_request, mode, self.idempotency_key, route
+        via_header = self.request.headers.get(via.HEADER)
+        arguments = self.tenant, job_request, mode, self.idempotency_key, via_header
         return await run_in_threadpool(self.service.submitter.submit, *arguments)
 
     async def respond(

@@ -13,8 +13,14 @@ router = APIRouter(include_in_schema=False)
 
 FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir()}
 CONTENT_SECURITY_POLICY = (
-    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'"),
-    *("connect-src 'self'", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
     # The next two directives prevent XSS by forbidding strings in `innerHTML` and similar APIs.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",

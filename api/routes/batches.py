@@ -279,5 +279,6 @@ def _describe(service: Service, batch: Batch, finish_at: float | None = None) ->
 
 def _admit(service: Service, tenant: str, key: IdempotencyKey | None) -> Creator:
     """Count one request against the tenant's rate limit, and return what a new batch needs."""
-    service.tenants.charge_request(tenant, quota := service.tenants.quota(tenant))
+    quota = service.tenants.quota(tenant)
+    service.tenants.charge_request(tenant, quota)
     return Creator(tenant, quota, service.catalog(), key)

@@ -116,8 +116,10 @@ def download_file(
         headers["Content-Range"] = f"bytes */{file.size}"
         return error_response(416, "range_not_satisfiable", message, "Range", headers)
     if span:
+        status = 206
         headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{file.size}"
-    status, span = (206, span) if span else (200, range(file.size))
+    else:
+        status, span = 200, range(file.size)
     # Content-Length lets the client tell an interrupted download from a complete file.
     headers["Content-Length"] = str(len(span))
     content = service.files.content(file, span)

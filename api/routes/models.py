@@ -68,14 +68,15 @@ def list_models(service: ServiceDep, caller: CallerDep, include_closed: bool = F
     With `include_closed` and an admin key, count each model's backlog, and also list the models
     that take no new jobs but still have work.
     """
-    waits, backlogs, of_batches = Waits(service.database), {}, {}
-    if counts_work := caller.is_admin and include_closed:
-        of_batches = waits.of_batches_by_model()
+    waits, backlogs, batch_wait_reasons = Waits(service.database), {}, {}
+    counts_work = caller.is_admin and include_closed
+    if counts_work:
+        batch_wait_reasons = waits.of_batches_by_model()
         with service.database.read() as connection:
             backlogs = {name: work.total for name, work in count_unfinished(connection).items()}
-    found = {
-        name: ModelObject(id=name, created=0, state="dropped") for name in backlogs
-    } | _registered(service)
+    # A model that has work but is not registered has been dropped.
+    found = {name: ModelObject(id=name, created=0, state="dropped") for name in backlogs}
+    found |= _registered(service)
     listed = [m for m in found.values() if m.state == "open" or m.id in backlogs]
     workers = service.fleet.workers()
     for model in listed:
@@ -85,7 +86,7 @@ def list_models(service: ServiceDep, caller: CallerDep, include_closed: bool = F
             model.source = _only({worker.source for worker in own})
             model.workers = sum(worker.slots > 0 for worker in own)
             model.backlog = backlogs.get(model.id, 0) if counts_work else None
-        model.wait_reason = _wait_reason(model, waits.reasons) or of_batches.get(model.id)
+        model.wait_reason = _wait_reason(model, waits.reasons) or batch_wait_reasons.get(model.id)
     return ModelList(data=sorted(listed, key=lambda model: model.id))
 
 
@@ -119,7 +120,9 @@ def _registered(service: Service) -> dict[str, ModelObject]:
         for model in service.fleet.models()
     }
     # A route may have the name of a model, and then takes that model's new jobs.
-    for route in (route for route in service.routes.all() if route.name in catalog.routed):
+    for route in service.routes.all():
+        if route.name not in catalog.routed:
+            continue
         model = found.setdefault(
             route.name, ModelObject(id=route.name, created=int(route.changed_at))
         )

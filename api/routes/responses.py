@@ -33,7 +33,7 @@ async def create_response(request: SynchronousRequestDep) -> Response:
     With `background`, the route replies at once, and generation goes on if the client disconnects.
     """
     mode = IN_BACKGROUND if request.payload.get("background") else SYNCHRONOUS
-    job, body = await request.submit("/v1/responses", mode)
+    job, body = await request.submit(ENDPOINT, mode)
     assert isinstance(body, AnyResponseBody)
     if body.background:
         return _stream_or_json(request.service, job, body, stream=body.stream)

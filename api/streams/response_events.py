@@ -96,13 +96,16 @@ class ResponseEventFormatter(StreamFormatter):
     def _finish(self, item: Json) -> Iterator[ServerSentEvent]:
         if item["id"] not in self._finished:
             self._finished.add(item["id"])
-            kind = STREAMED_ITEMS.get(item["type"])
-            yield from self._finish_text(item, kind) if kind else self._whole_call(item)
+            if kind := STREAMED_ITEMS.get(item["type"]):
+                yield from self._finish_text(item, kind)
+            else:
+                yield from self._whole_call(item)
             index = self._positions[item["id"]]["output_index"]
             yield self._event("output_item.done", output_index=index, item=item)
 
     def _add(self, item: Json) -> Iterator[ServerSentEvent]:
-        if not (index := len(self._positions)):
+        index = len(self._positions)
+        if index == 0:
             started = response_without_output(self._job, self._body, "in_progress")
             yield self._event("in_progress", response=started)
         self._positions[item["id"]] = {"item_id": item["id"], "output_index": index}

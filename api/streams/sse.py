@@ -89,11 +89,14 @@ async def event_frames(
     client can resume a stream. With `needs_output`, a job that ends before any output gives only an
     `error` event, in place of the HTTP error that it is too late to send.
     """
-    numbers, skipped = count(), -1 if after is None else after
+    numbers = count()
+    first_number = 0 if after is None else after + 1
 
     def encode(events: Iterable[ServerSentEvent]) -> str:
         numbered = zip(events, numbers, strict=False)
-        return "".join(_frame(event, number) for event, number in numbered if number > skipped)
+        return "".join(
+            _frame(event, number) for event, number in numbered if number >= first_number
+        )
 
     yield encode(formatter.opening())
     try:
@@ -104,10 +107,9 @@ async def event_frames(
                     raise refusal_for_job(latest)
                 events = [event for content in deltas for event in formatter.delta(content)]
                 if is_last:
-                    events += [
-                        *formatter.closing(latest),
-                        *([final_event(latest)] if final_event else []),
-                    ]
+                    events += formatter.closing(latest)
+                    if final_event:
+                        events.append(final_event(latest))
                 yield encode(events)
     except Refusal as refusal:
         # This error (such as a server shutdown) is not one of the job's events, so it gets no id.

@@ -57,7 +57,8 @@ async def job_updates(
                 yield update
                 if update.is_last:
                     return
-                num_deltas_read, is_behind = num_deltas_read + len(update.deltas), update.is_behind
+                num_deltas_read += len(update.deltas)
+                is_behind = update.is_behind
     raise Refusal("The server is stopping.", code="server_stopping", status=503, retry_after=1)
 
 
@@ -68,7 +69,8 @@ async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, Resul
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks = working, _ = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())
+    working = asyncio.create_task(work)
+    tasks = working, asyncio.create_task(wait_for_disconnect())
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

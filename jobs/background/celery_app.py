@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 QUEUE = "headrace.tasks"
 RECONNECT_SECONDS = 0.5
+# The in-memory broker blocks for at most this long while it waits for a task.
+WAIT_SECONDS = 1.0
 
 Task = Callable[..., None]
 
@@ -124,9 +126,6 @@ def _with_outage_logging(task: Task) -> Task:
             log.warning("%s will run again. %s", task.__name__, error)
 
     return run
-
-
-WAIT_SECONDS = 1.0
 
 
 class BlockingChannel(memory.Channel):  # type: ignore[misc]

@@ -52,15 +52,17 @@ def check_gzip(compressed: IO[bytes], compressed_size: int, limits: Limits) -> E
 
 def _checked_sizes(file: IO[bytes], limits: Limits) -> Iterator[tuple[int, int]]:
     """Check each line against the limits, and yield the bytes and requests read so far."""
-    max_line, max_lines, size, requests = limits.max_request_bytes, limits.max_lines, 0, 0
-    for number, line in enumerate(iter(partial(file.readline, max_line + len(b"\r\n")), b""), 1):
+    max_line_bytes, max_lines = limits.max_request_bytes, limits.max_lines
+    read_line = partial(file.readline, max_line_bytes + len(b"\r\n"))
+    size = requests = 0
+    for number, line in enumerate(iter(read_line, b""), 1):
         size += len(line)
         requests += line.endswith((b"}\n", b"}\r\n"))
         if size > limits.max_file_bytes:
             excess = f"more than {limits.max_file_bytes:,} bytes (--max-file-bytes)"
             raise _too_large("file_too_large", excess)
-        if len(line) > max_line < len(line.rstrip(b"\r\n")):
-            excess = f"more than {max_line:,} bytes on line {number} (--max-request-bytes)"
+        if len(line) > max_line_bytes and len(line.rstrip(b"\r\n")) > max_line_bytes:
+            excess = f"more than {max_line_bytes:,} bytes on line {number} (--max-request-bytes)"
             raise _too_large("line_too_long", excess)
         if requests > limits.max_batch_requests or number > max_lines:
             excess = f"more than {limits.max_batch_requests:,} lines (--max-batch-requests)"

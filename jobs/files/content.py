@@ -34,14 +34,14 @@ class _ChunkReader(io.RawIOBase):
         if self._position >= self._size:
             return 0
         number, start = divmod(self._position, CHUNK_BYTES)
-        query = sa.select(file_chunks.c.content).filter_by(file_id=self._file_id, number=number)
-        query = query.execution_options(binary=True)
-        data = memoryview(self._fetch(query))[start : start + len(buffer)]
+        data = memoryview(self._read_chunk(number))[start : start + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
-    def _fetch(self, query: sa.Select[Any]) -> Any:
+    def _read_chunk(self, number: int) -> Any:
+        query = sa.select(file_chunks.c.content).filter_by(file_id=self._file_id, number=number)
+        query = query.execution_options(binary=True)
         with self._database.read() as connection:
             if (value := connection.scalar(query)) is None:
                 raise ContentGone(f"{self._file_id} was erased while it was being read")

@@ -53,7 +53,8 @@ class Upload:
             self._update(connection, expires_at=now() + STALLED_SECONDS)
             row = {"file_id": self._id, "number": self._size // CHUNK_BYTES, "content": chunk}
             connection.execute(file_chunks.insert(), row)
-        self._is_gzip = self._is_gzip if self._size else is_gzip(chunk)
+        if self._size == 0:
+            self._is_gzip = is_gzip(chunk)
         self._hash.update(chunk)
         self._size += len(chunk)
         self._min_lines += _count_line_ends(self._tail + chunk) - _count_line_ends(self._tail)

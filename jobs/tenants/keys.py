@@ -39,7 +39,8 @@ class Keys:
 
     def create(self, tenant: str, *, is_admin: bool = False) -> str:
         check_name(tenant)
-        self._store(secret := f"hr-{secrets.token_hex(24)}", tenant, is_admin)
+        secret = f"hr-{secrets.token_hex(24)}"
+        self._store(secret, tenant, is_admin)
         return secret
 
     def adopt_admin_key(self, secret: str) -> ApiKey:

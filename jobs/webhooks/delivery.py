@@ -74,17 +74,17 @@ class Deliverer:
         values: dict[str, Any] = {
             "url": url,
             "attempts": [*delivery.attempts, attempt][-LOGGED_ATTEMPTS:],
-            "failures": delivery.failures + (not _succeeded(reply)),
+            "failures": delivery.failures + (not reply.succeeded),
             "leased_until": None,
         }
         if delay is None:
-            status = DeliveryStatus.DELIVERED if _succeeded(reply) else DeliveryStatus.FAILED
+            status = DeliveryStatus.DELIVERED if reply.succeeded else DeliveryStatus.FAILED
             values.update(status=status, finished_at=now(), due_at=None)
         else:
             values.update(due_at=now() + delay)
         totals = Totals()
-        totals.count(WEBHOOK_ATTEMPTS, "delivered" if _succeeded(reply) else "failed")
-        if _succeeded(reply):
+        totals.count(WEBHOOK_ATTEMPTS, "delivered" if reply.succeeded else "failed")
+        if reply.succeeded:
             totals.observe(WEBHOOK_LAG, value=time.time() - delivery.created_at)
         with self._database.write() as connection:
             append_totals(connection, totals)
@@ -97,14 +97,10 @@ class Deliverer:
 def next_delay(earlier_failures: int, reply: Reply) -> float | None:
     """Return the seconds until the next attempt, or None if there will be no more attempts."""
     if (
-        _succeeded(reply)
+        reply.succeeded
         or reply.status_code == HTTPStatus.GONE
         or earlier_failures >= len(RETRY_DELAYS)
     ):
         return None
     planned = RETRY_DELAYS[earlier_failures] * random.uniform(1 - JITTER, 1 + JITTER)
     return max(planned, min(reply.retry_after, RETRY_DELAYS[-1]))
-
-
-def _succeeded(reply: Reply) -> bool:
-    return 200 <= (reply.status_code or 0) < 300

@@ -30,7 +30,10 @@ class WebhookEvent(NamedTuple):
 
 def enqueue(connection: sa.Connection, events: Sequence[WebhookEvent]) -> bool:
     """Store a delivery for each destination of each event. Return True if any was stored."""
-    if rows := list(_deliveries(connection, events)) if events else []:
+    if not events:
+        return False
+    rows = list(_deliveries(connection, events))
+    if rows:
         insert = deliveries.insert().values(
             created_at=now(), due_at=now(), status=DeliveryStatus.PENDING, failures=0, attempts=[]
         )
@@ -46,7 +49,10 @@ def _deliveries(connection: sa.Connection, events: Sequence[WebhookEvent]) -> It
             subscribers[tenant, event_type].append((endpoint_id, url))
     for tenant, event_type, subject_id, own_url in events:
         event_id = new_id("evt_")
-        for endpoint_id, url in subscribers[tenant, event_type] + [(None, own_url)] * bool(own_url):
+        destinations = list(subscribers[tenant, event_type])
+        if own_url:
+            destinations.append((None, own_url))
+        for endpoint_id, url in destinations:
             yield {
                 "id": new_id(DELIVERY.prefix),
                 "tenant": tenant,

@@ -39,6 +39,10 @@ class Reply:
     error: str | None = None  # The error says why no HTTP status was received.
     retry_after: float = 0
 
+    @property
+    def succeeded(self) -> bool:
+        return 200 <= (self.status_code or 0) < 300
+
 
 class WebhookSender:
     def __init__(self, guard: AddressGuard, timeout: float) -> None:
@@ -47,7 +51,8 @@ class WebhookSender:
         self._tls = ssl.create_default_context()
 
     def send(self, url: str, payload: EventPayload, secrets: list[str]) -> Reply:
-        headers = signed_headers(payload.event_id, body := payload.body(), secrets)
+        body = payload.body()
+        headers = signed_headers(payload.event_id, body, secrets)
         headers |= {"content-type": "application/json"}
         try:
             # `wait_for` limits the whole request. httpx's own timeout restarts at each read, so it

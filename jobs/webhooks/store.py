@@ -108,12 +108,15 @@ class DeliveryLog:
             message = 'Its endpoint is disabled; update that with {"enabled": true} first.'
             raise Refusal(message, code="webhook_endpoint_disabled", status=409)
         update = deliveries.update().where(DELIVERY.with_id(tenant, delivery_id))
+        update = update.values(
+            status=DeliveryStatus.PENDING,
+            failures=0,
+            finished_at=None,
+            due_at=now(),
+            leased_until=None,
+        )
         with self._database.write() as connection:
-            connection.execute(
-                update.values(status=DeliveryStatus.PENDING, failures=0, finished_at=None).values(
-                    due_at=now(), leased_until=None
-                )
-            )
+            connection.execute(update)
         replayed = self.get(tenant, delivery_id)
         self._signals.send(TasksDue())
         return replayed
