@@ -73,6 +73,11 @@ def _sqlite_precise_now(element: precise_now, compiler: SQLCompiler, **options: 
     return compiler.process(element.clauses, **options)
 
 
+def read_clock(connection: sa.Connection) -> float:
+    """Return the value of `now`, for comparing stored times outside SQL."""
+    return connection.execute(sa.select(now())).scalar_one()
+
+
 class Database:
     def __init__(self, url: str, timeout: float = DATABASE_TIMEOUT) -> None:
         """Connect on first use. A statement that takes over `timeout` seconds is an outage."""

@@ -21,6 +21,7 @@ ROWS_PER_TIMEOUT = 50_000
 PIECE_BYTES = 2**20
 
 Item = TypeVar("Item")
+_row_bytes = operator.itemgetter(-1)
 
 
 class Group(NamedTuple):
@@ -133,6 +134,3 @@ def first_keys(
 def scan_timeout(database: Database, num_rows: int) -> float | None:
     """Return the deadline for a statement that may scan this many rows, or None for the usual."""
     return database.timeout * num_rows / ROWS_PER_TIMEOUT if num_rows > ROWS_PER_TIMEOUT else None
-
-
-_row_bytes = operator.itemgetter(-1)

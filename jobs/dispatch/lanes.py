@@ -16,8 +16,16 @@ import sqlalchemy as sa
 
 from jobs.batches.sub_batches import SubBatch
 from jobs.db.bulk import distinct_values
-from jobs.db.database import Database, Row, now
-from jobs.db.tables.jobs import BODY_BYTES, IN_LANE, MAY_SPILL, WAITING_LINE, WAITING_SINGLE, jobs
+from jobs.db.database import Database, Row, now, read_clock
+from jobs.db.tables.jobs import (
+    BODY_BYTES,
+    IN_LANE,
+    MAY_SPILL,
+    UNEXPIRED,
+    WAITING_LINE,
+    WAITING_SINGLE,
+    jobs,
+)
 from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.dispatch.round import Round
 from jobs.messaging.signals import SignalBus, Submitted
@@ -46,8 +54,7 @@ def _paginated(where: sa.ColumnElement[bool], key: sa.Column[Any]) -> sa.Executa
 
 
 _SINGLES = WAITING_SINGLE & IN_LANE
-_UNEXPIRED = jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now())
-BY_PLACE = _paginated(_SINGLES & _UNEXPIRED, jobs.c.place)
+BY_PLACE = _paginated(_SINGLES & UNEXPIRED, jobs.c.place)
 BY_DEADLINE = _paginated(
     _SINGLES & (jobs.c.expires_at > now()) & (jobs.c.expires_at < sa.bindparam("horizon")),
     jobs.c.expires_at,
@@ -62,7 +69,7 @@ SPILLABLE_BY_PREFIX = _paginated(_LINES & MAY_SPILL, jobs.c.prefix)
 _PLACE_OF_JOB = sa.select(jobs.c.place).filter_by(id=sa.bindparam("id")).correlate(None)
 IN_SAME_PLACE = (
     sa.select(*_CANDIDATE)
-    .where(_SINGLES, _UNEXPIRED, jobs.c.place == _PLACE_OF_JOB.scalar_subquery())
+    .where(_SINGLES, UNEXPIRED, jobs.c.place == _PLACE_OF_JOB.scalar_subquery())
     .order_by(jobs.c.id)
     .limit(MAX_PREFIX_GROUP)
 )
@@ -229,7 +236,7 @@ class LaneReader:
         with self._throttle.timing(lane) if is_from_start else contextlib.nullcontext():
             first = next(rows, None)
         if not self._throttle.allows(lane):
-            recent = self._connection.execute(sa.select(now())).scalar_one() - COMMIT_SECONDS
+            recent = read_clock(self._connection) - COMMIT_SECONDS
             self._bookmarks.singles[lane] = (min(first.key, recent) if first else recent), ""
         if first:
             yield from chain([first], rows)

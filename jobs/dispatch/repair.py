@@ -107,11 +107,11 @@ class Repair:
 
         A long gap between two calls counts as an outage.
         """
-        now = self._clock()
-        if now - self._database_seen_at > self._two_heartbeats + 2 * TICK_SECONDS:
-            self._grace_ends_at = now + self._two_heartbeats
-        self._database_seen_at = now
-        return now < self._grace_ends_at
+        seen_at = self._clock()
+        if seen_at - self._database_seen_at > self._two_heartbeats + 2 * TICK_SECONDS:
+            self._grace_ends_at = seen_at + self._two_heartbeats
+        self._database_seen_at = seen_at
+        return seen_at < self._grace_ends_at
 
     def _requeue_orphans(self, *, remove_silent_workers: bool) -> int:
         """Requeue the running jobs whose worker is no longer in the fleet, and count them."""

@@ -88,10 +88,11 @@ def _lines_of_file(
 def _lines_to_retry(database: Database, batch: Batch, original_id: str) -> Source:
     after, count, position = batch.lines_read, batch.total, batch.bytes_read
     limit = batch.retry_max_tokens
+    to_retry = (~SUCCEEDED | jobs.c.is_cut_off) if limit else ~SUCCEEDED
     groups = read_in_groups(
         database,
         [*jobs.c["id", "custom_id", "is_cut_off", "result"], BODY_TEXT.label("body")],
-        lines_of(original_id, after) & (~SUCCEEDED | jobs.c.is_cut_off if limit else ~SUCCEEDED),
+        lines_of(original_id, after) & to_retry,
         size_of(jobs.c["body", "result"]),
         LINES_AT_ONCE,
         timeout=search_timeout(database, original_id),

@@ -4,6 +4,8 @@ import errno
 import logging
 from types import TracebackType
 
+log = logging.getLogger(__name__)
+
 
 class Refusal(Exception):
     """The service refuses a request. `retry_after` is the seconds to wait before a retry."""
@@ -52,9 +54,6 @@ class BrokerUnavailable(Unavailable):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-log = logging.getLogger(__name__)
 
 
 class Outage:

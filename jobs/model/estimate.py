@@ -7,7 +7,7 @@ BYTES_PER_TOKEN = 4
 DEFAULT_ANSWER_TOKENS, MAX_ANSWER_TOKENS = 256, 4096
 # An image or other attachment is estimated at up to this many tokens, whatever its size in bytes.
 ATTACHMENT_TOKENS = 512
-MAX_GROWTH = 4
+MAX_GROWTH = 4  # The text that stands for an attachment has at most this many times its size.
 
 # A prefix key joins short hashes of the prompt's first N bytes, for each length N in this list.
 # Sorting by key brings prompts with a common prefix together, and comparing two keys shows roughly
@@ -18,9 +18,7 @@ HASH_DIGITS = 6
 
 class Estimate(NamedTuple):
     tokens: int  # This counts both the prompt and the answer.
-    # The prefix key joins hashes of ever longer prefixes of the prompt, so prompts that start alike
-    # have keys that start alike. It is empty for a short prompt.
-    prefix: str
+    prefix: str  # This is the prefix key. It is empty for a short prompt.
 
     @classmethod
     def of(cls, prompt: str, token_limit: int | None, choices: int = 1) -> Self:

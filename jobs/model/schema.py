@@ -86,8 +86,6 @@ def refusal_for(detail: Mapping[str, Any], path: Path) -> Refusal:
         case "model_type" | "dict_type":
             code, message = "invalid_value", f"{name} should be an object."
         case _:
-            code, message = (
-                "invalid_value",
-                f"{name or 'The request'}: {detail['msg'].removeprefix('Value error, ')}.",
-            )
+            fault = detail["msg"].removeprefix("Value error, ")
+            code, message = "invalid_value", f"{name or 'The request'}: {fault}."
     return Refusal(message, code=code, param=name)

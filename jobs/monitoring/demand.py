@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from jobs.batches.sub_batches import SubBatch, runnable_sub_batches
 from jobs.db.bulk import in_list
-from jobs.db.database import Database, now
+from jobs.db.database import Database, read_clock
 from jobs.db.tables.batches import batches
 from jobs.db.tables.fleet import ALIVE, workers
 from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, IN_LANE, LOAD, WAITING_SINGLE, jobs
@@ -78,10 +78,37 @@ class QueueDemand:
         self.oldest_seconds = max(self.oldest_seconds, age)
 
 
-def count_demand(
-    connection: sa.Connection, now: float, targets: Mapping[Priority, float]
-) -> dict[tuple[str, Priority], QueueDemand]:
-    found: dict[tuple[str, Priority], QueueDemand] = defaultdict(QueueDemand)
+DemandByQueue = dict[tuple[str, Priority], QueueDemand]
+Targets = Mapping[Priority, float]
+
+
+def count_demand(connection: sa.Connection, now: float, targets: Targets) -> DemandByQueue:
+    found: DemandByQueue = defaultdict(QueueDemand)
+    # The order matters, because each step reads or corrects what the one before it has counted.
+    _add_waiting_jobs(found, connection, now, targets)
+    _add_unfinished_lines(found, connection, now, targets)
+    _add_in_flight(found, connection, now, targets)
+    return found
+
+
+def read_waiting_work(database: Database) -> dict[str, dict[Priority, QueuedWork]]:
+    """Return each model's work that could start if the model were loaded, as a `defaultdict`."""
+    with database.read() as connection:
+        demand = count_demand(connection, read_clock(connection), TARGETS)
+        paused, rates = paused_queues(connection), dict(connection.execute(RATES).all())
+    found: dict[str, dict[Priority, QueuedWork]] = defaultdict(dict)
+    for (model, priority), queue in demand.items():
+        if queue.waiting >= 1 and (model, priority) not in paused:
+            seconds = queue.waiting_tokens / rates[model] if rates.get(model) else 0
+            found[model][priority] = QueuedWork(
+                queue.oldest_seconds, queue.deadline, seconds, queue.oldest_in_flight
+            )
+    return found
+
+
+def _add_waiting_jobs(
+    found: DemandByQueue, connection: sa.Connection, now: float, targets: Targets
+) -> None:
     expiring = {(model, p): rest for model, p, *rest in connection.execute(EXPIRING)}
     for model, priority, count, tokens, *ids in connection.execute(WAITING).all():
         backlog = found[model, Priority(priority)]
@@ -97,6 +124,10 @@ def count_demand(
             tokens = max(0, tokens - expiring_tokens)
         backlog.demands.append(Demand(tokens, *due))
 
+
+def _add_unfinished_lines(
+    found: DemandByQueue, connection: sa.Connection, now: float, targets: Targets
+) -> None:
     for sub_batch in runnable_sub_batches(connection):
         backlog, left = found[sub_batch.lane.model, sub_batch.lane.priority], sub_batch.unfinished
         if left.jobs:
@@ -107,6 +138,10 @@ def count_demand(
             backlog.add_waiting(left.jobs, left.tokens, now - sub_batch.created_at)
             backlog.demands.append(Demand(left.tokens, due_at - now, due_at - now))
 
+
+def _add_in_flight(
+    found: DemandByQueue, connection: sa.Connection, now: float, targets: Targets
+) -> None:
     in_flight = connection.execute(IN_FLIGHT).all()
     batch_ids = [row.batch_id for row in in_flight if row.batch_id]
     of_batch = {
@@ -124,26 +159,8 @@ def count_demand(
             if not is_running:
                 backlog.add_waiting(count, tokens, now - times[0])
         elif is_running:
-            # A running line was counted above as waiting, among its batch's unfinished lines.
+            # A running line was counted as waiting, among its batch's unfinished lines.
             backlog.add_waiting(-count, -tokens, 0)
-    return found
-
-
-def read_waiting_work(database: Database) -> dict[str, dict[Priority, QueuedWork]]:
-    """Return each model's work that could start if the model were loaded, as a `defaultdict`."""
-    with database.read() as connection:
-        demand = count_demand(
-            connection, connection.execute(sa.select(now())).scalar_one(), TARGETS
-        )
-        paused, rates = paused_queues(connection), dict(connection.execute(RATES).all())
-    found: dict[str, dict[Priority, QueuedWork]] = defaultdict(dict)
-    for (model, priority), queue in demand.items():
-        if queue.waiting >= 1 and (model, priority) not in paused:
-            seconds = queue.waiting_tokens / rates[model] if rates.get(model) else 0
-            found[model][priority] = QueuedWork(
-                queue.oldest_seconds, queue.deadline, seconds, queue.oldest_in_flight
-            )
-    return found
 
 
 def _blocking_since(connection: sa.Connection, sub_batch: SubBatch) -> float | None:

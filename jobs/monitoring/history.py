@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
-from jobs.db.database import Database, now
+from jobs.db.database import Database, read_clock
 from jobs.db.tables.monitoring import history
 from jobs.metrics.journal import EndedJob
 from jobs.metrics.series import COMPUTED, Totals
@@ -115,7 +115,7 @@ def read_history(database: Database, span: SpanName) -> History:
     seconds, step_seconds = SPANS[span]
     query = sa.select(history.c.starts_at, history.c.activity).filter_by(step_seconds=step_seconds)
     with database.read() as connection:
-        as_of = connection.execute(sa.select(now())).scalar_one()
+        as_of = read_clock(connection)
         query = query.where(history.c.starts_at > int(as_of - seconds))
         rows = connection.execute(query.order_by(history.c.starts_at)).all()
     # The latest step is not over, so its rates are taken over the time that it has had.

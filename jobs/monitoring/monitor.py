@@ -16,14 +16,14 @@ from time import monotonic
 
 import sqlalchemy as sa
 
-from jobs.db.database import Database, Row, now
+from jobs.db.database import Database, Row, read_clock
 from jobs.db.groups import GroupQuery, size_of
 from jobs.db.leases import LeaderLease
 from jobs.db.tables.monitoring import journal, snapshot
 from jobs.metrics.journal import EndedJob
 from jobs.metrics.series import COMPUTED, Totals
 from jobs.model.errors import Outage, Unavailable
-from jobs.model.job import Priority
+from jobs.model.job import Json, Priority
 from jobs.monitoring.canaries import STRANDED_SECONDS, add_to_routes, guard_routes
 from jobs.monitoring.demand import QueueDemand, count_demand
 from jobs.monitoring.history import HistoryWriter
@@ -64,11 +64,10 @@ class Monitor:
 
     def take_snapshot(self) -> None:
         ended = Interval()
-        while (totals := self._add_up_journal(ended)) is None:
-            pass
+        totals = self._drain_journal(ended)
         fleet, targets = Fleet(self._database), self._config.targets
         with self._database.read() as connection:
-            time = connection.execute(sa.select(now())).scalar_one()
+            time = read_clock(connection)
             backlogs, waits = count_demand(connection, time, targets), read_wait_reasons(connection)
             stored = connection.execute(sa.select(snapshot.c.scalers)).scalar_one()
         self._recent.record(time, ended)
@@ -98,6 +97,9 @@ class Monitor:
             scaler = Autoscaler(**stored.get(model, {}))
             latest.models.append(self._model_snapshot(model, model_workers, scaler, state, totals))
             scalers[model] = asdict(scaler)
+        self._store(latest, scalers, waits, time)
+
+    def _store(self, latest: Snapshot, scalers: Json, waits: WaitReasons, time: float) -> None:
         depths: Counter[str] = Counter()
         for queue in latest.data:
             depths[queue.model] += queue.depth
@@ -105,14 +107,21 @@ class Monitor:
             connection.execute(
                 snapshot.update(), {"findings": latest.model_dump(), "scalers": scalers}
             )
-            (history := HistoryWriter(self._database, connection)).add_depths(time, depths)
+            history = HistoryWriter(self._database, connection)
+            history.add_depths(time, depths)
             history.store()
             guard_routes(connection, _stranded_models(latest, waits))
 
-    def _add_up_journal(self, ended: Interval) -> Totals | None:
+    def _drain_journal(self, ended: Interval) -> Totals:
+        while True:
+            totals, may_have_more = self._add_up_oldest_entries(ended)
+            if not may_have_more:
+                return totals
+
+    def _add_up_oldest_entries(self, ended: Interval) -> tuple[Totals, bool]:
         """Move the oldest journal entries into the totals, and add their jobs to `ended`.
 
-        Return the totals if that emptied the journal, or None if more entries may remain.
+        Return the totals, and whether more entries may remain.
         """
         with self._database.write() as connection:
             totals = Totals(connection.execute(LOCK_TOTALS).scalar_one())
@@ -128,7 +137,7 @@ class Monitor:
                 connection.execute(snapshot.update(), {"totals": totals.rows()})
         for job in new:
             ended.add(job)
-        return None if is_full else totals
+        return totals, is_full
 
     def _keep_records(
         self, connection: sa.Connection, entries: list[Row], jobs_by_entry: list[list[EndedJob]]

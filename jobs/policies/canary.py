@@ -50,16 +50,14 @@ def why_worse(canary: Sample, baseline: Sample, *, has_more_load: bool) -> str |
     A batching engine takes longer over each job when it has more of them. So with `has_more_load`,
     the canary's latency proves nothing.
     """
-    ended = [sample.completed + sample.failed for sample in (canary, baseline)]
-    if rates := _clearly_higher(
-        (canary.failed, ended[0]), (baseline.failed, ended[1]), TOLERATED_FAILURES
-    ):
-        return "{:.1%} of its jobs failed, against {:.1%} of the baseline's.".format(*rates)
-    cut_offs = [(sample.cut_off, sample.completed) for sample in (canary, baseline)]
+    failures = [(each.failed, each.completed + each.failed) for each in (canary, baseline)]
+    if rates := _clearly_higher(failures[0], failures[1], TOLERATED_FAILURES):
+        own, other = rates
+        return f"{own:.1%} of its jobs failed, against {other:.1%} of the baseline's."
+    cut_offs = [(each.cut_off, each.completed) for each in (canary, baseline)]
     if rates := _clearly_higher(cut_offs[0], cut_offs[1], TOLERATED_CUT_OFFS):
-        return "{:.1%} of its answers were cut off, against {:.1%} of the baseline's.".format(
-            *rates
-        )
+        own, other = rates
+        return f"{own:.1%} of its answers were cut off, against {other:.1%} of the baseline's."
     if not has_more_load and (ratio := _clear_slowdown(canary.latencies, baseline.latencies)):
         return f"Its jobs ran {ratio:.1f} times as long as the baseline's."
     return None

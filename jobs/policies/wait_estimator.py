@@ -12,8 +12,9 @@ from jobs.policies.quota import DEFAULT_QUOTA, TenantQuota
 # Higher priorities are assumed to leave a job's priority at least this share of the fleet's rate.
 MIN_RATE_SHARE = 1 / 16
 SAFETY_FACTOR = 1.2
+# A deadline is at risk within RISK_FACTOR times the expected wait, plus RISK_SECONDS.
 RISK_FACTOR, RISK_SECONDS = 2, 5
-UNMEASURED_RISK_SECONDS = 60
+UNMEASURED_RISK_SECONDS = 60  # This applies instead while no wait can be estimated.
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from collections import defaultdict
 import sqlalchemy as sa
 
 from jobs.batches.sub_batches import runnable_sub_batches
-from jobs.db.database import Database, now
+from jobs.db.database import Database, read_clock
 from jobs.db.tables.fleet import ALIVE, workers
 from jobs.db.tables.jobs import ALL_DISPATCHED, ALL_RUNNING, LANE, LOAD, WAITING_SINGLE, jobs
 from jobs.model.clock import Clock
@@ -61,10 +61,12 @@ class BacklogStats:
         """
         age = self._clock() - self._counted_at
         period = max(FRESH_SECONDS, self._count_seconds / MAX_DUTY_CYCLE)
-        if age >= period and (period == FRESH_SECONDS or (age > 2 * period and not may_be_old)):
-            self._recount()
-        elif age >= period and not self._counting.locked():
-            threading.Thread(target=self._try_recount, daemon=True).start()
+        if age >= period:
+            is_quick, is_too_old = period == FRESH_SECONDS, age > 2 * period and not may_be_old
+            if is_quick or is_too_old:
+                self._recount()
+            elif not self._counting.locked():
+                threading.Thread(target=self._try_recount, daemon=True).start()
         estimator = self._estimators.setdefault(model, WaitEstimator(now=0))
         estimator.now = time.monotonic() + self._database_clock_offset
         return estimator
@@ -90,8 +92,7 @@ class BacklogStats:
         quotas = Tenants(self._database).custom_quotas()
         found: dict[str, WaitEstimator] = defaultdict(lambda: WaitEstimator(now=0, quotas=quotas))
         with self._database.read() as connection:
-            database_time = connection.execute(sa.select(now())).scalar_one()
-            self._database_clock_offset = database_time - time.monotonic()
+            self._database_clock_offset = read_clock(connection) - time.monotonic()
             for model, priority, tenant, count, tokens, *places in connection.execute(SINGLES):
                 lane = Lane(model, Priority(priority), tenant)
                 found[model].add_span(lane, BacklogSpan(Load(count, tokens), *places))

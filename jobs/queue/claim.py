@@ -25,6 +25,7 @@ from jobs.db.tables.jobs import (
     CURRENT_EPOCH,
     RUNNING,
     SINGLE,
+    UNEXPIRED,
     deltas,
     jobs,
     transition_update,
@@ -91,7 +92,7 @@ _BATCH_MAY_RUN = jobs.c.batch_id.in_(
 _IS_WORKERS = jobs.c.worker_id == sa.bindparam("worker")
 CLAIM = (
     transition_update(Transition.CLAIM)
-    .where(in_list(jobs.c.id, "ids"), jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now()))
+    .where(in_list(jobs.c.id, "ids"), UNEXPIRED)
     .where(jobs.c.model == _WORKER_MODEL, jobs.c.tier.is_not(None))
     .where(SINGLE & ~IS_PAUSED | _BATCH_MAY_RUN)
     .values(worker_id=sa.bindparam("worker"), attempts=jobs.c.attempts + 1)

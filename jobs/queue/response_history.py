@@ -28,10 +28,8 @@ class ResponseHistory:
         """Return the body with its `previous_items`, or the same body if it continues nothing."""
         if endpoint != responses_api.ENDPOINT or not (named := body.get("previous_response_id")):
             return body
-        param, job_id = (
-            field_name((*at, "previous_response_id")),
-            responses_api.job_id_of(str(named)),
-        )
+        param = field_name((*at, "previous_response_id"))
+        job_id = responses_api.job_id_of(str(named))
         previous = None
         if job_id.isascii() and job_id.isprintable():  # PostgreSQL would refuse a NUL, for one.
             with self._database.read() as connection:

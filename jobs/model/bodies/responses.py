@@ -73,7 +73,8 @@ class ResponseBody(ConversationBody):
     @field_validator("text", "tools")
     @classmethod
     def _forbid_other_format(cls, given: Any, info: ValidationInfo) -> Any:
-        if given.format.type != "text" if isinstance(given, TextOptions) else given:
+        sets_format = given.format.type != "text" if isinstance(given, TextOptions) else bool(given)
+        if sets_format:
             require_no_format(info)
         return given
 
