@@ -161,14 +161,14 @@ def test_a_call_that_a_real_template_writes_is_read_back(load, name, call_format
     ),
 )
 def test_no_order_of_roles_loses_anything(load, kind, shape):
-    messages = [
-        say("assistant", f"MARK_text{n}", tool_calls=[call(2 * n), call(2 * n + 1)])
-        if role == "calls"
-        else result(2 * n - 1)
-        if role == "tool"
-        else say(role, f"MARK_text{n}")
-        for n, role in enumerate(shape, 1)
-    ]
+    def message(n, role):
+        if role == "calls":
+            return say("assistant", f"MARK_text{n}", tool_calls=[call(2 * n), call(2 * n + 1)])
+        if role == "tool":
+            return result(2 * n - 1)
+        return say(role, f"MARK_text{n}")
+
+    messages = [message(n, role) for n, role in enumerate(shape, 1)]
     assert_nothing_is_lost(load(TEMPLATES[kind]), messages)
 
 

@@ -176,9 +176,8 @@ def test_sampled_answers_follow_the_probabilities(ask):
 def test_a_bias_or_logprobs_apply_to_the_answer_but_not_to_the_probabilities(ask, tokenizer):
     (plain,) = ask(labels(["a", "b"]))["choices"]
     worst = min("ab", key=plain["choice_probabilities"].get)
-    (biased,) = ask(labels(["a", "b"], logit_bias={str(*tokenizer.encode_chat(worst)): 50}))[
-        "choices"
-    ]
+    (token,) = tokenizer.encode_chat(worst)
+    (biased,) = ask(labels(["a", "b"], logit_bias={str(token): 50}))["choices"]
     assert biased["message"]["content"] == worst
     assert biased["choice_probabilities"] == pytest.approx(plain["choice_probabilities"], rel=1e-4)
     (scored,) = ask(labels(["a", "b"], logprobs=True))["choices"]

@@ -119,7 +119,10 @@ def test_a_preamble_is_content_unless_the_content_has_a_format(tokenizer, body, 
 )
 def test_the_grammar_holds_the_answer_alone(tokenizer, body, start, allowed, forbidden):
     _, content, calls, _ = parts_of(answered(tokenizer, chat(**body), start + allowed))
-    assert calls == [CALLED] if OSLO in allowed else f"{content}<|return|>" == allowed
+    if OSLO in allowed:
+        assert calls == [CALLED]
+    else:
+        assert f"{content}<|return|>" == allowed
     with pytest.raises(AssertionError, match="The grammar forbids it"):
         answered(tokenizer, chat(**body), start + forbidden)
 

@@ -109,10 +109,8 @@ def test_gemmas_images_are_seen_whole_by_the_triton_kernels(saved):
 def test_smolvlm_gives_transformers_greedy_tokens():
     served = ServedModel("HuggingFaceTB/SmolVLM-256M-Instruct", kv_cache_mb=200)
     oracle = AutoModelForImageTextToText.from_pretrained(served.folder, dtype="float32")
-    processor, flag = (
-        AutoProcessor.from_pretrained(served.folder),
-        Image.new("RGB", (400, 90), "red"),
-    )
+    processor = AutoProcessor.from_pretrained(served.folder)
+    flag = Image.new("RGB", (400, 90), "red")
     flag.paste("blue", (0, 0, 130, 90))
     prompts = [(flag, "What colours are in this image?")]
     assert_same_as_transformers(
@@ -121,14 +119,13 @@ def test_smolvlm_gives_transformers_greedy_tokens():
 
 
 def test_requests_that_differ_only_in_their_image_share_no_page_after_it_and_no_answer(model):
-    def ask(image, **options):
+    def ask(image):
         body = asking(
             "This text fills more than a page: ", image, " So does this one, easily.", logprobs=True
         )
-        result = model.respond(body, **options)
-        return result["choices"][0]["logprobs"], result["usage"]["prompt_tokens_details"][
-            "cached_tokens"
-        ]
+        result = model.respond(body)
+        cached = result["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return result["choices"][0]["logprobs"], cached
 
     (first, _), (second, cached), (again, reused) = ask(FIRST), ask(SECOND), ask(FIRST)
     image = model.begin(asking("This text fills more than a page: ", FIRST)).requests[0].images[0]
@@ -321,10 +318,8 @@ def test_base64_is_read_however_it_was_wrapped():
 class ImageHost(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
-        location = {"/moved": "/cat.png", "/loop": "/loop"}.get(self.path)
-        location = location or (
-            self.path == "/away" and f"http://127.0.0.2:{self.server.server_port}/cat.png"
-        )
+        away = f"http://127.0.0.2:{self.server.server_port}/cat.png"
+        location = {"/moved": "/cat.png", "/loop": "/loop", "/away": away}.get(self.path)
         self.send_response(302 if location else 404 if self.path == "/gone" else 200)
         if location:
             self.send_header("location", location)

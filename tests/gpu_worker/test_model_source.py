@@ -56,8 +56,10 @@ def hub():
 
 
 @pytest.fixture
-def hub_url(hub):
-    return f"http://127.0.0.1:{hub.server_port}"
+def hub_env(hub, tmp_path):
+    """Return the environment for a process that uses the fake hub, with `tmp_path` as its cache."""
+    url = f"http://127.0.0.1:{hub.server_port}"
+    return os.environ | {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
 
 
 @pytest.mark.parametrize(
@@ -84,22 +86,22 @@ def test_a_malformed_source_is_refused(text):
         ModelSource.parse(text)
 
 
-def test_weights_come_from_the_commit_whose_config_was_checked_even_offline(hub_url, tmp_path):
+def test_weights_come_from_the_commit_whose_config_was_checked_even_offline(hub_env):
     script = (
         "from gpu_worker.runtime.model_source import ModelSource\n"
         "print(ModelSource('', 'a/b').fetch(print))"
     )
     # Each fetch needs a new process, because the hub's client reads its settings on import.
     for offline in ("0", "1"):
-        env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
-        output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | env)
+        env = hub_env | {"HF_HUB_OFFLINE": offline}
+        output = subprocess.check_output([sys.executable, "-c", script], env=env)
         checked, fetched = output.decode().splitlines()
         assert fetched == checked
         assert {Path(fetched, name).read_text() for name in FILES} == {FIRST}
 
 
 @pytest.mark.long
-def test_a_model_is_checked_with_every_file_but_its_weights(hub_url, tmp_path):
+def test_a_model_is_checked_with_every_file_but_its_weights(hub_env, tmp_path):
     script = (
         "from gpu_worker.engine.errors import SetupError\n"
         "from gpu_worker.runtime.model_source import ModelSource\n"
@@ -107,25 +109,23 @@ def test_a_model_is_checked_with_every_file_but_its_weights(hub_url, tmp_path):
         "    raise SetupError(f'saw {sorted(file.name for file in folder.iterdir())}')\n"
         "ModelSource('', 'a/b').fetch(refuse)"
     )
-    env = os.environ | {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-    run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=False)
+    run = subprocess.run(
+        [sys.executable, "-c", script], env=hub_env, capture_output=True, check=False
+    )
     assert f"saw {[name for name in FILES if name != 'model.safetensors']}" in run.stderr.decode()
     assert list(tmp_path.rglob("*.safetensors")) == []
 
 
-def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_url, tmp_path):
+def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_env, tmp_path):
     def fetch(revision=None):
         """Return the commit that is fetched, and whether that took any call or printed anything."""
         script = (
             "from gpu_worker.runtime.model_source import ModelSource\n"
             f"print(ModelSource('', 'a/b', {revision!r}).fetch(str))"
         )
-        env, hub.calls = (
-            {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"},
-            0,
-        )
+        hub.calls = 0
         run = subprocess.run(
-            [sys.executable, "-c", script], env=os.environ | env, capture_output=True, check=True
+            [sys.executable, "-c", script], env=hub_env, capture_output=True, check=True
         )
         folder = Path(run.stdout.decode().strip())
         assert sorted(file.name for file in folder.iterdir()) == FILES
@@ -144,13 +144,12 @@ def test_the_hub_is_asked_only_for_what_is_not_wholly_cached(hub, hub_url, tmp_p
     assert fetch(LATER) == (LATER, True)
 
 
-def test_only_templates_and_sentence_modules_are_fetched_from_subfolders(hub, hub_url, tmp_path):
+def test_only_templates_and_sentence_modules_are_fetched_from_subfolders(hub, hub_env, tmp_path):
     wanted = {*FILES, "1_Pooling/config.json", "additional_chat_templates/tool_use.jinja"}
     others = ["onnx/config.json", "onnx/vocab.txt", "original/a.model", "model_8/a.safetensors"]
     hub.files = [*wanted, *others, "checkpoint-5/chat_template.jinja"]
     script = "from gpu_worker.runtime.model_source import *; ModelSource('', 'a/b').fetch(str)"
-    env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=True)
+    subprocess.run([sys.executable, "-c", script], env=hub_env, check=True)
     snapshot = tmp_path / "hub/models--a--b/snapshots" / FIRST
     assert {str(file.relative_to(snapshot)) for file in snapshot.rglob("*.*")} == wanted
 
@@ -171,10 +170,10 @@ def test_an_adapter_that_another_program_has_downloaded_starts_offline(tiny_mode
     assert (folder / "config.json").samefile(tiny_model / "config.json")
 
 
-def test_a_partial_snapshot_that_was_used_offline_is_completed_later(hub_url, tmp_path):
+def test_a_partial_snapshot_that_was_used_offline_is_completed_later(hub_env, tmp_path):
     config_only = "import huggingface_hub as hub; hub.hf_hub_download('a/b', 'config.json')"
     fetch = "from gpu_worker.runtime.model_source import *; ModelSource('', 'a/b').fetch(str)"
     for script, offline in ((config_only, "0"), (fetch, "1"), (fetch, "0")):
-        env = {"HF_ENDPOINT": hub_url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
-        subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=offline == "0")
+        env = hub_env | {"HF_HUB_OFFLINE": offline}
+        subprocess.run([sys.executable, "-c", script], env=env, check=offline == "0")
     assert sorted(file.name for file in tmp_path.glob("hub/*/snapshots/*/*")) == FILES

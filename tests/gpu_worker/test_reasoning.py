@@ -19,6 +19,7 @@ from tests.support import thinking_model, tiny_model
 from tests.support.answers import begin, play, prompt_of, run_on
 from tests.support.api_client import chat
 from tests.support.engines import load_model, new_engine
+from tests.support.scripted_model import counts_of
 from tests.support.thinking_model import ANSWER, NO_SWITCH, OPEN, REASONING, TAGS, WITH_SWITCH
 from tests.support.tiny_model import EOS
 
@@ -59,11 +60,6 @@ def parts_of(answer):
     choice = answer.response()["choices"][0]
     message = choice["message"]
     return message["reasoning_content"], message["content"], choice["finish_reason"]
-
-
-def counts_of(answer):
-    usage = answer.response()["usage"]
-    return usage["completion_tokens_details"]["reasoning_tokens"], usage["completion_tokens"]
 
 
 @pytest.fixture

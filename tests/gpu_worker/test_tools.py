@@ -15,6 +15,7 @@ from tests.support.api_client import chat
 from tests.support.tool_requests import CALLED, NAMED, OR_JSON, PLACE, REQUIRED, STRICT, TOOLS
 
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+ROME = OSLO.replace("Oslo", "Rome")
 NOW = r'{"name": "say \"now\"", "arguments": {}}'
 MISTRAL_OSLO = '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}'
 XML_OSLO = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
@@ -164,9 +165,6 @@ def test_parallel_calls_can_be_turned_off(tokenizers):
     ]
 
 
-ROME = OSLO.replace("Oslo", "Rome")
-
-
 def only_weather(mode):
     allowed = {"mode": mode, "tools": [NAMED]}
     return {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
@@ -175,19 +173,14 @@ def only_weather(mode):
 @pytest.mark.parametrize(
     ("kind", "body", "allowed", "forbidden"),
     [
-        ("hermes", {"tool_choice": "required"}, tagged(NOW, OSLO), "Hello"),
-        (
-            "hermes, spelt out",
-            {"tool_choice": "required"},
-            tagged(OSLO),
-            tagged(OSLO.replace("Oslo", "Rome")),
-        ),
+        ("hermes", REQUIRED, tagged(NOW, OSLO), "Hello"),
+        ("hermes, spelt out", REQUIRED, tagged(OSLO), tagged(ROME)),
         ("hermes", {"tool_choice": NAMED}, tagged(OSLO), tagged(NOW)),
         ("hermes", {"tool_choice": NAMED}, tagged(OSLO), tagged(OSLO, OSLO)),
         ("hermes", OR_JSON, tagged(OSLO), "Hello"),
         ("hermes", OR_JSON, '{"a": 1}', "[1]"),
-        ("llama", {"tool_choice": "required"}, OSLO.replace("arguments", "parameters"), OSLO),
-        ("none", {"tool_choice": "required"}, NOW, "{}"),
+        ("llama", REQUIRED, OSLO.replace("arguments", "parameters"), OSLO),
+        ("none", REQUIRED, NOW, "{}"),
         ("none", REQUIRED, NOW, NOW.replace("{}", '{"type": "object"}')),
         ("unknown", REQUIRED, OSLO, tagged(OSLO)),
         ("nemo", REQUIRED, f"[TOOL_CALLS][{OSLO}, {NOW}]", f"[TOOL_CALLS][{ROME}]"),

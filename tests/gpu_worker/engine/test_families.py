@@ -112,7 +112,7 @@ def test_logits_tokens_and_logprobs_are_those_of_transformers(saved, case, backe
     # The Triton interpreter is slow, so it gets shorter prompts. The longest prompt must still be
     # too long for the attention kernel to read as one block.
     prompts = prompts_of(70, 3) if backend == "triton" else prompts_of(530, 300, 270, 3)
-    expected = torch.stack([logits_of(oracle, prompt)[-1] for prompt in prompts[:1]])
+    expected = logits_of(oracle, prompts[0])[-1:]
     torch.testing.assert_close(next_logits(model, prompts[:1]).cpu(), expected, atol=2e-4, rtol=0)
 
     requests = [Request(str(n), p, NEW_TOKENS, top_logprobs=0) for n, p in enumerate(prompts)]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -45,9 +46,7 @@ class FaultyProposer:
 @pytest.fixture(scope="module")
 def engine_of(tiny_model):
     model = load_model(tiny_model, CpuBackend(torch.float32))
-    return lambda *engine_class, **options: new_engine(
-        model, *engine_class, tokenizer=tiny_model, **options
-    )
+    return partial(new_engine, model, tokenizer=tiny_model)
 
 
 def request(number=0, grammar=f"start: /{PATTERN}/", **more):

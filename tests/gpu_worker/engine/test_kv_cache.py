@@ -68,11 +68,10 @@ def test_admission_leaves_pages_only_for_sequences_that_will_need_them():
 @pytest.mark.parametrize("seed", range(3))
 def test_freeing_pages_changes_no_token(tmp_path, engine_class, seed):
     save_weights(tmp_path, **WINDOWED | {"sliding_window": 20, "num_hidden_layers": 3})
-    model, requests = (
-        load_model(tmp_path, CpuBackend(torch.float32)),
-        some_requests(random.Random(seed)),
-    )
+    model = load_model(tmp_path, CpuBackend(torch.float32))
+    requests = some_requests(random.Random(seed))
     keeping = new_engine(model, num_pages=1024)
+    # An allocator that knows of no windows frees no pages behind them.
     keeping.scheduler.allocator.__init__(keeping.scheduler.pool, (0, 0, 0))
     freeing = new_engine(model, engine_class, num_pages=22, max_batch_tokens=48)
     assert run_arrivals(freeing, requests, {}) == run_arrivals(keeping, requests, {})
@@ -90,10 +89,8 @@ def test_a_draft_model_with_windows_changes_no_token(tmp_path):
 
 @pytest.mark.parametrize("instruction_set", list(instruction_sets()))
 def test_an_int8_cache_on_the_cpu_matches_the_references(tiny_model, instruction_set):
-    prompts, cpu = (
-        [random.Random(0).choices(range(259), k=n) for n in (300, 17)],
-        torch.device("cpu"),
-    )
+    prompts = [random.Random(0).choices(range(259), k=n) for n in (300, 17)]
+    cpu = torch.device("cpu")
     native, reference, exact = (
         next_logits(load_model(tiny_model, backend), prompts, 100)
         for backend in (

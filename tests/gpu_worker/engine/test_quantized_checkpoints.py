@@ -76,6 +76,12 @@ def edit_settings(folder, changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+def replace_weights_with_an_index(folder):
+    shards = dict.fromkeys(load_file(folder / "model.safetensors"), "absent.safetensors")
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+
+
 def logits_of(folder):
     return next_logits(load_model(folder, backend_named("cpu")), [PROMPT])
 
@@ -192,10 +198,8 @@ def compressed(**changes):
 def test_an_unknown_scheme_is_refused_from_the_config_alone(
     tiny_model, tmp_path, settings, message
 ):
-    config = json.loads((tiny_model / "config.json").read_text()) | {
-        "quantization_config": settings
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    edit_settings(tmp_path, {"quantization_config": settings})
     with pytest.raises(SetupError, match=message):
         check_model(tmp_path, EngineOptions())
 
@@ -203,9 +207,7 @@ def test_an_unknown_scheme_is_refused_from_the_config_alone(
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_index_is_checked_without_the_weights(tmp_path, name):
     folder = tiny_checkpoint(tmp_path, name)
-    shards = dict.fromkeys(load_file(folder / "model.safetensors"), "absent.safetensors")
-    (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    replace_weights_with_an_index(folder)
     check_model(folder, EngineOptions())
     with pytest.raises(SetupError, match="quantised already, so leave out --quantize"):
         check_model(folder, EngineOptions(quantize="int4"))
@@ -248,9 +250,7 @@ def test_spare_biases_are_accepted_only_if_they_are_zero(tmp_path, family):
     edit_weights(tmp_path, lambda weights: {key: weights[key] + 1})
     with pytest.raises(SetupError, match=f"no use for 1 weights, such as {key}"):
         logits_of(tmp_path)
-    shards = dict.fromkeys(load_file(tmp_path / "model.safetensors"), "absent.safetensors")
-    (tmp_path / "model.safetensors").unlink()
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    replace_weights_with_an_index(tmp_path)
     check_model(tmp_path, EngineOptions())
 
 

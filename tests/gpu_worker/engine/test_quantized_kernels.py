@@ -5,13 +5,12 @@ import torch
 
 from gpu_worker.engine.backends._cpu_kernels import instruction_sets
 from gpu_worker.engine.backends.cpu.backend import CpuBackend
-from gpu_worker.engine.backends.gpu.backend import TritonBackend
 from gpu_worker.engine.backends.quantization import concatenate, quantize, to_dense
 from gpu_worker.engine.backends.reference import ReferenceBackend
 from gpu_worker.engine.config.spec import ExpertsSpec
+from tests.support.engines import backend_named
 from tests.support.quantized import random_weight
 
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 BACKENDS = [
     "reference",
@@ -39,9 +38,7 @@ FORMS = {
 def backend(request):
     torch.manual_seed(0)
     if request.param in ("reference", "triton"):
-        return {"reference": ReferenceBackend, "triton": TritonBackend}[request.param](
-            DEVICE, torch.float32
-        )
+        return backend_named(request.param)
     name, weight_dtype = request.param.split()
     dtype = torch.float32 if weight_dtype == "float32" else torch.bfloat16
     return CpuBackend(dtype, name, getattr(torch, weight_dtype))

@@ -65,10 +65,8 @@ def test_weights_of_any_type_and_size_are_packed_alike(backend, stored):
 
 
 def test_a_nan_in_an_int8_cache_reaches_only_the_tokens_that_see_it(instruction_set):
-    spec, backend = (
-        spec_with_heads(1, 1, 16),
-        CpuBackend(torch.float32, instruction_set, None, torch.int8),
-    )
+    spec = spec_with_heads(1, 1, 16)
+    backend = CpuBackend(torch.float32, instruction_set, kv_dtype=torch.int8)
     cache, rotary = one_layer_cache(backend, spec, 2), rotary_table(spec.rope, 16, 32)
     qkv = torch.randn(20, 48)
     qkv[9, 40] = torch.nan
@@ -111,10 +109,8 @@ def test_norm_adds_in_place(backend, rows):
 )
 def test_attention_over_scattered_pages_matches_the_reference(backend, heads, kv_heads, head_dim):
     spec = spec_with_heads(heads, kv_heads, head_dim)
-    rotary, tables = (
-        rotary_table(spec.rope, spec.head_dim, 128),
-        torch.randperm(32).int().view(4, 8),
-    )
+    rotary = rotary_table(spec.rope, spec.head_dim, 128)
+    tables = torch.randperm(32).int().view(4, 8)
     caches = [one_layer_cache(each, spec, 32) for each in (backend, REFERENCE)]
     lengths = torch.zeros(4, dtype=torch.int32)
     for new_tokens in ([1, 15, 16, 50], [1, 1, 1, 1], [30, 1, 17, 77]):
@@ -130,10 +126,8 @@ def test_attention_over_a_long_shared_prefix_matches_the_reference(backend, thre
     """With 7 threads and few new tokens, the kernel also splits each context among threads."""
     torch.set_num_threads(threads)
     spec = spec_with_heads(6, 2, 32)
-    rotary, tables = (
-        rotary_table(spec.rope, spec.head_dim, 800),
-        torch.randperm(200).int().view(4, 50),
-    )
+    rotary = rotary_table(spec.rope, spec.head_dim, 800)
+    tables = torch.randperm(200).int().view(4, 50)
     tables[2, :35], tables[3, :17] = tables[0, :35], tables[0, :17]
     caches = [one_layer_cache(each, spec, 200) for each in (backend, REFERENCE)]
     lengths = torch.tensor([0, 0, 35 * 16, 17 * 16])
@@ -156,16 +150,14 @@ def test_logits_do_not_depend_on_prefix_sharing_or_threads(any_model):
     choices = random.Random(0).choices
     prefix = choices(range(259), k=530)
     prompts = [prefix[:length] + choices(range(259), k=9) for length in (530, 250, 530, 300)]
-    model = any_model
-    together = next_logits(model, prompts)
+    together = next_logits(any_model, prompts)
     torch.set_num_threads(5)
-    assert torch.cat([next_logits(model, [prompt], 200) for prompt in prompts]).equal(together)
+    assert torch.cat([next_logits(any_model, [prompt], 200) for prompt in prompts]).equal(together)
 
 
 def test_logits_do_not_depend_on_other_sequences_or_chunking(any_model):
     generator = random.Random(0)
     prompts = [generator.choices(range(259), k=length) for length in (1, 70, 16, 33)]
-    model = any_model
-    alone = torch.cat([next_logits(model, [prompt]) for prompt in prompts])
-    assert next_logits(model, prompts).equal(alone)
-    assert next_logits(model, prompts, max_batch_tokens=7).equal(alone)
+    alone = torch.cat([next_logits(any_model, [prompt]) for prompt in prompts])
+    assert next_logits(any_model, prompts).equal(alone)
+    assert next_logits(any_model, prompts, max_batch_tokens=7).equal(alone)

@@ -26,13 +26,14 @@ BACKEND = SimpleNamespace(
 )
 
 
-def fake_card(monkeypatch, *gibibytes):
-    card = GpuMemory(*(int(amount * GIB) for amount in gibibytes))
-    monkeypatch.setattr(GpuMemory, "of", lambda _: card)
+def fake_memory(monkeypatch, *, total, free, reserved):
+    """Make every GPU report these amounts, which are in GiB."""
+    memory = GpuMemory(*(int(amount * GIB) for amount in (total, free, reserved)))
+    monkeypatch.setattr(GpuMemory, "of", lambda _: memory)
 
 
 def fake_cards(monkeypatch, gibibytes):
-    fake_card(monkeypatch, gibibytes, gibibytes, 0)
+    fake_memory(monkeypatch, total=gibibytes, free=gibibytes, reserved=0)
     card = SimpleNamespace(total_memory=int(gibibytes * GIB))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
@@ -104,7 +105,7 @@ def test_freeing_pages_behind_its_windows_fits_two_and_a_half_times_gemmas_seque
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
-    fake_card(monkeypatch, 80, 63, 16)
+    fake_memory(monkeypatch, total=80, free=63, reserved=16)
     monkeypatch.setattr(memory_profile, "run_largest_step", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 20 * GIB)
