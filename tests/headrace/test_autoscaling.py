@@ -15,7 +15,8 @@ def test_workers_follow_the_signal_from_none_to_two_and_back(
     env |= {"HEADRACE_MODEL": f"tiny={tiny_model}", "HEADRACE_LEASE_SECONDS": "3"}
     scaling = "--max-workers", 2, "--cold-start-seconds", 0, "--scale-down-seconds", 3
     headrace("tasks", *scaling, "--latency-target", "normal=1", env=env)
-    client, workers, sizes, jobs = headrace("api", "--port", 0, env=env).client(), [], [0], []
+    client = headrace("api", "--port", 0, env=env).client()
+    workers, sizes = [], [0]
 
     def follow_the_signal():
         models = client.get("/v1/queues").json()["models"]

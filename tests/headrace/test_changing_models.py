@@ -1,18 +1,17 @@
 """Real services whose weights change: restarts, a canary under load, and `--max-loaded`."""
 
-import json
 import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from headrace.options import RunOptions
 from tests.support import tiny_model as tiny
 from tests.support.api_client import chat, endless, text_of
 from tests.support.batches import Batches, jsonl, line, numbered
+from tests.support.tables import read_rows
 from tests.support.waiting import eventually
 
 
@@ -31,12 +30,6 @@ def serve(headrace, tmp_path):
         return headrace("serve", "--port", 0, "--data-dir", tmp_path / "data", *models, *options)
 
     return serve
-
-
-def engines_of(command):
-    children = psutil.Process(command.process.pid).children()
-    alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in alive if "--multiprocessing-fork" in child.cmdline()]
 
 
 def loads_of(command):
@@ -114,7 +107,7 @@ def test_a_canary_goes_to_100_percent_and_the_old_model_is_retired_under_load(
     assert {(job["model"], job["result"]["model"]) for job in ended} == {("old",) * 2, ("new",) * 2}
     assert len({(job["model"], job["fingerprint"], text_of(job)) for job in ended}) == 2
     assert (batches.ended(batch).request_counts.completed, batches.now(batch).model) == (150, "new")
-    eventually(lambda: len(engines_of(server)) == 1)
+    eventually(lambda: len(server.engines()) == 1)
     assert [worker["model"] for worker in client.get("/v1/workers").json()["data"]] == ["new"]
     assert client.is_ready()
 
@@ -138,9 +131,7 @@ def test_run_loads_each_model_once_and_a_model_that_fails_holds_up_no_other(
     assert second.wait() == 0
     assert loads_of(second) in (["broken"], ["a", "broken"])  # The first model loads at the start.
     assert "Several models answered: a (fp_" in second.output
-    bodies = [
-        json.loads(t)["response"]["body"] for t in (tmp_path / "out.jsonl").read_text().splitlines()
-    ]
+    bodies = [item["response"]["body"] for item in read_rows(tmp_path / "out.jsonl")]
     assert [body["model"] for body in bodies] == names
     texts = {body["model"]: body["choices"][0]["message"]["content"] for body in bodies}
     assert texts["a"] == texts["broken"] != texts["b"]
@@ -163,7 +154,7 @@ def test_a_worker_swaps_for_an_urgent_job_and_resumes_the_answer_that_it_interru
     slow = client.started(client.submit(endless(model="a"), priority="low"))
     urgent, most_engines = client.submit(chat(model="b", max_tokens=3), priority="high"), 0
     while not client.job(urgent, wait=0.05)["finished_at"]:
-        most_engines = max(most_engines, len(engines_of(worker)))
+        most_engines = max(most_engines, len(worker.engines()))
     assert (client.job(urgent)["status"], client.job(slow)["status"]) == ("completed", "queued")
     assert client.started(slow)["attempts"] == 1
     assert (loads_of(worker), most_engines) == (["a", "b", "a"], 1)

@@ -32,9 +32,15 @@ def cluster(stack, headrace, tiny_model):
 
         assert headrace("migrate", env=env).wait() == 0
         api = headrace("api", "--port", 0, "--model", "tiny", env=env)
-        tasks = [headrace("tasks", env=env) for _ in range(2)]
-        client = api.client()
-        yield SimpleNamespace(**locals())
+        for _ in range(2):
+            headrace("tasks", env=env)
+        yield SimpleNamespace(
+            postgresql=postgresql,
+            broker=broker,
+            api=api,
+            client=api.client(),
+            add_workers=add_workers,
+        )
 
 
 @pytest.mark.stacks(long=["redis", "rabbitmq"])

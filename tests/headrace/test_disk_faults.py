@@ -1,9 +1,7 @@
 """Tests of real processes whose database is on a full disk, or cannot be reached."""
 
 import os
-import shutil
 
-import psycopg
 import pytest
 
 from tests.support.api_client import Client, chat
@@ -28,7 +26,7 @@ def test_serve_restarts_on_a_full_disk_and_recovers_after_a_deletion(headrace):
             getattr(server, end)()
             disk.fill()
             server = headrace(*command)
-            client = Client(int(server.wait_for(r"Listening on http://\S+:(\d+)")[1]))
+            client = Client(server.port())
             assert client.get("/readyz").json()["error"]["code"] == "disk_full"
         client.post("/v1/queues/resume", json={}).raise_for_status()
         client.delete(f"/v1/files/{file['id']}").raise_for_status()
@@ -42,11 +40,7 @@ def test_the_health_port_says_when_the_database_is_full_or_down(headrace, broker
         return eventually(lambda: text in (r := probe.get("/readyz")).text and r.is_error)
 
     with small_disk(100 * MB) as disk, PostgreSQL() as server:
-        (folder := disk.path / "tablespace").mkdir()
-        if server.user:
-            shutil.chown(folder, server.user)
-        with psycopg.connect(server.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE TABLESPACE small LOCATION '{folder}'")
+        server.create_tablespace("small", disk)
         url = server.new_database("template1 TABLESPACE small")
         assert headrace("migrate", "--database-url", url).wait() == 0
         cluster = "--database-url", url, "--broker-url", broker.url

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from jobs.model.attempt import Checkpoint
 from tests.support.api_client import chat, text_of
 from tests.support.architectures import save_tiny
+from tests.support.batches import Batches
 from tests.support.tables import csv_text, read_rows
 from tests.support.tiny_model import save_tokenizer
 from tests.support.tiny_vision import asking, data_url, file_of, noise_image, save_vision_model
@@ -30,28 +31,19 @@ def models(tmp_path_factory):
 
 def run_batch(stock, endpoint, bodies):
     lines = (json.dumps({"custom_id": str(n), "body": body}) for n, body in enumerate(bodies))
-    file = stock.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
-    batch = stock.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
-    eventually(lambda: stock.batches.retrieve(batch.id).status == "completed")
-    batch = stock.batches.retrieve(batch.id)
-    ids = filter(None, (batch.output_file_id, batch.error_file_id))
-    results = [json.loads(line) for each in ids for line in stock.files.content(each).iter_lines()]
-    return sorted(results, key=lambda result: result["custom_id"])
+    batches = Batches(stock)
+    batch = batches.create("\n".join(lines).encode(), endpoint=endpoint)
+    batches.wait_until(batch, lambda now: now.status == "completed")
+    output, errors = batches.files(batch)
+    return sorted(output + errors, key=lambda result: result["custom_id"])
 
 
 def test_each_endpoint_finds_its_model_and_takes_jobs_and_batch_lines(headrace, models, tmp_path):
-    named = [
-        part
-        for name in ("vision", "reranker", "classifier")
-        for part in ("--model", f"{name}={models / name}")
-    ]
-    client = headrace(
-        "serve", "--port", 0, "--data-dir", tmp_path, "--dtype", "float32", *named
-    ).client()
-    search, texts = (
-        {"query": "q", "documents": ["a", "bb", "ccc"], "top_n": 2},
-        {"input": ["a", "b"]},
-    )
+    named = [f"--model={name}={models / name}" for name in ("vision", "reranker", "classifier")]
+    options = "--port", 0, "--data-dir", tmp_path, "--dtype", "float32"
+    client = headrace("serve", *options, *named).client()
+    search = {"query": "q", "documents": ["a", "bb", "ccc"], "top_n": 2}
+    texts = {"input": ["a", "b"]}
     with client.openai() as stock:
         for endpoint, body, field in (
             ("/v1/rerank", search, "results"),

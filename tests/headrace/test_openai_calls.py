@@ -12,6 +12,7 @@ import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
+from tests.support.batches import Batches
 from tests.support.commands import Command
 from tests.support.tiny_encoder import save_encoder
 from tests.support.waiting import eventually
@@ -141,7 +142,7 @@ def test_an_evaluation_harness_scores_prompts(client):
 
 def test_embeddings(client, encoder):
     texts = ["The Nile", "a", "A mill stands by the weir."]
-    with client.openai().with_options() as stock:
+    with client.openai() as stock:
         # The client asks for base64 embeddings, which its own response type does not allow.
         stock._strict_response_validation = False
         made = stock.embeddings.create(model="embed", input=texts)
@@ -283,16 +284,9 @@ def test_a_huge_maximum_at_worst_fails_its_job(client):
 def test_each_endpoint_runs_as_batch_lines(client, stock, endpoint, good, bad):
     bodies = {"good": good, "duplicate": good, "bad": good | bad}
     lines = (json.dumps({"custom_id": name, "body": body}) for name, body in bodies.items())
-    file = stock.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
-    batch = stock.batches.create(
-        input_file_id=file.id,
-        endpoint=endpoint,
-        completion_window="24h",
-        extra_body={"cache": True},
-    )
-    done = eventually(
-        lambda: (now := stock.batches.retrieve(batch.id)).status == "completed" and now
-    )
+    batches = Batches(stock)
+    batch = batches.create("\n".join(lines).encode(), endpoint=endpoint, cache=True)
+    done = batches.wait_until(batch, lambda now: now.status == "completed")
     assert (done.request_counts.completed, done.request_counts.failed) == (2, 1)
     line = json.loads(stock.files.content(done.output_file_id).text.splitlines()[0])
     usage = client.post(endpoint, json=good).json()["usage"]

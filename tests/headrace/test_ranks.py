@@ -1,6 +1,5 @@
 """A tensor-parallel worker whose ranks die or hang loses no job, and leaves no process."""
 
-import psutil
 import pytest
 
 from tests.support.api_client import chat, text_of
@@ -9,12 +8,6 @@ from tests.support.tiny_encoder import save_encoder
 from tests.support.waiting import eventually
 
 BODY = chat(max_tokens=60, ignore_eos=True)
-
-
-def ranks_of(server):
-    children = psutil.Process(server.process.pid).children()
-    ranks = [child for child in children if "--multiprocessing-fork" in child.cmdline()]
-    return sorted(ranks, key=lambda rank: rank.pid)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +27,7 @@ def test_a_lost_rank_restarts_the_whole_engine_and_its_jobs_resume(
         "serve", "--port", 0, "--data-dir", tmp_path, *options, *timing, env=faults.env
     )
     client = server.client()
-    expected, first = text_of(client.run(BODY)), ranks_of(server)
+    expected, first = text_of(client.run(BODY)), server.engines()
     assert len(first) == 2
 
     faults.hang.write_text("30")
@@ -50,7 +43,7 @@ def test_a_lost_rank_restarts_the_whole_engine_and_its_jobs_resume(
     assert faults.num_generated() <= 5 * 60 + 2
     assert not any(process.is_running() for process in first)
 
-    second = ranks_of(server)
+    second = server.engines()
     assert len(second) == 2
     server.kill()
     eventually(lambda: all(map(has_ended, second)))
@@ -63,6 +56,6 @@ def test_an_encoder_runs_on_one_rank(headrace, tmp_path):
     server = headrace("serve", "--port", 0, "--data-dir", tmp_path, *options)
     response = server.client().post("/v1/embeddings", json={"input": "The Nile"})
     assert response.status_code == 200
-    ranks = ranks_of(server)
+    ranks = server.engines()
     assert server.stop() == 0
     assert all(map(has_ended, ranks))

@@ -12,6 +12,7 @@ from jobs.model.job import Tier
 from tests.support.batches import ids_of, jsonl, line, numbered
 from tests.support.servers import free_port
 from tests.support.small_disk import MB, small_disk
+from tests.support.tables import read_rows
 from tests.support.waiting import eventually
 
 
@@ -19,10 +20,6 @@ from tests.support.waiting import eventually
 def files(tmp_path):
     (folder := tmp_path / "files").mkdir()
     return folder / "in.jsonl", folder / "out.jsonl"
-
-
-def read(output):
-    return [json.loads(text) for text in output.read_bytes().splitlines()]
 
 
 def finished(output):
@@ -39,8 +36,14 @@ def test_from_file_to_file_with_no_server(headrace, tiny_model, files):
     run = headrace("run", source, "--output", output)
     assert run.wait() == 1
     assert "4 of 5 lines succeeded and 1 failed" in run.output
-    assert ids_of(read(output)) == ids_of(lines)
-    assert [item["response"]["status_code"] for item in read(output)] == [200, 200, 400, 200, 200]
+    assert ids_of(read_rows(output)) == ids_of(lines)
+    assert [item["response"]["status_code"] for item in read_rows(output)] == [
+        200,
+        200,
+        400,
+        200,
+        200,
+    ]
     assert sorted(source.parent.iterdir()) == [source, output]
 
 
@@ -78,8 +81,8 @@ def test_the_same_command_resumes_and_repeats_no_finished_line(
     with source.open("rb") as stdin:
         resumed = headrace("run", "-", *command[2:], stdin=stdin)
     assert (resumed.wait(), "30 of the answers cut off" in resumed.output) == (0, True)
-    assert ids_of(read(output)) == ids_of(lines)
-    after = [item["response"]["body"] for item in read(output)]
+    assert ids_of(read_rows(output)) == ids_of(lines)
+    after = [item["response"]["body"] for item in read_rows(output)]
     # The answers are sampled with no seed, so a line that ran again would differ.
     assert all(answer in after for answer in before)
 
@@ -114,7 +117,7 @@ def test_a_run_whose_disk_fills_ends_and_later_resumes(headrace, tiny_model, fil
         disk.release()
         resumed = headrace(*command)
         assert (resumed.wait(), "Resuming" in resumed.output) == (0, True)
-        assert ids_of(read(output)) == ids_of(lines)
+        assert ids_of(read_rows(output)) == ids_of(lines)
 
 
 @pytest.mark.long
@@ -140,7 +143,7 @@ def test_a_run_against_a_service_resumes_its_one_batch(headrace, shared_server, 
     finally:
         client.post("/v1/queues/resume").raise_for_status()
     assert headrace(*command).wait() == 0
-    assert ids_of(read(output)) == ids_of(lines)
+    assert ids_of(read_rows(output)) == ids_of(lines)
     assert count_batches() == before + 1
 
 

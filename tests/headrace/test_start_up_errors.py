@@ -87,7 +87,7 @@ def test_an_unsupported_model(failure, tmp_path):
     ("options", "advice"),
     [
         (("--device", "cuda"), "or use --device cpu"),
-        pytest.param(("--backend", "triton"), "needs a GPU", marks=pytest.mark.long),
+        (("--backend", "triton"), "needs a GPU"),
         (("--backend", "flash"), "needs a GPU"),
     ],
 )

@@ -1,6 +1,5 @@
 """Real processes in front of real servers: llama.cpp's, and a second Headrace."""
 
-import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +13,7 @@ from tests.support.batches import Batches, ids_of, jsonl, line, numbered
 from tests.support.commands import Command
 from tests.support.llama_server import KEY, LlamaServer
 from tests.support.servers import free_port
+from tests.support.tables import read_rows
 from tests.support.waiting import eventually
 
 
@@ -150,7 +150,7 @@ def test_each_line_ends_once_though_the_server_is_killed_three_times(headrace, t
             eventually(lambda n=restarts: run.output.count("cannot be reached") > n)
             server.start()
         assert run.process.wait(timeout=300) == 0
-    results = [json.loads(text) for text in output.read_text().splitlines()]
+    results = read_rows(output)
     assert ids_of(results) == ids_of(lines)
     assert {item["response"]["body"]["usage"]["completion_tokens"] for item in results} == {2}
 
@@ -171,12 +171,12 @@ def test_local_and_upstream_models_mix_and_a_batch_spills(headrace, llama, tiny_
 
 @pytest.mark.long
 def test_a_job_does_not_go_round_two_services(headrace, tmp_path):
-    ports = free_port(), free_port()
-    services = [
-        headrace("serve", "--port", own, "--data-dir", tmp_path / str(own), "--model", model)
-        for own, other in (ports, ports[::-1])
-        for model in [f"big=http://127.0.0.1:{other}/v1"]
-    ]
+    def serve(port, upstream_port):
+        place = "--port", port, "--data-dir", tmp_path / str(port)
+        return headrace("serve", *place, "--model", f"big=http://127.0.0.1:{upstream_port}/v1")
+
+    one, other = free_port(), free_port()
+    services = serve(one, other), serve(other, one)
     first, second = (service.client() for service in services)
     assert first.run(chat())["error"]["code"] == "loop_detected"
     assert [len(each.get("/v1/jobs").json()["data"]) for each in (first, second)] == [1, 1]

@@ -192,15 +192,20 @@ def _broken_form(old, new, where, is_response):
             else:
                 yield f"{where} > {name} is gone"
     for key in ("items", "additionalProperties"):
-        # Either key may hold a schema, True for any value, or False for no value.
-        old_inner, new_inner = (
-            {} if (s := each.get(key, True)) is True else s for each in (old, new)
-        )
-        if old_inner is not False and new_inner is False:
+        old_inner, new_inner = _inner_schema(old, key), _inner_schema(new, key)
+        if old_inner is False:
+            continue
+        if new_inner is False:
             yield f"{where} refuses {key}"
-        elif old_inner is not False and (old_inner or new_inner):
+        elif old_inner or new_inner:
             at = f"{where} > {key}"
             yield from broken_schema(old_inner, new_inner, at, is_response=is_response)
+
+
+def _inner_schema(schema, key):
+    """Return the schema under `key`: {} if it allows any value, and False if it allows none."""
+    inner = schema.get(key, True)
+    return {} if inner is True else inner
 
 
 def _allowed_values(schema):

@@ -23,7 +23,10 @@ def begin(
 def play(answer, tokens, end_token=None):
     """Feed the tokens to the answer's one choice until it ends. Return the deltas."""
     outputs, deltas = [(token, None) for token in tokens], []
-    outputs[-1:] = [*outputs[-1:], (end_token, "stop")] if end_token else [(tokens[-1], "length")]
+    if end_token:
+        outputs.append((end_token, "stop"))
+    else:
+        outputs[-1] = tokens[-1], "length"
     for token, reason in outputs:
         for request_id in list(answer.unfinished):
             answer.add_output(Output(request_id, token, reason, 0))

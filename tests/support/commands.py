@@ -57,17 +57,27 @@ class Command:
 
         return eventually(found)
 
+    def port(self):
+        """Wait until the server listens, and return its port."""
+        return int(self.wait_for(r"Listening on http://\S+:(\d+)")[1])
+
     def client(self, key=None):
         """Wait until the server is ready, and return a client for it."""
-        client = Client(int(self.wait_for(r"Listening on http://\S+:(\d+)")[1]), key)
+        client = Client(self.port(), key)
         # Polling slowly leaves the CPU to the server while it loads its model.
         eventually(lambda: client.is_ready() or self.process.poll() is not None, pause=0.2)
         assert self.process.poll() is None, self.output
         return client
 
-    def engine(self):
+    def engines(self):
+        """Return the live engine processes, one for each rank, in the order of their ids."""
         children = psutil.Process(self.process.pid).children()
-        (engine,) = [c for c in children if "--multiprocessing-fork" in c.cmdline()]
+        alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
+        engines = (child for child in alive if "--multiprocessing-fork" in child.cmdline())
+        return sorted(engines, key=lambda engine: engine.pid)
+
+    def engine(self):
+        (engine,) = self.engines()
         return engine
 
     def wait(self):

@@ -52,10 +52,9 @@ def weight_of(width, depth, form, is_scattered=False):
     groups = torch.arange(depth) // (group or depth)
     shape = width, int(groups[-1]) + 1
     zeros = empty(*shape, dtype=torch.int8) if has_zeros else None
-    values, groups = (
-        empty(width, depth, dtype=torch.int8),
-        groups.flip(0) if is_scattered else groups,
-    )
+    values = empty(width, depth, dtype=torch.int8)
+    if is_scattered:
+        groups = groups.flip(0)
     return QuantizedWeight(value_type, values, empty(*shape), zeros, groups, rounds)
 
 
@@ -77,10 +76,8 @@ def launch_experts(backend, form, all_rows, is_scattered=False):
 def launch_adapters_kernels(backend):
     """Launch gpt-oss's attention and experts, Gemma 4's attention, and Qwen3.5's delta rule."""
     step = StepInput.of([0] * 9, [1, 8], [900, 8], np.zeros((2, 1, 57)))
-    step, floats = (
-        replace(step, lookahead=np.zeros(9, np.int32)),
-        partial(empty, dtype=torch.float32),
-    )
+    step = replace(step, lookahead=np.zeros(9, np.int32))
+    floats = partial(empty, dtype=torch.float32)
     for heads, window, scoring in (
         (HeadShape(64, 8, 64), 128, Scoring(sinks=floats(64))),
         (HeadShape(32, 16, 256), 1024, Scoring(softcap=50, looks_ahead=True)),
@@ -116,7 +113,6 @@ def launch_all(capability, is_thorough):
         launch_experts(backend, form, (256, 512, 2048, 8192) if is_thorough else (256,))
     if is_thorough:
         launch_experts(backend, FORMS[0], (256, 8192), is_scattered=True)
-    if is_thorough:
         launch_adapters_kernels(backend)
     backend.norm(empty(4096), 1e-5)(empty(3, 4096), empty(3, 4096))
     backend.grouped_norm(empty(36, 128), 1e-5)(empty(3, 5120))

@@ -54,17 +54,16 @@ def stored_as(name, width, depth):
         blocks = weight.scales[::GROUP].clone()
         weight.scales.copy_(blocks.repeat_interleave(GROUP, 0)[:width])
         return weight, {"weight": weight.values.view(FP8), "weight_scale_inv": blocks}
-    # Matrices with the same input have the same order, as they do in real checkpoints.
     weight = random_weight(width, depth, "int4", GROUP, zeros=True)
     if name != "awq":
-        weight.groups.copy_(
-            weight.groups[torch.randperm(depth, generator=torch.Generator().manual_seed(0))]
-        )
+        # Matrices with the same input have the same order, as they do in real checkpoints.
+        shuffled = torch.randperm(depth, generator=torch.Generator().manual_seed(0))
+        weight.groups.copy_(weight.groups[shuffled])
     values, zeros, scales, groups = weight.values, weight.zeros, weight.scales, weight.groups.int()
     if name == "compressed":
         parts = pack(values), scales, pack(zeros.T).T, groups, torch.tensor([width, depth])
-        names = "packed", "scale", "zero_point", "g_idx", "shape"
-        return weight, {f"weight_{name}": part for name, part in zip(names, parts, strict=True)}
+        suffixes = "packed", "scale", "zero_point", "g_idx", "shape"
+        return weight, {f"weight_{s}": part for s, part in zip(suffixes, parts, strict=True)}
     if name == "gptq":
         parts = {"qweight": pack(values).T, "qzeros": pack(zeros.T) - 0x11111111, "g_idx": groups}
     else:

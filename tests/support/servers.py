@@ -171,6 +171,12 @@ class PostgreSQL(Server):
         self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
+    def create_tablespace(self, name, disk):
+        (folder := disk.path / "tablespace").mkdir()
+        if self.user:
+            shutil.chown(folder, self.user)
+        self.execute(f"CREATE TABLESPACE {name} LOCATION '{folder}'")
+
     def drop_database(self, url):
         self.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 

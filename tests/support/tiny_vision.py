@@ -137,10 +137,8 @@ def greedy_answer(model, processor, parts, length):
     content = [
         {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
     ]
-    messages, images = (
-        [{"role": "user", "content": content}],
-        [p for p in parts if not isinstance(p, str)],
-    )
+    messages = [{"role": "user", "content": content}]
+    images = [p for p in parts if not isinstance(p, str)]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     inputs = processor(
         text=[text],

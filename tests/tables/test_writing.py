@@ -55,10 +55,8 @@ TYPED = pa.table(
 
 def test_parquet_keeps_its_types_and_metadata():
     content = as_parquet(TYPED)
-    written, original = (
-        from_parquet(convert("t.parquet", content, "o.parquet")),
-        from_parquet(content),
-    )
+    original = from_parquet(content)
+    written = from_parquet(convert("t.parquet", content, "o.parquet"))
     assert written.drop_columns("answer").schema.equals(original.schema)
     assert written.schema.metadata == {b"origin": b"shop"}
     assert written.drop_columns(["answer", "ratio"]).equals(original.drop_columns("ratio"))

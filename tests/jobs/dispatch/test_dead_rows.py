@@ -2,7 +2,6 @@
 
 import contextlib
 
-import psycopg
 import pytest
 import sqlalchemy as sa
 
@@ -12,6 +11,7 @@ from jobs.dispatch.dead_rows import ScanThrottle
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
 from tests.support.clock import ManualClock
+from tests.support.postgresql import open_snapshot
 from tests.support.queue import NORMAL, SPARE
 
 pytestmark = pytest.mark.stacks("redis")
@@ -24,8 +24,7 @@ def short_epochs(monkeypatch):
 
 @pytest.fixture
 def snapshot(database_url):
-    with psycopg.connect(database_url) as connection:
-        connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    with open_snapshot(database_url):
         yield
 
 
@@ -49,7 +48,7 @@ def rows_visited(queue):
         SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_index
         WHERE indrelid = 'jobs'::regclass"""
 
-    def explain(connection, cursor, statement, parameters, *_):
+    def count_entries(connection, cursor, statement, parameters, *_):
         if statement.lstrip().startswith(("SELECT", "WITH")):
             driver = cursor.connection
             with driver.transaction(force_rollback=True):
@@ -57,9 +56,9 @@ def rows_visited(queue):
                 driver.execute(statement, parameters)
                 counts.append(driver.execute(query).fetchone()[0] - before)
 
-    sa.event.listen(engine, "before_cursor_execute", explain)
+    sa.event.listen(engine, "before_cursor_execute", count_entries)
     yield counts
-    sa.event.remove(engine, "before_cursor_execute", explain)
+    sa.event.remove(engine, "before_cursor_execute", count_entries)
 
 
 def make_scans_slow(queue):

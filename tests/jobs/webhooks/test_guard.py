@@ -48,16 +48,16 @@ def test_each_spelling_of_a_private_address_is_refused_at_once(host):
 @pytest.mark.parametrize(
     "url",
     [
-        *(
-            "",
-            "a.example",
-            "file:///a",
-            "http://",
-            "http://[",
-            "http://xn--/",
-            "http://a.example/\n",
-        ),
-        *("http://a.example:99999/", "http://a.example/\0", "http://a.example/" + "a" * 3000),
+        "",
+        "a.example",
+        "file:///a",
+        "http://",
+        "http://[",
+        "http://xn--/",
+        "http://a.example/\n",
+        "http://a.example:99999/",
+        "http://a.example/\0",
+        "http://a.example/" + "a" * 3000,
     ],
     ids=range(10),
 )

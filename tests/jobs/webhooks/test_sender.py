@@ -7,16 +7,16 @@ import threading
 import time
 from email.utils import formatdate
 
-import pytest
-
 from jobs.webhooks.guard import AddressGuard
 from jobs.webhooks.sender import EventPayload, Reply, WebhookSender, retry_after
 from tests.support.servers import program
 
+EVENT = EventPayload("evt_1", "job.completed", 0, "job_1")
+
 
 def send(url, allowed=("127.0.0.1",), timeout=60):
     sender = WebhookSender(AddressGuard(allowed, resolver=lambda _: ["127.0.0.1"]), timeout)
-    return sender.send(url, EventPayload("evt_1", "job.completed", 0, "job_1"), ["secret"])
+    return sender.send(url, EVENT, ["secret"])
 
 
 def test_the_sender_connects_to_the_address_that_the_guard_checked(receivers):
@@ -41,20 +41,25 @@ def test_neither_a_redirect_nor_a_proxy_is_followed(receivers, monkeypatch):
     assert elsewhere.received == []
 
 
-@pytest.mark.parametrize(
-    ("start", "expected"), [(b"", "--webhook-timeout"), (b"\r\n", None)], ids=["headers", "body"]
-)
-def test_an_endless_response_does_not_block_the_sender(receivers, start, expected):
+def trickling(receiver, start):
+    """Make the receiver send a status line, `start`, and then single bytes. Return its URL."""
+
     def trickle(handler):
         handler.wfile.write(b"HTTP/1.1 200 OK\r\n" + start)
         for _ in range(2000):
             handler.wfile.write(b"a")
             time.sleep(0.05)
 
-    receiver = receivers()
     receiver.answer = trickle
-    reply = send(receiver.url, timeout=0.5 if expected else 60)
-    assert expected in reply.error if expected else reply == Reply(200)
+    return receiver.url
+
+
+def test_endless_headers_do_not_block_the_sender(receivers):
+    assert "--webhook-timeout" in send(trickling(receivers(), b""), timeout=0.5).error
+
+
+def test_an_endless_body_does_not_block_the_sender(receivers):
+    assert send(trickling(receivers(), b"\r\n")) == Reply(200)
 
 
 def test_a_hanging_dns_lookup_does_not_block_the_sender():
@@ -65,9 +70,7 @@ def test_a_hanging_dns_lookup_does_not_block_the_sender():
         return []
 
     sender = WebhookSender(AddressGuard(resolver=hang), timeout=0.1)
-    reply = sender.send(
-        "http://a.invalid/", EventPayload("evt_1", "job.completed", 0, "job_1"), ["s"]
-    )
+    reply = sender.send("http://a.invalid/", EVENT, ["s"])
     released.set()
     assert "--webhook-timeout" in reply.error
 
