@@ -85,8 +85,9 @@ def test_another_tenants_id_is_a_404_on_every_route(client_of, queue, routes):
     owner, other = client_of("acme"), client_of("rival", is_admin=True)
     ids = one_of_everything(owner, queue)
     before = everything_seen_by(owner)
-    line, output = owner.get("/v1/jobs", params={"batch_id": ids["batch_id"]}), before["/v1/files"]
-    derived = ids | {"job_id": line.json()["first_id"], "file_id": output[0]["id"]}
+    lines = owner.get("/v1/jobs", params={"batch_id": ids["batch_id"]}).json()
+    output_file = before["/v1/files"][0]
+    derived = ids | {"job_id": lines["first_id"], "file_id": output_file["id"]}
     for method, path in (route for route in routes if "_id}" in route[1]):
         body = {"event_type": "job.failed"} if path.endswith("/test") else {}
         for names in (ids, derived):

@@ -90,9 +90,8 @@ def test_a_response_names_the_item_or_tool_that_it_cannot_take(client):
         "tools[0]": {"tools": [{"type": "web_search"}]},
         "tool_choice": {"tool_choice": "required"},
     }.items():
-        assert (
-            error_of(client.post("/v1/responses", json={"input": "?"} | fields))["param"] == param
-        )
+        response = client.post("/v1/responses", json={"input": "?"} | fields)
+        assert error_of(response)["param"] == param
 
 
 def test_parameters_that_have_no_effect_are_accepted(client):

@@ -47,8 +47,8 @@ class ModelWorker:
         return self.claims.claim(self.queue.broker.pull(Queue(self.model, Tier.LOW), count))
 
     def finish(self, claims):
-        results = (echo(claim.body) | {"model": self.model} for claim in claims)
-        self.claims.finish([Outcome(c.attempt, r) for c, r in zip(claims, results, strict=True)])
+        model = {"model": self.model}
+        self.claims.finish([Outcome(claim.attempt, echo(claim.body) | model) for claim in claims])
 
     def fail(self, claims):
         error = {"code": "invalid_request", "message": "The prompt is too long."}
@@ -102,7 +102,6 @@ def run_for(queue, seconds):
 
 @pytest.fixture(autouse=True)
 def known_models(queue):
-    queue.broker.pull(Queue(THIRD, Tier.LOW), 10**6)
     for model in (SPARE, THIRD):
         queue.fleet.announce(model)
 
@@ -438,7 +437,8 @@ def test_a_paused_batch_starts_no_line_on_any_model(start, client, queue, own, s
     queue.dispatcher.repair()
     client.post(f"/v1/batches/{batch.id}", json={"paused": False})
     assert spare.step()
-    own.drain(), spare.drain()
+    own.drain()
+    spare.drain()
     assert answered_by(batch).total() == 20
 
 

@@ -136,16 +136,13 @@ def test_estimates_follow_the_measured_rate_and_what_is_ahead(
     assert batches.now(first).estimated_finish_at is None
     queue.add_worker(rate=10)  # At this rate, each line takes 100 seconds.
     job = client.submit(chat(max_tokens=1000), priority="low")
-    ends = [batches.now(b).estimated_finish_at for b in (first, second)] + [
-        job["estimated_finish_at"]
-    ]
+    ends = [batches.now(batch).estimated_finish_at for batch in (first, second)]
+    ends.append(job["estimated_finish_at"])
     assert [end - job["created_at"] for end in ends] == pytest.approx([1000, 4000, 4100], abs=60)
     assert job["queue_position"] == 41
     change(second, paused=True)
-    assert (batches.now(second).estimated_finish_at, client.job(job)["queue_position"]) == (
-        None,
-        11,
-    )
+    assert batches.now(second).estimated_finish_at is None
+    assert client.job(job)["queue_position"] == 11
 
 
 @pytest.mark.parametrize("failure", ["lost", "orphaned"])

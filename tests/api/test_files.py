@@ -63,9 +63,8 @@ def test_a_download_takes_a_range(client, openai_client):
         assert (response.status_code, response.content) == (200, content)
     assert response.headers["Accept-Ranges"] == "bytes"
     for validator, status in [(response.headers["ETag"], 206), ('"other"', 200)]:
-        assert (
-            get_range(client, file_id, "bytes=1-2", **{"If-Range": validator}).status_code == status
-        )
+        response = get_range(client, file_id, "bytes=1-2", **{"If-Range": validator})
+        assert response.status_code == status
 
 
 def test_a_range_of_a_batchs_file_renders_no_line_before_it(client, batches, queue, monkeypatch):
@@ -74,7 +73,8 @@ def test_a_range_of_a_batchs_file_renders_no_line_before_it(client, batches, que
     batch = batches.create([line(f"é{n}", temperature=n % 2 * 9) for n in range(16)])
     queue.step_batches()
     queue.answer(8)
-    file_ids = (batch := batches.now(batch)).output_file_id, batch.error_file_id
+    batch = batches.now(batch)
+    file_ids = batch.output_file_id, batch.error_file_id
     wholes = {id_: client.get(f"/v1/files/{id_}/content").content for id_ in file_ids}
 
     def assert_ranges_match():
@@ -206,6 +206,5 @@ def test_a_file_whose_commit_got_no_reply_is_not_discarded(service):
     stored.append(b"content")
     file = stored.commit({"expires_at": None}, None)
     stored.discard()
-    assert list(service.files.content(service.files.get("default", file.id), range(7))) == [
-        b"content"
-    ]
+    kept = service.files.get("default", file.id)
+    assert list(service.files.content(kept, range(7))) == [b"content"]

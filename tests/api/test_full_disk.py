@@ -240,7 +240,8 @@ def test_a_limit_that_does_not_show_as_free_space_is_noticed(client, disk, maint
     maintain()
     assert reports_full(client)
     client.delete(f"/v1/files/{file['id']}").raise_for_status()
-    maintain(), maintain()
+    for _ in range(2):
+        maintain()
     assert not reports_full(client)
 
 

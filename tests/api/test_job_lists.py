@@ -19,7 +19,7 @@ def listed(client, field, path="/v1/jobs", **wanted):
     return [item[field] for item in page["data"]]
 
 
-def test_lines_come_in_file_order_with_numbers_ids_and_a_glimpse(client, queue, batches):
+def test_lines_come_in_file_order_with_numbers_ids_and_a_preview(client, queue, batches):
     lines = [line("a"), line(7, "x" * 200_000), line("100%_é", max_token=5), line("\ud800")]
     batch = batches.create(b"\n".join(json.dumps(each).encode() + b"\n" for each in lines))
     queue.step_batches()
@@ -43,11 +43,14 @@ def test_jobs_are_found_by_status_model_cause_cut_off_and_id(client, queue):
     queue.fleet.announce(SPARE)
     cut_off, whole, failed = (client.submit(chat(model=MODEL))["id"] for _ in range(3))
     other = client.cancel(client.submit(chat(model=SPARE)))["id"]
-    worker, claims = queue.take(3, Tier.NORMAL)
-    results = [{"choices": [{"finish_reason": reason}]} for reason in ("length", "stop")]
+    worker, (first, second, third) = queue.take(3, Tier.NORMAL)
     error = {"code": "too_long", "message": 'It quotes "code":"other".'}
     worker.finish(
-        list(map(Outcome, (c.attempt for c in claims), [*results, None], [None, None, error]))
+        [
+            Outcome(first.attempt, {"choices": [{"finish_reason": "length"}]}),
+            Outcome(second.attempt, {"choices": [{"finish_reason": "stop"}]}),
+            Outcome(third.attempt, error=error),
+        ]
     )
     for wanted, ids in [
         ({"status": "failed"}, [failed]),
@@ -142,5 +145,5 @@ def test_running_a_line_again_uses_the_model_that_its_batch_chose(client, queue,
         ({"messages": 5, "prompt": {"text": None}}, ""),
     ],
 )
-def test_a_glimpse_is_the_start_of_what_was_asked(body, preview):
+def test_a_preview_is_the_start_of_what_was_asked(body, preview):
     assert preview_of(body) == preview

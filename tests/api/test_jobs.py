@@ -52,9 +52,15 @@ def test_a_long_poll_is_woken_by_the_end_of_its_job(client, service, queue, monk
     # The watcher's poll interval is longer than the test, so only a signal can wake the request.
     service.watcher = watcher.Watcher(queue.signals, threading.Event(), poll_seconds=600)
     job, worker = client.submit(chat()), queue.add_worker()
-    has_read, read = threading.Event(), service.jobs.get
     (claim,) = worker.claim([job["id"]])
-    monkeypatch.setattr(service.jobs, "get", lambda *key: (read(*key), has_read.set())[0])
+    has_read, read = threading.Event(), service.jobs.get
+
+    def read_and_tell(*key):
+        found = read(*key)
+        has_read.set()
+        return found
+
+    monkeypatch.setattr(service.jobs, "get", read_and_tell)
     with ThreadPoolExecutor() as threads:
         poll = threads.submit(client.job, job, wait=60)
         assert has_read.wait(60)
@@ -74,9 +80,8 @@ def test_the_job_list_is_paginated_newest_first_and_filters_by_status(client):
     rest = client.get(f"/v1/jobs?limit=2&after={first['last_id']}").json()
     assert [job["id"] for job in first["data"] + rest["data"]] == job_ids
     assert (first["object"], first["has_more"], rest["has_more"]) == ("list", True, False)
-    assert [job["id"] for job in client.get("/v1/jobs?status=cancelled").json()["data"]] == [
-        job_ids[3]
-    ]
+    cancelled = client.get("/v1/jobs?status=cancelled").json()
+    assert [job["id"] for job in cancelled["data"]] == [job_ids[3]]
     assert client.get("/v1/jobs?status=failed").json()["last_id"] is None
 
 
@@ -129,11 +134,8 @@ def test_an_unknown_model_is_a_404_that_lists_the_known_models(client):
     assert "Known models: tiny." in error["message"]
 
 
-def test_the_openai_client_lists_models(client, queue):
+def test_the_openai_client_lists_models(openai_client, queue):
     queue.fleet.announce("org/other")
-    openai_client = openai.OpenAI(
-        base_url=f"{client.base_url}/v1", api_key="-", _strict_response_validation=True
-    )
     assert [model.id for model in openai_client.models.list()] == ["org/other", "tiny"]
     assert openai_client.models.retrieve("org/other").id == "org/other"
     with pytest.raises(openai.NotFoundError):

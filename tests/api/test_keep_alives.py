@@ -23,7 +23,7 @@ REFUSAL = {"code": "context_length_exceeded", "message": "The prompt is too long
 
 
 @pytest.fixture
-def soon(monkeypatch):
+def quick_keep_alives(monkeypatch):
     monkeypatch.setattr(sse, "KEEP_ALIVE_SECONDS", 0.02)
 
 
@@ -48,7 +48,7 @@ def wait_for_comments(lines):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_stream_is_kept_alive_before_its_worker_starts(client, soon, path):
+def test_a_stream_is_kept_alive_before_its_worker_starts(client, quick_keep_alives, path):
     body = BODIES[path] | {"stream": True}
     with client.stream("POST", f"/v1/{path}", json=body, timeout=20) as response:
         wait_for_comments(response.iter_lines())
@@ -57,7 +57,7 @@ def test_a_stream_is_kept_alive_before_its_worker_starts(client, soon, path):
 
 
 def test_the_openai_client_ignores_comments_before_and_between_chunks(
-    openai_client, queue, monkeypatch, soon
+    openai_client, queue, monkeypatch, quick_keep_alives
 ):
     sent, send_text = [], sse.EventStream._send_text
 
@@ -77,7 +77,7 @@ def test_the_openai_client_ignores_comments_before_and_between_chunks(
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_refusal_after_the_headers_is_raised_by_the_openai_client(
-    openai_client, queue, soon, path
+    openai_client, queue, quick_keep_alives, path
 ):
     stream = open_stream(openai_client, path)
     worker, attempt = claim_next(queue)
@@ -88,7 +88,9 @@ def test_a_refusal_after_the_headers_is_raised_by_the_openai_client(
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_prompt_refusal_still_has_an_http_status(openai_client, queue, in_background, path):
+def test_a_refusal_before_the_headers_still_has_an_http_status(
+    openai_client, queue, in_background, path
+):
     def refuse(_):
         worker, attempt = claim_next(queue)
         worker.finish([Outcome(attempt, error=REFUSAL)])
@@ -99,7 +101,7 @@ def test_a_prompt_refusal_still_has_an_http_status(openai_client, queue, in_back
 
 
 def test_a_stream_is_kept_alive_while_a_read_of_the_database_hangs(
-    client, service, soon, monkeypatch
+    client, service, quick_keep_alives, monkeypatch
 ):
     has_recovered, read = threading.Event(), service.jobs.deltas
     monkeypatch.setattr(service.jobs, "deltas", lambda *a: has_recovered.wait(60) and read(*a))

@@ -35,7 +35,8 @@ def test_a_tenant_may_have_only_so_many_jobs_waiting(client, batches, queue):
 def test_jobs_added_or_ended_elsewhere_affect_the_limit_at_the_next_recount(client, queue):
     queue.clock.seconds_per_reading = admission.RECOUNT_SECONDS
     first = client.submit(chat())
-    queue.submit(), queue.submit()
+    for _ in range(2):
+        queue.submit()
     assert client.post_job(chat()).status_code == 429
     client.cancel(first)
     assert client.post_job(chat()).status_code == 202

@@ -81,10 +81,8 @@ def run(command):
     def run(texts, *options, output="out.csv"):
         rows = [["id", "text"], *([f"{number:03}", text] for number, text in enumerate(texts))]
         (command.folder / "in.csv").write_text(csv_text(rows))
-        ended, path = (
-            command("map", "in.csv", "--output", output, *options),
-            command.folder / output,
-        )
+        ended = command("map", "in.csv", "--output", output, *options)
+        path = command.folder / output
         if path.exists():
             ended.rows = pq.read_table(path) if path.suffix == ".parquet" else read_rows(path)
         return ended
@@ -94,6 +92,10 @@ def run(command):
 
 def column(ended, name):
     return [row[name] for row in ended.rows]
+
+
+def error_codes(ended):
+    return [error.partition(":")[0] for error in column(ended, "error")]
 
 
 def test_every_row_comes_out_in_order_and_identical_prompts_run_once(run, command):
@@ -133,8 +135,7 @@ def test_a_template_fills_columns_and_leaves_other_braces(text, expected):
 def test_running_again_tries_only_the_rows_that_failed(run, command):
     first = run(["a", "wordy", "too long", "b"], *ECHO)
     assert (first.status, column(first, "answer")) == (1, ["A", "", "", "B"])
-    codes = [error.partition(":")[0] for error in column(first, "error")]
-    assert codes == ["", "cut_off", "context_length_exceeded", ""]
+    assert error_codes(first) == ["", "cut_off", "context_length_exceeded", ""]
     assert "1 failed with cut_off, such as row 2" in first.text
     assert "a larger --max-tokens or --truncate" in first.text
 
@@ -203,9 +204,7 @@ def test_a_cancelled_batch_ends_the_run_and_its_rows_can_be_tried_again(run, cli
     with monkeypatch.context() as patch:
         patch.setattr(ServiceClient, "batch", cancel_and_poll)
         cancelled = run("abc", *ECHO, "--max-batch-requests", 2)
-    assert [error.partition(":")[0] for error in column(cancelled, "error")] == [
-        "batch_cancelled"
-    ] * 3
+    assert error_codes(cancelled) == ["batch_cancelled"] * 3
     assert column(run("abc", *ECHO), "answer") == list("ABC")
 
 

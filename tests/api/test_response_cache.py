@@ -30,7 +30,8 @@ def test_an_identical_request_is_answered_at_once_and_marked(client, queue):
 def test_anything_that_could_change_the_answer_is_a_miss(client, queue):
     sampled = chat("a", temperature=1)
     first = client.submit(chat("a"), cache=True)
-    client.submit(sampled, cache=True), client.submit(sampled | {"seed": 1}, cache=True)
+    client.submit(sampled, cache=True)
+    client.submit(sampled | {"seed": 1}, cache=True)
     queue.drain(worker := queue.add_worker())
 
     def hits(body, tenant="default", cache=True):
@@ -80,9 +81,8 @@ def test_identical_lines_run_once_if_their_batch_asks(batches, queue, cache):
     texts = "abababcabababab"
     batch = batches.create([line(n, text) for n, text in enumerate(texts)], cache=cache)
     queue.step_batches()
-    assert run_all_lines(queue, queue.add_worker(slots=32)) == sorted(
-        set(texts) if cache else texts
-    )
+    worker = queue.add_worker(slots=32)
+    assert run_all_lines(queue, worker) == sorted(set(texts) if cache else texts)
     output, _ = batches.files(batch)
     bodies = [item["response"]["body"] for item in output]
     assert "".join(body["text"] for body in bodies) == texts

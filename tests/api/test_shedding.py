@@ -1,5 +1,7 @@
 """Admission control and load shedding: which jobs are refused, and with what Retry-After."""
 
+import math
+
 import pytest
 
 from jobs.model.limits import Limits
@@ -32,13 +34,15 @@ def test_a_job_that_cannot_start_in_time_is_told_when_it_could(client, queue, ba
     assert refusal(refused) == (429, "deadline_unreachable")
     seconds = int(refused.headers["Retry-After"])
     assert 0 < seconds < 1000
-    for job_id in ahead[: -(-seconds // 100)]:
+    for job_id in ahead[: math.ceil(seconds / 100)]:
         queue.store.cancel("default", job_id)
     assert client.post_job(JOB, expires_in=1000).status_code == 202
 
 
 def test_only_what_would_go_before_a_job_counts_against_its_deadline(client, backlog):
-    backlog(10, priority="low"), backlog(10), backlog(10, expires_in=86_400)
+    backlog(10, priority="low")
+    backlog(10)
+    backlog(10, expires_in=86_400)
     assert client.post_job(JOB, expires_in=500).status_code == 202
     backlog(10, expires_in=400)
     assert client.post_job(JOB, expires_in=500).status_code == 429
@@ -75,10 +79,8 @@ def test_a_long_queue_refuses_low_priority_first_and_drops_no_accepted_job(clien
 def test_near_a_tenants_limit_low_priority_is_refused_first(client, backlog):
     backlog(9, priority="low")
     refused = client.post_job(JOB, priority="low")
-    assert (refusal(refused), refused.headers["Retry-After"]) == (
-        (429, "too_many_waiting_jobs"),
-        "100",
-    )
+    assert refusal(refused) == (429, "too_many_waiting_jobs")
+    assert refused.headers["Retry-After"] == "100"
     assert [client.post_job(JOB, priority="high").status_code for _ in range(2)] == [202, 429]
 
 

@@ -12,7 +12,7 @@ from jobs.db.leases import lease_rows
 from jobs.db.tables.webhooks import deliveries
 from jobs.model.job import Tier
 from jobs.queue.finish import FinishTransaction
-from jobs.webhooks import delivery
+from jobs.webhooks.delivery import Deliverer
 from jobs.webhooks.sender import WebhookSender
 from jobs.webhooks.signing import tenant_secret
 from tests.support.api_client import chat
@@ -33,7 +33,7 @@ def lease_due(queue):
 def deliver(queue, sender, lease_due):
     def deliver(leases=None):
         for lease in leases or lease_due():
-            delivery.Deliverer(queue.database, sender).deliver(lease)
+            Deliverer(queue.database, sender).deliver(lease)
 
     return deliver
 
@@ -202,7 +202,7 @@ def test_an_https_receiver_gets_its_event_only_if_its_certificate_is_trusted(
         end_a_job(client, webhook_url=receiver.url)
     # A sender reads the trusted certificates when it is made.
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
-    deliverer = delivery.Deliverer(queue.database, WebhookSender(sender.guard, sender.timeout))
+    deliverer = Deliverer(queue.database, WebhookSender(sender.guard, sender.timeout))
     for lease in lease_due():
         deliverer.deliver(lease)
 
@@ -230,10 +230,8 @@ def test_410_disables_an_endpoint_until_it_is_enabled_again(
         end_a_job(client)
         deliver()
     (delivery,) = delivery_log(client)
-    assert (delivery["status"], openai_client.webhooks.retrieve(endpoint.id).enabled) == (
-        "failed",
-        False,
-    )
+    assert delivery["status"] == "failed"
+    assert openai_client.webhooks.retrieve(endpoint.id).enabled is False
     replay = f"/v1/webhook_deliveries/{delivery['id']}/replay"
     assert client.post(replay).json()["error"]["code"] == "webhook_endpoint_disabled"
 

@@ -1,4 +1,4 @@
-"""Uploading a batch, finding what went wrong in it, and steering it."""
+"""Uploading a batch, finding what went wrong in it, and controlling it."""
 
 import gzip
 import json

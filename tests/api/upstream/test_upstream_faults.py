@@ -87,10 +87,9 @@ def test_a_busy_server_costs_the_job_nothing_and_gets_its_pause(client, server, 
 
     async def script(call):
         times.append(time.monotonic())
-        headers = {"Retry-After": "0.5"} if len(times) == 1 else {}
-        return (
-            await echo(call) if len(times) > sender.MAX_FAULTS + 1 else error(status, "", headers)
-        )
+        if len(times) > sender.MAX_FAULTS + 1:
+            return await echo(call)
+        return error(status, "", {"Retry-After": "0.5"} if len(times) == 1 else {})
 
     server.script = script
     job = client.run(chat())
@@ -207,7 +206,10 @@ def test_a_missing_embedding_is_no_result(client, worker):
 
 
 def test_a_lone_faulty_job_ends_though_the_server_rejects_tests(client, server, worker):
-    server.script = lambda call: replying(lambda: error(422 if call.is_test else 500))()
+    async def script(call):
+        return error(422 if call.is_test else 500)
+
+    server.script = script
     assert client.run(chat())["error"]["code"] == "upstream_error"
 
 
