@@ -53,7 +53,7 @@ VALIDATED_ON_MODEL = (
 
 
 class Mover:
-    """Its private generators yield after each group of jobs, where `run` may stop."""
+    """Carries out moves. Its generators yield after each group of jobs, where `run` may stop."""
 
     def __init__(self, database: Database, signals: SignalBus) -> None:
         self._database = database
@@ -131,9 +131,8 @@ class Mover:
             while job_ids := self._first_ids(state & (jobs.c.model == name)):
                 by_target = self._by_target(job_ids, successor, heirs)
                 cancelled = self._cancel(by_target.pop(None, []))
-                if not cancelled + sum(
-                    self._move_jobs(ids, str(m)) for m, ids in by_target.items()
-                ):
+                moved = sum(self._move_jobs(ids, str(m)) for m, ids in by_target.items())
+                if not (cancelled or moved):
                     break  # Other transactions have locked them.
                 yield
 
