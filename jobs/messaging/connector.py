@@ -25,6 +25,13 @@ TRANSPORT_OPTIONS = {
 VERIFY_FAILED = re.compile(r"certificate verify failed: (.+?)\.? \(_ssl\.c")
 
 
+class UntrustedBroker(BrokerUnavailable):
+    """The broker's TLS certificate fails verification.
+
+    It is a class of its own so that `Outage` logs it even after another error of the broker.
+    """
+
+
 class Connector:
     def __init__(self, url: str) -> None:
         self._servers = {name: _template(given) for name, given in parse_broker_url(url).items()}
@@ -77,7 +84,7 @@ class Connector:
             if "mismatch" in match[1]
             else "To trust a private authority or a self-signed certificate, add ssl_ca_certs=FILE"
         )
-        return BrokerUnavailable(
+        return UntrustedBroker(
             f"{start}: Its certificate is not trusted ({match[1]}). "
             f"{remedy} to the query of --broker-url"
         )
