@@ -67,14 +67,13 @@ class Server:
     def start(self):
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
-                self.command(),
-                stdout=log,
-                stderr=log,
-                cwd=self.folder,
-                user=self.user,
-                env=self.env,
+                self._as_user(self.command()), stdout=log, stderr=log, cwd=self.folder, env=self.env
             )
         eventually(self._is_up)
+
+    def _as_user(self, command):
+        # Popen's `user` needs a full fork, which Linux refuses to a process with huge mappings.
+        return ["setpriv", "--reuid", self.user, *command] if self.user else command
 
     def stop(self):
         self.process.send_signal(self.stop_signal)
@@ -182,7 +181,7 @@ class PostgreSQL(Server):
 
     def _create_data(self, name, *options):
         command = [program(name), "-D", self._data, "--waldir", self._wal, "--no-sync", *options]
-        done = subprocess.run(command, cwd=self.folder, user=self.user, capture_output=True)
+        done = subprocess.run(self._as_user(command), cwd=self.folder, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
 
 
