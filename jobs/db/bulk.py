@@ -31,7 +31,10 @@ def bulk_insert(
             for row in rows:
                 copy.write_row(row)
     except psycopg.Error as error:
-        connection.invalidate()
+        # SQLAlchemy has not seen this error, so it would keep a connection that may be broken.
+        # After a full disk it is sound, and needed to empty the ballast: a new one may be refused.
+        if not isinstance(error, psycopg.errors.DiskFull):
+            connection.invalidate()
         raise sa.exc.DBAPIError.instance("COPY", None, error, psycopg.Error) from error
 
 

@@ -7,8 +7,10 @@ import psycopg
 import pytest
 
 from jobs.db import postgresql_space
+from jobs.db.bulk import bulk_insert
 from jobs.db.database import Database
 from jobs.db.space import BALLAST_BYTES
+from jobs.db.tables.fleet import leases
 from jobs.model.errors import DiskFull
 from tests.support import disk_fixtures
 from tests.support.clock import ManualClock
@@ -75,6 +77,32 @@ def test_the_room_of_small_jobs_is_reused(database, disk, sql, clock, erased):
     sql(f"DELETE FROM jobs WHERE {erased}")
     clock.seconds_per_reading = 10
     eventually(lambda: has_room_after_care(database), seconds=20)
+
+
+def insert_jobs(connection):
+    connection.exec_driver_sql(INSERT_SMALL_JOBS)
+
+
+def copy_leases(connection):
+    rows = [(f"lease {number}", "x" * 1500, 0) for number in range(1000)]
+    bulk_insert(connection, leases, ["name", "holder", "expires_at"], rows)
+
+
+@pytest.mark.parametrize("write", [insert_jobs, copy_leases])
+def test_the_ballast_is_emptied_while_new_connections_are_refused(
+    database, database_url, disk, sql, write
+):
+    assert has_room_after_care(database)
+    # A vacuum of the catalog removes this cache, and the next connection has to write it again.
+    for cache in disk.path.rglob("pg_internal.init"):
+        cache.unlink()
+    disk.fill()
+    with pytest.raises(psycopg.OperationalError, match="init file"):
+        psycopg.connect(database_url)
+    with pytest.raises(DiskFull), database.write() as connection:
+        write(connection)
+    assert ballast_bytes(sql) == 0
+    psycopg.connect(database_url).close()
 
 
 def test_the_ballast_is_made_under_a_publication_of_all_tables(database, sql):
