@@ -108,6 +108,8 @@ def test_a_round_of_dispatch_passes_over_few_dead_rows(queue, snapshot, tier):
     for _ in range(count // 10):
         queue.drain(worker, tier, limit=10)
         queue.dispatcher.repair()
+    # The scans may pass over no dead row at all. This live one shows that they are counted.
+    worker.claim([queue.submit(priority="high")])
     make_scans_slow(queue)
     for _ in range(2):
         queue.dispatcher.repair()
