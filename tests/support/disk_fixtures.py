@@ -2,7 +2,6 @@
 
 import shutil
 
-import psycopg
 import pytest
 
 from jobs.db import postgresql_space
@@ -22,13 +21,9 @@ def database_url(request, stack, disk, monkeypatch):
         return
     monkeypatch.setattr(postgresql_space, "RECHECK_SECONDS", 0)
     server, template = map(request.getfixturevalue, ("postgresql", "migrated_postgresql"))
-    (folder := disk.path / "tablespace").mkdir()
-    if server.user:
-        shutil.chown(folder, server.user)
-    with psycopg.connect(server.url(), autocommit=True) as connection:
-        connection.execute(f"CREATE TABLESPACE small LOCATION '{folder}'")
-        url = server.new_database(f"{template} TABLESPACE small")
-        yield url
-        disk.release()
-        server.drop_database(url)
-        connection.execute("DROP TABLESPACE small")
+    server.create_tablespace("small", disk)
+    url = server.new_database(f"{template} TABLESPACE small")
+    yield url
+    disk.release()
+    server.drop_database(url)
+    server.execute("DROP TABLESPACE small")
