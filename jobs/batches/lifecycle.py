@@ -12,6 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from jobs.batches.pins import carry_pins_back
 from jobs.db.database import now
 from jobs.db.records import Condition
 from jobs.db.tables.batches import UNVALIDATED, batches, sub_batches
@@ -98,6 +99,8 @@ def _end(
 ) -> WebhookEvent:
     update = batches.update().filter_by(id=batch.id)
     connection.execute(update.values(status=status, finished_at=now(), **values))
+    if batch.pin_weights:
+        carry_pins_back(connection, batch.id)
     connection.execute(sub_batches.delete().filter_by(batch_id=batch.id))
     return WebhookEvent(batch.tenant, f"batch.{status}", batch.id, batch.webhook_url)
 

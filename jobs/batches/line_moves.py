@@ -14,6 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from jobs.batches.counts import add_to_sub_batch
+from jobs.batches.pins import carry_pin, carry_pins_back
 from jobs.db.bulk import in_list
 from jobs.db.records import Condition
 from jobs.db.tables.batches import batches, sub_batches
@@ -53,6 +54,11 @@ ADD_FAILURES = (
 
 def begin_move(connection: sa.Connection, batch_id: str, which: Condition, target: str) -> None:
     """Have the dispatcher move the lines of these sub-batches to `target`. The batch is locked."""
+    carry_pins_back(connection, batch_id)
+    # The pins go ahead of the lines, because the batch may be retried before any line has moved.
+    leaving = sa.select(sub_batches.c.model).filter_by(batch_id=batch_id)
+    for model in connection.scalars(leaving.where(which, sub_batches.c.lines > 0)).all():
+        carry_pin(connection, batch_id, model, target)
     update = sub_batches.update().filter_by(batch_id=batch_id)
     connection.execute(update.where(which).values(moving_to=target))
     # The batch may have left the target earlier, and its lines must not go round in a circle.

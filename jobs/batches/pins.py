@@ -11,6 +11,8 @@ weights, since a worker may die before it has answered anything.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
 
 import sqlalchemy as sa
 
@@ -18,6 +20,8 @@ from jobs.db.database import Database, Row
 from jobs.db.tables.batches import batches, sub_batches
 from jobs.db.tables.fleet import ALIVE, workers
 from jobs.db.tables.jobs import ALL_RUNNING, jobs
+from jobs.model.batch import Batch
+from jobs.model.catalog import Catalog
 
 ANY_MODEL = ""  # Weights that are carried under this key bind the lines wherever they run.
 
@@ -70,18 +74,45 @@ def carry_pin(connection: sa.Connection, batch_id: str, source: str, target: str
         connection.execute(update.values(pin=None))
 
 
-def pins_for_retry(
-    connection: sa.Connection, original_id: str, only_model: str | None
-) -> dict[str, list[str]]:
-    """Return a retry's `carried_pins`. `only_model` is given if one model has all the lines.
+def carry_pins_back(connection: sa.Connection, batch_id: str) -> None:
+    """Bind each model whose lines are moving, or have moved, to the weights that they met there.
 
-    They are a copy, because the original may be erased while the retry still waits.
+    A second move or a retry may run the other lines on the first model. The batch is locked.
     """
-    bound = _bound_weights(connection, original_id)
-    if only_model:
-        # A default or a route may have changed, and lead the lines to another model.
-        return {ANY_MODEL: sorted(bound[only_model] or set().union(*bound.values()))}
-    return {model: sorted(weights) for model, weights in bound.items()}
+    query = sa.select(*sub_batches.c["model", "moving_to"]).filter_by(batch_id=batch_id)
+    moving_to: dict[str, str | None] = dict(connection.execute(query).all())
+    for model, ahead in moving_to.items():
+        while ahead:
+            carry_pin(connection, batch_id, ahead, model)
+            ahead = moving_to.get(ahead)
+
+
+def pins_for_retry(
+    connection: sa.Connection, original: Batch, new_model: str | None
+) -> dict[str, list[str]]:
+    """Return a retry's `carried_pins`, which are a copy, because the original may be erased."""
+    bound = _bound_weights(connection, original.id)
+    every = set[str]().union(*bound.values())
+    # A retry of a retry may have lines that were refused, and that have another model's pin.
+    has_one_pin = original.model and bound[original.model] == every
+    if new_model or original.model_override or has_one_pin:
+        return {ANY_MODEL: sorted(every)}
+    return {model: sorted(weights) for model, weights in bound.items() if weights}
+
+
+def keep_pinned_models(catalog: Catalog, original: Batch, pinned: Collection[str]) -> Catalog:
+    """Lead a retry's lines to the models that the original's had, since the pins belong there."""
+    models = {*catalog.names, *pinned}
+    draws = {route: model for route, model in original.routed.items() if model in models}
+    if ANY_MODEL in pinned:
+        return replace(catalog, routed={**catalog.routed, **draws})
+    # Each pin holds only on its own model. Lines would slip it through a new default, or through
+    # a route that has since taken the model's name.
+    routed = {r: m for r, m in catalog.routed.items() if r in original.routed or r not in models}
+    default = original.default_model
+    if default not in {*models, *draws}:
+        default = catalog.default
+    return replace(catalog, routed=routed | draws, default=default)
 
 
 def count_stranded(connection: sa.Connection, source: str, target: str) -> int:

@@ -1,6 +1,6 @@
 """Creates, retries, changes and cancels batches for a client."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from jobs.batches import lifecycle
 from jobs.batches.line_moves import begin_move
-from jobs.batches.pins import pins_for_retry
+from jobs.batches.pins import keep_pinned_models, pins_for_retry
 from jobs.db.database import Database, now, precise_now
 from jobs.db.records import Condition, IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches, sub_batches
@@ -117,11 +117,11 @@ class BatchStore:
         }
         given = changes.model_dump(exclude_none=True, exclude={"max_tokens"})
         request = BatchRequest.read(inherited | given)
-        pins = {}
+        catalog, pins = self._catalog_for_retry(creator.catalog, original), {}
         if request.pin_weights:
             with self._database.read() as connection:
-                pins = pins_for_retry(connection, original.id, changes.model or original.model)
-        catalog = self._catalog_for_retry(creator.catalog, original, request, pins)
+                pins = pins_for_retry(connection, original, changes.model)
+            catalog = keep_pinned_models(catalog, original, pins)
         if request.model is None:
             _refuse_if_model_has_gone(original, catalog)
         return self._insert(
@@ -194,20 +194,14 @@ class BatchStore:
         self._signals.send(TasksDue())
         return batch
 
-    def _catalog_for_retry(
-        self, current: Catalog, original: Batch, request: BatchRequest, pinned: Container[str]
-    ) -> Catalog:
+    def _catalog_for_retry(self, current: Catalog, original: Batch) -> Catalog:
         """Let a retry's lines go where the original's did, even by way of a retired model."""
         with self._database.read() as connection:
             names = [*current.names, *connection.scalars(WITH_SUCCESSOR)]
-        routed = dict(current.routed)
-        if request.pin_weights:
-            # The pinned weights belong to the models that the original drew, so keep its draws.
-            routed |= {r: m for r, m in original.routed.items() if m in names or m in pinned}
         default = current.default_for(original.endpoint)
         if default is None and original.default_model in names:
             default = original.default_model
-        return replace(current, names=names, routed=routed, default=default, default_by_kind={})
+        return replace(current, names=names, default=default, default_by_kind={})
 
     def _why_not_retryable(self, batch: Batch, max_tokens: int | None) -> str | None:
         if not batch.status.has_ended:

@@ -194,7 +194,7 @@ def _refuse_if_it_has_work(
         _counted(int(connection.scalar(arriving) or 0), "line on its way", "lines on their way"),
         _counted(num_spilled, "line on a fallback model", "lines on fallback models"),
         _counted(
-            sum(routed.get(model, model) == name for model, routed in unread),
+            sum(routed.get(model, model) in names for model, routed in unread),
             "batch that is being validated",
             "batches that are being validated",
         ),

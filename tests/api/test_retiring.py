@@ -207,6 +207,16 @@ def test_a_batch_that_is_being_validated_counts_as_work(client, batches):
     assert retire(client, SPARE).is_success
 
 
+def test_a_retry_that_is_being_validated_counts_as_the_successors_work(client, queue, batches):
+    path = f"/v1/batches/{batches.create(numbered(1), model=MODEL).id}"
+    queue.step_batches()
+    client.post(f"{path}/cancel")
+    queue.step_batches()
+    retire(client, MODEL, move_to=SPARE).raise_for_status()
+    client.post(f"{path}/retry").raise_for_status()
+    assert "1 batch that is being validated" in retire(client, SPARE).text
+
+
 def test_a_dropped_models_work_moves_only_to_a_model_of_its_kind(client, queue, backlog):
     queue.fleet.reset(keep_models=[SPARE])
     queue.fleet.heartbeat("worker_1", WorkerStatus(SPARE, 1, kind=ModelKind.EMBEDDER), 600)

@@ -1,6 +1,12 @@
 """Helpers that run and inspect a batch, which they know by its path in the API."""
 
 from jobs.model.job import Tier
+from tests.support.batches import line
+from tests.support.queue import MODEL, SPARE
+
+
+def lines_for_both(count):
+    return [line(f"{model}{n}", model=model) for model in (MODEL, SPARE) for n in range(count)]
 
 
 def answered_by(client, batch):
@@ -23,10 +29,10 @@ def replace_worker(queue, old, cache_tag):
     return new
 
 
-def cancel_and_retry(client, queue, batch):
+def cancel_and_retry(client, queue, batch, **changes):
     client.post(f"{batch}/cancel")
     queue.step_batches()
-    retry = client.post(f"{batch}/retry").raise_for_status().json()
+    retry = client.post(f"{batch}/retry", json=changes).raise_for_status().json()
     queue.step_batches()
     return f"/v1/batches/{retry['id']}"
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jobs.dispatch import moving
 from jobs.messaging.broker import Queue
 from jobs.model.attempt import Outcome
 from jobs.model.job import Tier
@@ -9,8 +10,8 @@ from jobs.model.weights import ServedWeights
 from jobs.queue.fleet import WorkerStatus
 from tests.support.batch_paths import (
     answered_by,
-    cancel_and_retry,
     drain,
+    lines_for_both,
     lines_of,
     reason_of,
     replace_worker,
@@ -26,10 +27,6 @@ def unload(queue, worker, cache_tag, **state):
     weights = ServedWeights(fingerprint=f"fp_{cache_tag}")
     status = WorkerStatus(MODEL, 0, cache_tag, weights=weights, **state)
     queue.fleet.heartbeat(worker.worker_id, status, 600)
-
-
-def lines_for_both(count):
-    return [line(f"{model}{n}", model=model) for model in (MODEL, SPARE) for n in range(count)]
 
 
 @pytest.mark.parametrize("is_pinned_at_once", [True, False])
@@ -85,19 +82,6 @@ def test_weights_that_answered_nothing_do_not_hold_the_pin(client, queue, start)
     assert dead.claim(queue.pull_all())
     assert drain(queue, replace_worker(queue, dead, "2")) == 3
     assert answered_by(client, batch) == [(MODEL, "fp_2")]
-
-
-@embedded_only
-def test_the_retry_of_a_pinned_batch_keeps_its_weights(client, queue, start):
-    batch, old = start(numbered(3), pin_weights=True), queue.add_worker()
-    drain(queue, old, limit=1)
-    client.post(f"{batch}/cancel")
-    queue.step_batches()
-    retry = client.post(f"{batch}/retry").json()
-    assert client.get(batch).json()["retried_by"] == retry["id"]
-    queue.step_batches()
-    assert drain(queue, replace_worker(queue, old, "2")) == 0
-    assert reason_of(client, f"/v1/batches/{retry['id']}") == "pinned"
 
 
 def test_the_cache_gives_a_pinned_batch_only_answers_from_its_weights(client, queue, start):
@@ -157,6 +141,30 @@ def test_a_pin_follows_the_weights_that_began_a_batch_through_a_move_and_back(cl
     assert (drain(queue, own), reason_of(client, f"/v1/batches/{retry['id']}")) == (0, "pinned")
 
 
+@embedded_only
+@pytest.mark.parametrize("target", [MODEL, "third"])
+@pytest.mark.parametrize("is_by_retirement", [False, True])
+def test_lines_that_a_move_has_not_reached_keep_the_pin_in_a_second_move(
+    client, queue, start, monkeypatch, target, is_by_retirement
+):
+    monkeypatch.setattr(moving, "JOBS_AT_ONCE", 2)
+    monkeypatch.setattr(moving, "SLICE_SECONDS", -1)  # Each repair then moves one group.
+    workers = {m: queue.add_worker(model=m, cache_tag=m) for m in (MODEL, SPARE, "third")}
+    batch = start(numbered(20, model=MODEL), pin_weights=True)
+    client.post(batch, json={"model": SPARE})
+    queue.dispatcher.repair()
+    assert drain(queue, workers[SPARE], model=SPARE, limit=1) == 1
+    if is_by_retirement:
+        client.delete(f"/v1/models/{SPARE}?move_to={target}").raise_for_status()
+    else:
+        client.post(batch, json={"model": target}).raise_for_status()
+    for _ in range(20):
+        queue.dispatcher.repair()
+        assert drain(queue, workers[target], model=target) == 0
+    assert answered_by(client, batch) == [(SPARE, f"fp_{SPARE}")]
+    assert f"pinned to the weights fp_{SPARE}, and" in client.get(batch).text
+
+
 def test_a_late_pin_goes_to_the_weights_that_are_running_the_batch(client, queue, start):
     batch = start(numbered(8))
     old, (running,) = queue.take(1)
@@ -165,40 +173,6 @@ def test_a_late_pin_goes_to_the_weights_that_are_running_the_batch(client, queue
     queue.settle()
     old.finish([Outcome(running.attempt, echo(running.body))])
     assert drain(queue, old, pin="fp_1") == 7
-
-
-@embedded_only
-def test_the_retry_of_a_batch_for_several_models_keeps_each_models_own_pin(client, queue, start):
-    old, spare = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
-    batch = start(lines_for_both(3), pin_weights=True)
-    drain(queue, old, limit=1)
-    new = replace_worker(queue, old, "3")
-    retry = cancel_and_retry(client, queue, batch)
-    assert (drain(queue, spare, model=SPARE), drain(queue, new)) == (3, 0)
-    assert "weights fp_1, and tiny is now fp_3" in client.get(retry).text
-
-
-@embedded_only
-def test_a_retry_is_not_pinned_to_the_weights_of_a_model_that_has_no_lines_left(
-    client, queue, start
-):
-    own, spare = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
-    batch = start(lines_for_both(3), pin_weights=True)
-    assert drain(queue, own) == 3
-    cancel_and_retry(client, queue, batch)
-    assert drain(queue, spare, model=SPARE) == 3
-
-
-@embedded_only
-def test_a_retry_keeps_its_pin_when_the_original_is_erased(client, queue, start):
-    batch, old = start(numbered(5), pin_weights=True), queue.add_worker()
-    drain(queue, old, limit=1)
-    retry = cancel_and_retry(client, queue, batch)
-    queue.let_time_pass("batches", "finished_at", 10**6)
-    queue.erase_expired()
-    assert client.get(batch).status_code == 404
-    assert drain(queue, replace_worker(queue, old, "2")) == 0
-    assert reason_of(client, retry) == "pinned"
 
 
 @pytest.mark.parametrize("successor", [SPARE, "third"])
@@ -220,15 +194,6 @@ def test_lines_for_one_of_several_models_keep_their_pin_through_a_retirement(
     for model in (SPARE, "third"):
         drain(queue, workers[model], model=model)
     assert client.get(batch).json()["request_counts"]["completed"] == 20
-
-
-@embedded_only
-def test_the_admin_learns_of_a_pinned_retry_that_a_move_leaves_waiting(client, queue, start):
-    batch, own = start(numbered(5, model=MODEL), pin_weights=True), queue.add_worker()
-    queue.add_worker(model=SPARE, cache_tag="2")
-    drain(queue, own, limit=1)
-    cancel_and_retry(client, queue, batch)
-    assert client.delete(f"/v1/models/{MODEL}?move_to={SPARE}").json()["pinned_batches"] == 1
 
 
 @embedded_only
