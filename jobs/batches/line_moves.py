@@ -55,10 +55,10 @@ ADD_FAILURES = (
 def begin_move(connection: sa.Connection, batch_id: str, which: Condition, target: str) -> None:
     """Have the dispatcher move the lines of these sub-batches to `target`. The batch is locked."""
     carry_pins_back(connection, batch_id)
-    # The pins go ahead of the lines, because the batch may be retried before any line has moved.
+    # Each pin that is left behind is stored, because a retry may bring that model's lines along.
     leaving = sa.select(sub_batches.c.model).filter_by(batch_id=batch_id)
-    for model in connection.scalars(leaving.where(which, sub_batches.c.lines > 0)).all():
-        carry_pin(connection, batch_id, model, target)
+    for model in connection.scalars(leaving.where(which)).all():
+        carry_pin(connection, batch_id, model, model)
     update = sub_batches.update().filter_by(batch_id=batch_id)
     connection.execute(update.where(which).values(moving_to=target))
     # The batch may have left the target earlier, and its lines must not go round in a circle.

@@ -42,6 +42,7 @@ OPEN_PINS = PINNED.add_columns(_NEWEST_WEIGHTS.scalar_subquery().label("newest")
 PINNED_BATCH = sa.select(*batches.c["answered_by", "carried_pins"]).where(
     batches.c.id == sa.bindparam("id"), batches.c.pin_weights
 )
+CARRIED_PINS = PINNED_BATCH.with_only_columns(batches.c.carried_pins)
 RUNNING_ON = (
     sa.select(jobs.c.model, jobs.c.weights)
     .where(ALL_RUNNING, jobs.c.batch_id == sa.bindparam("id"), jobs.c.weights.is_not(None))
@@ -75,14 +76,14 @@ def carry_pin(connection: sa.Connection, batch_id: str, source: str, target: str
 
 
 def carry_pins_back(connection: sa.Connection, batch_id: str) -> None:
-    """Bind each model whose lines are moving, or have moved, to the weights that they met there.
+    """Bind each model that lines are leaving to the weights of their destination.
 
-    A second move or a retry may run the other lines on the first model. The batch is locked.
+    A second move or a retry may start from that model again. The batch is locked.
     """
     query = sa.select(*sub_batches.c["model", "moving_to"]).filter_by(batch_id=batch_id)
     moving_to: dict[str, str | None] = dict(connection.execute(query).all())
     for model, ahead in moving_to.items():
-        while ahead:
+        while ahead:  # This ends, because `begin_move` never lets moves form a circle.
             carry_pin(connection, batch_id, ahead, model)
             ahead = moving_to.get(ahead)
 
@@ -92,27 +93,30 @@ def pins_for_retry(
 ) -> dict[str, list[str]]:
     """Return a retry's `carried_pins`, which are a copy, because the original may be erased."""
     bound = _bound_weights(connection, original.id)
-    every = set[str]().union(*bound.values())
-    # A retry of a retry may have lines that were refused, and that have another model's pin.
-    has_one_pin = original.model and bound[original.model] == every
-    if new_model or original.model_override or has_one_pin:
+    if original.model:
+        # Another model's weights count only if they were carried. The rest predate the pin.
+        carried = connection.execute(CARRIED_PINS, {"id": original.id}).scalar() or {}
+        every = bound[original.model].union(*carried.values())
+    else:
+        every = set[str]().union(*bound.values())
+    model_has_every_pin = original.model and bound[original.model] == every
+    if new_model or original.model_override or model_has_every_pin:
         return {ANY_MODEL: sorted(every)}
     return {model: sorted(weights) for model, weights in bound.items() if weights}
 
 
 def keep_pinned_models(catalog: Catalog, original: Batch, pinned: Collection[str]) -> Catalog:
-    """Lead a retry's lines to the models that the original's had, since the pins belong there."""
+    """Send a retry's lines to the same models as before, since their pins belong to those."""
     models = {*catalog.names, *pinned}
     draws = {route: model for route, model in original.routed.items() if model in models}
     if ANY_MODEL in pinned:
         return replace(catalog, routed={**catalog.routed, **draws})
-    # Each pin holds only on its own model. Lines would slip it through a new default, or through
+    # Each pin holds only on its own model. Lines would escape it through a new default, or through
     # a route that has since taken the model's name.
     routed = {r: m for r, m in catalog.routed.items() if r in original.routed or r not in models}
-    default = original.default_model
-    if default not in {*models, *draws}:
-        default = catalog.default
-    return replace(catalog, routed=routed | draws, default=default)
+    if (default := original.default_model) and draws.get(default, default) in pinned:
+        catalog = replace(catalog, default=default)
+    return replace(catalog, routed=routed | draws)
 
 
 def count_stranded(connection: sa.Connection, source: str, target: str) -> int:

@@ -106,6 +106,33 @@ def test_a_second_retry_keeps_the_pin_of_lines_that_the_first_refused(client, qu
     assert (drain(queue, other), drain(queue, spare, model=SPARE)) == (0, 2)
 
 
+@pytest.mark.parametrize("is_by_retirement", [False, True])
+def test_answers_from_before_the_pin_do_not_hold_up_a_retry(client, queue, start, is_by_retirement):
+    own, spare = queue.add_worker(), queue.add_worker(model=SPARE, cache_tag="2")
+    batch = start(numbered(6, model=MODEL))
+    drain(queue, own, limit=1)
+    if is_by_retirement:
+        client.delete(f"/v1/models/{MODEL}?move_to={SPARE}").raise_for_status()
+    else:
+        client.post(batch, json={"model": SPARE}).raise_for_status()
+    queue.settle()
+    client.post(batch, json={"pin_weights": True}).raise_for_status()
+    assert drain(queue, spare, model=SPARE, limit=1) == 1
+    cancel_and_retry(client, queue, batch)
+    queue.settle()
+    assert drain(queue, spare, model=SPARE) == 4
+
+
+def test_lines_that_no_weights_have_begun_follow_a_new_default_model(client, queue, start):
+    own = queue.add_worker()
+    queue.fleet.announce(SPARE)
+    batch = start([*numbered(3), line("named", model=SPARE)], pin_weights=True)
+    queue.fleet.leave(own.worker_id)
+    spare = queue.add_worker(model=SPARE, cache_tag="2")
+    cancel_and_retry(client, queue, batch)
+    assert drain(queue, spare, model=SPARE) == 4
+
+
 def test_a_route_that_has_taken_a_models_name_gets_no_pinned_lines(client, queue, start):
     workers = {m: queue.add_worker(model=m, cache_tag=m) for m in (MODEL, SPARE, "third")}
     batch = start(lines_for_both(3), pin_weights=True)

@@ -165,6 +165,18 @@ def test_lines_that_a_move_has_not_reached_keep_the_pin_in_a_second_move(
     assert f"pinned to the weights fp_{SPARE}, and" in client.get(batch).text
 
 
+@embedded_only
+def test_a_line_that_finishes_where_it_ran_brings_no_pin_to_a_move(client, queue, start):
+    spare = queue.add_worker(model=SPARE, cache_tag="2")
+    batch = start([line("last", model=MODEL), *numbered(4, model=SPARE)], pin_weights=True)
+    drain(queue, spare, model=SPARE, limit=1)
+    own, (running,) = queue.take(1)
+    client.post(batch, json={"model": SPARE}).raise_for_status()
+    queue.settle()
+    own.finish([Outcome(running.attempt, echo(running.body))])
+    assert drain(queue, spare, model=SPARE) == 3
+
+
 def test_a_late_pin_goes_to_the_weights_that_are_running_the_batch(client, queue, start):
     batch = start(numbered(8))
     old, (running,) = queue.take(1)
