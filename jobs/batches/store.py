@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from jobs.batches import lifecycle
 from jobs.batches.line_moves import begin_move
 from jobs.batches.pins import keep_pinned_models, pins_for_retry
-from jobs.db.database import Database, now, precise_now
+from jobs.db.database import Database, has_not_passed, now, precise_now
 from jobs.db.records import Condition, IdempotencyKey, Records
 from jobs.db.tables.batches import BATCH, batches, sub_batches
 from jobs.db.tables.files import FILE, files
@@ -162,14 +162,14 @@ class BatchStore:
         elif changes.paused is not None:
             pause_seconds = sa.func.coalesce(now() - batches.c.paused_at, 0)
             values.update(paused_at=None, waiting_since=batches.c.waiting_since + pause_seconds)
-        may_change = lifecycle.IS_OPEN & _has_not_passed(batches.c.expires_at)
+        may_change = lifecycle.IS_OPEN & has_not_passed(batches.c.expires_at)
         update = batches.update().where(BATCH.with_id(tenant, batch_id), may_change)
         if changes.completion_window:
             seconds = window_seconds(changes.completion_window)
             deadline = sa.null() if seconds is None else batches.c.created_at + seconds
             due_at = sa.case((batches.c.validated_at.is_(None), batches.c.due_at), else_=deadline)
             values.update(expires_at=deadline, due_at=due_at)
-            update = update if seconds is None else update.where(_has_not_passed(deadline))
+            update = update if seconds is None else update.where(has_not_passed(deadline))
         with self._database.write() as connection:
             has_changed = not values or connection.execute(update.values(values)).rowcount
             if has_changed:
@@ -293,7 +293,3 @@ def _refuse_pin_with_fallback(fallback_models: list[str]) -> None:
     if fallback_models:
         message = "A batch with fallback_models cannot be pinned to one model's weights."
         raise Refusal(message, code="invalid_value", param="pin_weights")
-
-
-def _has_not_passed(deadline: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
-    return deadline.is_(None) | (deadline > now())

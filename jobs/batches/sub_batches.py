@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.database import now
+from jobs.db.database import has_not_passed, now
 from jobs.db.tables.batches import batches, sub_batches
 from jobs.db.tables.fleet import ALIVE, models, workers
 from jobs.model.batch import BatchStatus
@@ -20,7 +20,7 @@ from jobs.policies.wait_estimator import BacklogSpan, Load
 MAY_RUN = (
     (batches.c.status == BatchStatus.IN_PROGRESS)
     & ~batches.c.paused
-    & (batches.c.expires_at.is_(None) | (batches.c.expires_at > now()))
+    & has_not_passed(batches.c.expires_at)
 )
 # A batch that an earlier release has validated has no `waiting_since`.
 _WAITING_SINCE = sa.func.coalesce(batches.c.waiting_since, batches.c.validated_at)

@@ -73,6 +73,11 @@ def _sqlite_precise_now(element: precise_now, compiler: SQLCompiler, **options: 
     return compiler.process(element.clauses, **options)
 
 
+def has_not_passed(deadline: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+    """Return the condition that a deadline is still ahead, or that there is none."""
+    return deadline.is_(None) | (deadline > now())
+
+
 def read_clock(connection: sa.Connection) -> float:
     """Return the value of `now`, for comparing stored times outside SQL."""
     return connection.execute(sa.select(now())).scalar_one()

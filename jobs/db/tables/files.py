@@ -6,7 +6,7 @@ from enum import StrEnum
 import sqlalchemy as sa
 
 from jobs.db.columns import Id, JsonText, metadata, owned_table, partial_index
-from jobs.db.database import now
+from jobs.db.database import has_not_passed, now
 from jobs.db.records import RecordType
 
 CHUNK_BYTES = 2**20
@@ -91,7 +91,7 @@ class MultipartUpload:
     completion: str | None
 
 
-UNEXPIRED = files.c.expires_at.is_(None) | (files.c.expires_at > now())
+UNEXPIRED = has_not_passed(files.c.expires_at)
 _IS_STORED = files.c.size.is_not(None) & UNEXPIRED
 FILE = RecordType("file", "file-", files, File, visible=_IS_STORED & files.c.upload_id.is_(None))
 PART = RecordType("part", "part_", files, File, visible=_IS_STORED & files.c.upload_id.is_not(None))

@@ -14,7 +14,7 @@ from jobs.db.columns import (
     owned_table,
     partial_index,
 )
-from jobs.db.database import now
+from jobs.db.database import has_not_passed, now
 from jobs.model.job import Status, Transition
 
 jobs = owned_table(
@@ -163,7 +163,7 @@ CURRENT_EPOCH = _OLDEST.with_for_update(read=True).scalar_subquery() + 1
 ALL_RUNNING = RUNNING & (jobs.c.epoch >= OLDEST_EPOCH)
 ALL_DISPATCHED = DISPATCHED & (jobs.c.epoch >= OLDEST_EPOCH)
 EXPIRING = QUEUED & jobs.c.expires_at.is_not(None)
-UNEXPIRED = jobs.c.expires_at.is_(None) | (jobs.c.expires_at > now())
+UNEXPIRED = has_not_passed(jobs.c.expires_at)
 SINGLE = jobs.c.batch_id.is_(None)
 SINGLE_ENDED = SINGLE & jobs.c.finished_at.is_not(None)
 WAITING = QUEUED & jobs.c.dispatched_at.is_(None)
