@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,7 +20,7 @@ import httpx
 import psutil
 
 from benchmarks.cluster import status_mib
-from benchmarks.service import SERVE, connect, free_port, wait_for_batch, wait_for_job
+from benchmarks.service import SERVE, started, wait_for_batch, wait_for_job
 from benchmarks.workload import MODEL, Body
 from gpu_worker.runtime.model_source import ModelSource
 
@@ -62,16 +61,13 @@ def write_lines(file: Path, lines: int, line_bytes: int) -> None:
 
 @contextlib.contextmanager
 def serving(folder: Path, options: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    port = free_port()
-    command = [*SERVE, "--port", str(port)]
-    command += ["--model", f"long={folder / 'model'}", "--data-dir", str(folder / "data")]
+    command = [*SERVE, "--model", f"long={folder / 'model'}", "--data-dir", str(folder / "data")]
     command += ["--max-context", str(CONTEXT), "--kv-cache-mb", str(KV_CACHE_MB), *options]
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log) as server:
+    with (folder / "log").open("w") as log:
         try:
-            with connect(port, server) as client:
-                yield client, psutil.Process(server.pid)
+            with started(command, stderr=log.fileno()) as (client, pid):
+                yield client, psutil.Process(pid)
         finally:
-            server.terminate()
             print((folder / "log").read_text(), end="", file=sys.stderr)
 
 
