@@ -78,9 +78,10 @@ def reports_full(client):
     return is_full
 
 
-def maintain_until_there_is_room(client, maintain):
-    # A round passes over a table that autovacuum is working on, so one round may not be enough.
-    eventually(lambda: maintain() or not reports_full(client), seconds=20)
+def maintain_until_there_is_room(client, queue, maintain):
+    # One round must do on SQLite. On PostgreSQL, a round skips a table that autovacuum has locked.
+    seconds = 0 if queue.database.file else 20
+    eventually(lambda: maintain() or not reports_full(client), seconds)
 
 
 @on_both
@@ -91,7 +92,7 @@ def test_the_service_goes_on_after_an_upload_that_is_larger_than_the_disk(
     kept = upload(client, 30 * MB).raise_for_status().json()
     before, rows = disk.used, queue.count_rows("files", "file_chunks")
     assert is_disk_full(upload_of_unknown_size(client, 210))
-    maintain_until_there_is_room(client, maintain)
+    maintain_until_there_is_room(client, queue, maintain)
     assert queue.count_rows("files", "file_chunks") == rows
     assert disk.used < before + 10 * MB
     client.submit(chat())
@@ -231,7 +232,7 @@ def test_cancelling_a_batch_that_waits_for_room_erases_its_lines(
     assert [error.code for error in batches.now(batch).errors.data] == ["disk_full"]
     assert queue.count_rows("jobs") == [0]
     client.delete(f"/v1/files/{batch.input_file_id}").raise_for_status()
-    maintain_until_there_is_room(client, maintain)
+    maintain_until_there_is_room(client, queue, maintain)
 
 
 @on_sqlite
@@ -268,7 +269,7 @@ def test_postgresql_finishes_and_deletes_on_a_full_disk_and_then_reuses_the_room
     assert client.job(running)["status"] == "completed"
     assert client.cancel(waiting)["status"] == "cancelled"
     client.delete(f"/v1/files/{file['id']}").raise_for_status()
-    maintain_until_there_is_room(client, maintain)
+    maintain_until_there_is_room(client, queue, maintain)
     upload(client, 24 * MB).raise_for_status()
     assert queue.count_rows("ballast") == [0]
 

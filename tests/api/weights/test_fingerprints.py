@@ -4,12 +4,7 @@ import pytest
 
 from jobs.model.job import Tier
 from tests.support.api_client import chat
-from tests.support.batch_paths import (
-    answered_by,
-    drain,
-    lines_of,
-    replace_worker,
-)
+from tests.support.batch_paths import answered_by, drain, lines_of, replace_worker
 from tests.support.batches import numbered
 from tests.support.queue import MODEL, SPARE
 

@@ -7,10 +7,7 @@ from jobs.model.attempt import Outcome
 from jobs.model.catalog import ModelKind
 from jobs.model.job import Tier
 from jobs.queue.fleet import WorkerStatus
-from tests.support.batch_paths import (
-    drain,
-    lines_of,
-)
+from tests.support.batch_paths import drain, lines_of
 from tests.support.batches import line, numbered
 from tests.support.queue import MODEL, SPARE, echo
 

@@ -4,16 +4,11 @@ import pytest
 
 from jobs.queue.fleet import WorkerStatus
 from tests.support.api_client import chat
-from tests.support.batch_paths import (
-    drain,
-    lines_of,
-    reason_of,
-)
+from tests.support.batch_paths import drain, lines_of, reason_of
 from tests.support.batches import numbered
 from tests.support.queue import MODEL, SPARE
 
 pytestmark = [pytest.mark.stacks("embedded", "redis"), pytest.mark.usefixtures("fresh_counts")]
-embedded_only = pytest.mark.stacks("embedded", long=["redis"])
 
 
 def test_a_model_that_a_restart_left_out_is_shown_with_its_reason_and_its_batch_can_move(
